@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCE := agent client coordinator protos
+PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
+
+.PHONY: help install check format test demo bench protos protos-fresh clean
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+
+install: .venv/installed ## Set up .venv, with meshcoord and the development tools
+	@$(BIN)/python -m compileall -q $(SOURCE)
+
+check: install ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: install ## Format the code and apply safe fixes
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+test: install ## Run the tests
+	$(BIN)/pytest
+
+demo: install ## Train on two agents, kill a worker, and resume
+	$(BIN)/python examples/demo.py
+
+bench: install ## Time launch and recovery beside torchrun
+	$(BIN)/python benchmarks/launch.py
+
+protos: .venv-protoc/installed ## Generate code from the .proto files
+	rm -f protos/meshcoord_protocol/v1/*_pb2*
+	$(call protoc,protos)
+
+protos-fresh: .venv-protoc/installed ## Fail if the generated code is stale
+	@set -e; fresh=$$(mktemp -d); trap 'rm -r $$fresh' EXIT; $(call protoc,$$fresh); \
+	diff -r -x '*.proto' -x '__*' protos/meshcoord_protocol/v1 $$fresh/meshcoord_protocol/v1 \
+	|| { echo 'The generated code is stale: run make protos.'; exit 1; }
+
+clean: ## Remove the environments and caches
+	rm -rf .venv .venv-protoc .hypothesis .*_cache
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Code from this old generator runs on protobuf 4.25 and everything since. Code from a current one
+# would force the newest protobuf on our users' training environments.
+.venv-protoc/installed:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/pip install --quiet grpcio-tools==1.62.3 mypy-protobuf==3.6.0 'setuptools<80'
+	touch $@
+
+protoc = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)

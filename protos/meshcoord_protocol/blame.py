@@ -1,0 +1,18 @@
+"""Which of two failures is the cause. The agent asks within a host, the coordinator across them."""
+
+from meshcoord_protocol.job import Failure, FailureKind
+
+_LIKELIEST_FIRST = (
+    FailureKind.HOST_LOST,
+    FailureKind.INIT,
+    FailureKind.SIGNAL,
+    FailureKind.EXCEPTION,
+    FailureKind.EXIT,
+)
+
+
+def likelier_cause(earlier: Failure | None, later: Failure) -> Failure:
+    """Order of arrival only breaks ties: a dying rank's peers often fail before it has exited."""
+    if earlier is None or earlier.generation != later.generation:
+        return later
+    return min(earlier, later, key=lambda f: (f.lost_peer, _LIKELIEST_FIRST.index(f.kind)))

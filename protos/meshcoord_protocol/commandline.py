@@ -1,0 +1,78 @@
+"""What both commands share: flags that are variables too, and errors without tracebacks."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from meshcoord_protocol.errors import Error, UsageError, exit_code_for_signal
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+VARIABLE_PREFIX = "MESHCOORD_"
+
+
+def option(flag: str, *more: str, **settings: Any) -> Callable[[F], F]:
+    """`click.option`, where `--x-y` can also be given as MESHCOORD_X_Y."""
+    variables = [
+        VARIABLE_PREFIX + name.removeprefix("--").replace("-", "_").upper()
+        for name in (flag, *more)
+        if name.startswith("--")
+    ]
+    return click.option(flag, *more, envvar=variables, **settings)
+
+
+def token_options(command: F) -> F:
+    insecure = option("--insecure", is_flag=True, help="Use no token.")
+    token_file = option(
+        "--token-file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Read the token here, not from MESHCOORD_TOKEN or ~/.config/meshcoord/token.",
+    )
+    return token_file(insecure(command))
+
+
+def seconds(text: str) -> float:
+    """A click type for timeouts."""
+    try:
+        if 0 < (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{text!r} is not a number of seconds above 0.")
+
+
+def silence_grpc() -> None:
+    """We explain failures ourselves. Call this before gRPC is imported."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+
+def format_error(message: str) -> str:
+    return "error: " + textwrap.indent(message, " " * len("error: ")).lstrip()
+
+
+def run(command: click.Command) -> NoReturn:
+    """Run a command, and exit with the code that it returns or that its error calls for."""
+    try:
+        sys.exit(command.main(standalone_mode=False))
+    except click.UsageError as mistake:
+        if type(mistake).__name__ == "NoArgsIsHelpError":  # Only from click 8.2 on.
+            mistake.show()
+            sys.exit(mistake.exit_code)
+        path = mistake.ctx.command_path if mistake.ctx else command.name
+        error: Error = UsageError(f"{mistake.format_message()}\nSee `{path} --help`.")
+    except click.Abort:
+        sys.exit(exit_code_for_signal(signal.SIGINT))
+    except Error as raised:
+        error = raised
+    click.echo(format_error(str(error)), err=True)
+    sys.exit(error.exit_code)

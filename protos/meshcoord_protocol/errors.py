@@ -1,0 +1,44 @@
+"""Errors, typed by what the caller can do about them, and the exit codes that go with them."""
+
+from collections.abc import Sequence
+
+EXIT_SUCCEEDED = 0
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_STOPPED = 3
+
+
+def exit_code_for_signal(signum: int) -> int:
+    return 128 + signum
+
+
+class Error(Exception):
+    """The base of every meshcoord error. Its message is complete without a traceback."""
+
+    exit_code = EXIT_FAILED
+
+
+class UsageError(Error):
+    """The request is wrong, and will fail again until it is changed."""
+
+    exit_code = EXIT_USAGE
+
+
+class Unauthenticated(UsageError):
+    """The coordinator wants a token that we don't have."""
+
+
+class NotFound(UsageError):
+    """The coordinator has no such job."""
+
+
+class Unavailable(Error):
+    """The coordinator, its store or the agent can't be reached. A later try may work."""
+
+
+class BarrierTimeout(Error, TimeoutError):
+    """Some ranks did not reach a barrier in time, or never can. `missing` lists them."""
+
+    def __init__(self, message: str, missing: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)

@@ -1,0 +1,176 @@
+"""The values of job.proto, which documents their fields."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, fields
+from enum import Enum
+
+from meshcoord_protocol import limits
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
+
+
+class Word(str, Enum):
+    """An enum whose values are the words that users see."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Runtime(Word):
+    TORCH = "torch"
+
+
+class Mode(Word):
+    PER_DEVICE = "per-device"
+
+
+class Phase(Word):
+    WAITING = "waiting"
+    STARTING = "starting"
+    RUNNING = "running"
+    RESTARTING = "restarting"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    nnodes: int = 1
+    mesh: Mesh = DEFAULT_MESH
+    runtime: Runtime = Runtime.TORCH
+    mode: Mode = Mode.PER_DEVICE
+    max_restarts: int = 0
+    join_timeout: float = field(default=600.0, compare=False)
+
+    def __post_init__(self) -> None:
+        limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
+        limits.check_range("--max-restarts", self.max_restarts, 0, limits.MAX_RESTARTS)
+        if not 0 < self.join_timeout < math.inf:
+            raise UsageError(f"--join-timeout is {self.join_timeout}, but must be above 0.")
+
+    def differences(self, other: JobSpec) -> list[tuple[str, object, object]]:
+        """The flag, our value and the other's, for each field that agents must agree on."""
+        return [
+            ("--" + f.name.replace("_", "-"), getattr(self, f.name), getattr(other, f.name))
+            for f in fields(self)
+            if f.compare and getattr(self, f.name) != getattr(other, f.name)
+        ]
+
+
+@dataclass(frozen=True)
+class Host:
+    id: str
+    agent_id: str
+    devices: int
+    address: str = ""
+    coordinator_address: str = ""
+    topology: str = ""
+
+    def __post_init__(self) -> None:
+        limits.check_name("the host id", self.id)
+        limits.check_range("--devices-per-host", self.devices, 1, limits.MAX_DEVICES_PER_HOST)
+        if self.topology:
+            limits.check_name("--topology", self.topology)
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    address: str
+    port: int
+    hosted: bool
+
+
+@dataclass(frozen=True)
+class Assignment:
+    generation: int
+    mesh: Mesh
+    mode: Mode
+    host_rank: int
+    hosts: int
+    first_device: int
+    devices: int
+    address: str
+    rendezvous: Rendezvous
+    restarts: int
+
+    @property
+    def world_size(self) -> int:
+        return self.mesh.size
+
+    @property
+    def ranks(self) -> range:
+        """The host's ranks, by local rank."""
+        return range(self.first_device, self.first_device + self.devices)
+
+
+class FailureKind(Word):
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    SIGNAL = "signal"
+    HOST_LOST = "host_lost"
+    INIT = "init"
+
+
+@dataclass(frozen=True)
+class Failure:
+    generation: int
+    kind: FailureKind
+    host: str
+    rank: int | None
+    detail: str
+    exit_code: int
+    lost_peer: bool = False
+
+    def __str__(self) -> str:
+        who = f"host {self.host}" if self.rank is None else f"rank {self.rank} on host {self.host}"
+        return f"{who} {_VERBS[self.kind]} {self.detail}"
+
+
+_VERBS = {
+    FailureKind.EXCEPTION: "raised",
+    FailureKind.EXIT: "exited with",
+    FailureKind.SIGNAL: "was killed by",
+    FailureKind.HOST_LOST: "was lost:",
+    FailureKind.INIT: "could not run its workers:",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    phase: Phase
+    exit_code: int
+    message: str
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    name: str
+    size: int
+    eager: bool
+    split: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    runtime: Runtime
+    backend: str
+    seconds: float
+    groups: tuple[GroupReport, ...] = ()
+
+
+@dataclass(frozen=True)
+class Worker:
+    local_rank: int
+    pid: int
+    report: Report | None = None
+
+
+@dataclass(frozen=True)
+class BarrierFailure:
+    name: str
+    message: str
+    missing: tuple[int, ...]

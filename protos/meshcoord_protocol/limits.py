@@ -1,0 +1,29 @@
+"""The sizes past which a request is refused, and the checks that apply them."""
+
+from meshcoord_protocol.errors import UsageError
+
+MAX_HOSTS = 16_384
+MAX_DEVICES_PER_HOST = 256
+MAX_AXES = 16
+MAX_NAME_LENGTH = 128
+MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_RESTARTS = 2**31 - 1
+MAX_DETAIL_LENGTH = 500
+
+# The default for how long a host may be out of contact, in seconds.
+HOST_TIMEOUT = 10.0
+
+
+def check_name(what: str, name: str) -> None:
+    """Names are shown on terminals and in logs, so they must be short and printable."""
+    if not name.strip():
+        raise UsageError(f"{what} is empty.")
+    if len(name) > MAX_NAME_LENGTH:
+        raise UsageError(f"{what} has {len(name)} characters; the limit is {MAX_NAME_LENGTH}.")
+    if not name.isprintable():
+        raise UsageError(f"{what} {name!r} has a character that can't be printed.")
+
+
+def check_range(what: str, value: float, lowest: float, highest: float) -> None:
+    if not lowest <= value <= highest:
+        raise UsageError(f"{what} is {value}, but must be from {lowest} to {highest}.")

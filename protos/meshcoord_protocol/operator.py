@@ -1,0 +1,50 @@
+"""The values of operator.proto, which documents their fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from meshcoord_protocol.job import Failure, JobSpec, Phase, Word, Worker
+from meshcoord_protocol.mesh import Mesh
+
+
+class HostState(Word):
+    ACTIVE = "active"
+    SPARE = "spare"
+    WAITING = "waiting"
+    UNREACHABLE = "unreachable"
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class HostView:
+    id: str
+    state: HostState
+    topology: str
+    devices: int
+    first_device: int | None
+    workers: tuple[Worker, ...]
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    job: str
+    run_id: str
+    phase: Phase
+    generation: int
+    restarts: int
+    spec: JobSpec
+    mesh: Mesh
+    digest: str
+    reason: str
+    cause: Failure | None
+    hosts: tuple[HostView, ...] = ()
+
+
+@dataclass(frozen=True)
+class Event:
+    sequence: int
+    time: float
+    generation: int
+    kind: str
+    message: str

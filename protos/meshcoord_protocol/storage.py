@@ -1,0 +1,58 @@
+"""The values of storage.proto, which documents their fields."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from meshcoord_protocol.agent import Urgency
+from meshcoord_protocol.job import Failure, JobSpec, Mode, Outcome, Phase, Rendezvous
+from meshcoord_protocol.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Slot:
+    host: str
+    devices: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    mesh: Mesh
+    mode: Mode
+    slots: tuple[Slot, ...]
+
+    @cached_property
+    def host_ranks(self) -> dict[str, int]:
+        return {slot.host: host_rank for host_rank, slot in enumerate(self.slots)}
+
+    @cached_property
+    def first_devices(self) -> list[int]:
+        """By host rank: the mesh position of the host's first device."""
+        return list(accumulate((slot.devices for slot in self.slots[:-1]), initial=0))
+
+    @cached_property
+    def digest(self) -> str:
+        # Not the protobuf bytes, which are free to differ between library versions.
+        content = [str(self.mesh), str(self.mode), [(s.host, s.devices) for s in self.slots]]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Record:
+    job: str
+    run_id: str
+    serial: int
+    spec: JobSpec
+    phase: Phase = Phase.WAITING
+    generation: int = 0
+    restarts: int = 0
+    rendezvous: Rendezvous | None = None
+    halt: Urgency | None = None
+    stopping: bool = False
+    cause: Failure | None = None
+    retired: tuple[str, ...] = ()
+    outcome: Outcome | None = None
