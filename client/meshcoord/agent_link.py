@@ -1,0 +1,49 @@
+"""A worker's connection to the agent that started it."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Mapping
+
+from meshcoord_protocol import codec, framing
+from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.worker import AGENT_VARIABLE, Reply, Request, WorkerReply, WorkerRequest
+
+
+class AgentLink:
+    """Each request has a connection of its own, so threads, forks and interrupts can't cross."""
+
+    def __init__(self, name: str, local_rank: int) -> None:
+        self._name = name
+        self.local_rank = local_rank
+
+    @classmethod
+    def find(cls, environment: Mapping[str, str] = os.environ) -> AgentLink | None:
+        """None in a process that no agent started."""
+        name, _, local_rank = environment.get(AGENT_VARIABLE, "").rpartition(":")
+        return cls(name, int(local_rank)) if name and local_rank.isdecimal() else None
+
+    def ask(self, request: Request) -> Reply | None:
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(None)  # The script may have set a default.
+                connection.connect("\0" + self._name)
+                connection.sendall(framing.frame(WorkerRequest(self.local_rank, request)))
+                header = _receive(connection, framing.HEADER_BYTES)
+                reply = _receive(connection, framing.body_length(header))
+        except ConnectionError as error:
+            raise Unavailable(
+                f"can't reach this worker's meshrun agent: {error}. It has ended, or a wrapper "
+                "has put this process under another user or network namespace."
+            ) from None
+        return codec.from_bytes(WorkerReply, reply).body
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data))):
+            raise ConnectionResetError("it closed the connection")
+        data += more
+    return data

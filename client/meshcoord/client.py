@@ -1,0 +1,150 @@
+"""What the operator commands use. Its answers are the JSON that they print."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from meshcoord_protocol import transport
+from meshcoord_protocol.address import DEFAULT_ADDRESS, Address
+from meshcoord_protocol.codec import decode
+from meshcoord_protocol.credentials import find_token
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import Failure, Outcome, Report
+from meshcoord_protocol.limits import HOST_TIMEOUT, check_name
+from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.operator import Event, HostView, JobStatus
+from meshcoord_protocol.v1 import operator_pb2 as wire
+from meshcoord_protocol.v1.operator_pb2_grpc import OperatorServiceStub
+
+Json = dict[str, Any]
+
+_ANSWER_SECONDS = 30
+
+
+class Client:
+    """A connection to a coordinator. Keep it out of workers, as gRPC is unsafe to fork."""
+
+    def __init__(
+        self,
+        address: str = str(DEFAULT_ADDRESS),
+        *,
+        token_file: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
+    ) -> None:
+        self._address = Address.parse(address)
+        token = None if insecure else find_token(Path(token_file) if token_file else None)
+        if token_file and not token and not insecure:
+            raise UsageError(f"there is no token file {token_file}.")
+        self._metadata = transport.metadata(token)
+        options = transport.CHANNEL_OPTIONS + transport.keepalive_options(HOST_TIMEOUT)
+        self._channel = grpc.insecure_channel(f"dns:///{self._address}", options)
+        self._stub = OperatorServiceStub(self._channel)
+
+    def jobs(self) -> list[Json]:
+        """The latest run of every job: its status, less `hosts` and `ranks`."""
+        with self._calling():
+            replies = self._stub.ListJobs(wire.ListJobsRequest(), _ANSWER_SECONDS, self._metadata)
+            return [_summary(decode(JobStatus, reply)) for reply in replies]
+
+    def status(self, job: str) -> Json:
+        with self._calling(job):
+            request = wire.StatusRequest(job=job)
+            replies = self._stub.GetStatus(request, _ANSWER_SECONDS, self._metadata)
+            pages = [decode(JobStatus, reply) for reply in replies]
+        hosts = [host for page in pages for host in page.hosts]
+        return {
+            **_summary(pages[0]),
+            "hosts": [
+                {"id": h.id, "state": h.state.value, "topology": h.topology, "devices": h.devices}
+                for h in hosts
+            ],
+            "ranks": [rank for host in hosts for rank in _ranks(host, pages[0].mesh)],
+        }
+
+    def events(self, job: str, *, follow: bool = False) -> Iterator[Json]:
+        """The job's events, oldest first. With `follow`, they keep coming until it ends."""
+        with self._calling(job):
+            request = wire.EventsRequest(job=job, follow=follow)
+            timeout = None if follow else _ANSWER_SECONDS
+            for reply in self._stub.GetEvents(request, timeout, self._metadata):
+                yield asdict(decode(Event, reply))
+
+    def stop(self, job: str, *, now: bool = False) -> Json:
+        """End the job, and return when it has ended. With `now`, workers are killed at once."""
+        with self._calling(job):
+            reply = self._stub.Stop(wire.StopRequest(job=job, now=now), None, self._metadata)
+        outcome = decode(Outcome, reply)
+        return {"job": job, "phase": outcome.phase.value, "reason": outcome.message}
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _calling(self, job: str | None = None) -> Iterator[None]:
+        if job is not None:
+            check_name("the job name", job)
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise transport.error_for(error.code(), error.details(), self._address) from None
+
+
+def _summary(status: JobStatus) -> Json:
+    return {
+        "job": status.job,
+        "run_id": status.run_id,
+        "phase": status.phase.value,
+        "reason": status.reason,
+        "generation": status.generation,
+        "restarts": status.restarts,
+        "max_restarts": status.spec.max_restarts,
+        "mode": status.spec.mode.value,
+        "mesh": {axis.name: axis.size for axis in status.mesh.axes},
+        "digest": status.digest or None,
+        "cause": status.cause and _cause(status.cause),
+    }
+
+
+def _cause(cause: Failure) -> Json:
+    return {
+        "generation": cause.generation,
+        "kind": cause.kind.value,
+        "rank": cause.rank,
+        "host": cause.host,
+        "detail": cause.detail,
+        "message": str(cause),
+    }
+
+
+def _ranks(host: HostView, mesh: Mesh) -> Iterator[Json]:
+    if host.first_device is None:
+        return
+    workers = {worker.local_rank: worker for worker in host.workers}
+    for local_rank in range(host.devices):
+        rank, worker = host.first_device + local_rank, workers.get(local_rank)
+        yield {
+            "rank": rank,
+            "host": host.id,
+            "local_rank": local_rank,
+            "pid": worker and worker.pid,
+            "devices": [{"index": local_rank, "coords": mesh.coords(rank)}],
+            "report": worker and worker.report and _report(worker.report),
+        }
+
+
+def _report(report: Report) -> Json:
+    groups = [asdict(group) for group in report.groups]
+    return {**asdict(report), "runtime": report.runtime.value, "groups": groups}

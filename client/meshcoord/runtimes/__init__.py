@@ -1,0 +1,1 @@
+"""One module for each framework. Only these import one."""
