@@ -1,0 +1,1 @@
+"""The coordinator: it decides which host runs which ranks, and when. It never runs code."""

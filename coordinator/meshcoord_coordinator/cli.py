@@ -1,0 +1,151 @@
+"""The `coordinator` command. Heavy imports wait until a subcommand needs them."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meshcoord_protocol import commandline
+from meshcoord_protocol.address import DEFAULT_ADDRESS, Address
+from meshcoord_protocol.commandline import option, seconds, token_options
+from meshcoord_protocol.credentials import ensure_token
+from meshcoord_protocol.limits import HOST_TIMEOUT
+
+if TYPE_CHECKING:
+    from meshcoord import Client
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="meshcoord")
+def coordinator() -> None:
+    """Run a meshcoord coordinator, or ask one about its jobs.
+
+    \b
+    Example:
+      coordinator serve --listen 0.0.0.0:29400
+    """
+
+
+@coordinator.command()
+@option("--listen", default=str(DEFAULT_ADDRESS), metavar="HOST:PORT", help="Where to listen.")
+@option(
+    "--store",
+    metavar="sqlite:PATH|memory",
+    help="Where to keep jobs.  [default: ~/.local/state/meshcoord/coordinator.db]",
+)
+@option(
+    "--host-timeout",
+    type=seconds,
+    default=HOST_TIMEOUT,
+    help="How long a host whose connection broke has to come back.",
+)
+@token_options
+def serve(
+    listen: str, store: str | None, host_timeout: float, token_file: Path | None, insecure: bool
+) -> None:
+    """Serve jobs until interrupted.
+
+    \b
+    Example:
+      coordinator serve --listen 0.0.0.0:29400 --store sqlite:jobs.db
+    """
+    import asyncio
+
+    from meshcoord_coordinator import daemon
+
+    address = Address.parse(listen)
+    token = None if insecure else ensure_token(token_file)
+    asyncio.run(daemon.serve(address, store, token, host_timeout))
+
+
+def _operator_command(function: Callable[..., None]) -> click.Command:
+    """A subcommand that is handed a connected `client`, and `as_json`."""
+
+    @coordinator.command()
+    @option("--coordinator", default=str(DEFAULT_ADDRESS), metavar="HOST:PORT", help="Whom to ask.")
+    @option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @token_options
+    @functools.wraps(function)
+    def connected(coordinator: str, token_file: Path | None, insecure: bool, **rest: Any) -> None:
+        from meshcoord import Client
+
+        with Client(coordinator, token_file=token_file, insecure=insecure) as client:
+            function(client, **rest)
+
+    return connected
+
+
+@_operator_command
+@click.argument("job", required=False)
+def status(client: Client, job: str | None, as_json: bool) -> None:
+    """Show a job's hosts and ranks, or list the jobs.
+
+    \b
+    Example:
+      coordinator status gpt
+    """
+    from meshcoord_coordinator import render
+
+    if as_json:
+        click.echo(json.dumps({"jobs": client.jobs()} if job is None else client.status(job)))
+    elif job is None:
+        render.show_jobs(client.jobs())
+    else:
+        render.show_job(client.status(job))
+
+
+@_operator_command
+@click.argument("job")
+@option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
+def events(client: Client, job: str, follow: bool, as_json: bool) -> None:
+    """Print what has happened to a job, one event a line.
+
+    \b
+    Example:
+      coordinator events gpt --follow
+    """
+    from meshcoord_coordinator import render
+
+    for event in client.events(job, follow=follow):
+        click.echo(json.dumps(event) if as_json else render.event_line(event))
+
+
+@_operator_command
+@click.argument("job")
+@option("--now", is_flag=True, help="Kill the workers without waiting for them to exit.")
+def stop(client: Client, job: str, now: bool, as_json: bool) -> None:
+    """End a job, and wait until its workers have gone.
+
+    \b
+    Example:
+      coordinator stop gpt
+    """
+    outcome = client.stop(job, now=now)
+    already = "" if outcome["phase"] == "stopped" else "had already "
+    click.echo(json.dumps(outcome) if as_json else f"job {job} {already}{outcome['phase']}")
+
+
+@coordinator.command()
+@option(
+    "--token-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Use this file, not MESHCOORD_TOKEN or ~/.config/meshcoord/token.",
+)
+def token(token_file: Path | None) -> None:
+    """Print this machine's token, making one if there is none.
+
+    \b
+    Example:
+      coordinator token | ssh node2 'umask 077; cat > meshcoord.token'
+    """
+    click.echo(ensure_token(token_file))
+
+
+def main() -> None:
+    commandline.silence_grpc()
+    commandline.run(coordinator)

@@ -1,0 +1,52 @@
+"""Whether an agent may join a job, and under which id."""
+
+from dataclasses import replace
+from itertools import count
+
+from meshcoord_coordinator.core.placement import could_fit, explain_misfit
+from meshcoord_coordinator.core.state import Job
+from meshcoord_protocol.agent import Join
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import Host
+from meshcoord_protocol.limits import MAX_HOSTS, MAX_NAME_LENGTH
+
+
+def admit(job: Job, join: Join) -> Host:
+    """The host as the job will know it. Raises UsageError to refuse it."""
+    name, host = job.record.job, join.host
+    if differences := join.spec.differences(job.record.spec):
+        lines = (
+            f"  {flag} is {ours} here, {theirs} in the job" for flag, ours, theirs in differences
+        )
+        raise UsageError(
+            f"job {name} was submitted with other settings:\n" + "\n".join(lines) + "\n"
+            f"Use the same flags, choose another --job, or end it: coordinator stop {name}"
+        )
+    if not could_fit(join.spec, host.devices):
+        raise UsageError(explain_misfit(join.spec.mesh, [host.devices] * join.spec.nnodes))
+
+    holder = job.hosts.get(host.id)
+    if holder and holder.agent_id != host.agent_id:
+        if not join.id_is_explicit:
+            host = _with_suffix(job, host)
+        elif holder.id not in job.absent:
+            raise UsageError(
+                f"host id {host.id} is held in job {name} by a live agent at {holder.address}.\n"
+                "Stop that agent, or choose another --host-id."
+            )
+    if host.id not in job.hosts and len(job.hosts) >= MAX_HOSTS:
+        raise UsageError(f"job {name} already has {MAX_HOSTS} hosts, which is the limit.")
+    return host
+
+
+def is_abandoned(job: Job) -> bool:
+    """A job that never started and has no agent left shouldn't hold its name against a new one."""
+    return job.plan is None and len(job.absent) == len(job.hosts)
+
+
+def _with_suffix(job: Job, host: Host) -> Host:
+    stem = host.id[: MAX_NAME_LENGTH - len(f"-{MAX_HOSTS}")]
+    ids = (f"{stem}-{number}" for number in count(2))
+    # An agent that missed its Welcome finds its own entry again.
+    free = (id for id in ids if job.hosts.get(id, host).agent_id == host.agent_id)
+    return replace(host, id=next(free))

@@ -1,0 +1,51 @@
+"""What a host should be doing now. It depends on the job's state alone, so it can be repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from meshcoord_coordinator.core.reasons import waiting_reason
+from meshcoord_coordinator.core.state import Job
+from meshcoord_protocol.address import is_loopback
+from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
+from meshcoord_protocol.job import Assignment, Host, Phase
+from meshcoord_protocol.storage import Plan
+
+
+def order_for(job: Job, host: str) -> Order | None:
+    record, plan = job.record, job.plan
+    if record.outcome:
+        return record.outcome
+    if plan is None or record.phase is Phase.WAITING:
+        return Wait(waiting_reason(job))
+    if not job.is_active(host):
+        return Wait(f"job {record.job} has all its hosts; {host} waits as a spare")
+    if record.halt:
+        return Halt(record.generation, record.halt)
+
+    host_rank = plan.host_ranks[host]
+    address = job.hosts[host].address
+    if is_loopback(address):
+        address = job.outside_address or address
+    if record.rendezvous is None:
+        return Prepare(record.generation, address) if host_rank == 0 else None
+    assignment = Assignment(
+        generation=record.generation,
+        mesh=plan.mesh,
+        mode=plan.mode,
+        host_rank=host_rank,
+        hosts=len(plan.slots),
+        first_device=plan.first_devices[host_rank],
+        devices=plan.slots[host_rank].devices,
+        address=address,
+        rendezvous=record.rendezvous,
+        restarts=record.restarts,
+    )
+    return Start(assignment, after=record.cause)
+
+
+def outside_address(plan: Plan, hosts: Mapping[str, Host]) -> str:
+    """An agent that reached us over loopback is on our machine, so remote hosts can reach it at
+    the address where they reach us."""
+    planned = (hosts[slot.host] for slot in plan.slots if slot.host in hosts)
+    return next((h.coordinator_address for h in planned if not is_loopback(h.address)), "")

@@ -1,0 +1,104 @@
+"""A job's state, what can happen to it, and what comes of that."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from meshcoord_coordinator.core.barrier import Barrier
+from meshcoord_coordinator.core.roll import Roll
+from meshcoord_protocol.agent import BarrierStatus, HostStatus, Order
+from meshcoord_protocol.job import Host, Phase
+from meshcoord_protocol.storage import Plan, Record
+
+
+@dataclass
+class Job:
+    """Updated in place, so that one host's news costs the same in a job of any size."""
+
+    host_timeout: float
+
+    # Stored.
+    record: Record
+    plan: Plan | None = None
+    hosts: dict[str, Host] = field(default_factory=dict)
+
+    # Rebuilt by a new coordinator.
+    roll: Roll = field(default_factory=Roll)
+    barrier: Barrier = field(default_factory=Barrier)
+    # When each host whose stream is broken will be lost, soonest first.
+    absent: OrderedDict[str, float] = field(default_factory=OrderedDict)
+    give_up_at: float | None = None
+    announce_at: float | None = None
+    # The IP at which other machines reach the coordinator's; empty if the plan has no others.
+    outside_address: str = ""
+
+    @property
+    def deadline(self) -> float | None:
+        """When the job next needs a Tick."""
+        times = (next(iter(self.absent.values()), None), self.give_up_at, self.announce_at)
+        return min((time for time in times if time is not None), default=None)
+
+    def is_active(self, host: str) -> bool:
+        """Whether the host has a part in the current generation."""
+        return (
+            self.plan is not None
+            and self.record.phase is not Phase.WAITING
+            and host in self.plan.host_ranks
+            and host in self.hosts
+            and host not in self.record.retired
+        )
+
+
+@dataclass(frozen=True)
+class Attached:
+    host: Host
+
+
+@dataclass(frozen=True)
+class Detached:
+    host: str
+
+
+@dataclass(frozen=True)
+class Heard:
+    host: str
+    news: HostStatus | BarrierStatus
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    now: bool = False
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """A coordinator has loaded the job from the store."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    pass
+
+
+Input = Attached | Detached | Heard | StopRequested | Recovered | Tick
+
+
+@dataclass(frozen=True)
+class Note:
+    """An event, before it is given a time and a number."""
+
+    generation: int
+    kind: str
+    message: str
+
+
+@dataclass
+class Change:
+    """What to commit, and what to send once that is done."""
+
+    record: Record | None = None
+    plan: Plan | None = None
+    hosts: dict[str, Host | None] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    orders: list[tuple[str, Order]] = field(default_factory=list)

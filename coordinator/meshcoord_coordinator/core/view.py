@@ -1,0 +1,50 @@
+"""A job as operators see it."""
+
+from collections.abc import Iterator
+
+from meshcoord_coordinator.core.placement import natural
+from meshcoord_coordinator.core.reasons import reason
+from meshcoord_coordinator.core.state import Job
+from meshcoord_protocol.operator import HostState, HostView, JobStatus
+
+
+def summary(job: Job) -> JobStatus:
+    record = job.record
+    return JobStatus(
+        job=record.job,
+        run_id=record.run_id,
+        phase=record.phase,
+        generation=record.generation,
+        restarts=record.restarts,
+        spec=record.spec,
+        mesh=job.plan.mesh if job.plan else record.spec.mesh,
+        digest=job.plan.digest if job.plan else "",
+        reason=reason(job),
+        cause=record.cause,
+    )
+
+
+def host_views(job: Job) -> Iterator[HostView]:
+    others = set(job.hosts)
+    if job.plan:
+        for slot, first_device in zip(job.plan.slots, job.plan.first_devices, strict=True):
+            others.discard(slot.host)
+            host, status = job.hosts.get(slot.host), job.roll.statuses.get(slot.host)
+            current = status and status.generation == job.record.generation
+            yield HostView(
+                id=slot.host,
+                state=_state(job, slot.host, HostState.ACTIVE),
+                topology=host.topology if host else "",
+                devices=slot.devices,
+                first_device=first_device,
+                workers=status.workers if status and current else (),
+            )
+    for name in sorted(others, key=natural):
+        state = _state(job, name, HostState.SPARE if job.plan else HostState.WAITING)
+        yield HostView(name, state, job.hosts[name].topology, job.hosts[name].devices, None, ())
+
+
+def _state(job: Job, host: str, when_present: HostState) -> HostState:
+    if host not in job.hosts:
+        return HostState.LOST
+    return HostState.UNREACHABLE if host in job.absent else when_present

@@ -1,0 +1,82 @@
+"""All the runs that one coordinator knows, by id and by job name."""
+
+from __future__ import annotations
+
+import difflib
+import secrets
+from collections import deque
+
+from meshcoord_coordinator.core.admission import admit, is_abandoned
+from meshcoord_coordinator.core.state import Job, Recovered, StopRequested
+from meshcoord_coordinator.journal import Journal
+from meshcoord_coordinator.run import Run
+from meshcoord_coordinator.stores import schema
+from meshcoord_protocol.agent import Join
+from meshcoord_protocol.errors import NotFound
+from meshcoord_protocol.job import Host
+from meshcoord_protocol.storage import Record
+
+MAX_ENDED_RUNS = 200
+
+
+class Registry:
+    def __init__(
+        self, journal: Journal, stored: list[schema.StoredRun], host_timeout: float
+    ) -> None:
+        self._journal = journal
+        self._host_timeout = host_timeout
+        self._by_id: dict[str, Run] = {}
+        self._by_name: dict[str, Run] = {}
+        self._ended: deque[Run] = deque()
+        self._serial = stored[-1].record.serial if stored else 0
+        for old in stored:
+            job = Job(host_timeout, old.record, old.plan, old.hosts)
+            run = self._add(Run(job, old.events, journal, self._on_end))
+            if old.record.outcome:
+                self._ended.append(run)
+            run.apply(Recovered())
+
+    def latest_runs(self) -> list[Run]:
+        return sorted(self._by_name.values(), key=lambda run: run.job.record.serial)
+
+    def find(self, name: str) -> Run:
+        if run := self._by_name.get(name):
+            return run
+        nearest = difflib.get_close_matches(name, self._by_name, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else "`coordinator status` lists the jobs."
+        raise NotFound(f"there is no job {name!r}. {hint}")
+
+    def join(self, join: Join) -> tuple[Run, Host]:
+        """The run that an agent belongs to, and the host that it is there."""
+        if join.run_id:
+            if not (run := self._by_id.get(join.run_id)):
+                raise NotFound(f"the coordinator has no record of this run of job {join.job}.")
+            return run, admit(run.job, join)
+
+        run = self._by_name.get(join.job)
+        if run and not run.job.record.outcome:
+            if not (is_abandoned(run.job) and join.spec != run.job.record.spec):
+                return run, admit(run.job, join)
+            run.apply(StopRequested())
+
+        self._serial += 1
+        job = Job(
+            self._host_timeout, Record(join.job, secrets.token_hex(8), self._serial, join.spec)
+        )
+        host = admit(job, join)
+        self._journal.submit(schema.writes(job.record.run_id, job.record))
+        return self._add(Run(job, [], self._journal, self._on_end)), host
+
+    def _add(self, run: Run) -> Run:
+        self._by_id[run.job.record.run_id] = self._by_name[run.job.record.job] = run
+        return run
+
+    def _on_end(self, run: Run) -> None:
+        self._ended.append(run)
+        while len(self._ended) > MAX_ENDED_RUNS:
+            oldest = self._ended.popleft()
+            record = oldest.job.record
+            del self._by_id[record.run_id]
+            if self._by_name.get(record.job) is oldest:
+                del self._by_name[record.job]
+            oldest.forget()

@@ -1,0 +1,131 @@
+"""One run of a job, alive: the pure machine wired to a clock, the journal and agents' streams."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+
+from meshcoord_coordinator.core.machine import advance
+from meshcoord_coordinator.core.state import Attached, Detached, Heard, Input, Job, Note, Tick
+from meshcoord_coordinator.journal import Journal
+from meshcoord_coordinator.stores import schema
+from meshcoord_protocol.agent import BarrierStatus, HostStatus, Order, Welcome
+from meshcoord_protocol.job import Host
+from meshcoord_protocol.operator import Event
+
+log = logging.getLogger(__name__)
+
+MAX_EVENTS = 1000
+
+# What one stream has yet to send. None ends the stream.
+Outbox = asyncio.Queue[Order | None]
+
+
+class Run:
+    def __init__(
+        self, job: Job, events: list[Event], journal: Journal, on_end: Callable[[Run], None]
+    ) -> None:
+        self.job = job
+        # Set once the outcome has been committed.
+        self.ended = asyncio.Event()
+        self._journal = journal
+        self._on_end = on_end
+        self._outboxes: dict[str, Outbox] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._events = deque(events)
+        self._committed_events = self._next_sequence()
+        self._news = asyncio.Event()
+        if job.record.outcome:
+            self.ended.set()
+
+    def attach(self, host: Host, term: int) -> Outbox:
+        if replaced := self._outboxes.get(host.id):
+            replaced.put_nowait(None)
+        outbox = self._outboxes[host.id] = Outbox()
+        self.apply(Attached(host), first=(host.id, Welcome(self.job.record.run_id, host.id, term)))
+        return outbox
+
+    def hear(self, host: str, outbox: Outbox, news: HostStatus | BarrierStatus) -> None:
+        if self._outboxes.get(host) is outbox:
+            self.apply(Heard(host, news))
+
+    def detach(self, host: str, outbox: Outbox) -> None:
+        if self._outboxes.get(host) is outbox:
+            del self._outboxes[host]
+            self.apply(Detached(host))
+
+    def apply(self, happened: Input, first: tuple[str, Order] | None = None) -> None:
+        change = advance(self.job, happened, asyncio.get_running_loop().time())
+        run_id = self.job.record.run_id
+        events = [self._add_event(note) for note in change.notes]
+        dropped = [self._events.popleft() for _ in range(len(self._events) - MAX_EVENTS)]
+        writes = {
+            **schema.writes(run_id, change.record, change.plan, change.hosts, events),
+            **schema.deletion(schema.writes(run_id, events=dropped)),
+        }
+        # Streams are chosen now. One that attaches during the commit gets orders of its own.
+        mail = [
+            (outbox, order)
+            for host, order in ([first] if first else []) + change.orders
+            if (outbox := self._outboxes.get(host))
+        ]
+        ends = bool(change.record and change.record.outcome)
+        self._journal.submit(writes, lambda: self._announce(mail, events, ends))
+        self._set_timer()
+
+    async def events(self, follow: bool) -> AsyncIterator[Event]:
+        wanted = 0
+        while True:
+            news, last_round = self._news, self.ended.is_set() or not follow
+            for event in [e for e in self._events if wanted <= e.sequence < self._committed_events]:
+                wanted = event.sequence + 1
+                yield event
+            if last_round:
+                return
+            await news.wait()
+
+    async def deserted(self) -> None:
+        """Wait until no agent is attached."""
+        while self._outboxes:
+            await self._news.wait()
+
+    def forget(self) -> None:
+        job = self.job
+        stored = schema.writes(job.record.run_id, job.record, job.plan, job.hosts, self._events)
+        self._journal.submit(schema.deletion(stored))
+
+    def _announce(self, mail: list[tuple[Outbox, Order]], events: list[Event], ends: bool) -> None:
+        for outbox, order in mail:
+            outbox.put_nowait(order)
+        for event in events:
+            log.info("job %s: %s: %s", self.job.record.job, event.kind, event.message)
+            self._committed_events = event.sequence + 1
+        if ends:
+            self.ended.set()
+            self._on_end(self)
+        if events or not self._outboxes:
+            self._news.set()
+            self._news = asyncio.Event()
+
+    def _add_event(self, note: Note) -> Event:
+        event = Event(self._next_sequence(), time.time(), note.generation, note.kind, note.message)
+        self._events.append(event)
+        return event
+
+    def _next_sequence(self) -> int:
+        return self._events[-1].sequence + 1 if self._events else 0
+
+    def _set_timer(self) -> None:
+        deadline = self.job.deadline
+        if self._timer and self._timer.when() != deadline:
+            self._timer.cancel()
+            self._timer = None
+        if deadline is not None and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_at(deadline, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.apply(Tick())

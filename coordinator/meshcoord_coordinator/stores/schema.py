@@ -1,0 +1,95 @@
+"""The keys of a store, and what each holds.
+
+format                the format version, in decimal
+term                  the latest term, in decimal
+run/ID/record         Record
+run/ID/plan           Plan
+run/ID/host/HOST      Host
+run/ID/event/NUMBER   Event
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from meshcoord_coordinator.stores.interface import Store, Writes
+from meshcoord_protocol import codec
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import Host
+from meshcoord_protocol.operator import Event
+from meshcoord_protocol.storage import Plan, Record
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class StoredRun:
+    record: Record
+    plan: Plan | None = None
+    hosts: dict[str, Host] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+
+
+async def begin_term(store: Store) -> tuple[int, list[StoredRun]]:
+    """Take over a store: the new term, and its runs, oldest first. A refusal writes nothing."""
+    entries = await store.load()
+    try:
+        version = int(entries["format"]) if entries else FORMAT_VERSION
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"it has format {version}, and this meshcoord reads up to {FORMAT_VERSION}"
+            )
+        term = int(entries.get("term", 0)) + 1
+        runs = _read_runs(entries)
+    except (UsageError, KeyError, ValueError) as error:
+        why = str(error).rstrip(".") if isinstance(error, UsageError) else "it is damaged"
+        raise UsageError(
+            f"can't use the store {store}: {why}.\nUpgrade, or choose another with --store."
+        ) from None
+    await store.commit({"format": b"%d" % FORMAT_VERSION, "term": b"%d" % term})
+    return term, runs
+
+
+def writes(
+    run_id: str,
+    record: Record | None = None,
+    plan: Plan | None = None,
+    hosts: Mapping[str, Host | None] | None = None,
+    events: Iterable[Event] = (),
+) -> Writes:
+    """Store the parts of a run that are given. A host that maps to None is deleted."""
+    values: dict[str, object] = {f"host/{name}": host for name, host in (hosts or {}).items()}
+    values |= {f"event/{event.sequence}": event for event in events}
+    values |= {name: value for name, value in (("record", record), ("plan", plan)) if value}
+    return {
+        f"run/{run_id}/{name}": None if value is None else codec.to_bytes(value)
+        for name, value in values.items()
+    }
+
+
+def deletion(stored: Writes) -> Writes:
+    return dict.fromkeys(stored)
+
+
+def _read_runs(entries: Mapping[str, bytes]) -> list[StoredRun]:
+    by_run: dict[str, dict[str, bytes]] = defaultdict(dict)
+    for key, value in entries.items():
+        if key.startswith("run/"):
+            _, run_id, name = key.split("/", 2)
+            by_run[run_id][name] = value
+    return sorted(map(_read_run, by_run.values()), key=lambda run: run.record.serial)
+
+
+def _read_run(entries: Mapping[str, bytes]) -> StoredRun:
+    run = StoredRun(codec.from_bytes(Record, entries["record"]))
+    for name, value in entries.items():
+        if name == "plan":
+            run.plan = codec.from_bytes(Plan, value)
+        elif name.startswith("host/"):
+            run.hosts[name.removeprefix("host/")] = codec.from_bytes(Host, value)
+        elif name.startswith("event/"):
+            run.events.append(codec.from_bytes(Event, value))
+    run.events.sort(key=lambda event: event.sequence)
+    return run

@@ -1,0 +1,78 @@
+"""A store in one SQLite file, which one coordinator holds at a time."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from meshcoord_coordinator.stores.interface import Writes
+from meshcoord_protocol.errors import Unavailable, UsageError
+
+T = TypeVar("T")
+
+_APPLICATION_ID = int.from_bytes(b"mesh", "big")
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        except (OSError, sqlite3.Error) as error:
+            raise self._refusal(str(error)) from None
+        try:
+            self._claim()
+        except sqlite3.Error as error:
+            self._db.close()
+            held = "locked" in str(error)
+            raise self._refusal("another coordinator has it" if held else str(error)) from None
+        # An fsync must not stall the event loop. One thread keeps the calls in order.
+        self._thread = ThreadPoolExecutor(max_workers=1)
+
+    def __str__(self) -> str:
+        return f"sqlite:{self._path}"
+
+    async def load(self) -> dict[str, bytes]:
+        try:
+            return await self._call(lambda: dict(self._db.execute("SELECT * FROM entries")))
+        except sqlite3.Error as error:
+            raise self._refusal(str(error)) from None
+
+    async def commit(self, writes: Writes) -> None:
+        def transaction() -> None:
+            with self._db:
+                deleted = [(key,) for key, value in writes.items() if value is None]
+                written = [(key, value) for key, value in writes.items() if value is not None]
+                self._db.executemany("DELETE FROM entries WHERE key = ?", deleted)
+                self._db.executemany("REPLACE INTO entries VALUES (?, ?)", written)
+
+        try:
+            await self._call(transaction)
+        except sqlite3.Error as error:
+            raise Unavailable(f"can't write to {self}: {error}") from None
+
+    async def close(self) -> None:
+        await self._call(self._db.close)
+        self._thread.shutdown()
+
+    def _claim(self) -> None:
+        # In this mode a lock, once taken, is held until the process ends, however it ends.
+        self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        self._db.execute("BEGIN EXCLUSIVE")
+        with self._db:
+            if not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self._db.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
+            elif self._db.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+                raise sqlite3.DatabaseError("it is another program's database")
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = FULL")
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+    def _refusal(self, why: str) -> UsageError:
+        return UsageError(f"can't use the store {self}: {why}.\nChoose another with --store.")
