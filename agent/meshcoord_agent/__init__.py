@@ -1,0 +1,1 @@
+"""The agent, `meshrun`: it joins a job, and runs and watches one host's workers."""

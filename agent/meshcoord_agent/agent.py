@@ -1,0 +1,228 @@
+"""The agent's life: do what the coordinator says, and say what has come of it."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+
+from meshcoord_agent.console import Console
+from meshcoord_agent.generation import Generation, Surroundings
+from meshcoord_agent.launcher import Launcher
+from meshcoord_agent.link import Link
+from meshcoord_agent.modules import find_module
+from meshcoord_agent.network import listen_for_workers
+from meshcoord_agent.options import Options
+from meshcoord_agent.outage import Outage
+from meshcoord_protocol.address import Address
+from meshcoord_protocol.agent import (
+    BarrierResult,
+    Halt,
+    HostStatus,
+    Order,
+    Prepare,
+    Stage,
+    Start,
+    Urgency,
+    Wait,
+    Welcome,
+)
+from meshcoord_protocol.errors import (
+    EXIT_FAILED,
+    EXIT_SUCCEEDED,
+    Error,
+    NotFound,
+    Unauthenticated,
+    Unavailable,
+    exit_code_for_signal,
+)
+from meshcoord_protocol.job import Failure, FailureKind, Outcome, Phase, Rendezvous
+from meshcoord_protocol.wording import named_ranks
+
+
+class Agent:
+    def __init__(
+        self,
+        options: Options,
+        coordinator: Address,
+        token: Callable[[], str | None],
+        launcher: Launcher,
+        console: Console,
+    ) -> None:
+        self._options = options
+        self._token = token
+        self._say = console.say
+        self._link = Link(coordinator, options.join, token, self)
+        self._surroundings = Surroundings(
+            options, launcher, console, self._publish, self._link.send
+        )
+        self._outage = Outage(options.join.spec.join_timeout, console.say)
+        self._orders: asyncio.Queue[Order] = asyncio.Queue()
+        self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+        self._run: Welcome | None = None
+        self._generation: Generation | None = None
+        # What we have to say of a generation for which we have no workers.
+        self._idle: HostStatus | None = HostStatus(0, Stage.IDLE)
+        self._store: socket.socket | None = None
+        self._last_reason = ""
+        self.leaving = False
+
+    async def run(self) -> Outcome:
+        """Raises an Error if we are refused, or can't find the coordinator."""
+        tasks = [asyncio.create_task(self._link.run()), asyncio.create_task(self._obey_orders())]
+        try:
+            waits: list[asyncio.Future[Outcome]] = [self._outcome, *tasks]
+            done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            return (self._outcome if self._outcome.done() else done.pop()).result()
+        finally:
+            await self._end_generation(Urgency.GRACEFUL if self.leaving else Urgency.PROMPT)
+            await self._link.flush(timeout=1)
+            for task in tasks:
+                task.cancel()
+
+    def leave(self, signum: signal.Signals) -> None:
+        """Pass the signal on, and exit when the workers have. Only a second Ctrl-C hurries that."""
+        if self._generation:
+            impatient = self.leaving and signum is signal.SIGINT
+            self._generation.halt(Urgency.NOW if impatient else Urgency.GRACEFUL, signum)
+        if not self._outcome.done():
+            self.leaving = True
+            self._publish()
+            self._end(Outcome(Phase.STOPPED, exit_code_for_signal(signum), f"got {signum.name}"))
+
+    def forward(self, signum: int) -> None:
+        if self._generation:
+            self._generation.forward(signum)
+
+    def on_order(self, order: Order) -> None:
+        if isinstance(order, Welcome):
+            self._on_welcome(order)
+        elif isinstance(order, Outcome):
+            self._end(order)
+        elif isinstance(order, Halt) and self._is_current(order.generation):
+            assert self._generation
+            self._generation.halt(order.urgency)
+        else:
+            self._orders.put_nowait(order)
+
+    def on_trouble(self, error: Error) -> None:
+        if self._outcome.done():
+            return
+        if not isinstance(error, Unavailable | Unauthenticated | NotFound):
+            raise error
+        generation = self._generation
+        if generation and generation.is_working:
+            self._outage.while_working(error)
+        elif generation and not generation.task.done():
+            if not self._outage.after_working(error):
+                self._end(_outcome_alone(generation.status))
+        elif isinstance(error, NotFound):
+            if generation:
+                raise Unavailable(str(error))
+            self._link.forget_run()
+        else:
+            self._outage.before_working(error, has_token=bool(self._token()))
+
+    def _on_welcome(self, run: Welcome) -> None:
+        if self._run and self._outage.was_noticed:
+            self._say("the coordinator is back")
+        self._run = run
+        self._outage = Outage(self._options.join.spec.join_timeout, self._say)
+        self._publish()
+        if self._generation and not self._idle:
+            self._link.send(self._generation.barrier.status())
+
+    async def _obey_orders(self) -> Outcome:
+        """One at a time, as some must wait for old workers to die."""
+        while True:
+            order = await self._orders.get()
+            if self._outcome.done():
+                continue
+            match order:
+                case Wait(reason):
+                    await self._end_generation(Urgency.NOW)
+                    if reason != self._last_reason:
+                        self._say(reason)
+                    self._last_reason = reason
+                case Prepare():
+                    self._prepare(order)
+                case Start(assignment) if not self._is_current(assignment.generation):
+                    await self._end_generation(Urgency.NOW)
+                    self._start(order)
+                case Halt(number, urgency):
+                    await self._end_generation(urgency if self._is_current(number) else Urgency.NOW)
+                    if not self._is_current(number):
+                        self._go_idle(HostStatus(number, Stage.HALTED))
+                case BarrierResult() if self._generation:
+                    self._generation.barrier.hear(order)
+
+    def _prepare(self, order: Prepare) -> None:
+        number = order.generation
+        if self._idle and self._idle.generation == number and self._idle.rendezvous:
+            return
+        try:
+            store = listen_for_workers(order.address)
+        except OSError as error:
+            why = f"can't listen on {order.address}: {error.strerror}"
+            failure = Failure(number, FailureKind.INIT, "", None, why, EXIT_FAILED)
+            self._go_idle(HostStatus(number, Stage.IDLE, failure=failure))
+            return
+        # With no torch here to run a store, the socket has served only to find rank 0 a free port.
+        rendezvous = Rendezvous(order.address, store.getsockname()[1], bool(find_module("torch")))
+        self._go_idle(HostStatus(number, Stage.IDLE, rendezvous))
+        if rendezvous.hosted:
+            self._store = store
+        else:
+            store.close()
+
+    def _start(self, order: Start) -> None:
+        assert self._run
+        if self._outcome.done():
+            return
+        assignment = order.assignment
+        if order.after:
+            self._say(f"generation {order.after.generation} failed: {order.after}")
+        self._say(
+            f"job {self._options.join.job}, generation {assignment.generation}: mesh "
+            f"{assignment.mesh}, {named_ranks(assignment.ranks)} on host {self._run.host_id}"
+        )
+        store, self._store, self._idle = self._store, None, None
+        self._generation = Generation(self._surroundings, self._run, assignment, store)
+        self._generation.task.add_done_callback(self._check_supervisor)
+
+    def _check_supervisor(self, task: asyncio.Task[None]) -> None:
+        """A fault of our own must end the agent, not leave the job waiting for it."""
+        if not task.cancelled() and (fault := task.exception()) and not self._outcome.done():
+            self._outcome.set_exception(fault)
+
+    async def _end_generation(self, urgency: Urgency) -> None:
+        if self._generation:
+            self._generation.halt(urgency)
+            await asyncio.wait([self._generation.task])
+
+    def _is_current(self, generation: int) -> bool:
+        return self._generation is not None and self._generation.number == generation
+
+    def _go_idle(self, status: HostStatus) -> None:
+        if self._store:
+            self._store.close()
+        self._store, self._idle = None, status
+        self._publish()
+
+    def _publish(self) -> None:
+        if status := self._idle or (self._generation and self._generation.status):
+            self._link.send(replace(status, leaving=self.leaving))
+
+    def _end(self, outcome: Outcome) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+
+def _outcome_alone(status: HostStatus) -> Outcome:
+    """With no coordinator to say how the job ended, this host's workers are all that we know."""
+    if status.failure:
+        return Outcome(Phase.FAILED, status.failure.exit_code, str(status.failure))
+    return Outcome(Phase.SUCCEEDED, EXIT_SUCCEEDED, "this host's workers exited with 0")

@@ -1,0 +1,63 @@
+"""How a worker failed, told from its exit status and last output, so the script needn't help."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass
+
+from meshcoord_protocol.errors import exit_code_for_signal
+from meshcoord_protocol.job import FailureKind
+from meshcoord_protocol.wording import one_line
+from meshcoord_protocol.worker import Raised
+
+# Colours, and the prefix that torch.distributed puts on each line of a traceback.
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[rank[0-9]+\]: ?", re.MULTILINE)
+_EXCEPTION = re.compile(
+    r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*(\w.*)", re.MULTILINE
+)
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|/gloo/transport/|Gloo connectFullMesh failed"
+    r"|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
+    r"|collective operation timeout|BarrierTimeout"
+)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kind: FailureKind
+    detail: str
+    exit_code: int
+    lost_peer: bool = False
+
+
+def diagnose(status: int, last_words: bytes, raised: Raised | None = None) -> Diagnosis:
+    """`status` is an exit code, or minus the number of a signal."""
+    text = _DECORATION.sub("", last_words.decode(errors="replace"))
+    if status < 0:
+        # C++ that loses a peer in a thread of its own aborts.
+        aborted_by_peer = status == -signal.SIGABRT and bool(_LOST_PEER.search(text[-4096:]))
+        name, code = signal_name(-status), exit_code_for_signal(-status)
+        return Diagnosis(FailureKind.SIGNAL, name, code, aborted_by_peer)
+    if raised and raised.exit_code == status:
+        return from_report(raised)
+    if status == 1 and (exceptions := _EXCEPTION.findall(text)):
+        return _exception(exceptions[-1])
+    return Diagnosis(FailureKind.EXIT, f"code {status}", status)
+
+
+def from_report(raised: Raised) -> Diagnosis:
+    if raised.is_exit:
+        return Diagnosis(FailureKind.EXIT, f"code {raised.exit_code}", raised.exit_code)
+    return _exception(raised.detail)
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def _exception(line: str) -> Diagnosis:
+    return Diagnosis(FailureKind.EXCEPTION, one_line(line), 1, bool(_LOST_PEER.search(line)))

@@ -1,0 +1,50 @@
+"""The workers' environment: the agent's own, less its flags and token, plus torchrun's."""
+
+from __future__ import annotations
+
+import os
+
+from meshcoord_agent.template.variables import PER_WORKER
+from meshcoord_protocol.commandline import VARIABLE_PREFIX
+from meshcoord_protocol.job import Assignment, JobSpec
+from meshcoord_protocol.worker import AGENT_VARIABLE
+
+
+def common_environment(spec: JobSpec, devices: int) -> dict[str, str]:
+    """What all workers and generations share, and so can be set before the template imports."""
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if devices > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(VARIABLE_PREFIX) and name not in PER_WORKER
+    }
+    fixed = {"ROLE_NAME": "default", "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts)}
+    return defaults | inherited | fixed
+
+
+def worker_variables(
+    assignment: Assignment, local_rank: int, run_name: str, socket_name: str, interface: str | None
+) -> dict[str, str]:
+    rank = assignment.ranks[local_rank]
+    variables = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": assignment.host_rank,
+        "ROLE_RANK": rank,
+        "WORLD_SIZE": assignment.world_size,
+        "LOCAL_WORLD_SIZE": len(assignment.ranks),
+        "GROUP_WORLD_SIZE": assignment.hosts,
+        "ROLE_WORLD_SIZE": assignment.world_size,
+        "MASTER_ADDR": assignment.rendezvous.address,
+        "MASTER_PORT": assignment.rendezvous.port,
+        "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
+        "TORCHELASTIC_RUN_ID": run_name,
+        "TORCHELASTIC_USE_AGENT_STORE": assignment.rendezvous.hosted,
+        AGENT_VARIABLE: f"{socket_name}:{local_rank}",
+    }
+    # Left to itself, Gloo advertises whatever the hostname resolves to, which is often 127.0.1.1.
+    if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+        variables["GLOO_SOCKET_IFNAME"] = interface
+    return {name: str(value) for name, value in variables.items()}

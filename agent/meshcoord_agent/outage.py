@@ -1,0 +1,62 @@
+"""What an agent does while it has no coordinator. Its workers don't need one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavailable
+
+# For a token that the coordinator has just made to show up in a shared home directory.
+_TOKEN_SECONDS = 3.0
+# For a coordinator to come back and hear how our workers ended.
+_REPORT_SECONDS = 60.0
+_REMINDER_SECONDS = 30.0
+
+
+class Outage:
+    def __init__(self, join_timeout: float, say: Callable[[str], None]) -> None:
+        self._join_timeout = join_timeout
+        self._say = say
+        self._needed_since: float | None = None
+        self._refused_since: float | None = None
+        self._remind_at = 0.0
+
+    @property
+    def was_noticed(self) -> bool:
+        return self._remind_at > 0
+
+    def while_working(self, error: Error) -> None:
+        self._remind(f"{error} The workers go on, and we keep trying.")
+
+    def after_working(self, error: Error) -> bool:
+        """Whether it is still worth waiting to report how the workers ended."""
+        limit = min(self._join_timeout, _REPORT_SECONDS)
+        if isinstance(error, NotFound) or self._waited() >= limit:
+            return False
+        self._remind(f"{error} The workers have ended; waiting up to {limit:g} s to tell it.")
+        return True
+
+    def before_working(self, error: Error, has_token: bool) -> None:
+        """Raises if there is no point in waiting."""
+        if isinstance(error, Unauthenticated):
+            self._refused_since = self._refused_since or time.monotonic()
+            if has_token or time.monotonic() - self._refused_since >= _TOKEN_SECONDS:
+                raise error
+        elif self._waited() >= self._join_timeout:
+            raise Unavailable(
+                f"{error}\nGave up after {self._join_timeout:g} s. Start one with "
+                "`coordinator serve`, check --coordinator, or raise --join-timeout."
+            )
+        else:
+            self._remind(f"{error} Waiting up to {self._join_timeout:g} s for it.")
+
+    def _waited(self) -> float:
+        if self._needed_since is None:
+            self._needed_since, self._remind_at = time.monotonic(), min(self._remind_at, 1)
+        return time.monotonic() - self._needed_since
+
+    def _remind(self, message: str) -> None:
+        if time.monotonic() >= self._remind_at:
+            self._remind_at = time.monotonic() + _REMINDER_SECONDS
+            self._say(message)

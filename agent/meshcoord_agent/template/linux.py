@@ -1,0 +1,73 @@
+"""What Linux offers for owning a tree of processes, and the standard library doesn't."""
+
+import contextlib
+import ctypes
+import os
+import signal
+from collections.abc import Collection, Sequence
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PPID, _ARG_START, _ARG_END = 4, 48, 49
+
+_libc = ctypes.CDLL(None)
+
+
+def die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so that no daemon can slip away."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def children() -> set[int]:
+    found, me = set(), os.getpid()
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if _stat(pid, _PPID) == me:
+                found.add(int(pid))
+    return found
+
+
+def kill_descendants(spare: Collection[int] = ()) -> None:
+    """Kill and reap them all. After `adopt_orphans`, each death hands us the next layer.
+
+    Only our own children are signalled, so no pid can have been reused in the meantime.
+    """
+    untouchable = set(spare)
+    while layer := children() - untouchable:
+        for pid in layer:
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except PermissionError:  # It has become another user, as under sudo.
+                untouchable.add(pid)
+        for pid in layer - untouchable:
+            os.waitpid(pid, 0)
+
+
+def reset_signal(signum: int) -> None:
+    """Restore the default action. Unlike `signal.signal`, this works in any thread."""
+    _libc.signal(signum, None)
+
+
+def set_title(argv: Sequence[str]) -> None:
+    """Change what `ps` and `pkill -f` see, within the space of the original command line."""
+    start, end = _stat("self", _ARG_START), _stat("self", _ARG_END)
+    if start < end:
+        title = b"\0".join(map(os.fsencode, argv))[: end - start - 1]
+        ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)
+
+
+def _prctl(operation: int, value: int) -> None:
+    _libc.prctl(operation, *(ctypes.c_ulong(argument) for argument in (value, 0, 0, 0)))
+
+
+def _stat(pid: str, field: int) -> int:
+    """A field of /proc/PID/stat, numbered as in proc(5)."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        # The second field is the program's name, which may hold spaces and brackets.
+        return int(file.read().rpartition(b")")[2].split()[field - 3])

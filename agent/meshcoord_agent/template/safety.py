@@ -1,0 +1,32 @@
+"""Whether this process can be forked."""
+
+import contextlib
+import os
+import threading
+
+_ACCELERATORS = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/accel", "/dev/vfio")
+
+
+def fork_hazard() -> str | None:
+    """What has happened here that a forked child can't live with."""
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if (path := os.readlink(f"/proc/self/fd/{fd}")).startswith(_ACCELERATORS):
+                return f"opened {path}"
+    if threading.active_count() > 1 or _has_threads_that_ignore_forks():
+        return "started a thread that would not survive a fork"
+    return None
+
+
+def _has_threads_that_ignore_forks() -> bool:
+    """A pool that knows about forks, such as OpenBLAS's, winds down as one begins. So try it."""
+    if not (before := _other_threads()):
+        return False
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    return bool(before & _other_threads())
+
+
+def _other_threads() -> set[str]:
+    return set(os.listdir("/proc/self/task")) - {str(os.getpid())}

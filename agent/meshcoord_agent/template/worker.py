@@ -1,0 +1,142 @@
+"""A forked child becomes a worker: as if by `python -u script.py`, or by really running that."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import runpy
+import signal
+import sys
+from collections.abc import Mapping
+from importlib.machinery import BuiltinImporter, SourceFileLoader
+from types import ModuleType, TracebackType
+from typing import NoReturn
+
+from meshcoord_agent.template import linux
+from meshcoord_agent.template.shelf import Shelf
+
+
+def take_streams(fds: list[int]) -> None:
+    """Write to the agent's pipes, of which there is one if its stdout and stderr are one file."""
+    os.dup2(fds[0], 1)
+    os.dup2(fds[-1], 2)
+    for fd in fds:
+        os.close(fd)
+
+
+def run_cold(argv: list[str], environment: Mapping[str, str]) -> NoReturn:
+    # Python ignores these two, and an ignored signal stays ignored across exec.
+    for signum in (signal.SIGPIPE, signal.SIGXFSZ):
+        linux.reset_signal(signum)
+    try:
+        os.execvpe(argv[0], argv, environment)
+    except OSError as error:
+        os.write(2, os.fsencode(f"meshrun: can't run {argv[0]}: {error.strerror}\n"))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+class WarmWorker:
+    """`run` returns, or raises, into the top of this process, so the interpreter itself joins
+    threads, runs atexit handlers, flushes files and chooses the exit code."""
+
+    def __init__(self, argv: list[str], shelf: Shelf, loaded_by_us: set[str]) -> None:
+        self._argv = argv
+        self._shelf = shelf
+        self._loaded_by_us = loaded_by_us
+        self._pid = os.getpid()
+        self._environment = dict(os.environ)
+        self._directory = os.getcwd()
+        self._path = list(sys.path)
+
+    def run(self) -> None:
+        _python, _unbuffered, target, *arguments = self._argv
+        linux.set_title(self._argv)
+        sys.orig_argv = list(self._argv)
+        _reseed(self._shelf.modules())
+        if not getattr(sys.flags, "safe_path", False):
+            home = os.getcwd() if target == "-m" else os.path.dirname(os.path.realpath(target))
+            sys.path.insert(0, home)
+        if file := self._shelf.shadowed(self._loaded_by_us):
+            self._go_cold("", f"{file} hides a module that is already loaded")
+
+        main = _new_main()
+        self._shelf.on_mismatch = self._start_again
+        try:
+            if target == "-m":
+                sys.argv = ["-m", *arguments[1:]]
+                # What `python -m` itself calls. The public functions use a stand-in __main__.
+                runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]
+            else:
+                sys.argv = [target, *arguments]
+                self._run_file(main, os.path.join(os.getcwd(), target))
+        except SystemExit:
+            raise
+        except BaseException:
+            _hide_our_frames()
+            raise
+        finally:
+            self._shelf.on_mismatch = None
+
+    def _run_file(self, main: ModuleType, path: str) -> None:
+        try:
+            with open(path, "rb") as file:
+                source = file.read()
+        except OSError:
+            run_cold(self._argv, self._environment)  # Let Python say so, in its own words.
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+
+    def _start_again(self, module: str, reason: str) -> None:
+        if os.getpid() == self._pid:
+            self._go_cold(module, f"{reason}, so its lines up to there run again")
+        self._tell_agent(module, f"{reason}, too late for a child that it had forked")
+
+    def _go_cold(self, module: str, reason: str) -> NoReturn:
+        try:
+            self._tell_agent(module, reason)
+        finally:
+            os.chdir(self._directory)
+            run_cold(self._argv, self._environment)
+
+    def _tell_agent(self, module: str, reason: str) -> None:
+        self._shelf.on_mismatch = None
+        scripts_path, sys.path[:] = sys.path[:], self._path
+        try:
+            from meshcoord.agent_link import AgentLink
+            from meshcoord_protocol.worker import WentCold
+
+            if agent := AgentLink.find(self._environment):
+                agent.ask(WentCold(module, reason))
+        finally:
+            sys.path[:] = scripts_path
+
+
+def _reseed(modules: Mapping[str, ModuleType]) -> None:
+    """Forked workers would all draw the same numbers. Python's own `random` sees to itself."""
+    if numpy_random := modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _new_main() -> ModuleType:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter, __annotations__={})
+    # multiprocessing made this alias when it was imported. Spawned children's pickles use it.
+    if "__mp_main__" in sys.modules:
+        sys.modules["__mp_main__"] = main
+    return main
+
+
+def _hide_our_frames() -> None:
+    scripts_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
+        while tb and tb.tb_frame.f_globals.get("__package__") != __package__:
+            tb = tb.tb_next
+        while tb and tb.tb_frame.f_globals.get("__package__") == __package__:
+            tb = tb.tb_next
+        scripts_hook(kind, error.with_traceback(tb), tb)
+
+    sys.excepthook = hook
