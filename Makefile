@@ -22,7 +22,7 @@ format: install ## Format the code and apply safe fixes
 	$(BIN)/ruff check --fix .
 
 test: install ## Run the tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py

@@ -28,7 +28,7 @@ from meshcoord_protocol.errors import Error, Unavailable
 from meshcoord_protocol.limits import HOST_TIMEOUT
 from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
 
-_DIAL_SECONDS = 5.0
+_DIAL_SECONDS = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
@@ -48,6 +48,7 @@ class Link:
         self._join = join
         self._token = token
         self._listener = listener
+        self._dial_seconds = max(1.0, min(_DIAL_SECONDS, join.spec.join_timeout))
         self._term = 0
         self._attached = False
         self._closing = False
@@ -87,7 +88,12 @@ class Link:
     async def _attach(self) -> NoReturn:
         ours, theirs = await self._route()
         host = replace(self._join.host, address=ours, coordinator_address=theirs)
-        options = transport.CHANNEL_OPTIONS + transport.keepalive_options(HOST_TIMEOUT)
+        options = (
+            *transport.CHANNEL_OPTIONS,
+            *transport.keepalive_options(HOST_TIMEOUT),
+            # Whatever its name says, this is how long gRPC waits for the server's greeting.
+            ("grpc.min_reconnect_backoff_ms", int(1000 * self._dial_seconds)),
+        )
         target = str(Address(theirs, self._address.port))
         self._unsent.clear()
         async with grpc.aio.insecure_channel(target, options) as channel:
@@ -108,7 +114,7 @@ class Link:
         """The IPs at our end and the coordinator's. gRPC doesn't tell, so we dial ourselves."""
         dialling = asyncio.open_connection(self._address.host, self._address.port)
         try:
-            _, writer = await asyncio.wait_for(dialling, _DIAL_SECONDS)
+            _, writer = await asyncio.wait_for(dialling, self._dial_seconds)
         except (OSError, asyncio.TimeoutError) as error:
             raise Unavailable(
                 f"can't reach a coordinator at {self._address}: {_why(error)}."

@@ -36,7 +36,8 @@ def plan_preloads(
 
     actions: list[Action] = []
     unseen = {FRAMEWORK, *extra}
-    for action in read_script(command, environment):
+    libraries = {"meshcoord", *_STACK, *(module.partition(".")[0] for module in extra)}
+    for action in read_script(command, environment, libraries):
         actions.append(action)
         if not (unseen := {module for module in unseen if not _imports(action, module)}):
             break

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,10 +45,15 @@ class MaySet:
 Action = Imports | Sets | MaySet
 
 
-def read_script(command: Command, environment: Mapping[str, str]) -> Iterator[Action]:
-    """Lazy, so that a caller who has seen enough doesn't pay for the rest of a large project."""
+def read_script(
+    command: Command, environment: Mapping[str, str], libraries: Collection[str]
+) -> Iterator[Action]:
+    """`libraries` are packages that count as such wherever they are installed.
+
+    It is lazy, so that a caller who has seen enough doesn't pay for the rest of a large project.
+    """
     assert command.source
-    reader = _Reader(command.home, environment)
+    reader = _Reader(command.home, environment, libraries)
     package = (command.module or "").rpartition(".")[0]
     if package:
         yield from reader.module(package, certain=True)
@@ -63,8 +68,11 @@ class _Scope:
 
 
 class _Reader:
-    def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, home: Path, environment: Mapping[str, str], libraries: Collection[str]
+    ) -> None:
         self._home = home
+        self._libraries = libraries
         self._environment: dict[str, str | None] = dict(environment)
         self._modules: set[str] = set()
         self._files_left = _MOST_FILES
@@ -182,7 +190,7 @@ class _Reader:
 
     def _is_users(self, package: str) -> bool:
         spec = find_module(package, self._home)
-        if spec is None or package.startswith("meshcoord"):
+        if spec is None or package in self._libraries:
             return False
         where = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
         return not {"site-packages", "dist-packages"} & set(Path(where).parts)
