@@ -1,0 +1,87 @@
+"""`make demo`: a coordinator, two agents with two workers each, and a worker killed on the way.
+
+Arguments are passed on to transformer.py. Everything stays on this machine, in a scratch folder.
+"""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+SCRIPT = Path(__file__).with_name("transformer.py")
+KILL_AT_STEP, VICTIM = 25, 3
+
+
+def narrate(text):
+    print(f"\n\033[1m{text}\033[0m" if sys.stdout.isatty() else f"\n{text}", flush=True)
+
+
+@contextlib.contextmanager
+def running(program, *arguments, **streams):
+    print(f"$ {program} {shlex.join(map(str, arguments))}", flush=True)
+    with subprocess.Popen([BIN / program, *arguments], text=True, **streams) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def ask(*arguments):
+    return subprocess.check_output([BIN / "coordinator", *arguments], text=True)
+
+
+def kill_a_worker():
+    narrate("$ coordinator status demo")
+    print(ask("status", "demo"), end="")
+    pid = json.loads(ask("status", "demo", "--json"))["ranks"][VICTIM]["pid"]
+    narrate(f"$ kill -9 {pid}    # rank {VICTIM}, on host b")
+    os.kill(pid, signal.SIGKILL)
+
+
+def main(stack):
+    scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="meshcoord-demo-"))
+    os.environ["MESHCOORD_TOKEN"] = secrets.token_hex()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that it needs no four GPUs where there is one.
+
+    narrate("A coordinator, and two agents that stand in for two hosts:")
+    serve = ("serve", "--listen", "127.0.0.1:0", "--store", f"sqlite:{scratch}/jobs.db")
+    coordinator = stack.enter_context(running("coordinator", *serve, stderr=subprocess.PIPE))
+    greeting = coordinator.stderr.readline()
+    if not (listening := re.search(r"listening on (\S+),", greeting)):
+        sys.exit(greeting + coordinator.stderr.read())
+    os.environ["MESHCOORD_COORDINATOR"] = listening[1]
+    print(f"$ export MESHCOORD_COORDINATOR={listening[1]}")
+
+    job = shlex.split("--job demo --nnodes 2 --nproc-per-node 2 --mesh dp=2,tp=2 --max-restarts 1")
+    script = (os.path.relpath(SCRIPT), "--checkpoints", f"{scratch}/ckpt")
+    a, b = (
+        stack.enter_context(
+            running("meshrun", *job, "--host-id", host, *script, *sys.argv[1:], **io)
+        )
+        for host, io in (("a", {"stdout": subprocess.PIPE}), ("b", {}))
+    )
+    print(flush=True)
+    killed = False
+    for line in a.stdout:
+        print(line, end="", flush=True)
+        if not killed and line.startswith(f"step {KILL_AT_STEP:3}"):
+            kill_a_worker()
+            killed = True
+
+    exit_code = a.wait() or b.wait()
+    narrate("$ coordinator events demo")
+    print(ask("events", "demo"), end="")
+    return exit_code
+
+
+if __name__ == "__main__":
+    with contextlib.ExitStack() as cleanups:
+        sys.exit(main(cleanups))
