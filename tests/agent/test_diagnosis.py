@@ -1,0 +1,33 @@
+import pytest
+
+from meshcoord_agent.diagnosis import diagnose
+
+CHAINED = b"""\
+[rank1]: Traceback (most recent call last):
+[rank1]:   File "train.py", line 2, in <module>
+[rank1]: KeyError: 'x'
+
+[rank1]: During handling of the above exception, another exception occurred:
+
+[rank1]: Traceback (most recent call last):
+[rank1]:   File "train.py", line 4, in <module>
+[rank1]:     raise ValueError("bad \xff batch")
+[rank1]: \x1b[1;35mValueError\x1b[0m: bad\x07batch
+a warning at exit
+"""
+VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: Connection closed by peer\n"
+
+
+@pytest.mark.parametrize(
+    ("status", "last_words", "expected"),
+    [
+        (1, CHAINED, ("exception", "ValueError: bad batch", 1, False)),
+        (1, VICTIM, ("exception", "RuntimeError: Connection closed by peer", 1, True)),
+        (1, b"giving up\n", ("exit", "code 1", 1, False)),
+        (7, CHAINED, ("exit", "code 7", 7, False)),
+        (-9, VICTIM, ("signal", "SIGKILL", 137, False)),
+        (-6, b"what(): NCCL: remote process exited", ("signal", "SIGABRT", 134, True)),
+    ],
+)
+def test_a_failure_is_read_from_the_status_and_the_last_output(status, last_words, expected):
+    assert tuple(vars(diagnose(status, last_words)).values()) == expected

@@ -1,0 +1,102 @@
+"""The pure core with obedient pretend agents around it, so that a test reads as a story."""
+
+from collections import defaultdict
+from copy import deepcopy
+
+from meshcoord_coordinator.core.admission import admit
+from meshcoord_coordinator.core.machine import advance
+from meshcoord_coordinator.core.state import Attached, Detached, Heard, Job, Recovered, Tick
+from meshcoord_protocol.agent import Halt, HostStatus, Join, Prepare, Stage, Start
+from meshcoord_protocol.job import Failure, FailureKind, Host, JobSpec, Rendezvous
+from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.storage import Record
+
+HOST_TIMEOUT = 10
+
+
+class Cluster:
+    def __init__(self, nnodes=2, mesh="dp=-1", **spec):
+        self.spec = JobSpec(nnodes=nnodes, mesh=Mesh.parse(mesh), **spec)
+        self.job = Job(HOST_TIMEOUT, Record("job", "run", 1, self.spec))
+        self.now = 0.0
+        self.orders = defaultdict(list)
+        self.events = []
+        # Hosts that don't answer Halt until the test says so.
+        self.slow = set()
+        self._attached = set()
+        self._stored = Job(HOST_TIMEOUT, self.job.record)
+
+    @property
+    def record(self):
+        return self.job.record
+
+    def last(self, host, kind):
+        return [order for order in self.orders[host] if isinstance(order, kind)][-1]
+
+    def ranks(self, host):
+        return list(self.last(host, Start).assignment.ranks)
+
+    def join(self, *names, devices=2, agent="", explicit=True, address="10.0.0.1", **host):
+        for name in names:
+            offered = Host(name, agent or name, devices, address, **host)
+            admitted = admit(self.job, Join("job", self.spec, offered, explicit))
+            self._attached.add(admitted.id)
+            self.apply(Attached(admitted))
+        return admitted.id
+
+    def disconnect(self, name):
+        self._attached.discard(name)
+        self.apply(Detached(name))
+
+    def lose(self, name):
+        self.disconnect(name)
+        self.wait(HOST_TIMEOUT)
+
+    def wait(self, seconds):
+        until = self.now + seconds
+        while self.job.deadline is not None and self.job.deadline <= until:
+            self.now = self.job.deadline
+            self.apply(Tick())
+        self.now = until
+
+    def report(self, name, stage, generation=None, **more):
+        generation = self.record.generation if generation is None else generation
+        self.apply(Heard(name, HostStatus(generation, stage, **more)))
+
+    def fail(self, name, kind=FailureKind.EXIT, code=1, lost_peer=False, generation=None):
+        generation = self.record.generation if generation is None else generation
+        failure = Failure(generation, kind, name, self.ranks(name)[0], "it", code, lost_peer)
+        self.report(name, Stage.RUNNING, generation, failure=failure)
+
+    def replace_coordinator(self):
+        """Only what was committed survives."""
+        self.job = deepcopy(self._stored)
+        self._attached.clear()
+        self.apply(Recovered())
+
+    def apply(self, happened):
+        change = advance(self.job, happened, self.now)
+        self._commit(change)
+        self.events += [note.kind for note in change.notes]
+        delivered = [(name, order) for name, order in change.orders if name in self._attached]
+        for name, order in delivered:
+            self.orders[name].append(order)
+        for name, order in delivered:
+            self._obey(name, order)
+
+    def _commit(self, change):
+        stored = self._stored
+        stored.record, stored.plan = change.record or stored.record, change.plan or stored.plan
+        stored.hosts = {n: host for n, host in (stored.hosts | change.hosts).items() if host}
+        live = self.job
+        assert (stored.record, stored.plan, stored.hosts) == (live.record, live.plan, live.hosts)
+
+    def _obey(self, name, order):
+        match order:
+            case Prepare(generation, address):
+                rendezvous = Rendezvous(address, 5000 + generation, hosted=True)
+                self.report(name, Stage.IDLE, generation, rendezvous=rendezvous)
+            case Start(assignment):
+                self.report(name, Stage.RUNNING, assignment.generation)
+            case Halt(generation) if name not in self.slow:
+                self.report(name, Stage.HALTED, generation)

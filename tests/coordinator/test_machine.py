@@ -1,0 +1,200 @@
+import pytest
+
+from meshcoord_coordinator.core.state import StopRequested
+from meshcoord_protocol.agent import Halt, Stage, Start, Urgency, Wait
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import FailureKind, Outcome, Phase
+from tests.coordinator.cluster import HOST_TIMEOUT, Cluster
+
+
+def running(**spec):
+    cluster = Cluster(**spec)
+    cluster.join("a", "b")
+    assert cluster.record.phase is Phase.RUNNING
+    return cluster
+
+
+def test_a_job_starts_when_its_last_host_joins():
+    cluster = Cluster(nnodes=3)
+    cluster.join("c", "a")
+    cluster.wait(1)
+    assert cluster.last("c", Wait).reason == "waiting for 1 more host: 2 of 3 joined (c, a)"
+    cluster.join("b")
+    assert [cluster.ranks(host) for host in "abc"] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_burst_of_joins_costs_each_host_a_few_messages():
+    cluster = Cluster(nnodes=500)
+    for number in range(500):
+        cluster.join(f"node{number}")
+        cluster.wait(0.01)
+    assert cluster.record.phase is Phase.RUNNING
+    assert max(map(len, cluster.orders.values())) < 15
+
+
+def test_a_host_that_finishes_early_waits_for_the_others_without_limit():
+    cluster = running()
+    cluster.report("a", Stage.FINISHED)
+    cluster.wait(10**7)
+    assert cluster.record.phase is Phase.RUNNING
+    cluster.report("b", Stage.FINISHED)
+    assert cluster.last("a", Outcome).exit_code == cluster.last("b", Outcome).exit_code == 0
+
+
+def test_the_next_generation_waits_until_every_host_has_halted():
+    cluster = running(max_restarts=1)
+    cluster.slow = {"a"}
+    cluster.fail("b")
+    assert (cluster.record.phase, cluster.record.generation) == (Phase.RESTARTING, 0)
+    cluster.report("a", Stage.HALTED)
+    after = cluster.last("b", Start).assignment
+    assert (after.generation, after.restarts, after.rendezvous.port) == (1, 1, 5001)
+
+
+def test_restarts_are_counted_for_the_job_and_not_for_each_host():
+    cluster = running(max_restarts=1)
+    cluster.fail("a")
+    cluster.fail("b", code=7)
+    assert cluster.last("a", Outcome).exit_code == 7
+    assert "after 1 restart" in cluster.record.outcome.message
+
+
+def test_the_cause_beats_a_victim_that_was_heard_first():
+    cluster = running()
+    cluster.slow = {"a", "b"}
+    cluster.fail("a", FailureKind.EXCEPTION, lost_peer=True)
+    assert cluster.last("b", Halt).urgency is Urgency.PATIENT
+    cluster.fail("b", code=7)
+    assert cluster.last("a", Halt).urgency is Urgency.PROMPT
+    for host in "ab":
+        cluster.report(host, Stage.HALTED)
+    assert (cluster.record.cause.host, cluster.record.outcome.exit_code) == ("b", 7)
+
+
+def test_news_of_an_old_generation_is_ignored():
+    cluster = running(max_restarts=5)
+    cluster.fail("a")
+    cluster.fail("b", generation=0)
+    for host in "ab":
+        cluster.report(host, Stage.FINISHED, generation=0)
+    assert (cluster.record.phase, cluster.record.generation) == (Phase.RUNNING, 1)
+
+
+def test_a_broken_stream_costs_nothing_if_the_host_comes_back():
+    cluster = running()
+    cluster.disconnect("b")
+    cluster.wait(HOST_TIMEOUT - 1)
+    cluster.join("b")
+    cluster.wait(1000)
+    assert (cluster.record.phase, cluster.record.generation) == (Phase.RUNNING, 0)
+
+
+def test_a_spare_inherits_a_lost_hosts_ranks_and_no_restart_is_spent():
+    cluster = running()
+    cluster.join("c")
+    cluster.lose("a")
+    assert (cluster.ranks("c"), cluster.ranks("b")) == ([0, 1], [2, 3])
+    assert (cluster.record.generation, cluster.record.restarts) == (1, 0)
+
+
+def test_a_job_gives_up_on_a_replacement_and_says_for_whom():
+    cluster = running(join_timeout=60)
+    cluster.lose("b")
+    cluster.join("small", devices=1)
+    cluster.wait(60)
+    assert cluster.last("a", Outcome).exit_code == 1
+    assert "to replace b with 2 devices" in cluster.record.outcome.message
+
+
+def test_a_host_that_goes_after_finishing_restarts_nothing():
+    cluster = running()
+    cluster.report("b", Stage.FINISHED)
+    cluster.lose("b")
+    cluster.join("b", agent="another")
+    assert "spare" in cluster.orders["b"][-1].reason
+    cluster.report("a", Stage.FINISHED)
+    assert (cluster.record.phase, cluster.record.generation) == (Phase.SUCCEEDED, 0)
+
+
+def test_a_signalled_agent_gives_its_peers_time_to_save():
+    cluster = running()
+    cluster.slow = {"a", "b"}
+    cluster.report("b", Stage.RUNNING, leaving=True)
+    cluster.fail("a", lost_peer=True)
+    assert cluster.last("a", Halt).urgency is Urgency.GRACEFUL
+    cluster.report("b", Stage.HALTED, leaving=True)
+    cluster.report("a", Stage.HALTED)
+    assert cluster.record.phase is Phase.WAITING
+
+
+def test_a_job_ends_with_its_last_host():
+    cluster = Cluster()
+    cluster.join("a")
+    cluster.report("a", Stage.IDLE, leaving=True)
+    assert cluster.record.outcome == Outcome(Phase.FAILED, 1, "every host has gone")
+
+
+def test_stop_is_graceful_until_it_is_hurried_and_beats_a_restart():
+    cluster = running(max_restarts=1)
+    cluster.slow = {"b"}
+    cluster.apply(StopRequested())
+    cluster.fail("b")
+    assert cluster.last("b", Halt).urgency is Urgency.GRACEFUL
+    cluster.slow = set()
+    cluster.apply(StopRequested(now=True))
+    assert cluster.last("b", Halt).urgency is Urgency.NOW
+    assert cluster.last("a", Outcome).exit_code == 3
+
+
+def test_a_new_coordinator_repeats_the_same_assignments():
+    cluster = running()
+    before = cluster.last("b", Start)
+    cluster.wait(1000)
+    cluster.replace_coordinator()
+    cluster.wait(HOST_TIMEOUT - 1)
+    cluster.orders.clear()
+    cluster.join("b", "a")
+    assert cluster.orders["b"] == [before]
+
+
+def test_a_new_coordinator_finishes_a_restart_and_counts_it_once():
+    cluster = running(max_restarts=3)
+    cluster.slow = {"a"}
+    cluster.fail("b")
+    cluster.replace_coordinator()
+    cluster.slow = set()
+    cluster.join("a", "b")
+    record = cluster.record
+    assert (record.phase, record.generation, record.restarts) == (Phase.RUNNING, 1, 1)
+    assert record.cause.host == "b"
+
+
+def test_a_remote_host_is_never_given_a_loopback_address():
+    cluster = Cluster()
+    cluster.join("a", address="127.0.0.1", coordinator_address="127.0.0.1")
+    cluster.join("b", address="10.0.0.2", coordinator_address="10.0.0.1")
+    assert cluster.last("b", Start).assignment.rendezvous.address == "10.0.0.1"
+    assert cluster.last("a", Start).assignment.address == "10.0.0.1"
+
+
+def test_a_mesh_that_turns_out_not_to_fit_refuses_every_host():
+    cluster = Cluster(mesh="dp=3,tp=4")
+    cluster.join("a", devices=4)
+    assert "needs 12 devices, and hosts all like a would give 8" in cluster.last("a", Wait).reason
+    cluster.join("b", devices=4)
+    assert cluster.last("a", Outcome).exit_code == cluster.last("b", Outcome).exit_code == 2
+
+
+def test_a_clash_of_hostnames_gets_a_suffix_that_lasts():
+    cluster = Cluster(nnodes=4)
+    ids = [cluster.join("vm", agent=agent, explicit=False) for agent in "xyzy"]
+    assert ids == ["vm", "vm-2", "vm-3", "vm-2"]
+
+
+def test_an_explicit_id_is_refused_only_while_its_holder_lives():
+    cluster = running()
+    with pytest.raises(UsageError, match=r"live agent at 10\.0\.0\.1"):
+        cluster.join("b", agent="another")
+    cluster.disconnect("b")
+    cluster.join("b", agent="another")
+    assert (cluster.record.generation, cluster.ranks("b")) == (1, [2, 3])

@@ -1,0 +1,81 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from meshcoord_coordinator import registry, run
+from meshcoord_coordinator.core.state import StopRequested
+from meshcoord_coordinator.journal import Journal
+from meshcoord_coordinator.stores.memory import MemoryStore
+from meshcoord_protocol.agent import Join, Welcome
+from meshcoord_protocol.errors import NotFound, Unavailable
+from meshcoord_protocol.job import Host, JobSpec
+
+
+class FullDisk(MemoryStore):
+    full = False
+
+    async def commit(self, writes):
+        if self.full:
+            raise Unavailable("the disk is full")
+        await super().commit(writes)
+
+
+@contextlib.asynccontextmanager
+async def coordinator():
+    journal = Journal(store := FullDisk())
+    committing = asyncio.create_task(journal.run())
+    yield registry.Registry(journal, [], host_timeout=10), journal, store
+    committing.cancel()
+
+
+def join(jobs, job, host="a", nnodes=100):
+    joined, admitted = jobs.join(Join(job, JobSpec(nnodes), Host(host, host, 1)))
+    return joined, joined.attach(admitted, term=1)
+
+
+def test_nothing_is_announced_until_it_is_committed():
+    async def story():
+        async with coordinator() as (jobs, journal, store):
+            store.full = True
+            _, outbox = join(jobs, "job")
+            while not journal.trouble:
+                await asyncio.sleep(0)
+            assert outbox.empty()
+            store.full = False
+            assert isinstance(await outbox.get(), Welcome)
+            assert any(key.endswith("/host/a") for key in await store.load())
+
+    asyncio.run(story())
+
+
+def test_old_events_and_runs_leave_the_store(monkeypatch):
+    monkeypatch.setattr(run, "MAX_EVENTS", 3)
+    monkeypatch.setattr(registry, "MAX_ENDED_RUNS", 1)
+
+    async def story():
+        async with coordinator() as (jobs, journal, store):
+            for name in ("old", "new"):
+                for host in "abcde":
+                    latest, _ = join(jobs, name, host)
+                latest.apply(StopRequested())
+                await latest.ended.wait()
+            await journal.caught_up(timeout=60)
+            with pytest.raises(NotFound):
+                jobs.find("old")
+            keys = await store.load()
+            assert all(latest.job.record.run_id in key for key in keys)
+            assert sum("/event/" in key for key in keys) == 3
+
+    asyncio.run(story())
+
+
+def test_an_abandoned_job_does_not_hold_its_name_against_a_new_spec():
+    async def story():
+        async with coordinator() as (jobs, _, _):
+            first, outbox = join(jobs, "job", nnodes=3)
+            first.detach("a", outbox)
+            second, _ = join(jobs, "job", nnodes=2)
+            assert jobs.find("job") is second is not first
+
+    asyncio.run(story())

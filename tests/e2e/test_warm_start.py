@@ -1,0 +1,259 @@
+"""A warm worker against plain `python -u`. Most cases preload a small library in torch's place."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from tests.harness import is_alive, wait_until
+
+LIBRARY = """
+    import multiprocessing, os
+    IMPORTED_IN = os.getpid()
+    COLOUR = os.environ.get("FAVOURITE_COLOUR")
+    os.environ["SET_BY_LIBRARY"] = "yes"
+"""
+# Leaves a trace of whether the library came from the template.
+PROOF = "import os, library; open('warm' if library.IMPORTED_IN != os.getpid() else 'cold', 'w')\n"
+WARM = ("--preload", "library")
+
+
+@pytest.fixture(autouse=True)
+def library(lab):
+    lab.library("library", LIBRARY)
+
+
+def scripts_own(stderr):
+    return re.sub(r"(?m)^(meshrun: |error: job).*\n", "", stderr)
+
+
+def compare(lab, *command, flags=WARM, **settings):
+    """Run it both ways, check that nothing differs, and return the agent."""
+    plain = lab.python(*command, **settings)
+    code = plain.popen.wait()
+    (lab.folder / "cold").unlink(missing_ok=True)
+    agent = lab.meshrun(*flags, *command, **settings).exits(128 - code if code < 0 else code)
+    assert (agent.raw, scripts_own(agent.err)) == (plain.raw, plain.err)
+    return agent
+
+
+def was_warm(lab):
+    [trace] = {"warm", "cold"} & set(os.listdir(lab.folder))
+    return trace == "warm"
+
+
+INTROSPECTION = """
+import __main__, gc, signal, sys, threading
+print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__)
+print(sorted(name for name in vars(__main__) if name.startswith("__")), vars(__main__) is globals())
+print(sys.argv, sys.orig_argv, sys.path, sys.flags, gc.isenabled(), threading.active_count())
+print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
+print(sorted(os.listdir("/proc/self/fd")))
+print([signal.getsignal(s) for s in range(1, 32)], signal.pthread_sigmask(signal.SIG_BLOCK, []))
+print(signal.set_wakeup_fd(-1), sys.stdout.write_through, sys.stdin.read())
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sub/train.py", "--mesh", "", "-m", "é"],
+        ["link.py"],
+        ["-m", "sub.train", "x"],
+        ["-m", "sub"],
+    ],
+    ids=" ".join,
+)
+def test_the_script_sees_the_same_process(lab, command):
+    for name in ("sub/train.py", "sub/__main__.py"):
+        lab.write(name, PROOF + INTROSPECTION)
+    (lab.folder / "link.py").symlink_to("sub/train.py")
+    compare(lab, *command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    assert was_warm(lab)
+
+
+ENDINGS = {
+    "code": "raise SystemExit(42)",
+    "message": "import sys; sys.exit('giving up')",
+    "exception": "def f(): raise ValueError('x') from KeyError('y')\nf()",
+    "interrupt": "raise KeyboardInterrupt",
+    "signal": "os.kill(os.getpid(), 15)",
+    "own hook": "import sys; sys.excepthook = lambda k, e, t: print(t.tb_lineno, t.tb_next)\n1/0",
+    "atexit": "import atexit; atexit.register(print, 'bye'); raise OSError(2, 'x')",
+    "thread": "import threading; threading.Timer(0.1, print, ['late']).start()",
+    "unflushed": "f = open(os.dup(1), 'w'); f.write('kept')",
+    "finalizer": "class A:\n def __del__(self): print('gone')\na = A()",
+    "spawn": (
+        "import multiprocessing as mp\nclass Result: pass\ndef work(_): return Result()\n"
+        "if __name__ == '__main__':\n with mp.get_context('spawn').Pool(1) as pool:\n"
+        "  print(type(pool.map(work, [0])[0]) is Result)\n os.remove('cold'); " + PROOF
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_script_ends_the_same_way(lab, ending):
+    compare(lab, lab.write("train.py", PROOF + ENDINGS[ending]))
+    assert was_warm(lab)
+
+
+def test_a_preloaded_module_is_out_of_sight_until_it_is_imported(lab):
+    source = """
+import importlib.util, os, sys
+def look(): print("library" in sys.modules, os.environ.get("SET_BY_LIBRARY"))
+print(importlib.util.find_spec("library").origin)
+look()
+"""
+    compare(lab, lab.script(source + PROOF + "look()"))
+    assert was_warm(lab)
+
+
+@pytest.mark.parametrize(
+    ("setting", "warm"),
+    [
+        ("os.environ['FAVOURITE_COLOUR'] = 'red'", True),
+        ("import settings", True),
+        ("os.environ['UNREAD'] = os.getcwd()", True),
+        ("os.environ['FAVOURITE_COLOUR'] = 'RED'.lower()", False),
+    ],
+)
+def test_a_variable_set_before_the_import_takes_effect(lab, setting, warm):
+    lab.write("settings.py", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
+    before = f"import os; print('once', os.environ.get('FAVOURITE_COLOUR'))\n{setting}\n"
+    agent = compare(lab, lab.script(before + PROOF + "print(library.COLOUR)"))
+    assert was_warm(lab) == warm
+    assert agent.err.count("not preloading library: the script may set FAVOURITE") == (not warm)
+
+
+def test_a_setting_that_was_not_foreseen_costs_one_rerun_and_no_restart(lab):
+    lab.library("dotenv", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
+    script = lab.script("""
+        import os, cues
+        print("before the import")
+        import dotenv, library
+        cues.tell(colour=library.COLOUR)
+        raise SystemExit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """)
+    agent = lab.meshrun(*WARM, "--max-restarts", 1, script).exits(0)
+    assert [facts["colour"] for facts in agent.facts] == ["red", "red"]
+    assert agent.out.count("before the import") == 3
+    assert agent.err.count("the script changed FAVOURITE_COLOUR") == 1
+
+
+@pytest.mark.parametrize("where", [".", "vendored"])
+def test_the_users_own_module_of_the_same_name_wins(lab, where):
+    lab.write(f"{where}/library.py", "print('mine')")
+    script = lab.script("import sys; sys.path.insert(0, 'vendored'); import library")
+    assert "hides a module" in compare(lab, script).err
+
+
+def test_user_code_is_read_afresh_and_libraries_are_not(lab):
+    lab.write("model.py", "VERSION = 1")
+    script = lab.script("""
+        import cues, library, model
+        cues.tell(versions=[1, model.VERSION], template=library.IMPORTED_IN)
+        if model.VERSION == 1:
+            cues.wait("edited")
+            raise SystemExit(1)
+    """)
+    agent = lab.meshrun(*WARM, "--max-restarts", 1, script)
+    agent.wait_for_facts(1)
+    lab.write("model.py", "VERSION = 22")
+    lab.script((lab.folder / script).read_text().replace("[1, ", "[2, "))
+    lab.cue("edited")
+    first, second = agent.exits(0).facts
+    assert (first["versions"], second["versions"]) == ([1, 1], [2, 22])
+    assert first["template"] == second["template"]
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ("import threading; t = threading.Timer(99, id); t.daemon = True; t.start()", "a thread"),
+        ("import faulthandler; faulthandler.dump_traceback_later(99)", "a thread"),
+        ("os.environ.get('RANK')", "reads RANK"),
+        ("'RANK' in dict(os.environ) or os.abort()", "the template process died"),
+        ("assert 'RANK' in dict(os.environ), 'no'", "raised AssertionError: no"),
+    ],
+)
+def test_an_unfit_template_means_a_cold_start_and_one_line(lab, code, why):
+    lab.library("library", f"{LIBRARY}\n    {code}")
+    agent = lab.meshrun(*WARM, "--nproc-per-node", 2, lab.script(PROOF)).exits(0)
+    [line] = re.findall("(?:starting cold|not preloading library): .*", agent.err)
+    assert why in line
+    assert not was_warm(lab)
+
+
+def test_a_template_that_dies_later_harms_no_worker_and_the_next_generation_is_cold(lab):
+    script = lab.script("""
+        import os, cues, library
+        cues.tell(warm=library.IMPORTED_IN != os.getpid(), template=library.IMPORTED_IN)
+        cues.wait("go")
+        raise SystemExit(5 * (os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"))
+    """)
+    agent = lab.meshrun(*WARM, "--max-restarts", 1, script)
+    [first] = agent.wait_for_facts(1)
+    os.kill(first["template"], signal.SIGKILL)
+    wait_until(lambda: not is_alive(first["template"]))
+    lab.cue("go")
+    assert [facts["warm"] for facts in agent.exits(0).facts] == [True, False]
+    assert "exited with code 5" in agent.err
+    assert agent.err.count("starting cold: the template process died") == 1
+
+
+def test_no_warm_starts_a_new_interpreter(lab):
+    script = lab.script("import sys, torch; print('meshcoord_agent' in sys.modules)")
+    assert lab.meshrun("--no-warm", script).exits(0).out == "False\n"
+
+
+TORCH_IS_WARM = "import sys; assert 'RANK' not in os.environ or 'meshcoord_agent' in sys.modules"
+
+
+def test_torch_honours_variables_that_python_or_compiled_code_reads_at_import(lab):
+    script = lab.script(f"""
+        import os
+        os.environ["OMP_NUM_THREADS"] = "1"
+        os.environ["PYTORCH_JIT"] = "0"
+        import torch
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"
+        import torch._dynamo
+        jit = bool(torch.jit._state._enabled)
+        print(torch.get_num_threads(), jit, torch._dynamo.config.disable)
+        {TORCH_IS_WARM}
+    """)
+    assert compare(lab, script, flags=["--preload", "torch._dynamo"]).out == "1 False True\n"
+
+
+def test_every_worker_of_every_generation_has_its_own_random_streams(lab):
+    script = lab.script(f"""
+        import os, random, cues, meshcoord, numpy.random, torch
+        {TORCH_IS_WARM}
+        cues.tell(draws=[random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item()])
+        session = meshcoord.init(groups=False)
+        session.barrier()
+        raise SystemExit(session.generation == 0)
+    """)
+    flags = ("--preload", "numpy.random", "--nproc-per-node", 2, "--max-restarts", 1)
+    facts = lab.meshrun(*flags, script).exits(0).facts
+    assert len({draw for told in facts for draw in told["draws"]}) == 12
+
+
+def test_data_loaders_fork_and_spawn(lab):
+    script = lab.script(f"""
+        import os, meshcoord, torch
+        from torch.utils.data import DataLoader
+
+        class Squares:
+            def __len__(self): return 4
+            def __getitem__(self, index): return torch.tensor(index) ** 2
+
+        if __name__ == "__main__":
+            {TORCH_IS_WARM}
+            with meshcoord.init() as session:
+                for how in ("fork", "spawn"):
+                    loader = DataLoader(Squares(), 4, num_workers=1, multiprocessing_context=how)
+                    print(list(loader))
+                session.barrier()
+    """)
+    assert lab.meshrun(script).exits(0).out == "[tensor([0, 1, 4, 9])]\n" * 2

@@ -1,0 +1,74 @@
+import dataclasses
+import importlib
+import types
+import typing
+from enum import Enum
+
+import pytest
+from google.protobuf import descriptor_pool
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from meshcoord_protocol import agent, codec, job, operator, storage, worker
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.v1 import job_pb2
+
+TYPES = [
+    value
+    for module in (agent, job, operator, storage, worker)
+    for value in vars(module).values()
+    if isinstance(value, type) and value.__module__ == module.__name__
+]
+MESSAGES = [cls for cls in TYPES if dataclasses.is_dataclass(cls)]
+ENUMS = [cls for cls in TYPES if issubclass(cls, Enum) and len(cls)]
+
+
+def arbitrary(hint):
+    if hint is Mesh:
+        return st.sampled_from(["dp=-1", "dp=2,tp=4"]).map(Mesh.parse)
+    if dataclasses.is_dataclass(hint):
+        return st.builds(hint, **{n: arbitrary(h) for n, h in typing.get_type_hints(hint).items()})
+    if isinstance(hint, types.UnionType):
+        return st.one_of(*map(arbitrary, typing.get_args(hint)))
+    if typing.get_origin(hint) is tuple:
+        return st.lists(arbitrary(typing.get_args(hint)[0]), max_size=2).map(tuple)
+    valid = {int: st.integers(1, 256), float: st.floats(1, 1e6), str: st.text("aé/1", min_size=1)}
+    return valid[hint] if hint in valid else st.from_type(hint)
+
+
+@pytest.mark.parametrize("cls", MESSAGES)
+@settings(max_examples=10, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_a_dataclass_has_its_messages_fields_and_survives_the_wire(cls, data):
+    value = data.draw(arbitrary(cls))
+    assert repr(codec.from_bytes(cls, codec.to_bytes(value))) == repr(value)
+
+    fields = codec.encode(value).DESCRIPTOR.fields
+    named = {
+        "body" if f.containing_oneof and f.containing_oneof.name == "body" else f.name
+        for f in fields
+    }
+    assert named == {field.name for field in dataclasses.fields(cls)}
+
+
+@pytest.mark.parametrize("cls", ENUMS)
+def test_an_enum_has_all_its_protobuf_values(cls):
+    importlib.import_module(cls.__module__.replace(".", ".v1.") + "_pb2")
+    descriptor = descriptor_pool.Default().FindEnumTypeByName(f"meshcoord.v1.{cls.__name__}")
+    assert len(descriptor.values) == len(cls) + 1
+
+
+def test_rank_zero_is_not_mistaken_for_no_rank():
+    failure = job.Failure(0, job.FailureKind.EXIT, "a", 0, "code 1", 1)
+    assert codec.from_bytes(job.Failure, codec.to_bytes(failure)).rank == 0
+
+
+def test_a_message_from_a_later_version_is_skipped():
+    field_99_empty = b"\x9a\x06\x00"
+    assert codec.from_bytes(agent.CoordinatorMessage, field_99_empty).body is None
+
+
+def test_an_unknown_enum_value_is_refused():
+    with pytest.raises(UsageError, match="Phase 99 is unknown"):
+        codec.decode(job.Outcome, job_pb2.Outcome(phase=99))
