@@ -78,6 +78,7 @@ class Welcome:
 @dataclass(frozen=True)
 class Wait:
     reason: str
+    after: Failure | None = None
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class Host:
     address: str = ""
     coordinator_address: str = ""
     topology: str = ""
+    finished: int | None = None
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)
@@ -159,7 +160,8 @@ class Report:
     runtime: Runtime
     backend: str
     seconds: float
-    groups: tuple[GroupReport, ...] = ()
+    groups: tuple[GroupReport, ...]
+    mesh: Mesh
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from meshcoord_protocol.job import Assignment, BarrierFailure, Report, Runtime
+from meshcoord_protocol.wording import one_line
 
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
 AGENT_VARIABLE = "MESHCOORD_AGENT"
@@ -26,6 +27,17 @@ class Raised:
     detail: str
     exit_code: int = 1
     is_exit: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException | None) -> Raised | None:
+        """None for what is no failure of the worker's own, such as an interrupt."""
+        if isinstance(error, SystemExit):
+            code = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
+            return cls(f"code {code}", code, is_exit=True) if code else None
+        if not isinstance(error, Exception):
+            return None
+        name = type(error).__name__
+        return cls(one_line(f"{name}: {error}" if str(error) else name))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
        +----------+------ (halting) -> failed, stopped
 
 A generation that doesn't succeed is halted: every host ends its processes and says so. Only then
-are the cause and the next step settled, and so two generations never overlap on live hosts.
+are the cause and the next step settled, so generations never overlap on hosts that are in contact.
 """
 
 from __future__ import annotations
@@ -80,8 +80,8 @@ class _Step:
         if host.id not in job.hosts:
             self.note("joined", f"{host.id} at {host.address}, {count(host.devices, 'device')}")
             self.announce_soon()
-        if job.hosts.get(host.id) != host:
-            job.hosts[host.id] = self.change.hosts[host.id] = host
+        known = job.hosts.get(host.id)
+        self.store(replace(host, finished=known.finished if known else None))
         job.absent.pop(host.id, None)
         self.tell([host.id])
 
@@ -90,6 +90,8 @@ class _Step:
         current = job.is_active(host) and status.generation == record.generation
         if current:
             job.roll.hear(host, status)
+            if status.stage is Stage.FINISHED:
+                self.store(replace(job.hosts[host], finished=status.generation))
         if status.leaving:
             if current and status.stage is Stage.RUNNING:
                 self.fail(self.host_failure(host, "its agent was signalled"), Urgency.GRACEFUL)
@@ -157,7 +159,7 @@ class _Step:
         if job.record.stopping:
             return self.end_as_stopped()
         if not job.hosts:
-            return self.end(Phase.FAILED, EXIT_FAILED, "every host has gone")
+            return self.end_as_deserted()
         try:
             plan = self.plan()
         except UsageError as misfit:
@@ -200,6 +202,9 @@ class _Step:
     def call_roll(self, plan: Plan) -> None:
         job = self.job
         job.roll = Roll(filter(job.is_active, plan.host_ranks))
+        for host in job.hosts.values():
+            if host.finished == job.record.generation:
+                job.roll.hear(host.id, HostStatus(host.finished, Stage.FINISHED))
         job.barrier = Barrier(job.record.generation, plan.mesh.size)
         job.outside_address = outside_address(plan, job.hosts)
 
@@ -240,6 +245,8 @@ class _Step:
         if record.stopping or cause is None:
             return self.end_as_stopped()
         self.note("failure", str(cause))
+        if cause.kind is FailureKind.HOST_LOST and not self.job.hosts:
+            return self.end_as_deserted()
         if not self.may_restart(cause):
             allowed = record.spec.max_restarts
             spent = f"\nThat was after {count(allowed, 'restart')}, all that --max-restarts allows."
@@ -259,6 +266,9 @@ class _Step:
 
     def end_as_stopped(self) -> None:
         self.end(Phase.STOPPED, EXIT_STOPPED, "an operator stopped it")
+
+    def end_as_deserted(self) -> None:
+        self.end(Phase.FAILED, EXIT_FAILED, "every host has gone")
 
     def end(self, phase: Phase, exit_code: int, message: str) -> None:
         job = self.job
@@ -282,6 +292,10 @@ class _Step:
 
     def update(self, **fields: Any) -> None:
         self.job.record = self.change.record = replace(self.job.record, **fields)
+
+    def store(self, host: Host) -> None:
+        if self.job.hosts.get(host.id) != host:
+            self.job.hosts[host.id] = self.change.hosts[host.id] = host
 
     def note(self, kind: str, message: str) -> None:
         self.change.notes.append(Note(self.job.record.generation, kind, message))

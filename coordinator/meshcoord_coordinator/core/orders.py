@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from meshcoord_coordinator.core.reasons import waiting_reason
+from meshcoord_coordinator.core.reasons import spare_reason, waiting_reason
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
@@ -17,9 +17,9 @@ def order_for(job: Job, host: str) -> Order | None:
     if record.outcome:
         return record.outcome
     if plan is None or record.phase is Phase.WAITING:
-        return Wait(waiting_reason(job))
+        return Wait(waiting_reason(job), after=record.cause)
     if not job.is_active(host):
-        return Wait(f"job {record.job} has all its hosts; {host} waits as a spare")
+        return Wait(spare_reason(job, host))
     if record.halt:
         return Halt(record.generation, record.halt)
 

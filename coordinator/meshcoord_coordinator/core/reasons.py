@@ -37,6 +37,13 @@ def waiting_reason(job: Job) -> str:
     return text
 
 
+def spare_reason(job: Job, host: str) -> str:
+    text = f"job {job.record.job} has all its hosts; {host} waits as a spare"
+    if job.absent:
+        text += f". It will take over if {listed(job.absent)} can't be reached for much longer"
+    return text
+
+
 def _resized(job: Job, host: str) -> bool:
     assert job.plan
     return job.hosts[host].devices != job.plan.slots[job.plan.host_ranks[host]].devices

@@ -310,14 +310,21 @@ class Wait(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REASON_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """Who has joined and how many are missing, for people."""
+    @property
+    def after(self) -> meshcoord_protocol.v1.job_pb2.Failure:
+        """What ended the generation before."""
+
     def __init__(
         self,
         *,
         reason: builtins.str = ...,
+        after: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["after", b"after"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "reason", b"reason"]) -> None: ...
 
 global___Wait = Wait
 

@@ -199,6 +199,7 @@ class Host(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     COORDINATOR_ADDRESS_FIELD_NUMBER: builtins.int
     TOPOLOGY_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
@@ -209,6 +210,8 @@ class Host(google.protobuf.message.Message):
     """The IP at which it reached the coordinator."""
     topology: builtins.str
     """Widest level first, such as "zone/rack"."""
+    finished: builtins.int
+    """Set by the coordinator: the latest generation in which all its workers exited with 0."""
     def __init__(
         self,
         *,
@@ -218,8 +221,11 @@ class Host(google.protobuf.message.Message):
         address: builtins.str = ...,
         coordinator_address: builtins.str = ...,
         topology: builtins.str = ...,
+        finished: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "id", b"id", "topology", b"topology"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_finished", b"_finished", "finished", b"finished"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "finished", b"finished", "id", b"id", "topology", b"topology"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
 
 global___Host = Host
 
@@ -400,12 +406,17 @@ class Report(google.protobuf.message.Message):
     BACKEND_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
+    MESH_FIELD_NUMBER: builtins.int
     runtime: global___Runtime.ValueType
     backend: builtins.str
     """Empty if init() was told to leave the runtime alone."""
     seconds: builtins.float
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupReport]: ...
+    @property
+    def mesh(self) -> global___Mesh:
+        """The mesh that the worker built, which init() may have chosen."""
+
     def __init__(
         self,
         *,
@@ -413,8 +424,10 @@ class Report(google.protobuf.message.Message):
         backend: builtins.str = ...,
         seconds: builtins.float = ...,
         groups: collections.abc.Iterable[global___GroupReport] | None = ...,
+        mesh: global___Mesh | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "groups", b"groups", "runtime", b"runtime", "seconds", b"seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["mesh", b"mesh"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "groups", b"groups", "mesh", b"mesh", "runtime", b"runtime", "seconds", b"seconds"]) -> None: ...
 
 global___Report = Report
 
