@@ -99,6 +99,8 @@ def main():
     parser.add_argument("--runs", type=int, default=5)
     runs = parser.parse_args().runs
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # torch asks DNS for the name behind each TCPStore connection. That is not what we are timing.
+    os.environ["RES_OPTIONS"] = "attempts:0"
 
     results = {torchrun: [], meshrun: []}
     for run in range(1, runs + 1):

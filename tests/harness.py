@@ -142,6 +142,8 @@ class Lab:
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "PYTHONPATH": str(self._libraries),
             "CUDA_VISIBLE_DEVICES": "",
+            # torch asks DNS for the name behind each TCPStore connection, even on loopback.
+            "RES_OPTIONS": "attempts:0",
             "TEST_LAB": secrets.token_hex(8),
         }
         self.write("cues.py", CUES)

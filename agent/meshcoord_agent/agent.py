@@ -29,6 +29,7 @@ from meshcoord_protocol.agent import (
     Wait,
     Welcome,
 )
+from meshcoord_protocol.credentials import HOW_TO_SHARE
 from meshcoord_protocol.errors import (
     EXIT_FAILED,
     EXIT_SUCCEEDED,
@@ -68,6 +69,7 @@ class Agent:
         self._idle: HostStatus | None = HostStatus(0, Stage.IDLE)
         self._store: socket.socket | None = None
         self._last_reason = ""
+        self._last_cause: Failure | None = None
         self.leaving = False
 
     async def run(self) -> Outcome:
@@ -114,17 +116,27 @@ class Agent:
         if not isinstance(error, Unavailable | Unauthenticated | NotFound):
             raise error
         generation = self._generation
+        status = generation and generation.status
+        if generation and status and status.failure:
+            generation.halt(Urgency.PATIENT)  # No one else will tell it to.
         if generation and generation.is_working:
             self._outage.while_working(error)
-        elif generation and not generation.task.done():
-            if not self._outage.after_working(error):
-                self._end(_outcome_alone(generation.status))
+        elif status and (status.failure or status.stage is Stage.FINISHED):
+            may_restart = bool(status.failure and self._options.join.spec.max_restarts)
+            if not self._outage.after_working(error, may_restart):
+                self._end(_outcome_alone(status))
         elif isinstance(error, NotFound):
             if generation:
                 raise Unavailable(str(error))
             self._link.forget_run()
         else:
-            self._outage.before_working(error, has_token=bool(self._token()))
+            self._outage.before_working(self._name_token_file(error), has_token=bool(self._token()))
+
+    def _name_token_file(self, error: Error) -> Error:
+        file = self._options.token_file
+        if isinstance(error, Unauthenticated) and file and not file.exists():
+            return Unauthenticated(f"there is no token file {file}.\n{HOW_TO_SHARE}")
+        return error
 
     def _on_welcome(self, run: Welcome) -> None:
         if self._run and self._outage.was_noticed:
@@ -142,8 +154,9 @@ class Agent:
             if self._outcome.done():
                 continue
             match order:
-                case Wait(reason):
+                case Wait(reason, after):
                     await self._end_generation(Urgency.NOW)
+                    self._say_cause(after)
                     if reason != self._last_reason:
                         self._say(reason)
                     self._last_reason = reason
@@ -183,8 +196,7 @@ class Agent:
         if self._outcome.done():
             return
         assignment = order.assignment
-        if order.after:
-            self._say(f"generation {order.after.generation} failed: {order.after}")
+        self._say_cause(order.after)
         self._say(
             f"job {self._options.join.job}, generation {assignment.generation}: mesh "
             f"{assignment.mesh}, {named_ranks(assignment.ranks)} on host {self._run.host_id}"
@@ -192,6 +204,11 @@ class Agent:
         store, self._store, self._idle = self._store, None, None
         self._generation = Generation(self._surroundings, self._run, assignment, store)
         self._generation.task.add_done_callback(self._check_supervisor)
+
+    def _say_cause(self, cause: Failure | None) -> None:
+        if cause and cause != self._last_cause:
+            self._say(f"generation {cause.generation} failed: {cause}")
+        self._last_cause = cause
 
     def _check_supervisor(self, task: asyncio.Task[None]) -> None:
         """A fault of our own must end the agent, not leave the job waiting for it."""

@@ -37,6 +37,8 @@ def script(path: str, arguments: Sequence[str]) -> Command:
                 first_line = opened.readline(200)
             if file.suffix == ".sh" or (first_line.startswith(b"#!") and _is_shell(first_line)):
                 raise UsageError(f"{path} is a shell script. Run it with --no-python.")
+        elif file.is_dir() and not (file / "__main__.py").exists():
+            raise UsageError(f"{path!r} is a folder, not a script.")
         else:
             file.stat()
     except OSError as error:

@@ -17,10 +17,12 @@ _EXCEPTION = re.compile(
     r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*(\w.*)", re.MULTILINE
 )
 _LOST_PEER = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|/gloo/transport/|Gloo connectFullMesh failed"
+    r"Connection closed by peer \[|/gloo/transport/|Gloo connectFullMesh failed"
     r"|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
     r"|collective operation timeout|BarrierTimeout"
 )
+# A traceback with more output than this after it was probably handled.
+_MOST_LINES_AFTER = 30
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ def diagnose(status: int, last_words: bytes, raised: Raised | None = None) -> Di
         return Diagnosis(FailureKind.SIGNAL, name, code, aborted_by_peer)
     if raised and raised.exit_code == status:
         return from_report(raised)
-    if status == 1 and (exceptions := _EXCEPTION.findall(text)):
-        return _exception(exceptions[-1])
+    *_, last = None, *_EXCEPTION.finditer(text)
+    if status == 1 and last and text.count("\n", last.end()) <= _MOST_LINES_AFTER:
+        return _exception(last[1])
     return Diagnosis(FailureKind.EXIT, f"code {status}", status)
 
 

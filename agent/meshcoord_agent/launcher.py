@@ -56,6 +56,7 @@ class Launcher:
                 raise
             ours.close()
             self._start_cold("the template process died")
+            self.sweep()
 
     def preload_less(self, module: str, reason: str) -> None:
         """Leave this module and the ones after it to the script; with no module, all of them."""
@@ -67,7 +68,7 @@ class Launcher:
             self._start_cold(reason)
 
     def sweep(self) -> None:
-        """Kill whatever a keeper that was itself killed has left to us."""
+        """Between generations: end whatever a killed keeper or template has left to us."""
         linux.kill_descendants(spare={self._process.pid, *self._inherited})
 
     def close(self) -> None:

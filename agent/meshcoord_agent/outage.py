@@ -9,7 +9,7 @@ from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavaila
 
 # For a token that the coordinator has just made to show up in a shared home directory.
 _TOKEN_SECONDS = 3.0
-# For a coordinator to come back and hear how our workers ended.
+# For a coordinator to come back, when all that we want is to tell it how our workers ended.
 _REPORT_SECONDS = 60.0
 _REMINDER_SECONDS = 30.0
 
@@ -18,23 +18,27 @@ class Outage:
     def __init__(self, join_timeout: float, say: Callable[[str], None]) -> None:
         self._join_timeout = join_timeout
         self._say = say
+        self._began_while_working = False
         self._needed_since: float | None = None
         self._refused_since: float | None = None
-        self._remind_at = 0.0
+        self._said_at: dict[tuple[type, str], float] = {}
 
     @property
     def was_noticed(self) -> bool:
-        return self._remind_at > 0
+        return bool(self._said_at)
 
     def while_working(self, error: Error) -> None:
-        self._remind(f"{error} The workers go on, and we keep trying.")
+        self._began_while_working = True
+        self._remind(error, "The workers go on, and we keep trying.")
 
-    def after_working(self, error: Error) -> bool:
-        """Whether it is still worth waiting to report how the workers ended."""
-        limit = min(self._join_timeout, _REPORT_SECONDS)
+    def after_working(self, error: Error, may_restart: bool) -> bool:
+        """Whether it is still worth waiting, now that the workers have ended."""
+        limit = self._join_timeout
+        if self._began_while_working and not may_restart:
+            limit = min(limit, _REPORT_SECONDS)
         if isinstance(error, NotFound) or self._waited() >= limit:
             return False
-        self._remind(f"{error} The workers have ended; waiting up to {limit:g} s to tell it.")
+        self._remind(error, f"The workers have ended; waiting up to {limit:g} s for it.")
         return True
 
     def before_working(self, error: Error, has_token: bool) -> None:
@@ -49,14 +53,14 @@ class Outage:
                 "`coordinator serve`, check --coordinator, or raise --join-timeout."
             )
         else:
-            self._remind(f"{error} Waiting up to {self._join_timeout:g} s for it.")
+            self._remind(error, f"Waiting up to {self._join_timeout:g} s for it.")
 
     def _waited(self) -> float:
-        if self._needed_since is None:
-            self._needed_since, self._remind_at = time.monotonic(), min(self._remind_at, 1)
+        self._needed_since = self._needed_since or time.monotonic()
         return time.monotonic() - self._needed_since
 
-    def _remind(self, message: str) -> None:
-        if time.monotonic() >= self._remind_at:
-            self._remind_at = time.monotonic() + _REMINDER_SECONDS
-            self._say(message)
+    def _remind(self, error: Error, consequence: str) -> None:
+        now, news = time.monotonic(), (type(error), consequence)
+        if news not in self._said_at or now - self._said_at[news] >= _REMINDER_SECONDS:
+            self._said_at[news] = now
+            self._say(f"{error} {consequence}")

@@ -8,7 +8,8 @@ from itertools import takewhile
 
 from meshcoord_agent.command import Command
 from meshcoord_agent.modules import find_module
-from meshcoord_agent.script_reader import Action, Imports, MaySet, Sets, read_script
+from meshcoord_agent.script_reader import Action, Imports, read_script
+from meshcoord_agent.script_writes import MaySet, Sets
 from meshcoord_protocol.errors import UsageError
 
 FRAMEWORK = "torch"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from meshcoord_agent.command import Command
 from meshcoord_agent.modules import find_module
-from meshcoord_agent.template.variables import ANY_VARIABLE
+from meshcoord_agent.script_writes import MaySet, Sets, Writes, last_name
 
 _MOST_FILES = 200
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Match, ast.ExceptHandler)
@@ -26,20 +26,6 @@ class Imports:
     """Of a library: not of the standard library, nor of the user's own code."""
 
     module: str
-
-
-@dataclass(frozen=True)
-class Sets:
-    name: str
-    # None removes the variable.
-    value: str | None
-
-
-@dataclass(frozen=True)
-class MaySet:
-    """Whether it happens, or with what value, is only known when the script runs."""
-
-    name: str
 
 
 Action = Imports | Sets | MaySet
@@ -73,7 +59,7 @@ class _Reader:
     ) -> None:
         self._home = home
         self._libraries = libraries
-        self._environment: dict[str, str | None] = dict(environment)
+        self._writes = Writes(environment, home)
         self._modules: set[str] = set()
         self._files_left = _MOST_FILES
         self._functions: dict[str, list[tuple[list[ast.stmt], _Scope]]] = {}
@@ -116,6 +102,7 @@ class _Reader:
                     for alias in names:
                         yield from self.module(alias.name, certain)
                 case ast.ImportFrom(module, names, level):
+                    yield from self._writes.of(node, certain)
                     base = scope.package.rsplit(".", level - 1)[0] if level else ""
                     for alias in names:
                         name = ".".join(filter(None, (base, module, alias.name)))
@@ -127,66 +114,14 @@ class _Reader:
                 case _:
                     inner = certain and not isinstance(node, _BRANCHES)
                     yield from self._walk(ast.iter_child_nodes(node), scope, inner)
-                    yield from self._writes(node, certain)
+                    yield from self._writes.of(node, certain)
                     if isinstance(node, ast.Call):
-                        yield from self._call(_last_name(node.func), certain)
+                        yield from self._call(last_name(node.func), certain)
 
     def _call(self, name: str, certain: bool) -> Iterator[Action]:
         namesakes = self._functions.pop(name, [])
         for body, scope in namesakes:
             yield from self._walk(body, scope, certain and len(namesakes) == 1)
-
-    def _writes(self, node: ast.AST, certain: bool) -> Iterator[Action]:
-        for key, value in self._assignments(node):
-            match key, value:
-                case ast.Constant(str(name)), ast.Constant(str() | None as text) if certain:
-                    self._environment[name] = text
-                    yield Sets(name, text)
-                case ast.Constant(str(name)), _:
-                    yield MaySet(name)
-                case _:
-                    yield MaySet(ANY_VARIABLE)
-
-    def _assignments(self, node: ast.AST) -> Iterable[tuple[ast.AST | None, ast.AST | None]]:
-        """The key and the value of each write to the environment; None where it can't be told."""
-        match node:
-            case ast.Assign(targets, value):
-                return [(key, value) for key in map(_environ_key, targets) if key]
-            case ast.Delete(targets):
-                return [(key, ast.Constant(None)) for key in map(_environ_key, targets) if key]
-            case ast.AugAssign(target) if key := _environ_key(target):
-                return [(key, None)]
-            case ast.AugAssign(target) if _is_environ(target):
-                return [(None, None)]
-            case ast.Call(function, [name, *_]) if _last_name(function) in ("putenv", "unsetenv"):
-                return [(name, None)]
-            case ast.Call(ast.Attribute(owner, method), args, keywords) if _is_environ(owner):
-                return self._method(method, args, keywords)
-        return []
-
-    def _method(
-        self, method: str, args: list[ast.expr], keywords: list[ast.keyword]
-    ) -> Iterable[tuple[ast.AST | None, ast.AST | None]]:
-        match method, args:
-            case "setdefault", [ast.Constant(str(name)), _] if (
-                self._environment.get(name) is not None
-            ):
-                return []
-            case "setdefault", [key, value]:
-                return [(key, value)]
-            case "pop", [key, *_]:
-                return [(key, ast.Constant(None))]
-            case "update", [] | [ast.Dict()]:
-                pairs = [
-                    p
-                    for d in args
-                    if isinstance(d, ast.Dict)
-                    for p in zip(d.keys, d.values, strict=True)
-                ]
-                return [*pairs, *((ast.Constant(k.arg), k.value) for k in keywords)]
-            case "update" | "clear", _:
-                return [(None, None)]
-        return []
 
     def _is_users(self, package: str) -> bool:
         spec = find_module(package, self._home)
@@ -194,18 +129,3 @@ class _Reader:
             return False
         where = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
         return not {"site-packages", "dist-packages"} & set(Path(where).parts)
-
-
-def _last_name(node: ast.AST) -> str:
-    match node:
-        case ast.Name(name) | ast.Attribute(attr=name):
-            return name
-    return ""
-
-
-def _is_environ(node: ast.AST) -> bool:
-    return _last_name(node) in ("environ", "environb")
-
-
-def _environ_key(node: ast.AST) -> ast.AST | None:
-    return node.slice if isinstance(node, ast.Subscript) and _is_environ(node.value) else None

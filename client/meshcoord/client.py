@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,13 +59,16 @@ class Client:
             replies = self._stub.GetStatus(request, _ANSWER_SECONDS, self._metadata)
             pages = [decode(JobStatus, reply) for reply in replies]
         hosts = [host for page in pages for host in page.hosts]
+        # Workers know best: init(mesh=) may have replaced the default.
+        reports = (worker.report for host in hosts for worker in host.workers if worker.report)
+        mesh = next((report.mesh for report in reports), pages[0].mesh)
         return {
-            **_summary(pages[0]),
+            **_summary(replace(pages[0], mesh=mesh)),
             "hosts": [
                 {"id": h.id, "state": h.state.value, "topology": h.topology, "devices": h.devices}
                 for h in hosts
             ],
-            "ranks": [rank for host in hosts for rank in _ranks(host, pages[0].mesh)],
+            "ranks": [rank for host in hosts for rank in _ranks(host, mesh)],
         }
 
     def events(self, job: str, *, follow: bool = False) -> Iterator[Json]:
@@ -146,5 +149,9 @@ def _ranks(host: HostView, mesh: Mesh) -> Iterator[Json]:
 
 
 def _report(report: Report) -> Json:
-    groups = [asdict(group) for group in report.groups]
-    return {**asdict(report), "runtime": report.runtime.value, "groups": groups}
+    return {
+        "runtime": report.runtime.value,
+        "backend": report.backend,
+        "seconds": report.seconds,
+        "groups": [asdict(group) for group in report.groups],
+    }

@@ -15,7 +15,6 @@ from meshcoord_protocol.errors import BarrierTimeout, Unavailable, UsageError
 from meshcoord_protocol.job import BarrierFailure, Report
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.wording import one_line
 from meshcoord_protocol.worker import EnterBarrier, Raised
 
 if TYPE_CHECKING:
@@ -120,8 +119,10 @@ class Session:
         A group of several axes is made at the first call, which every rank must make.
         """
         self._check_open("group()")
-        if not axes:
-            raise UsageError(f"group() needs one or more axes of mesh {self._place.mesh}.")
+        if not axes or not all(isinstance(axis, str) for axis in axes):
+            raise UsageError(
+                f"group() takes the names of one or more axes of mesh {self._place.mesh}."
+            )
         world = self._runtime("group()")
         known = len(world.reports)
         group = world.group(axes)
@@ -164,7 +165,7 @@ class Session:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         # Teardown makes our peers fail too, and they would be heard of first.
-        if self._agent and os.getpid() == self._pid and (raised := _describe(error)):
+        if self._agent and os.getpid() == self._pid and (raised := Raised.of(error)):
             with contextlib.suppress(Unavailable):
                 self._agent.ask(raised)
         self.close()
@@ -183,7 +184,15 @@ class Session:
             backend, groups = (
                 (self._world.backend, self._world.reports) if self._world else ("", [])
             )
-            self._agent.ask(Report(self._place.runtime, backend, self._init_seconds, tuple(groups)))
+            self._agent.ask(
+                Report(
+                    self._place.runtime,
+                    backend,
+                    self._init_seconds,
+                    tuple(groups),
+                    self._place.mesh,
+                )
+            )
 
 
 def _start_world(place: Place, backend: str | None, timeout: float | None) -> TorchWorld:
@@ -203,13 +212,3 @@ def _checked_seconds(timeout: Any) -> float | None:
     if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
         raise UsageError(f"timeout={timeout!r} must be a number of seconds above 0.")
     return float(seconds)
-
-
-def _describe(error: BaseException | None) -> Raised | None:
-    if isinstance(error, SystemExit):
-        code = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
-        return Raised(f"code {code}", code, is_exit=True) if code else None
-    if not isinstance(error, Exception):
-        return None
-    name = type(error).__name__
-    return Raised(one_line(f"{name}: {error}" if str(error) else name))

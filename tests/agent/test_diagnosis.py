@@ -15,14 +15,17 @@ CHAINED = b"""\
 [rank1]: \x1b[1;35mValueError\x1b[0m: bad\x07batch
 a warning at exit
 """
-VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: Connection closed by peer\n"
+DOWNLOAD = b"Traceback (most recent call last):\n  File\nOSError: Connection reset by peer\n"
+VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: [/gloo/transport/]\n"
 
 
 @pytest.mark.parametrize(
     ("status", "last_words", "expected"),
     [
         (1, CHAINED, ("exception", "ValueError: bad batch", 1, False)),
-        (1, VICTIM, ("exception", "RuntimeError: Connection closed by peer", 1, True)),
+        (1, VICTIM, ("exception", "RuntimeError: [/gloo/transport/]", 1, True)),
+        (1, DOWNLOAD, ("exception", "OSError: Connection reset by peer", 1, False)),
+        (1, CHAINED + b"more training\n" * 50, ("exit", "code 1", 1, False)),
         (1, b"giving up\n", ("exit", "code 1", 1, False)),
         (7, CHAINED, ("exit", "code 7", 7, False)),
         (-9, VICTIM, ("signal", "SIGKILL", 137, False)),

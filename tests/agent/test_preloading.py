@@ -31,7 +31,10 @@ def plan(tmp_path):
         ("os.environ['A'] = os.getcwd(); import torch", {}, ("A",)),
         ("if os.name: os.environ['A'] = '1'\nimport torch", {}, ("A",)),
         ("os.putenv('A', '1'); import torch", {}, ("A",)),
-        ("for k in 'AB': os.environ[k] = '1'\nimport torch", {}, ("*",)),
+        ("for k in 'AB': os.environ[k] = '1'\nimport torch", {}, ("variables",)),
+        ("env = os.environ; env['A'] = '1'; import torch", {"A": "1"}, ()),
+        ("from os import environ as E; E['A'] = '1'; import torch", {"A": "1"}, ()),
+        ("os.sched_setaffinity(0, {0}); import torch", {}, ("its CPU affinity",)),
         ("def later(): os.environ['A'] = '1'\nimport torch", {}, ()),
         (
             "def go(): os.environ['A'] = '1'\nif __name__ == '__main__': go(); import torch",
@@ -49,6 +52,12 @@ def test_what_a_script_sets_before_it_imports_torch(plan, source, settings, unce
 def test_the_users_own_modules_are_followed(plan):
     modules = {"pkg__a": "from . import b\nimport torch", "pkg__b": "os.environ['A'] = '1'"}
     assert plan("import pkg.a", **modules)["torch"] == ({"A": "1"}, ())
+
+
+def test_a_dotenv_file_is_read_for_its_names(plan, tmp_path):
+    (tmp_path / ".env").write_text("export A=1\n\nB = 'x=y'\n")
+    source = "from dotenv import load_dotenv; load_dotenv(); import torch"
+    assert plan(source)["torch"] == ({}, ("A", "B"))
 
 
 def test_numpy_and_torch_each_get_their_own_settings(plan):

@@ -120,6 +120,7 @@ def test_the_probe_catches_a_group_with_the_wrong_members(lab):
     [
         ("init(mesh='tp=1')", "init(mesh='tp=1') contradicts meshrun's --mesh, which gave dp=1"),
         ("init(mode='spmd')", "this job's mode is per-device"),
+        ("init(backend='nope')", "no backend 'nope'"),
         ("init(timeout=-1)", "must be a number of seconds"),
         ("init(groups=False).mesh", "isn't available after init(groups=False)"),
         ("init(groups=False).barrier('')", "the barrier's name is empty"),

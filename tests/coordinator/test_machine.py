@@ -116,6 +116,16 @@ def test_a_host_that_goes_after_finishing_restarts_nothing():
     assert (cluster.record.phase, cluster.record.generation) == (Phase.SUCCEEDED, 0)
 
 
+def test_a_new_coordinator_knows_who_has_finished():
+    cluster = running()
+    cluster.report("b", Stage.FINISHED)
+    cluster.replace_coordinator()
+    cluster.join("a")
+    cluster.wait(HOST_TIMEOUT)
+    cluster.report("a", Stage.FINISHED)
+    assert (cluster.record.phase, cluster.record.generation) == (Phase.SUCCEEDED, 0)
+
+
 def test_a_signalled_agent_gives_its_peers_time_to_save():
     cluster = running()
     cluster.slow = {"a", "b"}

@@ -13,6 +13,7 @@ import pytest
         ("--mesh dp=3,tp=4 --nproc-per-node 4 train.py", "needs 12 devices, but 1 host x 4"),
         ("--mesh dp=2,tp train.py", "'tp' is not NAME=SIZE"),
         ("trian.py", "can't open the script trian.py: No such file"),
+        (".", "is a folder"),
         ("-m trian", "there is no module named trian"),
         ("--no-python ./nothing", "there is no program ./nothing"),
         ("--no-python ./train.py", "chmod +x"),
@@ -60,6 +61,7 @@ def test_a_wrong_or_missing_token_is_refused_with_how_to_share_it(lab, tmp_path)
     lab.serve()
     wrong = lab.agent("a", script, env={"MESHCOORD_TOKEN": "guess"})
     missing = lab.agent("b", script, env={"HOME": str(tmp_path / "elsewhere")})
+    lab.agent("c", "--token-file", "typo", script).is_refused("there is no token file typo")
     wrong.is_refused("the token is wrong", "coordinator token")
     missing.is_refused("we have none", "coordinator token")
     lab.ask("status", "--insecure").is_refused("we have none")

@@ -40,6 +40,15 @@ def test_status_shows_every_rank_and_what_its_init_did(lab):
     assert groups == [("world", 4), ("dp", 2), ("tp", 2)]
 
 
+def test_status_shows_a_mesh_that_init_chose(lab):
+    lab.serve()
+    script = lab.script("import meshcoord; meshcoord.init(mesh='dp=1,tp=2', groups=False)")
+    lab.agent("a", "--no-warm", "--nproc-per-node", 2, script, nnodes=1).exits(0)
+    status = lab.status()
+    assert status["mesh"] == {"dp": 1, "tp": 2}
+    assert status["ranks"][1]["devices"][0]["coords"] == {"dp": 0, "tp": 1}
+
+
 def test_jobs_share_a_coordinator_and_stop_ends_only_one(lab):
     script = lab.script(WAITS)
     lab.serve()

@@ -92,6 +92,7 @@ def test_a_lost_host_is_replaced_without_spending_a_restart(lab, signum):
     b.signal(signum)
     a.wait_for("waiting for 1 host to replace b")
     assert not is_alive(first["pid"])
+    assert "generation 0 failed: host b was lost: no contact for 2 s" in a.err
 
     c = lab.agent("c", script)
     lab.cue("finish")
@@ -134,10 +135,24 @@ def test_workers_that_end_while_the_coordinator_is_down_are_heard_afterwards(lab
 
 def test_workers_outlive_a_coordinator_that_has_forgotten_them(lab):
     coordinator = lab.serve("--store", "memory")
-    agent = lab.agent("a", lab.script(WAITS + "    raise SystemExit(5)"), nnodes=1)
-    agent.wait_for_facts(1)
+    ending = "    os.environ['RANK'] == '1' and cues.wait('never'); raise SystemExit(5)"
+    agent = lab.agent("a", "--nproc-per-node", 2, lab.script(WAITS + ending), nnodes=1)
+    agent.wait_for_facts(2)
     coordinator.signal(signal.SIGTERM)
     coordinator.exits(0)
     lab.serve("--store", "memory")
+    agent.wait_for("no record of this run of job job. The workers go on")
     lab.cue("finish")
-    assert len(agent.exits(5).facts) == 1
+    assert len(agent.exits(5).facts) == 2
+
+
+def test_an_exception_that_was_handled_is_not_the_cause(lab):
+    script = lab.script("""
+        import sys, traceback
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            traceback.print_exc()
+        sys.exit("the config is invalid")
+    """)
+    assert lab.meshrun("--preload", "json", script).exits(1).err.endswith("exited with code 1\n")

@@ -79,6 +79,7 @@ def test_an_unmodified_torchrun_script_gets_torchruns_environment(lab, start):
         dist.init_process_group("gloo")
         dist.all_reduce(total := torch.tensor([dist.get_rank()]))
         cues.tell(total=total.item(), environment=dict(os.environ))
+        dist.destroy_process_group()
     """)
     lab.serve()
     token = (lab.home / ".config/meshcoord/token").read_text().strip()

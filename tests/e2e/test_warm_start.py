@@ -13,9 +13,12 @@ LIBRARY = """
     IMPORTED_IN = os.getpid()
     COLOUR = os.environ.get("FAVOURITE_COLOUR")
     os.environ["SET_BY_LIBRARY"] = "yes"
+
+    def leave_trace():
+        open("warm" if IMPORTED_IN != os.getpid() else "cold", "w").close()
 """
 # Leaves a trace of whether the library came from the template.
-PROOF = "import os, library; open('warm' if library.IMPORTED_IN != os.getpid() else 'cold', 'w')\n"
+PROOF = "import os, library; library.leave_trace()\n"
 WARM = ("--preload", "library")
 
 
@@ -25,7 +28,7 @@ def library(lab):
 
 
 def scripts_own(stderr):
-    return re.sub(r"(?m)^(meshrun: |error: job).*\n", "", stderr)
+    return re.sub(r"(?m)^(meshrun: |error: job|.*\[c10d\] The hostname).*\n", "", stderr)
 
 
 def compare(lab, *command, flags=WARM, **settings):
@@ -139,6 +142,19 @@ def test_a_setting_that_was_not_foreseen_costs_one_rerun_and_no_restart(lab):
     assert [facts["colour"] for facts in agent.facts] == ["red", "red"]
     assert agent.out.count("before the import") == 3
     assert agent.err.count("the script changed FAVOURITE_COLOUR") == 1
+
+
+def test_a_package_that_came_with_a_preloaded_one_is_checked_too(lab):
+    lab.library("big", "import library")
+    lab.library("dotenv", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
+    script = lab.script("import dotenv, library; print(library.COLOUR)")
+    assert compare(lab, script, flags=["--preload", "big"]).out == "red\n"
+
+
+def test_warning_filters_end_up_in_the_same_order(lab):
+    source = "import warnings; warnings.simplefilter('error'); import torch\n"
+    compare(lab, lab.script(source + PROOF + "print(*warnings.filters, sep='\\n')"))
+    assert was_warm(lab)
 
 
 @pytest.mark.parametrize("where", [".", "vendored"])

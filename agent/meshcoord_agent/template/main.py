@@ -16,7 +16,7 @@ from meshcoord_agent.template.channel import Message
 from meshcoord_agent.template.keeper import STORE, Keeper
 from meshcoord_agent.template.safety import fork_hazard
 from meshcoord_agent.template.shelf import Shelf
-from meshcoord_agent.template.variables import ANY_VARIABLE, PER_WORKER, Reads
+from meshcoord_agent.template.variables import PER_WORKER, Reads
 
 # A scheduler sends these to every process of a job. They are meant for the agent and the workers.
 _NOT_FOR_US = {
@@ -89,8 +89,7 @@ def _preload(shelf: Shelf, preloads: list[Message]) -> None:
 
 def _check_foreseeable(module: str, reads: Reads, uncertain: list[str]) -> None:
     if variable := reads.first_of(uncertain):
-        what = "variables" if variable == ANY_VARIABLE else variable
-        raise _Unfit(f"the script may set {what} at run time, before it imports {module}", module)
+        raise _Unfit(f"the script may set {variable} at run time, before its imports", module)
 
 
 def _fork_keepers(agent: socket.socket) -> socket.socket:

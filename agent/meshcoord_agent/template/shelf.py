@@ -11,7 +11,10 @@ import copy
 import importlib
 import os
 import sys
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -19,20 +22,22 @@ from typing import Any
 from meshcoord_agent.template import variables
 
 
+@dataclass(eq=False)
 class Preloaded:
-    """One module, the modules of its package that came with it, and what they depended on."""
+    """A preloaded module with the rest of its package, or one other package that it brought in."""
 
-    def __init__(
-        self, name: str, environment: dict[str, str], read: set[str], new: Iterable[str]
-    ) -> None:
-        package = name.partition(".")[0]
-        self.name = name
-        self.environment = environment
-        self.writes = variables.changes(environment, os.environ)
-        self.packages = {module.partition(".")[0] for module in new}
-        self.reads = variables.Reads(read, self.packages - sys.stdlib_module_names)
-        self.modules = {m: sys.modules[m] for m in new if m.partition(".")[0] == package}
-        self.needs: list[Preloaded] = []
+    name: str
+    # The module that was asked for.
+    wanted: str
+    modules: dict[str, ModuleType]
+    environment: dict[str, str]
+    reads: variables.Reads
+    # Everything that it imported, by top-level name.
+    packages: set[str]
+    needs: list[Preloaded] = field(default_factory=list)
+    # What importing it does to the process, held back until it is revealed.
+    writes: dict[str, str | None] = field(default_factory=dict)
+    filters: list[Any] = field(default_factory=list)
 
 
 class Shelf:
@@ -48,18 +53,35 @@ class Shelf:
 
     def preload(self, name: str, settings: Mapping[str, str | None]) -> Preloaded:
         """Import a module under the settings that the script is expected to make, then hide it."""
-        original = dict(os.environ)
+        original, filters = variables.snapshot(), list(warnings.filters)
         variables.apply(settings)
-        environment = dict(os.environ)
-        known = {*sys.modules, *(module for other in self._hidden for module in other.modules)}
+        environment, known = variables.snapshot(), set(self.modules())
         with variables.watching_reads() as read:
             importlib.import_module(name)
-        preloaded = Preloaded(name, environment, read, sys.modules.keys() - known)
-        preloaded.needs, self._revealed = self._revealed, []
-        for item in (preloaded, *reversed(preloaded.needs)):
-            self._hide(item)
-        variables.apply(variables.changes(os.environ, original))
-        return preloaded
+        new: dict[str, dict[str, ModuleType]] = defaultdict(dict)
+        for module in sys.modules.keys() - known:
+            new[module.partition(".")[0]][module] = sys.modules[module]
+
+        libraries = new.keys() - sys.stdlib_module_names - {"__mp_main__"}
+        reads = variables.Reads(set().union(*read.values()), libraries)
+        own = name.partition(".")[0]
+        item = Preloaded(name, name, new[own], environment, reads, set(new), self._revealed)
+        item.writes = variables.changes(environment, variables.snapshot())
+        item.filters = [entry for entry in warnings.filters if entry not in filters]
+        for package in sorted(libraries - {own}):
+            modules = new[package]
+            if package in modules:
+                reads = variables.Reads(read[package], [package], _is_native(modules.values()))
+                item.needs.append(Preloaded(package, name, modules, environment, reads, {package}))
+            elif owner := next((other for other in item.needs if other.name == package), None):
+                owner.modules |= modules
+
+        self._revealed = []
+        for each in (item, *reversed(item.needs)):
+            self._hide(each)
+        variables.apply(variables.changes(variables.snapshot(), original))
+        _set_filters(filters)
+        return item
 
     def modules(self) -> dict[str, ModuleType]:
         """Every module that is loaded, hidden or not."""
@@ -91,7 +113,7 @@ class Shelf:
         if item not in self._hidden:
             return
         if self.on_mismatch and (reason := self._mismatch(item)):
-            self.on_mismatch(item.name, reason)
+            self.on_mismatch(item.wanted, reason)
         for needed in item.needs:
             self.reveal(needed)
         with contextlib.suppress(ValueError):  # Another thread got here first.
@@ -99,6 +121,7 @@ class Shelf:
         self._revealed.append(item)
         sys.modules.update(item.modules)
         variables.apply(item.writes)
+        _set_filters([*item.filters, *(f for f in warnings.filters if f not in item.filters)])
         parent, _, child = item.name.rpartition(".")
         if parent in sys.modules and item.name in item.modules:
             vars(sys.modules[parent]).setdefault(child, item.modules[item.name])
@@ -114,7 +137,7 @@ class Shelf:
         self._hidden.append(item)
 
     def _mismatch(self, item: Preloaded) -> str | None:
-        if name := item.reads.first_of(variables.changes(item.environment, os.environ)):
+        if name := item.reads.first_of(variables.changes(item.environment, variables.snapshot())):
             return f"the script changed {name} before it imported {item.name}"
         if file := self.shadowed(item.packages):
             return f"{file} hides a module that {item.name} imports"
@@ -139,3 +162,13 @@ class _Revealer:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real_loader, name)
+
+
+def _is_native(modules: Iterable[ModuleType]) -> bool:
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    return any(str(file).endswith(".so") for file in files)
+
+
+def _set_filters(filters: list[Any]) -> None:
+    warnings.resetwarnings()  # This also drops the answers that Python has cached.
+    warnings.filters.extend(filters)  # type: ignore[attr-defined]

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType
 
 # Stands for a variable whose name is only known when the script runs.
-ANY_VARIABLE = "*"
+ANY_VARIABLE = "variables"
+# Not a variable, but thread pools read it at import in the same way.
+AFFINITY = "its CPU affinity"
 
 # These differ between workers or generations, so nothing in the template may have read them.
 PER_WORKER = frozenset(
@@ -30,29 +35,39 @@ _READ_LATER = frozenset({"CUDA_VISIBLE_DEVICES"})
 
 
 class Reads:
-    def __init__(self, names: Iterable[str] = (), packages: Iterable[str] = ()) -> None:
-        self._names = frozenset(names)
+    def __init__(
+        self, names: Iterable[str] = (), packages: Iterable[str] = (), native: bool = True
+    ) -> None:
+        self._names = {*names, ANY_VARIABLE, *([AFFINITY] if native else [])}
         # A package may look through the whole environment for its own prefix, as tqdm does.
-        self._prefixes = _NATIVE_PREFIXES + tuple(f"{package.upper()}_" for package in packages)
+        self._prefixes = tuple(f"{package.upper()}_" for package in packages)
+        self._prefixes += _NATIVE_PREFIXES if native else ()
 
     def first_of(self, names: Iterable[str]) -> str | None:
         return min(filter(self._includes, names), default=None)
 
     def _includes(self, name: str) -> bool:
-        if name in self._names or name == ANY_VARIABLE:
-            return True
-        return name.startswith(self._prefixes) and name not in _READ_LATER
+        return name in self._names or (name.startswith(self._prefixes) and name not in _READ_LATER)
+
+
+def snapshot() -> dict[str, str]:
+    """All that we know an import may depend on."""
+    return {**os.environ, AFFINITY: str(sorted(os.sched_getaffinity(0)))}
 
 
 @contextlib.contextmanager
-def watching_reads() -> Iterator[set[str]]:
-    """Collect the names that Python code looks up in the environment, set or not."""
-    names: set[str] = set()
+def watching_reads() -> Iterator[dict[str, set[str]]]:
+    """For each package, the names that were looked up, set or not, while it was being imported."""
+    names: dict[str, set[str]] = defaultdict(set)
     plain = type(os.environ)
 
     class Watched(plain):  # type: ignore[misc,valid-type]
         def __getitem__(self, name: str | bytes) -> object:
-            names.add(os.fsdecode(name))
+            frame: FrameType | None = sys._getframe(1)
+            wholesale = frame and frame.f_code.co_name in ("__iter__", "copy")
+            while frame and not wholesale:
+                names[str(frame.f_globals.get("__name__")).partition(".")[0]].add(os.fsdecode(name))
+                frame = frame.f_back
             return super().__getitem__(name)
 
     # Changing the class reaches modules that already hold a reference to the mapping.

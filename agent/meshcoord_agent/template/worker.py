@@ -46,6 +46,7 @@ class WarmWorker:
         self._pid = os.getpid()
         self._environment = dict(os.environ)
         self._directory = os.getcwd()
+        self._cpus = os.sched_getaffinity(0)
         self._path = list(sys.path)
 
     def run(self) -> None:
@@ -69,7 +70,10 @@ class WarmWorker:
             else:
                 sys.argv = [target, *arguments]
                 self._run_file(main, os.path.join(os.getcwd(), target))
-        except SystemExit:
+        except SystemExit as exit:
+            # The agent would take code 1 after an old traceback for an uncaught exception.
+            if os.getpid() == self._pid and (exit.code == 1 or isinstance(exit.code, str)):
+                self._tell_agent("Raised", "code 1", 1, True)
             raise
         except BaseException:
             _hide_our_frames()
@@ -90,24 +94,26 @@ class WarmWorker:
     def _start_again(self, module: str, reason: str) -> None:
         if os.getpid() == self._pid:
             self._go_cold(module, f"{reason}, so its lines up to there run again")
-        self._tell_agent(module, f"{reason}, too late for a child that it had forked")
+        self._tell_agent("WentCold", module, f"{reason}, too late for a child that it had forked")
 
     def _go_cold(self, module: str, reason: str) -> NoReturn:
-        try:
-            self._tell_agent(module, reason)
-        finally:
-            os.chdir(self._directory)
-            run_cold(self._argv, self._environment)
+        self._tell_agent("WentCold", module, reason)
+        os.chdir(self._directory)
+        os.sched_setaffinity(0, self._cpus)
+        run_cold(self._argv, self._environment)
 
-    def _tell_agent(self, module: str, reason: str) -> None:
+    def _tell_agent(self, request: str, *fields: object) -> None:
+        """The protocol is imported only now, so that a script finds it unloaded."""
         self._shelf.on_mismatch = None
         scripts_path, sys.path[:] = sys.path[:], self._path
         try:
             from meshcoord.agent_link import AgentLink
-            from meshcoord_protocol.worker import WentCold
+            from meshcoord_protocol import worker
 
             if agent := AgentLink.find(self._environment):
-                agent.ask(WentCold(module, reason))
+                agent.ask(getattr(worker, request)(*fields))
+        except Exception:
+            pass  # Nothing that the script does depends on the agent's hearing this.
         finally:
             sys.path[:] = scripts_path
 

@@ -25,6 +25,8 @@ class TorchWorld:
         self._groups: dict[frozenset[str], dist.ProcessGroup] = {}
         self.reports: list[GroupReport] = []
 
+        if backend and not dist.is_backend_available(backend):
+            raise UsageError(f"this build of torch has no backend {backend!r}.")
         started = time.monotonic()
         self.device = _select_device(place, backend)
         self._owns_world = not dist.is_initialized()
