@@ -3,7 +3,7 @@ BIN := .venv/bin
 SOURCE := agent client coordinator protos
 PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
 
-.PHONY: help install check format test demo bench protos protos-fresh clean
+.PHONY: help install check format test test-xla demo bench protos protos-fresh clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -22,13 +22,17 @@ format: install ## Format the code and apply safe fixes
 	$(BIN)/ruff check --fix .
 
 test: install ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not xla'
+
+test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
+	.venv-xla/bin/pytest --numprocesses 2 --dist worksteal -m 'xla or torch'
 
 demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py
 
-bench: install ## Time launch and recovery beside torchrun
+bench: install ## Time launch and recovery beside torchrun, and for JAX
 	$(BIN)/python benchmarks/launch.py
+	$(BIN)/python benchmarks/launch_jax.py
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*
@@ -40,11 +44,21 @@ protos-fresh: .venv-protoc/installed ## Fail if the generated code is stale
 	|| { echo 'The generated code is stale: run make protos.'; exit 1; }
 
 clean: ## Remove the environments and caches
-	rm -rf .venv .venv-protoc .hypothesis .*_cache
+	rm -rf .venv .venv-protoc .venv-xla .hypothesis .*_cache
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# torch_xla needs torch 2.9, and so an environment of its own. conda-forge has a CPU build of that;
+# without micromamba, pip takes the CUDA build, which is several times the size.
+.venv-xla/installed: pyproject.toml
+	test -x .venv-xla/bin/pip || if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix ./.venv-xla --channel conda-forge \
+			python=3.11 'pytorch-cpu=2.9' numpy pip; \
+	else $(PYTHON) -m venv .venv-xla; fi
+	.venv-xla/bin/pip install --quiet 'torch==2.9.*' torch-xla==2.9.0 --editable '.[test]'
 	touch $@
 
 # Code from this old generator runs on protobuf 4.25 and everything since. Code from a current one

@@ -13,7 +13,7 @@ from meshcoord_agent.generation import Generation, Surroundings
 from meshcoord_agent.launcher import Launcher
 from meshcoord_agent.link import Link
 from meshcoord_agent.modules import find_module
-from meshcoord_agent.network import listen_for_workers
+from meshcoord_agent.network import listen_for_workers, reserve_port
 from meshcoord_agent.options import Options
 from meshcoord_agent.outage import Outage
 from meshcoord_protocol.address import Address
@@ -23,6 +23,7 @@ from meshcoord_protocol.agent import (
     HostStatus,
     Order,
     Prepare,
+    Refusal,
     Stage,
     Start,
     Urgency,
@@ -37,9 +38,10 @@ from meshcoord_protocol.errors import (
     NotFound,
     Unauthenticated,
     Unavailable,
+    UsageError,
     exit_code_for_signal,
 )
-from meshcoord_protocol.job import Failure, FailureKind, Outcome, Phase, Rendezvous
+from meshcoord_protocol.job import Failure, FailureKind, Outcome, Phase, Rendezvous, Runtime
 from meshcoord_protocol.wording import named_ranks
 
 
@@ -102,6 +104,8 @@ class Agent:
     def on_order(self, order: Order) -> None:
         if isinstance(order, Welcome):
             self._on_welcome(order)
+        elif isinstance(order, Refusal):
+            raise UsageError(order.message)
         elif isinstance(order, Outcome):
             self._end(order)
         elif isinstance(order, Halt) and self._is_current(order.generation):
@@ -176,20 +180,17 @@ class Agent:
         number = order.generation
         if self._idle and self._idle.generation == number and self._idle.rendezvous:
             return
+        hosted = self._options.join.spec.runtime is not Runtime.JAX and bool(find_module("torch"))
         try:
-            store = listen_for_workers(order.address)
+            store = (listen_for_workers if hosted else reserve_port)(order.address)
         except OSError as error:
             why = f"can't listen on {order.address}: {error.strerror}"
             failure = Failure(number, FailureKind.INIT, "", None, why, EXIT_FAILED)
             self._go_idle(HostStatus(number, Stage.IDLE, failure=failure))
             return
-        # With no torch here to run a store, the socket has served only to find rank 0 a free port.
-        rendezvous = Rendezvous(order.address, store.getsockname()[1], bool(find_module("torch")))
+        rendezvous = Rendezvous(order.address, store.getsockname()[1], hosted)
         self._go_idle(HostStatus(number, Stage.IDLE, rendezvous))
-        if rendezvous.hosted:
-            self._store = store
-        else:
-            store.close()
+        self._store = store
 
     def _start(self, order: Start) -> None:
         assert self._run
@@ -199,7 +200,8 @@ class Agent:
         self._say_cause(order.after)
         self._say(
             f"job {self._options.join.job}, generation {assignment.generation}: mesh "
-            f"{assignment.mesh}, {named_ranks(assignment.ranks)} on host {self._run.host_id}"
+            f"{assignment.mesh}, {assignment.mode}, {named_ranks(assignment.ranks)} "
+            f"on host {self._run.host_id}"
         )
         store, self._store, self._idle = self._store, None, None
         self._generation = Generation(self._surroundings, self._run, assignment, store)

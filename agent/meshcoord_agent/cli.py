@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import getpass
 import os
-import secrets
 import signal
-import socket
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from meshcoord_protocol import commandline
-from meshcoord_protocol.address import Address
-from meshcoord_protocol.agent import Join
 from meshcoord_protocol.commandline import format_error, option, seconds, token_options
-from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.job import Host, JobSpec, Mode, Outcome, Phase, Runtime
-from meshcoord_protocol.limits import MAX_NAME_LENGTH
-from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
+from meshcoord_protocol.job import DeviceKind, Mode, Outcome, Phase, Runtime
 
 if TYPE_CHECKING:
-    from meshcoord_agent.command import Command
     from meshcoord_agent.options import Options
-    from meshcoord_agent.preloading import Preload
+
+
+def _choice(words: Iterable[str]) -> Any:
+    return click.Choice([str(word) for word in words])
 
 
 @click.command(
@@ -46,25 +40,25 @@ if TYPE_CHECKING:
     "--devices-per-host",
     "--nproc-per-node",
     "devices",
-    default=1,
+    type=int,
     metavar="N",
-    help="How many devices, and so workers, this host brings.",
+    help="How many devices this host brings.  [default: every accelerator, or 1 on CPU]",
 )
 @option(
     "--mesh", metavar="AXES", help="Such as dp=-1,tp=4, where -1 is inferred.  [default: dp=-1]"
 )
-@option(
-    "--runtime",
-    type=click.Choice([r.value for r in Runtime]),
-    default=Runtime.TORCH.value,
-    help="The framework.",
-)
+@option("--runtime", type=_choice(Runtime), help="The framework.  [default: what SCRIPT imports]")
 @option(
     "--mode",
-    type=click.Choice([m.value for m in Mode]),
-    default=Mode.PER_DEVICE.value,
-    help="How devices map to workers.",
+    type=_choice(Mode),
+    help="A worker for each device, or for each host.  [default: spmd, but not for torch]",
 )
+@option("--device", type=_choice(["auto", *DeviceKind]), default="auto", help="The kind to use.")
+@option("--eager", is_flag=True, help="Connect groups when they are made. The default.")
+@option("--lazy", is_flag=True, help="Connect groups when they are first used.")
+@option("--split", is_flag=True, help="Split groups from the world. The default where possible.")
+@option("--no-split", is_flag=True, help="Make each group anew, among its members only.")
+@option("--auto-sharding", is_flag=True, help="Let PyTorch/XLA choose shardings, in mode spmd.")
 @option("--host-id", metavar="NAME", help="This host's name in the job.  [default: the hostname]")
 @option(
     "--topology", default="", metavar="ZONE/RACK", help="Where it is. Neighbours get near ranks."
@@ -98,82 +92,24 @@ def meshrun(**flags: Any) -> int:
       meshrun --coordinator node1:29400 --job gpt --nnodes 2 \\
               --nproc-per-node 8 --mesh dp=-1,tp=4 train.py --lr 3e-4
     """
-    from meshcoord_agent.environment import common_environment
-    from meshcoord_agent.options import Options
-    from meshcoord_agent.preloading import FRAMEWORK, plan_preloads
+    from meshcoord_agent.options import read_options
 
-    extra = [name for name in map(str.strip, flags["preload"].split(",")) if name]
-    for one, other in (("preload", "no_warm"), ("preload", "no_python"), ("module", "no_python")):
-        if flags[one] and flags[other]:
-            raise UsageError(f"--{one} and --{other.replace('_', '-')} can't be used together.")
-    command = _command(flags)
-    join = _join(flags, command)
-    environment = common_environment(join.spec, join.host.devices)
-    preloads = plan_preloads(command, environment, extra)
-    options = Options(
-        command=command,
-        join=join,
-        coordinator=None if flags["coordinator"] is None else Address.parse(flags["coordinator"]),
-        job_is_explicit=flags["job"] is not None,
-        mesh_is_explicit=flags["mesh"] is not None,
-        imports_torch=any(preload.module == FRAMEWORK for preload in preloads),
-        shutdown_timeout=flags["shutdown_timeout"],
-        token_file=flags["token_file"],
-        insecure=flags["insecure"],
-    )
-    outcome = _run(options, environment, [] if flags["no_warm"] else preloads)
+    options = read_options(flags, lambda message: click.echo(f"meshrun: {message}", err=True))
+    job, outcome = options.join.job, _run(options)
     if outcome.phase is Phase.FAILED:
-        click.echo(format_error(f"job {join.job} failed: {outcome.message}"), err=True)
+        click.echo(format_error(f"job {job} failed: {outcome.message}"), err=True)
     elif outcome.phase is Phase.STOPPED:
-        click.echo(f"meshrun: leaving job {join.job}: {outcome.message}", err=True)
+        click.echo(f"meshrun: leaving job {job}: {outcome.message}", err=True)
     return outcome.exit_code
 
 
-def _command(flags: dict[str, Any]) -> Command:
-    from meshcoord_agent import command
-
-    kind = (
-        command.module
-        if flags["module"]
-        else command.program
-        if flags["no_python"]
-        else command.script
-    )
-    return kind(flags["script"], flags["args"])
-
-
-def _join(flags: dict[str, Any], command: Command) -> Join:
-    spec = JobSpec(
-        nnodes=flags["nnodes"],
-        mesh=DEFAULT_MESH if flags["mesh"] is None else Mesh.parse(flags["mesh"]),
-        runtime=Runtime(flags["runtime"]),
-        mode=Mode(flags["mode"]),
-        max_restarts=flags["max_restarts"],
-        join_timeout=flags["join_timeout"],
-    )
-    explicit = flags["host_id"] is not None
-    host_id = flags["host_id"] if explicit else socket.gethostname()
-    host = Host(host_id, secrets.token_hex(8), flags["devices"], topology=flags["topology"])
-    job = f"{_user()}-{command.name}"[:MAX_NAME_LENGTH] if flags["job"] is None else flags["job"]
-    return Join(job, spec, host, id_is_explicit=explicit)
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container may run under a uid that has no name.
-        return str(os.getuid())
-
-
-def _run(options: Options, environment: dict[str, str], preloads: Sequence[Preload]) -> Outcome:
+def _run(options: Options) -> Outcome:
     from meshcoord_agent.console import Console
     from meshcoord_agent.launcher import Launcher
 
     with (
         contextlib.closing(Console()) as console,
-        contextlib.closing(
-            Launcher(options.command.argv, environment, preloads, console)
-        ) as launcher,
+        contextlib.closing(Launcher(options, console)) as launcher,
     ):
         commandline.silence_grpc()
         import asyncio

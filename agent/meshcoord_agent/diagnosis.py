@@ -19,7 +19,7 @@ _EXCEPTION = re.compile(
 _LOST_PEER = re.compile(
     r"Connection closed by peer \[|/gloo/transport/|Gloo connectFullMesh failed"
     r"|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
-    r"|collective operation timeout|BarrierTimeout"
+    r"|collective operation timeout|BarrierTimeout|JAX distributed service detected fatal errors"
 )
 # A traceback with more output than this after it was probably handled.
 _MOST_LINES_AFTER = 30
@@ -36,17 +36,17 @@ class Diagnosis:
 def diagnose(status: int, last_words: bytes, raised: Raised | None = None) -> Diagnosis:
     """`status` is an exit code, or minus the number of a signal."""
     text = _DECORATION.sub("", last_words.decode(errors="replace"))
+    # C++ that loses a peer in a thread of its own ends the process, with no traceback.
+    ended_by_peer = status in (1, -signal.SIGABRT) and bool(_LOST_PEER.search(text[-4096:]))
     if status < 0:
-        # C++ that loses a peer in a thread of its own aborts.
-        aborted_by_peer = status == -signal.SIGABRT and bool(_LOST_PEER.search(text[-4096:]))
         name, code = signal_name(-status), exit_code_for_signal(-status)
-        return Diagnosis(FailureKind.SIGNAL, name, code, aborted_by_peer)
+        return Diagnosis(FailureKind.SIGNAL, name, code, ended_by_peer)
     if raised and raised.exit_code == status:
         return from_report(raised)
     *_, last = None, *_EXCEPTION.finditer(text)
     if status == 1 and last and text.count("\n", last.end()) <= _MOST_LINES_AFTER:
         return _exception(last[1])
-    return Diagnosis(FailureKind.EXIT, f"code {status}", status)
+    return Diagnosis(FailureKind.EXIT, f"code {status}", status, ended_by_peer)
 
 
 def from_report(raised: Raised) -> Diagnosis:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from meshcoord_agent.template.variables import PER_WORKER
 from meshcoord_protocol.commandline import VARIABLE_PREFIX
-from meshcoord_protocol.job import Assignment, JobSpec
+from meshcoord_protocol.job import Assignment, DeviceKind, JobSpec, Mode, Runtime
 from meshcoord_protocol.worker import AGENT_VARIABLE
 
 
 def common_environment(spec: JobSpec, devices: int) -> dict[str, str]:
     """What all workers and generations share, and so can be set before the template imports."""
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if devices > 1:
+    if devices > 1 and spec.mode is Mode.PER_DEVICE:
         defaults["OMP_NUM_THREADS"] = "1"
     inherited = {
         name: value
@@ -21,7 +22,18 @@ def common_environment(spec: JobSpec, devices: int) -> dict[str, str]:
         if not name.startswith(VARIABLE_PREFIX) and name not in PER_WORKER
     }
     fixed = {"ROLE_NAME": "default", "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts)}
-    return defaults | inherited | fixed
+    return defaults | inherited | fixed | _for_runtime(spec, devices)
+
+
+def _for_runtime(spec: JobSpec, devices: int) -> dict[str, str]:
+    if spec.runtime is Runtime.JAX:
+        path = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+        return {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    if spec.runtime is Runtime.XLA:
+        # On CPU there is only ever one process, so its count doesn't depend on the mode.
+        on_cpu = {"CPU_NUM_DEVICES": str(devices)} if spec.device is DeviceKind.CPU else {}
+        return {"PJRT_DEVICE": spec.device.upper(), **on_cpu}
+    return {}
 
 
 def worker_variables(

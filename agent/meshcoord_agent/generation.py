@@ -24,7 +24,7 @@ from meshcoord_agent.worker_socket import worker_socket
 from meshcoord_protocol.agent import BarrierStatus, HostStatus, Stage, Urgency, Welcome
 from meshcoord_protocol.blame import likelier_cause
 from meshcoord_protocol.errors import EXIT_FAILED, Error, UsageError
-from meshcoord_protocol.job import Assignment, Failure, FailureKind, Report, Worker
+from meshcoord_protocol.job import Assignment, Failure, FailureKind, Layout, Report, Worker
 from meshcoord_protocol.worker import (
     Briefing,
     Done,
@@ -59,7 +59,7 @@ class Generation:
     def __init__(
         self, host: Surroundings, run: Welcome, assignment: Assignment, store: socket.socket | None
     ) -> None:
-        """`store` is the TCPStore's listening socket, if this host is to run it."""
+        """`store` is the rendezvous socket, on the first host."""
         self.number = assignment.generation
         self.barrier = HostBarrier(assignment, host.on_barrier)
         self._host = host
@@ -72,6 +72,7 @@ class Generation:
         self._workers: dict[int, Worker] = {}
         self._exited: dict[int, int] = {}
         self._raised: dict[int, Raised] = {}
+        self._restarting: dict[int, Layout] = {}
         self._last_words: dict[int, Callable[[], Future[bytes]]] = {}
         self._keeper: socket.socket | None = None
 
@@ -85,7 +86,13 @@ class Generation:
     @property
     def status(self) -> HostStatus:
         workers = tuple(self._workers.values())
-        return HostStatus(self.number, self._stage, workers=workers, failure=self._failure)
+        return HostStatus(
+            self.number,
+            self._stage,
+            workers=workers,
+            failure=self._failure,
+            restart=next(iter(self._restarting.values()), None),
+        )
 
     @property
     def is_working(self) -> bool:
@@ -100,7 +107,7 @@ class Generation:
 
     def forward(self, signum: int) -> None:
         if self._keeper:
-            channel.send(self._keeper, {"signal": signum, "whole_groups": False})
+            channel.send(self._keeper, {"signal": signum, "whole_groups": False, "spare": []})
 
     async def _supervise(self) -> None:
         try:
@@ -143,7 +150,7 @@ class Generation:
 
     async def _start_children(self, keeper: socket.socket, socket_name: str) -> None:
         options, assignment = self._host.options, self._assignment
-        if self._store:
+        if self._store and assignment.rendezvous.hosted:
             where = {"address": assignment.rendezvous.address, "port": assignment.rendezvous.port}
             request = {"child": STORE, "expected": options.imports_torch, **where}
             channel.send(keeper, request, [self._store.fileno()])
@@ -152,6 +159,7 @@ class Generation:
         interface = interface_of(assignment.address)
         for local_rank in range(len(assignment.ranks)):
             variables = worker_variables(assignment, local_rank, run_name, socket_name, interface)
+            variables |= options.inventory.variables(assignment, local_rank)
             with contextlib.closing(self._host.console.open_streams()) as streams:
                 self._last_words[local_rank] = streams.last_words
                 channel.send(keeper, {"child": local_rank, "variables": variables}, streams.fds)
@@ -175,7 +183,10 @@ class Generation:
         if self._urgency is Urgency.NOW or not self._workers:
             return
         self._signalled = True
-        channel.send(keeper, {"signal": self._stop_signal, "whole_groups": True})
+        # Workers that asked for a restart are about to exit by themselves.
+        leaving = [self._workers[local_rank].pid for local_rank in self._restarting]
+        channel.send(keeper, {"signal": self._stop_signal, "whole_groups": True, "spare": leaving})
+        self._state.changed()
         if self._urgency is Urgency.GRACEFUL:
             await self._wait_gracefully()
         if self._urgency is not Urgency.GRACEFUL:
@@ -263,9 +274,8 @@ class Generation:
         match request.body:
             case Hello():
                 self._raised.pop(local_rank, None)
-                return Briefing(
-                    self._assignment, options.join.spec.runtime, options.mesh_is_explicit
-                )
+                explicit = options.mesh_is_explicit or self._assignment.mesh_was_replaced
+                return Briefing(self._assignment, options.join.spec, explicit)
             case Report() as report:
                 self._on_report(local_rank, report)
             case EnterBarrier(name, timeout):
@@ -273,6 +283,10 @@ class Generation:
                 return await self.barrier.enter(rank, name, timeout) or Done()
             case Raised() as raised if not self._signalled:
                 self._raised[local_rank] = raised
+            case Layout() as layout:
+                self._restarting[local_rank] = layout
+                self._host.on_status()
+                await self._state.until(lambda: self._signalled)
             case WentCold(module, reason):
                 self._host.launcher.preload_less(module, reason)
         return Done()

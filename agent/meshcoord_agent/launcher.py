@@ -6,13 +6,15 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from meshcoord_agent.console import Console
-from meshcoord_agent.preloading import FRAMEWORK, Preload
+from meshcoord_agent.options import Options
+from meshcoord_agent.preloading import FRAMEWORKS, Preload
 from meshcoord_agent.template import channel, linux
 from meshcoord_protocol.errors import Error
+from meshcoord_protocol.job import Runtime
 
 # The working directory must not be on the path while libraries are imported.
 _BOOT = (
@@ -24,20 +26,13 @@ _BOOT = (
 class Launcher:
     _channel: socket.socket
 
-    def __init__(
-        self,
-        argv: Sequence[str],
-        environment: Mapping[str, str],
-        preloads: Sequence[Preload],
-        console: Console,
-    ) -> None:
-        self._argv = argv
-        self._environment = environment
+    def __init__(self, options: Options, console: Console) -> None:
+        self._options = options
         self._console = console
         # Such as the `tee` of a shell that then replaced itself with us.
         self._inherited = linux.children()
         linux.adopt_orphans()
-        self._start(preloads)
+        self._start(options.preloads)
 
     async def new_keeper(self) -> socket.socket:
         """The channel to a keeper that is ready. It waits for the template's imports."""
@@ -61,7 +56,7 @@ class Launcher:
     def preload_less(self, module: str, reason: str) -> None:
         """Leave this module and the ones after it to the script; with no module, all of them."""
         names = [preload.module for preload in self._preloads]
-        if module in names and FRAMEWORK in names[: names.index(module)]:
+        if module in names and FRAMEWORKS.keys() & names[: names.index(module)]:
             self._console.say(f"not preloading {module}: {reason}")
             self._replace(self._preloads[: names.index(module)])
         elif module in names or (names and not module):
@@ -96,21 +91,29 @@ class Launcher:
         self._start(preloads)
 
     def _start(self, preloads: Sequence[Preload]) -> None:
+        options = self._options
         self._preloads, self._ready = preloads, False
         self._channel, theirs = channel.pair()
         streams = self._console.open_streams()
-        arguments = [str(theirs.fileno()), str(os.getpid()), *self._argv]
+        arguments = [str(theirs.fileno()), str(os.getpid()), *options.command.argv]
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, *arguments],
-                env=self._environment,
+                env=options.environment,
                 stdout=streams.fds[0],
                 stderr=streams.fds[-1],
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
         streams.close()
-        channel.send(self._channel, {"preloads": [asdict(preload) for preload in preloads]})
+        # JAX's hooks must see how a script exits, and only the code that runs it can see every way.
+        watched = options.join.spec.runtime is Runtime.JAX and options.command.source is not None
+        setup = {
+            "preloads": [asdict(preload) for preload in preloads],
+            "per_worker": list(options.inventory.per_worker),
+            "exec": not preloads and not watched,
+        }
+        channel.send(self._channel, setup)
 
     def _stop(self) -> None:
         self._channel.close()

@@ -1,4 +1,4 @@
-"""What the template should import for a script, and under which variables."""
+"""Which runtime a script uses, and so what the template imports, under which variables."""
 
 from __future__ import annotations
 
@@ -11,10 +11,16 @@ from meshcoord_agent.modules import find_module
 from meshcoord_agent.script_reader import Action, Imports, read_script
 from meshcoord_agent.script_writes import MaySet, Sets
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import Runtime
 
-FRAMEWORK = "torch"
-# numpy stands apart, because scripts import it and then set variables for torch.
-_STACK = ("numpy", FRAMEWORK)
+# Each imports the ones before it. They stand apart because scripts set variables in between.
+_STACKS = {
+    Runtime.TORCH: ("numpy", "torch"),
+    Runtime.JAX: ("numpy", "jax"),
+    Runtime.XLA: ("numpy", "torch", "torch_xla"),
+}
+FRAMEWORKS = {stack[-1]: runtime for runtime, stack in _STACKS.items()}
+_SIGNS = FRAMEWORKS | dict.fromkeys(("flax", "optax", "equinox", "haiku"), Runtime.JAX)
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,28 @@ class Preload:
     uncertain: tuple[str, ...]
 
 
+def detect_runtime(command: Command) -> Runtime | None:
+    """From what the script imports. None if that doesn't tell."""
+    if command.source is None:
+        return None
+    installed = {runtime for module, runtime in FRAMEWORKS.items() if find_module(module)}
+    found: set[Runtime] = set()
+    for action in read_script(command, {}, _SIGNS):
+        if isinstance(action, Imports) and (runtime := _SIGNS.get(action.module.partition(".")[0])):
+            found.add(runtime)
+            if found >= installed:
+                break
+    found = (found & installed) or found  # The rest are behind a `try`, or never reached.
+    if Runtime.JAX in found and len(found) > 1:
+        raise UsageError(
+            f"{command.name} imports both jax and torch, so we can't tell which runs the job.\n"
+            "Give --runtime jax, torch or xla."
+        )
+    return Runtime.XLA if Runtime.XLA in found else next(iter(found), None)
+
+
 def plan_preloads(
-    command: Command, environment: Mapping[str, str], extra: Sequence[str] = ()
+    command: Command, runtime: Runtime, environment: Mapping[str, str], extra: Sequence[str] = ()
 ) -> list[Preload]:
     for module in extra:
         if not find_module(module.partition(".")[0]):
@@ -35,22 +61,25 @@ def plan_preloads(
     if command.source is None:
         return []
 
+    stack = _STACKS[runtime]
     actions: list[Action] = []
-    unseen = {FRAMEWORK, *extra}
-    libraries = {"meshcoord", *_STACK, *(module.partition(".")[0] for module in extra)}
+    unseen = {stack[-1], *extra}
+    libraries = {"meshcoord", *stack, *(module.partition(".")[0] for module in extra)}
     for action in read_script(command, environment, libraries):
         actions.append(action)
         if not (unseen := {module for module in unseen if not _imports(action, module)}):
             break
     # Any library may import the framework, so only a script that uses none goes without.
-    uses_libraries = any(isinstance(action, Imports) for action in actions)
-    framework = _STACK if uses_libraries and find_module(FRAMEWORK) else ()
-    wanted = [*filter(find_module, framework), *(p for name in extra for p in _lineage(name))]
-    return [_preload(module, actions) for module in dict.fromkeys(wanted)]
+    if not any(isinstance(action, Imports) for action in actions) or not find_module(stack[-1]):
+        stack = ()
+    wanted = [*filter(find_module, stack), *(each for name in extra for each in _lineage(name))]
+    return [
+        _preload(module, stack[stack.index(module) :] if module in stack else [module], actions)
+        for module in dict.fromkeys(wanted)
+    ]
 
 
-def _preload(module: str, actions: Sequence[Action]) -> Preload:
-    importers = _STACK if module == "numpy" else (module,)
+def _preload(module: str, importers: Sequence[str], actions: Sequence[Action]) -> Preload:
     before = list(takewhile(lambda a: not any(_imports(a, m) for m in importers), actions))
     # If the script never imports it by name, any of its libraries may, at any later time.
     foreseen = before

@@ -13,13 +13,21 @@ import grpc
 
 from meshcoord_protocol import transport
 from meshcoord_protocol.address import DEFAULT_ADDRESS, Address
-from meshcoord_protocol.codec import decode
+from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.credentials import find_token
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.job import Failure, Outcome, Report
+from meshcoord_protocol.job import (
+    Failure,
+    Layout,
+    Mode,
+    Outcome,
+    Report,
+    devices_of_worker,
+    ranks_of_host,
+)
 from meshcoord_protocol.limits import HOST_TIMEOUT, check_name
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.operator import Event, HostView, JobStatus
+from meshcoord_protocol.operator import Event, HostView, JobStatus, RestartRequest
 from meshcoord_protocol.v1 import operator_pb2 as wire
 from meshcoord_protocol.v1.operator_pb2_grpc import OperatorServiceStub
 
@@ -64,11 +72,8 @@ class Client:
         mesh = next((report.mesh for report in reports), pages[0].mesh)
         return {
             **_summary(replace(pages[0], mesh=mesh)),
-            "hosts": [
-                {"id": h.id, "state": h.state.value, "topology": h.topology, "devices": h.devices}
-                for h in hosts
-            ],
-            "ranks": [rank for host in hosts for rank in _ranks(host, mesh)],
+            "hosts": [_host(host) for host in hosts],
+            "ranks": [rank for host in hosts for rank in _ranks(host, mesh, pages[0].mode)],
         }
 
     def events(self, job: str, *, follow: bool = False) -> Iterator[Json]:
@@ -85,6 +90,14 @@ class Client:
             reply = self._stub.Stop(wire.StopRequest(job=job, now=now), None, self._metadata)
         outcome = decode(Outcome, reply)
         return {"job": job, "phase": outcome.phase.value, "reason": outcome.message}
+
+    def restart(self, job: str, *, mode: str | None = None, mesh: str | None = None) -> Json:
+        """Ask for the next generation, perhaps in another layout. It spends no restart."""
+        with self._calling(job):
+            request = encode(RestartRequest(job, Layout.parse(mode, mesh)))
+            return _summary(
+                decode(JobStatus, self._stub.Restart(request, _ANSWER_SECONDS, self._metadata))
+            )
 
     def close(self) -> None:
         self._channel.close()
@@ -114,7 +127,9 @@ def _summary(status: JobStatus) -> Json:
         "generation": status.generation,
         "restarts": status.restarts,
         "max_restarts": status.spec.max_restarts,
-        "mode": status.spec.mode.value,
+        "runtime": status.spec.runtime.value,
+        "device": status.spec.device.value,
+        "mode": status.mode.value,
         "mesh": {axis.name: axis.size for axis in status.mesh.axes},
         "digest": status.digest or None,
         "cause": status.cause and _cause(status.cause),
@@ -132,20 +147,39 @@ def _cause(cause: Failure) -> Json:
     }
 
 
-def _ranks(host: HostView, mesh: Mesh) -> Iterator[Json]:
+def _ranks(host: HostView, mesh: Mesh, mode: Mode) -> Iterator[Json]:
     if host.first_device is None:
         return
     workers = {worker.local_rank: worker for worker in host.workers}
-    for local_rank in range(host.devices):
-        rank, worker = host.first_device + local_rank, workers.get(local_rank)
+    indices = [each.index for each in host.accelerators] or range(host.devices)
+    for local_rank, rank in enumerate(
+        ranks_of_host(mode, host.host_rank, host.first_device, host.devices)
+    ):
+        worker = workers.get(local_rank)
+        report = worker.report if worker else None
+        owned = devices_of_worker(mode, local_rank, host.devices)
+        positions = report.positions if report else [host.first_device + each for each in owned]
         yield {
             "rank": rank,
             "host": host.id,
             "local_rank": local_rank,
             "pid": worker and worker.pid,
-            "devices": [{"index": local_rank, "coords": mesh.coords(rank)}],
-            "report": worker and worker.report and _report(worker.report),
+            "devices": [
+                {"index": indices[device], "coords": mesh.coords(position)}
+                for device, position in zip(owned, positions, strict=False)
+            ],
+            "report": report and _report(report),
         }
+
+
+def _host(host: HostView) -> Json:
+    return {
+        "id": host.id,
+        "state": host.state.value,
+        "topology": host.topology,
+        "devices": host.devices,
+        "accelerators": [asdict(accelerator) for accelerator in host.accelerators],
+    }
 
 
 def _report(report: Report) -> Json:

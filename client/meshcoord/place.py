@@ -3,41 +3,79 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass
 
 from meshcoord.agent_link import AgentLink
+from meshcoord_protocol.address import Address
+from meshcoord_protocol.compatibility import default_mode
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.job import Mode, Runtime
+from meshcoord_protocol.job import Assignment, JobSpec, Mode, Runtime, devices_of_worker
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
 from meshcoord_protocol.worker import Briefing, Hello
+
+# Each launcher's names for the rank, the world size, the local rank and the host's rank.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", ""),
+    # Not SLURM_NTASKS, which a batch script has even though it is one process.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NODEID"),
+)
 
 
 @dataclass(frozen=True)
 class Place:
     rank: int
     world_size: int
-    local_rank: int
+    # None if the launcher doesn't say.
+    local_rank: int | None
     host_rank: int
     generation: int
     runtime: Runtime
     mode: Mode
+    # With no agent, a -1 is left for the runtime to fill in once it has counted the devices.
     mesh: Mesh
+    rendezvous: Address | None
+    # These are known only under an agent.
+    spec: JobSpec | None = None
+    assignment: Assignment | None = None
+
+    @property
+    def local_devices(self) -> range | None:
+        """Which of the host's devices this worker was assigned."""
+        if self.assignment is None or self.local_rank is None:
+            return None
+        return devices_of_worker(self.mode, self.local_rank, self.assignment.devices)
+
+    @property
+    def positions(self) -> list[int]:
+        """Where the plan puts this worker's devices in the mesh."""
+        if self.assignment and self.local_devices:
+            return [self.assignment.first_device + device for device in self.local_devices]
+        return [self.rank]
 
 
-def find_place(agent: AgentLink | None, mesh: str | None) -> Place:
-    """From the agent; else from torchrun's variables; else a world of one."""
-    asked = None if mesh is None else Mesh.parse(mesh)
-    return _from_agent(agent, asked) if agent else _from_variables(asked or DEFAULT_MESH)
+def find_place(
+    agent: AgentLink | None,
+    mesh: Mesh | None = None,
+    runtime: Runtime | None = None,
+    mode: Mode | None = None,
+) -> Place:
+    """From the agent; else from another launcher's variables; else a world of one."""
+    if agent:
+        return _from_agent(agent, mesh)
+    return _from_variables(mesh or DEFAULT_MESH, runtime or _imported_runtime(), mode)
 
 
 def _from_agent(agent: AgentLink, asked: Mesh | None) -> Place:
     briefing = agent.ask(Hello())
     assert isinstance(briefing, Briefing)
     assignment = briefing.assignment
-    mesh = asked.resolve(assignment.world_size) if asked else assignment.mesh
+    mesh = asked.resolve(assignment.mesh.size) if asked else assignment.mesh
     if briefing.mesh_is_explicit and mesh != assignment.mesh:
+        source = "the last restart's mesh" if assignment.mesh_was_replaced else "meshrun's --mesh"
         raise UsageError(
-            f"init(mesh='{asked}') contradicts meshrun's --mesh, which gave {assignment.mesh}. "
+            f"init(mesh='{asked}') contradicts {source}, which gave {assignment.mesh}. "
             "Set the mesh in one place."
         )
     return Place(
@@ -46,30 +84,50 @@ def _from_agent(agent: AgentLink, asked: Mesh | None) -> Place:
         local_rank=agent.local_rank,
         host_rank=assignment.host_rank,
         generation=assignment.generation,
-        runtime=briefing.runtime,
+        runtime=briefing.spec.runtime,
         mode=assignment.mode,
         mesh=mesh,
+        rendezvous=Address(assignment.rendezvous.address, assignment.rendezvous.port),
+        spec=briefing.spec,
+        assignment=assignment,
     )
 
 
-def _from_variables(mesh: Mesh) -> Place:
-    rank, world_size = _number("RANK", 0), _number("WORLD_SIZE", 1)
-    if rank >= world_size or (world_size > 1 and "RANK" not in os.environ):
-        raise UsageError(f"WORLD_SIZE is {world_size}, so RANK must be set to a number below that.")
+def _from_variables(mesh: Mesh, runtime: Runtime, mode: Mode | None) -> Place:
+    names = next((names for names in _LAUNCHERS if names[1] in os.environ), ("",) * 4)
+    rank, world_size, local_rank, host_rank = map(_number, names)
+    if world_size is None or (world_size == 1 and not rank):
+        rank, world_size, local_rank = 0, 1, local_rank or 0
+    if rank is None or rank >= world_size:
+        raise UsageError(f"{names[1]} is {world_size}, so {names[0]} must be a number below that.")
+    host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
     return Place(
         rank=rank,
         world_size=world_size,
-        local_rank=_number("LOCAL_RANK", 0),
-        host_rank=_number("GROUP_RANK", 0),
-        generation=_number("TORCHELASTIC_RESTART_COUNT", 0),
-        runtime=Runtime.TORCH,
-        mode=Mode.PER_DEVICE,
-        mesh=mesh.resolve(world_size),
+        local_rank=local_rank,
+        host_rank=host_rank or 0,
+        generation=_number("TORCHELASTIC_RESTART_COUNT") or 0,
+        runtime=runtime,
+        # These launchers are nearly always used to start a process for each device.
+        mode=mode or (default_mode(runtime) if world_size == 1 else Mode.PER_DEVICE),
+        mesh=mesh,
+        rendezvous=Address(host, port) if host and port else None,
     )
 
 
-def _number(variable: str, default: int) -> int:
-    text = os.environ.get(variable, str(default)).strip()
-    if not text.isdecimal():
+def _imported_runtime() -> Runtime:
+    if "torch_xla" in sys.modules:
+        return Runtime.XLA
+    if "jax" in sys.modules and "torch" in sys.modules:
+        raise UsageError(
+            "both jax and torch are imported. Say which: init(runtime='jax') or 'torch'."
+        )
+    return Runtime.JAX if "jax" in sys.modules else Runtime.TORCH
+
+
+def _number(variable: str) -> int | None:
+    if (text := os.environ.get(variable)) is None:
+        return None
+    if not text.strip().isdecimal():
         raise UsageError(f"{variable} is {text!r}, but must be a whole number.")
     return int(text)

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import operator
 import os
+import sys
 import time
+from collections.abc import Iterable, Iterator
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
 from meshcoord.agent_link import AgentLink
+from meshcoord.choices import Choices, Switch, for_job, seconds
 from meshcoord.place import Place, find_place
+from meshcoord.world import World, start_world
+from meshcoord_protocol.compatibility import check_mode, mode_change
 from meshcoord_protocol.errors import BarrierTimeout, Unavailable, UsageError
-from meshcoord_protocol.job import BarrierFailure, Report
+from meshcoord_protocol.job import BarrierFailure, Layout, Mode, Report, Runtime
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.worker import EnterBarrier, Raised
 
-if TYPE_CHECKING:
-    from meshcoord.runtimes.torch import TorchWorld
-
 _BARRIER_SECONDS = 1800.0
+# How long restart() waits for the other ranks to call it too.
+_RESTART_SECONDS = 10.0
+_MOST_REPORTED_GROUPS = 64
 
 _current: Session | None = None
 
@@ -30,39 +35,48 @@ def init(
     runtime: str | None = None,
     mode: str | None = None,
     mesh: str | None = None,
+    eager: Switch = None,
+    split: Switch = None,
     backend: str | None = None,
     timeout: float | None = None,
     groups: bool = True,
 ) -> Session:
-    """Select this worker's device, start the runtime, and make and prove the mesh's groups.
+    """Select this worker's devices, start the runtime, and make and prove the mesh's groups.
 
     A second call returns the same session, until that is closed.
 
     Args:
-        runtime: Fail unless the job has this runtime.
-        mode: Fail unless the job has this mode.
+        runtime: "torch", "jax" or "xla". Under meshrun, fail unless the job has it.
+        mode: "per-device" or "spmd". Under meshrun, fail unless the job has it.
         mesh: Axes such as "dp=-1,tp=4", for a job that was given no --mesh.
+        eager: Whether groups connect now or at first use. A bool, or a dict by axis.
+        split: Whether groups are split from the world. A bool, or a dict by axis.
         backend: The torch backend. By default, NCCL on a GPU and Gloo otherwise.
         timeout: Seconds that a collective or a barrier may wait.
         groups: If false, touch no runtime. Ranks, coords and barrier() still work.
     """
     global _current
     started = time.monotonic()
-    timeout = _checked_seconds(timeout)
-    if mesh is not None and not isinstance(mesh, str):
-        raise UsageError(f"mesh={mesh!r} must be text, such as 'dp=-1,tp=4'.")
+    layout = Layout.parse(mode, mesh)
+    wanted = None if runtime is None else Runtime.parse(runtime)
+    asked = Choices(eager, split, backend, seconds(timeout))
     agent = AgentLink.find()
-    place = _current._place if _current else find_place(agent, mesh)
-    for name, asked, actual in (("runtime", runtime, place.runtime), ("mode", mode, place.mode)):
-        if asked not in (None, actual):
-            raise UsageError(f"init({name}={asked!r}), but this job's {name} is {actual}.")
+    place = _current._place if _current else find_place(agent, layout.mesh, wanted, layout.mode)
+    if wanted not in (None, place.runtime):
+        hint = f" Give meshrun --runtime {wanted}." if agent else ""
+        raise UsageError(f"init(runtime='{wanted}'), but this job's is {place.runtime}.{hint}")
+    if place.runtime is Runtime.TORCH and layout.mode is Mode.SPMD:
+        raise UsageError("init(mode='spmd'), but torch only has mode per-device.")
+    if layout.mode and layout.mode is not place.mode:
+        raise UsageError(mode_change(place.mode, layout.mode))
     if _current:
-        if mesh is not None and Mesh.parse(mesh).resolve(place.world_size) != place.mesh:
-            raise UsageError(f"init(mesh={mesh!r}), but the open session has mesh {place.mesh}.")
+        if layout.mesh and layout.mesh.resolve(_current._axes.size) != _current._axes:
+            raise UsageError(f"init(mesh={mesh!r}), but the open session has {_current._axes}.")
         return _current
 
-    world = _start_world(place, backend, timeout) if groups else None
-    _current = Session(place, agent, world, timeout, time.monotonic() - started)
+    choices = for_job(asked, place.spec, place.mesh)
+    world = start_world(place, choices) if groups else None
+    _current = Session(place, agent, world, choices, time.monotonic() - started)
     return _current
 
 
@@ -73,25 +87,28 @@ class Session:
         self,
         place: Place,
         agent: AgentLink | None,
-        world: TorchWorld | None,
-        timeout: float | None,
+        world: World | None,
+        choices: Choices,
         init_seconds: float,
     ) -> None:
-        self.rank = place.rank
-        self.world_size = place.world_size
-        self.local_rank = place.local_rank
-        self.host_rank = place.host_rank
-        self.generation = place.generation
-        self.mode: str = place.mode.value
-        self.coords = place.mesh.coords(place.rank)
-
         self._place = place
         self._agent = agent
         self._world = world
-        self._timeout = timeout or _BARRIER_SECONDS
+        self._choices = choices
         self._init_seconds = init_seconds
         self._pid = os.getpid()
         self._closed = False
+        devices = place.assignment.mesh.size if place.assignment else place.world_size
+        self._axes = world.axes if world else place.mesh.resolve(devices)
+        self._positions = world.positions if world else place.positions
+
+        self.rank = place.rank
+        self.world_size = place.world_size
+        self.local_rank = place.local_rank or 0
+        self.host_rank = place.host_rank
+        self.generation = place.generation
+        self.mode: str = place.mode.value
+        self.coords = self._axes.coords(self._positions[0])
         self._report()
 
     def __repr__(self) -> str:
@@ -100,13 +117,13 @@ class Session:
 
     @property
     def device(self) -> Any:
-        """This worker's device, as the runtime's own object."""
-        return self._runtime("device").device
+        """This worker's first device, as the runtime's own object."""
+        return self._runtime("device").devices[0]
 
     @property
     def devices(self) -> list[Any]:
         """All the devices that this worker owns."""
-        return [self._runtime("devices").device]
+        return list(self._runtime("devices").devices)
 
     @property
     def mesh(self) -> Any:
@@ -116,19 +133,45 @@ class Session:
     def group(self, *axes: str) -> Any:
         """The process group of the ranks that differ from this one only along these axes.
 
-        A group of several axes is made at the first call, which every rank must make.
+        A group of several axes is made at the first call, which every rank should make.
         """
-        self._check_open("group()")
         if not axes or not all(isinstance(axis, str) for axis in axes):
-            raise UsageError(
-                f"group() takes the names of one or more axes of mesh {self._place.mesh}."
-            )
-        world = self._runtime("group()")
-        known = len(world.reports)
-        group = world.group(axes)
-        if len(world.reports) > known:
-            self._report()
-        return group
+            raise UsageError(f"group() takes the names of one or more axes of mesh {self._axes}.")
+        with self._making_groups("group()") as world:
+            return world.group(axes)
+
+    def new_group(
+        self,
+        ranks: Iterable[int],
+        *,
+        eager: bool | None = None,
+        split: bool | None = None,
+        backend: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """A process group of these ranks, in ascending order; None for a rank that isn't one.
+
+        For a split, every rank must call this. Otherwise only the members need to.
+        """
+        members = self._checked_ranks(ranks)
+        choices = Choices(eager, split, backend, seconds(timeout)).within(self._choices)
+        with self._making_groups("new_group()") as world:
+            return world.new_group(members, choices.check(None))
+
+    def new_mesh(
+        self,
+        mesh: str,
+        *,
+        eager: Switch = None,
+        split: Switch = None,
+        backend: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Another view of the same devices, such as "edp=-1,ep=8". Every rank must call this."""
+        axes = Mesh.parse(mesh).resolve(self._axes.size)
+        choices = Choices(eager, split, backend, seconds(timeout)).within(self._choices)
+        with self._making_groups("new_mesh()") as world:
+            return world.new_mesh(axes, choices.check(axes))
 
     def barrier(self, name: str = "barrier", timeout: float | None = None) -> None:
         """Wait until every rank has reached the barrier of this name.
@@ -140,16 +183,34 @@ class Session:
         if not isinstance(name, str):
             raise UsageError(f"a barrier's name must be text, not {name!r}.")
         check_name("the barrier's name", name)
-        seconds = _checked_seconds(timeout) or self._timeout
-        if self._agent:
-            reply = self._agent.ask(EnterBarrier(name, seconds))
+        limit = seconds(timeout) or self._choices.timeout or _BARRIER_SECONDS
+        if self._agent or self.world_size > 1:
+            reply = self._need_agent("barrier()").ask(EnterBarrier(name, limit))
             if isinstance(reply, BarrierFailure):
                 raise BarrierTimeout(reply.message, reply.missing)
-        elif self.world_size > 1:
-            raise UsageError("barrier() needs a coordinator. Start the script with meshrun.")
+
+    def restart(self, *, mode: str | None = None, mesh: str | None = None) -> NoReturn:
+        """End this generation and start the next, perhaps in another mode or mesh.
+
+        It spends none of --max-restarts. It raises SystemExit, so `finally` blocks and exit
+        handlers run. Ranks that haven't called it within ten seconds get SIGTERM.
+        """
+        agent, place = self._need_agent("restart()"), self._place
+        assert place.spec
+        assert place.assignment
+        layout = Layout.parse(mode, mesh)
+        if layout.mode:
+            check_mode(place.spec, layout.mode, self._axes.size, place.assignment.not_per_device)
+        if layout.mesh:
+            layout.mesh.resolve(self._axes.size)
+        gathered = agent.ask(EnterBarrier(f"restart({layout})", _RESTART_SECONDS))
+        if isinstance(gathered, BarrierFailure) and gathered.message.count("'restart(") > 1:
+            raise UsageError(f"ranks asked for different restarts: {gathered.message}")
+        agent.ask(layout)
+        sys.exit(0)
 
     def close(self) -> None:
-        """Destroy the groups that `init()` made. It does nothing a second time, or in a fork."""
+        """Destroy the groups that we made. It does nothing a second time, or in a fork."""
         global _current
         if self._closed or os.getpid() != self._pid:
             return
@@ -170,45 +231,48 @@ class Session:
                 self._agent.ask(raised)
         self.close()
 
-    def _runtime(self, wanted: str) -> TorchWorld:
+    @contextlib.contextmanager
+    def _making_groups(self, call: str) -> Iterator[World]:
+        self._check_open(call)
+        world = self._runtime(call)
+        known = len(world.reports)
+        yield world
+        if known < min(len(world.reports), _MOST_REPORTED_GROUPS):
+            self._report()
+
+    def _runtime(self, wanted: str) -> World:
         if self._world is None:
             raise UsageError(f"session.{wanted} isn't available after init(groups=False).")
         return self._world
+
+    def _need_agent(self, call: str) -> AgentLink:
+        if self._agent is None:
+            raise UsageError(f"{call} needs a coordinator. Start the script with meshrun.")
+        return self._agent
 
     def _check_open(self, call: str) -> None:
         if self._closed:
             raise UsageError(f"{call} was called on a closed session. Call init() again.")
 
+    def _checked_ranks(self, ranks: Iterable[int]) -> list[int]:
+        with contextlib.suppress(TypeError):
+            ranks = members = sorted(map(operator.index, ranks))
+            if members and members == sorted(set(members) & set(range(self.world_size))):
+                return members
+        raise UsageError(
+            f"new_group({ranks!r}) needs one or more different ranks, "
+            f"each from 0 to {self.world_size - 1}."
+        )
+
     def _report(self) -> None:
         if self._agent:
-            backend, groups = (
-                (self._world.backend, self._world.reports) if self._world else ("", [])
+            world = self._world
+            report = Report(
+                runtime=self._place.runtime,
+                backend=world.backend if world else "",
+                seconds=self._init_seconds,
+                groups=tuple(world.reports[:_MOST_REPORTED_GROUPS]) if world else (),
+                mesh=self._axes,
+                positions=tuple(self._positions),
             )
-            self._agent.ask(
-                Report(
-                    self._place.runtime,
-                    backend,
-                    self._init_seconds,
-                    tuple(groups),
-                    self._place.mesh,
-                )
-            )
-
-
-def _start_world(place: Place, backend: str | None, timeout: float | None) -> TorchWorld:
-    try:
-        from meshcoord.runtimes.torch import TorchWorld
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise UsageError("init() needs PyTorch: pip install torch") from None
-    return TorchWorld(place, backend, timeout)
-
-
-def _checked_seconds(timeout: Any) -> float | None:
-    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
-    if seconds is None:
-        return None
-    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-        raise UsageError(f"timeout={timeout!r} must be a number of seconds above 0.")
-    return float(seconds)
+            self._agent.ask(report)

@@ -130,6 +130,21 @@ def stop(client: Client, job: str, now: bool, as_json: bool) -> None:
     click.echo(json.dumps(outcome) if as_json else f"job {job} {already}{outcome['phase']}")
 
 
+@_operator_command
+@click.argument("job")
+@option("--mode", metavar="per-device|spmd", help="The next generation's mode.")
+@option("--mesh", metavar="AXES", help="The next generation's mesh, over the same devices.")
+def restart(client: Client, job: str, mode: str | None, mesh: str | None, as_json: bool) -> None:
+    """Start a job's next generation. This doesn't spend --max-restarts.
+
+    \b
+    Example:
+      coordinator restart gpt --mode per-device
+    """
+    status = client.restart(job, mode=mode, mesh=mesh)
+    click.echo(json.dumps(status) if as_json else f"job {job} is restarting")
+
+
 @coordinator.command()
 @option(
     "--token-file",

@@ -5,8 +5,10 @@ from __future__ import annotations
 import difflib
 import secrets
 from collections import deque
+from dataclasses import replace
 
 from meshcoord_coordinator.core.admission import admit, is_abandoned
+from meshcoord_coordinator.core.grants import Holder, grant
 from meshcoord_coordinator.core.state import Job, Recovered, StopRequested
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.run import Run
@@ -28,12 +30,17 @@ class Registry:
         self._by_id: dict[str, Run] = {}
         self._by_name: dict[str, Run] = {}
         self._ended: deque[Run] = deque()
+        # Who was last given each accelerator, by run and host. They may have gone since.
+        self._granted: dict[str, tuple[str, str]] = {}
         self._serial = stored[-1].record.serial if stored else 0
         for old in stored:
             job = Job(host_timeout, old.record, old.plan, old.hosts)
             run = self._add(Run(job, old.events, journal, self._on_end))
             if old.record.outcome:
                 self._ended.append(run)
+            else:
+                for host in old.hosts.values():
+                    self._note_grants(job, host)
             run.apply(Recovered())
 
     def latest_runs(self) -> list[Run]:
@@ -51,21 +58,45 @@ class Registry:
         if join.run_id:
             if not (run := self._by_id.get(join.run_id)):
                 raise NotFound(f"the coordinator has no record of this run of job {join.job}.")
-            return run, admit(run.job, join)
+            return run, self._admit(run.job, join)
 
         run = self._by_name.get(join.job)
         if run and not run.job.record.outcome:
             if not (is_abandoned(run.job) and join.spec != run.job.record.spec):
-                return run, admit(run.job, join)
+                return run, self._admit(run.job, join)
             run.apply(StopRequested())
 
         self._serial += 1
         job = Job(
             self._host_timeout, Record(join.job, secrets.token_hex(8), self._serial, join.spec)
         )
-        host = admit(job, join)
+        host = self._admit(job, join)
         self._journal.submit(schema.writes(job.record.run_id, job.record))
         return self._add(Run(job, [], self._journal, self._on_end)), host
+
+    def _admit(self, job: Job, join: Join) -> Host:
+        host = admit(job, join)
+        known = job.hosts.get(host.id)
+        if job.record.outcome:
+            return host
+        if known and known.agent_id == host.agent_id:
+            return replace(host, accelerators=known.accelerators)
+        place = (job.record.run_id, host.id)
+        host = grant(host, lambda accelerator: self._holder(accelerator, unless=place))
+        self._note_grants(job, host)
+        return host
+
+    def _note_grants(self, job: Job, host: Host) -> None:
+        self._granted |= {each.id: (job.record.run_id, host.id) for each in host.accelerators}
+
+    def _holder(self, accelerator: str, unless: tuple[str, str]) -> Holder | None:
+        run_id, name = place = self._granted.get(accelerator, unless)
+        if place == unless or not (run := self._by_id.get(run_id)) or run.job.record.outcome:
+            return None
+        host = run.job.hosts.get(name)
+        if not host or all(each.id != accelerator for each in host.accelerators):
+            return None
+        return Holder(run.job.record.job, name, in_contact=name not in run.job.absent)
 
     def _add(self, run: Run) -> Run:
         self._by_id[run.job.record.run_id] = self._by_name[run.job.record.job] = run

@@ -54,7 +54,8 @@ def event_line(event: Json) -> str:
 def _rank_row(rank: Json) -> tuple[object, ...]:
     report = rank["report"]
     init = f"{report['backend'] or 'no groups'}, {report['seconds']:.2f} s" if report else "-"
-    coords = " ".join(_axes(device["coords"]) for device in rank["devices"])
+    first, *others = (_axes(device["coords"]) for device in rank["devices"])
+    coords = f"{first} ... {others[-1]}" if len(others) > 1 else " ".join([first, *others])
     return rank["rank"], rank["host"], rank["local_rank"], coords, rank["pid"] or "-", init
 
 

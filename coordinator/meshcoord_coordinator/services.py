@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from meshcoord_coordinator.core.state import Job, StopRequested
+from meshcoord_coordinator.core.state import Job, RestartRequested, StopRequested
 from meshcoord_coordinator.core.view import host_views, summary
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.registry import Registry
@@ -24,7 +24,7 @@ from meshcoord_protocol.agent import (
 )
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, UsageError
-from meshcoord_protocol.operator import HostView, JobStatus
+from meshcoord_protocol.operator import HostView, JobStatus, RestartRequest
 from meshcoord_protocol.transport import status_code
 from meshcoord_protocol.v1 import (
     agent_pb2,
@@ -113,6 +113,16 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
         await run.ended.wait()
         outcome: job_pb2.Outcome = encode(run.job.record.outcome)
         return outcome
+
+    async def Restart(
+        self, request: operator_pb2.RestartRequest, context: Context
+    ) -> operator_pb2.JobStatus:
+        run = await self._find(request.job, context)
+        async with _errors_as_status(context):
+            run.apply(RestartRequested(decode(RestartRequest, request).layout))
+        await self._journal.caught_up(_CATCH_UP_SECONDS)
+        status: operator_pb2.JobStatus = encode(self._summary(run.job))
+        return status
 
     async def _find(self, name: str, context: Context) -> Run:
         async with _errors_as_status(context):

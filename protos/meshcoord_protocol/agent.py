@@ -12,6 +12,7 @@ from meshcoord_protocol.job import (
     Failure,
     Host,
     JobSpec,
+    Layout,
     Outcome,
     Rendezvous,
     Worker,
@@ -45,6 +46,7 @@ class HostStatus:
     workers: tuple[Worker, ...] = ()
     failure: Failure | None = None
     leaving: bool = False
+    restart: Layout | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,11 @@ class Welcome:
     run_id: str
     host_id: str
     term: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    message: str
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,7 @@ class BarrierResult:
     failures: tuple[BarrierFailure, ...] = ()
 
 
-Order = Welcome | Wait | Prepare | Start | Halt | Outcome | BarrierResult
+Order = Welcome | Refusal | Wait | Prepare | Start | Halt | Outcome | BarrierResult
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, fields
 from enum import Enum
+from typing import TypeVar
 
 from meshcoord_protocol import limits
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
+
+W = TypeVar("W", bound="Word")
 
 
 class Word(str, Enum):
@@ -17,13 +20,45 @@ class Word(str, Enum):
     def __str__(self) -> str:
         return str(self.value)
 
+    @classmethod
+    def parse(cls: type[W], text: object) -> W:
+        try:
+            return cls(text)
+        except ValueError:
+            words = " or ".join(word.value for word in cls)
+            raise UsageError(f"there is no {cls.__name__.lower()} {text!r}. Use {words}.") from None
+
 
 class Runtime(Word):
     TORCH = "torch"
+    JAX = "jax"
+    XLA = "xla"
 
 
 class Mode(Word):
     PER_DEVICE = "per-device"
+    SPMD = "spmd"
+
+
+class DeviceKind(Word):
+    CPU = "cpu"
+    CUDA = "cuda"
+    TPU = "tpu"
+
+
+@dataclass(frozen=True)
+class Layout:
+    mode: Mode | None = None
+    mesh: Mesh | None = None
+
+    @classmethod
+    def parse(cls, mode: str | None, mesh: str | None) -> Layout:
+        return cls(
+            None if mode is None else Mode.parse(mode), None if mesh is None else Mesh.parse(mesh)
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in vars(self).items() if value)
 
 
 class Phase(Word):
@@ -44,6 +79,10 @@ class JobSpec:
     mode: Mode = Mode.PER_DEVICE
     max_restarts: int = 0
     join_timeout: float = field(default=600.0, compare=False)
+    device: DeviceKind = DeviceKind.CPU
+    eager: bool | None = None
+    split: bool | None = None
+    auto_sharding: bool = False
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -61,6 +100,24 @@ class JobSpec:
 
 
 @dataclass(frozen=True)
+class Accelerator:
+    index: int
+    id: str
+    bus_id: str = ""
+    numa_node: int | None = None
+    domain: str = ""
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class TpuPlace:
+    slice: str
+    slice_index: int
+    worker_id: int
+    hosts: int
+
+
+@dataclass(frozen=True)
 class Host:
     id: str
     agent_id: str
@@ -69,6 +126,10 @@ class Host:
     coordinator_address: str = ""
     topology: str = ""
     finished: int | None = None
+    accelerators: tuple[Accelerator, ...] = ()
+    devices_are_detected: bool = False
+    tpu: TpuPlace | None = None
+    not_per_device: str = ""
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)
@@ -96,15 +157,29 @@ class Assignment:
     address: str
     rendezvous: Rendezvous
     restarts: int
+    accelerators: tuple[int, ...] = ()
+    mesh_was_replaced: bool = False
+    not_per_device: str = ""
 
     @property
     def world_size(self) -> int:
-        return self.mesh.size
+        return self.hosts if self.mode is Mode.SPMD else self.mesh.size
 
     @property
     def ranks(self) -> range:
         """The host's ranks, by local rank."""
-        return range(self.first_device, self.first_device + self.devices)
+        return ranks_of_host(self.mode, self.host_rank, self.first_device, self.devices)
+
+
+def ranks_of_host(mode: Mode, host_rank: int, first_device: int, devices: int) -> range:
+    if mode is Mode.SPMD:
+        return range(host_rank, host_rank + 1)
+    return range(first_device, first_device + devices)
+
+
+def devices_of_worker(mode: Mode, local_rank: int, devices: int) -> range:
+    """Which of its host's devices a worker owns."""
+    return range(devices) if mode is Mode.SPMD else range(local_rank, local_rank + 1)
 
 
 class FailureKind(Word):
@@ -162,6 +237,7 @@ class Report:
     seconds: float
     groups: tuple[GroupReport, ...]
     mesh: Mesh
+    positions: tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ class Mesh:
 
     @classmethod
     def parse(cls, text: str) -> Mesh:
+        if not isinstance(text, str):
+            raise UsageError(f"mesh {text!r} must be text, such as 'dp=-1,tp=4'.")
         axes = []
         for part in text.split(","):
             match = _AXIS.fullmatch(part)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshcoord_protocol.job import Failure, JobSpec, Phase, Word, Worker
+from meshcoord_protocol.job import Accelerator, Failure, JobSpec, Layout, Mode, Phase, Word, Worker
 from meshcoord_protocol.mesh import Mesh
 
 
@@ -24,6 +24,8 @@ class HostView:
     devices: int
     first_device: int | None
     workers: tuple[Worker, ...]
+    accelerators: tuple[Accelerator, ...]
+    host_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,14 @@ class JobStatus:
     digest: str
     reason: str
     cause: Failure | None
+    mode: Mode
     hosts: tuple[HostView, ...] = ()
+
+
+@dataclass(frozen=True)
+class RestartRequest:
+    job: str
+    layout: Layout
 
 
 @dataclass(frozen=True)

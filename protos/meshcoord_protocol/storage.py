@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
 from meshcoord_protocol.agent import Urgency
-from meshcoord_protocol.job import Failure, JobSpec, Mode, Outcome, Phase, Rendezvous
+from meshcoord_protocol.job import Failure, JobSpec, Layout, Mode, Outcome, Phase, Rendezvous
 from meshcoord_protocol.mesh import Mesh
 
 
@@ -34,6 +34,10 @@ class Plan:
         """By host rank: the mesh position of the host's first device."""
         return list(accumulate((slot.devices for slot in self.slots[:-1]), initial=0))
 
+    @property
+    def world_size(self) -> int:
+        return len(self.slots) if self.mode is Mode.SPMD else self.mesh.size
+
     @cached_property
     def digest(self) -> str:
         # Not the protobuf bytes, which are free to differ between library versions.
@@ -56,3 +60,11 @@ class Record:
     cause: Failure | None = None
     retired: tuple[str, ...] = ()
     outcome: Outcome | None = None
+    layout: Layout = field(default_factory=Layout)
+    planned: bool = False
+
+    @property
+    def wanted(self) -> JobSpec:
+        """The spec, as planned restarts have changed it."""
+        mode, mesh = self.layout.mode or self.spec.mode, self.layout.mesh or self.spec.mesh
+        return replace(self.spec, mode=mode, mesh=mesh)

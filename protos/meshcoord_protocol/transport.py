@@ -45,7 +45,8 @@ def status_code(error: Error) -> grpc.StatusCode:
         return grpc.StatusCode.NOT_FOUND
     if isinstance(error, UsageError):
         return grpc.StatusCode.INVALID_ARGUMENT
-    return grpc.StatusCode.UNAVAILABLE
+    # Not UNAVAILABLE, which gRPC itself uses for a broken connection.
+    return grpc.StatusCode.ABORTED
 
 
 def error_for(code: grpc.StatusCode, details: str | None, address: Address) -> Error:
@@ -55,6 +56,8 @@ def error_for(code: grpc.StatusCode, details: str | None, address: Address) -> E
             return NotFound(details)
         case grpc.StatusCode.INVALID_ARGUMENT:
             return UsageError(details)
+        case grpc.StatusCode.ABORTED:
+            return Unavailable(details)
         case grpc.StatusCode.UNAUTHENTICATED:
             return Unauthenticated(
                 f"the coordinator at {address} refused us: {details}.\n{HOW_TO_SHARE}"

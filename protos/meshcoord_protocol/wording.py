@@ -12,9 +12,9 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def listed(names: Collection[str]) -> str:
+def listed(names: Collection[str], separator: str = ", ") -> str:
     """`a, b, c`, cut short so that a message about 16,384 hosts is still one line."""
-    shown = ", ".join(islice(names, _MOST_LISTED))
+    shown = separator.join(islice(names, _MOST_LISTED))
     hidden = len(names) - _MOST_LISTED
     return f"{shown} and {hidden} more" if hidden > 0 else shown
 

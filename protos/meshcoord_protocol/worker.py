@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshcoord_protocol.job import Assignment, BarrierFailure, Report, Runtime
+from meshcoord_protocol.job import Assignment, BarrierFailure, JobSpec, Layout, Report
 from meshcoord_protocol.wording import one_line
 
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
@@ -46,7 +46,7 @@ class WentCold:
     reason: str
 
 
-Request = Hello | Report | EnterBarrier | Raised | WentCold
+Request = Hello | Report | EnterBarrier | Raised | WentCold | Layout
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Done:
 @dataclass(frozen=True)
 class Briefing:
     assignment: Assignment
-    runtime: Runtime
+    spec: JobSpec
     mesh_is_explicit: bool
 
 

@@ -11,6 +11,7 @@ import os
 import selectors
 import signal
 import socket
+from collections.abc import Sequence
 
 from meshcoord_agent.template import channel, linux
 from meshcoord_agent.template.channel import Message
@@ -47,7 +48,7 @@ class Keeper:
                 if request is None:
                     self._clean_up()
                 elif "signal" in request:
-                    self._signal(request["signal"], request["whole_groups"])
+                    self._signal(request["signal"], request["whole_groups"], request["spare"])
                 elif self._fork(request["child"], fds):
                     return request, fds
 
@@ -87,8 +88,8 @@ class Keeper:
             if not self._groups:
                 channel.send(self._agent, {"event": "quiet"})
 
-    def _signal(self, signum: int, whole_groups: bool) -> None:
-        for leader in self._groups:
+    def _signal(self, signum: int, whole_groups: bool, spare: Sequence[int] = ()) -> None:
+        for leader in self._groups.difference(spare):
             # A worker that was forked a moment ago may not lead its group yet.
             if not (whole_groups and _signalled(-leader, signum)) and leader in self._children:
                 _signalled(leader, signum)

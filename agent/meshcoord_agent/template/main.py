@@ -39,10 +39,11 @@ def main(loaded_at_start: set[str]) -> None:
     agent.set_inheritable(False)
 
     setup, _ = channel.receive(agent)
-    preloads = setup["preloads"] if setup else []
+    if setup is None:
+        return
     shelf = Shelf()
     try:
-        _preload(shelf, preloads)
+        _preload(shelf, setup["preloads"], {*PER_WORKER, *setup["per_worker"]})
     except _Unfit as unfit:
         channel.send(agent, {"event": "unfit", "why": unfit.why, "module": unfit.module})
         os._exit(0)
@@ -56,7 +57,7 @@ def main(loaded_at_start: set[str]) -> None:
     worker.take_streams(fds)
     os.environ.update(request["variables"])
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if not preloads:
+    if setup["exec"]:
         worker.run_cold(argv, os.environ)
     worker.WarmWorker(argv, shelf, loaded).run()
 
@@ -68,7 +69,7 @@ class _Unfit(Exception):
         self.why, self.module = why[:500], module
 
 
-def _preload(shelf: Shelf, preloads: list[Message]) -> None:
+def _preload(shelf: Shelf, preloads: list[Message], per_worker: set[str]) -> None:
     gc.disable()  # An import makes many objects and little garbage.
     for preload in preloads:
         name, uncertain = preload["module"], preload["uncertain"]
@@ -78,7 +79,7 @@ def _preload(shelf: Shelf, preloads: list[Message]) -> None:
         except BaseException as error:
             raise _Unfit(f"importing {name} raised {type(error).__name__}: {error}") from None
         _check_foreseeable(name, reads, uncertain)
-        if variable := reads.first_of(PER_WORKER):
+        if variable := reads.first_of(per_worker):
             raise _Unfit(f"importing {name} reads {variable}, which differs by worker", name)
         if hazard := fork_hazard():
             raise _Unfit(f"importing {name} {hazard}")

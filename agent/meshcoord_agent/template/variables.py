@@ -27,11 +27,12 @@ PER_WORKER = frozenset(
 _NATIVE_PREFIXES = tuple(
     """
     OMP_ GOMP_ KMP_ MKL_ OPENBLAS_ GOTO_ BLIS_ NPY_ DNNL_ ONEDNN_ FBGEMM_ ATEN_ C10_ CAFFE2_
-    PYTORCH_ GLOG_ KINETO_ CUDA_ CUBLAS_ CUDNN_
+    PYTORCH_ GLOG_ KINETO_ CUDA_ CUBLAS_ CUDNN_ TF_CPP_
     """.split()  # noqa: SIM905
 )
-# The driver reads this when it starts, and a template in which it has started is never used.
-_READ_LATER = frozenset({"CUDA_VISIBLE_DEVICES"})
+# These count only if they are seen to be read. The driver reads CUDA_VISIBLE_DEVICES when it
+# starts, and a template in which it has started is never used.
+_READ_LATER = PER_WORKER | {"CUDA_VISIBLE_DEVICES"}
 
 
 class Reads:

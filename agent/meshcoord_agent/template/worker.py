@@ -74,7 +74,7 @@ class WarmWorker:
             # The agent would take code 1 after an old traceback for an uncaught exception.
             if os.getpid() == self._pid and (exit.code == 1 or isinstance(exit.code, str)):
                 self._tell_agent("Raised", "code 1", 1, True)
-            raise
+            sys.exit(exit.code)  # JAX's hooks watch this function.
         except BaseException:
             _hide_our_frames()
             raise

@@ -1,1 +1,1 @@
-"""One module for each framework. Only these import one."""
+"""One module for each framework, and its helpers. Only these import one."""

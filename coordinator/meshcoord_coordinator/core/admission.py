@@ -1,14 +1,17 @@
 """Whether an agent may join a job, and under which id."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
 
 from meshcoord_coordinator.core.placement import could_fit, explain_misfit
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.agent import Join
+from meshcoord_protocol.compatibility import check_mode, check_spec
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.limits import MAX_HOSTS, MAX_NAME_LENGTH
+from meshcoord_protocol.wording import count
 
 
 def admit(job: Job, join: Join) -> Host:
@@ -25,6 +28,12 @@ def admit(job: Job, join: Join) -> Host:
     if not could_fit(join.spec, host.devices):
         raise UsageError(explain_misfit(join.spec.mesh, [host.devices] * join.spec.nnodes))
 
+    check_spec(join.spec)
+    check_mode(join.spec, job.record.wanted.mode, host.devices, host.not_per_device)
+    peer = next(detected_hosts(job), None) if host.devices_are_detected else None
+    if peer and host.devices < peer.devices:
+        raise UsageError(shortfall(host, peer))
+
     holder = job.hosts.get(host.id)
     if holder and holder.agent_id != host.agent_id:
         if not join.id_is_explicit:
@@ -39,6 +48,18 @@ def admit(job: Job, join: Join) -> Host:
     return host
 
 
+def detected_hosts(job: Job) -> Iterator[Host]:
+    return (host for host in job.hosts.values() if host.devices_are_detected)
+
+
+def shortfall(host: Host, peer: Host) -> str:
+    return (
+        f"host {host.id} shows {count(host.devices, 'device')}, but {peer.id} shows "
+        f"{peer.devices}. One may have failed.\nIf it is meant to bring fewer, say so with "
+        f"--devices-per-host {host.devices}."
+    )
+
+
 def is_abandoned(job: Job) -> bool:
     """A job that never started and has no agent left shouldn't hold its name against a new one."""
     return job.plan is None and len(job.absent) == len(job.hosts)
@@ -46,7 +67,7 @@ def is_abandoned(job: Job) -> bool:
 
 def _with_suffix(job: Job, host: Host) -> Host:
     stem = host.id[: MAX_NAME_LENGTH - len(f"-{MAX_HOSTS}")]
-    ids = (f"{stem}-{number}" for number in count(2))
+    ids = (f"{stem}-{number}" for number in itertools.count(2))
     # An agent that missed its Welcome finds its own entry again.
     free = (id for id in ids if job.hosts.get(id, host).agent_id == host.agent_id)
     return replace(host, id=next(free))

@@ -12,9 +12,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
+from meshcoord_coordinator.core.admission import detected_hosts, shortfall
 from meshcoord_coordinator.core.barrier import Barrier
+from meshcoord_coordinator.core.layout import changed_layout
 from meshcoord_coordinator.core.orders import order_for, outside_address
 from meshcoord_coordinator.core.placement import place
 from meshcoord_coordinator.core.reasons import waiting_reason
@@ -28,20 +31,24 @@ from meshcoord_coordinator.core.state import (
     Job,
     Note,
     Recovered,
+    RestartRequested,
     StopRequested,
     Tick,
 )
-from meshcoord_protocol.agent import BarrierStatus, HostStatus, Stage, Urgency
+from meshcoord_protocol.agent import BarrierStatus, HostStatus, Refusal, Stage, Urgency
 from meshcoord_protocol.blame import likelier_cause
 from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_SUCCEEDED, UsageError
-from meshcoord_protocol.job import Failure, FailureKind, Host, Outcome, Phase
+from meshcoord_protocol.job import Failure, FailureKind, Host, Layout, Outcome, Phase
 from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.wording import count
 
 
 def advance(job: Job, happened: Input, now: float) -> Change:
-    """Apply one input to the job. `now` is the coordinator's monotonic time."""
-    if job.record.outcome:
+    """Apply one input to the job. `now` is the coordinator's monotonic time.
+
+    A request that can't be met raises UsageError, and changes nothing.
+    """
+    if job.record.outcome and not isinstance(happened, RestartRequested):
         late = [happened.host.id] if isinstance(happened, Attached) else []
         return Change(orders=[(host, job.record.outcome) for host in late])
 
@@ -57,6 +64,8 @@ def advance(job: Job, happened: Input, now: float) -> Change:
             step.hear_barrier(host, status)
         case StopRequested(at_once):
             step.stop(at_once)
+        case RestartRequested(layout):
+            step.restart(layout, "an operator")
         case Recovered():
             step.recover()
         case Tick():
@@ -77,6 +86,10 @@ class _Step:
         job = self.job
         if host.id in job.hosts and job.hosts[host.id].agent_id != host.agent_id:
             self.remove(host.id, "lost", "a new agent took its id")
+        if host.devices_are_detected and job.plan is None:
+            for other in list(takewhile(lambda h: h.devices < host.devices, detected_hosts(job))):
+                self.change.orders.append((other.id, Refusal(shortfall(other, host))))
+                self.remove(other.id, "refused", f"it shows fewer devices than {host.id}")
         if host.id not in job.hosts:
             self.note("joined", f"{host.id} at {host.address}, {count(host.devices, 'device')}")
             self.announce_soon()
@@ -97,6 +110,13 @@ class _Step:
                 self.fail(self.host_failure(host, "its agent was signalled"), Urgency.GRACEFUL)
             else:
                 self.remove(host, "left", "its agent was signalled")
+        elif current and status.restart and not record.halt:
+            try:
+                self.restart(status.restart, f"a worker on {host}")
+            except UsageError as refusal:
+                why = str(refusal).splitlines()[0]
+                failure = Failure(record.generation, FailureKind.INIT, host, None, why, EXIT_FAILED)
+                self.fail(failure, Urgency.PROMPT)
         elif current and status.failure:
             failure = replace(status.failure, host=host, generation=record.generation)
             self.fail(failure, Urgency.PATIENT if failure.lost_peer else Urgency.PROMPT)
@@ -119,6 +139,14 @@ class _Step:
             self.note("stopping", "an operator asked")
         if self.job.record.phase is not Phase.WAITING:
             self.halt(Urgency.NOW if at_once else Urgency.GRACEFUL)
+
+    def restart(self, asked: Layout, who: str) -> None:
+        self.update(layout=changed_layout(self.job, asked))
+        self.note("restart", f"{who} asked for {asked}" if str(asked) else f"{who} asked")
+        # A generation that is ending anyway takes the new layout with it.
+        if self.job.record.phase is not Phase.WAITING and not self.job.record.halt:
+            self.update(planned=True, phase=Phase.RESTARTING)
+            self.halt(Urgency.GRACEFUL)
 
     def recover(self) -> None:
         job = self.job
@@ -186,7 +214,7 @@ class _Step:
         # A host keeps its slot while it has time to come back, but isn't given one while away.
         planned = job.plan.host_ranks if job.plan else {}
         eligible = (h for h in job.hosts.values() if h.id not in job.absent or h.id in planned)
-        return place(job.record.spec, eligible, job.plan)
+        return place(job.record.wanted, eligible, job.plan)
 
     def start(self, plan: Plan) -> None:
         job = self.job
@@ -196,7 +224,7 @@ class _Step:
         self.update(phase=Phase.STARTING)
         self.call_roll(plan)
         hosts = count(len(plan.slots), "host")
-        self.note("starting", f"mesh {plan.mesh} on {hosts}, plan {plan.digest[:12]}")
+        self.note("starting", f"mesh {plan.mesh}, {plan.mode}, on {hosts}, plan {plan.digest[:12]}")
         self.tell(job.hosts)
 
     def call_roll(self, plan: Plan) -> None:
@@ -205,8 +233,9 @@ class _Step:
         for host in job.hosts.values():
             if host.finished == job.record.generation:
                 job.roll.hear(host.id, HostStatus(host.finished, Stage.FINISHED))
-        job.barrier = Barrier(job.record.generation, plan.mesh.size)
+        job.barrier = Barrier(job.record.generation, plan.world_size)
         job.outside_address = outside_address(plan, job.hosts)
+        job.not_per_device = max((host.not_per_device for host in job.hosts.values()), default="")
 
     def remove(self, host: str, kind: str, why: str) -> None:
         job = self.job
@@ -223,7 +252,7 @@ class _Step:
 
     def fail(self, failure: Failure, urgency: Urgency) -> None:
         record = self.job.record
-        if record.stopping:
+        if record.stopping or record.planned:
             return
         cause = likelier_cause(record.cause, failure)
         if cause != record.cause:
@@ -242,8 +271,10 @@ class _Step:
     def conclude(self) -> None:
         """Every host has halted or gone, so no likelier cause can turn up."""
         record, cause = self.job.record, self.job.record.cause
-        if record.stopping or cause is None:
+        if record.stopping:
             return self.end_as_stopped()
+        if record.planned or cause is None:
+            return self.next_generation(spent=False)
         self.note("failure", str(cause))
         if cause.kind is FailureKind.HOST_LOST and not self.job.hosts:
             return self.end_as_deserted()
@@ -251,12 +282,17 @@ class _Step:
             allowed = record.spec.max_restarts
             spent = f"\nThat was after {count(allowed, 'restart')}, all that --max-restarts allows."
             return self.end(Phase.FAILED, cause.exit_code, f"{cause}{spent if allowed else ''}")
-        return self.update(
+        return self.next_generation(spent=cause.kind is not FailureKind.HOST_LOST)
+
+    def next_generation(self, spent: bool) -> None:
+        record = self.job.record
+        self.update(
             phase=Phase.WAITING,
             generation=record.generation + 1,
-            restarts=record.restarts + (cause.kind is not FailureKind.HOST_LOST),
+            restarts=record.restarts + spent,
             rendezvous=None,
             halt=None,
+            planned=False,
             retired=(),
         )
 

@@ -16,8 +16,11 @@ def order_for(job: Job, host: str) -> Order | None:
     record, plan = job.record, job.plan
     if record.outcome:
         return record.outcome
+    after = (
+        record.cause if record.cause and record.cause.generation == record.generation - 1 else None
+    )
     if plan is None or record.phase is Phase.WAITING:
-        return Wait(waiting_reason(job), after=record.cause)
+        return Wait(waiting_reason(job), after)
     if not job.is_active(host):
         return Wait(spare_reason(job, host))
     if record.halt:
@@ -40,8 +43,11 @@ def order_for(job: Job, host: str) -> Order | None:
         address=address,
         rendezvous=record.rendezvous,
         restarts=record.restarts,
+        accelerators=tuple(accelerator.index for accelerator in job.hosts[host].accelerators),
+        mesh_was_replaced=record.layout.mesh is not None,
+        not_per_device=job.not_per_device,
     )
-    return Start(assignment, after=record.cause)
+    return Start(assignment, after)
 
 
 def outside_address(plan: Plan, hosts: Mapping[str, Host]) -> str:

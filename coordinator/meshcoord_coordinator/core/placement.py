@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host, JobSpec
@@ -17,16 +16,18 @@ from meshcoord_protocol.wording import count
 def place(spec: JobSpec, hosts: Iterable[Host], previous: Plan | None = None) -> Plan | None:
     """The plan, or None while hosts are missing. Raises UsageError if the mesh doesn't fit."""
     ordered = sorted(hosts, key=lambda host: (natural(host.topology), natural(host.id)))
-    slots = [Slot(host.id, host.devices) for host in ordered]
-    if previous:
-        return _refill(previous, slots)
+    if any(host.tpu for host in ordered):
+        slots = _whole_slices(ordered, spec.nnodes, previous)
+    elif previous:
+        slots = _refill(previous, [Slot(host.id, host.devices) for host in ordered])
+    else:
+        slots = [Slot(host.id, host.devices) for host in ordered[: spec.nnodes]]
     if len(slots) < spec.nnodes:
         return None
-    chosen = tuple(slots[: spec.nnodes])
-    devices = [slot.devices for slot in chosen]
+    devices = [slot.devices for slot in slots]
     if not spec.mesh.fits(sum(devices)):
         raise UsageError(explain_misfit(spec.mesh, devices))
-    return Plan(spec.mesh.resolve(sum(devices)), spec.mode, chosen)
+    return Plan(spec.mesh.resolve(sum(devices)), spec.mode, tuple(slots))
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
@@ -72,7 +73,7 @@ def _adapted(mesh: Mesh, devices: int) -> Mesh | None:
     return next((candidate for candidate in candidates if candidate.fits(devices)), None)
 
 
-def _refill(previous: Plan, offered: Sequence[Slot]) -> Plan | None:
+def _refill(previous: Plan, offered: Sequence[Slot]) -> list[Slot]:
     """Survivors keep their slots, and a vacant slot goes to a host of its size: no rank moves."""
     survivors = set(offered) & set(previous.slots)
     spares: dict[int, deque[Slot]] = defaultdict(deque)
@@ -80,7 +81,21 @@ def _refill(previous: Plan, offered: Sequence[Slot]) -> Plan | None:
         if slot not in survivors:
             spares[slot.devices].append(slot)
     try:
-        slots = tuple(s if s in survivors else spares[s.devices].popleft() for s in previous.slots)
+        return [s if s in survivors else spares[s.devices].popleft() for s in previous.slots]
     except IndexError:
-        return None
-    return replace(previous, slots=slots)
+        return []
+
+
+def _whole_slices(hosts: Sequence[Host], needed: int, previous: Plan | None) -> list[Slot]:
+    """A TPU slice works whole or not at all, and its hosts go in the platform's order."""
+    slices: dict[tuple[int, str, int], dict[int, Host]] = defaultdict(dict)
+    planned = previous.host_ranks if previous else {}
+    for host in sorted(hosts, key=lambda host: host.id not in planned):
+        if tpu := host.tpu:
+            slices[tpu.slice_index, tpu.slice, tpu.hosts].setdefault(tpu.worker_id, host)
+    chosen: dict[int, list[Host]] = {}
+    for (index, _, size), members in slices.items():
+        if sorted(members) == list(range(size)):
+            chosen.setdefault(index, [members[worker_id] for worker_id in range(size)])
+    slots = [Slot(host.id, host.devices) for index in sorted(chosen) for host in chosen[index]]
+    return slots if len(slots) == needed else []

@@ -22,6 +22,8 @@ def reason(job: Job) -> str:
 def waiting_reason(job: Job) -> str:
     spec = job.record.spec
     joined = f"{len(job.hosts)} of {spec.nnodes} joined ({listed(job.hosts)})"
+    if len(job.hosts) >= spec.nnodes and any(host.tpu for host in job.hosts.values()):
+        return f"waiting for every host of each TPU slice, as a slice only works whole: {joined}"
     if job.plan:
         vacant = [s for s in job.plan.slots if s.host not in job.hosts or _resized(job, s.host)]
         slots = listed([f"{s.host} with {count(s.devices, 'device')}" for s in vacant])

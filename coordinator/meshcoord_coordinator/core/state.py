@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.roll import Roll
 from meshcoord_protocol.agent import BarrierStatus, HostStatus, Order
-from meshcoord_protocol.job import Host, Phase
+from meshcoord_protocol.job import Host, Layout, Phase
 from meshcoord_protocol.storage import Plan, Record
 
 
@@ -32,6 +32,8 @@ class Job:
     announce_at: float | None = None
     # The IP at which other machines reach the coordinator's; empty if the plan has no others.
     outside_address: str = ""
+    # Why some host of the plan can't run in per-device mode.
+    not_per_device: str = ""
 
     @property
     def deadline(self) -> float | None:
@@ -72,6 +74,11 @@ class StopRequested:
 
 
 @dataclass(frozen=True)
+class RestartRequested:
+    layout: Layout
+
+
+@dataclass(frozen=True)
 class Recovered:
     """A coordinator has loaded the job from the store."""
 
@@ -81,7 +88,7 @@ class Tick:
     pass
 
 
-Input = Attached | Detached | Heard | StopRequested | Recovered | Tick
+Input = Attached | Detached | Heard | StopRequested | RestartRequested | Recovered | Tick
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ def summary(job: Job) -> JobStatus:
         digest=job.plan.digest if job.plan else "",
         reason=reason(job),
         cause=record.cause,
+        mode=job.plan.mode if job.plan else record.spec.mode,
     )
 
 
@@ -38,10 +39,13 @@ def host_views(job: Job) -> Iterator[HostView]:
                 devices=slot.devices,
                 first_device=first_device,
                 workers=status.workers if status and current else (),
+                accelerators=host.accelerators if host else (),
+                host_rank=job.plan.host_ranks[slot.host],
             )
     for name in sorted(others, key=natural):
         state = _state(job, name, HostState.SPARE if job.plan else HostState.WAITING)
-        yield HostView(name, state, job.hosts[name].topology, job.hosts[name].devices, None, ())
+        host = job.hosts[name]
+        yield HostView(name, state, host.topology, host.devices, None, (), host.accelerators)
 
 
 def _state(job: Job, host: str, when_present: HostState) -> HostState:

@@ -149,6 +149,7 @@ class HostStatus(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
+    RESTART_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stage: global___Stage.ValueType
     leaving: builtins.bool
@@ -163,6 +164,10 @@ class HostStatus(google.protobuf.message.Message):
     def failure(self) -> meshcoord_protocol.v1.job_pb2.Failure:
         """The likeliest cause among this host's failures."""
 
+    @property
+    def restart(self) -> meshcoord_protocol.v1.job_pb2.Layout:
+        """A worker has called restart()."""
+
     def __init__(
         self,
         *,
@@ -172,9 +177,10 @@ class HostStatus(google.protobuf.message.Message):
         workers: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Worker] | None = ...,
         failure: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
         leaving: builtins.bool = ...,
+        restart: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "rendezvous", b"rendezvous"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "generation", b"generation", "leaving", b"leaving", "rendezvous", b"rendezvous", "stage", b"stage", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "rendezvous", b"rendezvous", "restart", b"restart"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "generation", b"generation", "leaving", b"leaving", "rendezvous", b"rendezvous", "restart", b"restart", "stage", b"stage", "workers", b"workers"]) -> None: ...
 
 global___HostStatus = HostStatus
 
@@ -249,6 +255,7 @@ class CoordinatorMessage(google.protobuf.message.Message):
     HALT_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
     BARRIER_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -263,6 +270,8 @@ class CoordinatorMessage(google.protobuf.message.Message):
     def outcome(self) -> meshcoord_protocol.v1.job_pb2.Outcome: ...
     @property
     def barrier(self) -> global___BarrierResult: ...
+    @property
+    def refusal(self) -> global___Refusal: ...
     def __init__(
         self,
         *,
@@ -273,10 +282,11 @@ class CoordinatorMessage(google.protobuf.message.Message):
         halt: global___Halt | None = ...,
         outcome: meshcoord_protocol.v1.job_pb2.Outcome | None = ...,
         barrier: global___BarrierResult | None = ...,
+        refusal: global___Refusal | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal"] | None: ...
 
 global___CoordinatorMessage = CoordinatorMessage
 
@@ -302,6 +312,23 @@ class Welcome(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["host_id", b"host_id", "run_id", b"run_id", "term", b"term"]) -> None: ...
 
 global___Welcome = Welcome
+
+@typing.final
+class Refusal(google.protobuf.message.Message):
+    """The host was let in, and has since turned out not to fit. The job goes on without it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESSAGE_FIELD_NUMBER: builtins.int
+    message: builtins.str
+    def __init__(
+        self,
+        *,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message"]) -> None: ...
+
+global___Refusal = Refusal
 
 @typing.final
 class Wait(google.protobuf.message.Message):

@@ -31,11 +31,17 @@ class _RuntimeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     RUNTIME_UNSPECIFIED: _Runtime.ValueType  # 0
     RUNTIME_TORCH: _Runtime.ValueType  # 1
+    RUNTIME_JAX: _Runtime.ValueType  # 2
+    RUNTIME_XLA: _Runtime.ValueType  # 3
+    """PyTorch/XLA."""
 
 class Runtime(_Runtime, metaclass=_RuntimeEnumTypeWrapper): ...
 
 RUNTIME_UNSPECIFIED: Runtime.ValueType  # 0
 RUNTIME_TORCH: Runtime.ValueType  # 1
+RUNTIME_JAX: Runtime.ValueType  # 2
+RUNTIME_XLA: Runtime.ValueType  # 3
+"""PyTorch/XLA."""
 global___Runtime = Runtime
 
 class _Mode:
@@ -47,13 +53,36 @@ class _ModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     MODE_UNSPECIFIED: _Mode.ValueType  # 0
     MODE_PER_DEVICE: _Mode.ValueType  # 1
     """One worker for each device."""
+    MODE_SPMD: _Mode.ValueType  # 2
+    """One worker for each host, owning all its devices."""
 
 class Mode(_Mode, metaclass=_ModeEnumTypeWrapper): ...
 
 MODE_UNSPECIFIED: Mode.ValueType  # 0
 MODE_PER_DEVICE: Mode.ValueType  # 1
 """One worker for each device."""
+MODE_SPMD: Mode.ValueType  # 2
+"""One worker for each host, owning all its devices."""
 global___Mode = Mode
+
+class _DeviceKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _DeviceKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_DeviceKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    DEVICE_KIND_UNSPECIFIED: _DeviceKind.ValueType  # 0
+    DEVICE_KIND_CPU: _DeviceKind.ValueType  # 1
+    DEVICE_KIND_CUDA: _DeviceKind.ValueType  # 2
+    DEVICE_KIND_TPU: _DeviceKind.ValueType  # 3
+
+class DeviceKind(_DeviceKind, metaclass=_DeviceKindEnumTypeWrapper): ...
+
+DEVICE_KIND_UNSPECIFIED: DeviceKind.ValueType  # 0
+DEVICE_KIND_CPU: DeviceKind.ValueType  # 1
+DEVICE_KIND_CUDA: DeviceKind.ValueType  # 2
+DEVICE_KIND_TPU: DeviceKind.ValueType  # 3
+global___DeviceKind = DeviceKind
 
 class _Phase:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -153,6 +182,29 @@ class Mesh(google.protobuf.message.Message):
 global___Mesh = Mesh
 
 @typing.final
+class Layout(google.protobuf.message.Message):
+    """What a planned restart changes. A field that is absent stays as it is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: builtins.int
+    MESH_FIELD_NUMBER: builtins.int
+    mode: global___Mode.ValueType
+    @property
+    def mesh(self) -> global___Mesh: ...
+    def __init__(
+        self,
+        *,
+        mode: global___Mode.ValueType | None = ...,
+        mesh: global___Mesh | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_mode", b"_mode", "mesh", b"mesh", "mode", b"mode"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_mode", b"_mode", "mesh", b"mesh", "mode", b"mode"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_mode", b"_mode"]) -> typing.Literal["mode"] | None: ...
+
+global___Layout = Layout
+
+@typing.final
 class JobSpec(google.protobuf.message.Message):
     """What a job's agents must agree on. The command is not part of it: no code crosses this protocol."""
 
@@ -164,12 +216,22 @@ class JobSpec(google.protobuf.message.Message):
     MODE_FIELD_NUMBER: builtins.int
     MAX_RESTARTS_FIELD_NUMBER: builtins.int
     JOIN_TIMEOUT_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    EAGER_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    AUTO_SHARDING_FIELD_NUMBER: builtins.int
     nnodes: builtins.int
     runtime: global___Runtime.ValueType
     mode: global___Mode.ValueType
     max_restarts: builtins.int
     join_timeout: builtins.float
     """Seconds to wait for missing hosts. The first agent's value holds; it is not compared."""
+    device: global___DeviceKind.ValueType
+    eager: builtins.bool
+    """Groups connect when they are made, not at first use. Absent leaves it to init()."""
+    split: builtins.bool
+    """Groups are split from the world's communicator. Absent leaves it to init()."""
+    auto_sharding: builtins.bool
     @property
     def mesh(self) -> global___Mesh: ...
     def __init__(
@@ -181,11 +243,84 @@ class JobSpec(google.protobuf.message.Message):
         mode: global___Mode.ValueType = ...,
         max_restarts: builtins.int = ...,
         join_timeout: builtins.float = ...,
+        device: global___DeviceKind.ValueType = ...,
+        eager: builtins.bool | None = ...,
+        split: builtins.bool | None = ...,
+        auto_sharding: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["mesh", b"mesh"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["join_timeout", b"join_timeout", "max_restarts", b"max_restarts", "mesh", b"mesh", "mode", b"mode", "nnodes", b"nnodes", "runtime", b"runtime"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_split", b"_split", "eager", b"eager", "mesh", b"mesh", "split", b"split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "join_timeout", b"join_timeout", "max_restarts", b"max_restarts", "mesh", b"mesh", "mode", b"mode", "nnodes", b"nnodes", "runtime", b"runtime", "split", b"split"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_eager", b"_eager"]) -> typing.Literal["eager"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_split", b"_split"]) -> typing.Literal["split"] | None: ...
 
 global___JobSpec = JobSpec
+
+@typing.final
+class Accelerator(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    BUS_ID_FIELD_NUMBER: builtins.int
+    NUMA_NODE_FIELD_NUMBER: builtins.int
+    DOMAIN_FIELD_NUMBER: builtins.int
+    FAULT_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Its position among those that the agent can see."""
+    id: builtins.str
+    """Unique in the cluster: a GPU's UUID, or a TPU's machine and PCI address."""
+    bus_id: builtins.str
+    numa_node: builtins.int
+    domain: builtins.str
+    """Equal for GPUs that NVLink joins across hosts. Empty if there is no such fabric."""
+    fault: builtins.str
+    """Empty if it is healthy."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        id: builtins.str = ...,
+        bus_id: builtins.str = ...,
+        numa_node: builtins.int | None = ...,
+        domain: builtins.str = ...,
+        fault: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "bus_id", b"bus_id", "domain", b"domain", "fault", b"fault", "id", b"id", "index", b"index", "numa_node", b"numa_node"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_numa_node", b"_numa_node"]) -> typing.Literal["numa_node"] | None: ...
+
+global___Accelerator = Accelerator
+
+@typing.final
+class TpuPlace(google.protobuf.message.Message):
+    """A host's place in a TPU slice. The hardware fixes it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SLICE_FIELD_NUMBER: builtins.int
+    SLICE_INDEX_FIELD_NUMBER: builtins.int
+    WORKER_ID_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    slice: builtins.str
+    """Equal for the hosts of one slice."""
+    slice_index: builtins.int
+    """The slice's position in the job."""
+    worker_id: builtins.int
+    hosts: builtins.int
+    """How many hosts the slice has."""
+    def __init__(
+        self,
+        *,
+        slice: builtins.str = ...,
+        slice_index: builtins.int = ...,
+        worker_id: builtins.int = ...,
+        hosts: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "slice", b"slice", "slice_index", b"slice_index", "worker_id", b"worker_id"]) -> None: ...
+
+global___TpuPlace = TpuPlace
 
 @typing.final
 class Host(google.protobuf.message.Message):
@@ -200,6 +335,10 @@ class Host(google.protobuf.message.Message):
     COORDINATOR_ADDRESS_FIELD_NUMBER: builtins.int
     TOPOLOGY_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
+    ACCELERATORS_FIELD_NUMBER: builtins.int
+    DEVICES_ARE_DETECTED_FIELD_NUMBER: builtins.int
+    TPU_FIELD_NUMBER: builtins.int
+    NOT_PER_DEVICE_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
@@ -212,6 +351,16 @@ class Host(google.protobuf.message.Message):
     """Widest level first, such as "zone/rack"."""
     finished: builtins.int
     """Set by the coordinator: the latest generation in which all its workers exited with 0."""
+    devices_are_detected: builtins.bool
+    """`devices` is merely what the host shows. Fewer than its peers then means that one is missing."""
+    not_per_device: builtins.str
+    """Why it can't run in per-device mode; empty if it can."""
+    @property
+    def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Accelerator]:
+        """In Join, all that the agent can see. After that, the `devices` of them that it was granted."""
+
+    @property
+    def tpu(self) -> global___TpuPlace: ...
     def __init__(
         self,
         *,
@@ -222,9 +371,13 @@ class Host(google.protobuf.message.Message):
         coordinator_address: builtins.str = ...,
         topology: builtins.str = ...,
         finished: builtins.int | None = ...,
+        accelerators: collections.abc.Iterable[global___Accelerator] | None = ...,
+        devices_are_detected: builtins.bool = ...,
+        tpu: global___TpuPlace | None = ...,
+        not_per_device: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_finished", b"_finished", "finished", b"finished"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "finished", b"finished", "id", b"id", "topology", b"topology"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_finished", b"_finished", "finished", b"finished", "tpu", b"tpu"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "not_per_device", b"not_per_device", "topology", b"topology", "tpu", b"tpu"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
 
 global___Host = Host
@@ -241,7 +394,9 @@ class Rendezvous(google.protobuf.message.Message):
     address: builtins.str
     port: builtins.int
     hosted: builtins.bool
-    """True if the first host runs the TCPStore as a process of its own; false if rank 0 must."""
+    """True if the first host runs the TCPStore as a process of its own; false if rank 0 must
+    run it, or JAX's service.
+    """
     def __init__(
         self,
         *,
@@ -269,6 +424,9 @@ class Assignment(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     RENDEZVOUS_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
+    ACCELERATORS_FIELD_NUMBER: builtins.int
+    MESH_WAS_REPLACED_FIELD_NUMBER: builtins.int
+    NOT_PER_DEVICE_FIELD_NUMBER: builtins.int
     generation: builtins.int
     mode: global___Mode.ValueType
     host_rank: builtins.int
@@ -280,12 +438,20 @@ class Assignment(google.protobuf.message.Message):
     """The IP by which the job's other hosts know this one."""
     restarts: builtins.int
     """How much of max_restarts has been spent."""
+    mesh_was_replaced: builtins.bool
+    """A planned restart chose the mesh."""
+    not_per_device: builtins.str
+    """Why the job can't run in per-device mode; empty if it can."""
     @property
     def mesh(self) -> global___Mesh:
         """With every size inferred."""
 
     @property
     def rendezvous(self) -> global___Rendezvous: ...
+    @property
+    def accelerators(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The index of each accelerator that it is to use, in mesh order. Empty on CPU."""
+
     def __init__(
         self,
         *,
@@ -299,9 +465,12 @@ class Assignment(google.protobuf.message.Message):
         address: builtins.str = ...,
         rendezvous: global___Rendezvous | None = ...,
         restarts: builtins.int = ...,
+        accelerators: collections.abc.Iterable[builtins.int] | None = ...,
+        mesh_was_replaced: builtins.bool = ...,
+        not_per_device: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["mesh", b"mesh", "rendezvous", b"rendezvous"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "devices", b"devices", "first_device", b"first_device", "generation", b"generation", "host_rank", b"host_rank", "hosts", b"hosts", "mesh", b"mesh", "mode", b"mode", "rendezvous", b"rendezvous", "restarts", b"restarts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accelerators", b"accelerators", "address", b"address", "devices", b"devices", "first_device", b"first_device", "generation", b"generation", "host_rank", b"host_rank", "hosts", b"hosts", "mesh", b"mesh", "mesh_was_replaced", b"mesh_was_replaced", "mode", b"mode", "not_per_device", b"not_per_device", "rendezvous", b"rendezvous", "restarts", b"restarts"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -407,6 +576,7 @@ class Report(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     MESH_FIELD_NUMBER: builtins.int
+    POSITIONS_FIELD_NUMBER: builtins.int
     runtime: global___Runtime.ValueType
     backend: builtins.str
     """Empty if init() was told to leave the runtime alone."""
@@ -417,6 +587,10 @@ class Report(google.protobuf.message.Message):
     def mesh(self) -> global___Mesh:
         """The mesh that the worker built, which init() may have chosen."""
 
+    @property
+    def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Where its devices really are in that mesh, row-major. On TPU the hardware decides."""
+
     def __init__(
         self,
         *,
@@ -425,9 +599,10 @@ class Report(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         groups: collections.abc.Iterable[global___GroupReport] | None = ...,
         mesh: global___Mesh | None = ...,
+        positions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["mesh", b"mesh"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "groups", b"groups", "mesh", b"mesh", "runtime", b"runtime", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "groups", b"groups", "mesh", b"mesh", "positions", b"positions", "runtime", b"runtime", "seconds", b"seconds"]) -> None: ...
 
 global___Report = Report
 

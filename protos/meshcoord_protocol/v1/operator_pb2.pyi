@@ -115,6 +115,26 @@ class StopRequest(google.protobuf.message.Message):
 global___StopRequest = StopRequest
 
 @typing.final
+class RestartRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    @property
+    def layout(self) -> meshcoord_protocol.v1.job_pb2.Layout: ...
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        layout: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "layout", b"layout"]) -> None: ...
+
+global___RestartRequest = RestartRequest
+
+@typing.final
 class HostView(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -124,14 +144,20 @@ class HostView(google.protobuf.message.Message):
     DEVICES_FIELD_NUMBER: builtins.int
     FIRST_DEVICE_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
+    ACCELERATORS_FIELD_NUMBER: builtins.int
+    HOST_RANK_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: global___HostState.ValueType
     topology: builtins.str
     devices: builtins.int
     first_device: builtins.int
     """Absent for a host outside the plan."""
+    host_rank: builtins.int
+    """Its position in the plan, if it has one."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Worker]: ...
+    @property
+    def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Accelerator]: ...
     def __init__(
         self,
         *,
@@ -141,9 +167,11 @@ class HostView(google.protobuf.message.Message):
         devices: builtins.int = ...,
         first_device: builtins.int | None = ...,
         workers: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Worker] | None = ...,
+        accelerators: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Accelerator] | None = ...,
+        host_rank: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_first_device", b"_first_device", "first_device", b"first_device"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_first_device", b"_first_device", "devices", b"devices", "first_device", b"first_device", "id", b"id", "state", b"state", "topology", b"topology", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_first_device", b"_first_device", "accelerators", b"accelerators", "devices", b"devices", "first_device", b"first_device", "host_rank", b"host_rank", "id", b"id", "state", b"state", "topology", b"topology", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_first_device", b"_first_device"]) -> typing.Literal["first_device"] | None: ...
 
 global___HostView = HostView
@@ -163,6 +191,7 @@ class JobStatus(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     HOSTS_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -172,6 +201,8 @@ class JobStatus(google.protobuf.message.Message):
     """Empty until there is a plan."""
     reason: builtins.str
     """What the job waits for, or how it ended."""
+    mode: meshcoord_protocol.v1.job_pb2.Mode.ValueType
+    """The plan's mode, or the spec's until there is a plan."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -200,9 +231,10 @@ class JobStatus(google.protobuf.message.Message):
         reason: builtins.str = ...,
         cause: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
         hosts: collections.abc.Iterable[global___HostView] | None = ...,
+        mode: meshcoord_protocol.v1.job_pb2.Mode.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cause", b"cause", "mesh", b"mesh", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "digest", b"digest", "generation", b"generation", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "phase", b"phase", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "digest", b"digest", "generation", b"generation", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "phase", b"phase", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -221,7 +253,7 @@ class Event(google.protobuf.message.Message):
     """Unix time on the coordinator."""
     generation: builtins.int
     kind: builtins.str
-    """joined, left, lost, starting, running, failure, waiting, stopping,
+    """joined, left, lost, refused, starting, running, failure, restart, waiting, stopping,
     succeeded, failed, stopped or recovered.
     """
     message: builtins.str

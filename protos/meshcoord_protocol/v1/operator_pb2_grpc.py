@@ -36,6 +36,11 @@ class OperatorServiceStub(object):
                 request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StopRequest.SerializeToString,
                 response_deserializer=meshcoord__protocol_dot_v1_dot_job__pb2.Outcome.FromString,
                 )
+        self.Restart = channel.unary_unary(
+                '/meshcoord.v1.OperatorService/Restart',
+                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.RestartRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.FromString,
+                )
 
 
 class OperatorServiceServicer(object):
@@ -69,6 +74,13 @@ class OperatorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Restart(self, request, context):
+        """Starts a new generation, without spending max_restarts. Answers once that is committed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +103,11 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.Stop,
                     request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StopRequest.FromString,
                     response_serializer=meshcoord__protocol_dot_v1_dot_job__pb2.Outcome.SerializeToString,
+            ),
+            'Restart': grpc.unary_unary_rpc_method_handler(
+                    servicer.Restart,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.RestartRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -168,5 +185,22 @@ class OperatorService(object):
         return grpc.experimental.unary_unary(request, target, '/meshcoord.v1.OperatorService/Stop',
             meshcoord__protocol_dot_v1_dot_operator__pb2.StopRequest.SerializeToString,
             meshcoord__protocol_dot_v1_dot_job__pb2.Outcome.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Restart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshcoord.v1.OperatorService/Restart',
+            meshcoord__protocol_dot_v1_dot_operator__pb2.RestartRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -45,6 +45,12 @@ class OperatorServiceStub:
     ]
     """Answers when the job has ended. The stop goes ahead even if the caller leaves."""
 
+    Restart: grpc.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.RestartRequest,
+        meshcoord_protocol.v1.operator_pb2.JobStatus,
+    ]
+    """Starts a new generation, without spending max_restarts. Answers once that is committed."""
+
 class OperatorServiceAsyncStub:
     """A job's name means its latest run. An unknown name is NOT_FOUND."""
 
@@ -70,6 +76,12 @@ class OperatorServiceAsyncStub:
         meshcoord_protocol.v1.job_pb2.Outcome,
     ]
     """Answers when the job has ended. The stop goes ahead even if the caller leaves."""
+
+    Restart: grpc.aio.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.RestartRequest,
+        meshcoord_protocol.v1.operator_pb2.JobStatus,
+    ]
+    """Starts a new generation, without spending max_restarts. Answers once that is committed."""
 
 class OperatorServiceServicer(metaclass=abc.ABCMeta):
     """A job's name means its latest run. An unknown name is NOT_FOUND."""
@@ -104,5 +116,13 @@ class OperatorServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[meshcoord_protocol.v1.job_pb2.Outcome, collections.abc.Awaitable[meshcoord_protocol.v1.job_pb2.Outcome]]:
         """Answers when the job has ended. The stop goes ahead even if the caller leaves."""
+
+    @abc.abstractmethod
+    def Restart(
+        self,
+        request: meshcoord_protocol.v1.operator_pb2.RestartRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshcoord_protocol.v1.operator_pb2.JobStatus, collections.abc.Awaitable[meshcoord_protocol.v1.operator_pb2.JobStatus]]:
+        """Starts a new generation, without spending max_restarts. Answers once that is committed."""
 
 def add_OperatorServiceServicer_to_server(servicer: OperatorServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

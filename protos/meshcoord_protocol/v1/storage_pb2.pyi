@@ -77,6 +77,8 @@ class Record(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     RETIRED_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
+    PLANNED_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     serial: builtins.int
@@ -88,6 +90,8 @@ class Record(google.protobuf.message.Message):
     """Set while hosts are ending the generation."""
     stopping: builtins.bool
     """An operator has asked for the job to end."""
+    planned: builtins.bool
+    """The halt is for a planned restart."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -102,6 +106,10 @@ class Record(google.protobuf.message.Message):
 
     @property
     def outcome(self) -> meshcoord_protocol.v1.job_pb2.Outcome: ...
+    @property
+    def layout(self) -> meshcoord_protocol.v1.job_pb2.Layout:
+        """What planned restarts have put in place of the spec's mode and mesh."""
+
     def __init__(
         self,
         *,
@@ -118,9 +126,11 @@ class Record(google.protobuf.message.Message):
         cause: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
         retired: collections.abc.Iterable[builtins.str] | None = ...,
         outcome: meshcoord_protocol.v1.job_pb2.Outcome | None = ...,
+        layout: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
+        planned: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_halt", b"_halt", "cause", b"cause", "halt", b"halt", "outcome", b"outcome", "rendezvous", b"rendezvous", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "cause", b"cause", "generation", b"generation", "halt", b"halt", "job", b"job", "outcome", b"outcome", "phase", b"phase", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "spec", b"spec", "stopping", b"stopping"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_halt", b"_halt", "cause", b"cause", "halt", b"halt", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "cause", b"cause", "generation", b"generation", "halt", b"halt", "job", b"job", "layout", b"layout", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "spec", b"spec", "stopping", b"stopping"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_halt", b"_halt"]) -> typing.Literal["halt"] | None: ...
 
 global___Record = Record

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"meshcoord_protocol/v1/worker.proto\x12\x0cmeshcoord.v1\x1a\x1fmeshcoord_protocol/v1/job.proto\"\xfd\x01\n\rWorkerRequest\x12\x12\n\nlocal_rank\x18\x01 \x01(\r\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.meshcoord.v1.HelloH\x00\x12&\n\x06report\x18\x03 \x01(\x0b\x32\x14.meshcoord.v1.ReportH\x00\x12-\n\x07\x62\x61rrier\x18\x04 \x01(\x0b\x32\x1a.meshcoord.v1.EnterBarrierH\x00\x12&\n\x06raised\x18\x05 \x01(\x0b\x32\x14.meshcoord.v1.RaisedH\x00\x12+\n\twent_cold\x18\x06 \x01(\x0b\x32\x16.meshcoord.v1.WentColdH\x00\x42\x06\n\x04\x62ody\"\x07\n\x05Hello\"-\n\x0c\x45nterBarrier\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"<\n\x06Raised\x12\x0e\n\x06\x64\x65tail\x18\x01 \x01(\t\x12\x11\n\texit_code\x18\x02 \x01(\r\x12\x0f\n\x07is_exit\x18\x03 \x01(\x08\"*\n\x08WentCold\x12\x0e\n\x06module\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x9e\x01\n\x0bWorkerReply\x12\"\n\x04\x64one\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.DoneH\x00\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x16.meshcoord.v1.BriefingH\x00\x12\x37\n\x0f\x62\x61rrier_failure\x18\x03 \x01(\x0b\x32\x1c.meshcoord.v1.BarrierFailureH\x00\x42\x06\n\x04\x62ody\"\x06\n\x04\x44one\"z\n\x08\x42riefing\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12&\n\x07runtime\x18\x02 \x01(\x0e\x32\x15.meshcoord.v1.Runtime\x12\x18\n\x10mesh_is_explicit\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"meshcoord_protocol/v1/worker.proto\x12\x0cmeshcoord.v1\x1a\x1fmeshcoord_protocol/v1/job.proto\"\xa6\x02\n\rWorkerRequest\x12\x12\n\nlocal_rank\x18\x01 \x01(\r\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.meshcoord.v1.HelloH\x00\x12&\n\x06report\x18\x03 \x01(\x0b\x32\x14.meshcoord.v1.ReportH\x00\x12-\n\x07\x62\x61rrier\x18\x04 \x01(\x0b\x32\x1a.meshcoord.v1.EnterBarrierH\x00\x12&\n\x06raised\x18\x05 \x01(\x0b\x32\x14.meshcoord.v1.RaisedH\x00\x12+\n\twent_cold\x18\x06 \x01(\x0b\x32\x16.meshcoord.v1.WentColdH\x00\x12\'\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.LayoutH\x00\x42\x06\n\x04\x62ody\"\x07\n\x05Hello\"-\n\x0c\x45nterBarrier\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"<\n\x06Raised\x12\x0e\n\x06\x64\x65tail\x18\x01 \x01(\t\x12\x11\n\texit_code\x18\x02 \x01(\r\x12\x0f\n\x07is_exit\x18\x03 \x01(\x08\"*\n\x08WentCold\x12\x0e\n\x06module\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x9e\x01\n\x0bWorkerReply\x12\"\n\x04\x64one\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.DoneH\x00\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x16.meshcoord.v1.BriefingH\x00\x12\x37\n\x0f\x62\x61rrier_failure\x18\x03 \x01(\x0b\x32\x1c.meshcoord.v1.BarrierFailureH\x00\x42\x06\n\x04\x62ody\"\x06\n\x04\x44one\"w\n\x08\x42riefing\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12\x18\n\x10mesh_is_explicit\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,19 +23,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'meshcoord_protocol.v1.worke
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_WORKERREQUEST']._serialized_start=86
-  _globals['_WORKERREQUEST']._serialized_end=339
-  _globals['_HELLO']._serialized_start=341
-  _globals['_HELLO']._serialized_end=348
-  _globals['_ENTERBARRIER']._serialized_start=350
-  _globals['_ENTERBARRIER']._serialized_end=395
-  _globals['_RAISED']._serialized_start=397
-  _globals['_RAISED']._serialized_end=457
-  _globals['_WENTCOLD']._serialized_start=459
-  _globals['_WENTCOLD']._serialized_end=501
-  _globals['_WORKERREPLY']._serialized_start=504
-  _globals['_WORKERREPLY']._serialized_end=662
-  _globals['_DONE']._serialized_start=664
-  _globals['_DONE']._serialized_end=670
-  _globals['_BRIEFING']._serialized_start=672
-  _globals['_BRIEFING']._serialized_end=794
+  _globals['_WORKERREQUEST']._serialized_end=380
+  _globals['_HELLO']._serialized_start=382
+  _globals['_HELLO']._serialized_end=389
+  _globals['_ENTERBARRIER']._serialized_start=391
+  _globals['_ENTERBARRIER']._serialized_end=436
+  _globals['_RAISED']._serialized_start=438
+  _globals['_RAISED']._serialized_end=498
+  _globals['_WENTCOLD']._serialized_start=500
+  _globals['_WENTCOLD']._serialized_end=542
+  _globals['_WORKERREPLY']._serialized_start=545
+  _globals['_WORKERREPLY']._serialized_end=703
+  _globals['_DONE']._serialized_start=705
+  _globals['_DONE']._serialized_end=711
+  _globals['_BRIEFING']._serialized_start=713
+  _globals['_BRIEFING']._serialized_end=832
 # @@protoc_insertion_point(module_scope)

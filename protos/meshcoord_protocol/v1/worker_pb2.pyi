@@ -26,6 +26,7 @@ class WorkerRequest(google.protobuf.message.Message):
     BARRIER_FIELD_NUMBER: builtins.int
     RAISED_FIELD_NUMBER: builtins.int
     WENT_COLD_FIELD_NUMBER: builtins.int
+    RESTART_FIELD_NUMBER: builtins.int
     local_rank: builtins.int
     @property
     def hello(self) -> global___Hello:
@@ -43,6 +44,10 @@ class WorkerRequest(google.protobuf.message.Message):
     def raised(self) -> global___Raised: ...
     @property
     def went_cold(self) -> global___WentCold: ...
+    @property
+    def restart(self) -> meshcoord_protocol.v1.job_pb2.Layout:
+        """Asks for a planned restart. Answered when the coordinator has ordered it."""
+
     def __init__(
         self,
         *,
@@ -52,10 +57,11 @@ class WorkerRequest(google.protobuf.message.Message):
         barrier: global___EnterBarrier | None = ...,
         raised: global___Raised | None = ...,
         went_cold: global___WentCold | None = ...,
+        restart: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "raised", b"raised", "report", b"report", "went_cold", b"went_cold"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "report", b"report", "went_cold", b"went_cold"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "raised", b"raised", "report", b"report", "restart", b"restart", "went_cold", b"went_cold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "report", b"report", "restart", b"restart", "went_cold", b"went_cold"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart"] | None: ...
 
 global___WorkerRequest = WorkerRequest
 
@@ -174,21 +180,22 @@ class Briefing(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ASSIGNMENT_FIELD_NUMBER: builtins.int
-    RUNTIME_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
     MESH_IS_EXPLICIT_FIELD_NUMBER: builtins.int
-    runtime: meshcoord_protocol.v1.job_pb2.Runtime.ValueType
     mesh_is_explicit: builtins.bool
-    """The mesh came from --mesh, so init() may not replace it."""
+    """The mesh came from --mesh or a planned restart, so init() may not replace it."""
     @property
     def assignment(self) -> meshcoord_protocol.v1.job_pb2.Assignment: ...
+    @property
+    def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     def __init__(
         self,
         *,
         assignment: meshcoord_protocol.v1.job_pb2.Assignment | None = ...,
-        runtime: meshcoord_protocol.v1.job_pb2.Runtime.ValueType = ...,
+        spec: meshcoord_protocol.v1.job_pb2.JobSpec | None = ...,
         mesh_is_explicit: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "mesh_is_explicit", b"mesh_is_explicit", "runtime", b"runtime"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "mesh_is_explicit", b"mesh_is_explicit", "spec", b"spec"]) -> None: ...
 
 global___Briefing = Briefing

@@ -1,0 +1,37 @@
+"""What the agent needs to know about a kind of device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Protocol
+
+from meshcoord_protocol.job import Assignment, DeviceKind, Host
+
+
+class Inventory(Protocol):
+    kind: DeviceKind
+    # Variables for every worker, unless the user has set them.
+    defaults: dict[str, str]
+    # The names that `variables` may set.
+    per_worker: Collection[str]
+
+    def offer(self, host: Host, wanted: int | None) -> Host:
+        """The host with its devices filled in: `wanted` of them, or all."""
+
+    def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
+        """What makes a worker use the devices that it was given."""
+
+
+class Cpus:
+    kind = DeviceKind.CPU
+    per_worker: Collection[str] = ()
+
+    def __init__(self) -> None:
+        self.defaults: dict[str, str] = {}
+
+    def offer(self, host: Host, wanted: int | None) -> Host:
+        return replace(host, devices=1 if wanted is None else wanted)
+
+    def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
+        return {}

@@ -1,0 +1,1 @@
+"""The folder that is put on a JAX worker's PYTHONPATH."""

@@ -1,0 +1,47 @@
+"""What a session needs from a runtime, and how it gets one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, Protocol
+
+from meshcoord.choices import Choices
+from meshcoord.place import Place
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import GroupReport, Runtime
+from meshcoord_protocol.mesh import Mesh
+
+_PACKAGES = {Runtime.TORCH: "torch", Runtime.JAX: "jax", Runtime.XLA: "torch_xla"}
+
+
+class World(Protocol):
+    backend: str
+    # These two are the runtime's own objects.
+    devices: list[Any]
+    mesh: Any
+    # The mesh's axes with every size known, and where our devices really are on them.
+    axes: Mesh
+    positions: list[int]
+    reports: list[GroupReport]
+
+    def group(self, axes: Sequence[str]) -> Any: ...
+
+    def new_group(self, ranks: list[int], choices: Choices) -> Any: ...
+
+    def new_mesh(self, axes: Mesh, choices: Choices) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+def start_world(place: Place, choices: Choices) -> World:
+    try:
+        module = import_module(f"meshcoord.runtimes.{place.runtime}")
+    except ModuleNotFoundError as error:
+        if error.name not in (package := _PACKAGES[place.runtime], "torch", "numpy"):
+            raise
+        raise UsageError(
+            f"runtime {place.runtime} is not installed: pip install {package}"
+        ) from None
+    world: World = module.start(place, choices)
+    return world
