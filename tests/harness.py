@@ -136,7 +136,7 @@ class Lab:
         self._processes = []
         for made in (self.folder, self.home, self._libraries):
             made.mkdir()
-        ours = ("MESHCOORD_", "XDG_", "OMP_", "PYTHONUNBUFFERED", "PYTEST_")
+        ours = ("MESHCOORD_", "XDG_", "OMP_", "PYTHONUNBUFFERED", "PYTEST_", "TPU_", "SLURM_")
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {
             "HOME": str(self.home),
             "PATH": f"{BIN}:{os.environ['PATH']}",
@@ -144,6 +144,7 @@ class Lab:
             "CUDA_VISIBLE_DEVICES": "",
             # torch asks DNS for the name behind each TCPStore connection, even on loopback.
             "RES_OPTIONS": "attempts:0",
+            "TPU_SKIP_MDS_QUERY": "1",
             "TEST_LAB": secrets.token_hex(8),
         }
         self.write("cues.py", CUES)

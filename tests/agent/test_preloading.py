@@ -3,7 +3,8 @@ import textwrap
 import pytest
 
 from meshcoord_agent import command
-from meshcoord_agent.preloading import plan_preloads
+from meshcoord_agent.preloading import detect_runtime, plan_preloads
+from meshcoord_protocol.job import Runtime
 
 
 @pytest.fixture
@@ -13,7 +14,9 @@ def plan(tmp_path):
             path = tmp_path / f"{name.replace('__', '/')}.py"
             path.parent.mkdir(exist_ok=True)
             path.write_text("import os\n" + textwrap.dedent(text))
-        preloads = plan_preloads(command.script(str(tmp_path / "train.py"), []), dict(environment))
+        preloads = plan_preloads(
+            command.script(str(tmp_path / "train.py"), []), Runtime.TORCH, dict(environment)
+        )
         return {p.module: (p.settings, p.uncertain) for p in preloads}
 
     return plan
@@ -68,3 +71,19 @@ def test_numpy_and_torch_each_get_their_own_settings(plan):
 @pytest.mark.parametrize("source", ["import json", "import torch\ndef ("])
 def test_nothing_is_preloaded_for_a_script_that_cannot_use_it(plan, source):
     assert plan(source) == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "runtime"),
+    [
+        ("import numpy", None),
+        ("from torch import nn", "torch"),
+        ("import jax.numpy as jnp", "jax"),
+        ("def main():\n import flax", "jax"),
+        ("import torch_xla", "xla"),
+        ("import torch\nif TYPE_CHECKING: import jax", "torch"),
+    ],
+)
+def test_the_runtime_is_what_the_script_imports(tmp_path, source, runtime):
+    (script := tmp_path / "train.py").write_text(source)
+    assert detect_runtime(command.script(str(script), [])) == runtime

@@ -4,6 +4,8 @@ import pytest
 
 from tests.harness import BIN, free_port
 
+pytestmark = pytest.mark.torch
+
 
 def test_ranks_coords_groups_and_mesh_behind_a_shell_wrapper(lab):
     lab.write("wrap.sh", '#!/bin/sh\nsh -c "python -u $1" </dev/null\n', executable=True)
@@ -99,10 +101,12 @@ def test_init_works_again_after_close_and_adopts_the_scripts_own_world(lab):
 def test_ranks_that_ask_for_different_meshes_are_named(lab):
     script = lab.script("""
         import os, meshcoord
+        with meshcoord.init(groups=False) as everyone:
+            everyone.barrier()
         meshcoord.init(mesh="dp=1,tp=3" if os.environ["RANK"] == "1" else "dp=3")
     """)
     agent = lab.meshrun("--nproc-per-node", 3, script).exits(1)
-    assert "(rank 1: dp=1,tp=3; ranks 0, 2: dp=3)" in agent.err
+    assert "ranks 0, 2: init(mesh=dp=3, backend=gloo); rank 1: init(mesh=dp=1,tp=3," in agent.err
 
 
 def test_the_probe_catches_a_group_with_the_wrong_members(lab):
@@ -119,7 +123,9 @@ def test_the_probe_catches_a_group_with_the_wrong_members(lab):
     ("call", "complaint"),
     [
         ("init(mesh='tp=1')", "init(mesh='tp=1') contradicts meshrun's --mesh, which gave dp=1"),
-        ("init(mode='spmd')", "this job's mode is per-device"),
+        ("init(mode='spmd')", "torch only has mode per-device"),
+        ("init(runtime='jax')", "Give meshrun --runtime jax"),
+        ("init(groups=False).restart(mesh='dp=2')", "needs 2 devices"),
         ("init(backend='nope')", "no backend 'nope'"),
         ("init(timeout=-1)", "must be a number of seconds"),
         ("init(groups=False).mesh", "isn't available after init(groups=False)"),

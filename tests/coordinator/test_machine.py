@@ -1,9 +1,9 @@
 import pytest
 
-from meshcoord_coordinator.core.state import StopRequested
-from meshcoord_protocol.agent import Halt, Stage, Start, Urgency, Wait
+from meshcoord_coordinator.core.state import RestartRequested, StopRequested
+from meshcoord_protocol.agent import Halt, Refusal, Stage, Start, Urgency, Wait
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.job import FailureKind, Outcome, Phase
+from meshcoord_protocol.job import FailureKind, Layout, Mode, Outcome, Phase, Runtime, TpuPlace
 from tests.coordinator.cluster import HOST_TIMEOUT, Cluster
 
 
@@ -208,3 +208,59 @@ def test_an_explicit_id_is_refused_only_while_its_holder_lives():
     cluster.disconnect("b")
     cluster.join("b", agent="another")
     assert (cluster.record.generation, cluster.ranks("b")) == (1, [2, 3])
+
+
+def test_a_planned_restart_changes_the_layout_and_spends_nothing():
+    cluster = running(runtime=Runtime.JAX)
+    cluster.slow = {"b"}
+    cluster.apply(RestartRequested(Layout.parse("spmd", "x=-1,y=2")))
+    cluster.fail("b")
+    cluster.replace_coordinator()
+    cluster.slow = set()
+    cluster.join("a", "b")
+    after = cluster.last("b", Start).assignment
+    assert (after.generation, after.restarts, str(after.mesh)) == (1, 0, "x=2,y=2")
+    assert (after.mode, after.world_size, cluster.ranks("b")) == (Mode.SPMD, 2, [1])
+
+    cluster.report("a", Stage.RUNNING, restart=Layout(Mode.PER_DEVICE))
+    assert (str(cluster.job.plan.mesh), cluster.ranks("b")) == ("x=2,y=2", [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("mode", "mesh", "complaint"),
+    [("spmd", None, "one process for each device"), (None, "dp=3", "needs 3 devices")],
+)
+def test_a_restart_that_could_not_work_is_refused_and_changes_nothing(mode, mesh, complaint):
+    cluster = running()
+    before = cluster.record
+    with pytest.raises(UsageError, match=complaint):
+        cluster.apply(RestartRequested(Layout.parse(mode, mesh)))
+    assert cluster.record == before
+
+
+def test_a_host_that_merely_shows_fewer_devices_is_refused_whenever_it_joined():
+    cluster = Cluster()
+    cluster.join("early", devices=7, devices_are_detected=True)
+    cluster.join("a", devices=8, devices_are_detected=True)
+    assert "host early shows 7 devices, but a shows 8" in cluster.last("early", Refusal).message
+    with pytest.raises(UsageError, match="host late shows 7 devices"):
+        cluster.join("late", devices=7, devices_are_detected=True)
+    cluster.join("meant", devices=4)
+    assert str(cluster.job.plan.mesh) == "dp=12"
+
+
+def test_tpu_hosts_keep_the_platforms_order_and_a_slice_is_replaced_whole():
+    cluster = Cluster(nnodes=4, runtime=Runtime.JAX, mode=Mode.SPMD)
+
+    def join(name, slice_name, slice_index, worker_id):
+        cluster.join(name, tpu=TpuPlace(slice_name, slice_index, worker_id, hosts=2))
+
+    join("a", "second", 1, 1), join("b", "second", 1, 0), join("c", "first", 0, 1)
+    join("x", "spare", 0, 0)
+    assert "a slice only works whole" in cluster.last("x", Wait).reason
+    join("d", "first", 0, 0)
+    assert [slot.host for slot in cluster.job.plan.slots] == ["d", "c", "b", "a"]
+    cluster.lose("d")
+    assert cluster.record.phase is Phase.WAITING
+    join("y", "spare", 0, 1)
+    assert [slot.host for slot in cluster.job.plan.slots] == ["x", "y", "b", "a"]

@@ -13,6 +13,15 @@ import pytest
         ("--mesh dp=3,tp=4 --nproc-per-node 4 train.py", "needs 12 devices, but 1 host x 4"),
         ("--mesh dp=2,tp train.py", "'tp' is not NAME=SIZE"),
         ("trian.py", "can't open the script trian.py: No such file"),
+        ("--lazy --split train.py", "a lazy group can't be split"),
+        ("--eager --lazy train.py", "can't be used together"),
+        ("--mode spmd train.py", "torch runs one process for each device"),
+        ("--auto-sharding train.py", "is for --runtime xla"),
+        ("--runtime xla --nnodes 2 train.py", "can't run 2 processes on CPU"),
+        ("--runtime xla --mode per-device --nproc-per-node 3 train.py", "3 processes on CPU"),
+        ("--device cuda train.py", "leaves no GPU"),
+        ("--device tpu train.py", "sysfs shows no TPU"),
+        ("both.py", "Give --runtime"),
         (".", "is a folder"),
         ("-m trian", "there is no module named trian"),
         ("--no-python ./nothing", "there is no program ./nothing"),
@@ -33,6 +42,7 @@ import pytest
 def test_meshrun_refuses_bad_input(lab, arguments, phrase):
     lab.script("print('ran')")
     lab.write("wrapper.sh", "true")
+    lab.write("both.py", "import torch, jax")
     assert lab.meshrun(*arguments.split()).is_refused(phrase).out == ""
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.harness import ROOT
 
+pytestmark = pytest.mark.torch
+
 
 def losses(output):
     return [
@@ -25,7 +27,7 @@ def test_the_demo_survives_a_kill_and_matches_a_single_process(lab):
     assert {step for step, _ in losses(demo.out)} == set(range(1, 61))
     for step, loss in losses(demo.out):
         assert loss == pytest.approx(alone[step], abs=1e-3)
-    assert alone[60] < alone[1] / 2
+    assert alone[60] < alone[1] - 2
 
 
 def test_a_coordinator_killed_in_mid_training_restarts_no_worker_and_loses_nothing(lab):

@@ -1,0 +1,99 @@
+"""Real agents and a real coordinator, on a machine whose NVML shows four GPUs."""
+
+import signal
+
+import pynvml
+import pytest
+
+from tests.harness import ROOT
+
+SHOWS = """
+    import os, cues
+    cues.tell(visible=os.environ.get("CUDA_VISIBLE_DEVICES"), order=os.environ["CUDA_DEVICE_ORDER"])
+    cues.wait("finish")
+"""
+
+
+@pytest.fixture(autouse=True)
+def gpus(lab):
+    del lab.environment["CUDA_VISIBLE_DEVICES"]
+    lab.library(
+        "pynvml",
+        f"""
+        import os, runpy, sys
+        exec(open({pynvml.__file__!r}).read())
+        fake = runpy.run_path({str(ROOT / "tests/fake_nvml.py")!r})
+        gpus = fake["machine"](g0={{"ecc": int(os.environ.get("ECC_ERRORS", 0))}})
+        globals().update(fake["functions"](sys.modules[__name__], gpus))
+        """,
+    )
+
+
+def test_two_jobs_get_disjoint_gpus_and_a_third_is_told_who_holds_them(lab):
+    script = lab.script(SHOWS)
+    coordinator = lab.serve()
+    first = lab.agent("a", "--nproc-per-node", 2, script, job="one", nnodes=1)
+    assert first.wait_for_facts(2)[1] == {"rank": 1, "visible": None, "order": "PCI_BUS_ID"}
+    coordinator.signal(signal.SIGKILL)
+    coordinator.exits(-signal.SIGKILL)
+    lab.serve()
+    lab.status("one", until=lambda status: status["hosts"][0]["state"] == "active")
+
+    second = lab.agent("b", "--nproc-per-node", 2, script, job="two", nnodes=1)
+    assert [facts["visible"] for facts in second.wait_for_facts(2)] == ["2,3", "2,3"]
+    status = lab.status("two")
+    assert [rank["devices"][0]["index"] for rank in status["ranks"]] == [2, 3]
+    assert [gpu["id"] for gpu in status["hosts"][0]["accelerators"]] == ["GPU-cc00", "GPU-dd00"]
+    lab.agent("c", script, job="three", nnodes=1).is_refused(
+        "job one holds 0, 1 as host a; job two holds 2, 3 as host b"
+    )
+    lab.cue("finish")
+    first.exits(0), second.exits(0)
+    assert len(lab.agent("c", script, job="three", nnodes=1).exits(0).facts) == 4
+
+
+def test_a_job_waits_for_the_gpus_of_an_agent_that_was_killed(lab):
+    script = lab.script(SHOWS)
+    lab.serve("--host-timeout", 3)
+    dead = lab.agent("a", script, job="one", nnodes=1)
+    dead.wait_for_facts(4)
+    dead.signal(signal.SIGKILL)
+    lab.status("one", until=lambda status: status["hosts"][0]["state"] != "active")
+    lab.cue("finish")
+    lab.agent("a", script, job="two", nnodes=1).exits(0)
+
+
+def test_an_unhealthy_gpu_is_named_and_avoided(lab):
+    lab.cue("finish")
+    agent = lab.meshrun("--nproc-per-node", 3, lab.script(SHOWS), env={"ECC_ERRORS": "2"}).exits(0)
+    assert "device 0 (GPU-aa00) is unhealthy: uncorrected ECC errors: 2" in agent.err
+    assert agent.facts[0]["visible"] == "1,2,3"
+
+
+def test_a_host_that_shows_fewer_gpus_is_refused_unless_that_is_meant(lab):
+    script = lab.script(SHOWS)
+    lab.cue("finish")
+    lab.serve()
+    short = lab.agent("b", script, env={"CUDA_VISIBLE_DEVICES": "3"})
+    short.wait_for("waiting for 1 more host")
+    full = lab.agent("a", script, env={"CUDA_VISIBLE_DEVICES": "0,1,2"})
+    short.is_refused("host b shows 1 device, but a shows 3")
+    meant = lab.agent("b", "--devices-per-host", 1, script)
+    assert meant.exits(0).facts == [{"rank": 3, "visible": "3", "order": "PCI_BUS_ID"}]
+    full.exits(0)
+
+
+def test_each_worker_selects_its_assigned_gpu_whatever_its_variables_say(lab):
+    lab.library("fake", (ROOT / "tests/fake_cuda.py").read_text())
+    script = lab.script("""
+        import os, cues, fake
+        from meshcoord.agent_link import AgentLink
+        from meshcoord.place import find_place
+        from meshcoord.runtimes.torch_device import select_device
+
+        os.environ["LOCAL_RANK"] = "3"
+        fake.fake_cuda(setattr, 4)
+        cues.tell(device=str(select_device(find_place(AgentLink.find()), None).device))
+    """)
+    facts = lab.meshrun("--nproc-per-node", 2, script).exits(0).facts
+    assert [told["device"] for told in facts] == ["cuda:0", "cuda:1"]

@@ -1,0 +1,45 @@
+"""Constructed GPUs behind pynvml's own functions. Its constants, structs and errors are real."""
+
+from types import SimpleNamespace
+
+
+def machine(count=4, **by_index):
+    """`machine(4, g2={"ecc": 3})` gives the third GPU three errors."""
+    gpus = [
+        {"uuid": f"GPU-{'abcdefgh'[n] * 2}00", "bus": f"00000000:{n + 26:02X}:00.0"}
+        for n in range(count)
+    ]
+    return [gpu | by_index.get(f"g{index}", {}) for index, gpu in enumerate(gpus)]
+
+
+def functions(nvml, gpus):
+    def get(gpu, key):
+        if key not in gpu:
+            raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+        return gpu[key]
+
+    def handle(index):
+        if error := gpus[index].get("error"):
+            raise nvml.NVMLError(getattr(nvml, f"NVML_ERROR_{error}"))
+        return gpus[index]
+
+    def fabric(gpu, reference):
+        info = reference._obj
+        cluster, info.cliqueId, info.state = get(gpu, "fabric")
+        info.clusterUuid[:] = bytes([cluster] * 16)
+
+    return {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(gpus),
+        "nvmlDeviceGetHandleByIndex": handle,
+        "nvmlDeviceGetUUID": lambda gpu: gpu["uuid"],
+        "nvmlDeviceGetPciInfo": lambda gpu: SimpleNamespace(busId=get(gpu, "bus")),
+        "nvmlDeviceGetGpuFabricInfoV": fabric,
+        "nvmlDeviceGetTotalEccErrors": lambda gpu, *_: get(gpu, "ecc"),
+        "nvmlDeviceGetRemappedRows": lambda gpu: get(gpu, "rows"),
+        "nvmlDeviceGetMaxMigDeviceCount": lambda gpu: len(get(gpu, "mig")),
+        "nvmlDeviceGetMigDeviceHandleByIndex": lambda gpu, index: gpu["mig"][index],
+        "nvmlDeviceGetGpuInstanceId": lambda instance: instance["gi"],
+        "nvmlDeviceGetComputeInstanceId": lambda instance: 0,
+    }
