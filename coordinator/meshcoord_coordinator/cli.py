@@ -146,6 +146,45 @@ def restart(client: Client, job: str, mode: str | None, mesh: str | None, as_jso
 
 
 @coordinator.command()
+@option("--mesh", default="dp=-1", metavar="AXES", help="Such as dp=-1,tp=4.")
+@option("--mode", default="per-device", metavar="per-device|spmd", help="How devices map to ranks.")
+@option(
+    "--hostfile", type=click.Path(path_type=Path), help="Lines of NAME slots=8 topology=ZONE/RACK."
+)
+@option("--hosts", "hostlist", metavar="LIST", help="A Slurm hostlist, such as 'node[01-04]'.")
+@option("--from-env", is_flag=True, help="Take the hosts from the scheduler's variables.")
+@option(
+    "--devices-per-host",
+    "devices",
+    type=int,
+    metavar="N",
+    help="Where the hosts don't say.  [default: 1]",
+)
+@option("--nnodes", type=int, metavar="N", help="Use only the tightest N hosts.")
+@option("--json", "as_json", is_flag=True, help="Print JSON.")
+def plan(mesh: str, mode: str, nnodes: int | None, as_json: bool, **where: Any) -> None:
+    """Show where a mesh would go. It needs no cluster and no coordinator.
+
+    \b
+    Example:
+      coordinator plan --mesh dp=-1,tp=4 --hosts 'node[01-04]' --devices-per-host 8
+    """
+    from meshcoord_coordinator import planning
+    from meshcoord_protocol.job import Mode
+    from meshcoord_protocol.mesh import Mesh
+
+    axes = Mesh.parse(mesh)
+    hosts = planning.list_hosts(**where, say=lambda line: click.echo(line, err=True))
+    planned = planning.plan_json(hosts, axes, Mode.parse(mode), nnodes)
+    if as_json:
+        click.echo(json.dumps(planned))
+    else:
+        from meshcoord_coordinator import render
+
+        render.show_plan(planned)
+
+
+@coordinator.command()
 @option(
     "--token-file",
     type=click.Path(dir_okay=False, path_type=Path),

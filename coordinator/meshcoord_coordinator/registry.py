@@ -34,7 +34,7 @@ class Registry:
         self._granted: dict[str, tuple[str, str]] = {}
         self._serial = stored[-1].record.serial if stored else 0
         for old in stored:
-            job = Job(host_timeout, old.record, old.plan, old.hosts)
+            job = Job(host_timeout, old.record, old.plan, old.hosts, old.values)
             run = self._add(Run(job, old.events, journal, self._on_end))
             if old.record.outcome:
                 self._ended.append(run)

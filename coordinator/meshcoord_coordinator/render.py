@@ -10,8 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from meshcoord_protocol.wording import listed
+
 Json = dict[str, Any]
 
+_MOST_ROWS = 64
 _COLOURS = {"running": "green", "succeeded": "green", "failed": "red", "stopped": "red"}
 
 
@@ -44,6 +47,51 @@ def show_job(job: Json) -> None:
     if job["ranks"]:
         columns = ("RANK", "HOST", "LOCAL", "COORDS", "PID", "INIT")
         console.print("", _table(columns, map(_rank_row, job["ranks"])))
+
+
+def show_plan(plan: Json) -> None:
+    """A row for each group along the last axis."""
+    console = _console()
+    console.print(f"mesh {_axes(plan['mesh'])}, {plan['mode']}, plan {plan['digest'][:12]}")
+    *outer, (last, width) = plan["mesh"].items()
+    devices = [(rank, device) for rank in plan["ranks"] for device in rank["devices"]]
+    places = {host["id"]: host["topology"] for host in plan["hosts"]}
+    starts = range(0, len(devices), width)
+    rows: list[Sequence[object]] = [
+        _plan_row(devices[start : start + width], places) for start in starts[:_MOST_ROWS]
+    ]
+    columns = (
+        *(name.upper() for name, _ in outer),
+        "RANKS",
+        f"DEVICES ALONG {last.upper()}",
+        "TOPOLOGY",
+    )
+    console.print("", _table(columns, rows))
+    if len(starts) > _MOST_ROWS:
+        console.print(f"and {len(starts) - _MOST_ROWS} more rows; --json has them all")
+    console.print()
+    for name, reach in plan["axes"].items():
+        crosses = f"crosses {reach['crosses']}s" if reach["crosses"] else "stays"
+        within = "" if reach["within"] == "cluster" else f" within one {reach['within']}"
+        console.print(f"{name} {crosses}{within}")
+    if spares := [host["id"] for host in plan["hosts"] if host["state"] == "spare"]:
+        console.print(f"spare: {listed(spares)}")
+    for warning in plan["warnings"]:
+        console.print(f"warning: {warning}")
+
+
+def _plan_row(row: Sequence[tuple[Json, Json]], places: dict[str, str]) -> Sequence[object]:
+    by_host: dict[str, list[int]] = {}
+    for rank, device in row:
+        by_host.setdefault(rank["host"], []).append(device["index"])
+    cells = [f"{host}:{_span(indices[0], indices[-1])}" for host, indices in by_host.items()]
+    *outer, _ = row[0][1]["coords"].values()
+    topology = listed(dict.fromkeys(places[host] or "-" for host in by_host), " ")
+    return *outer, _span(row[0][0]["rank"], row[-1][0]["rank"]), listed(cells, " "), topology
+
+
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"
 
 
 def event_line(event: Json) -> str:

@@ -12,7 +12,7 @@ from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import Attached, Detached, Heard, Input, Job, Note, Tick
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.stores import schema
-from meshcoord_protocol.agent import BarrierStatus, HostStatus, Order, Welcome
+from meshcoord_protocol.agent import News, Order, Welcome
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.operator import Event
 
@@ -48,7 +48,7 @@ class Run:
         self.apply(Attached(host), first=(host.id, Welcome(self.job.record.run_id, host.id, term)))
         return outbox
 
-    def hear(self, host: str, outbox: Outbox, news: HostStatus | BarrierStatus) -> None:
+    def hear(self, host: str, outbox: Outbox, news: News) -> None:
         if self._outboxes.get(host) is outbox:
             self.apply(Heard(host, news))
 
@@ -63,7 +63,9 @@ class Run:
         events = [self._add_event(note) for note in change.notes]
         dropped = [self._events.popleft() for _ in range(len(self._events) - MAX_EVENTS)]
         writes = {
-            **schema.writes(run_id, change.record, change.plan, change.hosts, events),
+            **schema.writes(
+                run_id, change.record, change.plan, change.hosts, events, change.values
+            ),
             **schema.deletion(schema.writes(run_id, events=dropped)),
         }
         # Streams are chosen now. One that attaches during the commit gets orders of its own.
@@ -94,7 +96,9 @@ class Run:
 
     def forget(self) -> None:
         job = self.job
-        stored = schema.writes(job.record.run_id, job.record, job.plan, job.hosts, self._events)
+        stored = schema.writes(
+            job.record.run_id, job.record, job.plan, job.hosts, self._events, job.values
+        )
         self._journal.submit(schema.deletion(stored))
 
     def _announce(self, mail: list[tuple[Outbox, Order]], events: list[Event], ends: bool) -> None:

@@ -108,4 +108,7 @@ def _bind(server: grpc.aio.Server, listen: Address) -> Address:
         why = "the port is in use" if in_use else str(error.strerror).partition(" (")[0]
     except RuntimeError:
         why = "that is not an address of this machine"
-    raise UsageError(f"can't listen on {listen}: {why}.\nChoose another address with --listen.")
+    raise UsageError(
+        f"can't listen on {listen}: {why}.\n"
+        "Choose another: with --listen for `coordinator serve`, or MASTER_PORT for `meshrun`."
+    )

@@ -17,10 +17,9 @@ from meshcoord_coordinator.registry import Registry
 from meshcoord_coordinator.run import Outbox, Run
 from meshcoord_protocol.agent import (
     AgentMessage,
-    BarrierStatus,
     CoordinatorMessage,
-    HostStatus,
     Join,
+    News,
 )
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, UsageError
@@ -71,7 +70,7 @@ async def _listen(messages: AsyncIterator[object], run: Run, host: str, outbox: 
     try:
         with contextlib.suppress(grpc.aio.BaseError):
             async for news in messages:
-                if isinstance(news, HostStatus | BarrierStatus):
+                if isinstance(news, News):
                     run.hear(host, outbox, news)
     finally:
         outbox.put_nowait(None)

@@ -9,12 +9,14 @@ from meshcoord_protocol import limits
 from meshcoord_protocol.job import (
     Assignment,
     BarrierFailure,
+    Decided,
     Failure,
     Host,
     JobSpec,
     Layout,
     Outcome,
     Rendezvous,
+    Variant,
     Worker,
 )
 
@@ -54,6 +56,8 @@ class Arrival:
     name: str
     ranks: tuple[int, ...]
     expired: bool = False
+    payload: bytes = b""
+    store_as: str = ""
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,20 @@ class BarrierStatus:
     passed: int
     arrivals: tuple[Arrival, ...] = ()
     exited: tuple[int, ...] = ()
+    variants: tuple[Variant, ...] = ()
+
+
+@dataclass(frozen=True)
+class Recall:
+    names: tuple[str, ...]
+
+
+News = HostStatus | BarrierStatus | Recall
 
 
 @dataclass(frozen=True)
 class AgentMessage:
-    body: Join | HostStatus | BarrierStatus | None
+    body: Join | News | None
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,7 @@ class Prepare:
 class Start:
     assignment: Assignment
     after: Failure | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Urgency(IntEnum):
@@ -119,9 +133,10 @@ class BarrierResult:
     ended: int
     passed: int
     failures: tuple[BarrierFailure, ...] = ()
+    variants: tuple[Variant, ...] = ()
 
 
-Order = Welcome | Refusal | Wait | Prepare | Start | Halt | Outcome | BarrierResult
+Order = Welcome | Refusal | Wait | Prepare | Start | Halt | Outcome | BarrierResult | Decided
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ LAZY_WITH_SPLIT = (
 )
 XLA_ON_CPU = (
     "PyTorch/XLA can't run {processes} processes on CPU: its collectives would silently return "
-    "each one's own value.\nUse one host in mode spmd, or an accelerator."
+    "each one's own value.\nUse one host in mode spmd, or a TPU."
 )
 
 
@@ -46,7 +46,7 @@ def check_mode(spec: JobSpec, mode: Mode, devices: int, not_per_device: str = ""
 def mode_change(current: Mode, wanted: Mode) -> str:
     return (
         f"this process is in mode {current}, and can't change to {wanted}: the mode decides how "
-        "many processes a host runs, and SPMD mode can't be undone inside a process. Start the "
-        f"next generation in that mode with session.restart(mode='{wanted}'), or with "
-        f"`coordinator restart JOB --mode {wanted}`."
+        "many processes a host runs, and SPMD mode can't be undone inside a process. Launch "
+        f"with --mode {wanted}; or call init() without mode=, then start the next generation with "
+        f"session.restart(mode='{wanted}') or `coordinator restart JOB --mode {wanted}`."
     )

@@ -42,3 +42,28 @@ class BarrierTimeout(Error, TimeoutError):
     def __init__(self, message: str, missing: Sequence[int] = ()) -> None:
         super().__init__(message)
         self.missing = list(missing)
+
+
+class Disagreement(Error):
+    """Ranks hold different values. `ranks` is the minority, and `keys` says where they differ."""
+
+    def __init__(self, message: str, ranks: Sequence[int] = (), keys: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+        self.keys = list(keys)
+
+
+class DecisionFailed(Error):
+    """The function that was to decide a value raised on rank 0. Nothing was stored."""
+
+
+class ShardingMismatch(Error):
+    """A tensor isn't as it was pinned, and can't be made so."""
+
+
+class WorkerFailed(Error):
+    """A launched function failed. `rank` is the first to do so, or None if no one rank did."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank

@@ -83,6 +83,7 @@ class JobSpec:
     eager: bool | None = None
     split: bool | None = None
     auto_sharding: bool = False
+    strict: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -110,6 +111,12 @@ class Accelerator:
 
 
 @dataclass(frozen=True)
+class Trait:
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
 class TpuPlace:
     slice: str
     slice_index: int
@@ -130,10 +137,14 @@ class Host:
     devices_are_detected: bool = False
     tpu: TpuPlace | None = None
     not_per_device: str = ""
+    node_rank: int | None = None
+    traits: tuple[Trait, ...] = ()
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)
-        limits.check_range("--devices-per-host", self.devices, 1, limits.MAX_DEVICES_PER_HOST)
+        limits.check_range(
+            "a host's number of devices", self.devices, 1, limits.MAX_DEVICES_PER_HOST
+        )
         if self.topology:
             limits.check_name("--topology", self.topology)
 
@@ -219,6 +230,7 @@ class Outcome:
     phase: Phase
     exit_code: int
     message: str
+    cause: Failure | None = None
 
 
 @dataclass(frozen=True)
@@ -252,3 +264,18 @@ class BarrierFailure:
     name: str
     message: str
     missing: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    payload: bytes
+    count: int
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Decided:
+    name: str
+    value: bytes | None = None
+    refusal: str = ""
+    is_final: bool = False

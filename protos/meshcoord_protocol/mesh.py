@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 from meshcoord_protocol import limits
@@ -91,7 +92,7 @@ class Mesh:
         return f"mesh {self} needs {multiple}{count(self.size, 'device')}"
 
     def coords(self, device: int) -> dict[str, int]:
-        return {axis.name: device // self._stride(axis.name) % axis.size for axis in self.axes}
+        return {axis.name: device // self._strides[axis.name] % axis.size for axis in self.axes}
 
     def group(self, device: int, names: Sequence[str]) -> list[int]:
         """The devices that differ from `device` only along the named axes, ascending."""
@@ -101,7 +102,7 @@ class Mesh:
         coords = self.coords(device)
         offsets = (
             [
-                position * self._stride(axis.name)
+                position * self._strides[axis.name]
                 for position in (range(axis.size) if axis.name in names else [coords[axis.name]])
             ]
             for axis in self.axes
@@ -113,8 +114,9 @@ class Mesh:
         others = [name for name in self.names if name not in names]
         return [self.group(first, names) for first in self.group(0, others)]
 
-    def _stride(self, name: str) -> int:
-        return math.prod(self.shape[self.names.index(name) + 1 :])
+    @cached_property
+    def _strides(self) -> dict[str, int]:
+        return {name: math.prod(self.shape[index + 1 :]) for index, name in enumerate(self.names)}
 
 
 DEFAULT_MESH = Mesh((Axis("dp", INFERRED),))

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshcoord_protocol.job import Assignment, BarrierFailure, JobSpec, Layout, Report
+from meshcoord_protocol.job import (
+    Assignment,
+    BarrierFailure,
+    Decided,
+    JobSpec,
+    Layout,
+    Report,
+    Variant,
+)
 from meshcoord_protocol.wording import one_line
 
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
@@ -18,6 +26,14 @@ class Hello:
 
 @dataclass(frozen=True)
 class EnterBarrier:
+    name: str
+    timeout: float
+    payload: bytes = b""
+    store_as: str = ""
+
+
+@dataclass(frozen=True)
+class RecallValue:
     name: str
     timeout: float
 
@@ -46,7 +62,7 @@ class WentCold:
     reason: str
 
 
-Request = Hello | Report | EnterBarrier | Raised | WentCold | Layout
+Request = Hello | Report | EnterBarrier | Raised | WentCold | Layout | RecallValue
 
 
 @dataclass(frozen=True)
@@ -67,7 +83,12 @@ class Briefing:
     mesh_is_explicit: bool
 
 
-Reply = Done | Briefing | BarrierFailure
+@dataclass(frozen=True)
+class Passed:
+    variants: tuple[Variant, ...]
+
+
+Reply = Done | Briefing | BarrierFailure | Passed | Decided
 
 
 @dataclass(frozen=True)

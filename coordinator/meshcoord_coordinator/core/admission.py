@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from meshcoord_coordinator.core.drift import drift
 from meshcoord_coordinator.core.placement import could_fit, explain_misfit
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.compatibility import check_mode, check_spec
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host
-from meshcoord_protocol.limits import MAX_HOSTS, MAX_NAME_LENGTH
+from meshcoord_protocol.limits import MAX_HOSTS, MAX_NAME_LENGTH, check_range
 from meshcoord_protocol.wording import count
 
 
@@ -43,9 +44,25 @@ def admit(job: Job, join: Join) -> Host:
                 f"host id {host.id} is held in job {name} by a live agent at {holder.address}.\n"
                 "Stop that agent, or choose another --host-id."
             )
+    if host.id not in job.hosts or job.hosts[host.id].agent_id != host.agent_id:
+        _check_newcomer(job, host, strict=join.spec.strict or job.record.spec.strict)
     if host.id not in job.hosts and len(job.hosts) >= MAX_HOSTS:
         raise UsageError(f"job {name} already has {MAX_HOSTS} hosts, which is the limit.")
     return host
+
+
+def _check_newcomer(job: Job, host: Host, strict: bool) -> None:
+    if host.node_rank is not None:
+        check_range("--node-rank", host.node_rank, 0, job.record.spec.nnodes - 1)
+        holder = job.hosts.get(job.node_ranks.get(host.node_rank, ""))
+        if holder and holder.node_rank == host.node_rank and holder.id not in job.absent:
+            raise UsageError(f"--node-rank {host.node_rank} is taken by host {holder.id}.")
+    peer = next((other for other in job.hosts.values() if other.id != host.id), None)
+    if strict and peer and (lines := drift([peer, host])):
+        raise UsageError(
+            f"host {host.id} isn't like the job's other hosts, and --strict is set:\n  "
+            + "\n  ".join(lines)
+        )
 
 
 def detected_hosts(job: Job) -> Iterator[Host]:

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 from collections import Counter
 
-from meshcoord_protocol.agent import BarrierResult, BarrierStatus
-from meshcoord_protocol.job import BarrierFailure
+from meshcoord_protocol.agent import Arrival, BarrierResult, BarrierStatus
+from meshcoord_protocol.job import BarrierFailure, Variant
 from meshcoord_protocol.wording import listed, named_ranks
 
-_MOST_MISSING = 1024
+_MOST_RANKS = 1024
+_MOST_VARIANTS = 64
 
 
 class Barrier:
     def __init__(self, generation: int = 0, world_size: int = 0) -> None:
         self.latest = BarrierResult(generation, ended=0, passed=0)
+        # The decided value that the last barrier to be passed carried, if any.
+        self.to_store: dict[str, bytes] = {}
         self._world_size = world_size
         self._hosts: dict[str, BarrierStatus] = {}
         self._arrived: Counter[str] = Counter()
@@ -29,7 +32,9 @@ class Barrier:
         self._exited.update(status.exited)
         if status.ended > before.ended:
             # The coordinator before us ended this one, and perhaps told only some hosts.
-            self._begin_next(BarrierResult(before.generation, status.ended, status.passed))
+            self._begin_next(
+                BarrierResult(before.generation, status.ended, status.passed, (), status.variants)
+            )
         if status.ended == self.latest.ended:
             self._count(host, status)
         self._end_if_decided(expired=any(a.expired for a in status.arrivals), host=host)
@@ -37,8 +42,8 @@ class Barrier:
 
     def _count(self, host: str, status: BarrierStatus) -> None:
         if earlier := self._hosts.get(host):
-            self._arrived -= Counter({a.name: len(a.ranks) for a in earlier.arrivals})
-        self._arrived += Counter({a.name: len(a.ranks) for a in status.arrivals})
+            self._arrived -= _tally(earlier)
+        self._arrived += _tally(status)
         self._hosts[host] = status
 
     def _end_if_decided(self, expired: bool, host: str) -> None:
@@ -47,9 +52,15 @@ class Barrier:
         generation, ended, passed = self.latest.generation, self.latest.ended, self.latest.passed
         everyone_waits = self._arrived.total() == self._world_size
         if everyone_waits and len(self._arrived) == 1:
-            self._begin_next(BarrierResult(generation, ended + 1, passed + 1))
+            arrivals = [arrival for status in self._hosts.values() for arrival in status.arrivals]
+            self.to_store = {each.store_as: each.payload for each in arrivals if each.store_as}
+            self._begin_next(
+                BarrierResult(generation, ended + 1, passed + 1, (), _variants(arrivals))
+            )
         elif everyone_waits or self._exited or (expired and host in self._hosts):
-            self._begin_next(BarrierResult(generation, ended + 1, passed, self._failures()))
+            self._begin_next(
+                BarrierResult(generation, ended + 1, passed, self._failures(), self.latest.variants)
+            )
 
     def _failures(self) -> tuple[BarrierFailure, ...]:
         waiting: dict[str, set[int]] = {name: set() for name in sorted(self._arrived)}
@@ -72,9 +83,28 @@ class Barrier:
             message += f" Already exited: {named_ranks(self._exited)}."
         if elsewhere:
             message += f" Waiting at another barrier: {listed(elsewhere)}."
-        return BarrierFailure(name, message, tuple(missing[:_MOST_MISSING]))
+        return BarrierFailure(name, message, tuple(missing[:_MOST_RANKS]))
 
     def _begin_next(self, result: BarrierResult) -> None:
         self.latest = result
         self._hosts.clear()
         self._arrived.clear()
+
+
+def _tally(status: BarrierStatus) -> Counter[str]:
+    return sum((Counter({each.name: len(each.ranks)}) for each in status.arrivals), Counter[str]())
+
+
+def _variants(arrivals: list[Arrival]) -> tuple[Variant, ...]:
+    ranks: dict[bytes, list[int]] = {}
+    for arrival in arrivals:
+        ranks.setdefault(arrival.payload, []).extend(arrival.ranks)
+    if list(ranks) == [b""]:
+        return ()
+    commonest = sorted(ranks, key=lambda payload: (-len(ranks[payload]), min(ranks[payload])))
+    # Every host gets this, so where all agree it doesn't list the ranks.
+    shown = _MOST_RANKS if len(ranks) > 1 else 1
+    return tuple(
+        Variant(payload, len(ranks[payload]), tuple(sorted(ranks[payload])[:shown]))
+        for payload in commonest[:_MOST_VARIANTS]
+    )

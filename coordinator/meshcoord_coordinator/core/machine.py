@@ -17,10 +17,12 @@ from typing import Any
 
 from meshcoord_coordinator.core.admission import detected_hosts, shortfall
 from meshcoord_coordinator.core.barrier import Barrier
+from meshcoord_coordinator.core.crossings import reaches
+from meshcoord_coordinator.core.drift import drift
 from meshcoord_coordinator.core.layout import changed_layout
-from meshcoord_coordinator.core.orders import order_for, outside_address
+from meshcoord_coordinator.core.orders import answer_for, order_for, outside_address
 from meshcoord_coordinator.core.placement import place
-from meshcoord_coordinator.core.reasons import waiting_reason
+from meshcoord_coordinator.core.reasons import drift_from_plan, waiting_reason
 from meshcoord_coordinator.core.roll import Roll
 from meshcoord_coordinator.core.state import (
     Attached,
@@ -35,7 +37,7 @@ from meshcoord_coordinator.core.state import (
     StopRequested,
     Tick,
 )
-from meshcoord_protocol.agent import BarrierStatus, HostStatus, Refusal, Stage, Urgency
+from meshcoord_protocol.agent import BarrierStatus, HostStatus, Recall, Refusal, Stage, Urgency
 from meshcoord_protocol.blame import likelier_cause
 from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_SUCCEEDED, UsageError
 from meshcoord_protocol.job import Failure, FailureKind, Host, Layout, Outcome, Phase
@@ -62,6 +64,8 @@ def advance(job: Job, happened: Input, now: float) -> Change:
             step.hear_status(host, status)
         case Heard(host, BarrierStatus() as status):
             step.hear_barrier(host, status)
+        case Heard(host, Recall(names)):
+            step.change.orders += [(host, answer_for(job, name)) for name in names]
         case StopRequested(at_once):
             step.stop(at_once)
         case RestartRequested(layout):
@@ -92,7 +96,11 @@ class _Step:
                 self.remove(other.id, "refused", f"it shows fewer devices than {host.id}")
         if host.id not in job.hosts:
             self.note("joined", f"{host.id} at {host.address}, {count(host.devices, 'device')}")
+            for line in drift_from_plan(job, host):
+                self.note("warning", line)
             self.announce_soon()
+        if host.node_rank is not None:
+            job.node_ranks[host.node_rank] = host.id
         known = job.hosts.get(host.id)
         self.store(replace(host, finished=known.finished if known else None))
         job.absent.pop(host.id, None)
@@ -129,6 +137,9 @@ class _Step:
         if not job.is_active(host) or status.generation != job.record.generation:
             return
         if job.barrier.hear(host, status):
+            for name, value in job.barrier.to_store.items():
+                if name not in job.values:
+                    job.values[name] = self.change.values[name] = value
             self.change.orders += [(h, job.barrier.latest) for h in job.hosts if job.is_active(h)]
         elif status.ended < job.barrier.latest.ended:
             self.change.orders.append((host, job.barrier.latest))
@@ -222,7 +233,11 @@ class _Step:
             job.plan = self.change.plan = plan
         job.give_up_at = job.announce_at = None
         self.update(phase=Phase.STARTING)
+        known = job.warnings
         self.call_roll(plan)
+        for warning in job.warnings:
+            if warning not in known:
+                self.note("warning", warning)
         hosts = count(len(plan.slots), "host")
         self.note("starting", f"mesh {plan.mesh}, {plan.mode}, on {hosts}, plan {plan.digest[:12]}")
         self.tell(job.hosts)
@@ -234,6 +249,11 @@ class _Step:
             if host.finished == job.record.generation:
                 job.roll.hear(host.id, HostStatus(host.finished, Stage.FINISHED))
         job.barrier = Barrier(job.record.generation, plan.world_size)
+        planned = [job.hosts[host] for host in plan.host_ranks if host in job.hosts]
+        job.warnings = (
+            *(r.warning for r in reaches(plan, job.hosts) if r.warning),
+            *drift(planned),
+        )
         job.outside_address = outside_address(plan, job.hosts)
         job.not_per_device = max((host.not_per_device for host in job.hosts.values()), default="")
 
@@ -281,7 +301,9 @@ class _Step:
         if not self.may_restart(cause):
             allowed = record.spec.max_restarts
             spent = f"\nThat was after {count(allowed, 'restart')}, all that --max-restarts allows."
-            return self.end(Phase.FAILED, cause.exit_code, f"{cause}{spent if allowed else ''}")
+            return self.end(
+                Phase.FAILED, cause.exit_code, f"{cause}{spent if allowed else ''}", cause
+            )
         return self.next_generation(spent=cause.kind is not FailureKind.HOST_LOST)
 
     def next_generation(self, spent: bool) -> None:
@@ -306,9 +328,9 @@ class _Step:
     def end_as_deserted(self) -> None:
         self.end(Phase.FAILED, EXIT_FAILED, "every host has gone")
 
-    def end(self, phase: Phase, exit_code: int, message: str) -> None:
+    def end(self, phase: Phase, exit_code: int, message: str, cause: Failure | None = None) -> None:
         job = self.job
-        self.update(phase=phase, halt=None, outcome=Outcome(phase, exit_code, message))
+        self.update(phase=phase, halt=None, outcome=Outcome(phase, exit_code, message, cause))
         self.note(phase.value, message)
         job.absent.clear()
         job.give_up_at = job.announce_at = None

@@ -8,7 +8,8 @@ from meshcoord_coordinator.core.reasons import spare_reason, waiting_reason
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
-from meshcoord_protocol.job import Assignment, Host, Phase
+from meshcoord_protocol.job import Assignment, Decided, Host, Phase
+from meshcoord_protocol.limits import MAX_TOTAL_VALUE_BYTES, MAX_VALUES
 from meshcoord_protocol.storage import Plan
 
 
@@ -47,7 +48,16 @@ def order_for(job: Job, host: str) -> Order | None:
         mesh_was_replaced=record.layout.mesh is not None,
         not_per_device=job.not_per_device,
     )
-    return Start(assignment, after)
+    return Start(assignment, after, job.warnings)
+
+
+def answer_for(job: Job, name: str) -> Decided:
+    if name in job.values:
+        return Decided(name, job.values[name])
+    if len(job.values) >= MAX_VALUES or sum(map(len, job.values.values())) >= MAX_TOTAL_VALUE_BYTES:
+        most = f"{MAX_VALUES} values or {MAX_TOTAL_VALUE_BYTES // 2**20} MiB"
+        return Decided(name, refusal=f"a run can decide at most {most}", is_final=True)
+    return Decided(name)
 
 
 def outside_address(plan: Plan, hosts: Mapping[str, Host]) -> str:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import mul
 
+from meshcoord_coordinator.core.packing import hosts_per_block, pack
+from meshcoord_coordinator.core.topology import Tree
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host, JobSpec
 from meshcoord_protocol.mesh import INFERRED, Axis, Mesh
@@ -15,25 +18,20 @@ from meshcoord_protocol.wording import count
 
 def place(spec: JobSpec, hosts: Iterable[Host], previous: Plan | None = None) -> Plan | None:
     """The plan, or None while hosts are missing. Raises UsageError if the mesh doesn't fit."""
-    ordered = sorted(hosts, key=lambda host: (natural(host.topology), natural(host.id)))
-    if any(host.tpu for host in ordered):
-        slots = _whole_slices(ordered, spec.nnodes, previous)
-    elif previous:
-        slots = _refill(previous, [Slot(host.id, host.devices) for host in ordered])
+    hosts = list(hosts)
+    if len(hosts) < spec.nnodes:
+        return None
+    if any(host.tpu for host in hosts):
+        slots = _whole_slices(Tree(hosts).hosts, spec.nnodes, previous)
     else:
-        slots = [Slot(host.id, host.devices) for host in ordered[: spec.nnodes]]
+        chosen = _refill(previous, hosts) if previous else _choose(spec, hosts)
+        slots = [Slot(host.id, host.devices) for host in chosen]
     if len(slots) < spec.nnodes:
         return None
     devices = [slot.devices for slot in slots]
     if not spec.mesh.fits(sum(devices)):
         raise UsageError(explain_misfit(spec.mesh, devices))
     return Plan(spec.mesh.resolve(sum(devices)), spec.mode, tuple(slots))
-
-
-def natural(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts node7 before node66."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
 def could_fit(spec: JobSpec, devices: int) -> bool:
@@ -73,17 +71,53 @@ def _adapted(mesh: Mesh, devices: int) -> Mesh | None:
     return next((candidate for candidate in candidates if candidate.fits(devices)), None)
 
 
-def _refill(previous: Plan, offered: Sequence[Slot]) -> list[Slot]:
-    """Survivors keep their slots, and a vacant slot goes to a host of its size: no rank moves."""
-    survivors = set(offered) & set(previous.slots)
-    spares: dict[int, deque[Slot]] = defaultdict(deque)
-    for slot in offered:
-        if slot not in survivors:
-            spares[slot.devices].append(slot)
-    try:
-        return [s if s in survivors else spares[s.devices].popleft() for s in previous.slots]
-    except IndexError:
+def _choose(spec: JobSpec, hosts: list[Host]) -> list[Host]:
+    """Hosts with a --node-rank take those slots, and the others fill the rest in order."""
+    pinned = {h.node_rank: h for h in sorted(hosts, key=lambda h: h.id) if h.node_rank is not None}
+    free, needed = [host for host in hosts if host.node_rank is None], spec.nnodes - len(pinned)
+    if len(free) < needed:
         return []
+    if not pinned:
+        return _closest(spec, free)
+    others = iter(pack(Tree(free), [needed]) if needed else [])
+    return [pinned.get(slot) or next(others) for slot in range(spec.nnodes)]
+
+
+def _closest(spec: JobSpec, hosts: list[Host]) -> list[Host]:
+    by_size: dict[int, list[Host]] = defaultdict(list)
+    for host in hosts:
+        by_size[host.devices].append(host)
+    for each, equals in sorted(by_size.items(), reverse=True):
+        if len(equals) >= spec.nnodes and spec.mesh.fits(each * spec.nnodes):
+            shape = spec.mesh.resolve(each * spec.nnodes).shape
+            return pack(Tree(equals), hosts_per_block(shape, each))
+
+    # A host that an inner block doesn't divide throws every later one out of line, so it goes last.
+    chosen = pack(Tree(hosts), [spec.nnodes])
+    blocks = list(accumulate(reversed(spec.mesh.shape), mul))
+    return sorted(chosen, key=lambda host: [host.devices % block != 0 for block in blocks[:-1]])
+
+
+def _refill(previous: Plan, hosts: list[Host]) -> list[Host]:
+    """Survivors keep their slots, and a vacant slot goes to a host of its size: no rank moves."""
+    chosen: dict[int, Host] = {}
+    spares: dict[tuple[int, int | None], deque[Host]] = defaultdict(deque)
+    others = []
+    for host in hosts:
+        slot = previous.host_ranks.get(host.id)
+        keeps = slot is not None and host.node_rank in (None, slot)
+        if slot is not None and keeps and previous.slots[slot].devices == host.devices:
+            chosen[slot] = host
+        else:
+            others.append(host)
+    for host in Tree(others).hosts:
+        spares[host.devices, host.node_rank].append(host)
+    for slot, vacancy in enumerate(previous.slots):
+        if slot not in chosen:
+            if not (candidates := spares[vacancy.devices, slot] or spares[vacancy.devices, None]):
+                return []
+            chosen[slot] = candidates.popleft()
+    return [chosen[slot] for slot in range(len(previous.slots))]
 
 
 def _whole_slices(hosts: Sequence[Host], needed: int, previous: Plan | None) -> list[Slot]:

@@ -1,8 +1,9 @@
 """What a job waits for, in the words that agents, `status` and the log all use."""
 
-from meshcoord_coordinator.core.placement import natural
+from meshcoord_coordinator.core.drift import drift
 from meshcoord_coordinator.core.state import Job
-from meshcoord_protocol.job import Phase
+from meshcoord_coordinator.core.topology import natural
+from meshcoord_protocol.job import Host, Phase
 from meshcoord_protocol.wording import count, listed
 
 
@@ -29,7 +30,7 @@ def waiting_reason(job: Job) -> str:
         slots = listed([f"{s.host} with {count(s.devices, 'device')}" for s in vacant])
         return f"waiting for {count(len(vacant), 'host')} to replace {slots}: {joined}"
 
-    missing = spec.nnodes - len(job.hosts) + len(job.absent)
+    missing = max(1, spec.nnodes - len(job.hosts) + len(job.absent))
     text = f"waiting for {count(missing, 'more host')}: {joined}"
     if job.absent:
         text += f", but {listed(job.absent)} can't be reached"
@@ -43,7 +44,14 @@ def spare_reason(job: Job, host: str) -> str:
     text = f"job {job.record.job} has all its hosts; {host} waits as a spare"
     if job.absent:
         text += f". It will take over if {listed(job.absent)} can't be reached for much longer"
+    if text_of_drift := "; ".join(drift_from_plan(job, job.hosts[host])):
+        text += f". Note that {text_of_drift}"
     return text
+
+
+def drift_from_plan(job: Job, host: Host) -> list[str]:
+    first = job.hosts.get(job.plan.slots[0].host) if job.plan else None
+    return drift([first, host]) if first else []
 
 
 def _resized(job: Job, host: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.roll import Roll
-from meshcoord_protocol.agent import BarrierStatus, HostStatus, Order
+from meshcoord_protocol.agent import News, Order
 from meshcoord_protocol.job import Host, Layout, Phase
 from meshcoord_protocol.storage import Plan, Record
 
@@ -22,6 +22,7 @@ class Job:
     record: Record
     plan: Plan | None = None
     hosts: dict[str, Host] = field(default_factory=dict)
+    values: dict[str, bytes] = field(default_factory=dict)
 
     # Rebuilt by a new coordinator.
     roll: Roll = field(default_factory=Roll)
@@ -34,6 +35,9 @@ class Job:
     outside_address: str = ""
     # Why some host of the plan can't run in per-device mode.
     not_per_device: str = ""
+    warnings: tuple[str, ...] = ()
+    # Who last claimed each --node-rank. They may have gone since.
+    node_ranks: dict[int, str] = field(default_factory=dict)
 
     @property
     def deadline(self) -> float | None:
@@ -65,7 +69,7 @@ class Detached:
 @dataclass(frozen=True)
 class Heard:
     host: str
-    news: HostStatus | BarrierStatus
+    news: News
 
 
 @dataclass(frozen=True)
@@ -107,5 +111,6 @@ class Change:
     record: Record | None = None
     plan: Plan | None = None
     hosts: dict[str, Host | None] = field(default_factory=dict)
+    values: dict[str, bytes] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     orders: list[tuple[str, Order]] = field(default_factory=list)

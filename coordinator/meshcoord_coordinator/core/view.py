@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from meshcoord_coordinator.core.placement import natural
 from meshcoord_coordinator.core.reasons import reason
 from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.topology import natural
 from meshcoord_protocol.operator import HostState, HostView, JobStatus
 
 

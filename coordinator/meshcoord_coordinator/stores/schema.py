@@ -6,6 +6,7 @@ run/ID/record         Record
 run/ID/plan           Plan
 run/ID/host/HOST      Host
 run/ID/event/NUMBER   Event
+run/ID/value/NAME     a decided value, as JSON
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ class StoredRun:
     plan: Plan | None = None
     hosts: dict[str, Host] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    values: dict[str, bytes] = field(default_factory=dict)
 
 
 async def begin_term(store: Store) -> tuple[int, list[StoredRun]]:
@@ -58,15 +60,16 @@ def writes(
     plan: Plan | None = None,
     hosts: Mapping[str, Host | None] | None = None,
     events: Iterable[Event] = (),
+    values: Mapping[str, bytes] | None = None,
 ) -> Writes:
     """Store the parts of a run that are given. A host that maps to None is deleted."""
-    values: dict[str, object] = {f"host/{name}": host for name, host in (hosts or {}).items()}
-    values |= {f"event/{event.sequence}": event for event in events}
-    values |= {name: value for name, value in (("record", record), ("plan", plan)) if value}
+    parts: dict[str, object] = {f"host/{name}": host for name, host in (hosts or {}).items()}
+    parts |= {f"event/{event.sequence}": event for event in events}
+    parts |= {name: value for name, value in (("record", record), ("plan", plan)) if value}
     return {
         f"run/{run_id}/{name}": None if value is None else codec.to_bytes(value)
-        for name, value in values.items()
-    }
+        for name, value in parts.items()
+    } | {f"run/{run_id}/value/{name}": value for name, value in (values or {}).items()}
 
 
 def deletion(stored: Writes) -> Writes:
@@ -89,6 +92,8 @@ def _read_run(entries: Mapping[str, bytes]) -> StoredRun:
             run.plan = codec.from_bytes(Plan, value)
         elif name.startswith("host/"):
             run.hosts[name.removeprefix("host/")] = codec.from_bytes(Host, value)
+        elif name.startswith("value/"):
+            run.values[name.removeprefix("value/")] = value
         elif name.startswith("event/"):
             run.events.append(codec.from_bytes(Event, value))
     run.events.sort(key=lambda event: event.sequence)

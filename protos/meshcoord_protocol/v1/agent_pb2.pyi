@@ -88,22 +88,26 @@ class AgentMessage(google.protobuf.message.Message):
     JOIN_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     BARRIER_FIELD_NUMBER: builtins.int
+    RECALL_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
     def status(self) -> global___HostStatus: ...
     @property
     def barrier(self) -> global___BarrierStatus: ...
+    @property
+    def recall(self) -> global___Recall: ...
     def __init__(
         self,
         *,
         join: global___Join | None = ...,
         status: global___HostStatus | None = ...,
         barrier: global___BarrierStatus | None = ...,
+        recall: global___Recall | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "status", b"status"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "recall", b"recall", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "recall", b"recall", "status", b"status"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -186,16 +190,21 @@ global___HostStatus = HostStatus
 
 @typing.final
 class Arrival(google.protobuf.message.Message):
-    """The ranks of one host that wait at one barrier."""
+    """The ranks of one host that wait at one barrier with one payload."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     EXPIRED_FIELD_NUMBER: builtins.int
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    STORE_AS_FIELD_NUMBER: builtins.int
     name: builtins.str
     expired: builtins.bool
     """One of them has waited as long as it will."""
+    payload: builtins.bytes
+    store_as: builtins.str
+    """If the barrier is passed, the payload becomes the run's decided value of this name."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -204,8 +213,10 @@ class Arrival(google.protobuf.message.Message):
         name: builtins.str = ...,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
         expired: builtins.bool = ...,
+        payload: builtins.bytes = ...,
+        store_as: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["expired", b"expired", "name", b"name", "ranks", b"ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expired", b"expired", "name", b"name", "payload", b"payload", "ranks", b"ranks", "store_as", b"store_as"]) -> None: ...
 
 global___Arrival = Arrival
 
@@ -220,6 +231,7 @@ class BarrierStatus(google.protobuf.message.Message):
     PASSED_FIELD_NUMBER: builtins.int
     ARRIVALS_FIELD_NUMBER: builtins.int
     EXITED_FIELD_NUMBER: builtins.int
+    VARIANTS_FIELD_NUMBER: builtins.int
     generation: builtins.int
     ended: builtins.int
     """How many barriers the host knows to have ended, passed or not."""
@@ -231,6 +243,10 @@ class BarrierStatus(google.protobuf.message.Message):
     def exited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Ranks that have exited, and so will never arrive."""
 
+    @property
+    def variants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Variant]:
+        """From the last barrier that was passed. Sent only on a new stream."""
+
     def __init__(
         self,
         *,
@@ -239,10 +255,29 @@ class BarrierStatus(google.protobuf.message.Message):
         passed: builtins.int = ...,
         arrivals: collections.abc.Iterable[global___Arrival] | None = ...,
         exited: collections.abc.Iterable[builtins.int] | None = ...,
+        variants: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Variant] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arrivals", b"arrivals", "ended", b"ended", "exited", b"exited", "generation", b"generation", "passed", b"passed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arrivals", b"arrivals", "ended", b"ended", "exited", b"exited", "generation", b"generation", "passed", b"passed", "variants", b"variants"]) -> None: ...
 
 global___BarrierStatus = BarrierStatus
+
+@typing.final
+class Recall(google.protobuf.message.Message):
+    """The decided values that workers wait to hear about. Each is answered with Decided."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names"]) -> None: ...
+
+global___Recall = Recall
 
 @typing.final
 class CoordinatorMessage(google.protobuf.message.Message):
@@ -256,6 +291,7 @@ class CoordinatorMessage(google.protobuf.message.Message):
     OUTCOME_FIELD_NUMBER: builtins.int
     BARRIER_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
+    DECIDED_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -272,6 +308,8 @@ class CoordinatorMessage(google.protobuf.message.Message):
     def barrier(self) -> global___BarrierResult: ...
     @property
     def refusal(self) -> global___Refusal: ...
+    @property
+    def decided(self) -> meshcoord_protocol.v1.job_pb2.Decided: ...
     def __init__(
         self,
         *,
@@ -283,10 +321,11 @@ class CoordinatorMessage(google.protobuf.message.Message):
         outcome: meshcoord_protocol.v1.job_pb2.Outcome | None = ...,
         barrier: global___BarrierResult | None = ...,
         refusal: global___Refusal | None = ...,
+        decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided"] | None: ...
 
 global___CoordinatorMessage = CoordinatorMessage
 
@@ -381,20 +420,26 @@ class Start(google.protobuf.message.Message):
 
     ASSIGNMENT_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     @property
     def assignment(self) -> meshcoord_protocol.v1.job_pb2.Assignment: ...
     @property
     def after(self) -> meshcoord_protocol.v1.job_pb2.Failure:
         """What ended the generation before."""
 
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """About the plan and its hosts, for people."""
+
     def __init__(
         self,
         *,
         assignment: meshcoord_protocol.v1.job_pb2.Assignment | None = ...,
         after: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after", "assignment", b"assignment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "assignment", b"assignment"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "assignment", b"assignment", "warnings", b"warnings"]) -> None: ...
 
 global___Start = Start
 
@@ -426,12 +471,17 @@ class BarrierResult(google.protobuf.message.Message):
     ENDED_FIELD_NUMBER: builtins.int
     PASSED_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
+    VARIANTS_FIELD_NUMBER: builtins.int
     generation: builtins.int
     ended: builtins.int
     passed: builtins.int
     """A host that knew a lower count releases its waiting ranks."""
     @property
     def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.BarrierFailure]: ...
+    @property
+    def variants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Variant]:
+        """From the last barrier that was passed, the commonest first."""
+
     def __init__(
         self,
         *,
@@ -439,7 +489,8 @@ class BarrierResult(google.protobuf.message.Message):
         ended: builtins.int = ...,
         passed: builtins.int = ...,
         failures: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.BarrierFailure] | None = ...,
+        variants: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Variant] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "generation", b"generation", "passed", b"passed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "generation", b"generation", "passed", b"passed", "variants", b"variants"]) -> None: ...
 
 global___BarrierResult = BarrierResult

@@ -220,6 +220,7 @@ class JobSpec(google.protobuf.message.Message):
     EAGER_FIELD_NUMBER: builtins.int
     SPLIT_FIELD_NUMBER: builtins.int
     AUTO_SHARDING_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     nnodes: builtins.int
     runtime: global___Runtime.ValueType
     mode: global___Mode.ValueType
@@ -232,6 +233,8 @@ class JobSpec(google.protobuf.message.Message):
     split: builtins.bool
     """Groups are split from the world's communicator. Absent leaves it to init()."""
     auto_sharding: builtins.bool
+    strict: builtins.bool
+    """Refuse a host whose traits differ. It holds if the first agent or the joining one sets it."""
     @property
     def mesh(self) -> global___Mesh: ...
     def __init__(
@@ -247,9 +250,10 @@ class JobSpec(google.protobuf.message.Message):
         eager: builtins.bool | None = ...,
         split: builtins.bool | None = ...,
         auto_sharding: builtins.bool = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_split", b"_split", "eager", b"eager", "mesh", b"mesh", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "join_timeout", b"join_timeout", "max_restarts", b"max_restarts", "mesh", b"mesh", "mode", b"mode", "nnodes", b"nnodes", "runtime", b"runtime", "split", b"split"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "join_timeout", b"join_timeout", "max_restarts", b"max_restarts", "mesh", b"mesh", "mode", b"mode", "nnodes", b"nnodes", "runtime", b"runtime", "split", b"split", "strict", b"strict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eager", b"_eager"]) -> typing.Literal["eager"] | None: ...
     @typing.overload
@@ -292,6 +296,26 @@ class Accelerator(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_numa_node", b"_numa_node"]) -> typing.Literal["numa_node"] | None: ...
 
 global___Accelerator = Accelerator
+
+@typing.final
+class Trait(google.protobuf.message.Message):
+    """Something that should be the same on every host, such as a version. It may be a hash."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    value: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        value: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "value", b"value"]) -> None: ...
+
+global___Trait = Trait
 
 @typing.final
 class TpuPlace(google.protobuf.message.Message):
@@ -339,6 +363,8 @@ class Host(google.protobuf.message.Message):
     DEVICES_ARE_DETECTED_FIELD_NUMBER: builtins.int
     TPU_FIELD_NUMBER: builtins.int
     NOT_PER_DEVICE_FIELD_NUMBER: builtins.int
+    NODE_RANK_FIELD_NUMBER: builtins.int
+    TRAITS_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
@@ -355,12 +381,16 @@ class Host(google.protobuf.message.Message):
     """`devices` is merely what the host shows. Fewer than its peers then means that one is missing."""
     not_per_device: builtins.str
     """Why it can't run in per-device mode; empty if it can."""
+    node_rank: builtins.int
+    """The slot that the user chose for it."""
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Accelerator]:
         """In Join, all that the agent can see. After that, the `devices` of them that it was granted."""
 
     @property
     def tpu(self) -> global___TpuPlace: ...
+    @property
+    def traits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trait]: ...
     def __init__(
         self,
         *,
@@ -375,10 +405,15 @@ class Host(google.protobuf.message.Message):
         devices_are_detected: builtins.bool = ...,
         tpu: global___TpuPlace | None = ...,
         not_per_device: builtins.str = ...,
+        node_rank: builtins.int | None = ...,
+        traits: collections.abc.Iterable[global___Trait] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_finished", b"_finished", "finished", b"finished", "tpu", b"tpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "not_per_device", b"not_per_device", "topology", b"topology", "tpu", b"tpu"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "finished", b"finished", "node_rank", b"node_rank", "tpu", b"tpu"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "topology", b"topology", "tpu", b"tpu", "traits", b"traits"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_node_rank", b"_node_rank"]) -> typing.Literal["node_rank"] | None: ...
 
 global___Host = Host
 
@@ -522,17 +557,24 @@ class Outcome(google.protobuf.message.Message):
     PHASE_FIELD_NUMBER: builtins.int
     EXIT_CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     exit_code: builtins.int
     message: builtins.str
+    @property
+    def cause(self) -> global___Failure:
+        """Set if a worker's or a host's failure ended the job."""
+
     def __init__(
         self,
         *,
         phase: global___Phase.ValueType = ...,
         exit_code: builtins.int = ...,
         message: builtins.str = ...,
+        cause: global___Failure | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "message", b"message", "phase", b"phase"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cause", b"cause"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "exit_code", b"exit_code", "message", b"message", "phase", b"phase"]) -> None: ...
 
 global___Outcome = Outcome
 
@@ -656,3 +698,59 @@ class BarrierFailure(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["message", b"message", "missing", b"missing", "name", b"name"]) -> None: ...
 
 global___BarrierFailure = BarrierFailure
+
+@typing.final
+class Variant(google.protobuf.message.Message):
+    """One of the different payloads that ranks brought to a barrier."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    payload: builtins.bytes
+    count: builtins.int
+    """How many ranks brought it, and the first 1,024 of them."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        payload: builtins.bytes = ...,
+        count: builtins.int = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "payload", b"payload", "ranks", b"ranks"]) -> None: ...
+
+global___Variant = Variant
+
+@typing.final
+class Decided(google.protobuf.message.Message):
+    """The answer to a question about a decided value."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    IS_FINAL_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    value: builtins.bytes
+    """JSON. Absent if nothing has been decided under this name."""
+    refusal: builtins.str
+    """Why nothing can be decided under it."""
+    is_final: builtins.bool
+    """A later try won't help."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        value: builtins.bytes | None = ...,
+        refusal: builtins.str = ...,
+        is_final: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_value", b"_value", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_value", b"_value", "is_final", b"is_final", "name", b"name", "refusal", b"refusal", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_value", b"_value"]) -> typing.Literal["value"] | None: ...
+
+global___Decided = Decided

@@ -254,7 +254,7 @@ class Event(google.protobuf.message.Message):
     generation: builtins.int
     kind: builtins.str
     """joined, left, lost, refused, starting, running, failure, restart, waiting, stopping,
-    succeeded, failed, stopped or recovered.
+    warning, succeeded, failed, stopped or recovered.
     """
     message: builtins.str
     def __init__(

@@ -9,7 +9,9 @@ reply withdraws the request.
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import meshcoord_protocol.v1.job_pb2
 import typing
@@ -27,6 +29,7 @@ class WorkerRequest(google.protobuf.message.Message):
     RAISED_FIELD_NUMBER: builtins.int
     WENT_COLD_FIELD_NUMBER: builtins.int
     RESTART_FIELD_NUMBER: builtins.int
+    RECALL_FIELD_NUMBER: builtins.int
     local_rank: builtins.int
     @property
     def hello(self) -> global___Hello:
@@ -34,11 +37,11 @@ class WorkerRequest(google.protobuf.message.Message):
 
     @property
     def report(self) -> meshcoord_protocol.v1.job_pb2.Report:
-        """The rest are answered with Done."""
+        """The rest are answered with Done, unless they say otherwise."""
 
     @property
     def barrier(self) -> global___EnterBarrier:
-        """Answered with BarrierFailure if it is not passed."""
+        """Answered with Passed, or BarrierFailure."""
 
     @property
     def raised(self) -> global___Raised: ...
@@ -47,6 +50,10 @@ class WorkerRequest(google.protobuf.message.Message):
     @property
     def restart(self) -> meshcoord_protocol.v1.job_pb2.Layout:
         """Asks for a planned restart. Answered when the coordinator has ordered it."""
+
+    @property
+    def recall(self) -> global___RecallValue:
+        """Answered with Decided."""
 
     def __init__(
         self,
@@ -58,10 +65,11 @@ class WorkerRequest(google.protobuf.message.Message):
         raised: global___Raised | None = ...,
         went_cold: global___WentCold | None = ...,
         restart: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
+        recall: global___RecallValue | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "raised", b"raised", "report", b"report", "restart", b"restart", "went_cold", b"went_cold"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "report", b"report", "restart", b"restart", "went_cold", b"went_cold"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "raised", b"raised", "recall", b"recall", "report", b"report", "restart", b"restart", "went_cold", b"went_cold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "recall", b"recall", "report", b"report", "restart", b"restart", "went_cold", b"went_cold"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall"] | None: ...
 
 global___WorkerRequest = WorkerRequest
 
@@ -81,6 +89,31 @@ class EnterBarrier(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    STORE_AS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    timeout: builtins.float
+    payload: builtins.bytes
+    """As in Arrival."""
+    store_as: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        timeout: builtins.float = ...,
+        payload: builtins.bytes = ...,
+        store_as: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "payload", b"payload", "store_as", b"store_as", "timeout", b"timeout"]) -> None: ...
+
+global___EnterBarrier = EnterBarrier
+
+@typing.final
+class RecallValue(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
     name: builtins.str
     timeout: builtins.float
     def __init__(
@@ -91,7 +124,7 @@ class EnterBarrier(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["name", b"name", "timeout", b"timeout"]) -> None: ...
 
-global___EnterBarrier = EnterBarrier
+global___RecallValue = RecallValue
 
 @typing.final
 class Raised(google.protobuf.message.Message):
@@ -146,22 +179,30 @@ class WorkerReply(google.protobuf.message.Message):
     DONE_FIELD_NUMBER: builtins.int
     BRIEFING_FIELD_NUMBER: builtins.int
     BARRIER_FAILURE_FIELD_NUMBER: builtins.int
+    PASSED_FIELD_NUMBER: builtins.int
+    DECIDED_FIELD_NUMBER: builtins.int
     @property
     def done(self) -> global___Done: ...
     @property
     def briefing(self) -> global___Briefing: ...
     @property
     def barrier_failure(self) -> meshcoord_protocol.v1.job_pb2.BarrierFailure: ...
+    @property
+    def passed(self) -> global___Passed: ...
+    @property
+    def decided(self) -> meshcoord_protocol.v1.job_pb2.Decided: ...
     def __init__(
         self,
         *,
         done: global___Done | None = ...,
         briefing: global___Briefing | None = ...,
         barrier_failure: meshcoord_protocol.v1.job_pb2.BarrierFailure | None = ...,
+        passed: global___Passed | None = ...,
+        decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "done", b"done"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "done", b"done"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["done", "briefing", "barrier_failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "done", b"done", "passed", b"passed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "done", b"done", "passed", b"passed"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["done", "briefing", "barrier_failure", "passed", "decided"] | None: ...
 
 global___WorkerReply = WorkerReply
 
@@ -174,6 +215,22 @@ class Done(google.protobuf.message.Message):
     ) -> None: ...
 
 global___Done = Done
+
+@typing.final
+class Passed(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VARIANTS_FIELD_NUMBER: builtins.int
+    @property
+    def variants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Variant]: ...
+    def __init__(
+        self,
+        *,
+        variants: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Variant] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["variants", b"variants"]) -> None: ...
+
+global___Passed = Passed
 
 @typing.final
 class Briefing(google.protobuf.message.Message):
