@@ -16,6 +16,7 @@ from meshcoord_agent.modules import find_module
 from meshcoord_agent.network import listen_for_workers, reserve_port
 from meshcoord_agent.options import Options
 from meshcoord_agent.outage import Outage
+from meshcoord_agent.traits import traits
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
     BarrierResult,
@@ -41,7 +42,15 @@ from meshcoord_protocol.errors import (
     UsageError,
     exit_code_for_signal,
 )
-from meshcoord_protocol.job import Failure, FailureKind, Outcome, Phase, Rendezvous, Runtime
+from meshcoord_protocol.job import (
+    Decided,
+    Failure,
+    FailureKind,
+    Outcome,
+    Phase,
+    Rendezvous,
+    Runtime,
+)
 from meshcoord_protocol.wording import named_ranks
 
 
@@ -57,7 +66,8 @@ class Agent:
         self._options = options
         self._token = token
         self._say = console.say
-        self._link = Link(coordinator, options.join, token, self)
+        join = replace(options.join, host=replace(options.join.host, traits=traits(options)))
+        self._link = Link(coordinator, join, token, self)
         self._surroundings = Surroundings(
             options, launcher, console, self._publish, self._link.send
         )
@@ -71,6 +81,7 @@ class Agent:
         self._idle: HostStatus | None = HostStatus(0, Stage.IDLE)
         self._store: socket.socket | None = None
         self._last_reason = ""
+        self._warnings: tuple[str, ...] = ()
         self._last_cause: Failure | None = None
         self.leaving = False
 
@@ -149,7 +160,8 @@ class Agent:
         self._outage = Outage(self._options.join.spec.join_timeout, self._say)
         self._publish()
         if self._generation and not self._idle:
-            self._link.send(self._generation.barrier.status())
+            self._generation.barrier.repeat()
+            self._generation.recaller.repeat()
 
     async def _obey_orders(self) -> Outcome:
         """One at a time, as some must wait for old workers to die."""
@@ -175,6 +187,8 @@ class Agent:
                         self._go_idle(HostStatus(number, Stage.HALTED))
                 case BarrierResult() if self._generation:
                     self._generation.barrier.hear(order)
+                case Decided() if self._generation:
+                    self._generation.recaller.hear(order)
 
     def _prepare(self, order: Prepare) -> None:
         number = order.generation
@@ -198,6 +212,10 @@ class Agent:
             return
         assignment = order.assignment
         self._say_cause(order.after)
+        for warning in order.warnings:
+            if warning not in self._warnings:
+                self._say(f"warning: {warning}")
+        self._warnings = order.warnings
         self._say(
             f"job {self._options.join.job}, generation {assignment.generation}: mesh "
             f"{assignment.mesh}, {assignment.mode}, {named_ranks(assignment.ranks)} "

@@ -15,7 +15,7 @@ from meshcoord_protocol.commandline import format_error, option, seconds, token_
 from meshcoord_protocol.job import DeviceKind, Mode, Outcome, Phase, Runtime
 
 if TYPE_CHECKING:
-    from meshcoord_agent.options import Options
+    pass
 
 
 def _choice(words: Iterable[str]) -> Any:
@@ -35,7 +35,10 @@ def _choice(words: Iterable[str]) -> Any:
 @option(
     "--job", metavar="NAME", help="Agents that give one name form a job.  [default: USER-SCRIPT]"
 )
-@option("--nnodes", default=1, metavar="N", help="How many hosts the job needs.")
+@option("--nnodes", type=int, metavar="N", help="How many hosts.  [default: the scheduler's, or 1]")
+@option("--node-rank", type=int, metavar="N", help="This host's slot.  [default: by topology]")
+@option("--standalone", is_flag=True, help="Ignore the scheduler's variables.")
+@option("--strict", is_flag=True, help="Refuse a host whose versions, script or settings differ.")
 @option(
     "--devices-per-host",
     "--nproc-per-node",
@@ -92,10 +95,7 @@ def meshrun(**flags: Any) -> int:
       meshrun --coordinator node1:29400 --job gpt --nnodes 2 \\
               --nproc-per-node 8 --mesh dp=-1,tp=4 train.py --lr 3e-4
     """
-    from meshcoord_agent.options import read_options
-
-    options = read_options(flags, lambda message: click.echo(f"meshrun: {message}", err=True))
-    job, outcome = options.join.job, _run(options)
+    job, outcome = run_job(flags)
     if outcome.phase is Phase.FAILED:
         click.echo(format_error(f"job {job} failed: {outcome.message}"), err=True)
     elif outcome.phase is Phase.STOPPED:
@@ -103,10 +103,13 @@ def meshrun(**flags: Any) -> int:
     return outcome.exit_code
 
 
-def _run(options: Options) -> Outcome:
+def run_job(flags: dict[str, Any]) -> tuple[str, Outcome]:
+    """The job's name, and how it ended."""
     from meshcoord_agent.console import Console
     from meshcoord_agent.launcher import Launcher
+    from meshcoord_agent.options import read_options
 
+    options = read_options(flags, lambda message: click.echo(f"meshrun: {message}", err=True))
     with (
         contextlib.closing(Console()) as console,
         contextlib.closing(Launcher(options, console)) as launcher,
@@ -116,10 +119,10 @@ def _run(options: Options) -> Outcome:
 
         from meshcoord_agent import daemon
 
-        return asyncio.run(daemon.serve(options, launcher, console))
+        return options.join.job, asyncio.run(daemon.serve(options, launcher, console))
 
 
-def main() -> None:
+def prepare_process() -> None:
     # If one of our standard streams is closed, the next socket would take its place.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
@@ -127,4 +130,8 @@ def main() -> None:
     # A shell starts background jobs with SIGINT ignored, and our workers would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def main() -> None:
+    prepare_process()
     commandline.run(meshrun)

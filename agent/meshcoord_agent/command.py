@@ -24,6 +24,12 @@ class Command:
     module: str | None = None
 
     @property
+    def arguments(self) -> tuple[str, ...]:
+        """Those that follow the script's name."""
+        is_python = self.argv[:2] == (sys.executable, "-u")
+        return self.argv[4 if self.module else 3 if is_python else 1 :]
+
+    @property
     def home(self) -> Path:
         """The folder that Python puts first on sys.path."""
         return self.source.resolve().parent if self.source and not self.module else Path.cwd()

@@ -19,7 +19,8 @@ _EXCEPTION = re.compile(
 _LOST_PEER = re.compile(
     r"Connection closed by peer \[|/gloo/transport/|Gloo connectFullMesh failed"
     r"|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
-    r"|collective operation timeout|BarrierTimeout|JAX distributed service detected fatal errors"
+    r"|collective operation timeout|BarrierTimeout|DecisionFailed"
+    r"|JAX distributed service detected fatal errors"
 )
 # A traceback with more output than this after it was probably handled.
 _MOST_LINES_AFTER = 30
@@ -37,7 +38,7 @@ def diagnose(status: int, last_words: bytes, raised: Raised | None = None) -> Di
     """`status` is an exit code, or minus the number of a signal."""
     text = _DECORATION.sub("", last_words.decode(errors="replace"))
     # C++ that loses a peer in a thread of its own ends the process, with no traceback.
-    ended_by_peer = status in (1, -signal.SIGABRT) and bool(_LOST_PEER.search(text[-4096:]))
+    ended_by_peer = status in (1, -signal.SIGABRT) and bool(_LOST_PEER.search(text[-16384:]))
     if status < 0:
         name, code = signal_name(-status), exit_code_for_signal(-status)
         return Diagnosis(FailureKind.SIGNAL, name, code, ended_by_peer)

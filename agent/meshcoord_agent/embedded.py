@@ -21,16 +21,15 @@ async def embedded_coordinator(
     options: Options, say: Callable[[str], None]
 ) -> AsyncIterator[tuple[Address, str | None]]:
     """Gives its address and token. For one host it opens no outside port and needs no file."""
-    token: str | None
-    if options.join.spec.nnodes == 1:
-        listen, token = Address("127.0.0.1", 0), new_token()
-    else:
-        listen = Address("0.0.0.0", 0)
+    listen = options.listen
+    assert listen
+    token: str | None = new_token()
+    if options.join.spec.nnodes > 1:
         token = None if options.insecure else ensure_token(options.token_file)
 
     async with serving(listen, MemoryStore, token) as coordinator:
         port = coordinator.address.port
-        if options.join.spec.nnodes > 1:
+        if options.join.spec.nnodes > 1 and not listen.port:
             here = Address(socket.gethostname(), port)
             say(f"this agent runs the coordinator. Give the other agents --coordinator {here}")
         yield Address("127.0.0.1", port), token

@@ -36,6 +36,15 @@ def _for_runtime(spec: JobSpec, devices: int) -> dict[str, str]:
     return {}
 
 
+def runtime_variables(spec: JobSpec, assignment: Assignment) -> dict[str, str]:
+    """A flag and not JAX_NUM_CPU_DEVICES, which is read at import, before the mode is known."""
+    if spec.runtime is not Runtime.JAX or spec.device is not DeviceKind.CPU:
+        return {}
+    devices = assignment.devices if assignment.mode is Mode.SPMD else 1
+    flag = f"--xla_force_host_platform_device_count={devices}"
+    return {"XLA_FLAGS": f"{flag} {os.environ.get('XLA_FLAGS', '')}".strip()}
+
+
 def worker_variables(
     assignment: Assignment, local_rank: int, run_name: str, socket_name: str, interface: str | None
 ) -> dict[str, str]:

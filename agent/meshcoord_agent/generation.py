@@ -13,15 +13,16 @@ from dataclasses import dataclass, replace
 from meshcoord_agent.barrier import HostBarrier
 from meshcoord_agent.console import Console
 from meshcoord_agent.diagnosis import Diagnosis, diagnose, from_report
-from meshcoord_agent.environment import worker_variables
+from meshcoord_agent.environment import runtime_variables, worker_variables
 from meshcoord_agent.launcher import Launcher
 from meshcoord_agent.network import interface_of
 from meshcoord_agent.options import Options
+from meshcoord_agent.recall import Recaller
 from meshcoord_agent.template import channel
 from meshcoord_agent.template.keeper import STORE
 from meshcoord_agent.watched import Watched
 from meshcoord_agent.worker_socket import worker_socket
-from meshcoord_protocol.agent import BarrierStatus, HostStatus, Stage, Urgency, Welcome
+from meshcoord_protocol.agent import HostStatus, News, Stage, Urgency, Welcome
 from meshcoord_protocol.blame import likelier_cause
 from meshcoord_protocol.errors import EXIT_FAILED, Error, UsageError
 from meshcoord_protocol.job import Assignment, Failure, FailureKind, Layout, Report, Worker
@@ -31,6 +32,7 @@ from meshcoord_protocol.worker import (
     EnterBarrier,
     Hello,
     Raised,
+    RecallValue,
     Reply,
     WentCold,
     WorkerRequest,
@@ -52,7 +54,7 @@ class Surroundings:
     launcher: Launcher
     console: Console
     on_status: Callable[[], None]
-    on_barrier: Callable[[BarrierStatus], None]
+    send: Callable[[News], None]
 
 
 class Generation:
@@ -61,7 +63,8 @@ class Generation:
     ) -> None:
         """`store` is the rendezvous socket, on the first host."""
         self.number = assignment.generation
-        self.barrier = HostBarrier(assignment, host.on_barrier)
+        self.barrier = HostBarrier(assignment, host.send)
+        self.recaller = Recaller(host.send)
         self._host = host
         self._run = run
         self._assignment = assignment
@@ -159,6 +162,7 @@ class Generation:
         interface = interface_of(assignment.address)
         for local_rank in range(len(assignment.ranks)):
             variables = worker_variables(assignment, local_rank, run_name, socket_name, interface)
+            variables |= runtime_variables(options.join.spec, assignment)
             variables |= options.inventory.variables(assignment, local_rank)
             with contextlib.closing(self._host.console.open_streams()) as streams:
                 self._last_words[local_rank] = streams.last_words
@@ -278,9 +282,10 @@ class Generation:
                 return Briefing(self._assignment, options.join.spec, explicit)
             case Report() as report:
                 self._on_report(local_rank, report)
-            case EnterBarrier(name, timeout):
-                rank = self._assignment.ranks[local_rank]
-                return await self.barrier.enter(rank, name, timeout) or Done()
+            case EnterBarrier() as entry:
+                return await self.barrier.enter(self._assignment.ranks[local_rank], entry)
+            case RecallValue(name, timeout):
+                return await self.recaller.recall(name, timeout)
             case Raised() as raised if not self._signalled:
                 self._raised[local_rank] = raised
             case Layout() as layout:

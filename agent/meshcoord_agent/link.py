@@ -16,10 +16,9 @@ from meshcoord_protocol import transport
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
     AgentMessage,
-    BarrierStatus,
     CoordinatorMessage,
-    HostStatus,
     Join,
+    News,
     Order,
     Welcome,
 )
@@ -53,10 +52,10 @@ class Link:
         self._attached = False
         self._closing = False
         # Messages carry state, so a newer one replaces an unsent one of its type.
-        self._unsent: dict[type, HostStatus | BarrierStatus] = {}
+        self._unsent: dict[type, News] = {}
         self._state = Watched()
 
-    def send(self, news: HostStatus | BarrierStatus) -> None:
+    def send(self, news: News) -> None:
         if self._attached:
             self._unsent[type(news)] = news
             self._state.changed()

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import getpass
-import os
 import secrets
-import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +13,15 @@ from meshcoord_agent.command import Command
 from meshcoord_agent.environment import common_environment
 from meshcoord_agent.inventory import take_inventory
 from meshcoord_agent.inventory.interface import Inventory
+from meshcoord_agent.modules import find_module
 from meshcoord_agent.preloading import Preload, detect_runtime, plan_preloads
+from meshcoord_agent.whereabouts import find_whereabouts
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.compatibility import check_mode, check_spec, default_mode
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
-from meshcoord_protocol.limits import MAX_NAME_LENGTH
+from meshcoord_protocol.limits import check_range
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
 
 Flags = Mapping[str, Any]
@@ -36,8 +35,9 @@ class Options:
     # What all workers share.
     environment: dict[str, str]
     preloads: list[Preload]
-    # None to embed one.
+    # One of these two is set: whom to join, or where to listen as the coordinator.
     coordinator: Address | None
+    listen: Address | None
     job_is_explicit: bool
     mesh_is_explicit: bool
     # As far as its source shows.
@@ -53,30 +53,49 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
             raise UsageError(f"--{one} and --{other.replace('_', '-')} can't be used together.")
     command = _command(flags)
     kind = None if flags["device"] == "auto" else DeviceKind(flags["device"])
-    inventory = take_inventory(kind, flags["nnodes"], say)
-    spec = _spec(flags, _runtime(flags, command, inventory.kind), inventory.kind)
+    where = find_whereabouts(flags, command.name, say)
+    inventory = take_inventory(kind, where.nnodes, say)
+    spec = _spec(flags, where.nnodes, _runtime(flags, command, inventory.kind), inventory.kind)
 
-    named = flags["host_id"] is not None
-    host_id = flags["host_id"] if named else socket.gethostname()
-    host = Host(host_id, secrets.token_hex(8), devices=1, topology=flags["topology"])
-    host = inventory.offer(host, flags["devices"])
+    host = Host(
+        where.host_id,
+        secrets.token_hex(8),
+        1,
+        topology=where.topology,
+        node_rank=flags["node_rank"],
+    )
+    host = inventory.offer(host, where.devices)
+    if host.node_rank is not None:
+        check_range("--node-rank", host.node_rank, 0, spec.nnodes - 1)
+        if host.tpu and host.node_rank != (
+            fixed := host.tpu.slice_index * host.tpu.hosts + host.tpu.worker_id
+        ):
+            raise UsageError(
+                f"--node-rank is {host.node_rank}, but the TPU makes this host {fixed}."
+            )
     check_spec(spec)
+    xla_on_gpus = spec.runtime is Runtime.XLA and spec.device is DeviceKind.CUDA
+    if xla_on_gpus and not find_module("torch_xla_cuda_plugin"):
+        raise UsageError(
+            "this host has GPUs, but torch_xla can't use them without its CUDA plugin.\n"
+            "Use --device cpu, or --runtime torch."
+        )
     check_mode(spec, spec.mode, spec.nnodes * host.devices, host.not_per_device)
     for accelerator in host.accelerators:
         if accelerator.fault:
             say(f"device {accelerator.index} ({accelerator.id}) is unhealthy: {accelerator.fault}")
 
-    job = f"{_user()}-{command.name}"[:MAX_NAME_LENGTH] if flags["job"] is None else flags["job"]
     environment = inventory.defaults | common_environment(spec, host.devices)
     extra = [name for name in map(str.strip, flags["preload"].split(",")) if name]
     preloads = plan_preloads(command, spec.runtime, environment, extra)
     return Options(
         command=command,
-        join=Join(job, spec, host, id_is_explicit=named),
+        join=Join(where.job, spec, host, id_is_explicit=flags["host_id"] is not None),
         inventory=inventory,
         environment=environment,
         preloads=[] if flags["no_warm"] else preloads,
-        coordinator=None if flags["coordinator"] is None else Address.parse(flags["coordinator"]),
+        coordinator=where.coordinator,
+        listen=where.listen,
         job_is_explicit=flags["job"] is not None,
         mesh_is_explicit=flags["mesh"] is not None,
         imports_torch=spec.runtime is Runtime.TORCH and any(p.module == "torch" for p in preloads),
@@ -104,9 +123,9 @@ def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:
     return Runtime.TORCH
 
 
-def _spec(flags: Flags, runtime: Runtime, device: DeviceKind) -> JobSpec:
+def _spec(flags: Flags, nnodes: int, runtime: Runtime, device: DeviceKind) -> JobSpec:
     return JobSpec(
-        nnodes=flags["nnodes"],
+        nnodes=nnodes,
         mesh=DEFAULT_MESH if flags["mesh"] is None else Mesh.parse(flags["mesh"]),
         runtime=runtime,
         mode=Mode(flags["mode"]) if flags["mode"] else default_mode(runtime),
@@ -116,6 +135,7 @@ def _spec(flags: Flags, runtime: Runtime, device: DeviceKind) -> JobSpec:
         eager=_either(flags, "eager", "lazy"),
         split=_either(flags, "split", "no_split"),
         auto_sharding=flags["auto_sharding"],
+        strict=flags["strict"],
     )
 
 
@@ -123,10 +143,3 @@ def _either(flags: Flags, yes: str, no: str) -> bool | None:
     if flags[yes] and flags[no]:
         raise UsageError(f"--{yes} and --{no.replace('_', '-')} can't be used together.")
     return True if flags[yes] else False if flags[no] else None
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container may run under a uid that has no name.
-        return str(os.getuid())

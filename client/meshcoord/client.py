@@ -7,31 +7,23 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import grpc
 
+from meshcoord.job_json import Json, describe, summarize
 from meshcoord_protocol import transport
 from meshcoord_protocol.address import DEFAULT_ADDRESS, Address
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.credentials import find_token
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import (
-    Failure,
     Layout,
-    Mode,
     Outcome,
-    Report,
-    devices_of_worker,
-    ranks_of_host,
 )
 from meshcoord_protocol.limits import HOST_TIMEOUT, check_name
-from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.operator import Event, HostView, JobStatus, RestartRequest
+from meshcoord_protocol.operator import Event, JobStatus, RestartRequest
 from meshcoord_protocol.v1 import operator_pb2 as wire
 from meshcoord_protocol.v1.operator_pb2_grpc import OperatorServiceStub
-
-Json = dict[str, Any]
 
 _ANSWER_SECONDS = 30
 
@@ -59,22 +51,14 @@ class Client:
         """The latest run of every job: its status, less `hosts` and `ranks`."""
         with self._calling():
             replies = self._stub.ListJobs(wire.ListJobsRequest(), _ANSWER_SECONDS, self._metadata)
-            return [_summary(decode(JobStatus, reply)) for reply in replies]
+            return [summarize(decode(JobStatus, reply)) for reply in replies]
 
     def status(self, job: str) -> Json:
         with self._calling(job):
             request = wire.StatusRequest(job=job)
             replies = self._stub.GetStatus(request, _ANSWER_SECONDS, self._metadata)
             pages = [decode(JobStatus, reply) for reply in replies]
-        hosts = [host for page in pages for host in page.hosts]
-        # Workers know best: init(mesh=) may have replaced the default.
-        reports = (worker.report for host in hosts for worker in host.workers if worker.report)
-        mesh = next((report.mesh for report in reports), pages[0].mesh)
-        return {
-            **_summary(replace(pages[0], mesh=mesh)),
-            "hosts": [_host(host) for host in hosts],
-            "ranks": [rank for host in hosts for rank in _ranks(host, mesh, pages[0].mode)],
-        }
+        return describe(replace(pages[0], hosts=tuple(h for page in pages for h in page.hosts)))
 
     def events(self, job: str, *, follow: bool = False) -> Iterator[Json]:
         """The job's events, oldest first. With `follow`, they keep coming until it ends."""
@@ -95,7 +79,7 @@ class Client:
         """Ask for the next generation, perhaps in another layout. It spends no restart."""
         with self._calling(job):
             request = encode(RestartRequest(job, Layout.parse(mode, mesh)))
-            return _summary(
+            return summarize(
                 decode(JobStatus, self._stub.Restart(request, _ANSWER_SECONDS, self._metadata))
             )
 
@@ -116,76 +100,3 @@ class Client:
             yield
         except grpc.RpcError as error:
             raise transport.error_for(error.code(), error.details(), self._address) from None
-
-
-def _summary(status: JobStatus) -> Json:
-    return {
-        "job": status.job,
-        "run_id": status.run_id,
-        "phase": status.phase.value,
-        "reason": status.reason,
-        "generation": status.generation,
-        "restarts": status.restarts,
-        "max_restarts": status.spec.max_restarts,
-        "runtime": status.spec.runtime.value,
-        "device": status.spec.device.value,
-        "mode": status.mode.value,
-        "mesh": {axis.name: axis.size for axis in status.mesh.axes},
-        "digest": status.digest or None,
-        "cause": status.cause and _cause(status.cause),
-    }
-
-
-def _cause(cause: Failure) -> Json:
-    return {
-        "generation": cause.generation,
-        "kind": cause.kind.value,
-        "rank": cause.rank,
-        "host": cause.host,
-        "detail": cause.detail,
-        "message": str(cause),
-    }
-
-
-def _ranks(host: HostView, mesh: Mesh, mode: Mode) -> Iterator[Json]:
-    if host.first_device is None:
-        return
-    workers = {worker.local_rank: worker for worker in host.workers}
-    indices = [each.index for each in host.accelerators] or range(host.devices)
-    for local_rank, rank in enumerate(
-        ranks_of_host(mode, host.host_rank, host.first_device, host.devices)
-    ):
-        worker = workers.get(local_rank)
-        report = worker.report if worker else None
-        owned = devices_of_worker(mode, local_rank, host.devices)
-        positions = report.positions if report else [host.first_device + each for each in owned]
-        yield {
-            "rank": rank,
-            "host": host.id,
-            "local_rank": local_rank,
-            "pid": worker and worker.pid,
-            "devices": [
-                {"index": indices[device], "coords": mesh.coords(position)}
-                for device, position in zip(owned, positions, strict=False)
-            ],
-            "report": report and _report(report),
-        }
-
-
-def _host(host: HostView) -> Json:
-    return {
-        "id": host.id,
-        "state": host.state.value,
-        "topology": host.topology,
-        "devices": host.devices,
-        "accelerators": [asdict(accelerator) for accelerator in host.accelerators],
-    }
-
-
-def _report(report: Report) -> Json:
-    return {
-        "runtime": report.runtime.value,
-        "backend": report.backend,
-        "seconds": report.seconds,
-        "groups": [asdict(group) for group in report.groups],
-    }

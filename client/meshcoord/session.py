@@ -5,22 +5,28 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from meshcoord.agent_link import AgentLink
+from meshcoord.agreement import Peers
 from meshcoord.choices import Choices, Switch, for_job, seconds
+from meshcoord.pins import pin
 from meshcoord.place import Place, find_place
 from meshcoord.world import World, start_world
 from meshcoord_protocol.compatibility import check_mode, mode_change
 from meshcoord_protocol.errors import BarrierTimeout, Unavailable, UsageError
-from meshcoord_protocol.job import BarrierFailure, Layout, Mode, Report, Runtime
+from meshcoord_protocol.job import Layout, Mode, Report, Runtime
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.worker import EnterBarrier, Raised
+from meshcoord_protocol.worker import Raised
+
+T = TypeVar("T")
 
 _BARRIER_SECONDS = 1800.0
 # How long restart() waits for the other ranks to call it too.
@@ -72,12 +78,26 @@ def init(
     if _current:
         if layout.mesh and layout.mesh.resolve(_current._axes.size) != _current._axes:
             raise UsageError(f"init(mesh={mesh!r}), but the open session has {_current._axes}.")
+        for name, value in vars(asked).items():
+            if value is not None and value != _current._setting(name):
+                raise UsageError(
+                    f"init({name}={value!r}), but the open session was made otherwise."
+                )
         return _current
 
     choices = for_job(asked, place.spec, place.mesh)
+    peers = Peers(agent, place.rank, place.world_size, choices.timeout or _BARRIER_SECONDS)
+    if groups:
+        _check_all_alike("init()", place, peers, place.mesh, choices)
     world = start_world(place, choices) if groups else None
-    _current = Session(place, agent, world, choices, time.monotonic() - started)
+    _current = Session(place, agent, peers, world, choices, time.monotonic() - started)
     return _current
+
+
+def _check_all_alike(call: str, place: Place, peers: Peers, mesh: Mesh, choices: Choices) -> None:
+    """torch's ranks compare their calls in its store. The other runtimes have only us."""
+    if place.runtime is not Runtime.TORCH and place.assignment and place.world_size > 1:
+        peers.agree(call, {"mesh": str(mesh), "eager": [choices.is_eager([a]) for a in mesh.names]})
 
 
 class Session:
@@ -87,6 +107,7 @@ class Session:
         self,
         place: Place,
         agent: AgentLink | None,
+        peers: Peers,
         world: World | None,
         choices: Choices,
         init_seconds: float,
@@ -96,6 +117,7 @@ class Session:
         self._world = world
         self._choices = choices
         self._init_seconds = init_seconds
+        self._peers = peers
         self._pid = os.getpid()
         self._closed = False
         devices = place.assignment.mesh.size if place.assignment else place.world_size
@@ -171,7 +193,8 @@ class Session:
         axes = Mesh.parse(mesh).resolve(self._axes.size)
         choices = Choices(eager, split, backend, seconds(timeout)).within(self._choices)
         with self._making_groups("new_mesh()") as world:
-            return world.new_mesh(axes, choices.check(axes))
+            _check_all_alike("new_mesh()", self._place, self._peers, axes, choices.check(axes))
+            return world.new_mesh(axes, choices)
 
     def barrier(self, name: str = "barrier", timeout: float | None = None) -> None:
         """Wait until every rank has reached the barrier of this name.
@@ -179,21 +202,51 @@ class Session:
         It goes through the coordinator and uses no device. If it isn't passed within `timeout`
         seconds, or never can be, every waiting rank gets a BarrierTimeout that names the others.
         """
-        self._check_open("barrier()")
-        if not isinstance(name, str):
-            raise UsageError(f"a barrier's name must be text, not {name!r}.")
-        check_name("the barrier's name", name)
-        limit = seconds(timeout) or self._choices.timeout or _BARRIER_SECONDS
-        if self._agent or self.world_size > 1:
-            reply = self._need_agent("barrier()").ask(EnterBarrier(name, limit))
-            if isinstance(reply, BarrierFailure):
-                raise BarrierTimeout(reply.message, reply.missing)
+        self._check_name("barrier()", name)
+        with (
+            self._world.waiting_for_all(f"barrier({name!r})")
+            if self._world
+            else contextlib.nullcontext()
+        ):
+            self._peers.barrier(name, seconds(timeout))
+
+    def agree(self, name: str, value: Any) -> None:
+        """Raise Disagreement on every rank, unless all have an equal value.
+
+        The order of dicts and sets doesn't matter. Only hashes and key names leave the process.
+        """
+        self._check_name("agree()", name)
+        self._peers.agree(name, value)
+
+    def decide(self, name: str, pick: Callable[[], Any]) -> Any:
+        """The run's one value of this name, on every rank and in every later generation.
+
+        The first time, every rank must call this, and rank 0 calls `pick`, which returns JSON.
+        """
+        self._check_name("decide()", name)
+        if not callable(pick):
+            raise UsageError(f"decide() takes a function that makes the value, not {pick!r}.")
+        return self._peers.decide(name, pick)
+
+    def pin_sharding(
+        self, state: T, path: str | os.PathLike[str] | None = None, *, name: str = "state"
+    ) -> T:
+        """Give a model's or pytree's tensors the shardings that they had when first pinned.
+
+        Every rank must call this. A tensor with no pin has its sharding on rank 0 recorded, if it
+        has one yet. Pins last for the run, and with `path` beyond it. `name` keeps trees apart.
+        """
+        self._check_name("pin_sharding()", name)
+        shardings = self._runtime("pin_sharding()").shardings
+        key = f"{name}, mesh {self._axes}, {self.mode}"
+        pinned: T = pin(state, shardings, self._peers, key, None if path is None else Path(path))
+        return pinned
 
     def restart(self, *, mode: str | None = None, mesh: str | None = None) -> NoReturn:
         """End this generation and start the next, perhaps in another mode or mesh.
 
         It spends none of --max-restarts. It raises SystemExit, so `finally` blocks and exit
-        handlers run. Ranks that haven't called it within ten seconds get SIGTERM.
+        handlers run. If some rank hasn't called it within ten seconds, all get SIGTERM instead.
         """
         agent, place = self._need_agent("restart()"), self._place
         assert place.spec
@@ -203,10 +256,14 @@ class Session:
             check_mode(place.spec, layout.mode, self._axes.size, place.assignment.not_per_device)
         if layout.mesh:
             layout.mesh.resolve(self._axes.size)
-        gathered = agent.ask(EnterBarrier(f"restart({layout})", _RESTART_SECONDS))
-        if isinstance(gathered, BarrierFailure) and gathered.message.count("'restart(") > 1:
-            raise UsageError(f"ranks asked for different restarts: {gathered.message}")
-        agent.ask(layout)
+        try:
+            Peers(agent, self.rank, self.world_size, _RESTART_SECONDS).agree("restart()", layout)
+        except BarrierTimeout:
+            agent.ask(layout)
+            # JAX would hold an orderly exit for peers that have been signalled, so go as they do.
+            os.kill(self._pid, signal.SIGTERM)
+        else:
+            agent.ask(layout)
         sys.exit(0)
 
     def close(self) -> None:
@@ -240,6 +297,14 @@ class Session:
         if known < min(len(world.reports), _MOST_REPORTED_GROUPS):
             self._report()
 
+    def _setting(self, name: str) -> object:
+        """What init() was given, or the default that it came to."""
+        backend = self._world and self._world.backend
+        given = getattr(self._choices, name)
+        return (
+            {"eager": True, "split": True, "backend": backend}.get(name) if given is None else given
+        )
+
     def _runtime(self, wanted: str) -> World:
         if self._world is None:
             raise UsageError(f"session.{wanted} isn't available after init(groups=False).")
@@ -253,6 +318,12 @@ class Session:
     def _check_open(self, call: str) -> None:
         if self._closed:
             raise UsageError(f"{call} was called on a closed session. Call init() again.")
+
+    def _check_name(self, call: str, name: str) -> None:
+        self._check_open(call)
+        if not isinstance(name, str):
+            raise UsageError(f"{call} takes a name as text, not {name!r}.")
+        check_name(f"the name for {call}", name)
 
     def _checked_ranks(self, ranks: Iterable[int]) -> list[int]:
         with contextlib.suppress(TypeError):

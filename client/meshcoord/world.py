@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, Protocol
 
 from meshcoord.choices import Choices
+from meshcoord.pins import Shardings
 from meshcoord.place import Place
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import GroupReport, Runtime
@@ -24,12 +26,16 @@ class World(Protocol):
     axes: Mesh
     positions: list[int]
     reports: list[GroupReport]
+    shardings: Shardings
 
     def group(self, axes: Sequence[str]) -> Any: ...
 
     def new_group(self, ranks: list[int], choices: Choices) -> Any: ...
 
     def new_mesh(self, axes: Mesh, choices: Choices) -> Any: ...
+
+    def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
+        """Lets ranks that wait for us to make a group see that we never will."""
 
     def close(self) -> None: ...
 

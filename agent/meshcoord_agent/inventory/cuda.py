@@ -27,7 +27,7 @@ def find(say: Callable[[str], None]) -> Gpus | str:
     from meshcoord_agent.inventory.nvml import list_gpus
 
     try:
-        gpus = list_gpus(say)
+        gpus, driver = list_gpus(say)
     except Unavailable as error:
         return str(error)
     visible = visible_gpus(setting, gpus)
@@ -35,7 +35,7 @@ def find(say: Callable[[str], None]) -> Gpus | str:
         say(f"{_VISIBLE}={setting!r} has a bad entry, which leaves {count(len(visible), 'GPU')}")
     if not visible:
         return hidden if gpus else "NVML finds no GPU"
-    return Gpus(visible)
+    return Gpus(visible, driver)
 
 
 def visible_gpus(setting: str | None, gpus: Sequence[Gpu]) -> list[tuple[str, Gpu]]:
@@ -80,7 +80,8 @@ class Gpus:
     kind = DeviceKind.CUDA
     per_worker: Collection[str] = (_VISIBLE,)
 
-    def __init__(self, visible: list[tuple[str, Gpu]]) -> None:
+    def __init__(self, visible: list[tuple[str, Gpu]], driver: str) -> None:
+        self.driver = driver
         self._visible = visible
         # So that CUDA numbers the GPUs as NVML and nvidia-smi do.
         self.defaults = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -106,7 +107,7 @@ class Gpus:
         granted = [self._visible[index] for index in assignment.accelerators]
         if os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID") != "PCI_BUS_ID":
             return {_VISIBLE: ",".join(gpu.uuid for _, gpu in granted)}
-        if granted == self._visible[: len(granted)]:
+        if granted == self._visible:
             return {}
         # Not UUIDs unless the user wrote them: many libraries expect numbers here.
         return {_VISIBLE: ",".join(entry for entry, _ in granted)}

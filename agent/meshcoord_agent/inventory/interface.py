@@ -11,6 +11,8 @@ from meshcoord_protocol.job import Assignment, DeviceKind, Host
 
 class Inventory(Protocol):
     kind: DeviceKind
+    # Its version, if there is one to compare.
+    driver: str
     # Variables for every worker, unless the user has set them.
     defaults: dict[str, str]
     # The names that `variables` may set.
@@ -25,6 +27,7 @@ class Inventory(Protocol):
 
 class Cpus:
     kind = DeviceKind.CPU
+    driver = ""
     per_worker: Collection[str] = ()
 
     def __init__(self) -> None:

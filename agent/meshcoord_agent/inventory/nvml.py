@@ -26,8 +26,8 @@ class Gpu:
     instances: tuple[tuple[str, str], ...] = ()
 
 
-def list_gpus(say: Callable[[str], None]) -> list[Gpu]:
-    """Raises Unavailable if NVML can't be used."""
+def list_gpus(say: Callable[[str], None]) -> tuple[list[Gpu], str]:
+    """They, and the driver's version. Raises Unavailable if NVML can't be used."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -44,9 +44,9 @@ def list_gpus(say: Callable[[str], None]) -> list[Gpu]:
                 # CUDA leaves such a GPU out of its numbering too. A cgroup hides them on purpose.
                 if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
                     say(f"GPU {index} can't be used: NVML says: {error}")
+        return gpus, _if_supported(pynvml.nvmlSystemGetDriverVersion) or ""
     finally:
         pynvml.nvmlShutdown()
-    return gpus
 
 
 def _describe(handle: Any) -> Gpu:

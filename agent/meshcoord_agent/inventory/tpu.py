@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from meshcoord_agent.inventory import pci_bus
+from meshcoord_coordinator.cluster.description import number, required
+from meshcoord_coordinator.cluster.tpu import hostnames, read_bounds
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Accelerator, Assignment, DeviceKind, Host, Mode, TpuPlace
 from meshcoord_protocol.wording import count
@@ -34,11 +35,14 @@ def find(nnodes: int) -> Tpus | str:
             chips.setdefault(address.rpartition(".")[0], address)
     if not chips:
         return "sysfs shows no TPU"
+    if os.environ.get("TPU_VISIBLE_CHIPS"):
+        raise UsageError("TPU_VISIBLE_CHIPS is set, but a host brings all its chips. Unset it.")
     return Tpus(sorted(chips.values(), key=pci_bus.iommu_group), nnodes)
 
 
 class Tpus:
     kind = DeviceKind.TPU
+    driver = ""
     per_worker: Collection[str] = (
         "TPU_CHIPS_PER_PROCESS_BOUNDS",
         "TPU_PROCESS_BOUNDS",
@@ -53,8 +57,7 @@ class Tpus:
         self._chips = chips
         self._model = pci_bus.attribute(chips[0], "device")
         self._nnodes = nnodes
-        names = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
-        self._hostnames = [name.strip() for name in names if name.strip()]
+        self._hostnames = hostnames(os.environ)
         self._place = self._read_place() if self._hostnames else None
         self._process_bounds = self._read_process_bounds()
 
@@ -99,7 +102,7 @@ class Tpus:
         }
 
     def _read_place(self) -> TpuPlace:
-        hosts, slices = len(self._hostnames), _number("MEGASCALE_NUM_SLICES", default=1)
+        hosts, slices = len(self._hostnames), number(os.environ, "MEGASCALE_NUM_SLICES", 1) or 1
         if self._nnodes != hosts * slices:
             raise UsageError(
                 f"--nnodes is {self._nnodes}, but the TPU variables give {count(slices, 'slice')} "
@@ -108,8 +111,10 @@ class Tpus:
             )
         return TpuPlace(
             slice=hashlib.sha256(",".join(self._hostnames).encode()).hexdigest()[:16],
-            slice_index=_number("MEGASCALE_SLICE_ID", 0 if slices == 1 else None, below=slices),
-            worker_id=_number("TPU_WORKER_ID", 0 if hosts == 1 else None, below=hosts),
+            slice_index=required(os.environ, "MEGASCALE_SLICE_ID", 0, slices - 1)
+            if slices > 1
+            else 0,
+            worker_id=required(os.environ, "TPU_WORKER_ID", 0, hosts - 1) if hosts > 1 else 0,
             hosts=hosts,
         )
 
@@ -117,9 +122,9 @@ class Tpus:
         """The slice's grid of chips; empty if we aren't told."""
         eight = [4, 2, 1] if self._model == _V5E else [2, 4, 1]
         usual = {1: [1, 1, 1], 4: [2, 2, 1], 8: eight}.get(len(self._chips), [])
-        chips = _bounds("TPU_CHIPS_PER_HOST_BOUNDS") or usual
+        chips = read_bounds(os.environ, "TPU_CHIPS_PER_HOST_BOUNDS") or usual
         hosts_in_slice = len(self._hostnames) or self._nnodes
-        hosts = [1, 1, 1] if hosts_in_slice == 1 else _bounds("TPU_HOST_BOUNDS")
+        hosts = [1, 1, 1] if hosts_in_slice == 1 else read_bounds(os.environ, "TPU_HOST_BOUNDS")
         if not chips or not hosts or (hosts_in_slice > 1 and not self._place):
             return []
         bounds = [a * b for a, b in zip(hosts, chips, strict=True)]
@@ -139,17 +144,3 @@ class Tpus:
                 "TPU_HOST_BOUNDS and TPU_CHIPS_PER_HOST_BOUNDS."
             )
         return ""
-
-
-def _number(variable: str, default: int | None, below: int = 2**16) -> int:
-    text = os.environ.get(variable, "" if default is None else str(default)).strip()
-    if not text.isdecimal() or int(text) >= below:
-        raise UsageError(f"{variable} is {text!r}, but must be a number from 0 to {below - 1}.")
-    return int(text)
-
-
-def _bounds(variable: str) -> list[int]:
-    text = os.environ.get(variable, "").replace(" ", "")
-    if text and not re.fullmatch(r"[0-9]+,[0-9]+,[0-9]+", text):
-        raise UsageError(f"{variable} is {text!r}, but must be three numbers, such as 2,2,1.")
-    return [int(size) for size in text.split(",")] if text else []

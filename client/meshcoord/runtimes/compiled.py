@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
 from meshcoord.choices import Choices
@@ -16,6 +17,9 @@ class WithoutGroups:
 
     def new_group(self, ranks: list[int], choices: Choices) -> NoReturn:
         self.group(())
+
+    def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def close(self) -> None:
         """The runtime can't be started twice in one process, so it stays up for the next init()."""

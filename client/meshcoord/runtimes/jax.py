@@ -17,6 +17,7 @@ from meshcoord.choices import Choices
 from meshcoord.place import Place
 from meshcoord.runtimes import jax_distributed, jax_hooks, jax_private, torus
 from meshcoord.runtimes.compiled import WithoutGroups, refuse_torchs_choices
+from meshcoord.runtimes.jax_shardings import JaxShardings
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport
@@ -35,6 +36,7 @@ class JaxWorld(WithoutGroups):
 
         self.axes = place.mesh.resolve(jax.device_count())
         self.mesh = self.new_mesh(self.axes, choices)
+        self.shardings = JaxShardings(self.mesh)
         position_of = {device: position for position, device in enumerate(self.mesh.devices.flat)}
         self.positions = [position_of[device] for device in self.devices]
 

@@ -73,7 +73,8 @@ def _arguments(place: Place) -> dict[str, Any]:
     on_gpus = place.spec and place.spec.device == "cuda"
     devices = list(place.local_devices or ()) if on_gpus else None
     if not place.spec and place.mode == "per-device" and place.local_rank is not None:
-        devices = [place.local_rank]
+        # The scheduler may have left each process with a single GPU of its own.
+        devices = [place.local_rank if "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",") else 0]
     return {
         "coordinator_address": address and str(address),
         "coordinator_bind_address": str(address) if is_local else None,
@@ -88,7 +89,9 @@ def _arguments(place: Place) -> dict[str, Any]:
 def _configure_devices(place: Place) -> None:
     if place.spec and place.spec.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", len(place.positions))
+        is_set = "force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+        if not is_set and jax.config.values["jax_num_cpu_devices"] < 0:
+            jax.config.update("jax_num_cpu_devices", len(place.positions))
 
 
 def _bypass_proxy(host: str) -> None:

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+_EXPLAIN_AFTER_SECONDS = 15
+
 _exit_code = 0
 _skipped_jax = False
 
@@ -28,9 +30,24 @@ def unless_failing(handler: Callable[[], None]) -> None:
     def decide() -> None:
         global _skipped_jax
         if not (_skipped_jax := bool(_code())):
+            _explain_a_long_wait()
             handler()
 
     atexit.register(decide)
+    # Before any exit handler, Python joins every thread, and a data loader's may never end.
+    join_threads = vars(threading)["_shutdown"]
+    vars(threading)["_shutdown"] = lambda: None if _code() else join_threads()
+
+
+def _explain_a_long_wait() -> None:
+    message = (
+        f"meshcoord: rank {os.environ.get('RANK', 0)} has finished, and JAX holds it until all "
+        "have. If the others are in a collective, they are waiting for it too."
+    )
+    timer = threading.Timer(_EXPLAIN_AFTER_SECONDS, print, [message], {"file": sys.stderr})
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # Some Pythons start no thread this late.
+        timer.start()
 
 
 def is_unwinding() -> bool:
@@ -43,12 +60,16 @@ class _Exit(SystemExit):
     and it is the only reader with no Python frame below it."""
 
     @property
-    def code(self) -> Any:  # type: ignore[override]
+    def code(self) -> Any:
         global _exit_code
         code = self.args[0] if self.args else None
         if sys._getframe().f_back is None:
             _exit_code = _as_code(code)
         return code
+
+    @code.setter
+    def code(self, code: Any) -> None:
+        self.args = (code,)
 
 
 def _exit(status: Any = None, /) -> NoReturn:

@@ -8,6 +8,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -21,6 +22,7 @@ from meshcoord.place import Place
 from meshcoord.runtimes import torch_private
 from meshcoord.runtimes.torch_calls import Calls
 from meshcoord.runtimes.torch_device import Selection, identity, select_device
+from meshcoord.runtimes.torch_shardings import TorchShardings
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport
 from meshcoord_protocol.mesh import Mesh
@@ -49,6 +51,7 @@ class TorchWorld:
         self.axes = place.mesh.resolve(place.world_size)
         self.positions = [place.rank]
         self.reports: list[GroupReport] = []
+        self.shardings = TorchShardings()
         self._place = place
         self._choices = choices
         self._made: list[dist.ProcessGroup] = []
@@ -65,7 +68,7 @@ class TorchWorld:
         self._device = selection.device
         self.devices: list[Any] = [self._device]
         usual = "nccl" if self._device.type == "cuda" else "gloo"
-        self.backend = (choices.backend or usual) if self._owns_world else str(dist.get_backend())
+        self.backend = (choices.backend or usual) if self._owns_world else _adopted_backend()
 
         store = self._store = self._open_store()
         self._calls = Calls(dist.PrefixStore("calls", store), place.rank, place.world_size)
@@ -88,9 +91,9 @@ class TorchWorld:
         recipe = self._recipe(choices, [None])
         label = named_ranks(ranks)
         text = f"new_group({ranks if len(ranks) <= 8 else label}) as {recipe}"
-        if recipe.split:
-            # The whole world meets, so the text alone has to tell two long lists apart.
-            text += f" #{hash(tuple(ranks)) % 2**32:x}" * (len(ranks) > 8)
+        if len(ranks) > 8:
+            # For a split the whole world meets, so the text alone must tell long lists apart.
+            text += f" #{hash(tuple(ranks)) % 2**32:x}"
         name = self._meet(text, None if recipe.split else ranks, recipe)
         return self._make([ranks], ranks, label, name, recipe)
 
@@ -99,6 +102,9 @@ class TorchWorld:
         text = f"new_mesh({axes}) as {', '.join(map(str, recipes))}"
         self._meet(text, None, recipes[0])
         return self._make_mesh(axes, choices)[0]
+
+    def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
+        return self._calls.elsewhere(call)
 
     def close(self) -> None:
         """Destroy what we made. A world that the script started stays the script's."""
@@ -191,7 +197,7 @@ class TorchWorld:
         if os.getpid() != self._pid:
             return
         # Gloo's threads can abort an interpreter that is finalizing. NCCL's teardown can block.
-        if self.backend == "gloo":
+        if self._device.type == "cpu":
             self.close()
         else:
             self._calls.close()
@@ -291,6 +297,12 @@ class TorchWorld:
                 f"group {label} should hold {named_ranks(members)}, but its probe found "
                 f"{answer[0]} ranks whose numbers add up to {answer[1]}."
             )
+
+
+def _adopted_backend() -> str:
+    """A bare init_process_group() calls its backend "undefined"."""
+    only, *others = torch_private.world_backends()
+    return dist.get_backend_config() if others else only
 
 
 def _check_backend(backend: str | None) -> None:

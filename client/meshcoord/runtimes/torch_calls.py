@@ -13,7 +13,7 @@ import json
 import time
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from meshcoord_protocol.errors import BarrierTimeout, UsageError
@@ -62,6 +62,18 @@ class Calls:
         if kind != _MET:
             raise UsageError(message)
         return call.key
+
+    @contextlib.contextmanager
+    def elsewhere(self, text: str) -> Iterator[None]:
+        """Show that we are waiting for every rank, in a call that doesn't meet here."""
+        before = self._latest
+        self._made[text] += 1
+        self._post(_Call(f"{text}.{self._made[text]}", text, None))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(RuntimeError):
+                self._post(before)
 
     def claim(self, thing: str) -> int:
         """The rank that claimed it first."""

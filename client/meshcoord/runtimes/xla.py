@@ -18,6 +18,7 @@ from meshcoord.choices import Choices
 from meshcoord.place import Place
 from meshcoord.runtimes import torus, xla_private
 from meshcoord.runtimes.compiled import WithoutGroups, refuse_torchs_choices
+from meshcoord.runtimes.xla_shardings import XlaShardings
 from meshcoord_protocol.compatibility import XLA_ON_CPU, mode_change
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport, Mode
@@ -47,6 +48,7 @@ class XlaWorld(WithoutGroups):
         self.devices: list[Any] = [torch_xla.device()]
         self.axes = place.mesh.resolve(len(names))
         self.mesh = self.new_mesh(self.axes, choices)
+        self.shardings = XlaShardings(self.mesh)
         self.positions = [list(self.mesh.device_ids).index(index) for index in self._ours]
 
     def new_mesh(self, axes: Mesh, choices: Choices) -> Any:
@@ -118,6 +120,9 @@ def _start_pjrt(place: Place) -> None:
         auto = bool(place.spec and place.spec.auto_sharding)
         if auto or not xr.is_spmd():
             xr.use_spmd(auto=auto)
+    elif not place.assignment and place.world_size > 1:
+        # No agent has set the per-chip variables.
+        xla_private.start_one_of_several(place.local_rank or 0, int(workers_here))
     else:
         xm.set_replication(torch_xla.device(), xm.get_xla_supported_devices())
 

@@ -1,0 +1,22 @@
+"""The agent of `meshcoord.launch`: it dies with its caller, and leaves its outcome in a file."""
+
+import json
+import sys
+from pathlib import Path
+
+from meshcoord_agent import cli
+from meshcoord_agent.template import linux
+from meshcoord_protocol.errors import Error
+
+
+def main() -> None:
+    _, caller, report, *arguments = sys.argv
+    linux.die_with(int(caller))
+    cli.prepare_process()
+    try:
+        _, outcome = cli.run_job(cli.meshrun.make_context("meshrun", arguments).params)
+        code, message, cause = outcome.exit_code, outcome.message, outcome.cause
+    except Error as error:
+        code, message, cause = error.exit_code, str(error), None
+    ending = {"code": code, "message": message, "rank": cause and cause.rank}
+    Path(report).write_text(json.dumps(ending))

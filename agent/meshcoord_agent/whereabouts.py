@@ -1,0 +1,108 @@
+"""Which job this agent is in, and with whom: from its flags, and then from the scheduler."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import socket
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from meshcoord_coordinator.cluster import detect
+from meshcoord_coordinator.cluster.description import Cluster, number
+from meshcoord_protocol.address import Address, is_loopback
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.limits import MAX_NAME_LENGTH
+from meshcoord_protocol.wording import count
+
+# Below the kernel's range for outgoing connections.
+_PORTS = range(20_000, 29_000)
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    job: str
+    nnodes: int
+    host_id: str
+    devices: int | None
+    topology: str
+    # One of these two is set: whom to join, or where to listen as the coordinator.
+    coordinator: Address | None
+    listen: Address | None
+
+
+def find_whereabouts(
+    flags: Mapping[str, Any], script: str, say: Callable[[str], None]
+) -> Whereabouts:
+    variables = {"HOSTNAME": socket.gethostname(), **os.environ}
+    found = None if flags["standalone"] else detect(variables)
+    if found and not found.runs_everywhere:
+        # Nothing has started an agent on the allocation's other nodes.
+        found = replace(found, hosts=("",), index=0, job="", devices=found.devices[:1])
+    cluster = found or Cluster("", ("",), index=None)
+
+    nnodes = len(cluster.hosts) if flags["nnodes"] is None else flags["nnodes"]
+    if not cluster.hosts and flags["nnodes"] is None:
+        raise UsageError(
+            f"{cluster.source} doesn't say how many hosts there are.\n"
+            f"{cluster.advice} Or give --nnodes."
+        )
+    index = cluster.index if flags["node_rank"] is None else flags["node_rank"]
+    listed = cluster.index if cluster.index is not None else index
+    ours = slice(0, 0) if listed is None or listed < 0 else slice(listed, listed + 1)
+    job = _first(flags["job"], f"{_user()}-{cluster.job or script}"[:MAX_NAME_LENGTH])
+
+    coordinator = listen = None
+    if flags["coordinator"] is not None:
+        coordinator = Address.parse(flags["coordinator"])
+    elif nnodes == 1:
+        listen = Address("127.0.0.1", 0)
+    else:
+        coordinator, listen = _embedding(cluster, index, job, variables)
+
+    if found:
+        which = "" if listed is None else f", of which this is number {listed}"
+        say(f"from {found.source}: job {job}, {count(nnodes, 'host')}{which}")
+    known_id = cluster.host_id or "".join(cluster.hosts[ours]) or socket.gethostname()
+    return Whereabouts(
+        job=job,
+        nnodes=nnodes,
+        host_id=_first(flags["host_id"], known_id),
+        devices=_first(flags["devices"], *cluster.devices[ours], None),
+        topology=flags["topology"] or cluster.topology,
+        coordinator=coordinator,
+        listen=listen,
+    )
+
+
+def _embedding(
+    cluster: Cluster, index: int | None, job: str, variables: Mapping[str, str]
+) -> tuple[Address | None, Address | None]:
+    """The first host runs the coordinator, on a port that all can work out."""
+    machine = variables.get("MASTER_ADDR") or cluster.first_machine
+    if not cluster.source and not index and not (machine and index == 0):
+        return None, Address("0.0.0.0", 0)
+    if not machine or index is None:
+        advice = cluster.advice or "Set MASTER_ADDR to the first host."
+        raise UsageError(
+            f"we can't tell which host runs the coordinator.\n{advice} Or give --coordinator."
+        )
+    usual = _PORTS[zlib.crc32(job.encode(errors="replace")) % len(_PORTS)]
+    port = number(variables, "MASTER_PORT", 1, 2**16 - 1) or usual
+    is_local = machine == "localhost" or is_loopback(machine)
+    if index == 0:
+        return None, Address("127.0.0.1" if is_local else "0.0.0.0", port)
+    return Address("127.0.0.1" if is_local else machine, port), None
+
+
+def _first(*choices: Any) -> Any:
+    return next((choice for choice in choices if choice is not None), None)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a uid that has no name.
+        return str(os.getuid())

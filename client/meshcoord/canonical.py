@@ -1,0 +1,111 @@
+"""Any plain value as a hash for each of its keys, equal in every process for equal values."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import hashlib
+import numbers
+import os
+import sys
+import types
+import uuid
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+from meshcoord_protocol.errors import UsageError
+
+_SHOWN_WHOLE = (
+    *(bool, str, bytes, bytearray, types.NoneType, range, slice, uuid.UUID),
+    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
+)
+_DEEPEST = 64
+
+
+def key_hashes(value: Any, depth: int = _DEEPEST) -> dict[str, str]:
+    """By path, such as `optimizer.betas[0]`. Anything below `depth` is hashed as one key."""
+    hashes: dict[str, str] = {}
+
+    def walk(value: Any, path: str, level: int) -> None:
+        parts = _parts(value, path, level)
+        if parts and level < depth:
+            for step, part in parts.items():
+                walk(part, path + step, level + 1)
+        else:
+            hashes[path.removeprefix(".")] = digest(value, path, level)
+
+    walk(value, "", 0)
+    return hashes
+
+
+def digest(value: Any, path: str = "", level: int = 0) -> str:
+    if (parts := _parts(value, path, level)) is not None:
+        kind = "sequence" if isinstance(value, Sequence) else "mapping"
+        pairs = sorted((step, digest(part, path + step, level + 1)) for step, part in parts.items())
+        content = f"{kind} {pairs}".encode(errors="backslashreplace")
+    else:
+        content = _leaf(value, path, level)
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _parts(value: Any, path: str, level: int) -> dict[str, Any] | None:
+    """What a container holds, by the step that leads there. None for anything else."""
+    if level > _DEEPEST:
+        raise UsageError(f"{path[:60]}... is nested too deeply to compare, or contains itself.")
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {_step(key, path, level): part for key, part in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, _SHOWN_WHOLE):
+        return {f"[{index}]": part for index, part in enumerate(value)}
+    return None
+
+
+def _step(key: Any, path: str, level: int) -> str:
+    if type(key) is str and key.isidentifier():
+        return f".{key}"
+    return f"[{key!r}]" if type(key) in (str, int) else f"[#{digest(key, path, level + 1)}]"
+
+
+def _leaf(value: Any, path: str, level: int) -> bytes:
+    torch = sys.modules.get("torch")
+    if isinstance(value, enum.Enum):
+        text = f"{type(value).__qualname__}.{value.name}"
+    elif isinstance(value, bool) or not hasattr(value, "item") and isinstance(value, _SHOWN_WHOLE):  # noqa: RUF021
+        text = repr(value)
+    elif isinstance(value, numbers.Number | str) or type(value).__name__ in ("bool", "bool_"):
+        text = repr(value.item() if hasattr(value, "item") else value)
+    elif isinstance(value, Set):
+        text = f"set {sorted(digest(member, path, level + 1) for member in value)}"
+    elif isinstance(value, os.PathLike):
+        text = repr(os.fspath(value))
+    elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        text = f"{value.__module__}.{value.__qualname__}"
+    elif torch and isinstance(value, torch.Tensor):
+        whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+        # A clone owns just its own bytes, and going by bytes works for bfloat16 too.
+        flat = whole.detach().cpu().reshape(-1).clone().view(torch.uint8)
+        return f"{whole.dtype} {tuple(whole.shape)} ".encode() + bytes(flat.numpy())
+    elif hasattr(value, "__array__"):
+        import numpy
+
+        array = numpy.asarray(value)
+        if not array.dtype.hasobject:
+            return f"{array.dtype} {array.shape} ".encode() + array.tobytes()
+        text = digest(array.tolist(), path, level + 1)
+    elif type(value).__name__.lower().endswith("dtype") or (
+        torch and isinstance(value, torch.device)
+    ):
+        text = str(value)
+    else:
+        raise UsageError(
+            f"can't compare {path.removeprefix('.') or 'the value'}, which is a "
+            f"{type(value).__qualname__}. Give a dict, dataclass or namespace of plain values."
+        )
+    return text.encode(errors="backslashreplace")
