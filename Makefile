@@ -30,9 +30,10 @@ test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on
 demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py
 
-bench: install ## Time launch and recovery beside torchrun, and for JAX
+bench: install ## Time launch, recovery and placement
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/launch_jax.py
+	$(BIN)/python benchmarks/placement.py
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*

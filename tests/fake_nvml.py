@@ -1,5 +1,6 @@
 """Constructed GPUs behind pynvml's own functions. Its constants, structs and errors are real."""
 
+import os
 from types import SimpleNamespace
 
 
@@ -30,6 +31,7 @@ def functions(nvml, gpus):
 
     return {
         "nvmlInit": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: os.environ.get("DRIVER", "570.1"),
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: len(gpus),
         "nvmlDeviceGetHandleByIndex": handle,

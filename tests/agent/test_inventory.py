@@ -130,16 +130,15 @@ def test_indices_are_read_as_torch_reads_them(setting):
 @pytest.mark.parametrize(
     ("variables", "granted", "shown"),
     [
-        ({}, (0, 1), None),
+        ({}, (0, 1, 2, 3), None),
+        ({}, (0, 1), "0,1"),
         ({}, (2, 3), "2,3"),
         ({"CUDA_VISIBLE_DEVICES": "3,2,1"}, (1, 2), "2,1"),
         ({"CUDA_VISIBLE_DEVICES": "GPU-d,GPU-b"}, (1,), "GPU-bb00"),
         ({"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}, (0, 1), "GPU-aa00,GPU-bb00"),
     ],
 )
-def test_workers_are_shown_a_list_that_starts_with_their_hosts_gpus(
-    machine, variables, granted, shown
-):
+def test_workers_are_shown_only_their_hosts_gpus(machine, variables, granted, shown):
     machine.gpus(fake_nvml.machine())
     machine.offer(**variables)
     given = machine.inventory.variables(replace(ASSIGNMENT, accelerators=granted), 0)
@@ -190,11 +189,12 @@ def test_several_tpu_hosts_with_no_variables_can_only_run_spmd(machine):
     ("changes", "complaint"),
     [
         ({"nnodes": 1}, "Use --nnodes 2"),
+        ({"TPU_VISIBLE_CHIPS": "0"}, "brings all its chips"),
         ({"wanted": 2}, "only works whole"),
         ({"TPU_WORKER_ID": "2"}, "from 0 to 1"),
         ({"TPU_HOST_BOUNDS": "2x1"}, "three numbers"),
         ({"TPU_HOST_BOUNDS": "2,2,1"}, "is 16 chips"),
-        ({"MEGASCALE_NUM_SLICES": "2", "nnodes": 4}, "MEGASCALE_SLICE_ID is ''"),
+        ({"MEGASCALE_NUM_SLICES": "2", "nnodes": 4}, "MEGASCALE_SLICE_ID is not set"),
     ],
 )
 def test_a_slice_that_does_not_add_up_is_refused(machine, changes, complaint):

@@ -86,7 +86,8 @@ def test_a_split_needs_every_rank(lab):
                 cues.tell(total=group and total(group))
             if s.rank < 2:
                 attempt(lambda: s.new_group([0, 1], split=True, timeout=3))
-            s.barrier()
+                cues.give(f"gave-up-{s.rank}")
+            cues.wait("gave-up-0"), cues.wait("gave-up-1")
     """
     facts = run(lab, body, workers=3)
     assert [told.get("total") for told in facts if told["rank"] == 1] == [None, 3, None, None]
@@ -127,6 +128,17 @@ def test_ranks_that_make_different_calls_are_named(lab, call, named):
     assert all("ranks made different calls" in t["error"] and named in t["error"] for t in facts)
 
 
+def test_no_one_waits_for_a_member_that_has_gone_on_to_a_barrier(lab):
+    body = """
+        with meshcoord.init() as s:
+            attempt(lambda: s.new_group([0, 1] if s.rank == 0 else [1, 2], split=False))
+            s.barrier("next")
+    """
+    [told] = run(lab, body, workers=3)
+    assert "rank 0: new_group([0, 1]) as eager gloo; rank" in told["error"]
+    assert "barrier('next')" in told["error"]
+
+
 def test_no_one_waits_for_a_member_that_has_ended(lab):
     body = """
         s = meshcoord.init()
@@ -164,6 +176,7 @@ def test_what_cannot_be_made_is_refused_with_the_reason(lab):
         "meshcoord.init().new_group([0], eager=True, split=True)": "the world is lazy",
         "meshcoord.init().new_group([0], eager=False, split=True)": "a lazy group can't be split",
         "meshcoord.init().new_group([0], backend='nccl-ish')": "no backend",
+        "meshcoord.init(eager=True)": "the open session was made otherwise",
         "meshcoord.init().new_group([0, 0])": "different ranks",
         "meshcoord.init().new_group([1])": "each from 0 to 0",
         "meshcoord.init().new_mesh('ep=2')": "needs 2 devices",

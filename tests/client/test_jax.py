@@ -116,6 +116,7 @@ def test_a_failure_ends_the_generation_long_before_jax_would(lab, start, rank, f
         everyones(rank)
         try:
             if rank == {rank} and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                __import__("threading").Timer(600, id).start()
                 log = open("log", "w"); log.write("kept")
                 {fault}
             cues.tell(ranks=everyones(rank))
@@ -171,6 +172,36 @@ def test_jax_must_not_have_started_before_init(lab):
     script = lab.script("import jax, meshcoord; jax.devices(); meshcoord.init()")
     agent = lab.meshrun("--mode", "per-device", "--nproc-per-node", 2, script).exits(1)
     assert "Call meshcoord.init() before jax.devices()" in agent.err
+
+
+def test_ranks_that_ask_for_different_meshes_are_named(lab):
+    script = lab.script("""
+        import os, jax, meshcoord
+        meshcoord.init(mesh="a=2,b=1" if os.environ["RANK"] == "0" else "a=1,b=2")
+    """)
+    agent = lab.meshrun("--mode", "per-device", "--nproc-per-node", 2, script).exits(1)
+    assert "ranks disagree on 'init()': rank 1 differs from rank 0 in mesh" in agent.err
+
+
+def test_one_rank_alone_can_restart_the_job(lab):
+    script = lab.script("""
+        import cues, jax, meshcoord, meshcoord.session
+        meshcoord.session._RESTART_SECONDS = 0.1
+        s = meshcoord.init()
+        if s.mode == "per-device":
+            s.restart(mode="spmd") if s.rank == 0 else cues.wait("never")
+    """)
+    flags = ("--mode", "per-device", "--nproc-per-node", 2, "--shutdown-timeout", 10**6)
+    assert "generation 1: mesh dp=2, spmd" in lab.meshrun(*flags, script).exits(0).err
+
+
+@pytest.mark.parametrize(
+    ("first", "devices"),
+    [("", 3), ("jax.config.update('jax_num_cpu_devices', 2); jax.distributed.initialize()", 2)],
+)
+def test_a_script_has_the_planned_cpu_devices_unless_it_sets_its_own(lab, first, devices):
+    script = lab.script(f"import jax\n{first}\nprint(jax.device_count())")
+    assert lab.meshrun("--devices-per-host", 3, script).exits(0).out == f"{devices}\n"
 
 
 def test_init_works_under_torchrun(lab):

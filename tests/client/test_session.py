@@ -129,7 +129,7 @@ def test_the_probe_catches_a_group_with_the_wrong_members(lab):
         ("init(backend='nope')", "no backend 'nope'"),
         ("init(timeout=-1)", "must be a number of seconds"),
         ("init(groups=False).mesh", "isn't available after init(groups=False)"),
-        ("init(groups=False).barrier('')", "the barrier's name is empty"),
+        ("init(groups=False).barrier('')", "the name for barrier() is empty"),
     ],
 )
 def test_a_mistaken_call_is_explained(lab, call, complaint):

@@ -67,3 +67,19 @@ def test_arrivals_from_another_generation_are_ignored(cluster):
     arrive(cluster, "a", 0, 1)
     arrive(cluster, "b", 2, 3, gen=7)
     assert not results(cluster, "a")
+
+
+def test_a_host_that_missed_an_exchange_gets_its_payloads_from_the_next_coordinator(cluster):
+    for host, ranks, payload in (("a", (0, 1), b"1"), ("b", (2, 3), b"")):
+        arrival = Arrival("x", ranks, payload=payload, store_as="seed" if payload else "")
+        assert not cluster.job.values
+        cluster.apply(Heard(host, BarrierStatus(0, 0, 0, (arrival,))))
+    [result] = results(cluster, "a")
+    assert cluster.job.values == {"seed": b"1"}
+
+    cluster.replace_coordinator()
+    cluster.orders.clear()
+    cluster.join("a", "b")
+    arrive(cluster, "b", 2, 3)
+    cluster.apply(Heard("a", BarrierStatus(0, 1, 1, variants=result.variants)))
+    assert results(cluster, "b") == [result]

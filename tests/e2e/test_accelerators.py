@@ -33,7 +33,7 @@ def test_two_jobs_get_disjoint_gpus_and_a_third_is_told_who_holds_them(lab):
     script = lab.script(SHOWS)
     coordinator = lab.serve()
     first = lab.agent("a", "--nproc-per-node", 2, script, job="one", nnodes=1)
-    assert first.wait_for_facts(2)[1] == {"rank": 1, "visible": None, "order": "PCI_BUS_ID"}
+    assert first.wait_for_facts(2)[1] == {"rank": 1, "visible": "0,1", "order": "PCI_BUS_ID"}
     coordinator.signal(signal.SIGKILL)
     coordinator.exits(-signal.SIGKILL)
     lab.serve()
@@ -61,6 +61,18 @@ def test_a_job_waits_for_the_gpus_of_an_agent_that_was_killed(lab):
     lab.status("one", until=lambda status: status["hosts"][0]["state"] != "active")
     lab.cue("finish")
     lab.agent("a", script, job="two", nnodes=1).exits(0)
+
+
+def test_xla_is_refused_gpus_that_it_cannot_use(lab):
+    lab.meshrun("--runtime", "xla", lab.script("")).is_refused("without its CUDA plugin")
+
+
+def test_a_driver_that_differs_is_named(lab):
+    script = lab.script("")
+    lab.serve()
+    a = lab.agent("a", "--nproc-per-node", 1, script)
+    lab.agent("b", "--nproc-per-node", 1, script, env={"DRIVER": "535.2"}).exits(0)
+    assert "the GPU driver differs: 535.2 on b, but 570.1 on a" in a.exits(0).err
 
 
 def test_an_unhealthy_gpu_is_named_and_avoided(lab):

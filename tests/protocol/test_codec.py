@@ -33,7 +33,12 @@ def arbitrary(hint):
         return st.one_of(*map(arbitrary, typing.get_args(hint)))
     if typing.get_origin(hint) is tuple:
         return st.lists(arbitrary(typing.get_args(hint)[0]), max_size=2).map(tuple)
-    valid = {int: st.integers(1, 256), float: st.floats(1, 1e6), str: st.text("aé/1", min_size=1)}
+    valid = {
+        bytes: st.binary(),
+        int: st.integers(1, 256),
+        float: st.floats(1, 1e6),
+        str: st.text("aé/1", min_size=1),
+    }
     return valid[hint] if hint in valid else st.from_type(hint)
 
 
