@@ -1,6 +1,7 @@
 """Real processes in a scratch folder. When a test ends, none of them may be left."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import re
@@ -13,12 +14,14 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import meshcoord
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
 PATIENCE = 90
+needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="jax isn't installed")
 
 # Scripts import this to wait for the test, and to tell it things.
 CUES = """

@@ -16,6 +16,8 @@ _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[rank[0-9]+\]: ?", re.MULTILINE)
 _EXCEPTION = re.compile(
     r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*(\w.*)", re.MULTILINE
 )
+# The heading of a traceback from a finalizer, which ended nothing.
+_IGNORED = re.compile(r"^Exception ignored .*\nTraceback ", re.MULTILINE)
 _LOST_PEER = re.compile(
     r"Connection closed by peer \[|/gloo/transport/|Gloo connectFullMesh failed"
     r"|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
@@ -44,8 +46,8 @@ def diagnose(status: int, last_words: bytes, raised: Raised | None = None) -> Di
         return Diagnosis(FailureKind.SIGNAL, name, code, ended_by_peer)
     if raised and raised.exit_code == status:
         return from_report(raised)
-    *_, last = None, *_EXCEPTION.finditer(text)
-    if status == 1 and last and text.count("\n", last.end()) <= _MOST_LINES_AFTER:
+    *_, last = None, *_EXCEPTION.finditer(_IGNORED.sub("", text))
+    if status == 1 and last and last.string.count("\n", last.end()) <= _MOST_LINES_AFTER:
         return _exception(last[1])
     return Diagnosis(FailureKind.EXIT, f"code {status}", status, ended_by_peer)
 

@@ -64,7 +64,14 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
         topology=where.topology,
         node_rank=flags["node_rank"],
     )
-    host = inventory.offer(host, where.devices)
+    host = inventory.offer(host, flags["devices"])
+    # The user may have hidden some of the accelerators that the scheduler gave.
+    if (
+        flags["devices"] is None
+        and where.devices
+        and (not host.accelerators or where.devices < host.devices)
+    ):
+        host = inventory.offer(host, where.devices)
     if host.node_rank is not None:
         check_range("--node-rank", host.node_rank, 0, spec.nnodes - 1)
         if host.tpu and host.node_rank != (

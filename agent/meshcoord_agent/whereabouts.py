@@ -26,6 +26,7 @@ class Whereabouts:
     job: str
     nnodes: int
     host_id: str
+    # What the scheduler has given this host.
     devices: int | None
     topology: str
     # One of these two is set: whom to join, or where to listen as the coordinator.
@@ -70,7 +71,7 @@ def find_whereabouts(
         job=job,
         nnodes=nnodes,
         host_id=_first(flags["host_id"], known_id),
-        devices=_first(flags["devices"], *cluster.devices[ours], None),
+        devices=_first(*cluster.devices[ours], None),
         topology=flags["topology"] or cluster.topology,
         coordinator=coordinator,
         listen=listen,

@@ -15,6 +15,7 @@ CHAINED = b"""\
 [rank1]: \x1b[1;35mValueError\x1b[0m: bad\x07batch
 a warning at exit
 """
+IGNORED = b"Exception ignored in: <x>\nTraceback (most recent call last):\n  File\nTypeError: y\n"
 DOWNLOAD = b"Traceback (most recent call last):\n  File\nOSError: Connection reset by peer\n"
 VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: [/gloo/transport/]\n"
 
@@ -24,6 +25,7 @@ VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: [/gloo/tran
     [
         (1, CHAINED, ("exception", "ValueError: bad batch", 1, False)),
         (1, VICTIM, ("exception", "RuntimeError: [/gloo/transport/]", 1, True)),
+        (1, CHAINED + IGNORED, ("exception", "ValueError: bad batch", 1, False)),
         (1, DOWNLOAD, ("exception", "OSError: Connection reset by peer", 1, False)),
         (1, CHAINED + b"more training\n" * 50, ("exit", "code 1", 1, False)),
         (1, b"giving up\n", ("exit", "code 1", 1, False)),

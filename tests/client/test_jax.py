@@ -1,14 +1,13 @@
 """JAX in real workers, with real collectives between processes."""
 
-import importlib.util
 import re
 import signal
 
 import pytest
 
-from tests.harness import BIN, ROOT, free_port
+from tests.harness import BIN, ROOT, free_port, needs_jax
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="jax isn't installed")
+pytestmark = needs_jax
 
 UNMODIFIED = """
         import atexit, os, signal, sys, cues, jax
@@ -166,6 +165,10 @@ def test_a_template_in_which_jax_has_started_is_not_forked(lab):
         "--preload", "eager_library", lab.script("import jax; print(jax.devices())")
     )
     assert "starting cold: importing eager_library started a thread" in agent.exits(0).err
+
+
+def test_a_script_that_imports_both_frameworks_needs_the_flag(lab):
+    lab.meshrun(lab.script("import torch, jax")).is_refused("Give --runtime")
 
 
 def test_jax_must_not_have_started_before_init(lab):

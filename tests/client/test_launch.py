@@ -2,9 +2,10 @@
 
 import signal
 
-from tests.harness import wait_until
+from tests.harness import needs_jax, wait_until
 
 
+@needs_jax
 def test_it_runs_again_and_again_and_leaves_the_caller_untouched(lab):
     lab.write("mine.py", "SCALE = 10")
     script = lab.script("""

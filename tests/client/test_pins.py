@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.harness import needs_jax
+
 RANDOM_JAX = """
     import os, random, sys, cues, jax, meshcoord, numpy
     from jax.sharding import NamedSharding, PartitionSpec as P
@@ -36,6 +38,7 @@ RANDOM_JAX = """
 """
 
 
+@needs_jax
 def test_a_random_jax_sharding_comes_out_the_same_in_five_runs_and_after_a_restart(lab):
     script = lab.script(RANDOM_JAX)
     lab.serve()

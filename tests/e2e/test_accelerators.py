@@ -67,6 +67,13 @@ def test_xla_is_refused_gpus_that_it_cannot_use(lab):
     lab.meshrun("--runtime", "xla", lab.script("")).is_refused("without its CUDA plugin")
 
 
+@pytest.mark.parametrize(("variables", "workers"), [({}, 2), ({"CUDA_VISIBLE_DEVICES": "3"}, 1)])
+def test_the_schedulers_count_of_gpus_is_an_upper_bound(lab, variables, workers):
+    lab.cue("finish")
+    slurm = {"SLURM_JOB_NODELIST": "n1", "SLURM_NODEID": "0", "SLURM_GPUS_ON_NODE": "2"}
+    assert len(lab.meshrun(lab.script(SHOWS), env=slurm | variables).exits(0).facts) == workers
+
+
 def test_a_driver_that_differs_is_named(lab):
     script = lab.script("")
     lab.serve()

@@ -21,7 +21,6 @@ import pytest
         ("--runtime xla --mode per-device --nproc-per-node 3 train.py", "3 processes on CPU"),
         ("--device cuda train.py", "leaves no GPU"),
         ("--device tpu train.py", "sysfs shows no TPU"),
-        ("both.py", "Give --runtime"),
         (".", "is a folder"),
         ("-m trian", "there is no module named trian"),
         ("--no-python ./nothing", "there is no program ./nothing"),
@@ -42,7 +41,6 @@ import pytest
 def test_meshrun_refuses_bad_input(lab, arguments, phrase):
     lab.script("print('ran')")
     lab.write("wrapper.sh", "true")
-    lab.write("both.py", "import torch, jax")
     assert lab.meshrun(*arguments.split()).is_refused(phrase).out == ""
 
 

@@ -48,6 +48,7 @@ class Shelf:
         self.on_mismatch: Callable[[str, str], None] | None = None
         self._hidden: list[Preloaded] = []
         self._revealed: list[Preloaded] = []
+        self._order: list[str] = []
         self._path = list(sys.path)
         sys.meta_path.insert(0, self)
 
@@ -59,7 +60,8 @@ class Shelf:
         with variables.watching_reads() as read:
             importlib.import_module(name)
         new: dict[str, dict[str, ModuleType]] = defaultdict(dict)
-        for module in sys.modules.keys() - known:
+        self._order += (arrivals := [module for module in sys.modules if module not in known])
+        for module in arrivals:
             new[module.partition(".")[0]][module] = sys.modules[module]
 
         libraries = new.keys() - sys.stdlib_module_names - {"__mp_main__"}
@@ -120,6 +122,11 @@ class Shelf:
             self._hidden.remove(item)
         self._revealed.append(item)
         sys.modules.update(item.modules)
+        # At exit, Python empties modules in the reverse of this order, and finalizers rely on it.
+        revealed = {name for each in self._revealed for name in each.modules}
+        for name in self._order:
+            if name in revealed and name in sys.modules:
+                sys.modules[name] = sys.modules.pop(name)
         variables.apply(item.writes)
         _set_filters([*item.filters, *(f for f in warnings.filters if f not in item.filters)])
         parent, _, child = item.name.rpartition(".")
