@@ -63,15 +63,13 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
         1,
         topology=where.topology,
         node_rank=flags["node_rank"],
+        strict=flags["strict"],
     )
     host = inventory.offer(host, flags["devices"])
-    # The user may have hidden some of the accelerators that the scheduler gave.
-    if (
-        flags["devices"] is None
-        and where.devices
-        and (not host.accelerators or where.devices < host.devices)
-    ):
-        host = inventory.offer(host, where.devices)
+    # The user may have hidden some of the accelerators that the scheduler gave, or want none.
+    given = None if flags["devices"] is not None or kind is DeviceKind.CPU else where.devices
+    if given and (given < host.devices or not host.accelerators):
+        host = inventory.offer(host, given)
     if host.node_rank is not None:
         check_range("--node-rank", host.node_rank, 0, spec.nnodes - 1)
         if host.tpu and host.node_rank != (
@@ -142,7 +140,6 @@ def _spec(flags: Flags, nnodes: int, runtime: Runtime, device: DeviceKind) -> Jo
         eager=_either(flags, "eager", "lazy"),
         split=_either(flags, "split", "no_split"),
         auto_sharding=flags["auto_sharding"],
-        strict=flags["strict"],
     )
 
 

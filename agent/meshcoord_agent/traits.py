@@ -25,7 +25,7 @@ _MOST_SCRIPT_BYTES = 2**24
 
 def traits(options: Options) -> tuple[Trait, ...]:
     def hashed(data: bytes) -> str:
-        # With the job's name mixed in, a hash can't be looked up or matched across jobs.
+        # With the job's name mixed in, equal values in two jobs don't show as equal.
         return "#" + hashlib.sha256(os.fsencode(options.join.job) + b"\0" + data).hexdigest()[:12]
 
     command = options.command

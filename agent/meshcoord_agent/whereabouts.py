@@ -38,7 +38,7 @@ def find_whereabouts(
     flags: Mapping[str, Any], script: str, say: Callable[[str], None]
 ) -> Whereabouts:
     variables = {"HOSTNAME": socket.gethostname(), **os.environ}
-    found = None if flags["standalone"] else detect(variables)
+    found = _detect(flags, variables, say)
     if found and not found.runs_everywhere:
         # Nothing has started an agent on the allocation's other nodes.
         found = replace(found, hosts=("",), index=0, job="", devices=found.devices[:1])
@@ -50,8 +50,9 @@ def find_whereabouts(
             f"{cluster.source} doesn't say how many hosts there are.\n"
             f"{cluster.advice} Or give --nnodes."
         )
-    index = cluster.index if flags["node_rank"] is None else flags["node_rank"]
-    listed = cluster.index if cluster.index is not None else index
+    listed = _first(cluster.index, flags["node_rank"])
+    # Who embeds the coordinator must follow from whatever named its machine.
+    index = _first(flags["node_rank"], listed) if "MASTER_ADDR" in variables else listed
     ours = slice(0, 0) if listed is None or listed < 0 else slice(listed, listed + 1)
     job = _first(flags["job"], f"{_user()}-{cluster.job or script}"[:MAX_NAME_LENGTH])
 
@@ -76,6 +77,18 @@ def find_whereabouts(
         coordinator=coordinator,
         listen=listen,
     )
+
+
+def _detect(
+    flags: Mapping[str, Any], variables: Mapping[str, str], say: Callable[[str], None]
+) -> Cluster | None:
+    try:
+        return None if flags["standalone"] else detect(variables)
+    except UsageError as error:
+        if flags["nnodes"] == 1 or (flags["nnodes"] and flags["coordinator"]):
+            say(f"going by the flags alone: {error}")
+            return None
+        raise UsageError(f"{error}\n--standalone ignores the scheduler's variables.") from None
 
 
 def _embedding(

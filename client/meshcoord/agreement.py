@@ -46,9 +46,9 @@ class Peers:
         label = f"agree({name})"
         try:
             ours = digest(value).encode()
-        except UsageError as error:
+        except Exception:
             self._exchange("agree()", EnterBarrier(label, self._timeout, b"!"))
-            raise error from None
+            raise
         sides = self._exchange("agree()", EnterBarrier(label, self._timeout, ours))
         if len(sides) == 1 and sides[0].payload == ours:
             return

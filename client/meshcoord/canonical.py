@@ -23,6 +23,7 @@ _SHOWN_WHOLE = (
     *(bool, str, bytes, bytearray, types.NoneType, range, slice, uuid.UUID),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
 )
+_KNOWN_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType)
 _DEEPEST = 64
 
 
@@ -48,7 +49,12 @@ def digest(value: Any, path: str = "", level: int = 0) -> str:
         pairs = sorted((step, digest(part, path + step, level + 1)) for step, part in parts.items())
         content = f"{kind} {pairs}".encode(errors="backslashreplace")
     else:
-        content = _leaf(value, path, level)
+        try:
+            content = _leaf(value, path, level)
+        except (RuntimeError, TypeError, ValueError) as error:  # Such as an array that spans hosts.
+            raise UsageError(
+                f"can't compare {path.removeprefix('.') or 'the value'}: {error}"
+            ) from error
     return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -74,7 +80,7 @@ def _step(key: Any, path: str, level: int) -> str:
 
 
 def _leaf(value: Any, path: str, level: int) -> bytes:
-    torch = sys.modules.get("torch")
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if isinstance(value, enum.Enum):
         text = f"{type(value).__qualname__}.{value.name}"
     elif isinstance(value, bool) or not hasattr(value, "item") and isinstance(value, _SHOWN_WHOLE):  # noqa: RUF021
@@ -85,13 +91,22 @@ def _leaf(value: Any, path: str, level: int) -> bytes:
         text = f"set {sorted(digest(member, path, level + 1) for member in value)}"
     elif isinstance(value, os.PathLike):
         text = repr(os.fspath(value))
-    elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+    elif isinstance(value, _KNOWN_BY_NAME) and "<" not in value.__qualname__:  # Not a lambda.
         text = f"{value.__module__}.{value.__qualname__}"
     elif torch and isinstance(value, torch.Tensor):
-        whole = value.full_tensor() if hasattr(value, "full_tensor") else value
-        # A clone owns just its own bytes, and going by bytes works for bfloat16 too.
-        flat = whole.detach().cpu().reshape(-1).clone().view(torch.uint8)
-        return f"{whole.dtype} {tuple(whole.shape)} ".encode() + bytes(flat.numpy())
+        whole = (
+            (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().to_dense()
+        )
+        # A copy is laid out plainly, and going by bytes works for bfloat16 too.
+        flat = torch.empty(whole.numel(), dtype=whole.dtype, device="cpu").copy_(whole.reshape(-1))
+        data: bytes = flat.view(torch.uint8).numpy().tobytes()
+        return f"{whole.dtype} {tuple(whole.shape)} ".encode() + data
+    elif (
+        jax
+        and isinstance(value, jax.Array)
+        and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    ):
+        return b"key " + _leaf(jax.random.key_data(value), path, level)
     elif hasattr(value, "__array__"):
         import numpy
 

@@ -22,6 +22,7 @@ import cloudpickle
 
 from meshcoord_protocol.errors import EXIT_USAGE, UsageError, WorkerFailed
 from meshcoord_protocol.job import Layout, Runtime
+from meshcoord_protocol.mesh import INFERRED
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ def launch(
     Like a script under meshrun, `fn` calls `meshcoord.init()` to get its session.
 
     Args:
-        devices: How many to use. By default every accelerator, or one CPU device.
+        devices: How many to use. By default, what the mesh takes; else every accelerator.
         mesh: Axes such as "dp=2,tp=2".
         runtime: "torch", "jax" or "xla". By default, the one that `fn` names; else torch.
         mode: "per-device" or "spmd".
@@ -58,6 +59,8 @@ def launch(
     if devices is not None and type(devices) is not int:
         raise UsageError(f"devices={devices!r} must be a whole number.")
     layout = Layout.parse(mode, mesh)
+    if devices is None and layout.mesh and INFERRED not in layout.mesh.shape:
+        devices = layout.mesh.size
     chosen = _runtime_of(fn) if runtime is None else Runtime.parse(runtime)
     settings = {
         "devices-per-host": devices,
@@ -126,7 +129,7 @@ def _collect(folder: Path) -> list[Any]:
         raise WorkerFailed("the agent died before the job had ended.")
     ending = json.loads((folder / "ending").read_text())
     if ending["code"] == EXIT_USAGE and ending["rank"] is None:
-        raise UsageError(ending["message"])
+        raise UsageError(ending["message"].replace("--devices-per-host ", "devices="))
     if ending["code"]:
         traceback = ""
         with contextlib.suppress(OSError):
@@ -147,6 +150,7 @@ def _runtime_of(fn: Callable[..., Any]) -> Runtime:
 
 def _names(fn: Any, seen: set[CodeType]) -> Iterator[str]:
     """The names that a function uses, and the modules that the values behind them come from."""
+    fn = fn if hasattr(fn, "__code__") else getattr(type(fn), "__call__", None)  # noqa: B004
     codes = [fn.__code__] if hasattr(fn, "__code__") else []
     while codes:
         if (code := codes.pop()) in seen:
@@ -154,12 +158,12 @@ def _names(fn: Any, seen: set[CodeType]) -> Iterator[str]:
         seen.add(code)
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         yield from code.co_names
-        for value in map(fn.__globals__.get, code.co_names):
-            home = (
-                value.__name__
-                if isinstance(value, ModuleType)
-                else getattr(value, "__module__", "")
-            )
-            yield str(home)
+        values = list(map(fn.__globals__.get, code.co_names))
+        for cell in fn.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It has not been assigned yet.
+                values.append(cell.cell_contents)
+        for value in values:
+            is_module = isinstance(value, ModuleType)
+            yield (home := str(getattr(value, "__name__" if is_module else "__module__", "")))
             if home == fn.__module__:
                 yield from _names(value, seen)

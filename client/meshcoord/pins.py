@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import os
+import warnings
+import zlib
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -35,24 +38,33 @@ class Shardings(Protocol):
 def pin(state: Any, shardings: Shardings, peers: Peers, key: str, path: Path | None) -> Any:
     """Decided values never change, so pins that are recorded later go into further ones."""
     tensors = shardings.tensors(state)
+    if not tensors:
+        raise UsageError(f"pin_sharding() found no tensor in this {type(state).__name__}.")
     pins: Pins = {}
     parts = 0
     while (part := peers.recall(name := f"pins {digest(key)} {parts}")) is not UNDECIDED:
-        pins, parts = pins | part, parts + 1
+        pins, parts = pins | _unpack(part), parts + 1
 
-    def record() -> Pins:
+    def record() -> str:
         saved = _read_file(path) if path else {}
         current = {
             label: {"shape": list(tensor.shape), "sharding": sharding}
             for label, tensor in tensors.items()
             if (sharding := shardings.read(tensor)) is not None
         }
-        merged = current | saved.get(key, {}) | pins
+        earlier = saved.get(key, {}) | pins
+        if earlier and not earlier.keys() & tensors.keys():
+            warnings.warn(
+                f"no tensor has a name that is pinned: these have names like {min(tensors)}, and "
+                f"the pins like {min(earlier)}. A wrapper, such as torch.compile, adds a prefix.",
+                stacklevel=2,
+            )
+        merged = current | earlier
         if path and merged != saved.get(key, {}):
             _write_file(path, saved | {key: merged})
-        return {label: entry for label, entry in merged.items() if label not in pins}
+        return _pack({label: entry for label, entry in merged.items() if label not in pins})
 
-    pins |= peers.hear_rank_zero(name, record, keep=bool)
+    pins |= _unpack(peers.hear_rank_zero(name, record, keep=bool))
     pinned = {label: tensor for label, tensor in tensors.items() if label in pins}
     for label, tensor in pinned.items():
         if list(tensor.shape) != pins[label]["shape"]:
@@ -69,6 +81,24 @@ def pin(state: Any, shardings: Shardings, peers: Peers, key: str, path: Path | N
     peers.agree("shardings before pinning", spanning)
     imposed = {n: shardings.impose(n, tensor, pins[n]["sharding"]) for n, tensor in pinned.items()}
     return shardings.rebuild(state, tensors | imposed)
+
+
+def _pack(pins: Pins) -> str:
+    """A large model has many tensors and few shardings, and a decided value only 1 MiB."""
+    by_pin: dict[str, list[str]] = {}
+    for name, entry in pins.items():
+        by_pin.setdefault(json.dumps(entry), []).append(name)
+    return base64.b85encode(zlib.compress(json.dumps(by_pin).encode())).decode() if pins else ""
+
+
+def _unpack(packed: str) -> Pins:
+    by_pin = json.loads(zlib.decompress(base64.b85decode(packed))) if packed else {}
+    return {
+        name: entry
+        for text, names in by_pin.items()
+        for entry in [json.loads(text)]
+        for name in names
+    }
 
 
 def _read_file(path: Path) -> dict[str, Pins]:

@@ -83,7 +83,6 @@ class JobSpec:
     eager: bool | None = None
     split: bool | None = None
     auto_sharding: bool = False
-    strict: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -139,6 +138,7 @@ class Host:
     not_per_device: str = ""
     node_rank: int | None = None
     traits: tuple[Trait, ...] = ()
+    strict: bool = False
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)

@@ -29,6 +29,8 @@ Colour = enum.Enum("Colour", "RED BLUE")
         (pathlib.Path("a"), "a"),
         (numpy.arange(4)[::2], numpy.array([0, 2])),
         (torch.eye(2, dtype=torch.bfloat16).T, torch.eye(2, dtype=torch.bfloat16)),
+        (torch.ones(1, 3)[:, 1], torch.ones(1).to_sparse()),
+        (torch.from_numpy(numpy.zeros(0)), torch.zeros(0, dtype=float)),
         ([Colour.RED, len, torch.float32], [Colour.RED, len, torch.float32]),
     ],
 )
@@ -70,6 +72,8 @@ def test_keys_are_paths():
 def test_what_cannot_be_compared_is_named():
     with pytest.raises(UsageError, match=r"can't compare a\[0\], which is a object"):
         digest({"a": [object()]})
+    with pytest.raises(UsageError, match="can't compare schedule, which is a function"):
+        digest({"schedule": lambda step: step})
     loop = []
     loop.append(loop)
     with pytest.raises(UsageError, match="contains itself"):

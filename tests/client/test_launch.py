@@ -2,6 +2,7 @@
 
 import signal
 
+from meshcoord.launching import _runtime_of
 from tests.harness import needs_jax, wait_until
 
 
@@ -21,16 +22,17 @@ def test_it_runs_again_and_again_and_leaves_the_caller_untouched(lab):
 
         def with_jax():
             import jax
-            return meshcoord.init().mode, jax.local_device_count()
+            return meshcoord.init().mode, jax.numpy.ones(jax.local_device_count())
 
         def state():
             return dict(os.environ), [signal.getsignal(n) for n in range(1, 32)], os.getcwd()
 
         before, cell = state(), io.StringIO()
         with contextlib.redirect_stdout(cell):
-            results = [meshcoord.launch(with_torch, 1, devices=4, mesh="dp=2,tp=2")]
+            results = [meshcoord.launch(with_torch, 1, mesh="dp=2,tp=2")]
         for mode in ("spmd", "per-device", None):
-            results.append(meshcoord.launch(with_jax, devices=2, mode=mode))
+            by_rank = meshcoord.launch(with_jax, devices=2, mode=mode)
+            results.append([(mode, len(array)) for mode, array in by_rank])
         cues.tell(results=results, cell=cell.getvalue())
         assert state() == before and not {"torch", "jax", "grpc"} & set(sys.modules)
     """)
@@ -70,6 +72,17 @@ def test_it_raises_with_the_failing_ranks_traceback(lab):
     assert 'in train\n    raise ValueError("bad batch")' in failed["error"]
     assert (misfit["kind"], "needs 2 devices" in misfit["error"]) == ("UsageError", True)
     assert "can't be sent to workers" in unpicklable["error"]
+
+
+@needs_jax
+def test_the_runtime_is_found_behind_a_closure_or_an_object():
+    import jax.numpy as jnp
+
+    class Job:
+        def __call__(self):
+            return jnp.ones(1)
+
+    assert _runtime_of(lambda: jnp.ones(1)) == _runtime_of(Job()) == "jax"
 
 
 def test_nothing_outlives_a_caller_that_is_killed(lab):

@@ -57,6 +57,28 @@ def test_a_random_jax_sharding_comes_out_the_same_in_five_runs_and_after_a_resta
     ]
 
 
+@needs_jax
+def test_a_large_tree_can_be_pinned_and_what_cannot_be_is_said(lab):
+    script = lab.script("""
+        import cues, jax, meshcoord
+        from jax.sharding import NamedSharding, PartitionSpec
+
+        s = meshcoord.init()
+        s.agree("key", jax.random.key(0))
+        bare = jax.ShapeDtypeStruct((4,), "float32")
+        spread = bare.update(sharding=NamedSharding(s.mesh, PartitionSpec("dp")))
+        s.pin_sharding({f"layers.{n}.weight": spread for n in range(20_000)})
+        [restored] = s.pin_sharding({"layers.7.weight": bare}).values()
+        cues.tell(spec=list(restored.sharding.spec))
+        s.pin_sharding({"module.layers.7.weight": bare})
+        s.pin_sharding(object())
+    """)
+    agent = lab.meshrun("--devices-per-host", 2, script).exits(1)
+    assert agent.facts[0]["spec"] == ["dp"]
+    assert "no tensor has a name that is pinned" in agent.err
+    assert "found no tensor in this object" in agent.err
+
+
 @pytest.mark.torch
 def test_dtensor_placements_are_verified_and_a_bad_file_is_left_alone(lab):
     lab.write("newer.json", '{"format": 2}')

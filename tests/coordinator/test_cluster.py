@@ -147,6 +147,7 @@ def hostfile(tmp_path):
         "a\u00a0slots=2\nb slots=2\n".encode("utf-16"),
         b"a:2\rme@b:2\r",
         b"a\nb\na\nb\n",
+        b"a:1\nb:2\na:1\n",
     ],
 )
 def test_hostfiles_as_people_save_them(hostfile, data):

@@ -3,7 +3,16 @@ import pytest
 from meshcoord_coordinator.core.state import RestartRequested, StopRequested
 from meshcoord_protocol.agent import Halt, Refusal, Stage, Start, Urgency, Wait
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.job import FailureKind, Layout, Mode, Outcome, Phase, Runtime, TpuPlace
+from meshcoord_protocol.job import (
+    FailureKind,
+    Layout,
+    Mode,
+    Outcome,
+    Phase,
+    Runtime,
+    TpuPlace,
+    Trait,
+)
 from tests.coordinator.cluster import HOST_TIMEOUT, Cluster
 
 
@@ -247,6 +256,18 @@ def test_a_host_that_merely_shows_fewer_devices_is_refused_whenever_it_joined():
         cluster.join("late", devices=7, devices_are_detected=True)
     cluster.join("meant", devices=4)
     assert str(cluster.job.plan.mesh) == "dp=12"
+
+
+def test_strict_refuses_the_odd_host_even_if_it_joined_first():
+    cluster = Cluster(nnodes=3)
+    odd, usual = (Trait("torch", "2.9"),), (Trait("torch", "2.13"),)
+    cluster.join("a", traits=odd)
+    cluster.join("b", "c", traits=usual, strict=True)
+    assert "host a isn't like the job's other hosts" in cluster.last("a", Refusal).message
+    cluster.join("d", traits=usual)
+    assert cluster.record.phase is Phase.RUNNING
+    with pytest.raises(UsageError, match="torch differs"):
+        cluster.join("e", traits=odd)
 
 
 def test_tpu_hosts_keep_the_platforms_order_and_a_slice_is_replaced_whole():

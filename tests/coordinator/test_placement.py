@@ -141,6 +141,22 @@ def test_uneven_hosts_are_ordered_so_that_the_inner_axis_stays_inside_those_that
     assert order("dp=-1,tp=4", hosts) == "b a c"
 
 
+def test_uneven_hosts_stay_with_their_racks():
+    hosts = [
+        Host(name, "", size, topology=rack)
+        for name, size, rack in zip("abcdef", [4, 8, 4] * 2, "xxxyyy", strict=True)
+    ]
+    assert order("pp=2,dp=2,tp=8", hosts) == "b a c e d f"
+
+
+def test_among_uneven_hosts_the_tightest_set_that_fits_is_chosen():
+    hosts = [Host("a", "", 8, topology="y/r"), Host("b", "", 8, topology="z/r")]
+    hosts.append(Host("c", "", 4, topology="y/r"))
+    assert order("dp=-1", hosts, 2) == "a c"
+    assert order("dp=16", hosts, 2) == "a b"
+    assert order("dp=3,tp=4", [replace(host, topology="") for host in hosts], 2) == "a c"
+
+
 def test_each_axis_says_what_it_crosses():
     axes = explain("pp=2,dp=2,cp=2,tp=2", hosts_at(*["y/a", "y/b", "z/c", "z/d"] * 2))
     assert [reach.crosses for reach in axes.values()] == ["zone", "rack", "host", None]

@@ -94,8 +94,20 @@ def test_flags_come_first_and_a_batch_script_is_one_host(lab):
         assert lab.meshrun(*flags, script, env=variables).exits(0).facts == [
             {"rank": 0, "world": "1"}
         ]
+    odd_pod = {"JOB_COMPLETION_INDEX": "0", "HOSTNAME": "node"}
+    lab.meshrun(script, env=odd_pod).is_refused("must end in -0", "--standalone")
+    lab.meshrun("--nnodes", 1, script, env=odd_pod).exits(0)
     pod = {"JOB_COMPLETION_INDEX": "0", "HOSTNAME": "gpt-0"}
     lab.meshrun(script, env=pod).is_refused("Set JOB_COMPLETIONS", "--nnodes")
+
+
+def test_node_ranks_may_run_against_the_schedulers_order(lab):
+    script, port = lab.script(TELLS), {"MASTER_PORT": str(free_port())}
+    agents = [
+        lab.meshrun("--node-rank", 1 - n, script, env=SCHEDULERS["Slurm"](str(n)) | port)
+        for n in (0, 1)
+    ]
+    assert [agent.exits(0).facts[0]["rank"] for agent in agents] == [1, 0]
 
 
 def test_a_node_rank_is_obeyed_and_cannot_be_taken_twice(lab):

@@ -8,6 +8,11 @@ import jax
 import numpy
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from meshcoord_protocol.errors import UsageError
+
+# The last is what a checkpoint is restored into.
+_TENSORS = (jax.Array, numpy.ndarray, jax.ShapeDtypeStruct)
+
 
 class JaxShardings:
     def __init__(self, mesh: jax.sharding.Mesh) -> None:
@@ -15,12 +20,10 @@ class JaxShardings:
         self._positions = {device: position for position, device in enumerate(self._devices)}
 
     def tensors(self, state: Any) -> dict[str, Any]:
-        leaves = jax.tree.leaves_with_path(state)
-        return {
-            _name(path): leaf
-            for path, leaf in leaves
-            if isinstance(leaf, jax.Array | numpy.ndarray)
-        }
+        leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves.values()):
+            raise UsageError("pin_sharding() can't be called inside jit, or any other trace.")
+        return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, _TENSORS)}
 
     def read(self, tensor: Any) -> Any:
         sharding = getattr(tensor, "sharding", None)
@@ -48,6 +51,8 @@ class JaxShardings:
         )
         spec = PartitionSpec(*(tuple(p) if isinstance(p, list) else p for p in sharding["spec"]))
         wanted = NamedSharding(mesh, spec, memory_kind=sharding["memory"])
+        if isinstance(tensor, jax.ShapeDtypeStruct):
+            return tensor.update(sharding=wanted)
         if wanted.is_fully_addressable or not getattr(tensor, "is_fully_addressable", True):
             return jax.device_put(tensor, wanted)
         # Each process has the whole array, and keeps its own devices' parts.

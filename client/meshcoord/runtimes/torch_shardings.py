@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,6 +53,8 @@ def _walk(state: Any, path: str) -> Iterator[tuple[str, Any]]:
         state = dict(state.named_parameters()) | dict(state.named_buffers())
     elif hasattr(state, "state_dict"):
         state = state.state_dict()
+    elif dataclasses.is_dataclass(state) or isinstance(state, SimpleNamespace):
+        state = vars(state)
     if isinstance(state, Mapping | list | tuple):
         for key, part in state.items() if isinstance(state, Mapping) else enumerate(state):
             yield from _walk(part, f"{path}.{key}" if path else str(key))

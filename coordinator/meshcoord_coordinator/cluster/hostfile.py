@@ -32,7 +32,7 @@ def read_hostfile(path: Path, default_slots: int | None) -> list[Host]:
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
         try:
             for host, has_slots in _read_line(line):
-                _add(hosts, counted, host, has_slots)
+                _add(hosts, counted, host, has_slots, adds_up="=" not in line.partition("#")[0])
         except UsageError as error:
             raise UsageError(
                 f"{path}, line {number}: {error}\n  {line.strip()[:200]!r}\n{_FORM}"
@@ -69,12 +69,14 @@ def _read_line(line: str) -> list[tuple[Host, bool]]:
     ]
 
 
-def _add(hosts: dict[str, Host], counted: set[str], host: Host, has_slots: bool) -> None:
-    """In MPI's and PBS's files, a bare name counts one slot each time that it stands."""
+def _add(
+    hosts: dict[str, Host], counted: set[str], host: Host, has_slots: bool, adds_up: bool
+) -> None:
+    """In MPI's and PBS's files, NAME or NAME:N may stand several times, and the slots add up."""
     if earlier := hosts.get(host.id):
-        if has_slots or host.topology != earlier.topology:
+        if not adds_up or host.topology != earlier.topology:
             raise UsageError(f"{host.id} is already listed.")
-        host = replace(earlier, devices=earlier.devices + 1)
+        host = replace(earlier, devices=earlier.devices + host.devices)
     if earlier or has_slots:
         counted.add(host.id)
     hosts[host.id] = host

@@ -1,6 +1,7 @@
 """Whether an agent may join a job, and under which id."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -45,24 +46,36 @@ def admit(job: Job, join: Join) -> Host:
                 "Stop that agent, or choose another --host-id."
             )
     if host.id not in job.hosts or job.hosts[host.id].agent_id != host.agent_id:
-        _check_newcomer(job, host, strict=join.spec.strict or job.record.spec.strict)
+        _check_newcomer(job, host)
     if host.id not in job.hosts and len(job.hosts) >= MAX_HOSTS:
         raise UsageError(f"job {name} already has {MAX_HOSTS} hosts, which is the limit.")
     return host
 
 
-def _check_newcomer(job: Job, host: Host, strict: bool) -> None:
+def _check_newcomer(job: Job, host: Host) -> None:
     if host.node_rank is not None:
         check_range("--node-rank", host.node_rank, 0, job.record.spec.nnodes - 1)
         holder = job.hosts.get(job.node_ranks.get(host.node_rank, ""))
         if holder and holder.node_rank == host.node_rank and holder.id not in job.absent:
             raise UsageError(f"--node-rank {host.node_rank} is taken by host {holder.id}.")
+    # Until the job starts it can't be told who is odd. See `odd_hosts`.
     peer = next((other for other in job.hosts.values() if other.id != host.id), None)
-    if strict and peer and (lines := drift([peer, host])):
-        raise UsageError(
-            f"host {host.id} isn't like the job's other hosts, and --strict is set:\n  "
-            + "\n  ".join(lines)
-        )
+    if job.plan and peer and (host.strict or job.is_strict) and host.traits != peer.traits:
+        raise UsageError(_unlike(host, peer))
+
+
+def odd_hosts(job: Job) -> Iterator[tuple[str, str]]:
+    """Under --strict, each host that differs from the most, and why it is refused."""
+    hosts = list(job.hosts.values())
+    if any(host.strict for host in hosts):
+        [(usual, _)] = Counter(host.traits for host in hosts).most_common(1)
+        peer = next(host for host in hosts if host.traits == usual)
+        yield from ((host.id, _unlike(host, peer)) for host in hosts if host.traits != usual)
+
+
+def _unlike(host: Host, peer: Host) -> str:
+    lines = "".join(f"\n  {line}" for line in drift([peer, host]))
+    return f"host {host.id} isn't like the job's other hosts, and --strict is set:{lines}"
 
 
 def detected_hosts(job: Job) -> Iterator[Host]:

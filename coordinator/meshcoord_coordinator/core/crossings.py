@@ -40,11 +40,8 @@ def reaches(plan: Plan, hosts: Mapping[str, Host]) -> list[Reach]:
             sizes = Counter(nodes[depth + 1]).values()
             room, misaligned = math.gcd(*sizes), block <= max(sizes)
             on_fabric = tree.levels[depth] in ("NVLink domain", "slice")
-            if (
-                room % stride == 0
-                and room > stride
-                and (misaligned or not (stride > 1 or on_fabric))
-            ):
+            would_help = room % stride == 0 and room > stride and room % block != 0
+            if would_help and (misaligned or not (stride > 1 or on_fabric)):
                 warning = (
                     f"axis {axis.name}={axis.size} crosses {crosses}s. A size that divides "
                     f"{room // stride} would keep it within one {crosses}."

@@ -15,7 +15,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from meshcoord_coordinator.core.admission import detected_hosts, shortfall
+from meshcoord_coordinator.core.admission import detected_hosts, odd_hosts, shortfall
 from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.crossings import reaches
 from meshcoord_coordinator.core.drift import drift
@@ -92,8 +92,7 @@ class _Step:
             self.remove(host.id, "lost", "a new agent took its id")
         if host.devices_are_detected and job.plan is None:
             for other in list(takewhile(lambda h: h.devices < host.devices, detected_hosts(job))):
-                self.change.orders.append((other.id, Refusal(shortfall(other, host))))
-                self.remove(other.id, "refused", f"it shows fewer devices than {host.id}")
+                self.refuse(other.id, shortfall(other, host))
         if host.id not in job.hosts:
             self.note("joined", f"{host.id} at {host.address}, {count(host.devices, 'device')}")
             for line in drift_from_plan(job, host):
@@ -199,6 +198,9 @@ class _Step:
             return self.end_as_stopped()
         if not job.hosts:
             return self.end_as_deserted()
+        if job.plan is None and len(job.hosts) >= spec.nnodes:
+            for host, why in odd_hosts(job):
+                self.refuse(host, why)
         try:
             plan = self.plan()
         except UsageError as misfit:
@@ -254,8 +256,13 @@ class _Step:
             *(r.warning for r in reaches(plan, job.hosts) if r.warning),
             *drift(planned),
         )
+        job.is_strict = any(host.strict for host in planned)
         job.outside_address = outside_address(plan, job.hosts)
         job.not_per_device = max((host.not_per_device for host in job.hosts.values()), default="")
+
+    def refuse(self, host: str, why: str) -> None:
+        self.change.orders.append((host, Refusal(why)))
+        self.remove(host, "refused", " ".join(why.split()))
 
     def remove(self, host: str, kind: str, why: str) -> None:
         job = self.job

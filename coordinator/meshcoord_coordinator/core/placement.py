@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, combinations
 from operator import mul
 
 from meshcoord_coordinator.core.packing import hosts_per_block, pack
-from meshcoord_coordinator.core.topology import Tree
+from meshcoord_coordinator.core.topology import Path, Tree
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host, JobSpec
 from meshcoord_protocol.mesh import INFERRED, Axis, Mesh
@@ -84,18 +84,54 @@ def _choose(spec: JobSpec, hosts: list[Host]) -> list[Host]:
 
 
 def _closest(spec: JobSpec, hosts: list[Host]) -> list[Host]:
+    tree = Tree(hosts)
     by_size: dict[int, list[Host]] = defaultdict(list)
-    for host in hosts:
+    for host in tree.hosts:
         by_size[host.devices].append(host)
-    for each, equals in sorted(by_size.items(), reverse=True):
-        if len(equals) >= spec.nnodes and spec.mesh.fits(each * spec.nnodes):
-            shape = spec.mesh.resolve(each * spec.nnodes).shape
-            return pack(Tree(equals), hosts_per_block(shape, each))
+    if len(by_size) == 1 and spec.mesh.fits(hosts[0].devices * spec.nnodes):
+        each = hosts[0].devices
+        return pack(tree, hosts_per_block(spec.mesh.resolve(each * spec.nnodes).shape, each))
 
-    # A host that an inner block doesn't divide throws every later one out of line, so it goes last.
-    chosen = pack(Tree(hosts), [spec.nnodes])
-    blocks = list(accumulate(reversed(spec.mesh.shape), mul))
-    return sorted(chosen, key=lambda host: [host.devices % block != 0 for block in blocks[:-1]])
+    tightest = pack(tree, [spec.nnodes])
+    candidates = [
+        _closest(spec, equals)
+        for each, equals in sorted(by_size.items(), reverse=True)
+        if len(equals) >= spec.nnodes and spec.mesh.fits(each * spec.nnodes)
+    ]
+    fits = spec.mesh.fits(sum(host.devices for host in tightest))
+    if mixed := tightest if fits else _mix_of_two_sizes(spec, by_size):
+        candidates.append(_aligned(mixed, tree, spec.mesh))
+    return max(candidates, key=tree.depth_shared_by, default=tightest)
+
+
+def _mix_of_two_sizes(spec: JobSpec, by_size: dict[int, list[Host]]) -> list[Host]:
+    for larger, smaller in combinations(sorted(by_size, reverse=True), 2):
+        for some in range(min(len(by_size[larger]), spec.nnodes - 1), 0, -1):
+            rest = spec.nnodes - some
+            if rest <= len(by_size[smaller]) and spec.mesh.fits(some * larger + rest * smaller):
+                return by_size[larger][:some] + by_size[smaller][:rest]
+    return []
+
+
+def _aligned(hosts: list[Host], tree: Tree, mesh: Mesh) -> list[Host]:
+    """A host or rack that an inner block doesn't divide throws every later one out of line, so it
+    goes last among its siblings."""
+    blocks = [size for size in accumulate(reversed(mesh.shape[1:]), mul) if size > 0]
+    devices: Counter[Path] = Counter()
+    first: dict[Path, int] = {}
+    nodes = {
+        h.id: [tree.paths[h.id][: depth + 1] for depth in range(len(tree.levels) - 1)]
+        for h in hosts
+    }
+    for position, host in enumerate(hosts):
+        for node in nodes[host.id]:
+            devices[node] += host.devices
+            first.setdefault(node, position)
+
+    def key(host: Host) -> list[tuple[list[bool], int]]:
+        return [([devices[n] % size != 0 for size in blocks], first[n]) for n in nodes[host.id]]
+
+    return sorted(hosts, key=key)
 
 
 def _refill(previous: Plan, hosts: list[Host]) -> list[Host]:

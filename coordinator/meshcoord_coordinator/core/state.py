@@ -36,6 +36,8 @@ class Job:
     # Why some host of the plan can't run in per-device mode.
     not_per_device: str = ""
     warnings: tuple[str, ...] = ()
+    # Some host of the plan has --strict.
+    is_strict: bool = False
     # Who last claimed each --node-rank. They may have gone since.
     node_ranks: dict[int, str] = field(default_factory=dict)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from functools import cached_property
+from itertools import takewhile
 
 from meshcoord_protocol.job import Host
 
@@ -37,7 +38,7 @@ class Tree:
             self.paths[name] = (*place, *[""] * (depth - len(place)), *inner)
 
         between = [f"level-{number} switch" for number in range(depth - 1, 1, -1)]
-        outer = ["zone", *between, "rack"][:depth]
+        outer = ["zone", *between, "rack"][-depth:] if depth else []
         kind = "slice" if any(host.tpu for host in hosts) else "NVLink domain"
         # What hosts share if their paths agree in the first N parts.
         self.levels = ["cluster", *outer, *([kind] if homes else []), "host"]
@@ -56,6 +57,10 @@ class Tree:
         for index, host in enumerate(hosts):
             first_in.setdefault(paths[host.id][: depth + 1], index)
         return sorted(hosts, key=lambda host: first_in[paths[host.id][: depth + 1]])
+
+    def depth_shared_by(self, hosts: Collection[Host]) -> int:
+        levels = zip(*(self.paths[host.id] for host in hosts), strict=True)
+        return len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
 
 
 def _domain(host: Host) -> str:

@@ -220,7 +220,6 @@ class JobSpec(google.protobuf.message.Message):
     EAGER_FIELD_NUMBER: builtins.int
     SPLIT_FIELD_NUMBER: builtins.int
     AUTO_SHARDING_FIELD_NUMBER: builtins.int
-    STRICT_FIELD_NUMBER: builtins.int
     nnodes: builtins.int
     runtime: global___Runtime.ValueType
     mode: global___Mode.ValueType
@@ -233,8 +232,6 @@ class JobSpec(google.protobuf.message.Message):
     split: builtins.bool
     """Groups are split from the world's communicator. Absent leaves it to init()."""
     auto_sharding: builtins.bool
-    strict: builtins.bool
-    """Refuse a host whose traits differ. It holds if the first agent or the joining one sets it."""
     @property
     def mesh(self) -> global___Mesh: ...
     def __init__(
@@ -250,10 +247,9 @@ class JobSpec(google.protobuf.message.Message):
         eager: builtins.bool | None = ...,
         split: builtins.bool | None = ...,
         auto_sharding: builtins.bool = ...,
-        strict: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_split", b"_split", "eager", b"eager", "mesh", b"mesh", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "join_timeout", b"join_timeout", "max_restarts", b"max_restarts", "mesh", b"mesh", "mode", b"mode", "nnodes", b"nnodes", "runtime", b"runtime", "split", b"split", "strict", b"strict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "join_timeout", b"join_timeout", "max_restarts", b"max_restarts", "mesh", b"mesh", "mode", b"mode", "nnodes", b"nnodes", "runtime", b"runtime", "split", b"split"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eager", b"_eager"]) -> typing.Literal["eager"] | None: ...
     @typing.overload
@@ -365,6 +361,7 @@ class Host(google.protobuf.message.Message):
     NOT_PER_DEVICE_FIELD_NUMBER: builtins.int
     NODE_RANK_FIELD_NUMBER: builtins.int
     TRAITS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
@@ -383,6 +380,8 @@ class Host(google.protobuf.message.Message):
     """Why it can't run in per-device mode; empty if it can."""
     node_rank: builtins.int
     """The slot that the user chose for it."""
+    strict: builtins.bool
+    """It won't run with hosts whose traits differ. The odd ones are refused."""
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Accelerator]:
         """In Join, all that the agent can see. After that, the `devices` of them that it was granted."""
@@ -407,9 +406,10 @@ class Host(google.protobuf.message.Message):
         not_per_device: builtins.str = ...,
         node_rank: builtins.int | None = ...,
         traits: collections.abc.Iterable[global___Trait] | None = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "finished", b"finished", "node_rank", b"node_rank", "tpu", b"tpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "topology", b"topology", "tpu", b"tpu", "traits", b"traits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
     @typing.overload
