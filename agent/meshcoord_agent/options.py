@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from meshcoord_agent.inventory import take_inventory
 from meshcoord_agent.inventory.interface import Inventory
 from meshcoord_agent.modules import find_module
 from meshcoord_agent.preloading import Preload, detect_runtime, plan_preloads
-from meshcoord_agent.whereabouts import find_whereabouts
+from meshcoord_agent.whereabouts import Whereabouts, find_whereabouts
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.compatibility import check_mode, check_spec, default_mode
@@ -57,27 +57,7 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
     inventory = take_inventory(kind, where.nnodes, say)
     spec = _spec(flags, where.nnodes, _runtime(flags, command, inventory.kind), inventory.kind)
 
-    host = Host(
-        where.host_id,
-        secrets.token_hex(8),
-        1,
-        topology=where.topology,
-        node_rank=flags["node_rank"],
-        strict=flags["strict"],
-    )
-    host = inventory.offer(host, flags["devices"])
-    # The user may have hidden some of the accelerators that the scheduler gave, or want none.
-    given = None if flags["devices"] is not None or kind is DeviceKind.CPU else where.devices
-    if given and (given < host.devices or not host.accelerators):
-        host = inventory.offer(host, given)
-    if host.node_rank is not None:
-        check_range("--node-rank", host.node_rank, 0, spec.nnodes - 1)
-        if host.tpu and host.node_rank != (
-            fixed := host.tpu.slice_index * host.tpu.hosts + host.tpu.worker_id
-        ):
-            raise UsageError(
-                f"--node-rank is {host.node_rank}, but the TPU makes this host {fixed}."
-            )
+    host = _host(flags, where, inventory)
     check_spec(spec)
     xla_on_gpus = spec.runtime is Runtime.XLA and spec.device is DeviceKind.CUDA
     if xla_on_gpus and not find_module("torch_xla_cuda_plugin"):
@@ -115,6 +95,26 @@ def _command(flags: Flags) -> Command:
         return commands.module(flags["script"], flags["args"])
     make = commands.program if flags["no_python"] else commands.script
     return make(flags["script"], flags["args"])
+
+
+def _host(flags: Flags, where: Whereabouts, inventory: Inventory) -> Host:
+    node_rank = flags["node_rank"]
+    host = Host(where.host_id, secrets.token_hex(8), devices=1, topology=where.topology)
+    host = replace(
+        inventory.offer(host, flags["devices"]), node_rank=node_rank, strict=flags["strict"]
+    )
+
+    # The user may have hidden some of the accelerators that the scheduler gave, or want none.
+    given = None if flags["devices"] is not None or flags["device"] == "cpu" else where.devices
+    if given and (given < host.devices or not host.accelerators):
+        host = inventory.offer(host, given)
+
+    if node_rank is not None:
+        check_range("--node-rank", node_rank, 0, where.nnodes - 1)
+        fixed = host.tpu.slice_index * host.tpu.hosts + host.tpu.worker_id if host.tpu else None
+        if fixed not in (None, node_rank):
+            raise UsageError(f"--node-rank is {node_rank}, but the TPU makes this host {fixed}.")
+    return host
 
 
 def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:

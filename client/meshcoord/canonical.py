@@ -9,7 +9,6 @@ import decimal
 import enum
 import fractions
 import hashlib
-import numbers
 import os
 import sys
 import types
@@ -20,7 +19,7 @@ from typing import Any
 from meshcoord_protocol.errors import UsageError
 
 _SHOWN_WHOLE = (
-    *(bool, str, bytes, bytearray, types.NoneType, range, slice, uuid.UUID),
+    *(int, float, complex, str, bytes, bytearray, types.NoneType, range, slice, uuid.UUID),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
 )
 _KNOWN_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType)
@@ -80,13 +79,13 @@ def _step(key: Any, path: str, level: int) -> str:
 
 
 def _leaf(value: Any, path: str, level: int) -> bytes:
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    numpy, torch, jax = map(sys.modules.get, ("numpy", "torch", "jax"))
+    if numpy and isinstance(value, numpy.generic):
+        value = value.item()
     if isinstance(value, enum.Enum):
         text = f"{type(value).__qualname__}.{value.name}"
-    elif isinstance(value, bool) or not hasattr(value, "item") and isinstance(value, _SHOWN_WHOLE):  # noqa: RUF021
+    elif isinstance(value, _SHOWN_WHOLE):
         text = repr(value)
-    elif isinstance(value, numbers.Number | str) or type(value).__name__ in ("bool", "bool_"):
-        text = repr(value.item() if hasattr(value, "item") else value)
     elif isinstance(value, Set):
         text = f"set {sorted(digest(member, path, level + 1) for member in value)}"
     elif isinstance(value, os.PathLike):
@@ -107,12 +106,10 @@ def _leaf(value: Any, path: str, level: int) -> bytes:
         and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
     ):
         return b"key " + _leaf(jax.random.key_data(value), path, level)
-    elif hasattr(value, "__array__"):
-        import numpy
-
+    elif numpy and hasattr(value, "__array__"):
         array = numpy.asarray(value)
         if not array.dtype.hasobject:
-            return f"{array.dtype} {array.shape} ".encode() + array.tobytes()
+            return f"{array.dtype} {array.shape} ".encode() + bytes(array.tobytes())
         text = digest(array.tolist(), path, level + 1)
     elif type(value).__name__.lower().endswith("dtype") or (
         torch and isinstance(value, torch.device)

@@ -76,13 +76,7 @@ def init(
     if layout.mode and layout.mode is not place.mode:
         raise UsageError(mode_change(place.mode, layout.mode))
     if _current:
-        if layout.mesh and layout.mesh.resolve(_current._axes.size) != _current._axes:
-            raise UsageError(f"init(mesh={mesh!r}), but the open session has {_current._axes}.")
-        for name, value in vars(asked).items():
-            if value is not None and value != _current._setting(name):
-                raise UsageError(
-                    f"init({name}={value!r}), but the open session was made otherwise."
-                )
+        _current._check_is_as_asked(layout.mesh, asked)
         return _current
 
     choices = for_job(asked, place.spec, place.mesh)
@@ -297,13 +291,16 @@ class Session:
         if known < min(len(world.reports), _MOST_REPORTED_GROUPS):
             self._report()
 
-    def _setting(self, name: str) -> object:
-        """What init() was given, or the default that it came to."""
-        backend = self._world and self._world.backend
-        given = getattr(self._choices, name)
-        return (
-            {"eager": True, "split": True, "backend": backend}.get(name) if given is None else given
-        )
+    def _check_is_as_asked(self, mesh: Mesh | None, asked: Choices) -> None:
+        if mesh and mesh.resolve(self._axes.size) != self._axes:
+            raise UsageError(f"init(mesh='{mesh}'), but the open session has {self._axes}.")
+        defaults = {"eager": True, "split": True, "backend": self._world and self._world.backend}
+        for name, value in vars(asked).items():
+            given = getattr(self._choices, name)
+            if value not in (None, defaults.get(name) if given is None else given):
+                raise UsageError(
+                    f"init({name}={value!r}), but the open session was made otherwise."
+                )
 
     def _runtime(self, wanted: str) -> World:
         if self._world is None:

@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
+from meshcoord.job_json import describe
 from meshcoord_coordinator.core.state import RestartRequested, StopRequested
+from meshcoord_coordinator.core.view import host_views, summary
 from meshcoord_protocol.agent import Halt, Refusal, Stage, Start, Urgency, Wait
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import (
@@ -9,9 +13,11 @@ from meshcoord_protocol.job import (
     Mode,
     Outcome,
     Phase,
+    Report,
     Runtime,
     TpuPlace,
     Trait,
+    Worker,
 )
 from tests.coordinator.cluster import HOST_TIMEOUT, Cluster
 
@@ -256,6 +262,15 @@ def test_a_host_that_merely_shows_fewer_devices_is_refused_whenever_it_joined():
         cluster.join("late", devices=7, devices_are_detected=True)
     cluster.join("meant", devices=4)
     assert str(cluster.job.plan.mesh) == "dp=12"
+
+
+def test_status_shows_the_coordinates_that_the_hardware_gave():
+    cluster = running(mesh="dp=2,tp=2", runtime=Runtime.JAX, mode=Mode.SPMD)
+    report = Report(Runtime.JAX, "tpu", 1.0, (), cluster.job.plan.mesh, positions=(0, 2))
+    cluster.report("a", Stage.RUNNING, workers=(Worker(0, 123, report),))
+    status = describe(replace(summary(cluster.job), hosts=tuple(host_views(cluster.job))))
+    coords = [device["coords"] for device in status["ranks"][0]["devices"]]
+    assert coords == [{"dp": 0, "tp": 0}, {"dp": 1, "tp": 0}]
 
 
 def test_strict_refuses_the_odd_host_even_if_it_joined_first():

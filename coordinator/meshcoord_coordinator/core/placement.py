@@ -140,9 +140,8 @@ def _refill(previous: Plan, hosts: list[Host]) -> list[Host]:
     spares: dict[tuple[int, int | None], deque[Host]] = defaultdict(deque)
     others = []
     for host in hosts:
-        slot = previous.host_ranks.get(host.id)
-        keeps = slot is not None and host.node_rank in (None, slot)
-        if slot is not None and keeps and previous.slots[slot].devices == host.devices:
+        slot = previous.host_ranks.get(host.id, -1)
+        if previous.slots[slot] == Slot(host.id, host.devices) and host.node_rank in (None, slot):
             chosen[slot] = host
         else:
             others.append(host)
