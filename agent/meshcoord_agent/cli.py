@@ -6,16 +6,13 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from meshcoord_protocol import commandline
 from meshcoord_protocol.commandline import format_error, option, seconds, token_options
 from meshcoord_protocol.job import DeviceKind, Mode, Outcome, Phase, Runtime
-
-if TYPE_CHECKING:
-    pass
 
 
 def _choice(words: Iterable[str]) -> Any:

@@ -160,10 +160,10 @@ class Generation:
             self._store.close()
         run_name = options.join.job if options.job_is_explicit else self._run.run_id
         interface = interface_of(assignment.address)
+        for_runtime = runtime_variables(options.join.spec, assignment)
         for local_rank in range(len(assignment.ranks)):
             variables = worker_variables(assignment, local_rank, run_name, socket_name, interface)
-            variables |= runtime_variables(options.join.spec, assignment)
-            variables |= options.inventory.variables(assignment, local_rank)
+            variables |= for_runtime | options.inventory.variables(assignment, local_rank)
             with contextlib.closing(self._host.console.open_streams()) as streams:
                 self._last_words[local_rank] = streams.last_words
                 channel.send(keeper, {"child": local_rank, "variables": variables}, streams.fds)

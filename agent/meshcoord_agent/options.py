@@ -49,8 +49,7 @@ class Options:
 
 def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
     for one, other in (("preload", "no_warm"), ("preload", "no_python"), ("module", "no_python")):
-        if flags[one] and flags[other]:
-            raise UsageError(f"--{one} and --{other.replace('_', '-')} can't be used together.")
+        _not_both(flags, one, other)
     command = _command(flags)
     kind = None if flags["device"] == "auto" else DeviceKind(flags["device"])
     where = find_whereabouts(flags, command.name, say)
@@ -143,7 +142,11 @@ def _spec(flags: Flags, nnodes: int, runtime: Runtime, device: DeviceKind) -> Jo
     )
 
 
+def _not_both(flags: Flags, one: str, other: str) -> None:
+    if flags[one] and flags[other]:
+        raise UsageError(f"--{one} and --{other.replace('_', '-')} can't be used together.")
+
+
 def _either(flags: Flags, yes: str, no: str) -> bool | None:
-    if flags[yes] and flags[no]:
-        raise UsageError(f"--{yes} and --{no.replace('_', '-')} can't be used together.")
+    _not_both(flags, yes, no)
     return True if flags[yes] else False if flags[no] else None

@@ -86,7 +86,7 @@ class Peers:
         """Rank 0 picks, and every rank gets the value. It is stored if `keep` says so."""
         label, payload, kept = f"decide({name})", b"", False
         if self._agent is None and self._world_size > 1:
-            raise _no_coordinator("decide()")
+            raise no_coordinator("decide()")
         if self._rank == 0:
             try:
                 payload, kept = _as_json(name, value := pick()), keep(value)
@@ -108,7 +108,7 @@ class Peers:
         """The different payloads that ranks brought, the commonest first."""
         if self._agent is None:
             if self._world_size > 1:
-                raise _no_coordinator(call)
+                raise no_coordinator(call)
             return [Variant(entry.payload, 1, (0,))]
         reply = self._agent.ask(entry)
         if isinstance(reply, BarrierFailure):
@@ -117,7 +117,7 @@ class Peers:
         return reply.variants
 
 
-def _no_coordinator(call: str) -> UsageError:
+def no_coordinator(call: str) -> UsageError:
     return UsageError(f"{call} needs a coordinator. Start the script with meshrun.")
 
 

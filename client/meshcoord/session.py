@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 from meshcoord.agent_link import AgentLink
-from meshcoord.agreement import Peers
+from meshcoord.agreement import Peers, no_coordinator
 from meshcoord.choices import Choices, Switch, for_job, seconds
 from meshcoord.pins import pin
 from meshcoord.place import Place, find_place
@@ -309,7 +309,7 @@ class Session:
 
     def _need_agent(self, call: str) -> AgentLink:
         if self._agent is None:
-            raise UsageError(f"{call} needs a coordinator. Start the script with meshrun.")
+            raise no_coordinator(call)
         return self._agent
 
     def _check_open(self, call: str) -> None:

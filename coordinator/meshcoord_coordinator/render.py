@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from meshcoord.job_json import Json
 from meshcoord_protocol.wording import listed
-
-Json = dict[str, Any]
 
 _MOST_ROWS = 64
 _COLOURS = {"running": "green", "succeeded": "green", "failed": "red", "stopped": "red"}

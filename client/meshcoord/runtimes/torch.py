@@ -70,8 +70,8 @@ class TorchWorld:
         usual = "nccl" if self._device.type == "cuda" else "gloo"
         self.backend = (choices.backend or usual) if self._owns_world else _adopted_backend()
 
-        store = self._store = self._open_store()
-        self._calls = Calls(dist.PrefixStore("calls", store), place.rank, place.world_size)
+        self._store = self._open_store()
+        self._calls = Calls(dist.PrefixStore("calls", self._store), place.rank, place.world_size)
         self._meet_before_connecting(selection)
         self._start_world(started)
         self.mesh, groups = self._make_mesh(self.axes, choices)
@@ -155,8 +155,11 @@ class TorchWorld:
         if self._device.type == "cuda":
             gpu = identity(self._device)
             if (first := self._calls.claim(gpu)) != rank:
-                clash = f"ranks {min(first, rank)} and {max(first, rank)} both selected {gpu}. "
-                self._calls.abandon(clash := clash + "Each rank needs a GPU of its own.")
+                clash = (
+                    f"ranks {min(first, rank)} and {max(first, rank)} both selected {gpu}. "
+                    "Each rank needs a GPU of its own."
+                )
+                self._calls.abandon(clash)
                 raise UsageError(clash)
         settings = [f"mesh={self.axes}", f"backend={self.backend}"]
         for name, switch in (("eager", choices.eager), ("split", choices.split)):

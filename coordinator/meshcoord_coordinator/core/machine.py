@@ -20,7 +20,7 @@ from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.crossings import reaches
 from meshcoord_coordinator.core.drift import drift
 from meshcoord_coordinator.core.layout import changed_layout
-from meshcoord_coordinator.core.orders import answer_for, order_for, outside_address
+from meshcoord_coordinator.core.orders import answer_for, orders_for, outside_address
 from meshcoord_coordinator.core.placement import place
 from meshcoord_coordinator.core.reasons import drift_from_plan, waiting_reason
 from meshcoord_coordinator.core.roll import Roll
@@ -188,8 +188,7 @@ class _Step:
                 self.note("running", "every host has started its workers")
             if not job.roll.unfinished:
                 self.end(Phase.SUCCEEDED, EXIT_SUCCEEDED, "every worker exited with 0")
-        orders = ((host, order_for(job, host)) for host in self.to_tell if host in job.hosts)
-        self.change.orders += [(host, order) for host, order in orders if order]
+        self.change.orders += orders_for(job, [host for host in self.to_tell if host in job.hosts])
         return self.change
 
     def start_or_wait(self) -> None:
@@ -257,7 +256,7 @@ class _Step:
             *drift(planned),
         )
         job.is_strict = any(host.strict for host in planned)
-        job.outside_address = outside_address(plan, job.hosts)
+        job.outside_address = outside_address(planned)
         job.not_per_device = max((host.not_per_device for host in job.hosts.values()), default="")
 
     def refuse(self, host: str, why: str) -> None:

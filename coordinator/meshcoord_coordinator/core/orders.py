@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 
 from meshcoord_coordinator.core.reasons import spare_reason, waiting_reason
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
-from meshcoord_protocol.job import Assignment, Decided, Host, Phase
+from meshcoord_protocol.job import Assignment, Decided, Failure, Host, Phase
 from meshcoord_protocol.limits import MAX_TOTAL_VALUE_BYTES, MAX_VALUES
 from meshcoord_protocol.storage import Plan
 
 
-def order_for(job: Job, host: str) -> Order | None:
+def orders_for(job: Job, hosts: Sequence[str]) -> list[tuple[str, Order]]:
     record, plan = job.record, job.plan
+    if not hosts:
+        return []
     if record.outcome:
-        return record.outcome
-    after = (
-        record.cause if record.cause and record.cause.generation == record.generation - 1 else None
-    )
+        return [(host, record.outcome) for host in hosts]
+    cause = record.cause
+    after = cause if cause and cause.generation == record.generation - 1 else None
     if plan is None or record.phase is Phase.WAITING:
-        return Wait(waiting_reason(job), after)
+        # Made once for all, since finding the vacant slots goes through the whole plan.
+        wait = Wait(waiting_reason(job), after)
+        return [(host, wait) for host in hosts]
+    return [(host, order) for host in hosts if (order := _under_plan(job, plan, host, after))]
+
+
+def _under_plan(job: Job, plan: Plan, host: str, after: Failure | None) -> Order | None:
+    record = job.record
     if not job.is_active(host):
         return Wait(spare_reason(job, host))
     if record.halt:
@@ -60,8 +68,7 @@ def answer_for(job: Job, name: str) -> Decided:
     return Decided(name)
 
 
-def outside_address(plan: Plan, hosts: Mapping[str, Host]) -> str:
+def outside_address(planned: Iterable[Host]) -> str:
     """An agent that reached us over loopback is on our machine, so remote hosts can reach it at
     the address where they reach us."""
-    planned = (hosts[slot.host] for slot in plan.slots if slot.host in hosts)
     return next((h.coordinator_address for h in planned if not is_loopback(h.address)), "")
