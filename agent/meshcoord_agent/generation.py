@@ -225,7 +225,7 @@ class Generation:
                     return self._blame_those_who_raised()
             self._state.changed()
         self._break("the keeper process died")
-        self._host.launcher.sweep()
+        self._host.launcher.sweep_after_keeper()
         return None
 
     def _on_start(self, worker: Worker) -> None:

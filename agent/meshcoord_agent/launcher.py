@@ -25,6 +25,7 @@ _BOOT = (
 
 class Launcher:
     _channel: socket.socket
+    _keeper_pid: int
 
     def __init__(self, options: Options, console: Console) -> None:
         self._options = options
@@ -44,7 +45,8 @@ class Launcher:
             with theirs:
                 channel.send(self._channel, {}, [theirs.fileno()])
             try:
-                if await channel.next_message(ours):
+                if greeting := await channel.next_message(ours):
+                    self._keeper_pid = greeting["pid"]
                     return ours
             except BaseException:
                 ours.close()
@@ -65,6 +67,11 @@ class Launcher:
     def sweep(self) -> None:
         """Between generations: end whatever a killed keeper or template has left to us."""
         linux.kill_descendants(spare={self._process.pid, *self._inherited})
+
+    def sweep_after_keeper(self) -> None:
+        """For when the latest keeper's channel has ended before it had cleaned up."""
+        linux.await_end(self._keeper_pid)
+        self.sweep()
 
     def close(self) -> None:
         self._stop()

@@ -34,7 +34,7 @@ class Keeper:
         self._wake.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
-        channel.send(self._agent, {"event": "ready"})
+        channel.send(self._agent, {"event": "ready", "pid": os.getpid()})
 
         with selectors.PollSelector() as selector:
             selector.register(self._agent, selectors.EVENT_READ)

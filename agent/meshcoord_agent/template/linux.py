@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import os
 import signal
+import time
 from collections.abc import Collection, Sequence
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_PPID, _ARG_START, _ARG_END = 4, 48, 49
+_STATE, _PPID, _ARG_START, _ARG_END = 3, 4, 48, 49
 
 _libc = ctypes.CDLL(None)
 
@@ -49,6 +50,14 @@ def kill_descendants(spare: Collection[int] = ()) -> None:
             os.waitpid(pid, 0)
 
 
+def await_end(pid: int, timeout: float = 5.0) -> None:
+    """A dying process closes its sockets first, and only later hands over its children."""
+    deadline = time.monotonic() + timeout
+    with contextlib.suppress(OSError):
+        while _field(str(pid), _STATE) not in (b"Z", b"X") and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
 def reset_signal(signum: int) -> None:
     """Restore the default action. Unlike `signal.signal`, this works in any thread."""
     _libc.signal(signum, None)
@@ -67,7 +76,11 @@ def _prctl(operation: int, value: int) -> None:
 
 
 def _stat(pid: str, field: int) -> int:
+    return int(_field(pid, field))
+
+
+def _field(pid: str, field: int) -> bytes:
     """A field of /proc/PID/stat, numbered as in proc(5)."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         # The second field is the program's name, which may hold spaces and brackets.
-        return int(file.read().rpartition(b")")[2].split()[field - 3])
+        return file.read().rpartition(b")")[2].split()[field - 3]
