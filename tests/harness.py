@@ -25,7 +25,7 @@ needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="jax 
 
 # Scripts import this to wait for the test, and to tell it things.
 CUES = """
-import json, os, time
+import json, os, sys, time
 
 def wait(name):
     deadline = time.monotonic() + 120
@@ -37,7 +37,9 @@ def give(name):
     open(name, "w").close()
 
 def tell(**facts):
-    print("FACTS", json.dumps({"rank": int(os.environ.get("RANK", 0)), **facts}))
+    # One write, since a library's threads may be printing too.
+    told = json.dumps({"rank": int(os.environ.get("RANK", 0)), **facts})
+    sys.stdout.write(f"FACTS {told}\\n")
 """
 
 
@@ -88,7 +90,7 @@ class Process:
     @property
     def facts(self):
         """What the script has passed to `cues.tell`, by rank and then in order."""
-        told = map(json.loads, re.findall(r"^FACTS (.*)\n", self.out, re.MULTILINE))
+        told = map(json.loads, re.findall(r"FACTS (.*)\n", self.out))
         return sorted(told, key=lambda facts: facts["rank"])
 
     def wait_for(self, pattern, times=1):
