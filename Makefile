@@ -3,7 +3,7 @@ BIN := .venv/bin
 SOURCE := agent client coordinator protos
 PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
 
-.PHONY: help install check format test test-xla demo bench protos protos-fresh clean
+.PHONY: help install check format test test-faults test-xla chaos demo bench protos protos-fresh clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -22,10 +22,17 @@ format: install ## Format the code and apply safe fixes
 	$(BIN)/ruff check --fix .
 
 test: install ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not xla'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not xla and not faults'
+
+test-faults: install ## Run the tests that stop, hang, kill and cut off real processes
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m faults
 
 test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
 	.venv-xla/bin/pytest --numprocesses 2 --dist worksteal -m 'xla or torch'
+
+chaos: install ## Simulate 10,000 fault schedules, then inject 100 faults into real training
+	$(BIN)/python -m tests.coordinator.simulation 10000
+	$(BIN)/python -m tests.chaos.run 100
 
 demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py
@@ -34,6 +41,7 @@ bench: install ## Time launch, recovery and placement
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/launch_jax.py
 	$(BIN)/python benchmarks/placement.py
+	$(BIN)/meshrun --standalone benchmarks/step.py
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*

@@ -133,8 +133,11 @@ def main():
                 dist.all_reduce(total, group=session.group("dp"))
                 if session.rank == 0:
                     print(f"step {step:3}  loss {total.item() / session.mesh['dp'].size():.4f}")
-            if args.checkpoints and step % args.save_every == 0:
+            session.step(step)
+            if args.checkpoints and (session.should_stop or step % args.save_every == 0):
                 save(args.checkpoints, step, model, optimizer, session)
+            if session.should_stop:
+                break
 
 
 if __name__ == "__main__":

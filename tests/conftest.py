@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import Lab  # noqa: E402
+from tests.network import Network, why_unavailable  # noqa: E402
 
 settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("untimed")
@@ -14,3 +15,12 @@ def lab(tmp_path):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+
+
+@pytest.fixture
+def network():
+    if why := why_unavailable():
+        pytest.skip(why)
+    network = Network()
+    yield network
+    network.close()

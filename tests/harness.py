@@ -122,6 +122,13 @@ class Process:
     def signal(self, signum):
         self.popen.send_signal(signum)
 
+    def signal_all(self, signum):
+        """The agent and everything below it, children first, as a scheduler would."""
+        process = psutil.Process(self.pid)
+        for member in [*reversed(process.children(recursive=True)), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.send_signal(signum)
+
     def descendant(self, title):
         tree = psutil.Process(self.pid).children(recursive=True)
         [found] = [p for p in tree if is_alive(p.pid) and p.cmdline()[:1] == [title]]
@@ -173,7 +180,9 @@ class Lab:
     def cue(self, name):
         (self.folder / name).touch()
 
-    def start(self, *command, env=(), **popen):
+    def start(self, *command, env=(), inside=None, **popen):
+        """`inside` is a machine of the `network` fixture."""
+        command = (*inside.prefix, *command) if inside else command
         logs = self._logs / f"process-{len(self._processes)}"
         environment = self.environment | dict(env)
         self._processes.append(Process(command, logs, cwd=self.folder, env=environment, **popen))
@@ -194,8 +203,11 @@ class Lab:
         coordinator.wait_for("listening on")
         return coordinator
 
-    def ask(self, *arguments):
-        return self.coordinator(*arguments, "--coordinator", self.address)
+    def ask(self, *arguments, **settings):
+        return self.coordinator(*arguments, "--coordinator", self.address, **settings)
+
+    def why(self, **settings):
+        return json.loads(self.ask("why", "job", "--json", **settings).exits(0).out)
 
     def agent(self, host, *arguments, job="job", nnodes=2, **settings):
         flags = ("--coordinator", self.address, "--job", job, "--nnodes", nnodes, "--host-id", host)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import signal
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from meshcoord_agent.console import Console
 from meshcoord_agent.generation import Generation, Surroundings
+from meshcoord_agent.health import Health
 from meshcoord_agent.launcher import Launcher
 from meshcoord_agent.link import Link
 from meshcoord_agent.modules import find_module
-from meshcoord_agent.network import listen_for_workers, reserve_port
+from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_port
 from meshcoord_agent.options import Options
 from meshcoord_agent.outage import Outage
 from meshcoord_agent.traits import traits
@@ -22,9 +24,11 @@ from meshcoord_protocol.agent import (
     BarrierResult,
     Halt,
     HostStatus,
+    Inspect,
     Order,
     Prepare,
     Refusal,
+    Stacks,
     Stage,
     Start,
     Urgency,
@@ -42,16 +46,23 @@ from meshcoord_protocol.errors import (
     UsageError,
     exit_code_for_signal,
 )
+from meshcoord_protocol.explanation import explain, explain_timings
+from meshcoord_protocol.failure import Failure, FailureKind, Timings, Verdict
 from meshcoord_protocol.job import (
     Decided,
-    Failure,
-    FailureKind,
     Outcome,
     Phase,
     Rendezvous,
     Runtime,
 )
 from meshcoord_protocol.wording import named_ranks
+
+_ORPHANED = Outcome(
+    Phase.FAILED,
+    EXIT_FAILED,
+    "the agent that ran its coordinator has gone.\n"
+    "To survive the loss of any host, use `coordinator serve`.",
+)
 
 
 class Agent:
@@ -68,8 +79,9 @@ class Agent:
         self._say = console.say
         join = replace(options.join, host=replace(options.join.host, traits=traits(options)))
         self._link = Link(coordinator, join, token, self)
+        self._health = Health(options.inventory, self._publish)
         self._surroundings = Surroundings(
-            options, launcher, console, self._publish, self._link.send
+            options, launcher, console, self._health, self._publish, self._link.send
         )
         self._outage = Outage(options.join.spec.join_timeout, console.say)
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
@@ -82,12 +94,15 @@ class Agent:
         self._store: socket.socket | None = None
         self._last_reason = ""
         self._warnings: tuple[str, ...] = ()
-        self._last_cause: Failure | None = None
+        self._last_explained = -1
+        # Where the time of the restart has gone so far, and when we began to start the workers.
+        self._restarting: tuple[Timings, float] | None = None
         self.leaving = False
 
     async def run(self) -> Outcome:
         """Raises an Error if we are refused, or can't find the coordinator."""
-        tasks = [asyncio.create_task(self._link.run()), asyncio.create_task(self._obey_orders())]
+        loops = (self._link.run(), self._obey_orders(), self._health.watch())
+        tasks: list[asyncio.Task[Outcome]] = [asyncio.create_task(loop) for loop in loops]
         try:
             waits: list[asyncio.Future[Outcome]] = [self._outcome, *tasks]
             done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -108,7 +123,7 @@ class Agent:
             self._publish()
             self._end(Outcome(Phase.STOPPED, exit_code_for_signal(signum), f"got {signum.name}"))
 
-    def forward(self, signum: int) -> None:
+    def forward(self, signum: signal.Signals) -> None:
         if self._generation:
             self._generation.forward(signum)
 
@@ -118,12 +133,27 @@ class Agent:
         elif isinstance(order, Refusal):
             raise UsageError(order.message)
         elif isinstance(order, Outcome):
+            self._explain(order.verdict)
             self._end(order)
-        elif isinstance(order, Halt) and self._is_current(order.generation):
-            assert self._generation
-            self._generation.halt(order.urgency)
-        else:
+        elif not self._pass_to_generation(order):
             self._orders.put_nowait(order)
+
+    def _pass_to_generation(self, order: Order) -> bool:
+        """These wait for nothing, and workers that are saving need them even after we have left."""
+        match order, self._generation:
+            case Halt(number, urgency, stop_at), Generation() as ours if number == ours.number:
+                ours.halt(urgency, stop_at=stop_at)
+            case Inspect(number) as asked, Generation() as ours if number == ours.number:
+                ours.lookout.inspect(asked)
+            case Inspect(number, inquiry), _:
+                self._link.send(Stacks(number, inquiry, ()))
+            case BarrierResult() as result, Generation() as ours:
+                ours.barrier.hear(result)
+            case Decided() as decided, Generation() as ours:
+                ours.recaller.hear(decided)
+            case _:
+                return False
+        return True
 
     def on_trouble(self, error: Error) -> None:
         if self._outcome.done():
@@ -134,7 +164,9 @@ class Agent:
         status = generation and generation.status
         if generation and status and status.failure:
             generation.halt(Urgency.PATIENT)  # No one else will tell it to.
-        if generation and generation.is_working:
+        if self._run and self._run.embedded and isinstance(error, NobodyListens | NotFound):
+            self._end(_outcome_alone(status) if status and status.finished else _ORPHANED)
+        elif generation and generation.is_working:
             self._outage.while_working(error)
         elif status and (status.failure or status.stage is Stage.FINISHED):
             may_restart = bool(status.failure and self._options.join.spec.max_restarts)
@@ -158,10 +190,9 @@ class Agent:
             self._say("the coordinator is back")
         self._run = run
         self._outage = Outage(self._options.join.spec.join_timeout, self._say)
-        self._publish()
         if self._generation and not self._idle:
-            self._generation.barrier.repeat()
-            self._generation.recaller.repeat()
+            self._generation.repeat()
+        self._publish()
 
     async def _obey_orders(self) -> Outcome:
         """One at a time, as some must wait for old workers to die."""
@@ -172,7 +203,7 @@ class Agent:
             match order:
                 case Wait(reason, after):
                     await self._end_generation(Urgency.NOW)
-                    self._say_cause(after)
+                    self._explain(after)
                     if reason != self._last_reason:
                         self._say(reason)
                     self._last_reason = reason
@@ -181,16 +212,12 @@ class Agent:
                 case Start(assignment) if not self._is_current(assignment.generation):
                     await self._end_generation(Urgency.NOW)
                     self._start(order)
-                case Halt(number, urgency):
-                    await self._end_generation(urgency if self._is_current(number) else Urgency.NOW)
-                    if not self._is_current(number):
-                        self._go_idle(HostStatus(number, Stage.HALTED))
-                case BarrierResult() if self._generation:
-                    self._generation.barrier.hear(order)
-                case Decided() if self._generation:
-                    self._generation.recaller.hear(order)
+                case Halt(number) if not self._pass_to_generation(order):
+                    await self._end_generation(Urgency.NOW)
+                    self._go_idle(HostStatus(number, Stage.HALTED))
 
     def _prepare(self, order: Prepare) -> None:
+        assert self._run
         number = order.generation
         if self._idle and self._idle.generation == number and self._idle.rendezvous:
             return
@@ -202,7 +229,7 @@ class Agent:
             failure = Failure(number, FailureKind.INIT, "", None, why, EXIT_FAILED)
             self._go_idle(HostStatus(number, Stage.IDLE, failure=failure))
             return
-        rendezvous = Rendezvous(order.address, store.getsockname()[1], hosted)
+        rendezvous = Rendezvous(order.address, store.getsockname()[1], hosted, self._run.host_id)
         self._go_idle(HostStatus(number, Stage.IDLE, rendezvous))
         self._store = store
 
@@ -211,7 +238,8 @@ class Agent:
         if self._outcome.done():
             return
         assignment = order.assignment
-        self._say_cause(order.after)
+        self._explain(order.after)
+        self._restarting = (order.after.timings, time.monotonic()) if order.after else None
         for warning in order.warnings:
             if warning not in self._warnings:
                 self._say(f"warning: {warning}")
@@ -225,10 +253,10 @@ class Agent:
         self._generation = Generation(self._surroundings, self._run, assignment, store)
         self._generation.task.add_done_callback(self._check_supervisor)
 
-    def _say_cause(self, cause: Failure | None) -> None:
-        if cause and cause != self._last_cause:
-            self._say(f"generation {cause.generation} failed: {cause}")
-        self._last_cause = cause
+    def _explain(self, verdict: Verdict | None) -> None:
+        if verdict and verdict.cause.generation != self._last_explained:
+            self._last_explained = verdict.cause.generation
+            self._say(explain(replace(verdict, timings=Timings())))
 
     def _check_supervisor(self, task: asyncio.Task[None]) -> None:
         """A fault of our own must end the agent, not leave the job waiting for it."""
@@ -251,7 +279,11 @@ class Agent:
 
     def _publish(self) -> None:
         if status := self._idle or (self._generation and self._generation.status):
-            self._link.send(replace(status, leaving=self.leaving))
+            self._link.send(replace(status, leaving=self.leaving, unhealthy=self._health.unhealthy))
+            if self._restarting and status.stage is Stage.RUNNING:
+                (timings, began), self._restarting = self._restarting, None
+                taken = replace(timings, starting=time.monotonic() - began, initializing=None)
+                self._say(f"the restart took {explain_timings(taken)}")
 
     def _end(self, outcome: Outcome) -> None:
         if not self._outcome.done():

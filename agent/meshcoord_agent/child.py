@@ -15,8 +15,8 @@ def main() -> None:
     cli.prepare_process()
     try:
         _, outcome = cli.run_job(cli.meshrun.make_context("meshrun", arguments).params)
-        code, message, cause = outcome.exit_code, outcome.message, outcome.cause
+        code, message, verdict = outcome.exit_code, outcome.message, outcome.verdict
     except Error as error:
-        code, message, cause = error.exit_code, str(error), None
-    ending = {"code": code, "message": message, "rank": cause and cause.rank}
+        code, message, verdict = error.exit_code, str(error), None
+    ending = {"code": code, "message": message, "rank": verdict and verdict.cause.rank}
     Path(report).write_text(json.dumps(ending))

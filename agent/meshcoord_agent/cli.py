@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Iterable
 from typing import Any
@@ -19,6 +20,12 @@ def _choice(words: Iterable[str]) -> Any:
     return click.Choice([str(word) for word in words])
 
 
+def _host_range(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)):
+        raise click.BadParameter(f"{text!r} is neither a number of hosts nor MIN:MAX.")
+    return int(match[1]), int(match[2] or match[1])
+
+
 @click.command(
     context_settings={
         "allow_interspersed_args": False,
@@ -32,7 +39,13 @@ def _choice(words: Iterable[str]) -> Any:
 @option(
     "--job", metavar="NAME", help="Agents that give one name form a job.  [default: USER-SCRIPT]"
 )
-@option("--nnodes", type=int, metavar="N", help="How many hosts.  [default: the scheduler's, or 1]")
+@option(
+    "--nnodes",
+    type=_host_range,
+    metavar="N|MIN:MAX",
+    help="How many hosts.  [default: the scheduler's, or 1]",
+)
+@option("--spares", default=0, metavar="N", help="Keep N of the scheduler's hosts in reserve.")
 @option("--node-rank", type=int, metavar="N", help="This host's slot.  [default: by topology]")
 @option("--standalone", is_flag=True, help="Ignore the scheduler's variables.")
 @option("--strict", is_flag=True, help="Refuse a host whose versions, script or settings differ.")
@@ -71,8 +84,11 @@ def _choice(words: Iterable[str]) -> Any:
     help="How long to wait for the coordinator, or hosts.",
 )
 @option(
-    "--shutdown-timeout", type=seconds, default=30, help="How long signalled workers have to exit."
+    "--shutdown-timeout",
+    type=seconds,
+    help="How long workers have to exit.  [default: 30, or 900 once they have seen should_stop]",
 )
+@option("--hang-timeout", type=seconds, help="End a generation that makes no step for this long.")
 @option(
     "--preload", default="", metavar="MODULE,...", help="More libraries to import once per host."
 )

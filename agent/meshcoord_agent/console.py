@@ -30,10 +30,10 @@ class _Source:
 
 @dataclass(frozen=True)
 class Streams:
-    """For one child: the descriptors to write to, and a way to ask what it last wrote to stderr."""
+    """For one child: the descriptors to write to, and a way to ask what it last wrote to each."""
 
     fds: list[int]
-    last_words: Callable[[], Future[bytes]]
+    last_words: Callable[[], list[Future[bytes]]]
 
     def close(self) -> None:
         """Call this once the child has its copies."""
@@ -49,7 +49,7 @@ class Console:
 
     def open_streams(self) -> Streams:
         fds, sources = zip(*(sink.open() for sink in self._sinks), strict=True)
-        return Streams(list(fds), lambda: self._sinks[-1].last_words(sources[-1]))
+        return Streams(list(fds), lambda: list(map(_Sink.last_words, self._sinks, sources)))
 
     def say(self, message: str) -> None:
         self._sinks[-1].write(f"meshrun: {message}\n".encode(errors="backslashreplace"))

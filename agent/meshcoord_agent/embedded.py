@@ -6,9 +6,13 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
 from meshcoord_agent.options import Options
+from meshcoord_agent.stopping import SAVE_SECONDS
 from meshcoord_coordinator.core.state import StopRequested
+from meshcoord_coordinator.registry import Registry
+from meshcoord_coordinator.run import Run
 from meshcoord_coordinator.server import serving
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_protocol.address import Address
@@ -16,26 +20,66 @@ from meshcoord_protocol.credentials import ensure_token, new_token
 from meshcoord_protocol.limits import HOST_TIMEOUT
 
 
+@dataclass(frozen=True)
+class Embedded:
+    address: Address
+    token: str | None
+    _registry: Registry
+    _say: Callable[[str], None]
+
+    def stop_job(self, why: str) -> None:
+        for run in self._registry.latest_runs():
+            run.apply(StopRequested(why=f"the agent that runs the coordinator {why}"))
+
+    async def stay(self) -> None:
+        """For when our own host has been drained, and the job goes on."""
+        for run in self._registry.latest_runs():
+            if not run.job.record.outcome and not run.job.record.stopping:
+                self._say("this host is drained, but stays until the job ends, as its coordinator")
+                await run.ended.wait()
+
+
 @contextlib.asynccontextmanager
 async def embedded_coordinator(
     options: Options, say: Callable[[str], None]
-) -> AsyncIterator[tuple[Address, str | None]]:
-    """Gives its address and token. For one host it opens no outside port and needs no file."""
-    listen = options.listen
+) -> AsyncIterator[Embedded]:
+    """For one host it opens no outside port and needs no file."""
+    listen, spec = options.listen, options.join.spec
     assert listen
     token: str | None = new_token()
-    if options.join.spec.nnodes > 1:
+    if has_company := spec.nnodes + spec.spares > 1:
         token = None if options.insecure else ensure_token(options.token_file)
 
-    async with serving(listen, MemoryStore, token) as coordinator:
-        port = coordinator.address.port
-        if options.join.spec.nnodes > 1 and not listen.port:
+    async with serving(listen, MemoryStore, token, embedded=True) as coordinator:
+        port, registry = coordinator.address.port, coordinator.registry
+        if has_company and not listen.port:
             here = Address(socket.gethostname(), port)
             say(f"this agent runs the coordinator. Give the other agents --coordinator {here}")
-        yield Address("127.0.0.1", port), token
+        embedded = Embedded(Address("127.0.0.1", port), token, registry, say)
+        warning = asyncio.create_task(_warn_of_spares(registry, say))
+        try:
+            yield embedded
+        finally:
+            warning.cancel()
 
         # The job can't go on without us, and every agent should hear how it ended.
-        for run in coordinator.registry.latest_runs():
-            run.apply(StopRequested())
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(run.deserted(), options.shutdown_timeout + HOST_TIMEOUT)
+        embedded.stop_job("has left")
+        for run in registry.latest_runs():
+            await _everyone_has_heard(
+                run, (options.shutdown_timeout or SAVE_SECONDS) + HOST_TIMEOUT
+            )
+
+
+async def _everyone_has_heard(run: Run, timeout: float) -> None:
+    await run.until(run.ended.is_set, timeout)
+    await run.until(lambda: run.is_deserted, HOST_TIMEOUT)
+
+
+async def _warn_of_spares(registry: Registry, say: Callable[[str], None]) -> None:
+    await registry.has_runs.wait()
+    run = registry.latest_runs()[0]
+    await run.until(lambda: len(run.job.hosts) > run.job.record.spec.fewest_hosts)
+    say(
+        "warning: the job can survive the loss of another host, but not of this one, which runs "
+        "its coordinator. Under `coordinator serve` it could."
+    )

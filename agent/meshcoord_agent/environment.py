@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
+from meshcoord_agent import site
 from meshcoord_agent.template.variables import PER_WORKER
 from meshcoord_protocol.commandline import VARIABLE_PREFIX
 from meshcoord_protocol.job import Assignment, DeviceKind, JobSpec, Mode, Runtime
@@ -27,8 +27,7 @@ def common_environment(spec: JobSpec, devices: int) -> dict[str, str]:
 
 def _for_runtime(spec: JobSpec, devices: int) -> dict[str, str]:
     if spec.runtime is Runtime.JAX:
-        path = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
-        return {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+        return site.on_path(os.environ) | {"MESHCOORD_AGENT_HOOKS": "jax"}
     if spec.runtime is Runtime.XLA:
         # On CPU there is only ever one process, so its count doesn't depend on the mode.
         on_cpu = {"CPU_NUM_DEVICES": str(devices)} if spec.device is DeviceKind.CPU else {}

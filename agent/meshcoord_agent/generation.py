@@ -7,25 +7,31 @@ import contextlib
 import signal
 import socket
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from meshcoord_agent.barrier import HostBarrier
 from meshcoord_agent.console import Console
-from meshcoord_agent.diagnosis import Diagnosis, diagnose, from_report
+from meshcoord_agent.crew import Crew
+from meshcoord_agent.diagnosis import Diagnosis
 from meshcoord_agent.environment import runtime_variables, worker_variables
+from meshcoord_agent.forwarding import forward
+from meshcoord_agent.health import Health
 from meshcoord_agent.launcher import Launcher
-from meshcoord_agent.network import interface_of
+from meshcoord_agent.lookout import Lookout
+from meshcoord_agent.network import check_reachable, interface_of
 from meshcoord_agent.options import Options
 from meshcoord_agent.recall import Recaller
+from meshcoord_agent.steps import Steps
+from meshcoord_agent.stopping import Stopper
 from meshcoord_agent.template import channel
 from meshcoord_agent.template.keeper import STORE
-from meshcoord_agent.watched import Watched
 from meshcoord_agent.worker_socket import worker_socket
+from meshcoord_protocol import board
 from meshcoord_protocol.agent import HostStatus, News, Stage, Urgency, Welcome
-from meshcoord_protocol.blame import likelier_cause
-from meshcoord_protocol.errors import EXIT_FAILED, Error, UsageError
-from meshcoord_protocol.job import Assignment, Failure, FailureKind, Layout, Report, Worker
+from meshcoord_protocol.errors import EXIT_FAILED, Error, UsageError, exit_code_for_signal
+from meshcoord_protocol.failure import FailureKind
+from meshcoord_protocol.job import Assignment, Layout, Report, Worker
+from meshcoord_protocol.watched import Watched
 from meshcoord_protocol.worker import (
     Briefing,
     Done,
@@ -34,16 +40,15 @@ from meshcoord_protocol.worker import (
     Raised,
     RecallValue,
     Reply,
+    Signalled,
     WentCold,
     WorkerRequest,
 )
 
-# For the rank that caused a failure to finish unwinding, when only its victims have been seen.
-_PATIENT_SECONDS = 5.0
-# From SIGTERM to SIGKILL, once a peer has failed.
-_PROMPT_SECONDS = 1.0
 # Reports are held this long, in the hope that the host's other workers are close behind.
 _FOLD_SECONDS = 0.1
+# A scheduler that signals every process of a job may come to us this much later than to a worker.
+_SIGTERM_SPREAD = 0.2
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,11 @@ class Surroundings:
     options: Options
     launcher: Launcher
     console: Console
+    health: Health
     on_status: Callable[[], None]
     send: Callable[[News], None]
+    # Rendezvous addresses that we know we can dial.
+    reachable: set[str] = field(default_factory=set)
 
 
 class Generation:
@@ -63,88 +71,110 @@ class Generation:
     ) -> None:
         """`store` is the rendezvous socket, on the first host."""
         self.number = assignment.generation
-        self.barrier = HostBarrier(assignment, host.send)
-        self.recaller = Recaller(host.send)
         self._host = host
         self._run = run
         self._assignment = assignment
         self._store = store
-
         self._stage = Stage.IDLE
-        self._failure: Failure | None = None
-        self._workers: dict[int, Worker] = {}
-        self._exited: dict[int, int] = {}
-        self._raised: dict[int, Raised] = {}
-        self._restarting: dict[int, Layout] = {}
-        self._last_words: dict[int, Callable[[], Future[bytes]]] = {}
-        self._keeper: socket.socket | None = None
-
-        self._urgency: Urgency | None = None
-        self._stop_signal = signal.SIGTERM
-        self._signalled = False
-        self._quiet = False
+        self._restart: Layout | None = None
+        # Workers that someone else has sent SIGTERM, and that ask for a stop.
+        self._got_sigterm: set[int] = set()
+        self._asks_for_stop: int | None = None
         self._state = Watched()
+
+        options, say = host.options, host.console.say
+        self._crew = crew = Crew(assignment, run.host_id, host.on_status)
+        self._steps = steps = Steps(len(assignment.ranks))
+        alone, timeout = assignment.hosts == 1, options.shutdown_timeout
+        self._stopper = Stopper(crew, steps, self._state, timeout, alone, say, host.on_status)
+        hang_timeout = options.join.spec.hang_timeout
+        self.lookout = Lookout(assignment, crew, steps, hang_timeout, host.send, host.on_status)
+        self.barrier = HostBarrier(assignment, host.send)
+        self.recaller = Recaller(host.send)
         self.task = asyncio.create_task(self._supervise())
 
     @property
     def status(self) -> HostStatus:
-        workers = tuple(self._workers.values())
+        crew = self._crew
         return HostStatus(
             self.number,
             self._stage,
-            workers=workers,
-            failure=self._failure,
-            restart=next(iter(self._restarting.values()), None),
+            workers=tuple(crew.workers.values()),
+            failure=crew.failure,
+            restart=self._restart,
+            exits=crew.exits,
+            finished=crew.have_finished,
+            signalled=self._asks_for_stop,
+            held_at=self._stopper.held_at,
+            stalled=self.lookout.stalled,
         )
 
     @property
     def is_working(self) -> bool:
-        return not self.task.done() and len(self._exited) < len(self._assignment.ranks)
+        return not self.task.done() and not self._crew.have_all_exited
 
-    def halt(self, urgency: Urgency, signum: signal.Signals = signal.SIGTERM) -> None:
+    def halt(
+        self, urgency: Urgency, signum: signal.Signals = signal.SIGTERM, stop_at: int | None = None
+    ) -> None:
         """Begin to end it, or hurry that along. `task` is done when no process is left."""
-        if self._urgency is None:
-            self._stop_signal = signum
-        self._urgency = max(urgency, self._urgency or urgency)
-        self._state.changed()
+        self._stopper.ask(urgency, signum, stop_at)
 
-    def forward(self, signum: int) -> None:
-        if self._keeper:
-            channel.send(self._keeper, {"signal": signum, "whole_groups": False, "spare": []})
+    def forward(self, signum: signal.Signals) -> None:
+        pids = [self._crew.workers[local_rank].pid for local_rank in self._crew.living]
+        if not sum(forward(signum, pid) for pid in pids):
+            self._host.console.say(f"got {signum.name}, and no worker has a handler for it")
+
+    def repeat(self) -> None:
+        """For a new stream, whose coordinator may know nothing of this."""
+        self.barrier.repeat()
+        self.recaller.repeat()
+        self.lookout.begin_afresh()
 
     async def _supervise(self) -> None:
         try:
-            async with worker_socket(self._answer) as socket_name:
-                if keeper := await self._get_keeper():
+            async with (
+                worker_socket(self._answer, self._steps.fd) as socket_name,
+                self.lookout.watching(socket_name),
+            ):
+                if keeper := await self._unless_halted(asyncio.create_task(self._get_ready())):
                     await self._run_workers(keeper, socket_name)
         except (Error, OSError) as error:
-            self._fail(None, Diagnosis(FailureKind.INIT, str(error), EXIT_FAILED))
+            self._crew.fail(None, Diagnosis(FailureKind.INIT, str(error), EXIT_FAILED))
         finally:
             self.barrier.close()
+            self._steps.close()
             if self._store:
                 self._store.close()
+        if self._crew.failure:
+            await self._host.health.check()  # In time for the next plan.
         self._stage = Stage.HALTED
         self._host.on_status()
 
-    async def _get_keeper(self) -> socket.socket | None:
-        """None if we are halted while the template is still importing."""
-        getting = asyncio.create_task(self._host.launcher.new_keeper())
-        getting.add_done_callback(lambda _: self._state.changed())
-        await self._state.until(lambda: getting.done() or self._urgency is not None)
-        if getting.cancel():
-            await asyncio.wait([getting])
+    async def _get_ready(self) -> socket.socket:
+        there = self._assignment.rendezvous.address
+        if there != self._assignment.address and there not in self._host.reachable:
+            await check_reachable(self._assignment)
+            self._host.reachable.add(there)
+        return await self._host.launcher.new_keeper()
+
+    async def _unless_halted(self, task: asyncio.Task[socket.socket]) -> socket.socket | None:
+        task.add_done_callback(lambda _: self._state.changed())
+        await self._state.until(lambda: task.done() or self._stopper.urgency)
+        if task.cancel():
+            await asyncio.wait([task])
             return None
-        return getting.result()
+        return task.result()
 
     async def _run_workers(self, keeper: socket.socket, socket_name: str) -> None:
-        self._keeper = keeper
         listening = asyncio.create_task(self._listen(keeper))
         try:
             await self._start_children(keeper, socket_name)
             await self._await_halt()
-            await self._ask_workers_to_exit(keeper)
+            await self._stopper.run(
+                lambda signum, pids: channel.send(keeper, {"signal": signum, "leaders": pids})
+            )
         finally:
-            self._signalled, self._keeper = True, None
+            self._crew.signalled.update(self._crew.last_words)
             keeper.shutdown(socket.SHUT_WR)
             while not (await asyncio.wait([listening], timeout=10))[0]:
                 self._host.console.say("still waiting for killed workers to leave the kernel")
@@ -152,7 +182,7 @@ class Generation:
             listening.result()
 
     async def _start_children(self, keeper: socket.socket, socket_name: str) -> None:
-        options, assignment = self._host.options, self._assignment
+        options, assignment, crew = self._host.options, self._assignment, self._crew
         if self._store and assignment.rendezvous.hosted:
             where = {"address": assignment.rendezvous.address, "port": assignment.rendezvous.port}
             request = {"child": STORE, "expected": options.imports_torch, **where}
@@ -165,48 +195,23 @@ class Generation:
             variables = worker_variables(assignment, local_rank, run_name, socket_name, interface)
             variables |= for_runtime | options.inventory.variables(assignment, local_rank)
             with contextlib.closing(self._host.console.open_streams()) as streams:
-                self._last_words[local_rank] = streams.last_words
+                crew.last_words[local_rank] = streams.last_words
                 channel.send(keeper, {"child": local_rank, "variables": variables}, streams.fds)
             # One at a time, so that neither side's buffer fills while the other is writing.
             await self._state.until(
-                lambda: len(self._workers) == len(self._last_words) or self._urgency
+                lambda: len(crew.workers) == len(crew.last_words) or self._stopper.urgency
             )
-            if self._urgency:
+            if self._stopper.urgency:
                 return
 
     async def _await_halt(self) -> None:
-        await self._state.until(lambda: self._urgency or self._stage is Stage.FINISHED)
-        if not await self._state.until(lambda: self._urgency, 2) and self._assignment.hosts > 1:
+        def halted() -> bool:
+            return self._stopper.urgency is not None
+
+        await self._state.until(lambda: halted() or self._stage is Stage.FINISHED)
+        if not await self._state.until(halted, 2) and self._assignment.hosts > 1:
             self._host.console.say("this host's workers have finished; waiting for the other hosts")
-        await self._state.until(lambda: self._urgency)
-
-    async def _ask_workers_to_exit(self, keeper: socket.socket) -> None:
-        await self._state.until(
-            lambda: self._urgency is not Urgency.PATIENT or not self.is_working, _PATIENT_SECONDS
-        )
-        if self._urgency is Urgency.NOW or not self._workers:
-            return
-        self._signalled = True
-        # Workers that asked for a restart are about to exit by themselves.
-        leaving = [self._workers[local_rank].pid for local_rank in self._restarting]
-        channel.send(keeper, {"signal": self._stop_signal, "whole_groups": True, "spare": leaving})
-        self._state.changed()
-        if self._urgency is Urgency.GRACEFUL:
-            await self._wait_gracefully()
-        if self._urgency is not Urgency.GRACEFUL:
-            await self._state.until(
-                lambda: self._quiet or self._urgency is Urgency.NOW, _PROMPT_SECONDS
-            )
-
-    async def _wait_gracefully(self) -> None:
-        def over() -> bool:
-            return self._quiet or self._urgency is not Urgency.GRACEFUL
-
-        allowed = self._host.options.shutdown_timeout
-        if not await self._state.until(over, min(allowed, 2)):
-            self._host.console.say(f"waiting up to {allowed:g} s for the workers to exit")
-        if not await self._state.until(over, allowed - 2):
-            self._host.console.say("killing the workers; --shutdown-timeout would give them longer")
+        await self._state.until(halted)
 
     async def _listen(self, keeper: socket.socket) -> None:
         while message := await channel.next_message(keeper):
@@ -220,84 +225,78 @@ class Generation:
                 case {"event": "failed", "why": why}:
                     self._break(why)
                 case {"event": "quiet"}:
-                    self._quiet = True
+                    self._stopper.is_quiet = True
                 case {"event": "clean"}:
-                    return self._blame_those_who_raised()
+                    return self._crew.blame_those_who_raised()
             self._state.changed()
         self._break("the keeper process died")
         self._host.launcher.sweep_after_keeper()
         return None
 
     def _on_start(self, worker: Worker) -> None:
-        self._quiet = False
-        self._workers[worker.local_rank] = worker
-        if len(self._workers) == len(self._assignment.ranks):
+        self._stopper.is_quiet = False
+        self._crew.workers[worker.local_rank] = worker
+        if len(self._crew.workers) == len(self._assignment.ranks):
             self._stage = Stage.RUNNING
             self._host.on_status()
 
     async def _on_exit(self, local_rank: int, status: int) -> None:
+        crew, stopper = self._crew, self._stopper
+        terminated = status in (-signal.SIGTERM, exit_code_for_signal(signal.SIGTERM))
+        if terminated and not stopper.urgency:
+            await self._state.until(lambda: stopper.urgency, _SIGTERM_SPREAD)
+        if terminated and stopper.urgency is Urgency.GRACEFUL:
+            crew.signalled.add(local_rank)
+        was_asked = local_rank in self._got_sigterm or any(
+            self._steps.has(local_rank, flag) for flag in (board.SAW_STOP, board.LEAVING)
+        )
         if status == 0:
-            self._raised.pop(local_rank, None)
-            self.barrier.worker_finished(self._assignment.ranks[local_rank])
-        elif not self._signalled:
-            words = asyncio.wrap_future(self._last_words[local_rank]())
-            await asyncio.wait([words], timeout=1)  # The console may be stuck behind its reader.
-            raised = self._raised.pop(local_rank, None)
-            self._fail(
-                local_rank, diagnose(status, words.result() if words.done() else b"", raised)
-            )
-        self._exited[local_rank] = status
-        if not (self.is_working or any(self._exited.values()) or self._urgency):
+            self.barrier.worker_finished(crew.ranks[local_rank])
+        await crew.on_exit(local_rank, status, was_asked)
+        if crew.have_finished:
             self._stage = Stage.FINISHED
             self._host.on_status()
 
-    def _blame_those_who_raised(self) -> None:
-        """They were already failing when we ended them."""
-        for local_rank, raised in self._raised.items():
-            self._fail(local_rank, from_report(raised))
-
     def _break(self, why: str) -> None:
-        if not self._signalled:
-            self._fail(None, Diagnosis(FailureKind.INIT, why, EXIT_FAILED))
+        if not self._crew.signalled:
+            self._crew.fail(None, Diagnosis(FailureKind.INIT, why, EXIT_FAILED))
         self.halt(Urgency.NOW)
 
-    def _fail(self, local_rank: int | None, how: Diagnosis) -> None:
-        rank = None if local_rank is None else self._assignment.ranks[local_rank]
-        failure = Failure(
-            self.number, how.kind, self._run.host_id, rank, how.detail, how.exit_code, how.lost_peer
-        )
-        if (likelier := likelier_cause(self._failure, failure)) is not self._failure:
-            self._failure = likelier
-            self._host.on_status()
-
     async def _answer(self, request: WorkerRequest) -> Reply:
-        local_rank, options = request.local_rank, self._host.options
-        if local_rank not in self._last_words:
+        local_rank, options, crew = request.local_rank, self._host.options, self._crew
+        if local_rank not in crew.last_words:
             raise UsageError(f"there is no local rank {local_rank}.")
-        await self._state.until(lambda: local_rank in self._workers)
+        await self._state.until(lambda: local_rank in crew.workers)
         match request.body:
             case Hello():
-                self._raised.pop(local_rank, None)
+                crew.raised.pop(local_rank, None)
                 explicit = options.mesh_is_explicit or self._assignment.mesh_was_replaced
                 return Briefing(self._assignment, options.join.spec, explicit)
             case Report() as report:
                 self._on_report(local_rank, report)
             case EnterBarrier() as entry:
-                return await self.barrier.enter(self._assignment.ranks[local_rank], entry)
+                return await self.barrier.enter(crew.ranks[local_rank], entry)
             case RecallValue(name, timeout):
                 return await self.recaller.recall(name, timeout)
-            case Raised() as raised if not self._signalled:
-                self._raised[local_rank] = raised
+            case Raised() as raised if local_rank not in crew.signalled:
+                crew.raised[local_rank] = raised
             case Layout() as layout:
-                self._restarting[local_rank] = layout
+                self._restart = self._restart or layout
                 self._host.on_status()
-                await self._state.until(lambda: self._signalled)
+                await self._state.until(lambda: self._stopper.urgency)
+            case Signalled():
+                self._got_sigterm.add(local_rank)
+                asyncio.get_running_loop().call_later(_SIGTERM_SPREAD, self._ask_for_stop)
             case WentCold(module, reason):
                 self._host.launcher.preload_less(module, reason)
         return Done()
 
+    def _ask_for_stop(self) -> None:
+        self._asks_for_stop = self._crew.ranks[min(self._got_sigterm)]
+        self._host.on_status()
+
     def _on_report(self, local_rank: int, report: Report) -> None:
-        self._workers[local_rank] = replace(self._workers[local_rank], report=report)
-        complete = all(worker.report for worker in self._workers.values())
-        delay = 0 if complete else _FOLD_SECONDS
+        workers = self._crew.workers
+        workers[local_rank] = replace(workers[local_rank], report=report)
+        delay = 0 if all(worker.report for worker in workers.values()) else _FOLD_SECONDS
         asyncio.get_running_loop().call_later(delay, self._host.on_status)

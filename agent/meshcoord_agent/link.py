@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 import grpc
 
-from meshcoord_agent.watched import Watched
+from meshcoord_agent.network import dial
 from meshcoord_protocol import transport
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
@@ -26,6 +25,7 @@ from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, Unavailable
 from meshcoord_protocol.limits import HOST_TIMEOUT
 from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
+from meshcoord_protocol.watched import Watched
 
 _DIAL_SECONDS = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -111,15 +111,10 @@ class Link:
 
     async def _route(self) -> tuple[str, str]:
         """The IPs at our end and the coordinator's. gRPC doesn't tell, so we dial ourselves."""
-        dialling = asyncio.open_connection(self._address.host, self._address.port)
         try:
-            _, writer = await asyncio.wait_for(dialling, self._dial_seconds)
-        except (OSError, asyncio.TimeoutError) as error:
-            raise Unavailable(
-                f"can't reach a coordinator at {self._address}: {_why(error)}."
-            ) from None
-        with contextlib.closing(writer):
-            return writer.get_extra_info("sockname")[0], writer.get_extra_info("peername")[0]
+            return await dial(self._address, self._dial_seconds)
+        except Unavailable as error:
+            raise type(error)(f"can't reach a coordinator at {self._address}: {error}.") from None
 
     async def _write(self, call: grpc.aio.StreamStreamCall[Any, Any], join: Join) -> None:
         # Why a call failed is for its reader to find out.
@@ -144,12 +139,3 @@ class Link:
             self._join = replace(self._join, run_id=order.run_id, host=host)
             self._term, self._attached = order.term, True
         self._listener.on_order(order)
-
-
-def _why(error: Exception) -> str:
-    if not isinstance(error, OSError) or isinstance(error, TimeoutError):
-        return "no answer"
-    # asyncio rewrites the message of a failed connect; a failed look-up has a negative number.
-    if error.errno and error.errno > 0:
-        return os.strerror(error.errno)
-    return error.strerror or "none of its addresses answers"

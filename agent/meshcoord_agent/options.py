@@ -42,7 +42,7 @@ class Options:
     mesh_is_explicit: bool
     # As far as its source shows.
     imports_torch: bool
-    shutdown_timeout: float
+    shutdown_timeout: float | None
     token_file: Path | None
     insecure: bool
 
@@ -54,7 +54,7 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
     kind = None if flags["device"] == "auto" else DeviceKind(flags["device"])
     where = find_whereabouts(flags, command.name, say)
     inventory = take_inventory(kind, where.nnodes, say)
-    spec = _spec(flags, where.nnodes, _runtime(flags, command, inventory.kind), inventory.kind)
+    spec = _spec(flags, where, _runtime(flags, command, inventory.kind), inventory.kind)
 
     host = _host(flags, where, inventory)
     check_spec(spec)
@@ -97,7 +97,8 @@ def _command(flags: Flags) -> Command:
 
 
 def _host(flags: Flags, where: Whereabouts, inventory: Inventory) -> Host:
-    node_rank = flags["node_rank"]
+    # In a job that changes size, no host can be promised a slot.
+    node_rank = flags["node_rank"] if where.min_nodes == where.nnodes else None
     host = Host(where.host_id, secrets.token_hex(8), devices=1, topology=where.topology)
     host = replace(
         inventory.offer(host, flags["devices"]), node_rank=node_rank, strict=flags["strict"]
@@ -127,9 +128,12 @@ def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:
     return Runtime.TORCH
 
 
-def _spec(flags: Flags, nnodes: int, runtime: Runtime, device: DeviceKind) -> JobSpec:
+def _spec(flags: Flags, where: Whereabouts, runtime: Runtime, device: DeviceKind) -> JobSpec:
     return JobSpec(
-        nnodes=nnodes,
+        nnodes=where.nnodes,
+        min_nodes=None if where.min_nodes == where.nnodes else where.min_nodes,
+        spares=flags["spares"],
+        hang_timeout=flags["hang_timeout"],
         mesh=DEFAULT_MESH if flags["mesh"] is None else Mesh.parse(flags["mesh"]),
         runtime=runtime,
         mode=Mode(flags["mode"]) if flags["mode"] else default_mode(runtime),

@@ -24,6 +24,7 @@ _PORTS = range(20_000, 29_000)
 @dataclass(frozen=True)
 class Whereabouts:
     job: str
+    min_nodes: int
     nnodes: int
     host_id: str
     # What the scheduler has given this host.
@@ -44,12 +45,13 @@ def find_whereabouts(
         found = replace(found, hosts=("",), index=0, job="", devices=found.devices[:1])
     cluster = found or Cluster("", ("",), index=None)
 
-    nnodes = len(cluster.hosts) if flags["nnodes"] is None else flags["nnodes"]
     if not cluster.hosts and flags["nnodes"] is None:
         raise UsageError(
             f"{cluster.source} doesn't say how many hosts there are.\n"
             f"{cluster.advice} Or give --nnodes."
         )
+    spares = flags["spares"]
+    min_nodes, nnodes = flags["nnodes"] or (_hosts_to_use(cluster, spares),) * 2
     listed = _first(cluster.index, flags["node_rank"])
     # Who embeds the coordinator must follow from whatever named its machine.
     index = _first(flags["node_rank"], listed) if "MASTER_ADDR" in variables else listed
@@ -59,17 +61,18 @@ def find_whereabouts(
     coordinator = listen = None
     if flags["coordinator"] is not None:
         coordinator = Address.parse(flags["coordinator"])
-    elif nnodes == 1:
+    elif nnodes + spares == 1:
         listen = Address("127.0.0.1", 0)
     else:
         coordinator, listen = _embedding(cluster, index, job, variables)
 
     if found:
         which = "" if listed is None else f", of which this is number {listed}"
-        say(f"from {found.source}: job {job}, {count(nnodes, 'host')}{which}")
+        say(f"from {found.source}: job {job}, {count(nnodes + spares, 'host')}{which}")
     known_id = cluster.host_id or "".join(cluster.hosts[ours]) or socket.gethostname()
     return Whereabouts(
         job=job,
+        min_nodes=min_nodes,
         nnodes=nnodes,
         host_id=_first(flags["host_id"], known_id),
         devices=_first(*cluster.devices[ours], None),
@@ -79,13 +82,22 @@ def find_whereabouts(
     )
 
 
+def _hosts_to_use(cluster: Cluster, spares: int) -> int:
+    if not cluster.source:
+        return 1
+    if spares >= len(cluster.hosts):
+        given = count(len(cluster.hosts), "host")
+        raise UsageError(f"--spares is {spares}, but {cluster.source} gave only {given}.")
+    return len(cluster.hosts) - max(0, spares)
+
+
 def _detect(
     flags: Mapping[str, Any], variables: Mapping[str, str], say: Callable[[str], None]
 ) -> Cluster | None:
     try:
         return None if flags["standalone"] else detect(variables)
     except UsageError as error:
-        if flags["nnodes"] == 1 or (flags["nnodes"] and flags["coordinator"]):
+        if flags["nnodes"] == (1, 1) or (flags["nnodes"] and flags["coordinator"]):
             say(f"going by the flags alone: {error}")
             return None
         raise UsageError(f"{error}\n--standalone ignores the scheduler's variables.") from None

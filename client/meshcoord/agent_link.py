@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from meshcoord_protocol import codec, framing
 from meshcoord_protocol.errors import Unavailable
-from meshcoord_protocol.worker import AGENT_VARIABLE, Reply, Request, WorkerReply, WorkerRequest
+from meshcoord_protocol.worker import (
+    AGENT_VARIABLE,
+    GetBoard,
+    Reply,
+    Request,
+    WorkerReply,
+    WorkerRequest,
+)
 
 
 class AgentLink:
@@ -25,19 +33,32 @@ class AgentLink:
         return cls(name, int(local_rank)) if name and local_rank.isdecimal() else None
 
     def ask(self, request: Request) -> Reply | None:
+        with self._sent(request) as connection:
+            header = _receive(connection, framing.HEADER_BYTES)
+            reply = _receive(connection, framing.body_length(header))
+        return codec.from_bytes(WorkerReply, reply).body
+
+    def board(self) -> int:
+        """A descriptor of the host's board."""
+        with self._sent(GetBoard()) as connection:
+            _, fds, *_ = socket.recv_fds(connection, 1024, 1)
+            if not fds:
+                raise ConnectionResetError("it closed the connection")
+        return fds[0]
+
+    @contextlib.contextmanager
+    def _sent(self, request: Request) -> Iterator[socket.socket]:
         try:
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.settimeout(None)  # The script may have set a default.
                 connection.connect("\0" + self._name)
                 connection.sendall(framing.frame(WorkerRequest(self.local_rank, request)))
-                header = _receive(connection, framing.HEADER_BYTES)
-                reply = _receive(connection, framing.body_length(header))
+                yield connection
         except ConnectionError as error:
             raise Unavailable(
                 f"can't reach this worker's meshrun agent: {error}. It has ended, or a wrapper "
                 "has put this process under another user or network namespace."
             ) from None
-        return codec.from_bytes(WorkerReply, reply).body
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:

@@ -11,11 +11,13 @@ from pathlib import Path
 import grpc
 
 from meshcoord.job_json import Json, describe, summarize
+from meshcoord.verdict_json import stack_json, why_json
 from meshcoord_protocol import transport
 from meshcoord_protocol.address import DEFAULT_ADDRESS, Address
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.credentials import find_token
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.failure import Stack
 from meshcoord_protocol.job import (
     Layout,
     Outcome,
@@ -82,6 +84,27 @@ class Client:
             return summarize(
                 decode(JobStatus, self._stub.Restart(request, _ANSWER_SECONDS, self._metadata))
             )
+
+    def drain(self, job: str, host: str) -> Json:
+        """Take a host out of the job, and return when its workers have gone."""
+        with self._calling(job):
+            check_name("the host id", host)
+            reply = self._stub.Drain(wire.DrainRequest(job=job, host=host), None, self._metadata)
+        return summarize(decode(JobStatus, reply))
+
+    def why(self, job: str) -> Json:
+        """The verdict on the job's latest failure. Its `cause` is None if there has been none."""
+        with self._calling(job):
+            request = wire.StatusRequest(job=job)
+            reply = self._stub.GetVerdict(request, _ANSWER_SECONDS, self._metadata)
+        return why_json(decode(JobStatus, reply))
+
+    def stacks(self, job: str) -> list[Json]:
+        """What the workers are doing now, the rarest stack first."""
+        with self._calling(job):
+            request = wire.StatusRequest(job=job)
+            replies = self._stub.GetStacks(request, _ANSWER_SECONDS, self._metadata)
+            return [stack_json(decode(Stack, reply)) for reply in replies]
 
     def close(self) -> None:
         self._channel.close()

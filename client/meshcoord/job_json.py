@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from meshcoord_protocol.job import Failure, Mode, Report, devices_of_worker, ranks_of_host
+from meshcoord.verdict_json import cause_json
+from meshcoord_protocol.job import Mode, Progress, Report, devices_of_worker, ranks_of_host
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.operator import HostView, JobStatus
 
@@ -38,19 +39,13 @@ def summarize(status: JobStatus) -> Json:
         "mode": status.mode.value,
         "mesh": {axis.name: axis.size for axis in status.mesh.axes},
         "digest": status.digest or None,
-        "cause": status.cause and _cause(status.cause),
+        "cause": status.verdict and cause_json(status.verdict),
+        "progress": status.progress and _progress(status.progress),
     }
 
 
-def _cause(cause: Failure) -> Json:
-    return {
-        "generation": cause.generation,
-        "kind": cause.kind.value,
-        "rank": cause.rank,
-        "host": cause.host,
-        "detail": cause.detail,
-        "message": str(cause),
-    }
+def _progress(progress: Progress) -> Json:
+    return {"step": progress.step, "steps_per_second": progress.steps_per_second}
 
 
 def _ranks(host: HostView, mesh: Mesh, mode: Mode) -> Iterator[Json]:

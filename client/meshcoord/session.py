@@ -18,6 +18,7 @@ from meshcoord.agreement import Peers, no_coordinator
 from meshcoord.choices import Choices, Switch, for_job, seconds
 from meshcoord.pins import pin
 from meshcoord.place import Place, find_place
+from meshcoord.stepping import Stepper
 from meshcoord.world import World, start_world
 from meshcoord_protocol.compatibility import check_mode, mode_change
 from meshcoord_protocol.errors import BarrierTimeout, Unavailable, UsageError
@@ -112,6 +113,7 @@ class Session:
         self._choices = choices
         self._init_seconds = init_seconds
         self._peers = peers
+        self._stepper = Stepper(agent, place.world_size)
         self._pid = os.getpid()
         self._closed = False
         devices = place.assignment.mesh.size if place.assignment else place.world_size
@@ -190,6 +192,19 @@ class Session:
             _check_all_alike("new_mesh()", self._place, self._peers, axes, choices.check(axes))
             return world.new_mesh(axes, choices)
 
+    def step(self, step: int | None = None) -> None:
+        """Call this once in each step, as often on every rank. `step` is only for show.
+
+        It marks progress for --hang-timeout, and it is the only place where `should_stop` changes.
+        From the first call on, SIGTERM asks for a stop, and doesn't end the process.
+        """
+        self._stepper.step(step)
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether to save and exit. It turns true at the same step on every rank."""
+        return self._stepper.should_stop
+
     def barrier(self, name: str = "barrier", timeout: float | None = None) -> None:
         """Wait until every rank has reached the barrier of this name.
 
@@ -240,7 +255,7 @@ class Session:
         """End this generation and start the next, perhaps in another mode or mesh.
 
         It spends none of --max-restarts. It raises SystemExit, so `finally` blocks and exit
-        handlers run. If some rank hasn't called it within ten seconds, all get SIGTERM instead.
+        handlers run. If some rank hasn't called it within ten seconds, all are stopped instead.
         """
         agent, place = self._need_agent("restart()"), self._place
         assert place.spec
@@ -250,9 +265,12 @@ class Session:
             check_mode(place.spec, layout.mode, self._axes.size, place.assignment.not_per_device)
         if layout.mesh:
             layout.mesh.resolve(self._axes.size)
+        peers = Peers(agent, self.rank, self.world_size, _RESTART_SECONDS)
         try:
-            Peers(agent, self.rank, self.world_size, _RESTART_SECONDS).agree("restart()", layout)
+            with self._stepper.leaving():
+                peers.agree("restart()", layout)
         except BarrierTimeout:
+            self._stepper.close()
             agent.ask(layout)
             # JAX would hold an orderly exit for peers that have been signalled, so go as they do.
             os.kill(self._pid, signal.SIGTERM)
@@ -267,6 +285,7 @@ class Session:
             return
         self._closed = True
         _current = None
+        self._stepper.close()
         if self._world:
             self._world.close()
 

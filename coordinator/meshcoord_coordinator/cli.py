@@ -145,6 +145,50 @@ def restart(client: Client, job: str, mode: str | None, mesh: str | None, as_jso
     click.echo(json.dumps(status) if as_json else f"job {job} is restarting")
 
 
+@_operator_command
+@click.argument("job")
+@click.argument("host")
+def drain(client: Client, job: str, host: str, as_json: bool) -> None:
+    """Take a host out of a job, and wait until its workers have gone.
+
+    All ranks are asked to stop at one step, and the job goes on with a spare if it has one.
+
+    \b
+    Example:
+      coordinator drain gpt node7
+    """
+    status = client.drain(job, host)
+    now = status["reason"] if status["phase"] == "waiting" else status["phase"]
+    click.echo(json.dumps(status) if as_json else f"{host} has left job {job}, which is {now}")
+
+
+@_operator_command
+@click.argument("job")
+def why(client: Client, job: str, as_json: bool) -> None:
+    """Explain a job's latest failure: its cause, its victims, and the time that it cost.
+
+    \b
+    Example:
+      coordinator why gpt
+    """
+    verdict = client.why(job)
+    click.echo(json.dumps(verdict) if as_json else verdict["message"])
+
+
+@_operator_command
+@click.argument("job")
+def stacks(client: Client, job: str, as_json: bool) -> None:
+    """Show what every worker's main thread is doing now, the odd ones first.
+
+    \b
+    Example:
+      coordinator stacks gpt
+    """
+    found = client.stacks(job)
+    text = "\n\n".join(stack["message"] for stack in found)
+    click.echo(json.dumps({"stacks": found}) if as_json else text)
+
+
 @coordinator.command()
 @option("--mesh", default="dp=-1", metavar="AXES", help="Such as dp=-1,tp=4.")
 @option("--mode", default="per-device", metavar="per-device|spmd", help="How devices map to ranks.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import difflib
 import secrets
 from collections import deque
@@ -25,6 +26,7 @@ class Registry:
     def __init__(
         self, journal: Journal, stored: list[schema.StoredRun], host_timeout: float
     ) -> None:
+        self.has_runs = asyncio.Event()
         self._journal = journal
         self._host_timeout = host_timeout
         self._by_id: dict[str, Run] = {}
@@ -100,6 +102,7 @@ class Registry:
 
     def _add(self, run: Run) -> Run:
         self._by_id[run.job.record.run_id] = self._by_name[run.job.record.job] = run
+        self.has_runs.set()
         return run
 
     def _on_end(self, run: Run) -> None:

@@ -35,6 +35,8 @@ def show_job(job: Json) -> None:
     )
     plan = f", plan {job['digest'][:12]}" if job["digest"] else ""
     console.print(f"mesh {_axes(job['mesh'])}, {job['mode']}{plan}")
+    if progress := job["progress"]:
+        console.print(f"step {progress['step']}, {progress['steps_per_second']:.3g} steps a second")
     if job["reason"]:
         console.print(job["reason"])
     if (cause := job["cause"]) and cause["message"] not in job["reason"]:

@@ -7,6 +7,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import Attached, Detached, Heard, Input, Job, Note, Tick
@@ -15,6 +16,7 @@ from meshcoord_coordinator.stores import schema
 from meshcoord_protocol.agent import News, Order, Welcome
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.operator import Event
+from meshcoord_protocol.watched import Watched
 
 log = logging.getLogger(__name__)
 
@@ -37,25 +39,26 @@ class Run:
         self._timer: asyncio.TimerHandle | None = None
         self._events = deque(events)
         self._committed_events = self._next_sequence()
-        self._news = asyncio.Event()
+        self._state = Watched()
         if job.record.outcome:
             self.ended.set()
 
-    def attach(self, host: Host, term: int) -> Outbox:
+    def attach(self, host: Host, term: int, embedded: bool = False) -> Outbox:
         if replaced := self._outboxes.get(host.id):
             replaced.put_nowait(None)
         outbox = self._outboxes[host.id] = Outbox()
-        self.apply(Attached(host), first=(host.id, Welcome(self.job.record.run_id, host.id, term)))
+        welcome = Welcome(self.job.record.run_id, host.id, term, embedded)
+        self.apply(Attached(host), first=(host.id, welcome))
         return outbox
 
     def hear(self, host: str, outbox: Outbox, news: News) -> None:
         if self._outboxes.get(host) is outbox:
             self.apply(Heard(host, news))
 
-    def detach(self, host: str, outbox: Outbox) -> None:
+    def detach(self, host: str, outbox: Outbox, silent_for: float | None) -> None:
         if self._outboxes.get(host) is outbox:
             del self._outboxes[host]
-            self.apply(Detached(host))
+            self.apply(Detached(host, silent_for))
 
     def apply(self, happened: Input, first: tuple[str, Order] | None = None) -> None:
         change = advance(self.job, happened, asyncio.get_running_loop().time())
@@ -81,18 +84,22 @@ class Run:
     async def events(self, follow: bool) -> AsyncIterator[Event]:
         wanted = 0
         while True:
-            news, last_round = self._news, self.ended.is_set() or not follow
+            last_round = self.ended.is_set() or not follow
             for event in [e for e in self._events if wanted <= e.sequence < self._committed_events]:
                 wanted = event.sequence + 1
                 yield event
             if last_round:
                 return
-            await news.wait()
+            wanted = max(wanted, self._events[0].sequence if self._events else 0)
+            await self.until(partial(self._has_news, wanted))
 
-    async def deserted(self) -> None:
-        """Wait until no agent is attached."""
-        while self._outboxes:
-            await self._news.wait()
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """The condition is checked each time that a change has been committed."""
+        return await self._state.until(condition, timeout)
+
+    @property
+    def is_deserted(self) -> bool:
+        return not self._outboxes
 
     def forget(self) -> None:
         job = self.job
@@ -110,9 +117,10 @@ class Run:
         if ends:
             self.ended.set()
             self._on_end(self)
-        if events or not self._outboxes:
-            self._news.set()
-            self._news = asyncio.Event()
+        self._state.changed()
+
+    def _has_news(self, sequence: int) -> bool:
+        return self.ended.is_set() or self._committed_events > sequence
 
     def _add_event(self, note: Note) -> Event:
         event = Event(self._next_sequence(), time.time(), note.generation, note.kind, note.message)

@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from meshcoord_coordinator.auth import TokenInterceptor
+from meshcoord_coordinator.hangups import Hangups
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.registry import Registry
 from meshcoord_coordinator.services import AgentService, OperatorService
@@ -54,6 +55,7 @@ async def serving(
     open_store: Callable[[], Store],
     token: str | None,
     host_timeout: float = HOST_TIMEOUT,
+    embedded: bool = False,
 ) -> AsyncIterator[Coordinator]:
     """Serve for as long as the context lasts. With no token, anyone is let in."""
     server = grpc.aio.server(
@@ -72,13 +74,15 @@ async def serving(
         stack.push_async_callback(journal.caught_up, timeout=2)
         registry = Registry(journal, stored, host_timeout)
 
-        agent_pb2_grpc.add_AgentServiceServicer_to_server(AgentService(registry, term), server)
+        agents = AgentService(registry, term, embedded, Hangups(address.port), host_timeout / 4)
+        agent_pb2_grpc.add_AgentServiceServicer_to_server(agents, server)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(
             OperatorService(registry, journal), server
         )
         await _add_health_and_reflection(server)
         await server.start()
         stack.push_async_callback(server.stop, grace=None)
+        stack.callback(agents.close)
         yield Coordinator(address, store, term, registry)
 
 

@@ -10,8 +10,17 @@ from typing import Any
 
 import grpc
 
-from meshcoord_coordinator.core.state import Job, RestartRequested, StopRequested
+from meshcoord_coordinator.core.inquiry import merged
+from meshcoord_coordinator.core.state import (
+    DrainRequested,
+    Job,
+    RestartRequested,
+    StacksRequested,
+    StopRequested,
+)
+from meshcoord_coordinator.core.verdicts import settled
 from meshcoord_coordinator.core.view import host_views, summary
+from meshcoord_coordinator.hangups import Hangups
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.registry import Registry
 from meshcoord_coordinator.run import Outbox, Run
@@ -28,6 +37,7 @@ from meshcoord_protocol.transport import status_code
 from meshcoord_protocol.v1 import (
     agent_pb2,
     agent_pb2_grpc,
+    failure_pb2,
     job_pb2,
     operator_pb2,
     operator_pb2_grpc,
@@ -41,9 +51,20 @@ _CATCH_UP_SECONDS = 1.0
 
 
 class AgentService(agent_pb2_grpc.AgentServiceServicer):
-    def __init__(self, registry: Registry, term: int) -> None:
+    def __init__(
+        self, registry: Registry, term: int, embedded: bool, hangups: Hangups, ping_timeout: float
+    ) -> None:
         self._registry = registry
         self._term = term
+        self._embedded = embedded
+        self._hangups = hangups
+        self._ping_timeout = ping_timeout
+        self._farewells: set[asyncio.Task[None]] = set()
+        self._is_closing = False
+
+    def close(self) -> None:
+        """From now on, a stream that ends says nothing about its host."""
+        self._is_closing = True
 
     async def Attach(
         self, request_iterator: AsyncIterator[agent_pb2.AgentMessage], context: Context
@@ -54,7 +75,8 @@ class AgentService(agent_pb2_grpc.AgentServiceServicer):
             if not isinstance(join, Join):
                 raise UsageError("a stream must begin with Join.")
             run, host = self._registry.join(join)
-            outbox = run.attach(host, self._term)
+            outbox = run.attach(host, self._term, self._embedded)
+            peer = context.peer()
             listening = asyncio.create_task(_listen(messages, run, host.id, outbox))
             try:
                 while order := await outbox.get():
@@ -63,7 +85,16 @@ class AgentService(agent_pb2_grpc.AgentServiceServicer):
                     listening.result()
             finally:
                 listening.cancel()
-                run.detach(host.id, outbox)
+                # In a task of its own, since gRPC may be cancelling this one.
+                farewell = asyncio.create_task(self._detach(run, host.id, outbox, peer))
+                self._farewells.add(farewell)
+                farewell.add_done_callback(self._farewells.discard)
+
+    async def _detach(self, run: Run, host: str, outbox: Outbox, peer: str) -> None:
+        silent = host in run.job.hosts and not run.ended.is_set()
+        silent = silent and await self._hangups.was_silent(peer)
+        if not self._is_closing:
+            run.detach(host, outbox, self._ping_timeout if silent else None)
 
 
 async def _listen(messages: AsyncIterator[object], run: Run, host: str, outbox: Outbox) -> None:
@@ -122,6 +153,44 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
         await self._journal.caught_up(_CATCH_UP_SECONDS)
         status: operator_pb2.JobStatus = encode(self._summary(run.job))
         return status
+
+    async def Drain(
+        self, request: operator_pb2.DrainRequest, context: Context
+    ) -> operator_pb2.JobStatus:
+        run = await self._find(request.job, context)
+        hosts = run.job.hosts
+        async with _errors_as_status(context):
+            run.apply(DrainRequested(request.host))
+        drained = run.job.record.drained
+
+        def has_gone() -> bool:
+            return request.host not in hosts or hosts[request.host].agent_id not in drained
+
+        await run.until(lambda: has_gone() or run.ended.is_set())
+        await self._journal.caught_up(_CATCH_UP_SECONDS)
+        status: operator_pb2.JobStatus = encode(self._summary(run.job))
+        return status
+
+    async def GetVerdict(
+        self, request: operator_pb2.StatusRequest, context: Context
+    ) -> operator_pb2.JobStatus:
+        job = (await self._find(request.job, context)).job
+        verdict = settled(job) if job.record.cause and job.record.halt else job.record.verdict
+        status: operator_pb2.JobStatus = encode(replace(self._summary(job), verdict=verdict))
+        await self._journal.caught_up(_CATCH_UP_SECONDS)
+        return status
+
+    async def GetStacks(
+        self, request: operator_pb2.StatusRequest, context: Context
+    ) -> AsyncIterator[failure_pb2.Stack]:
+        run = await self._find(request.job, context)
+        async with _errors_as_status(context):
+            run.apply(StacksRequested())
+        inquiry = run.job.inquiry
+        assert inquiry
+        await run.until(lambda: inquiry.deadline is None)
+        for stack in merged(inquiry.stacks):
+            yield encode(stack)
 
     async def _find(self, name: str, context: Context) -> Run:
         async with _errors_as_status(context):

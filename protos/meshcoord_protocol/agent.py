@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 
 from meshcoord_protocol import limits
+from meshcoord_protocol.failure import Exits, Failure, Stack, Verdict
 from meshcoord_protocol.job import (
+    Accelerator,
     Assignment,
     BarrierFailure,
     Decided,
-    Failure,
     Host,
     JobSpec,
     Layout,
     Outcome,
+    Progress,
     Rendezvous,
     Variant,
     Worker,
@@ -49,6 +51,19 @@ class HostStatus:
     failure: Failure | None = None
     leaving: bool = False
     restart: Layout | None = None
+    exits: Exits = field(default_factory=Exits)
+    finished: bool = False
+    signalled: int | None = None
+    held_at: int | None = None
+    stalled: bool = False
+    unhealthy: tuple[Accelerator, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stacks:
+    generation: int
+    number: int
+    stacks: tuple[Stack, ...]
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,7 @@ class Recall:
     names: tuple[str, ...]
 
 
-News = HostStatus | BarrierStatus | Recall
+News = HostStatus | BarrierStatus | Recall | Stacks | Progress
 
 
 @dataclass(frozen=True)
@@ -88,6 +103,7 @@ class Welcome:
     run_id: str
     host_id: str
     term: int
+    embedded: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,7 +114,7 @@ class Refusal:
 @dataclass(frozen=True)
 class Wait:
     reason: str
-    after: Failure | None = None
+    after: Verdict | None = None
 
 
 @dataclass(frozen=True)
@@ -110,7 +126,7 @@ class Prepare:
 @dataclass(frozen=True)
 class Start:
     assignment: Assignment
-    after: Failure | None = None
+    after: Verdict | None = None
     warnings: tuple[str, ...] = ()
 
 
@@ -125,6 +141,13 @@ class Urgency(IntEnum):
 class Halt:
     generation: int
     urgency: Urgency
+    stop_at: int | None = None
+
+
+@dataclass(frozen=True)
+class Inspect:
+    generation: int
+    number: int
 
 
 @dataclass(frozen=True)
@@ -136,7 +159,9 @@ class BarrierResult:
     variants: tuple[Variant, ...] = ()
 
 
-Order = Welcome | Refusal | Wait | Prepare | Start | Halt | Outcome | BarrierResult | Decided
+Order = (
+    Welcome | Refusal | Wait | Prepare | Start | Halt | Outcome | BarrierResult | Decided | Inspect
+)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """Which of two failures is the cause. The agent asks within a host, the coordinator across them."""
 
-from meshcoord_protocol.job import Failure, FailureKind
+from meshcoord_protocol.failure import Failure, FailureKind
 
 _LIKELIEST_FIRST = (
     FailureKind.HOST_LOST,
+    # A hang is declared only while nothing has failed, so what fails later is its doing.
+    FailureKind.HANG,
+    FailureKind.OOM,
     FailureKind.INIT,
     FailureKind.SIGNAL,
     FailureKind.EXCEPTION,

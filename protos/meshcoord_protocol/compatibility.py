@@ -2,6 +2,7 @@
 
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, JobSpec, Mode, Runtime
+from meshcoord_protocol.mesh import INFERRED
 
 LAZY_WITH_SPLIT = (
     "a lazy group can't be split. Every rank must take part in a split at the same moment, "
@@ -24,6 +25,13 @@ def check_spec(spec: JobSpec) -> None:
         raise UsageError(f"--split is for torch's process groups; {spec.runtime} makes its own.")
     if spec.auto_sharding and spec.runtime is not Runtime.XLA:
         raise UsageError(f"--auto-sharding is for --runtime xla, and this is {spec.runtime}.")
+    if spec.is_elastic and INFERRED not in spec.mesh.shape:
+        raise UsageError(
+            f"--nnodes {spec.min_nodes}:{spec.nnodes} needs an axis to grow and shrink along, and "
+            f"mesh {spec.mesh} has none.\nGive one axis the size -1."
+        )
+    if spec.is_elastic and spec.device is DeviceKind.TPU:
+        raise UsageError("a TPU slice can't grow or shrink. Give --nnodes one number.")
     if spec.device is DeviceKind.TPU and spec.runtime is Runtime.TORCH:
         raise UsageError(
             "torch alone can't drive a TPU. Use --runtime xla or jax, or --device cpu."

@@ -4,29 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, fields
-from enum import Enum
-from typing import TypeVar
 
 from meshcoord_protocol import limits
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
-
-W = TypeVar("W", bound="Word")
-
-
-class Word(str, Enum):
-    """An enum whose values are the words that users see."""
-
-    def __str__(self) -> str:
-        return str(self.value)
-
-    @classmethod
-    def parse(cls: type[W], text: object) -> W:
-        try:
-            return cls(text)
-        except ValueError:
-            words = " or ".join(word.value for word in cls)
-            raise UsageError(f"there is no {cls.__name__.lower()} {text!r}. Use {words}.") from None
+from meshcoord_protocol.wording import Word
 
 
 class Runtime(Word):
@@ -83,20 +66,40 @@ class JobSpec:
     eager: bool | None = None
     split: bool | None = None
     auto_sharding: bool = False
+    min_nodes: int | None = None
+    spares: int = field(default=0, compare=False)
+    hang_timeout: float | None = None
+    last_call: float = field(default=3.0, compare=False)
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
         limits.check_range("--max-restarts", self.max_restarts, 0, limits.MAX_RESTARTS)
-        if not 0 < self.join_timeout < math.inf:
-            raise UsageError(f"--join-timeout is {self.join_timeout}, but must be above 0.")
+        limits.check_range("the MIN of --nnodes", self.fewest_hosts, 1, self.nnodes)
+        limits.check_range("--spares", self.spares, 0, limits.MAX_HOSTS - self.nnodes)
+        limits.check_range("the last call", self.last_call, 0, limits.MAX_LAST_CALL)
+        for flag, seconds in (("join", self.join_timeout), ("hang", self.hang_timeout)):
+            if seconds is not None and not 0 < seconds < math.inf:
+                raise UsageError(f"--{flag}-timeout is {seconds}, but must be above 0.")
+
+    @property
+    def fewest_hosts(self) -> int:
+        return self.nnodes if self.min_nodes is None else self.min_nodes
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.fewest_hosts < self.nnodes
 
     def differences(self, other: JobSpec) -> list[tuple[str, object, object]]:
         """The flag, our value and the other's, for each field that agents must agree on."""
-        return [
-            ("--" + f.name.replace("_", "-"), getattr(self, f.name), getattr(other, f.name))
-            for f in fields(self)
-            if f.compare and getattr(self, f.name) != getattr(other, f.name)
-        ]
+        ours, theirs = self._as_flags(), other._as_flags()
+        return [(flag, ours[flag], theirs[flag]) for flag in ours if ours[flag] != theirs[flag]]
+
+    def _as_flags(self) -> dict[str, object]:
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
+        del values["min_nodes"]
+        if self.is_elastic:
+            values["nnodes"] = f"{self.min_nodes}:{self.nnodes}"
+        return {"--" + name.replace("_", "-"): value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ class Rendezvous:
     address: str
     port: int
     hosted: bool
+    host: str = ""
 
 
 @dataclass(frozen=True)
@@ -193,44 +197,12 @@ def devices_of_worker(mode: Mode, local_rank: int, devices: int) -> range:
     return range(devices) if mode is Mode.SPMD else range(local_rank, local_rank + 1)
 
 
-class FailureKind(Word):
-    EXCEPTION = "exception"
-    EXIT = "exit"
-    SIGNAL = "signal"
-    HOST_LOST = "host_lost"
-    INIT = "init"
-
-
-@dataclass(frozen=True)
-class Failure:
-    generation: int
-    kind: FailureKind
-    host: str
-    rank: int | None
-    detail: str
-    exit_code: int
-    lost_peer: bool = False
-
-    def __str__(self) -> str:
-        who = f"host {self.host}" if self.rank is None else f"rank {self.rank} on host {self.host}"
-        return f"{who} {_VERBS[self.kind]} {self.detail}"
-
-
-_VERBS = {
-    FailureKind.EXCEPTION: "raised",
-    FailureKind.EXIT: "exited with",
-    FailureKind.SIGNAL: "was killed by",
-    FailureKind.HOST_LOST: "was lost:",
-    FailureKind.INIT: "could not run its workers:",
-}
-
-
 @dataclass(frozen=True)
 class Outcome:
     phase: Phase
     exit_code: int
     message: str
-    cause: Failure | None = None
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True)
@@ -279,3 +251,10 @@ class Decided:
     value: bytes | None = None
     refusal: str = ""
     is_final: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    generation: int
+    step: int
+    steps_per_second: float

@@ -12,6 +12,7 @@ MAX_VALUES = 1000
 MAX_TOTAL_VALUE_BYTES = 32 * 2**20
 MAX_RESTARTS = 2**31 - 1
 MAX_DETAIL_LENGTH = 500
+MAX_LAST_CALL = 3600
 
 # The default for how long a host may be out of contact, in seconds.
 HOST_TIMEOUT = 10.0

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshcoord_protocol.job import Accelerator, Failure, JobSpec, Layout, Mode, Phase, Word, Worker
+from meshcoord_protocol.failure import Verdict
+from meshcoord_protocol.job import Accelerator, JobSpec, Layout, Mode, Phase, Progress, Worker
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.wording import Word
 
 
 class HostState(Word):
@@ -14,6 +16,8 @@ class HostState(Word):
     WAITING = "waiting"
     UNREACHABLE = "unreachable"
     LOST = "lost"
+    SET_ASIDE = "set_aside"
+    DRAINING = "draining"
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,10 @@ class JobStatus:
     mesh: Mesh
     digest: str
     reason: str
-    cause: Failure | None
+    verdict: Verdict | None
     mode: Mode
     hosts: tuple[HostView, ...] = ()
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
 from meshcoord_protocol.agent import Urgency
-from meshcoord_protocol.job import Failure, JobSpec, Layout, Mode, Outcome, Phase, Rendezvous
+from meshcoord_protocol.failure import Failure, Verdict
+from meshcoord_protocol.job import JobSpec, Layout, Mode, Outcome, Phase, Rendezvous, ranks_of_host
 from meshcoord_protocol.mesh import Mesh
 
 
@@ -17,6 +19,8 @@ from meshcoord_protocol.mesh import Mesh
 class Slot:
     host: str
     devices: int
+    topology: str = ""
+    domain: str = ""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,14 @@ class Plan:
     def first_devices(self) -> list[int]:
         """By host rank: the mesh position of the host's first device."""
         return list(accumulate((slot.devices for slot in self.slots[:-1]), initial=0))
+
+    def ranks_of(self, host: str) -> range:
+        index = self.host_ranks[host]
+        return ranks_of_host(self.mode, index, self.first_devices[index], self.slots[index].devices)
+
+    def host_of(self, rank: int) -> str:
+        index = rank if self.mode is Mode.SPMD else bisect_right(self.first_devices, rank) - 1
+        return self.slots[index].host
 
     @property
     def world_size(self) -> int:
@@ -56,12 +68,21 @@ class Record:
     restarts: int = 0
     rendezvous: Rendezvous | None = None
     halt: Urgency | None = None
-    stopping: bool = False
-    cause: Failure | None = None
+    stopping: str = ""
+    verdict: Verdict | None = None
     retired: tuple[str, ...] = ()
     outcome: Outcome | None = None
     layout: Layout = field(default_factory=Layout)
     planned: bool = False
+    stop_at: int | None = None
+    drained: tuple[str, ...] = ()
+    blamed: tuple[str, ...] = ()
+
+    @property
+    def cause(self) -> Failure | None:
+        """Of this generation's failure, if it has one."""
+        current = self.verdict and self.verdict.cause.generation == self.generation
+        return self.verdict.cause if self.verdict and current else None
 
     @property
     def wanted(self) -> JobSpec:

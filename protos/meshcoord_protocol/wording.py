@@ -1,11 +1,31 @@
-"""Counts and lists as they appear in messages."""
+"""Words, counts and lists as they appear in messages."""
 
 from collections.abc import Collection, Iterable
+from enum import Enum
 from itertools import groupby, islice
+from typing import TypeVar
 
+from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.limits import MAX_DETAIL_LENGTH
 
 _MOST_LISTED = 8
+
+W = TypeVar("W", bound="Word")
+
+
+class Word(str, Enum):
+    """An enum whose values are the words that users see."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    @classmethod
+    def parse(cls: type[W], text: object) -> W:
+        try:
+            return cls(text)
+        except ValueError:
+            words = " or ".join(word.value for word in cls)
+            raise UsageError(f"there is no {cls.__name__.lower()} {text!r}. Use {words}.") from None
 
 
 def count(number: int, noun: str) -> str:

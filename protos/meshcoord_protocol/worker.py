@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from traceback import format_exception
 
 from meshcoord_protocol.job import (
     Assignment,
@@ -17,10 +18,21 @@ from meshcoord_protocol.wording import one_line
 
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
 AGENT_VARIABLE = "MESHCOORD_AGENT"
+_MOST_TRACEBACK = 2**14
 
 
 @dataclass(frozen=True)
 class Hello:
+    pass
+
+
+@dataclass(frozen=True)
+class GetBoard:
+    pass
+
+
+@dataclass(frozen=True)
+class Signalled:
     pass
 
 
@@ -43,6 +55,7 @@ class Raised:
     detail: str
     exit_code: int = 1
     is_exit: bool = False
+    traceback: str = ""
 
     @classmethod
     def of(cls, error: BaseException | None) -> Raised | None:
@@ -53,7 +66,8 @@ class Raised:
         if not isinstance(error, Exception):
             return None
         name = type(error).__name__
-        return cls(one_line(f"{name}: {error}" if str(error) else name))
+        told = "".join(format_exception(error))[-_MOST_TRACEBACK:].encode(errors="replace")
+        return cls(one_line(f"{name}: {error}" if str(error) else name), traceback=told.decode())
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,9 @@ class WentCold:
     reason: str
 
 
-Request = Hello | Report | EnterBarrier | Raised | WentCold | Layout | RecallValue
+Request = (
+    Hello | Report | EnterBarrier | Raised | WentCold | Layout | RecallValue | GetBoard | Signalled
+)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from copy import deepcopy
+from dataclasses import replace
 
 from meshcoord_coordinator.core.admission import admit
 from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import Attached, Detached, Heard, Job, Recovered, Tick
-from meshcoord_protocol.agent import Halt, HostStatus, Join, Prepare, Stage, Start
-from meshcoord_protocol.job import Failure, FailureKind, Host, JobSpec, Rendezvous
+from meshcoord_protocol.agent import Halt, HostStatus, Inspect, Join, Prepare, Stacks, Stage, Start
+from meshcoord_protocol.failure import Exits, Failure, FailureKind
+from meshcoord_protocol.job import Host, JobSpec, Rendezvous, Worker
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.storage import Record
 
@@ -23,6 +25,9 @@ class Cluster:
         self.events = []
         # Hosts that don't answer Halt until the test says so.
         self.slow = set()
+        # What each host answers to Inspect, if it does.
+        self.stacks = {}
+        self._statuses = {}
         self._attached = set()
         self._stored = Job(HOST_TIMEOUT, self.job.record)
 
@@ -36,6 +41,10 @@ class Cluster:
     def ranks(self, host):
         return list(self.last(host, Start).assignment.ranks)
 
+    @property
+    def planned(self):
+        return "".join(slot.host for slot in self.job.plan.slots)
+
     def join(self, *names, devices=2, agent="", explicit=True, address="10.0.0.1", **host):
         for name in names:
             offered = Host(name, agent or name, devices, address, **host)
@@ -44,9 +53,10 @@ class Cluster:
             self.apply(Attached(admitted))
         return admitted.id
 
-    def disconnect(self, name):
+    def disconnect(self, name, silent_for=0.0):
+        """With `silent_for` None, the host closes the stream itself."""
         self._attached.discard(name)
-        self.apply(Detached(name))
+        self.apply(Detached(name, silent_for))
 
     def lose(self, name):
         self.disconnect(name)
@@ -61,12 +71,15 @@ class Cluster:
 
     def report(self, name, stage, generation=None, **more):
         generation = self.record.generation if generation is None else generation
-        self.apply(Heard(name, HostStatus(generation, stage, **more)))
+        earlier = self._statuses.get((name, generation), HostStatus(generation, stage))
+        status = self._statuses[name, generation] = replace(earlier, stage=stage, **more)
+        self.apply(Heard(name, status))
 
     def fail(self, name, kind=FailureKind.EXIT, code=1, lost_peer=False, generation=None):
         generation = self.record.generation if generation is None else generation
         failure = Failure(generation, kind, name, self.ranks(name)[0], "it", code, lost_peer)
-        self.report(name, Stage.RUNNING, generation, failure=failure)
+        exits = Exits(victims=(failure.rank,)) if lost_peer else Exits(failed=(failure.rank,))
+        self.report(name, Stage.RUNNING, generation, failure=failure, exits=exits)
 
     def replace_coordinator(self):
         """Only what was committed survives."""
@@ -97,6 +110,9 @@ class Cluster:
                 rendezvous = Rendezvous(address, 5000 + generation, hosted=True)
                 self.report(name, Stage.IDLE, generation, rendezvous=rendezvous)
             case Start(assignment):
-                self.report(name, Stage.RUNNING, assignment.generation)
+                workers = tuple(Worker(local, 1) for local in range(len(assignment.ranks)))
+                self.report(name, Stage.RUNNING, assignment.generation, workers=workers)
+            case Inspect(generation, number) if name in self.stacks:
+                self.apply(Heard(name, Stacks(generation, number, self.stacks[name])))
             case Halt(generation) if name not in self.slow:
                 self.report(name, Stage.HALTED, generation)

@@ -7,8 +7,8 @@ from meshcoord_coordinator.core.state import RestartRequested, StopRequested
 from meshcoord_coordinator.core.view import host_views, summary
 from meshcoord_protocol.agent import Halt, Refusal, Stage, Start, Urgency, Wait
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.job import (
-    FailureKind,
     Layout,
     Mode,
     Outcome,
@@ -83,7 +83,7 @@ def test_the_cause_beats_a_victim_that_was_heard_first():
     assert cluster.last("a", Halt).urgency is Urgency.PROMPT
     for host in "ab":
         cluster.report(host, Stage.HALTED)
-    assert (cluster.record.cause.host, cluster.record.outcome.exit_code) == ("b", 7)
+    assert (cluster.record.verdict.cause.host, cluster.record.outcome.exit_code) == ("b", 7)
 
 
 def test_news_of_an_old_generation_is_ignored():
@@ -145,8 +145,8 @@ def test_a_signalled_agent_gives_its_peers_time_to_save():
     cluster = running()
     cluster.slow = {"a", "b"}
     cluster.report("b", Stage.RUNNING, leaving=True)
-    cluster.fail("a", lost_peer=True)
     assert cluster.last("a", Halt).urgency is Urgency.GRACEFUL
+    cluster.fail("a", lost_peer=True)
     cluster.report("b", Stage.HALTED, leaving=True)
     cluster.report("a", Stage.HALTED)
     assert cluster.record.phase is Phase.WAITING
@@ -163,8 +163,8 @@ def test_stop_is_graceful_until_it_is_hurried_and_beats_a_restart():
     cluster = running(max_restarts=1)
     cluster.slow = {"b"}
     cluster.apply(StopRequested())
-    cluster.fail("b")
     assert cluster.last("b", Halt).urgency is Urgency.GRACEFUL
+    cluster.fail("b")
     cluster.slow = set()
     cluster.apply(StopRequested(now=True))
     assert cluster.last("b", Halt).urgency is Urgency.NOW
@@ -191,7 +191,7 @@ def test_a_new_coordinator_finishes_a_restart_and_counts_it_once():
     cluster.join("a", "b")
     record = cluster.record
     assert (record.phase, record.generation, record.restarts) == (Phase.RUNNING, 1, 1)
-    assert record.cause.host == "b"
+    assert record.verdict.cause.host == "b"
 
 
 def test_a_remote_host_is_never_given_a_loopback_address():

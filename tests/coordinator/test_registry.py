@@ -74,7 +74,7 @@ def test_an_abandoned_job_does_not_hold_its_name_against_a_new_spec():
     async def story():
         async with coordinator() as (jobs, _, _):
             first, outbox = join(jobs, "job", nnodes=3)
-            first.detach("a", outbox)
+            first.detach("a", outbox, silent_for=None)
             second, _ = join(jobs, "job", nnodes=2)
             assert jobs.find("job") is second is not first
 

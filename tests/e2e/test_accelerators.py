@@ -25,6 +25,10 @@ def gpus(lab):
         fake = runpy.run_path({str(ROOT / "tests/fake_nvml.py")!r})
         gpus = fake["machine"](g0={{"ecc": int(os.environ.get("ECC_ERRORS", 0))}})
         globals().update(fake["functions"](sys.modules[__name__], gpus))
+
+        def nvmlInit():
+            if os.path.exists("first GPU breaks"):
+                gpus[0]["ecc"] = 2
         """,
     )
 
@@ -116,3 +120,19 @@ def test_each_worker_selects_its_assigned_gpu_whatever_its_variables_say(lab):
     """)
     facts = lab.meshrun("--nproc-per-node", 2, script).exits(0).facts
     assert [told["device"] for told in facts] == ["cuda:0", "cuda:1"]
+
+
+def test_a_host_whose_gpu_breaks_is_set_aside_at_its_first_failure(lab):
+    script = lab.script("""
+        import os, cues
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            cues.wait("first GPU breaks")
+            raise RuntimeError("CUDA error")
+    """)
+    lab.serve()
+    flags = ("--nproc-per-node", 1, "--max-restarts", 1, script)
+    a = lab.agent("a", *flags, nnodes=1)
+    a.wait_for("generation 0")
+    lab.agent("b", *flags, nnodes=1).wait_for("as a spare")
+    lab.cue("first GPU breaks")
+    assert "a is set aside, as a spare of last resort: its device 0 is unhealthy" in a.exits(0).err

@@ -156,3 +156,36 @@ def test_an_exception_that_was_handled_is_not_the_cause(lab):
         sys.exit("the config is invalid")
     """)
     assert lab.meshrun("--preload", "json", script).exits(1).err.endswith("exited with code 1\n")
+
+
+COLLECTIVES = """
+    import os, time, cues, meshcoord, torch, torch.distributed as dist
+    with meshcoord.init() as s:
+        cues.tell(generation=s.generation, coords=s.coords)
+        while s.generation == 0:
+            assert not os.path.exists("fail") or s.rank
+            dist.all_reduce(torch.ones(1))
+            time.sleep(0.02)
+"""
+
+
+def test_a_spare_takes_over_from_a_killed_first_host_without_waiting_for_a_timeout(lab):
+    script = lab.script(COLLECTIVES)
+    lab.serve("--host-timeout", 10**5)
+    a, b = lab.agents(script)
+    [before], _ = a.wait_for_facts(1), b.wait_for_facts(1)
+    c = lab.agent("c", script)
+    c.wait_for("as a spare")
+    a.signal(signal.SIGKILL)
+    assert c.exits(0).facts == [before | {"generation": 1}]
+    assert "host a was lost: its connection closed" in b.exits(0).err
+
+
+def test_a_silent_host_is_not_taken_for_a_dead_one(lab):
+    script = lab.script(COLLECTIVES)
+    lab.serve("--host-timeout", 8)
+    a, b = lab.agents(script)
+    a.wait_for_facts(1), b.wait_for_facts(1)
+    b.signal(signal.SIGSTOP)
+    lab.cue("fail")
+    a.wait_for("host b was lost: no contact for 8 s")

@@ -28,6 +28,7 @@ def library(lab):
 
 
 def scripts_own(stderr):
+    stderr = re.sub(r"(?m)^meshrun: generation . failed.*\n(  .*\n)*", "", stderr)
     return re.sub(r"(?m)^(meshrun: |error: job|.*\[c10d\] The hostname).*\n", "", stderr)
 
 
@@ -52,7 +53,7 @@ print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader
 print(sorted(name for name in vars(__main__) if name.startswith("__")), vars(__main__) is globals())
 print(sys.argv, sys.orig_argv, sys.path, sys.flags, gc.isenabled(), threading.active_count())
 print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
-print(sorted(os.listdir("/proc/self/fd")))
+print(sorted(set(os.listdir("/proc/self/fd")) - {"200"}))
 print([signal.getsignal(s) for s in range(1, 32)], signal.pthread_sigmask(signal.SIG_BLOCK, []))
 print(signal.set_wakeup_fd(-1), sys.stdout.write_through, sys.stdin.read())
 """

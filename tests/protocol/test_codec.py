@@ -9,14 +9,14 @@ from google.protobuf import descriptor_pool
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from meshcoord_protocol import agent, codec, job, operator, storage, worker
+from meshcoord_protocol import agent, codec, failure, job, operator, storage, worker
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.v1 import job_pb2
 
 TYPES = [
     value
-    for module in (agent, job, operator, storage, worker)
+    for module in (agent, failure, job, operator, storage, worker)
     for value in vars(module).values()
     if isinstance(value, type) and value.__module__ == module.__name__
 ]
@@ -28,7 +28,10 @@ def arbitrary(hint):
     if hint is Mesh:
         return st.sampled_from(["dp=-1", "dp=2,tp=4"]).map(Mesh.parse)
     if dataclasses.is_dataclass(hint):
-        return st.builds(hint, **{n: arbitrary(h) for n, h in typing.get_type_hints(hint).items()})
+        parts = {name: arbitrary(part) for name, part in typing.get_type_hints(hint).items()}
+        if hint is job.JobSpec:
+            parts |= {"min_nodes": st.sampled_from([None, 1]), "last_call": st.floats(0, 60)}
+        return st.builds(hint, **parts)
     if isinstance(hint, types.UnionType):
         return st.one_of(*map(arbitrary, typing.get_args(hint)))
     if typing.get_origin(hint) is tuple:
@@ -65,8 +68,8 @@ def test_an_enum_has_all_its_protobuf_values(cls):
 
 
 def test_rank_zero_is_not_mistaken_for_no_rank():
-    failure = job.Failure(0, job.FailureKind.EXIT, "a", 0, "code 1", 1)
-    assert codec.from_bytes(job.Failure, codec.to_bytes(failure)).rank == 0
+    cause = failure.Failure(0, failure.FailureKind.EXIT, "a", 0, "code 1", 1)
+    assert codec.from_bytes(failure.Failure, codec.to_bytes(cause)).rank == 0
 
 
 def test_a_message_from_a_later_version_is_skipped():

@@ -102,6 +102,19 @@ class Gpus:
             host, devices=devices, accelerators=accelerators, devices_are_detected=wanted is None
         )
 
+    def unhealthy(self) -> tuple[Accelerator, ...]:
+        from meshcoord_agent.inventory.nvml import list_gpus
+
+        try:
+            faults = {gpu.bus_id: gpu.fault for gpu in list_gpus(lambda _: None)[0]}
+        except Unavailable:
+            return ()
+        return tuple(
+            Accelerator(index, gpu.uuid, fault=fault)
+            for index, (_, gpu) in enumerate(self._visible)
+            if (fault := faults.get(gpu.bus_id, "NVML can no longer reach it"))
+        )
+
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
         """One list for all of the host's workers, as NCCL prefers, in which cuda:N is device N."""
         granted = [self._visible[index] for index in assignment.accelerators]

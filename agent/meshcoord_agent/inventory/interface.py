@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Protocol
 
-from meshcoord_protocol.job import Assignment, DeviceKind, Host
+from meshcoord_protocol.job import Accelerator, Assignment, DeviceKind, Host
 
 
 class Inventory(Protocol):
@@ -24,6 +24,9 @@ class Inventory(Protocol):
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
         """What makes a worker use the devices that it was given."""
 
+    def unhealthy(self) -> tuple[Accelerator, ...]:
+        """Look again for faults. It may block."""
+
 
 class Cpus:
     kind = DeviceKind.CPU
@@ -38,3 +41,6 @@ class Cpus:
 
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
         return {}
+
+    def unhealthy(self) -> tuple[Accelerator, ...]:
+        return ()

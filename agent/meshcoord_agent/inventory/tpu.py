@@ -84,6 +84,9 @@ class Tpus:
             not_per_device=self._not_per_device(),
         )
 
+    def unhealthy(self) -> tuple[Accelerator, ...]:
+        return ()  # Only the TPU runtime can tell, and the workers hold that.
+
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
         """libtpu takes these six together or not at all."""
         if assignment.mode is Mode.SPMD:

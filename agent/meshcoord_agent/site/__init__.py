@@ -1,1 +1,12 @@
-"""The folder that is put on a JAX worker's PYTHONPATH."""
+"""A folder for PYTHONPATH, through which our hooks reach any Python that a worker starts."""
+
+import os
+from collections.abc import Mapping
+
+
+def on_path(environment: Mapping[str, str]) -> dict[str, str]:
+    here = os.path.dirname(__file__)
+    others = [
+        entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry != here
+    ]
+    return {"PYTHONPATH": os.pathsep.join([here, *others] if any(others) else [here])}

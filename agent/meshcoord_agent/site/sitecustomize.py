@@ -1,4 +1,4 @@
-"""Python runs this as it starts, so JAX's hooks reach a script even behind a wrapper."""
+"""Python runs this as it starts, so our hooks reach a script even behind a wrapper."""
 
 import importlib
 import importlib.util
@@ -6,9 +6,10 @@ import os
 import sys
 
 _HERE = os.path.dirname(__file__)
+importlib.import_module("meshcoord_stacks").offer()
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 
-if importlib.util.find_spec("meshcoord"):
+if os.environ.get("MESHCOORD_AGENT_HOOKS") == "jax" and importlib.util.find_spec("meshcoord"):
     from meshcoord.runtimes import jax_hooks
 
     jax_hooks.install()

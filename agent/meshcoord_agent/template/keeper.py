@@ -11,7 +11,7 @@ import os
 import selectors
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from meshcoord_agent.template import channel, linux
 from meshcoord_agent.template.channel import Message
@@ -48,7 +48,7 @@ class Keeper:
                 if request is None:
                     self._clean_up()
                 elif "signal" in request:
-                    self._signal(request["signal"], request["whole_groups"], request["spare"])
+                    self._signal(request["signal"], request["leaders"])
                 elif self._fork(request["child"], fds):
                     return request, fds
 
@@ -88,14 +88,14 @@ class Keeper:
             if not self._groups:
                 channel.send(self._agent, {"event": "quiet"})
 
-    def _signal(self, signum: int, whole_groups: bool, spare: Sequence[int] = ()) -> None:
-        for leader in self._groups.difference(spare):
+    def _signal(self, signum: int, leaders: Iterable[int]) -> None:
+        for leader in self._groups.intersection(leaders):
             # A worker that was forked a moment ago may not lead its group yet.
-            if not (whole_groups and _signalled(-leader, signum)) and leader in self._children:
+            if not _signalled(-leader, signum) and leader in self._children:
                 _signalled(leader, signum)
 
     def _clean_up(self) -> None:
-        self._signal(signal.SIGKILL, whole_groups=True)
+        self._signal(signal.SIGKILL, self._groups)
         linux.kill_descendants()
         channel.send(self._agent, {"event": "clean"})
         os._exit(0)

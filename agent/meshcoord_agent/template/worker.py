@@ -12,6 +12,8 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
+from meshcoord_agent import site
+from meshcoord_agent.site import meshcoord_stacks
 from meshcoord_agent.template import linux
 from meshcoord_agent.template.shelf import Shelf
 
@@ -29,7 +31,7 @@ def run_cold(argv: list[str], environment: Mapping[str, str]) -> NoReturn:
     for signum in (signal.SIGPIPE, signal.SIGXFSZ):
         linux.reset_signal(signum)
     try:
-        os.execvpe(argv[0], argv, environment)
+        os.execvpe(argv[0], argv, {**environment, **site.on_path(environment)})
     except OSError as error:
         os.write(2, os.fsencode(f"meshrun: can't run {argv[0]}: {error.strerror}\n"))
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
@@ -54,6 +56,7 @@ class WarmWorker:
         linux.set_title(self._argv)
         sys.orig_argv = list(self._argv)
         _reseed(self._shelf.modules())
+        meshcoord_stacks.offer()
         if not getattr(sys.flags, "safe_path", False):
             home = os.getcwd() if target == "-m" else os.path.dirname(os.path.realpath(target))
             sys.path.insert(0, home)

@@ -1,4 +1,4 @@
-"""Whether a job can be restarted in another mode or mesh."""
+"""Whether a job can take a request, such as one to restart in another mode or mesh."""
 
 from meshcoord_coordinator.core.placement import explain_misfit
 from meshcoord_coordinator.core.state import Job
@@ -7,12 +7,19 @@ from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Layout
 
 
+def check_alive(job: Job) -> None:
+    record = job.record
+    if record.outcome:
+        raise UsageError(
+            f"job {record.job} has already {record.phase}. Start it again with meshrun."
+        )
+
+
 def changed_layout(job: Job, asked: Layout) -> Layout:
     """The job's layout with these changes. Raises UsageError if it couldn't run that way."""
     record = job.record
-    if record.outcome or record.stopping:
-        state = f"has already {record.phase}" if record.outcome else "is being stopped"
-        raise UsageError(f"job {record.job} {state}. Start it again with meshrun.")
+    if record.stopping:
+        raise UsageError(f"job {record.job} is being stopped. Start it again with meshrun.")
     if job.plan is None:
         raise UsageError(f"job {record.job} hasn't started yet, so it can't be restarted.")
     if asked.mode:

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from meshcoord_coordinator.core.reasons import spare_reason, waiting_reason
 from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.verdicts import brief
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
-from meshcoord_protocol.job import Assignment, Decided, Failure, Host, Phase
+from meshcoord_protocol.failure import Verdict
+from meshcoord_protocol.job import Assignment, Decided, Host, Phase
 from meshcoord_protocol.limits import MAX_TOTAL_VALUE_BYTES, MAX_VALUES
 from meshcoord_protocol.storage import Plan
 
@@ -19,8 +21,9 @@ def orders_for(job: Job, hosts: Sequence[str]) -> list[tuple[str, Order]]:
         return []
     if record.outcome:
         return [(host, record.outcome) for host in hosts]
-    cause = record.cause
-    after = cause if cause and cause.generation == record.generation - 1 else None
+    verdict = record.verdict
+    is_recent = verdict and verdict.cause.generation == record.generation - 1
+    after = brief(verdict) if verdict and is_recent else None
     if plan is None or record.phase is Phase.WAITING:
         # Made once for all, since finding the vacant slots goes through the whole plan.
         wait = Wait(waiting_reason(job), after)
@@ -28,12 +31,12 @@ def orders_for(job: Job, hosts: Sequence[str]) -> list[tuple[str, Order]]:
     return [(host, order) for host in hosts if (order := _under_plan(job, plan, host, after))]
 
 
-def _under_plan(job: Job, plan: Plan, host: str, after: Failure | None) -> Order | None:
+def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order | None:
     record = job.record
     if not job.is_active(host):
-        return Wait(spare_reason(job, host))
+        return Wait(spare_reason(job, host), after)
     if record.halt:
-        return Halt(record.generation, record.halt)
+        return Halt(record.generation, record.halt, record.stop_at)
 
     host_rank = plan.host_ranks[host]
     address = job.hosts[host].address

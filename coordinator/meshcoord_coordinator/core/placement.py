@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import replace
 from itertools import accumulate, combinations
 from operator import mul
 
 from meshcoord_coordinator.core.packing import hosts_per_block, pack
-from meshcoord_coordinator.core.topology import Path, Tree
+from meshcoord_coordinator.core.succession import refill
+from meshcoord_coordinator.core.topology import Path, Tree, domain_of
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host, JobSpec
 from meshcoord_protocol.mesh import INFERRED, Axis, Mesh
@@ -16,22 +18,58 @@ from meshcoord_protocol.storage import Plan, Slot
 from meshcoord_protocol.wording import count
 
 
-def place(spec: JobSpec, hosts: Iterable[Host], previous: Plan | None = None) -> Plan | None:
-    """The plan, or None while hosts are missing. Raises UsageError if the mesh doesn't fit."""
+def place(
+    spec: JobSpec,
+    hosts: Iterable[Host],
+    previous: Plan | None = None,
+    doubtful: Set[str] = frozenset(),
+) -> Plan | None:
+    """The largest plan, or None while hosts are missing. Raises UsageError if the mesh doesn't fit.
+
+    `doubtful` hosts are used only where no other would do.
+    """
     hosts = list(hosts)
-    if len(hosts) < spec.nnodes:
-        return None
-    if any(host.tpu for host in hosts):
-        slots = _whole_slices(Tree(hosts).hosts, spec.nnodes, previous)
-    else:
-        chosen = _refill(previous, hosts) if previous else _choose(spec, hosts)
-        slots = [Slot(host.id, host.devices) for host in chosen]
-    if len(slots) < spec.nnodes:
-        return None
-    devices = [slot.devices for slot in slots]
-    if not spec.mesh.fits(sum(devices)):
-        raise UsageError(explain_misfit(spec.mesh, devices))
-    return Plan(spec.mesh.resolve(sum(devices)), spec.mode, tuple(slots))
+    for size in _sizes(spec, hosts):
+        chosen = _fill(replace(spec, nnodes=size, min_nodes=None), hosts, previous, doubtful)
+        if not chosen and previous and spec.is_elastic:
+            chosen = refill(previous, hosts, size, doubtful, any_size=True)
+        devices = [host.devices for host in chosen]
+        if chosen and spec.mesh.fits(sum(devices)):
+            slots = tuple(Slot(h.id, h.devices, h.topology, domain_of(h)) for h in chosen)
+            return Plan(spec.mesh.resolve(sum(devices)), spec.mode, slots)
+        if chosen and not spec.is_elastic:
+            raise UsageError(explain_misfit(spec.mesh, devices))
+    if not previous and len(hosts) >= spec.nnodes and spec.is_elastic:
+        misfit = explain_misfit(spec.mesh, [host.devices for host in hosts[: spec.nnodes]])
+        raise UsageError(f"no size in --nnodes {spec.min_nodes}:{spec.nnodes} fits: {misfit}")
+    return None
+
+
+def _sizes(spec: JobSpec, hosts: list[Host]) -> Iterable[int]:
+    sizes = range(min(spec.nnodes, len(hosts)), spec.fewest_hosts - 1, -1)
+    if spec.is_elastic and len({host.devices for host in hosts}) == 1:
+        return (size for size in sizes if spec.mesh.fits(size * hosts[0].devices))
+    return sizes
+
+
+def _fill(
+    spec: JobSpec, hosts: list[Host], previous: Plan | None, doubtful: Set[str]
+) -> list[Host]:
+    on_tpus = any(host.tpu for host in hosts)
+    if previous and not on_tpus:
+        return refill(previous, hosts, spec.nnodes, doubtful)
+
+    def choose(pool: list[Host]) -> list[Host]:
+        if on_tpus:
+            return _whole_slices(Tree(pool).hosts, spec.nnodes, previous)
+        return _choose(spec, pool)
+
+    if others := Tree([host for host in hosts if host.id in doubtful]).hosts:
+        sound = [host for host in hosts if host.id not in doubtful]
+        best = choose(sound + others[: max(0, spec.nnodes - len(sound))])
+        if best and spec.mesh.fits(sum(host.devices for host in best)):
+            return best
+    return choose(hosts)
 
 
 def could_fit(spec: JobSpec, devices: int) -> bool:
@@ -134,28 +172,7 @@ def _aligned(hosts: list[Host], tree: Tree, mesh: Mesh) -> list[Host]:
     return sorted(hosts, key=key)
 
 
-def _refill(previous: Plan, hosts: list[Host]) -> list[Host]:
-    """Survivors keep their slots, and a vacant slot goes to a host of its size: no rank moves."""
-    chosen: dict[int, Host] = {}
-    spares: dict[tuple[int, int | None], deque[Host]] = defaultdict(deque)
-    others = []
-    for host in hosts:
-        slot = previous.host_ranks.get(host.id, -1)
-        if previous.slots[slot] == Slot(host.id, host.devices) and host.node_rank in (None, slot):
-            chosen[slot] = host
-        else:
-            others.append(host)
-    for host in Tree(others).hosts:
-        spares[host.devices, host.node_rank].append(host)
-    for slot, vacancy in enumerate(previous.slots):
-        if slot not in chosen:
-            if not (candidates := spares[vacancy.devices, slot] or spares[vacancy.devices, None]):
-                return []
-            chosen[slot] = candidates.popleft()
-    return [chosen[slot] for slot in range(len(previous.slots))]
-
-
-def _whole_slices(hosts: Sequence[Host], needed: int, previous: Plan | None) -> list[Slot]:
+def _whole_slices(hosts: Sequence[Host], needed: int, previous: Plan | None) -> list[Host]:
     """A TPU slice works whole or not at all, and its hosts go in the platform's order."""
     slices: dict[tuple[int, str, int], dict[int, Host]] = defaultdict(dict)
     planned = previous.host_ranks if previous else {}
@@ -166,5 +183,5 @@ def _whole_slices(hosts: Sequence[Host], needed: int, previous: Plan | None) -> 
     for (index, _, size), members in slices.items():
         if sorted(members) == list(range(size)):
             chosen.setdefault(index, [members[worker_id] for worker_id in range(size)])
-    slots = [Slot(host.id, host.devices) for index in sorted(chosen) for host in chosen[index]]
-    return slots if len(slots) == needed else []
+    in_order = [host for index in sorted(chosen) for host in chosen[index]]
+    return in_order if len(in_order) == needed else []

@@ -13,35 +13,51 @@ def reason(job: Job) -> str:
         return record.outcome.message
     if record.phase is Phase.WAITING:
         return waiting_reason(job)
+    if record.halt and job.roll.unheld and job.roll.held_at is not None:
+        return f"waiting for {_names(job.roll.unheld)} to agree on a step at which to stop"
     if record.halt:
         return f"waiting for workers to exit on {_names(job.roll.unhalted)}"
     if record.phase is Phase.STARTING:
         return f"waiting for workers to start on {_names(job.roll.unstarted)}"
+    if job.roll.stalled:
+        why = ", as a rank is in a debugger" if job.saw_debugger else ""
+        return f"waiting for a step on {_names(job.roll.stalled)}{why}"
     return ""
 
 
 def waiting_reason(job: Job) -> str:
     spec = job.record.spec
-    joined = f"{len(job.hosts)} of {spec.nnodes} joined ({listed(job.hosts)})"
-    if len(job.hosts) >= spec.nnodes and any(host.tpu for host in job.hosts.values()):
+    size = f"{spec.min_nodes} to {spec.nnodes}" if spec.is_elastic else spec.nnodes
+    joined = f"{len(job.hosts)} of {size} joined ({listed(job.hosts)})"
+    if len(job.hosts) >= spec.nnodes and next(iter(job.hosts.values())).tpu:
         return f"waiting for every host of each TPU slice, as a slice only works whole: {joined}"
-    if job.plan:
+    enough = len(job.hosts) - len(job.absent) >= spec.fewest_hosts
+    if enough and job.gather_until is not None and (spec.is_elastic or not job.plan):
+        return f"waiting {spec.last_call:g} s in case more hosts join: {joined}"
+    if enough and spec.is_elastic:
+        return f"waiting for more hosts, as {job.record.wanted.mesh.need()}: {joined}"
+    if job.plan and not spec.is_elastic:
         vacant = [s for s in job.plan.slots if s.host not in job.hosts or _resized(job, s.host)]
         slots = listed([f"{s.host} with {count(s.devices, 'device')}" for s in vacant])
         return f"waiting for {count(len(vacant), 'host')} to replace {slots}: {joined}"
 
-    missing = max(1, spec.nnodes - len(job.hosts) + len(job.absent))
+    missing = max(1, spec.fewest_hosts - len(job.hosts) + len(job.absent))
     text = f"waiting for {count(missing, 'more host')}: {joined}"
     if job.absent:
         text += f", but {listed(job.absent)} can't be reached"
     first = next(iter(job.hosts.values()), None)
-    if first and not spec.mesh.fits(even := first.devices * spec.nnodes):
+    if first and not spec.is_elastic and not spec.mesh.fits(even := first.devices * spec.nnodes):
         text += f". Note that {spec.mesh.need()}, and hosts all like {first.id} would give {even}"
     return text
 
 
 def spare_reason(job: Job, host: str) -> str:
-    text = f"job {job.record.job} has all its hosts; {host} waits as a spare"
+    name, spec = job.record.job, job.record.spec
+    if doubt := job.doubt_about(job.hosts[host]):
+        return f"{host} is set aside, as a spare of last resort: {doubt}"
+    text = f"job {name} has all its hosts; {host} waits as a spare"
+    if job.plan and len(job.plan.slots) < spec.nnodes:
+        text = f"{host} waits as a spare, until job {name} can grow to a size that its mesh allows"
     if job.absent:
         text += f". It will take over if {listed(job.absent)} can't be reached for much longer"
     if text_of_drift := "; ".join(drift_from_plan(job, job.hosts[host])):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from meshcoord_protocol.agent import HostStatus, Stage
+from meshcoord_protocol.job import Progress
 
 
 class Roll:
@@ -11,19 +12,31 @@ class Roll:
     def __init__(self, hosts: Iterable[str] = ()) -> None:
         self.statuses: dict[str, HostStatus] = {}
         self.unstarted = set(hosts)
+        self.uninitialized = set(self.unstarted)
         self.unfinished = set(self.unstarted)
+        self.unheld = set(self.unstarted)
         self.unhalted = set(self.unstarted)
+        self.stalled: set[str] = set()
+        # The most steps that any held worker has made. None until a host is held.
+        self.held_at: int | None = None
+        self.progress: Progress | None = None
 
     def hear(self, host: str, status: HostStatus) -> None:
         self.statuses[host] = status
         if status.stage in (Stage.RUNNING, Stage.FINISHED):
             self.unstarted.discard(host)
-        if status.stage is Stage.FINISHED:
+            if status.workers and all(worker.report for worker in status.workers):
+                self.uninitialized.discard(host)
+        if status.finished or status.stage is Stage.FINISHED:
             self.unfinished.discard(host)
+        if status.held_at is not None:
+            self.unheld.discard(host)
+            self.held_at = max(status.held_at, self.held_at or 0)
+        (self.stalled.add if status.stalled else self.stalled.discard)(host)
         if status.stage is Stage.HALTED:
-            self.unhalted.discard(host)
+            self.excuse(host)
 
     def excuse(self, host: str) -> None:
-        """Stop waiting for a host that has gone."""
-        for waited_for in (self.unstarted, self.unfinished, self.unhalted):
+        """Stop waiting for a host that has halted or gone. It will never finish."""
+        for waited_for in (self.unheld, self.unhalted, self.stalled):
             waited_for.discard(host)

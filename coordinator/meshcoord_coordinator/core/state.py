@@ -6,10 +6,13 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from meshcoord_coordinator.core.barrier import Barrier
+from meshcoord_coordinator.core.inquiry import Inquiry
 from meshcoord_coordinator.core.roll import Roll
 from meshcoord_protocol.agent import News, Order
 from meshcoord_protocol.job import Host, Layout, Phase
 from meshcoord_protocol.storage import Plan, Record
+
+_STRIKES = 2
 
 
 @dataclass
@@ -29,7 +32,20 @@ class Job:
     barrier: Barrier = field(default_factory=Barrier)
     # When each host whose stream is broken will be lost, soonest first.
     absent: OrderedDict[str, float] = field(default_factory=OrderedDict)
+    # Those of them whose stream the other end closed in this term. Their agents are likely dead.
+    hung_up: set[str] = field(default_factory=set)
     give_up_at: float | None = None
+    # While hosts keep joining: when the first did, and when we stop waiting for another.
+    gathering_since: float = 0.0
+    gather_until: float | None = None
+    inquiry: Inquiry | None = None
+    # The open inquiry was begun because workers had stalled.
+    suspects_hang: bool = False
+    # When to look again at stalled workers that were let off, and whether a debugger was why.
+    recheck_at: float | None = None
+    saw_debugger: bool = False
+    # When the current part of a restart began.
+    lap_began: float | None = None
     announce_at: float | None = None
     # The IP at which other machines reach the coordinator's; empty if the plan has no others.
     outside_address: str = ""
@@ -44,7 +60,14 @@ class Job:
     @property
     def deadline(self) -> float | None:
         """When the job next needs a Tick."""
-        times = (next(iter(self.absent.values()), None), self.give_up_at, self.announce_at)
+        times = (
+            next(iter(self.absent.values()), None),
+            self.give_up_at,
+            self.announce_at,
+            self.gather_until,
+            self.recheck_at,
+            self.inquiry.deadline if self.inquiry else None,
+        )
         return min((time for time in times if time is not None), default=None)
 
     def is_active(self, host: str) -> bool:
@@ -57,6 +80,14 @@ class Job:
             and host not in self.record.retired
         )
 
+    def doubt_about(self, host: Host) -> str:
+        """Why the host should be used only if no other will do; empty if it is sound."""
+        for accelerator in host.accelerators:
+            if accelerator.fault:
+                return f"its device {accelerator.index} is unhealthy: {accelerator.fault}"
+        times = self.record.blamed.count(host.id)
+        return f"it was the cause of {times} recent failures" if times >= _STRIKES else ""
+
 
 @dataclass(frozen=True)
 class Attached:
@@ -66,6 +97,8 @@ class Attached:
 @dataclass(frozen=True)
 class Detached:
     host: str
+    # For how long it had been silent when we broke the stream. None if it closed that itself.
+    silent_for: float | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +110,17 @@ class Heard:
 @dataclass(frozen=True)
 class StopRequested:
     now: bool = False
+    why: str = "an operator stopped it"
+
+
+@dataclass(frozen=True)
+class DrainRequested:
+    host: str
+
+
+@dataclass(frozen=True)
+class StacksRequested:
+    pass
 
 
 @dataclass(frozen=True)
@@ -94,7 +138,8 @@ class Tick:
     pass
 
 
-Input = Attached | Detached | Heard | StopRequested | RestartRequested | Recovered | Tick
+Request = RestartRequested | DrainRequested | StacksRequested
+Input = Attached | Detached | Heard | StopRequested | Request | Recovered | Tick
 
 
 @dataclass(frozen=True)

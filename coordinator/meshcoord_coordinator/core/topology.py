@@ -22,7 +22,7 @@ def natural(name: str) -> tuple[list[str | int], str]:
 class Tree:
     def __init__(self, hosts: Collection[Host]) -> None:
         places = {host.id: tuple(filter(None, host.topology.split("/"))) for host in hosts}
-        domains = {host.id: _domain(host) for host in hosts}
+        domains = {host.id: domain_of(host) for host in hosts}
         depth = max(map(len, places.values()), default=0)
         # A domain is closer than a rack even if it spans two, so it is kept in one.
         homes: dict[str, Path] = {}
@@ -63,5 +63,5 @@ class Tree:
         return len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
 
 
-def _domain(host: Host) -> str:
+def domain_of(host: Host) -> str:
     return host.tpu.slice if host.tpu else host.accelerators[0].domain if host.accelerators else ""

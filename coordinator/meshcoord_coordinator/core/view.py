@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from meshcoord_coordinator.core.reasons import reason
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.topology import natural
+from meshcoord_coordinator.core.verdicts import brief
+from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import HostState, HostView, JobStatus
 
 
@@ -20,7 +22,8 @@ def summary(job: Job) -> JobStatus:
         mesh=job.plan.mesh if job.plan else record.spec.mesh,
         digest=job.plan.digest if job.plan else "",
         reason=reason(job),
-        cause=record.cause,
+        verdict=record.verdict and brief(record.verdict),
+        progress=job.roll.progress if record.phase is not Phase.WAITING else None,
         mode=job.plan.mode if job.plan else record.spec.mode,
     )
 
@@ -43,12 +46,15 @@ def host_views(job: Job) -> Iterator[HostView]:
                 host_rank=job.plan.host_ranks[slot.host],
             )
     for name in sorted(others, key=natural):
-        state = _state(job, name, HostState.SPARE if job.plan else HostState.WAITING)
         host = job.hosts[name]
+        benched = HostState.SET_ASIDE if job.doubt_about(host) else HostState.SPARE
+        state = _state(job, name, benched if job.plan else HostState.WAITING)
         yield HostView(name, state, host.topology, host.devices, None, (), host.accelerators)
 
 
 def _state(job: Job, host: str, when_present: HostState) -> HostState:
     if host not in job.hosts:
         return HostState.LOST
-    return HostState.UNREACHABLE if host in job.absent else when_present
+    if host in job.absent:
+        return HostState.UNREACHABLE
+    return HostState.DRAINING if job.hosts[host].agent_id in job.record.drained else when_present

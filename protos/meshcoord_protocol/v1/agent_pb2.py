@@ -12,48 +12,53 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from meshcoord_protocol.v1 import failure_pb2 as meshcoord__protocol_dot_v1_dot_failure__pb2
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!meshcoord_protocol/v1/agent.proto\x12\x0cmeshcoord.v1\x1a\x1fmeshcoord_protocol/v1/job.proto\"\xbe\x01\n\x0c\x41gentMessage\x12\"\n\x04join\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.JoinH\x00\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x18.meshcoord.v1.HostStatusH\x00\x12.\n\x07\x62\x61rrier\x18\x03 \x01(\x0b\x32\x1b.meshcoord.v1.BarrierStatusH\x00\x12&\n\x06recall\x18\x04 \x01(\x0b\x32\x14.meshcoord.v1.RecallH\x00\x42\x06\n\x04\x62ody\"\x82\x01\n\x04Join\x12\x0b\n\x03job\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12 \n\x04host\x18\x03 \x01(\x0b\x32\x12.meshcoord.v1.Host\x12\x16\n\x0eid_is_explicit\x18\x04 \x01(\x08\x12\x0e\n\x06run_id\x18\x05 \x01(\t\"\xf9\x01\n\nHostStatus\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.meshcoord.v1.Stage\x12,\n\nrendezvous\x18\x03 \x01(\x0b\x32\x18.meshcoord.v1.Rendezvous\x12%\n\x07workers\x18\x04 \x03(\x0b\x32\x14.meshcoord.v1.Worker\x12&\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x15.meshcoord.v1.Failure\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x12%\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.Layout\"Z\n\x07\x41rrival\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07\x65xpired\x18\x03 \x01(\x08\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x10\n\x08store_as\x18\x05 \x01(\t\"\xa4\x01\n\rBarrierStatus\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x65nded\x18\x02 \x01(\x04\x12\x0e\n\x06passed\x18\x03 \x01(\x04\x12\'\n\x08\x61rrivals\x18\x04 \x03(\x0b\x32\x15.meshcoord.v1.Arrival\x12\x0e\n\x06\x65xited\x18\x05 \x03(\r\x12\'\n\x08variants\x18\x06 \x03(\x0b\x32\x15.meshcoord.v1.Variant\"\x17\n\x06Recall\x12\r\n\x05names\x18\x01 \x03(\t\"\x8c\x03\n\x12\x43oordinatorMessage\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.meshcoord.v1.WelcomeH\x00\x12\"\n\x04wait\x18\x02 \x01(\x0b\x32\x12.meshcoord.v1.WaitH\x00\x12(\n\x07prepare\x18\x03 \x01(\x0b\x32\x15.meshcoord.v1.PrepareH\x00\x12$\n\x05start\x18\x04 \x01(\x0b\x32\x13.meshcoord.v1.StartH\x00\x12\"\n\x04halt\x18\x05 \x01(\x0b\x32\x12.meshcoord.v1.HaltH\x00\x12(\n\x07outcome\x18\x06 \x01(\x0b\x32\x15.meshcoord.v1.OutcomeH\x00\x12.\n\x07\x62\x61rrier\x18\x07 \x01(\x0b\x32\x1b.meshcoord.v1.BarrierResultH\x00\x12(\n\x07refusal\x18\x08 \x01(\x0b\x32\x15.meshcoord.v1.RefusalH\x00\x12(\n\x07\x64\x65\x63ided\x18\t \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x42\x06\n\x04\x62ody\"8\n\x07Welcome\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07host_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\"\x1a\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\"<\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Failure\".\n\x07Prepare\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"m\n\x05Start\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Failure\x12\x10\n\x08warnings\x18\x03 \x03(\t\"B\n\x04Halt\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12&\n\x07urgency\x18\x02 \x01(\x0e\x32\x15.meshcoord.v1.Urgency\"\x9b\x01\n\rBarrierResult\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x65nded\x18\x02 \x01(\x04\x12\x0e\n\x06passed\x18\x03 \x01(\x04\x12.\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x1c.meshcoord.v1.BarrierFailure\x12\'\n\x08variants\x18\x05 \x03(\x0b\x32\x15.meshcoord.v1.Variant*g\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x0e\n\nSTAGE_IDLE\x10\x01\x12\x11\n\rSTAGE_RUNNING\x10\x02\x12\x12\n\x0eSTAGE_FINISHED\x10\x03\x12\x10\n\x0cSTAGE_HALTED\x10\x04*r\n\x07Urgency\x12\x17\n\x13URGENCY_UNSPECIFIED\x10\x00\x12\x14\n\x10URGENCY_GRACEFUL\x10\x01\x12\x13\n\x0fURGENCY_PATIENT\x10\x02\x12\x12\n\x0eURGENCY_PROMPT\x10\x03\x12\x0f\n\x0bURGENCY_NOW\x10\x04\x32Z\n\x0c\x41gentService\x12J\n\x06\x41ttach\x12\x1a.meshcoord.v1.AgentMessage\x1a .meshcoord.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!meshcoord_protocol/v1/agent.proto\x12\x0cmeshcoord.v1\x1a#meshcoord_protocol/v1/failure.proto\x1a\x1fmeshcoord_protocol/v1/job.proto\"\x92\x02\n\x0c\x41gentMessage\x12\"\n\x04join\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.JoinH\x00\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x18.meshcoord.v1.HostStatusH\x00\x12.\n\x07\x62\x61rrier\x18\x03 \x01(\x0b\x32\x1b.meshcoord.v1.BarrierStatusH\x00\x12&\n\x06recall\x18\x04 \x01(\x0b\x32\x14.meshcoord.v1.RecallH\x00\x12&\n\x06stacks\x18\x05 \x01(\x0b\x32\x14.meshcoord.v1.StacksH\x00\x12*\n\x08progress\x18\x06 \x01(\x0b\x32\x16.meshcoord.v1.ProgressH\x00\x42\x06\n\x04\x62ody\"\x82\x01\n\x04Join\x12\x0b\n\x03job\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12 \n\x04host\x18\x03 \x01(\x0b\x32\x12.meshcoord.v1.Host\x12\x16\n\x0eid_is_explicit\x18\x04 \x01(\x08\x12\x0e\n\x06run_id\x18\x05 \x01(\t\"\xb6\x03\n\nHostStatus\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.meshcoord.v1.Stage\x12,\n\nrendezvous\x18\x03 \x01(\x0b\x32\x18.meshcoord.v1.Rendezvous\x12%\n\x07workers\x18\x04 \x03(\x0b\x32\x14.meshcoord.v1.Worker\x12&\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x15.meshcoord.v1.Failure\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x12%\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.Layout\x12\"\n\x05\x65xits\x18\x08 \x01(\x0b\x32\x13.meshcoord.v1.Exits\x12\x10\n\x08\x66inished\x18\t \x01(\x08\x12\x16\n\tsignalled\x18\n \x01(\rH\x00\x88\x01\x01\x12\x14\n\x07held_at\x18\x0b \x01(\x04H\x01\x88\x01\x01\x12\x0f\n\x07stalled\x18\x0c \x01(\x08\x12,\n\tunhealthy\x18\r \x03(\x0b\x32\x19.meshcoord.v1.AcceleratorB\x0c\n\n_signalledB\n\n\x08_held_at\"Q\n\x06Stacks\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12#\n\x06stacks\x18\x03 \x03(\x0b\x32\x13.meshcoord.v1.Stack\"Z\n\x07\x41rrival\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07\x65xpired\x18\x03 \x01(\x08\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x10\n\x08store_as\x18\x05 \x01(\t\"\xa4\x01\n\rBarrierStatus\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x65nded\x18\x02 \x01(\x04\x12\x0e\n\x06passed\x18\x03 \x01(\x04\x12\'\n\x08\x61rrivals\x18\x04 \x03(\x0b\x32\x15.meshcoord.v1.Arrival\x12\x0e\n\x06\x65xited\x18\x05 \x03(\r\x12\'\n\x08variants\x18\x06 \x03(\x0b\x32\x15.meshcoord.v1.Variant\"\x17\n\x06Recall\x12\r\n\x05names\x18\x01 \x03(\t\"\xb6\x03\n\x12\x43oordinatorMessage\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.meshcoord.v1.WelcomeH\x00\x12\"\n\x04wait\x18\x02 \x01(\x0b\x32\x12.meshcoord.v1.WaitH\x00\x12(\n\x07prepare\x18\x03 \x01(\x0b\x32\x15.meshcoord.v1.PrepareH\x00\x12$\n\x05start\x18\x04 \x01(\x0b\x32\x13.meshcoord.v1.StartH\x00\x12\"\n\x04halt\x18\x05 \x01(\x0b\x32\x12.meshcoord.v1.HaltH\x00\x12(\n\x07outcome\x18\x06 \x01(\x0b\x32\x15.meshcoord.v1.OutcomeH\x00\x12.\n\x07\x62\x61rrier\x18\x07 \x01(\x0b\x32\x1b.meshcoord.v1.BarrierResultH\x00\x12(\n\x07refusal\x18\x08 \x01(\x0b\x32\x15.meshcoord.v1.RefusalH\x00\x12(\n\x07\x64\x65\x63ided\x18\t \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x12(\n\x07inspect\x18\n \x01(\x0b\x32\x15.meshcoord.v1.InspectH\x00\x42\x06\n\x04\x62ody\"J\n\x07Welcome\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07host_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\x12\x10\n\x08\x65mbedded\x18\x04 \x01(\x08\"\x1a\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\"<\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Verdict\".\n\x07Prepare\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"m\n\x05Start\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12\x10\n\x08warnings\x18\x03 \x03(\t\"d\n\x04Halt\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12&\n\x07urgency\x18\x02 \x01(\x0e\x32\x15.meshcoord.v1.Urgency\x12\x14\n\x07stop_at\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_stop_at\"-\n\x07Inspect\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\x9b\x01\n\rBarrierResult\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x65nded\x18\x02 \x01(\x04\x12\x0e\n\x06passed\x18\x03 \x01(\x04\x12.\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x1c.meshcoord.v1.BarrierFailure\x12\'\n\x08variants\x18\x05 \x03(\x0b\x32\x15.meshcoord.v1.Variant*g\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x0e\n\nSTAGE_IDLE\x10\x01\x12\x11\n\rSTAGE_RUNNING\x10\x02\x12\x12\n\x0eSTAGE_FINISHED\x10\x03\x12\x10\n\x0cSTAGE_HALTED\x10\x04*r\n\x07Urgency\x12\x17\n\x13URGENCY_UNSPECIFIED\x10\x00\x12\x14\n\x10URGENCY_GRACEFUL\x10\x01\x12\x13\n\x0fURGENCY_PATIENT\x10\x02\x12\x12\n\x0eURGENCY_PROMPT\x10\x03\x12\x0f\n\x0bURGENCY_NOW\x10\x04\x32Z\n\x0c\x41gentService\x12J\n\x06\x41ttach\x12\x1a.meshcoord.v1.AgentMessage\x1a .meshcoord.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'meshcoord_protocol.v1.agent_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_STAGE']._serialized_start=1878
-  _globals['_STAGE']._serialized_end=1981
-  _globals['_URGENCY']._serialized_start=1983
-  _globals['_URGENCY']._serialized_end=2097
-  _globals['_AGENTMESSAGE']._serialized_start=85
-  _globals['_AGENTMESSAGE']._serialized_end=275
-  _globals['_JOIN']._serialized_start=278
-  _globals['_JOIN']._serialized_end=408
-  _globals['_HOSTSTATUS']._serialized_start=411
-  _globals['_HOSTSTATUS']._serialized_end=660
-  _globals['_ARRIVAL']._serialized_start=662
-  _globals['_ARRIVAL']._serialized_end=752
-  _globals['_BARRIERSTATUS']._serialized_start=755
-  _globals['_BARRIERSTATUS']._serialized_end=919
-  _globals['_RECALL']._serialized_start=921
-  _globals['_RECALL']._serialized_end=944
-  _globals['_COORDINATORMESSAGE']._serialized_start=947
-  _globals['_COORDINATORMESSAGE']._serialized_end=1343
-  _globals['_WELCOME']._serialized_start=1345
-  _globals['_WELCOME']._serialized_end=1401
-  _globals['_REFUSAL']._serialized_start=1403
-  _globals['_REFUSAL']._serialized_end=1429
-  _globals['_WAIT']._serialized_start=1431
-  _globals['_WAIT']._serialized_end=1491
-  _globals['_PREPARE']._serialized_start=1493
-  _globals['_PREPARE']._serialized_end=1539
-  _globals['_START']._serialized_start=1541
-  _globals['_START']._serialized_end=1650
-  _globals['_HALT']._serialized_start=1652
-  _globals['_HALT']._serialized_end=1718
-  _globals['_BARRIERRESULT']._serialized_start=1721
-  _globals['_BARRIERRESULT']._serialized_end=1876
-  _globals['_AGENTSERVICE']._serialized_start=2099
-  _globals['_AGENTSERVICE']._serialized_end=2189
+  _globals['_STAGE']._serialized_start=2412
+  _globals['_STAGE']._serialized_end=2515
+  _globals['_URGENCY']._serialized_start=2517
+  _globals['_URGENCY']._serialized_end=2631
+  _globals['_AGENTMESSAGE']._serialized_start=122
+  _globals['_AGENTMESSAGE']._serialized_end=396
+  _globals['_JOIN']._serialized_start=399
+  _globals['_JOIN']._serialized_end=529
+  _globals['_HOSTSTATUS']._serialized_start=532
+  _globals['_HOSTSTATUS']._serialized_end=970
+  _globals['_STACKS']._serialized_start=972
+  _globals['_STACKS']._serialized_end=1053
+  _globals['_ARRIVAL']._serialized_start=1055
+  _globals['_ARRIVAL']._serialized_end=1145
+  _globals['_BARRIERSTATUS']._serialized_start=1148
+  _globals['_BARRIERSTATUS']._serialized_end=1312
+  _globals['_RECALL']._serialized_start=1314
+  _globals['_RECALL']._serialized_end=1337
+  _globals['_COORDINATORMESSAGE']._serialized_start=1340
+  _globals['_COORDINATORMESSAGE']._serialized_end=1778
+  _globals['_WELCOME']._serialized_start=1780
+  _globals['_WELCOME']._serialized_end=1854
+  _globals['_REFUSAL']._serialized_start=1856
+  _globals['_REFUSAL']._serialized_end=1882
+  _globals['_WAIT']._serialized_start=1884
+  _globals['_WAIT']._serialized_end=1944
+  _globals['_PREPARE']._serialized_start=1946
+  _globals['_PREPARE']._serialized_end=1992
+  _globals['_START']._serialized_start=1994
+  _globals['_START']._serialized_end=2103
+  _globals['_HALT']._serialized_start=2105
+  _globals['_HALT']._serialized_end=2205
+  _globals['_INSPECT']._serialized_start=2207
+  _globals['_INSPECT']._serialized_end=2252
+  _globals['_BARRIERRESULT']._serialized_start=2255
+  _globals['_BARRIERRESULT']._serialized_end=2410
+  _globals['_AGENTSERVICE']._serialized_start=2633
+  _globals['_AGENTSERVICE']._serialized_end=2723
 # @@protoc_insertion_point(module_scope)

@@ -14,6 +14,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
 import sys
 import typing
@@ -36,7 +37,7 @@ class _StageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """No workers yet."""
     STAGE_RUNNING: _Stage.ValueType  # 2
     STAGE_FINISHED: _Stage.ValueType  # 3
-    """Every worker has exited with 0."""
+    """Every worker has exited with 0, and none because it was asked to."""
     STAGE_HALTED: _Stage.ValueType  # 4
     """The generation was halted, and none of its processes is left."""
 
@@ -47,7 +48,7 @@ STAGE_IDLE: Stage.ValueType  # 1
 """No workers yet."""
 STAGE_RUNNING: Stage.ValueType  # 2
 STAGE_FINISHED: Stage.ValueType  # 3
-"""Every worker has exited with 0."""
+"""Every worker has exited with 0, and none because it was asked to."""
 STAGE_HALTED: Stage.ValueType  # 4
 """The generation was halted, and none of its processes is left."""
 global___Stage = Stage
@@ -60,7 +61,9 @@ class _UrgencyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     URGENCY_UNSPECIFIED: _Urgency.ValueType  # 0
     URGENCY_GRACEFUL: _Urgency.ValueType  # 1
-    """Nothing has failed. Signal the workers and give them the shutdown timeout."""
+    """Nothing has failed. Hold the workers at their next step() until `stop_at` is known, or signal
+    them if they make no steps, and give them the shutdown timeout.
+    """
     URGENCY_PATIENT: _Urgency.ValueType  # 2
     """Only victims have been seen. Give the cause a moment to finish failing, then as PROMPT."""
     URGENCY_PROMPT: _Urgency.ValueType  # 3
@@ -72,7 +75,9 @@ class Urgency(_Urgency, metaclass=_UrgencyEnumTypeWrapper): ...
 
 URGENCY_UNSPECIFIED: Urgency.ValueType  # 0
 URGENCY_GRACEFUL: Urgency.ValueType  # 1
-"""Nothing has failed. Signal the workers and give them the shutdown timeout."""
+"""Nothing has failed. Hold the workers at their next step() until `stop_at` is known, or signal
+them if they make no steps, and give them the shutdown timeout.
+"""
 URGENCY_PATIENT: Urgency.ValueType  # 2
 """Only victims have been seen. Give the cause a moment to finish failing, then as PROMPT."""
 URGENCY_PROMPT: Urgency.ValueType  # 3
@@ -89,6 +94,8 @@ class AgentMessage(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     BARRIER_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -97,6 +104,10 @@ class AgentMessage(google.protobuf.message.Message):
     def barrier(self) -> global___BarrierStatus: ...
     @property
     def recall(self) -> global___Recall: ...
+    @property
+    def stacks(self) -> global___Stacks: ...
+    @property
+    def progress(self) -> meshcoord_protocol.v1.job_pb2.Progress: ...
     def __init__(
         self,
         *,
@@ -104,10 +115,12 @@ class AgentMessage(google.protobuf.message.Message):
         status: global___HostStatus | None = ...,
         barrier: global___BarrierStatus | None = ...,
         recall: global___Recall | None = ...,
+        stacks: global___Stacks | None = ...,
+        progress: meshcoord_protocol.v1.job_pb2.Progress | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "recall", b"recall", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "recall", b"recall", "status", b"status"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -154,10 +167,24 @@ class HostStatus(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     RESTART_FIELD_NUMBER: builtins.int
+    EXITS_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    SIGNALLED_FIELD_NUMBER: builtins.int
+    HELD_AT_FIELD_NUMBER: builtins.int
+    STALLED_FIELD_NUMBER: builtins.int
+    UNHEALTHY_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stage: global___Stage.ValueType
     leaving: builtins.bool
     """The agent was signalled. It will exit as soon as its workers have."""
+    finished: builtins.bool
+    """It has been in STAGE_FINISHED, even if it has halted since."""
+    signalled: builtins.int
+    """The lowest rank that has been sent SIGTERM by someone else, and asks for a stop."""
+    held_at: builtins.int
+    """Its workers are held for a graceful halt. None has called step() more often than this."""
+    stalled: builtins.bool
+    """A worker has made no step for the hang timeout."""
     @property
     def rendezvous(self) -> meshcoord_protocol.v1.job_pb2.Rendezvous:
         """The first host's answer to Prepare."""
@@ -165,12 +192,18 @@ class HostStatus(google.protobuf.message.Message):
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Worker]: ...
     @property
-    def failure(self) -> meshcoord_protocol.v1.job_pb2.Failure:
+    def failure(self) -> meshcoord_protocol.v1.failure_pb2.Failure:
         """The likeliest cause among this host's failures."""
 
     @property
     def restart(self) -> meshcoord_protocol.v1.job_pb2.Layout:
         """A worker has called restart()."""
+
+    @property
+    def exits(self) -> meshcoord_protocol.v1.failure_pb2.Exits: ...
+    @property
+    def unhealthy(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Accelerator]:
+        """Its accelerators that have become unhealthy since it joined."""
 
     def __init__(
         self,
@@ -179,14 +212,48 @@ class HostStatus(google.protobuf.message.Message):
         stage: global___Stage.ValueType = ...,
         rendezvous: meshcoord_protocol.v1.job_pb2.Rendezvous | None = ...,
         workers: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Worker] | None = ...,
-        failure: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
+        failure: meshcoord_protocol.v1.failure_pb2.Failure | None = ...,
         leaving: builtins.bool = ...,
         restart: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
+        exits: meshcoord_protocol.v1.failure_pb2.Exits | None = ...,
+        finished: builtins.bool = ...,
+        signalled: builtins.int | None = ...,
+        held_at: builtins.int | None = ...,
+        stalled: builtins.bool = ...,
+        unhealthy: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Accelerator] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "rendezvous", b"rendezvous", "restart", b"restart"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "generation", b"generation", "leaving", b"leaving", "rendezvous", b"rendezvous", "restart", b"restart", "stage", b"stage", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "leaving", b"leaving", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "workers", b"workers"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_held_at", b"_held_at"]) -> typing.Literal["held_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_signalled", b"_signalled"]) -> typing.Literal["signalled"] | None: ...
 
 global___HostStatus = HostStatus
+
+@typing.final
+class Stacks(google.protobuf.message.Message):
+    """The answer to Inspect."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    generation: builtins.int
+    number: builtins.int
+    @property
+    def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.failure_pb2.Stack]: ...
+    def __init__(
+        self,
+        *,
+        generation: builtins.int = ...,
+        number: builtins.int = ...,
+        stacks: collections.abc.Iterable[meshcoord_protocol.v1.failure_pb2.Stack] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "number", b"number", "stacks", b"stacks"]) -> None: ...
+
+global___Stacks = Stacks
 
 @typing.final
 class Arrival(google.protobuf.message.Message):
@@ -292,6 +359,7 @@ class CoordinatorMessage(google.protobuf.message.Message):
     BARRIER_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
     DECIDED_FIELD_NUMBER: builtins.int
+    INSPECT_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -310,6 +378,8 @@ class CoordinatorMessage(google.protobuf.message.Message):
     def refusal(self) -> global___Refusal: ...
     @property
     def decided(self) -> meshcoord_protocol.v1.job_pb2.Decided: ...
+    @property
+    def inspect(self) -> global___Inspect: ...
     def __init__(
         self,
         *,
@@ -322,10 +392,11 @@ class CoordinatorMessage(google.protobuf.message.Message):
         barrier: global___BarrierResult | None = ...,
         refusal: global___Refusal | None = ...,
         decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
+        inspect: global___Inspect | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect"] | None: ...
 
 global___CoordinatorMessage = CoordinatorMessage
 
@@ -336,19 +407,23 @@ class Welcome(google.protobuf.message.Message):
     RUN_ID_FIELD_NUMBER: builtins.int
     HOST_ID_FIELD_NUMBER: builtins.int
     TERM_FIELD_NUMBER: builtins.int
+    EMBEDDED_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     host_id: builtins.str
     """The id that was asked for, perhaps with a suffix."""
     term: builtins.int
     """Rises each time a coordinator takes over the store."""
+    embedded: builtins.bool
+    """The coordinator lives in one of the job's agents, so no other will follow it."""
     def __init__(
         self,
         *,
         run_id: builtins.str = ...,
         host_id: builtins.str = ...,
         term: builtins.int = ...,
+        embedded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host_id", b"host_id", "run_id", b"run_id", "term", b"term"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embedded", b"embedded", "host_id", b"host_id", "run_id", b"run_id", "term", b"term"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -380,14 +455,14 @@ class Wait(google.protobuf.message.Message):
     reason: builtins.str
     """Who has joined and how many are missing, for people."""
     @property
-    def after(self) -> meshcoord_protocol.v1.job_pb2.Failure:
+    def after(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
         """What ended the generation before."""
 
     def __init__(
         self,
         *,
         reason: builtins.str = ...,
-        after: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
+        after: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["after", b"after", "reason", b"reason"]) -> None: ...
@@ -424,7 +499,7 @@ class Start(google.protobuf.message.Message):
     @property
     def assignment(self) -> meshcoord_protocol.v1.job_pb2.Assignment: ...
     @property
-    def after(self) -> meshcoord_protocol.v1.job_pb2.Failure:
+    def after(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
         """What ended the generation before."""
 
     @property
@@ -435,7 +510,7 @@ class Start(google.protobuf.message.Message):
         self,
         *,
         assignment: meshcoord_protocol.v1.job_pb2.Assignment | None = ...,
-        after: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
+        after: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after", "assignment", b"assignment"]) -> builtins.bool: ...
@@ -445,23 +520,51 @@ global___Start = Start
 
 @typing.final
 class Halt(google.protobuf.message.Message):
-    """End the generation's processes. It may be followed by a more urgent one."""
+    """End the generation's processes. It may be followed by a more urgent one, but only NOW cuts short
+    workers that are already saving their state.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     GENERATION_FIELD_NUMBER: builtins.int
     URGENCY_FIELD_NUMBER: builtins.int
+    STOP_AT_FIELD_NUMBER: builtins.int
     generation: builtins.int
     urgency: global___Urgency.ValueType
+    stop_at: builtins.int
+    """The call of step(), counted from 1, in which should_stop turns true. 0 if no rank makes steps."""
     def __init__(
         self,
         *,
         generation: builtins.int = ...,
         urgency: global___Urgency.ValueType = ...,
+        stop_at: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "urgency", b"urgency"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stop_at", b"_stop_at", "stop_at", b"stop_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stop_at", b"_stop_at", "generation", b"generation", "stop_at", b"stop_at", "urgency", b"urgency"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stop_at", b"_stop_at"]) -> typing.Literal["stop_at"] | None: ...
 
 global___Halt = Halt
+
+@typing.final
+class Inspect(google.protobuf.message.Message):
+    """Take the workers' stacks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    generation: builtins.int
+    number: builtins.int
+    def __init__(
+        self,
+        *,
+        generation: builtins.int = ...,
+        number: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "number", b"number"]) -> None: ...
+
+global___Inspect = Inspect
 
 @typing.final
 class BarrierResult(google.protobuf.message.Message):

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
 import sys
 import typing
@@ -36,6 +37,10 @@ class _HostStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Its stream is broken, and its time to come back has not run out."""
     HOST_STATE_LOST: _HostState.ValueType  # 5
     """It has gone, and its slot has not been filled."""
+    HOST_STATE_SET_ASIDE: _HostState.ValueType  # 6
+    """A spare of last resort: it is unhealthy, or has been the cause too often."""
+    HOST_STATE_DRAINING: _HostState.ValueType  # 7
+    """It will leave when its workers have stopped."""
 
 class HostState(_HostState, metaclass=_HostStateEnumTypeWrapper): ...
 
@@ -49,6 +54,10 @@ HOST_STATE_UNREACHABLE: HostState.ValueType  # 4
 """Its stream is broken, and its time to come back has not run out."""
 HOST_STATE_LOST: HostState.ValueType  # 5
 """It has gone, and its slot has not been filled."""
+HOST_STATE_SET_ASIDE: HostState.ValueType  # 6
+"""A spare of last resort: it is unhealthy, or has been the cause too often."""
+HOST_STATE_DRAINING: HostState.ValueType  # 7
+"""It will leave when its workers have stopped."""
 global___HostState = HostState
 
 @typing.final
@@ -135,6 +144,24 @@ class RestartRequest(google.protobuf.message.Message):
 global___RestartRequest = RestartRequest
 
 @typing.final
+class DrainRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    host: builtins.str
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        host: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "job", b"job"]) -> None: ...
+
+global___DrainRequest = DrainRequest
+
+@typing.final
 class HostView(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -189,9 +216,10 @@ class JobStatus(google.protobuf.message.Message):
     MESH_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
-    CAUSE_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
     HOSTS_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -210,12 +238,16 @@ class JobStatus(google.protobuf.message.Message):
         """The plan's mesh, or the spec's until there is a plan."""
 
     @property
-    def cause(self) -> meshcoord_protocol.v1.job_pb2.Failure:
-        """The latest failure."""
+    def verdict(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
+        """Of the latest failure, in brief. It may still change while hosts are halting."""
 
     @property
     def hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HostView]:
         """The plan's hosts in rank order, then the others."""
+
+    @property
+    def progress(self) -> meshcoord_protocol.v1.job_pb2.Progress:
+        """Absent until rank 0 has called step() in this generation."""
 
     def __init__(
         self,
@@ -229,12 +261,13 @@ class JobStatus(google.protobuf.message.Message):
         mesh: meshcoord_protocol.v1.job_pb2.Mesh | None = ...,
         digest: builtins.str = ...,
         reason: builtins.str = ...,
-        cause: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
+        verdict: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
         hosts: collections.abc.Iterable[global___HostView] | None = ...,
         mode: meshcoord_protocol.v1.job_pb2.Mode.ValueType = ...,
+        progress: meshcoord_protocol.v1.job_pb2.Progress | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cause", b"cause", "mesh", b"mesh", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "digest", b"digest", "generation", b"generation", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "phase", b"phase", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["mesh", b"mesh", "progress", b"progress", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "generation", b"generation", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "verdict", b"verdict"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -253,8 +286,8 @@ class Event(google.protobuf.message.Message):
     """Unix time on the coordinator."""
     generation: builtins.int
     kind: builtins.str
-    """joined, left, lost, refused, starting, running, failure, restart, waiting, stopping,
-    warning, succeeded, failed, stopped or recovered.
+    """joined, left, lost, refused, drained, starting, running, failure, restart, waiting,
+    stopping, warning, succeeded, failed, stopped or recovered.
     """
     message: builtins.str
     def __init__(

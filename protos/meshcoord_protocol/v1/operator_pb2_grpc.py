@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from meshcoord_protocol.v1 import failure_pb2 as meshcoord__protocol_dot_v1_dot_failure__pb2
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
 from meshcoord_protocol.v1 import operator_pb2 as meshcoord__protocol_dot_v1_dot_operator__pb2
 
@@ -40,6 +41,21 @@ class OperatorServiceStub(object):
                 '/meshcoord.v1.OperatorService/Restart',
                 request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.RestartRequest.SerializeToString,
                 response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.FromString,
+                )
+        self.Drain = channel.unary_unary(
+                '/meshcoord.v1.OperatorService/Drain',
+                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.DrainRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.FromString,
+                )
+        self.GetVerdict = channel.unary_unary(
+                '/meshcoord.v1.OperatorService/GetVerdict',
+                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.FromString,
+                )
+        self.GetStacks = channel.unary_stream(
+                '/meshcoord.v1.OperatorService/GetStacks',
+                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_failure__pb2.Stack.FromString,
                 )
 
 
@@ -81,6 +97,27 @@ class OperatorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Takes a host out of its job, and answers when its workers have gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetVerdict(self, request, context):
+        """The status without its hosts, and with the whole verdict.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStacks(self, request, context):
+        """What every worker is doing now, the rarest stack first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +145,21 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.Restart,
                     request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.RestartRequest.FromString,
                     response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.DrainRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.SerializeToString,
+            ),
+            'GetVerdict': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVerdict,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.SerializeToString,
+            ),
+            'GetStacks': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetStacks,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_failure__pb2.Stack.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -202,5 +254,56 @@ class OperatorService(object):
         return grpc.experimental.unary_unary(request, target, '/meshcoord.v1.OperatorService/Restart',
             meshcoord__protocol_dot_v1_dot_operator__pb2.RestartRequest.SerializeToString,
             meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshcoord.v1.OperatorService/Drain',
+            meshcoord__protocol_dot_v1_dot_operator__pb2.DrainRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetVerdict(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshcoord.v1.OperatorService/GetVerdict',
+            meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_operator__pb2.JobStatus.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/meshcoord.v1.OperatorService/GetStacks',
+            meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_failure__pb2.Stack.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

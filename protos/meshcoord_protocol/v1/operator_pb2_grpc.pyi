@@ -7,6 +7,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
 import meshcoord_protocol.v1.operator_pb2
 import typing
@@ -51,6 +52,24 @@ class OperatorServiceStub:
     ]
     """Starts a new generation, without spending max_restarts. Answers once that is committed."""
 
+    Drain: grpc.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.DrainRequest,
+        meshcoord_protocol.v1.operator_pb2.JobStatus,
+    ]
+    """Takes a host out of its job, and answers when its workers have gone."""
+
+    GetVerdict: grpc.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        meshcoord_protocol.v1.operator_pb2.JobStatus,
+    ]
+    """The status without its hosts, and with the whole verdict."""
+
+    GetStacks: grpc.UnaryStreamMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        meshcoord_protocol.v1.failure_pb2.Stack,
+    ]
+    """What every worker is doing now, the rarest stack first."""
+
 class OperatorServiceAsyncStub:
     """A job's name means its latest run. An unknown name is NOT_FOUND."""
 
@@ -82,6 +101,24 @@ class OperatorServiceAsyncStub:
         meshcoord_protocol.v1.operator_pb2.JobStatus,
     ]
     """Starts a new generation, without spending max_restarts. Answers once that is committed."""
+
+    Drain: grpc.aio.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.DrainRequest,
+        meshcoord_protocol.v1.operator_pb2.JobStatus,
+    ]
+    """Takes a host out of its job, and answers when its workers have gone."""
+
+    GetVerdict: grpc.aio.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        meshcoord_protocol.v1.operator_pb2.JobStatus,
+    ]
+    """The status without its hosts, and with the whole verdict."""
+
+    GetStacks: grpc.aio.UnaryStreamMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        meshcoord_protocol.v1.failure_pb2.Stack,
+    ]
+    """What every worker is doing now, the rarest stack first."""
 
 class OperatorServiceServicer(metaclass=abc.ABCMeta):
     """A job's name means its latest run. An unknown name is NOT_FOUND."""
@@ -124,5 +161,29 @@ class OperatorServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[meshcoord_protocol.v1.operator_pb2.JobStatus, collections.abc.Awaitable[meshcoord_protocol.v1.operator_pb2.JobStatus]]:
         """Starts a new generation, without spending max_restarts. Answers once that is committed."""
+
+    @abc.abstractmethod
+    def Drain(
+        self,
+        request: meshcoord_protocol.v1.operator_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshcoord_protocol.v1.operator_pb2.JobStatus, collections.abc.Awaitable[meshcoord_protocol.v1.operator_pb2.JobStatus]]:
+        """Takes a host out of its job, and answers when its workers have gone."""
+
+    @abc.abstractmethod
+    def GetVerdict(
+        self,
+        request: meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshcoord_protocol.v1.operator_pb2.JobStatus, collections.abc.Awaitable[meshcoord_protocol.v1.operator_pb2.JobStatus]]:
+        """The status without its hosts, and with the whole verdict."""
+
+    @abc.abstractmethod
+    def GetStacks(
+        self,
+        request: meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[meshcoord_protocol.v1.failure_pb2.Stack], collections.abc.AsyncIterator[meshcoord_protocol.v1.failure_pb2.Stack]]:
+        """What every worker is doing now, the rarest stack first."""
 
 def add_OperatorServiceServicer_to_server(servicer: OperatorServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

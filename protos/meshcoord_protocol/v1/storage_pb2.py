@@ -13,20 +13,21 @@ _sym_db = _symbol_database.Default()
 
 
 from meshcoord_protocol.v1 import agent_pb2 as meshcoord__protocol_dot_v1_dot_agent__pb2
+from meshcoord_protocol.v1 import failure_pb2 as meshcoord__protocol_dot_v1_dot_failure__pb2
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#meshcoord_protocol/v1/storage.proto\x12\x0cmeshcoord.v1\x1a!meshcoord_protocol/v1/agent.proto\x1a\x1fmeshcoord_protocol/v1/job.proto\"%\n\x04Slot\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x02 \x01(\r\"m\n\x04Plan\x12 \n\x04mesh\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.Mesh\x12 \n\x04mode\x18\x02 \x01(\x0e\x32\x12.meshcoord.v1.Mode\x12!\n\x05slots\x18\x03 \x03(\x0b\x32\x12.meshcoord.v1.Slot\"\xad\x03\n\x06Record\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12#\n\x04spec\x18\x04 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12\"\n\x05phase\x18\x05 \x01(\x0e\x32\x13.meshcoord.v1.Phase\x12\x12\n\ngeneration\x18\x06 \x01(\r\x12\x10\n\x08restarts\x18\x07 \x01(\r\x12,\n\nrendezvous\x18\x08 \x01(\x0b\x32\x18.meshcoord.v1.Rendezvous\x12(\n\x04halt\x18\t \x01(\x0e\x32\x15.meshcoord.v1.UrgencyH\x00\x88\x01\x01\x12\x10\n\x08stopping\x18\n \x01(\x08\x12$\n\x05\x63\x61use\x18\x0b \x01(\x0b\x32\x15.meshcoord.v1.Failure\x12\x0f\n\x07retired\x18\x0c \x03(\t\x12&\n\x07outcome\x18\r \x01(\x0b\x32\x15.meshcoord.v1.Outcome\x12$\n\x06layout\x18\x0e \x01(\x0b\x32\x14.meshcoord.v1.Layout\x12\x0f\n\x07planned\x18\x0f \x01(\x08\x42\x07\n\x05_haltb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#meshcoord_protocol/v1/storage.proto\x12\x0cmeshcoord.v1\x1a!meshcoord_protocol/v1/agent.proto\x1a#meshcoord_protocol/v1/failure.proto\x1a\x1fmeshcoord_protocol/v1/job.proto\"G\n\x04Slot\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x02 \x01(\r\x12\x10\n\x08topology\x18\x03 \x01(\t\x12\x0e\n\x06\x64omain\x18\x04 \x01(\t\"m\n\x04Plan\x12 \n\x04mesh\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.Mesh\x12 \n\x04mode\x18\x02 \x01(\x0e\x32\x12.meshcoord.v1.Mode\x12!\n\x05slots\x18\x03 \x03(\x0b\x32\x12.meshcoord.v1.Slot\"\xf2\x03\n\x06Record\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12#\n\x04spec\x18\x04 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12\"\n\x05phase\x18\x05 \x01(\x0e\x32\x13.meshcoord.v1.Phase\x12\x12\n\ngeneration\x18\x06 \x01(\r\x12\x10\n\x08restarts\x18\x07 \x01(\r\x12,\n\nrendezvous\x18\x08 \x01(\x0b\x32\x18.meshcoord.v1.Rendezvous\x12(\n\x04halt\x18\t \x01(\x0e\x32\x15.meshcoord.v1.UrgencyH\x00\x88\x01\x01\x12\x10\n\x08stopping\x18\n \x01(\t\x12&\n\x07verdict\x18\x0b \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12\x0f\n\x07retired\x18\x0c \x03(\t\x12&\n\x07outcome\x18\r \x01(\x0b\x32\x15.meshcoord.v1.Outcome\x12$\n\x06layout\x18\x0e \x01(\x0b\x32\x14.meshcoord.v1.Layout\x12\x0f\n\x07planned\x18\x0f \x01(\x08\x12\x14\n\x07stop_at\x18\x10 \x01(\x04H\x01\x88\x01\x01\x12\x0f\n\x07\x64rained\x18\x11 \x03(\t\x12\x0e\n\x06\x62lamed\x18\x12 \x03(\tB\x07\n\x05_haltB\n\n\x08_stop_atb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'meshcoord_protocol.v1.storage_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_SLOT']._serialized_start=121
-  _globals['_SLOT']._serialized_end=158
-  _globals['_PLAN']._serialized_start=160
-  _globals['_PLAN']._serialized_end=269
-  _globals['_RECORD']._serialized_start=272
-  _globals['_RECORD']._serialized_end=701
+  _globals['_SLOT']._serialized_start=158
+  _globals['_SLOT']._serialized_end=229
+  _globals['_PLAN']._serialized_start=231
+  _globals['_PLAN']._serialized_end=340
+  _globals['_RECORD']._serialized_start=343
+  _globals['_RECORD']._serialized_end=841
 # @@protoc_insertion_point(module_scope)

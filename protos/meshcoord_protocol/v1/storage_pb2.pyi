@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import meshcoord_protocol.v1.agent_pb2
+import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
 import typing
 
@@ -20,15 +21,22 @@ class Slot(google.protobuf.message.Message):
 
     HOST_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
+    TOPOLOGY_FIELD_NUMBER: builtins.int
+    DOMAIN_FIELD_NUMBER: builtins.int
     host: builtins.str
     devices: builtins.int
+    topology: builtins.str
+    """Where its host is, so that the closest spare can be found once that has gone."""
+    domain: builtins.str
     def __init__(
         self,
         *,
         host: builtins.str = ...,
         devices: builtins.int = ...,
+        topology: builtins.str = ...,
+        domain: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "host", b"host"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "domain", b"domain", "host", b"host", "topology", b"topology"]) -> None: ...
 
 global___Slot = Slot
 
@@ -74,11 +82,14 @@ class Record(google.protobuf.message.Message):
     RENDEZVOUS_FIELD_NUMBER: builtins.int
     HALT_FIELD_NUMBER: builtins.int
     STOPPING_FIELD_NUMBER: builtins.int
-    CAUSE_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
     RETIRED_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     PLANNED_FIELD_NUMBER: builtins.int
+    STOP_AT_FIELD_NUMBER: builtins.int
+    DRAINED_FIELD_NUMBER: builtins.int
+    BLAMED_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     serial: builtins.int
@@ -88,17 +99,19 @@ class Record(google.protobuf.message.Message):
     restarts: builtins.int
     halt: meshcoord_protocol.v1.agent_pb2.Urgency.ValueType
     """Set while hosts are ending the generation."""
-    stopping: builtins.bool
-    """An operator has asked for the job to end."""
+    stopping: builtins.str
+    """Why the job has been told to end; empty if it hasn't."""
     planned: builtins.bool
     """The halt is for a planned restart."""
+    stop_at: builtins.int
+    """As in Halt."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
     def rendezvous(self) -> meshcoord_protocol.v1.job_pb2.Rendezvous: ...
     @property
-    def cause(self) -> meshcoord_protocol.v1.job_pb2.Failure:
-        """The likeliest cause of the latest failure."""
+    def verdict(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
+        """Of the latest failure. Until its generation has halted, it holds only the likeliest cause."""
 
     @property
     def retired(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -109,6 +122,14 @@ class Record(google.protobuf.message.Message):
     @property
     def layout(self) -> meshcoord_protocol.v1.job_pb2.Layout:
         """What planned restarts have put in place of the spec's mode and mesh."""
+
+    @property
+    def drained(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of the latest agents that an operator has drained."""
+
+    @property
+    def blamed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The hosts on which the latest failures were blamed, oldest first."""
 
     def __init__(
         self,
@@ -122,15 +143,21 @@ class Record(google.protobuf.message.Message):
         restarts: builtins.int = ...,
         rendezvous: meshcoord_protocol.v1.job_pb2.Rendezvous | None = ...,
         halt: meshcoord_protocol.v1.agent_pb2.Urgency.ValueType | None = ...,
-        stopping: builtins.bool = ...,
-        cause: meshcoord_protocol.v1.job_pb2.Failure | None = ...,
+        stopping: builtins.str = ...,
+        verdict: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
         retired: collections.abc.Iterable[builtins.str] | None = ...,
         outcome: meshcoord_protocol.v1.job_pb2.Outcome | None = ...,
         layout: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
         planned: builtins.bool = ...,
+        stop_at: builtins.int | None = ...,
+        drained: collections.abc.Iterable[builtins.str] | None = ...,
+        blamed: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_halt", b"_halt", "cause", b"cause", "halt", b"halt", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "cause", b"cause", "generation", b"generation", "halt", b"halt", "job", b"job", "layout", b"layout", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "spec", b"spec", "stopping", b"stopping"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_halt", b"_halt", "_stop_at", b"_stop_at", "halt", b"halt", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "spec", b"spec", "stop_at", b"stop_at", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "generation", b"generation", "halt", b"halt", "job", b"job", "layout", b"layout", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "verdict", b"verdict"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_halt", b"_halt"]) -> typing.Literal["halt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stop_at", b"_stop_at"]) -> typing.Literal["stop_at"] | None: ...
 
 global___Record = Record

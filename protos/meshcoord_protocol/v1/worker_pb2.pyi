@@ -30,6 +30,8 @@ class WorkerRequest(google.protobuf.message.Message):
     WENT_COLD_FIELD_NUMBER: builtins.int
     RESTART_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
+    BOARD_FIELD_NUMBER: builtins.int
+    SIGNALLED_FIELD_NUMBER: builtins.int
     local_rank: builtins.int
     @property
     def hello(self) -> global___Hello:
@@ -55,6 +57,12 @@ class WorkerRequest(google.protobuf.message.Message):
     def recall(self) -> global___RecallValue:
         """Answered with Decided."""
 
+    @property
+    def board(self) -> global___GetBoard:
+        """The answer comes with the descriptor of the shared memory that board.py lays out."""
+
+    @property
+    def signalled(self) -> global___Signalled: ...
     def __init__(
         self,
         *,
@@ -66,10 +74,12 @@ class WorkerRequest(google.protobuf.message.Message):
         went_cold: global___WentCold | None = ...,
         restart: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
         recall: global___RecallValue | None = ...,
+        board: global___GetBoard | None = ...,
+        signalled: global___Signalled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "raised", b"raised", "recall", b"recall", "report", b"report", "restart", b"restart", "went_cold", b"went_cold"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "recall", b"recall", "report", b"report", "restart", b"restart", "went_cold", b"went_cold"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "hello", b"hello", "raised", b"raised", "recall", b"recall", "report", b"report", "restart", b"restart", "signalled", b"signalled", "went_cold", b"went_cold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "recall", b"recall", "report", b"report", "restart", b"restart", "signalled", b"signalled", "went_cold", b"went_cold"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall", "board", "signalled"] | None: ...
 
 global___WorkerRequest = WorkerRequest
 
@@ -82,6 +92,28 @@ class Hello(google.protobuf.message.Message):
     ) -> None: ...
 
 global___Hello = Hello
+
+@typing.final
+class GetBoard(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetBoard = GetBoard
+
+@typing.final
+class Signalled(google.protobuf.message.Message):
+    """A worker that makes steps has got SIGTERM, and asks that all ranks stop."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Signalled = Signalled
 
 @typing.final
 class EnterBarrier(google.protobuf.message.Message):
@@ -135,20 +167,24 @@ class Raised(google.protobuf.message.Message):
     DETAIL_FIELD_NUMBER: builtins.int
     EXIT_CODE_FIELD_NUMBER: builtins.int
     IS_EXIT_FIELD_NUMBER: builtins.int
+    TRACEBACK_FIELD_NUMBER: builtins.int
     detail: builtins.str
     """One line: the type and the message."""
     exit_code: builtins.int
     """What the process will exit with if nothing catches it."""
     is_exit: builtins.bool
     """The exception is SystemExit."""
+    traceback: builtins.str
+    """In case the worker is ended before it can print it."""
     def __init__(
         self,
         *,
         detail: builtins.str = ...,
         exit_code: builtins.int = ...,
         is_exit: builtins.bool = ...,
+        traceback: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "exit_code", b"exit_code", "is_exit", b"is_exit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "exit_code", b"exit_code", "is_exit", b"is_exit", "traceback", b"traceback"]) -> None: ...
 
 global___Raised = Raised
 

@@ -1,0 +1,35 @@
+"""Lets the agent see this process's stack, even while it is blocked or holds the GIL.
+
+It runs in whichever Python a wrapper starts, so it needs nothing of ours, and imports only modules
+that are built in.
+"""
+
+import _socket
+import faulthandler
+import fcntl
+import os
+
+# SIGURG. Its default is to be ignored, so asking a process that isn't listening does no harm.
+SIGNAL = 23
+SOCKET_SUFFIX = "-stacks"
+# Out of the way of scripts that count on the low descriptors.
+_LOWEST_FD = 200
+
+
+def offer() -> None:
+    name, _, local_rank = os.environ.get("MESHCOORD_AGENT", "").rpartition(":")
+    if not name:
+        return
+    agent = _socket.socket(_socket.AF_UNIX)
+    try:
+        agent.setblocking(False)
+        agent.connect(f"\0{name}{SOCKET_SUFFIX}")
+        agent.setblocking(True)
+        fd = fcntl.fcntl(agent.fileno(), fcntl.F_DUPFD_CLOEXEC, _LOWEST_FD)
+        # Reading the frames of a thread that is running could crash us. The signalled one is still.
+        faulthandler.register(SIGNAL, fd, all_threads=False)
+        agent.sendall(f"{local_rank}\n".encode())
+    except OSError:
+        pass  # Nothing that the script does depends on this.
+    finally:
+        agent.close()

@@ -1,0 +1,117 @@
+"""`step()` and `should_stop`: the worker's side of the board."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from meshcoord.agent_link import AgentLink
+from meshcoord_protocol import board
+from meshcoord_protocol.board import CALLS, ORDER, STEP, Board
+from meshcoord_protocol.errors import Unavailable, UsageError
+from meshcoord_protocol.worker import Signalled
+
+# Our agent lets go well before this, unless it has frozen.
+_LONGEST_HOLD = 60.0
+
+
+class Stepper:
+    def __init__(self, agent: AgentLink | None, world_size: int) -> None:
+        fd = agent.board() if agent else Board.allocate(1)
+        try:
+            shared = Board(fd)
+        finally:
+            os.close(fd)
+        self._orders, self._row = shared.agent, shared.worker(agent.local_rank if agent else 0)
+        self._agent = agent
+        # With no agent, ranks have no way to agree on a step.
+        self._can_stop = bool(agent) or world_size == 1
+        self._is_new = True
+        self._should_stop = False
+        self._has_been_asked = False
+        self._got_sigterm = False
+        self._scripts_handler: Any = None
+        self._gave_up_holding = False
+
+    def step(self, step: int | None) -> None:
+        row = self._row
+        calls = row[CALLS] + 1
+        try:
+            row[STEP] = calls if step is None else step
+        except (TypeError, ValueError):
+            raise UsageError(f"step() takes a whole number, not {step!r}.") from None
+        row[CALLS] = calls
+        if self._is_new:
+            self._begin()
+        if self._orders[ORDER]:
+            self._heed(calls)
+
+    @property
+    def should_stop(self) -> bool:
+        self._has_been_asked = True
+        if self._should_stop:
+            self._row[board.SAW_STOP] = True
+        return self._should_stop
+
+    @contextlib.contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Another rank's call of restart() may halt this host before ours has been heard. So the
+        agent must know first that we need no signal."""
+        self._row[board.LEAVING] = True
+        try:
+            yield
+        except BaseException:
+            self._row[board.LEAVING] = False
+            raise
+
+    def close(self) -> None:
+        self._row[board.STEPPING] = self._is_new = False
+        self._give_sigterm_back()
+
+    def _begin(self) -> None:
+        self._is_new, self._row[board.STEPPING] = False, True
+        if self._can_stop and threading.current_thread() is threading.main_thread():
+            self._scripts_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
+            # A process pool ends its children with SIGTERM.
+            os.register_at_fork(after_in_child=self._give_sigterm_back)
+        else:
+            self._scripts_handler = signal.getsignal(signal.SIGTERM)
+        self._row[board.HANDLES_SIGTERM] = callable(self._scripts_handler)
+
+    def _heed(self, calls: int) -> None:
+        deadline = time.monotonic() + _LONGEST_HOLD
+        while (stop_at := self._orders[ORDER]) == board.HELD and not self._gave_up_holding:
+            self._gave_up_holding = time.monotonic() > deadline
+            time.sleep(0.001)
+        if self._should_stop or not 0 < stop_at <= calls:
+            return
+        self._should_stop = True
+        # A script that has never looked at should_stop may rely on its handler.
+        if not (self._has_been_asked or self._got_sigterm) and callable(self._scripts_handler):
+            self._row[board.SAW_STOP] = True
+            self._scripts_handler(signal.SIGTERM, None)
+
+    def _on_sigterm(self, signum: int, frame: FrameType | None) -> None:
+        self._got_sigterm = True
+        if self._agent:
+            with contextlib.suppress(Unavailable):
+                self._agent.ask(Signalled())
+        elif self._has_been_asked or self._scripts_handler is not signal.SIG_DFL:
+            self._orders[ORDER] = 1
+        else:
+            # No agent would ever end a script that pays no heed.
+            self._give_sigterm_back()
+            signal.raise_signal(signum)
+        if callable(self._scripts_handler):
+            self._scripts_handler(signum, frame)
+
+    def _give_sigterm_back(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            with contextlib.suppress(ValueError):  # Only the main thread may.
+                signal.signal(signal.SIGTERM, self._scripts_handler or signal.SIG_DFL)

@@ -1,0 +1,90 @@
+"""The account of a failed generation, from what every host has said of its workers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from meshcoord_coordinator.core.state import Job
+from meshcoord_protocol.errors import EXIT_FAILED
+from meshcoord_protocol.failure import Coordinate, Failure, FailureKind, Ranks, Verdict
+from meshcoord_protocol.job import devices_of_worker
+
+_BRIEF_RANKS = 64
+
+
+def settled(job: Job) -> Verdict:
+    verdict, plan = job.record.verdict, job.plan
+    assert verdict
+    assert plan
+    if verdict.stacks:
+        return _located(job, verdict)  # A hang's is whole from the start.
+
+    cause = verdict.cause
+    clean, victims, failed, stopped = set[int](), set[int](), set[int](), set[int]()
+    for host, status in job.roll.statuses.items():
+        ranks, exits = plan.ranks_of(host), status.exits
+        clean.update(rank for rank in ranks if rank in exits.clean or status.finished)
+        victims.update(rank for rank in ranks if rank in exits.victims)
+        failed.update(rank for rank in ranks if rank in exits.failed)
+        if host not in job.record.retired:
+            stopped.update(ranks[: len(status.workers)])
+    stopped -= clean | victims | failed
+
+    suspects: set[int] = set()
+    if cause.lost_peer and len(clean) == 1:
+        [rank] = clean
+        cause = early_exit(job, rank)
+    elif cause.lost_peer and plan.world_size > 1:
+        # The peer that they lost is more likely one that didn't complain.
+        suspects = clean or stopped or victims
+    apart = suspects or ({cause.rank} if cause.rank is not None else set())
+    return _located(
+        job,
+        replace(
+            verdict,
+            cause=cause,
+            suspects=Ranks.of(suspects),
+            victims=Ranks.of(victims - apart),
+            also_failed=Ranks.of(failed - apart),
+            stopped=Ranks.of(stopped - apart),
+        ),
+    )
+
+
+def early_exit(job: Job, rank: int) -> Failure:
+    assert job.plan
+    host, detail = job.plan.host_of(rank), "code 0, while the others still needed it"
+    return Failure(job.record.generation, FailureKind.EXIT, host, rank, detail, EXIT_FAILED)
+
+
+def brief(verdict: Verdict) -> Verdict:
+    """Small enough to send to every host of any job."""
+
+    def cut(ranks: Ranks) -> Ranks:
+        return replace(ranks, first=ranks.first[:_BRIEF_RANKS])
+
+    return replace(
+        verdict,
+        suspects=cut(verdict.suspects),
+        victims=cut(verdict.victims),
+        also_failed=cut(verdict.also_failed),
+        stopped=cut(verdict.stopped),
+        stacks=tuple(stack for stack in verdict.stacks if len(stack.ranks) <= _BRIEF_RANKS),
+    )
+
+
+def _located(job: Job, verdict: Verdict) -> Verdict:
+    plan, cause = job.plan, verdict.cause
+    assert plan
+    if verdict.suspects or cause.rank not in (ranks := plan.ranks_of(cause.host)):
+        return verdict
+    assert cause.rank is not None
+    local_rank, index = ranks.index(cause.rank), plan.host_ranks[cause.host]
+    device = devices_of_worker(plan.mode, local_rank, plan.slots[index].devices)[0]
+    coords = plan.mesh.coords(plan.first_devices[index] + device)
+    # The worker knows best: init() may have chosen the mesh, and a TPU the positions.
+    status = job.roll.statuses.get(cause.host)
+    for worker in status.workers if status else ():
+        if worker.local_rank == local_rank and worker.report and worker.report.positions:
+            coords = worker.report.mesh.coords(worker.report.positions[0])
+    return replace(verdict, coords=tuple(Coordinate(*each) for each in coords.items()))

@@ -1,0 +1,132 @@
+"""The values of failure.proto, which documents their fields."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from meshcoord_protocol.wording import Word, named_ranks
+
+_MOST_RANKS = 1024
+
+
+class FailureKind(Word):
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    SIGNAL = "signal"
+    HOST_LOST = "host_lost"
+    INIT = "init"
+    OOM = "oom"
+    HANG = "hang"
+
+
+@dataclass(frozen=True)
+class Failure:
+    generation: int
+    kind: FailureKind
+    host: str
+    rank: int | None
+    detail: str
+    exit_code: int
+    lost_peer: bool = False
+    output: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        who = f"host {self.host}" if self.rank is None else f"rank {self.rank} on host {self.host}"
+        return f"{who} {_VERBS[self.kind]} {self.detail}"
+
+
+_VERBS = {
+    FailureKind.EXCEPTION: "raised",
+    FailureKind.EXIT: "exited with",
+    FailureKind.SIGNAL: "was killed by",
+    FailureKind.HOST_LOST: "was lost:",
+    FailureKind.INIT: "could not run its workers:",
+    FailureKind.OOM: "ran out of memory:",
+    FailureKind.HANG: "hung:",
+}
+
+
+@dataclass(frozen=True)
+class Exits:
+    clean: tuple[int, ...] = ()
+    victims: tuple[int, ...] = ()
+    failed: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    count: int = 0
+    first: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, ranks: Collection[int]) -> Ranks:
+        return cls(len(ranks), tuple(heapq.nsmallest(_MOST_RANKS, ranks)))
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def __str__(self) -> str:
+        named = named_ranks(self.first)
+        return named if self.count == len(self.first) else f"{self.count} ranks, such as {named}"
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+class Activity(Word):
+    DEBUGGED = "debugged"
+    FROZEN = "frozen"
+    UNKNOWN = "unknown"
+    BUSY = "busy"
+    BLOCKED = "blocked"
+    WAITING = "waiting"
+    EXITED = "exited"
+
+
+@dataclass(frozen=True)
+class Stack:
+    ranks: tuple[int, ...]
+    frames: tuple[Frame, ...]
+    activity: Activity
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    axis: str
+    position: int
+
+
+@dataclass(frozen=True)
+class Timings:
+    detecting: float | None = None
+    stopping: float | None = None
+    waiting: float | None = None
+    starting: float | None = None
+    initializing: float | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: Failure
+    coords: tuple[Coordinate, ...] = ()
+    suspects: Ranks = Ranks()
+    victims: Ranks = Ranks()
+    also_failed: Ranks = Ranks()
+    stopped: Ranks = Ranks()
+    stacks: tuple[Stack, ...] = ()
+    timings: Timings = Timings()
+
+    def __str__(self) -> str:
+        if not self.suspects:
+            return str(self.cause)
+        if self.cause.kind is FailureKind.HANG:
+            return f"the workers hung: {self.cause.detail}"
+        return f"workers lost contact with each other; first, {self.cause}"
