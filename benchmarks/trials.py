@@ -47,7 +47,8 @@ def meshrun(scratch, *flags):
     token = {"MESHCOORD_TOKEN": secrets.token_hex()}
     serve = [BIN / "coordinator", "serve", "--listen=127.0.0.1:0", f"--store=sqlite:{scratch}/db"]
     with process_tree(serve, token, stderr=subprocess.PIPE) as coordinator:
-        address = re.search(r"listening on (\S+),", coordinator.stderr.readline())[1]
+        found = (re.search(r"listening on (\S+),", line) for line in coordinator.stderr)
+        address = next(filter(None, found))[1]
         yield [BIN / "meshrun", f"--coordinator={address}", *SHAPE, *flags], token
 
 

@@ -46,6 +46,8 @@ def classify(frames: tuple[Frame, ...], state: str, wait_channel: str) -> Activi
     if not frames:
         frozen = state in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)
         return Activity.FROZEN if frozen else Activity.UNKNOWN
+    if frames[-1].file.endswith("/jax/_src/distributed.py") and frames[-1].function == "shutdown":
+        return Activity.EXITED  # JAX holds a rank that has ended until all have.
     if _WAITING_FILE.search(frames[-1].file) or _WAITING_LINE.search(frames[-1].source):
         return Activity.WAITING
     return Activity.BLOCKED if "futex" in wait_channel else Activity.BUSY

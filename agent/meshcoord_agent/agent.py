@@ -6,10 +6,10 @@ import asyncio
 import signal
 import socket
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
 from meshcoord_agent.console import Console
+from meshcoord_agent.finder import Coordinators
 from meshcoord_agent.generation import Generation, Surroundings
 from meshcoord_agent.health import Health
 from meshcoord_agent.launcher import Launcher
@@ -19,7 +19,6 @@ from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_p
 from meshcoord_agent.options import Options
 from meshcoord_agent.outage import Outage
 from meshcoord_agent.traits import traits
-from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
     BarrierResult,
     Halt,
@@ -31,6 +30,7 @@ from meshcoord_protocol.agent import (
     Stacks,
     Stage,
     Start,
+    StoreTrouble,
     Urgency,
     Wait,
     Welcome,
@@ -69,16 +69,15 @@ class Agent:
     def __init__(
         self,
         options: Options,
-        coordinator: Address,
-        token: Callable[[], str | None],
+        coordinators: Coordinators,
         launcher: Launcher,
         console: Console,
     ) -> None:
         self._options = options
-        self._token = token
+        self._token = coordinators.token
         self._say = console.say
         join = replace(options.join, host=replace(options.join.host, traits=traits(options)))
-        self._link = Link(coordinator, join, token, self)
+        self._link = Link(coordinators, join, self)
         self._health = Health(options.inventory, self._publish)
         self._surroundings = Surroundings(
             options, launcher, console, self._health, self._publish, self._link.send
@@ -130,6 +129,9 @@ class Agent:
     def on_order(self, order: Order) -> None:
         if isinstance(order, Welcome):
             self._on_welcome(order)
+        elif isinstance(order, StoreTrouble):
+            frozen = f"the coordinator {order.why}. The workers go on, but nothing new is decided."
+            self._say(frozen if order.why else "the coordinator can use its store again")
         elif isinstance(order, Refusal):
             raise UsageError(order.message)
         elif isinstance(order, Outcome):

@@ -12,7 +12,13 @@ from typing import Any
 import click
 
 from meshcoord_protocol import commandline
-from meshcoord_protocol.commandline import format_error, option, seconds, token_options
+from meshcoord_protocol.commandline import (
+    client_tls_options,
+    format_error,
+    option,
+    seconds,
+    token_options,
+)
 from meshcoord_protocol.job import DeviceKind, Mode, Outcome, Phase, Runtime
 
 
@@ -35,7 +41,7 @@ def _host_range(text: str) -> tuple[int, int]:
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     }
 )
-@option("--coordinator", metavar="HOST:PORT", help="The coordinator to join.  [default: embed one]")
+@option("--coordinator", metavar="HOST:PORT,...", help="Whom to join.  [default: embed one]")
 @option(
     "--job", metavar="NAME", help="Agents that give one name form a job.  [default: USER-SCRIPT]"
 )
@@ -96,6 +102,7 @@ def _host_range(text: str) -> tuple[int, int]:
 @option("--module", "-m", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @option("--no-python", is_flag=True, help="SCRIPT is a program, such as a shell wrapper.")
 @token_options
+@client_tls_options
 @click.version_option(package_name="meshcoord")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)

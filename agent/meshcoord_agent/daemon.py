@@ -8,6 +8,7 @@ import signal
 
 from meshcoord_agent.agent import Agent
 from meshcoord_agent.console import Console
+from meshcoord_agent.finder import Coordinators
 from meshcoord_agent.launcher import Launcher
 from meshcoord_agent.options import Options
 from meshcoord_protocol.credentials import find_token
@@ -19,25 +20,24 @@ _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 
 async def serve(options: Options, launcher: Launcher, console: Console) -> Outcome:
     async with contextlib.AsyncExitStack() as stack:
-        address, embedded = options.coordinator, None
-        if address is None:
+
+        def token() -> str | None:
+            # Looked for at each attempt: the coordinator may not have made it yet.
+            return None if options.insecure else find_token(options.token_file)
+
+        coordinators, embedded = Coordinators(options.coordinators, token, options.tls), None
+        if not options.coordinators:
             from meshcoord_agent.embedded import embedded_coordinator
 
             embedded = await stack.enter_async_context(embedded_coordinator(options, console.say))
-            address = embedded.address
-
-        def token() -> str | None:
-            if embedded:
-                return embedded.token
-            # Looked for at each attempt: the coordinator may not have made it yet.
-            return None if options.insecure else find_token(options.token_file)
+            coordinators = embedded.as_coordinators
 
         def leave(signum: signal.Signals) -> None:
             agent.leave(signum)
             if embedded:
                 embedded.stop_job(f"got {signum.name}")
 
-        agent = Agent(options, address, token, launcher, console)
+        agent = Agent(options, coordinators, launcher, console)
         loop = asyncio.get_running_loop()
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         for signum in _ENDING if under_nohup else (*_ENDING, signal.SIGHUP):

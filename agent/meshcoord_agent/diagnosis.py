@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import FailureKind
-from meshcoord_protocol.wording import one_line
+from meshcoord_protocol.wording import indented_line, one_line
 from meshcoord_protocol.worker import Raised
 
 # Colours, and the prefix that torch.distributed puts on each line of a traceback.
@@ -81,9 +81,7 @@ def last_lines(stdout: bytes, stderr: bytes, kind: FailureKind) -> tuple[str, ..
 def _lines(text: str) -> list[str]:
     # Of a progress bar, only its last state.
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
-    return [
-        " " * min(len(line) - len(line.lstrip()), 40) + one_line(line) for line in lines if line
-    ]
+    return [indented_line(line) for line in lines if line]
 
 
 def _plain(output: bytes) -> str:

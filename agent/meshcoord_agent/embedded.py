@@ -8,22 +8,23 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from meshcoord_agent.finder import Coordinators
 from meshcoord_agent.options import Options
 from meshcoord_agent.stopping import SAVE_SECONDS
 from meshcoord_coordinator.core.state import StopRequested
 from meshcoord_coordinator.registry import Registry
 from meshcoord_coordinator.run import Run
-from meshcoord_coordinator.server import serving
+from meshcoord_coordinator.server import Settings, serving
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.credentials import ensure_token, new_token
 from meshcoord_protocol.limits import HOST_TIMEOUT
+from meshcoord_protocol.tls import PLAIN
 
 
 @dataclass(frozen=True)
 class Embedded:
-    address: Address
-    token: str | None
+    as_coordinators: Coordinators
     _registry: Registry
     _say: Callable[[str], None]
 
@@ -50,12 +51,15 @@ async def embedded_coordinator(
     if has_company := spec.nnodes + spec.spares > 1:
         token = None if options.insecure else ensure_token(options.token_file)
 
-    async with serving(listen, MemoryStore, token, embedded=True) as coordinator:
-        port, registry = coordinator.address.port, coordinator.registry
+    settings = Settings(listen, token, options.tls if has_company else PLAIN, embedded=True)
+    async with serving(settings, MemoryStore) as coordinator:
+        port, registry = coordinator.address.port, coordinator.leadership.current().registry
         if has_company and not listen.port:
             here = Address(socket.gethostname(), port)
             say(f"this agent runs the coordinator. Give the other agents --coordinator {here}")
-        embedded = Embedded(Address("127.0.0.1", port), token, registry, say)
+        embedded = Embedded(
+            Coordinators([coordinator.private_address], lambda: token), registry, say
+        )
         warning = asyncio.create_task(_warn_of_spares(registry, say))
         try:
             yield embedded

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 import grpc
 
+from meshcoord_agent.finder import Coordinators, Finder, outdated
 from meshcoord_agent.network import dial
 from meshcoord_protocol import transport
 from meshcoord_protocol.address import Address
@@ -19,15 +20,18 @@ from meshcoord_protocol.agent import (
     Join,
     News,
     Order,
+    StoreTrouble,
     Welcome,
 )
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, Unavailable
-from meshcoord_protocol.limits import HOST_TIMEOUT
+from meshcoord_protocol.transport import NotLeader
 from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
 from meshcoord_protocol.watched import Watched
 
 _DIAL_SECONDS = 10.0
+# How long a coordinator may be frozen or cut off before we look for another.
+_FROZEN_SECONDS = 4.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
@@ -40,17 +44,17 @@ class Listener(Protocol):
 
 
 class Link:
-    def __init__(
-        self, address: Address, join: Join, token: Callable[[], str | None], listener: Listener
-    ) -> None:
-        self._address = address
+    def __init__(self, coordinators: Coordinators, join: Join, listener: Listener) -> None:
+        self._coordinators = coordinators
+        self._finder = Finder(coordinators)
         self._join = join
-        self._token = token
         self._listener = listener
         self._dial_seconds = max(1.0, min(_DIAL_SECONDS, join.spec.join_timeout))
         self._term = 0
         self._attached = False
         self._closing = False
+        # While our coordinator can't use its store, the search for one that has replaced it.
+        self._search: asyncio.Task[Address] | None = None
         # Messages carry state, so a newer one replaces an unsent one of its type.
         self._unsent: dict[type, News] = {}
         self._state = Watched()
@@ -71,50 +75,71 @@ class Link:
         await self._state.until(lambda: not self._attached, timeout)
 
     async def run(self) -> NoReturn:
-        pause = _FIRST_PAUSE
+        pause, on_trouble = _FIRST_PAUSE, self._listener.on_trouble
         while True:
+            first, *others = self._finder.candidates
+            address = await self._finder.find(self._term, on_trouble) if others else first
             try:
-                await self._attach()
+                while True:
+                    address = await self._attach(address)
             except Error as error:
                 pause = _FIRST_PAUSE if self._attached else min(2 * pause, _LONGEST_PAUSE)
                 self._attached = False
                 self._state.changed()
+                self._finder.learn_from(error)
                 if self._closing:
                     await asyncio.Future()
-                self._listener.on_trouble(error)
+                if not isinstance(error, NotLeader) or len(self._finder.candidates) == 1:
+                    on_trouble(await self._explained(error, address))
             await asyncio.sleep(pause)
 
-    async def _attach(self) -> NoReturn:
-        ours, theirs = await self._route()
-        host = replace(self._join.host, address=ours, coordinator_address=theirs)
+    async def _explained(self, error: Error, address: Address) -> Error:
+        if self._term:
+            return error
+        tls = self._coordinators.tls
+        return await asyncio.to_thread(transport.with_tls_in_mind, error, address, tls)
+
+    async def _attach(self, address: Address) -> Address:
+        """It returns only if another coordinator has taken over from this one, with its address."""
+        self._attached = False
+        try:
+            ours, theirs = await dial(address, self._dial_seconds)  # gRPC doesn't tell the IPs.
+        except Unavailable as error:
+            raise type(error)(f"can't reach a coordinator at {address}: {error}.") from None
+        join = replace(
+            self._join, host=replace(self._join.host, address=ours, coordinator_address=theirs)
+        )
         options = (
-            *transport.CHANNEL_OPTIONS,
-            *transport.keepalive_options(HOST_TIMEOUT),
+            *transport.keepalive_options(_FROZEN_SECONDS),
             # Whatever its name says, this is how long gRPC waits for the server's greeting.
             ("grpc.min_reconnect_backoff_ms", int(1000 * self._dial_seconds)),
         )
-        target = str(Address(theirs, self._address.port))
+        tls, token = self._coordinators.tls, self._coordinators.token()
         self._unsent.clear()
-        async with grpc.aio.insecure_channel(target, options) as channel:
-            stub: agent_pb2_grpc.AgentServiceAsyncStub = agent_pb2_grpc.AgentServiceStub(channel)  # type: ignore[assignment]
-            call = stub.Attach(metadata=transport.metadata(self._token()))
-            writing = asyncio.create_task(self._write(call, replace(self._join, host=host)))
+        async with transport.open_channel(grpc.aio, address, tls, options, theirs) as channel:
+            stub: Any = agent_pb2_grpc.AgentServiceStub(channel)
+            call = stub.Attach(metadata=transport.metadata(token))
+            writing = asyncio.create_task(self._write(call, join))
+            reading = asyncio.create_task(self._read(call, address))
+            reading.add_done_callback(lambda _: self._state.changed())
             try:
-                async for message in call:
-                    if order := decode(CoordinatorMessage, message).body:
-                        self._hear(order)
-            except grpc.aio.AioRpcError as error:
-                raise transport.error_for(error.code(), error.details(), self._address) from None
+                await self._state.until(
+                    lambda: reading.done() or (self._search and self._search.done())
+                )
+                return (self._search if self._search and not reading.done() else reading).result()
             finally:
                 writing.cancel()
-        raise Unavailable(f"the coordinator at {self._address} closed the stream.")
+                reading.cancel()
+                self._end_search()
 
-    async def _route(self) -> tuple[str, str]:
-        """The IPs at our end and the coordinator's. gRPC doesn't tell, so we dial ourselves."""
+    async def _read(self, call: grpc.aio.StreamStreamCall[Any, Any], address: Address) -> Address:
         try:
-            return await dial(self._address, self._dial_seconds)
-        except Unavailable as error:
-            raise type(error)(f"can't reach a coordinator at {self._address}: {error}.") from None
+            async for message in call:
+                if order := decode(CoordinatorMessage, message).body:
+                    self._hear(order, address)
+        except grpc.aio.AioRpcError as error:
+            raise transport.error_for(error, address) from None
+        raise Unavailable(f"the coordinator at {address} closed the stream.")
 
     async def _write(self, call: grpc.aio.StreamStreamCall[Any, Any], join: Join) -> None:
         # Why a call failed is for its reader to find out.
@@ -128,14 +153,23 @@ class Link:
         while await self._state.until(lambda: self._unsent or self._closing) and self._unsent:
             yield encode(AgentMessage(self._unsent.pop(next(iter(self._unsent)))))
 
-    def _hear(self, order: Order) -> None:
+    def _hear(self, order: Order, address: Address) -> None:
         if isinstance(order, Welcome):
             if order.term < self._term:
-                raise Unavailable(
-                    f"the coordinator at {self._address} is in term {order.term}, "
-                    f"and we have already heard from term {self._term}."
-                )
+                raise outdated(address, order.term, self._term)
             host = replace(self._join.host, id=order.host_id)
             self._join = replace(self._join, run_id=order.run_id, host=host)
             self._term, self._attached = order.term, True
+        elif isinstance(order, StoreTrouble):
+            self._end_search()
+            if order.why:
+                self._search = asyncio.create_task(
+                    self._finder.find(self._term + 1, lambda _: None)
+                )
+                self._search.add_done_callback(lambda _: self._state.changed())
         self._listener.on_order(order)
+
+    def _end_search(self) -> None:
+        if self._search:
+            self._search.cancel()
+        self._search = None

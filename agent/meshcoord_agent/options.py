@@ -23,6 +23,7 @@ from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
 from meshcoord_protocol.limits import check_range
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
+from meshcoord_protocol.tls import Tls
 
 Flags = Mapping[str, Any]
 
@@ -36,7 +37,7 @@ class Options:
     environment: dict[str, str]
     preloads: list[Preload]
     # One of these two is set: whom to join, or where to listen as the coordinator.
-    coordinator: Address | None
+    coordinators: tuple[Address, ...]
     listen: Address | None
     job_is_explicit: bool
     mesh_is_explicit: bool
@@ -45,6 +46,7 @@ class Options:
     shutdown_timeout: float | None
     token_file: Path | None
     insecure: bool
+    tls: Tls
 
 
 def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
@@ -78,7 +80,7 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
         inventory=inventory,
         environment=environment,
         preloads=[] if flags["no_warm"] else preloads,
-        coordinator=where.coordinator,
+        coordinators=where.coordinators,
         listen=where.listen,
         job_is_explicit=flags["job"] is not None,
         mesh_is_explicit=flags["mesh"] is not None,
@@ -86,6 +88,7 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
         shutdown_timeout=flags["shutdown_timeout"],
         token_file=flags["token_file"],
         insecure=flags["insecure"],
+        tls=Tls(flags["tls_cert"], flags["tls_key"], flags["tls_ca"]),
     )
 
 

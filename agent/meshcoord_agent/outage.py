@@ -10,7 +10,7 @@ from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavaila
 # For a token that the coordinator has just made to show up in a shared home directory.
 _TOKEN_SECONDS = 3.0
 # For a coordinator to come back, when all that we want is to tell it how our workers ended.
-_REPORT_SECONDS = 60.0
+_REPORT_SECONDS = 20.0
 _REMINDER_SECONDS = 30.0
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from meshcoord_coordinator.cluster import detect
 from meshcoord_coordinator.cluster.description import Cluster, number
-from meshcoord_protocol.address import Address, is_loopback
+from meshcoord_protocol.address import Address, is_loopback, parse_addresses
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.limits import MAX_NAME_LENGTH
 from meshcoord_protocol.wording import count
@@ -31,7 +31,7 @@ class Whereabouts:
     devices: int | None
     topology: str
     # One of these two is set: whom to join, or where to listen as the coordinator.
-    coordinator: Address | None
+    coordinators: tuple[Address, ...]
     listen: Address | None
 
 
@@ -58,13 +58,14 @@ def find_whereabouts(
     ours = slice(0, 0) if listed is None or listed < 0 else slice(listed, listed + 1)
     job = _first(flags["job"], f"{_user()}-{cluster.job or script}"[:MAX_NAME_LENGTH])
 
-    coordinator = listen = None
+    coordinators: tuple[Address, ...] = ()
+    listen = None
     if flags["coordinator"] is not None:
-        coordinator = Address.parse(flags["coordinator"])
+        coordinators = parse_addresses(flags["coordinator"])
     elif nnodes + spares == 1:
         listen = Address("127.0.0.1", 0)
     else:
-        coordinator, listen = _embedding(cluster, index, job, variables)
+        coordinators, listen = _embedding(cluster, index, job, variables)
 
     if found:
         which = "" if listed is None else f", of which this is number {listed}"
@@ -77,7 +78,7 @@ def find_whereabouts(
         host_id=_first(flags["host_id"], known_id),
         devices=_first(*cluster.devices[ours], None),
         topology=flags["topology"] or cluster.topology,
-        coordinator=coordinator,
+        coordinators=coordinators,
         listen=listen,
     )
 
@@ -105,11 +106,11 @@ def _detect(
 
 def _embedding(
     cluster: Cluster, index: int | None, job: str, variables: Mapping[str, str]
-) -> tuple[Address | None, Address | None]:
+) -> tuple[tuple[Address, ...], Address | None]:
     """The first host runs the coordinator, on a port that all can work out."""
     machine = variables.get("MASTER_ADDR") or cluster.first_machine
     if not cluster.source and not index and not (machine and index == 0):
-        return None, Address("0.0.0.0", 0)
+        return (), Address("0.0.0.0", 0)
     if not machine or index is None:
         advice = cluster.advice or "Set MASTER_ADDR to the first host."
         raise UsageError(
@@ -119,8 +120,8 @@ def _embedding(
     port = number(variables, "MASTER_PORT", 1, 2**16 - 1) or usual
     is_local = machine == "localhost" or is_loopback(machine)
     if index == 0:
-        return None, Address("127.0.0.1" if is_local else "0.0.0.0", port)
-    return Address("127.0.0.1" if is_local else machine, port), None
+        return (), Address("127.0.0.1" if is_local else "0.0.0.0", port)
+    return (Address("127.0.0.1" if is_local else machine, port),), None
 
 
 def _first(*choices: Any) -> Any:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeVar
 
-import grpc
-
+from meshcoord.calls import Calls
 from meshcoord.job_json import Json, describe, summarize
 from meshcoord.verdict_json import stack_json, why_json
-from meshcoord_protocol import transport
-from meshcoord_protocol.address import DEFAULT_ADDRESS, Address
+from meshcoord_protocol.address import DEFAULT_ADDRESS, parse_addresses
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.credentials import find_token
 from meshcoord_protocol.errors import UsageError
@@ -22,92 +19,79 @@ from meshcoord_protocol.job import (
     Layout,
     Outcome,
 )
-from meshcoord_protocol.limits import HOST_TIMEOUT, check_name
+from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.operator import Event, JobStatus, RestartRequest
+from meshcoord_protocol.tls import File, Tls
 from meshcoord_protocol.v1 import operator_pb2 as wire
-from meshcoord_protocol.v1.operator_pb2_grpc import OperatorServiceStub
+
+T = TypeVar("T")
 
 _ANSWER_SECONDS = 30
 
 
 class Client:
-    """A connection to a coordinator. Keep it out of workers, as gRPC is unsafe to fork."""
+    """A connection to the leading coordinator. Keep it out of workers: gRPC is unsafe to fork."""
 
     def __init__(
         self,
         address: str = str(DEFAULT_ADDRESS),
         *,
-        token_file: str | os.PathLike[str] | None = None,
+        token_file: File = None,
         insecure: bool = False,
+        tls_cert: File = None,
+        tls_key: File = None,
+        tls_ca: File = None,
     ) -> None:
-        self._address = Address.parse(address)
+        """`address` may list several coordinators, with commas."""
+        addresses = parse_addresses(address)
         token = None if insecure else find_token(Path(token_file) if token_file else None)
         if token_file and not token and not insecure:
             raise UsageError(f"there is no token file {token_file}.")
-        self._metadata = transport.metadata(token)
-        options = transport.CHANNEL_OPTIONS + transport.keepalive_options(HOST_TIMEOUT)
-        self._channel = grpc.insecure_channel(f"dns:///{self._address}", options)
-        self._stub = OperatorServiceStub(self._channel)
+        self._calls = Calls(addresses, token, Tls(tls_cert, tls_key, tls_ca))
 
     def jobs(self) -> list[Json]:
         """The latest run of every job: its status, less `hosts` and `ranks`."""
-        with self._calling():
-            replies = self._stub.ListJobs(wire.ListJobsRequest(), _ANSWER_SECONDS, self._metadata)
-            return [summarize(decode(JobStatus, reply)) for reply in replies]
+        return list(map(summarize, self._ask(JobStatus, "ListJobs", wire.ListJobsRequest())))
 
     def status(self, job: str) -> Json:
-        with self._calling(job):
-            request = wire.StatusRequest(job=job)
-            replies = self._stub.GetStatus(request, _ANSWER_SECONDS, self._metadata)
-            pages = [decode(JobStatus, reply) for reply in replies]
+        pages = self._ask(JobStatus, "GetStatus", wire.StatusRequest(job=_named(job)))
         return describe(replace(pages[0], hosts=tuple(h for page in pages for h in page.hosts)))
 
     def events(self, job: str, *, follow: bool = False) -> Iterator[Json]:
         """The job's events, oldest first. With `follow`, they keep coming until it ends."""
-        with self._calling(job):
-            request = wire.EventsRequest(job=job, follow=follow)
-            timeout = None if follow else _ANSWER_SECONDS
-            for reply in self._stub.GetEvents(request, timeout, self._metadata):
+        request, latest = wire.EventsRequest(job=_named(job), follow=follow), -1
+        for reply in self._calls.make("GetEvents", request, None if follow else _ANSWER_SECONDS):
+            if reply is not None and reply.sequence > latest:
+                latest = reply.sequence
                 yield asdict(decode(Event, reply))
+
+    def why(self, job: str) -> Json:
+        """The verdict on the job's latest failure. Its `cause` is None if there has been none."""
+        return why_json(*self._ask(JobStatus, "GetVerdict", wire.StatusRequest(job=_named(job))))
+
+    def stacks(self, job: str) -> list[Json]:
+        """What the workers are doing now, the rarest stack first."""
+        request = wire.StatusRequest(job=_named(job))
+        return list(map(stack_json, self._ask(Stack, "GetStacks", request)))
 
     def stop(self, job: str, *, now: bool = False) -> Json:
         """End the job, and return when it has ended. With `now`, workers are killed at once."""
-        with self._calling(job):
-            reply = self._stub.Stop(wire.StopRequest(job=job, now=now), None, self._metadata)
-        outcome = decode(Outcome, reply)
+        [outcome] = self._ask(Outcome, "Stop", wire.StopRequest(job=_named(job), now=now), None)
         return {"job": job, "phase": outcome.phase.value, "reason": outcome.message}
 
     def restart(self, job: str, *, mode: str | None = None, mesh: str | None = None) -> Json:
         """Ask for the next generation, perhaps in another layout. It spends no restart."""
-        with self._calling(job):
-            request = encode(RestartRequest(job, Layout.parse(mode, mesh)))
-            return summarize(
-                decode(JobStatus, self._stub.Restart(request, _ANSWER_SECONDS, self._metadata))
-            )
+        request = encode(RestartRequest(_named(job), Layout.parse(mode, mesh)))
+        return summarize(*self._ask(JobStatus, "Restart", request, repeatable=False))
 
     def drain(self, job: str, host: str) -> Json:
         """Take a host out of the job, and return when its workers have gone."""
-        with self._calling(job):
-            check_name("the host id", host)
-            reply = self._stub.Drain(wire.DrainRequest(job=job, host=host), None, self._metadata)
-        return summarize(decode(JobStatus, reply))
-
-    def why(self, job: str) -> Json:
-        """The verdict on the job's latest failure. Its `cause` is None if there has been none."""
-        with self._calling(job):
-            request = wire.StatusRequest(job=job)
-            reply = self._stub.GetVerdict(request, _ANSWER_SECONDS, self._metadata)
-        return why_json(decode(JobStatus, reply))
-
-    def stacks(self, job: str) -> list[Json]:
-        """What the workers are doing now, the rarest stack first."""
-        with self._calling(job):
-            request = wire.StatusRequest(job=job)
-            replies = self._stub.GetStacks(request, _ANSWER_SECONDS, self._metadata)
-            return [stack_json(decode(Stack, reply)) for reply in replies]
+        check_name("the host id", host)
+        request = wire.DrainRequest(job=_named(job), host=host)
+        return summarize(*self._ask(JobStatus, "Drain", request, None))
 
     def close(self) -> None:
-        self._channel.close()
+        self._calls.close()
 
     def __enter__(self) -> Client:
         return self
@@ -115,11 +99,23 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _calling(self, job: str | None = None) -> Iterator[None]:
-        if job is not None:
-            check_name("the job name", job)
-        try:
-            yield
-        except grpc.RpcError as error:
-            raise transport.error_for(error.code(), error.details(), self._address) from None
+    def _ask(
+        self,
+        kind: type[T],
+        method: str,
+        request: object,
+        timeout: float | None = _ANSWER_SECONDS,
+        repeatable: bool = True,
+    ) -> list[T]:
+        replies: list[T] = []
+        for reply in self._calls.make(method, request, timeout, repeatable):
+            if reply is None:
+                replies.clear()
+            else:
+                replies.append(decode(kind, reply))
+        return replies
+
+
+def _named(job: str) -> str:
+    check_name("the job name", job)
+    return job

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import hmac
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
@@ -13,9 +14,17 @@ from meshcoord_protocol.transport import TOKEN_HEADER, bearer
 _OPEN_TO_ALL = "/grpc.health.v1.Health/"
 
 
+def has_token(header: str, token: str) -> bool:
+    """In constant time. Hashing first hides the token's length too."""
+    given, expected = (
+        hashlib.sha256(text.encode(errors="replace")).digest() for text in (header, bearer(token))
+    )
+    return hmac.compare_digest(given, expected)
+
+
 class TokenInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
-        self._expected = bearer(token).encode()
+        self._token = token
 
     async def intercept_service(
         self,
@@ -23,7 +32,7 @@ class TokenInterceptor(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         given = dict(handler_call_details.invocation_metadata or ()).get(TOKEN_HEADER, "")
-        matches = hmac.compare_digest(str(given).encode(), self._expected)
+        matches = has_token(str(given), self._token)
         if matches or handler_call_details.method.startswith(_OPEN_TO_ALL):
             return await continuation(handler_call_details)
 

@@ -12,12 +12,20 @@ import click
 
 from meshcoord_protocol import commandline
 from meshcoord_protocol.address import DEFAULT_ADDRESS, Address
-from meshcoord_protocol.commandline import option, seconds, token_options
+from meshcoord_protocol.commandline import (
+    client_tls_options,
+    option,
+    seconds,
+    tls_options,
+    token_options,
+)
 from meshcoord_protocol.credentials import ensure_token
 from meshcoord_protocol.limits import HOST_TIMEOUT
 
 if TYPE_CHECKING:
     from meshcoord import Client
+
+_HTTP_PORT = 29401
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -35,20 +43,28 @@ def coordinator() -> None:
 @option("--listen", default=str(DEFAULT_ADDRESS), metavar="HOST:PORT", help="Where to listen.")
 @option(
     "--store",
-    metavar="sqlite:PATH|memory",
-    help="Where to keep jobs.  [default: ~/.local/state/meshcoord/coordinator.db]",
+    metavar="STORE",
+    help="sqlite:PATH, etcd://[USER@]HOST:PORT,.../PREFIX or memory.  "
+    "[default: ~/.local/state/meshcoord/coordinator.db]",
 )
+@option("--http", metavar="HOST:PORT", help="Also serve a read-only web port.")
 @option(
     "--host-timeout",
     type=seconds,
     default=HOST_TIMEOUT,
-    help="How long a host whose connection broke has to come back.",
+    help="How long a host may be out of contact.",
+)
+@option(
+    "--advertise",
+    metavar="HOST:PORT",
+    help="Where a standby sends callers while we lead.  [default: where we listen]",
 )
 @token_options
-def serve(
-    listen: str, store: str | None, host_timeout: float, token_file: Path | None, insecure: bool
-) -> None:
-    """Serve jobs until interrupted.
+@tls_options("--tls", "Serve TLS with this certificate.", "Let in only this authority's clients.")
+@tls_options("--etcd", "Our certificate for etcd.", "Use TLS for etcd, and trust this authority.")
+@option("--etcd-password-file", type=click.Path(path_type=Path), help="For the USER of --store.")
+def serve(**flags: Any) -> None:
+    """Serve jobs until interrupted. Of several coordinators on one etcd, one leads.
 
     \b
     Example:
@@ -57,24 +73,46 @@ def serve(
     import asyncio
 
     from meshcoord_coordinator import daemon
+    from meshcoord_coordinator.server import Settings
+    from meshcoord_coordinator.stores import open_store
+    from meshcoord_protocol.tls import Tls
 
-    address = Address.parse(listen)
-    token = None if insecure else ensure_token(token_file)
-    asyncio.run(daemon.serve(address, store, token, host_timeout))
+    listen, store = Address.parse(flags["listen"]), flags["store"]
+    http, advertise = (
+        None if flags[name] is None else Address.parse(flags[name], default_port)
+        for name, default_port in (("http", _HTTP_PORT), ("advertise", listen.port))
+    )
+    tls, etcd_tls = (
+        Tls(flags[f"{name}_cert"], flags[f"{name}_key"], flags[f"{name}_ca"], f"--{name}")
+        for name in ("tls", "etcd")
+    )
+    settings = Settings(
+        listen,
+        token=None if flags["insecure"] else ensure_token(flags["token_file"]),
+        tls=tls,
+        host_timeout=flags["host_timeout"],
+        advertise=lambda listening: advertise or daemon.advertised(listening, store),
+    )
+    opening = functools.partial(open_store, store, etcd_tls, flags["etcd_password_file"])
+    asyncio.run(daemon.serve(settings, opening, http))
 
 
 def _operator_command(function: Callable[..., None]) -> click.Command:
     """A subcommand that is handed a connected `client`, and `as_json`."""
 
     @coordinator.command()
-    @option("--coordinator", default=str(DEFAULT_ADDRESS), metavar="HOST:PORT", help="Whom to ask.")
+    @option(
+        "--coordinator", default=str(DEFAULT_ADDRESS), metavar="HOST:PORT,...", help="Whom to ask."
+    )
     @option("--json", "as_json", is_flag=True, help="Print JSON.")
     @token_options
+    @client_tls_options
     @functools.wraps(function)
-    def connected(coordinator: str, token_file: Path | None, insecure: bool, **rest: Any) -> None:
+    def connected(coordinator: str, **rest: Any) -> None:
         from meshcoord import Client
 
-        with Client(coordinator, token_file=token_file, insecure=insecure) as client:
+        names = ("token_file", "insecure", "tls_cert", "tls_key", "tls_ca")
+        with Client(coordinator, **{name: rest.pop(name) for name in names}) as client:
             function(client, **rest)
 
     return connected

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import resource
 import signal
+import socket
+from collections.abc import Callable
 
-from meshcoord_coordinator.server import serving
-from meshcoord_coordinator.stores import open_store
-from meshcoord_protocol.address import Address
+from meshcoord_coordinator.server import Settings, serving
+from meshcoord_coordinator.stores.etcd_url import EtcdUrl
+from meshcoord_coordinator.stores.interface import Store
+from meshcoord_protocol.address import Address, is_loopback
 
 log = logging.getLogger(__name__)
 
 
-async def serve(listen: Address, store: str | None, token: str | None, host_timeout: float) -> None:
+async def serve(settings: Settings, open_store: Callable[[], Store], http: Address | None) -> None:
     """Serve until signalled. Jobs go on without us, and a later coordinator picks them up."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger(__package__).setLevel(logging.INFO)
@@ -25,8 +29,35 @@ async def serve(listen: Address, store: str | None, token: str | None, host_time
     signalled = asyncio.Event()
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, signalled.set)
-    async with serving(listen, lambda: open_store(store), token, host_timeout) as it:
-        log.info("listening on %s, with store %s, in term %d", it.address, it.store, it.term)
-        if token is None:
+    async with contextlib.AsyncExitStack() as stack:
+        coordinator = await stack.enter_async_context(serving(settings, open_store))
+        if http:
+            from meshcoord_coordinator.web import application, serving_web
+
+            app = application(coordinator.leadership, settings.token)
+            url = await stack.enter_async_context(serving_web(app, http, settings.tls))
+            log.info("the web port is at %s", url)
+        log.info("listening on %s, with store %s", coordinator.address, coordinator.store)
+        if settings.token is None:
             log.warning("--insecure: anyone who can reach this port controls every job")
+        coordinator.task.add_done_callback(lambda _: signalled.set())
         await signalled.wait()
+        if coordinator.task.done():
+            coordinator.task.result()
+
+
+def advertised(listening: Address, store: str | None) -> Address:
+    """If we listen on every interface, callers get the IP from which we reach etcd."""
+    if listening.host not in ("0.0.0.0", "::") or not (store or "").startswith("etcd://"):
+        return listening
+    ips = []
+    for endpoint in EtcdUrl.endpoints_of(store or ""):
+        with contextlib.suppress(OSError):
+            family, kind, *_, where = socket.getaddrinfo(
+                endpoint.host, endpoint.port, type=socket.SOCK_DGRAM
+            )[0]
+            with socket.socket(family, kind) as probe:
+                probe.connect(where)  # It sends nothing.
+                ips.append(probe.getsockname()[0])
+    outside = [ip for ip in ips if not is_loopback(ip)]
+    return Address(outside[0] if outside else socket.gethostname(), listening.port)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Callable
 from typing import NoReturn
 
 from meshcoord_coordinator.stores.interface import Store, Writes
 from meshcoord_protocol.errors import Unavailable
-
-log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
 
@@ -18,9 +15,11 @@ _RETRY_SECONDS = 0.5
 class Journal:
     """Whatever is submitted during one commit goes into the next, so a burst costs few fsyncs."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, mandate: int, on_trouble: Callable[[], None]) -> None:
         self.trouble = ""
         self._store = store
+        self._mandate = mandate
+        self._on_trouble = on_trouble
         self._writes: dict[str, bytes | None] = {}
         self._announcements: list[Callable[[], object]] = []
         self._work = asyncio.Event()
@@ -37,6 +36,7 @@ class Journal:
         await asyncio.wait([done], timeout=timeout)
 
     async def run(self) -> NoReturn:
+        """Raises Deposed, having announced nothing more, if another coordinator takes over."""
         while True:
             await self._work.wait()
             self._work.clear()
@@ -50,14 +50,14 @@ class Journal:
     async def _commit(self, writes: Writes) -> None:
         while True:
             try:
-                await self._store.commit(writes)
+                await self._store.commit(writes, self._mandate)
             except Unavailable as error:
-                if not self.trouble:
-                    log.error("%s. Workers go on, but nothing new is decided until we can.", error)
-                self.trouble = str(error)
+                self._set_trouble(self.trouble or str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
-                if self.trouble:
-                    log.warning("%s can be written again", self._store)
-                self.trouble = ""
-                return
+                return self._set_trouble("")
+
+    def _set_trouble(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            self.trouble = trouble
+            self._on_trouble()

@@ -14,9 +14,10 @@ from meshcoord_coordinator.core.state import Job, Recovered, StopRequested
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.run import Run
 from meshcoord_coordinator.stores import schema
-from meshcoord_protocol.agent import Join
-from meshcoord_protocol.errors import NotFound
+from meshcoord_protocol.agent import Join, StoreTrouble
+from meshcoord_protocol.errors import NotFound, UsageError
 from meshcoord_protocol.job import Host
+from meshcoord_protocol.limits import MAX_LIVE_JOBS, check_name
 from meshcoord_protocol.storage import Record
 
 MAX_ENDED_RUNS = 200
@@ -48,9 +49,19 @@ class Registry:
     def latest_runs(self) -> list[Run]:
         return sorted(self._by_name.values(), key=lambda run: run.job.record.serial)
 
+    def tell_of_trouble(self, why: str) -> None:
+        for run in self._by_name.values():
+            run.broadcast(StoreTrouble(why))
+
+    def retire(self) -> None:
+        """We no longer lead."""
+        for run in self._by_id.values():
+            run.retire()
+
     def find(self, name: str) -> Run:
         if run := self._by_name.get(name):
             return run
+        check_name("the job name", name)
         nearest = difflib.get_close_matches(name, self._by_name, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else "`coordinator status` lists the jobs."
         raise NotFound(f"there is no job {name!r}. {hint}")
@@ -58,7 +69,7 @@ class Registry:
     def join(self, join: Join) -> tuple[Run, Host]:
         """The run that an agent belongs to, and the host that it is there."""
         if join.run_id:
-            if not (run := self._by_id.get(join.run_id)):
+            if not (run := self._by_id.get(join.run_id)) or run.job.record.job != join.job:
                 raise NotFound(f"the coordinator has no record of this run of job {join.job}.")
             return run, self._admit(run.job, join)
 
@@ -68,6 +79,8 @@ class Registry:
                 return run, self._admit(run.job, join)
             run.apply(StopRequested())
 
+        if len(self._by_id) - len(self._ended) >= MAX_LIVE_JOBS:
+            raise UsageError(f"this coordinator has {MAX_LIVE_JOBS} live jobs, which is the limit.")
         self._serial += 1
         job = Job(
             self._host_timeout, Record(join.job, secrets.token_hex(8), self._serial, join.spec)
@@ -106,6 +119,10 @@ class Registry:
         return run
 
     def _on_end(self, run: Run) -> None:
+        for host in run.job.hosts.values():
+            for accelerator in host.accelerators:
+                if self._granted.get(accelerator.id) == (run.job.record.run_id, host.id):
+                    del self._granted[accelerator.id]
         self._ended.append(run)
         while len(self._ended) > MAX_ENDED_RUNS:
             oldest = self._ended.popleft()

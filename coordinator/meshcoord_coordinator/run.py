@@ -6,24 +6,35 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 
 from meshcoord_coordinator.core.machine import advance
-from meshcoord_coordinator.core.state import Attached, Detached, Heard, Input, Job, Note, Tick
+from meshcoord_coordinator.core.state import (
+    Attached,
+    Change,
+    Detached,
+    Heard,
+    Input,
+    Job,
+    Note,
+    Tick,
+)
 from meshcoord_coordinator.journal import Journal
+from meshcoord_coordinator.outbox import Outbox
 from meshcoord_coordinator.stores import schema
-from meshcoord_protocol.agent import News, Order, Welcome
-from meshcoord_protocol.job import Host
+from meshcoord_protocol.agent import BarrierResult, Inspect, News, Order, Welcome
+from meshcoord_protocol.job import Decided, Host
 from meshcoord_protocol.operator import Event
+from meshcoord_protocol.transport import Unreachable
 from meshcoord_protocol.watched import Watched
 
 log = logging.getLogger(__name__)
 
 MAX_EVENTS = 1000
 
-# What one stream has yet to send. None ends the stream.
-Outbox = asyncio.Queue[Order | None]
+# These rest on nothing that is stored, bar decided values, so they need not wait for the store.
+_UNSTORED = (BarrierResult, Decided, Inspect)
 
 
 class Run:
@@ -40,12 +51,14 @@ class Run:
         self._events = deque(events)
         self._committed_events = self._next_sequence()
         self._state = Watched()
+        self._commits = self._uncommitted = self._uncommitted_values = 0
+        self._is_retired = False
         if job.record.outcome:
             self.ended.set()
 
     def attach(self, host: Host, term: int, embedded: bool = False) -> Outbox:
-        if replaced := self._outboxes.get(host.id):
-            replaced.put_nowait(None)
+        if (replaced := self._outboxes.get(host.id)) is not None:
+            replaced.close()
         outbox = self._outboxes[host.id] = Outbox()
         welcome = Welcome(self.job.record.run_id, host.id, term, embedded)
         self.apply(Attached(host), first=(host.id, welcome))
@@ -61,6 +74,8 @@ class Run:
             self.apply(Detached(host, silent_for))
 
     def apply(self, happened: Input, first: tuple[str, Order] | None = None) -> None:
+        if self._is_retired:
+            return
         change = advance(self.job, happened, asyncio.get_running_loop().time())
         run_id = self.job.record.run_id
         events = [self._add_event(note) for note in change.notes]
@@ -75,11 +90,36 @@ class Run:
         mail = [
             (outbox, order)
             for host, order in ([first] if first else []) + change.orders
-            if (outbox := self._outboxes.get(host))
+            if (outbox := self._outboxes.get(host)) is not None
         ]
-        ends = bool(change.record and change.record.outcome)
-        self._journal.submit(writes, lambda: self._announce(mail, events, ends))
+        self._uncommitted_values += len(change.values)
+        if not self._uncommitted_values:
+            _post(letter for letter in mail if isinstance(letter[1], _UNSTORED))
+            mail = [letter for letter in mail if not isinstance(letter[1], _UNSTORED)]
+        if writes or (mail and self._uncommitted):
+            self._uncommitted += 1
+            self._journal.submit(writes, lambda: self._announce(change, mail, events))
+        else:
+            _post(mail)
+        self._state.changed()
         self._set_timer()
+
+    def broadcast(self, order: Order) -> None:
+        _post((outbox, order) for outbox in self._outboxes.values())
+
+    def retire(self) -> None:
+        """Another coordinator may have the job now. End every stream, and every wait."""
+        self._is_retired = True
+        if self._timer:
+            self._timer.cancel()
+        for outbox in self._outboxes.values():
+            outbox.close()
+        self._state.changed()
+
+    async def committed(self) -> None:
+        """Wait until the store has all that has happened so far."""
+        submitted = self._commits + self._uncommitted
+        await self.until(lambda: self._commits >= submitted)
 
     async def events(self, follow: bool) -> AsyncIterator[Event]:
         wanted = 0
@@ -94,8 +134,10 @@ class Run:
             await self.until(partial(self._has_news, wanted))
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """The condition is checked each time that a change has been committed."""
-        return await self._state.until(condition, timeout)
+        await self._state.until(lambda: condition() or self._is_retired, timeout)
+        if self._is_retired:
+            raise Unreachable("the coordinator lost the lead before it could answer.")
+        return bool(condition())
 
     @property
     def is_deserted(self) -> bool:
@@ -108,13 +150,17 @@ class Run:
         )
         self._journal.submit(schema.deletion(stored))
 
-    def _announce(self, mail: list[tuple[Outbox, Order]], events: list[Event], ends: bool) -> None:
-        for outbox, order in mail:
-            outbox.put_nowait(order)
+    def _announce(
+        self, change: Change, mail: list[tuple[Outbox, Order]], events: list[Event]
+    ) -> None:
+        self._commits += 1
+        self._uncommitted -= 1
+        self._uncommitted_values -= len(change.values)
+        _post(mail)
         for event in events:
             log.info("job %s: %s: %s", self.job.record.job, event.kind, event.message)
             self._committed_events = event.sequence + 1
-        if ends:
+        if change.record and change.record.outcome:
             self.ended.set()
             self._on_end(self)
         self._state.changed()
@@ -141,3 +187,8 @@ class Run:
     def _tick(self) -> None:
         self._timer = None
         self.apply(Tick())
+
+
+def _post(mail: Iterable[tuple[Outbox, Order]]) -> None:
+    for outbox, order in mail:
+        outbox.put(order)

@@ -8,21 +8,24 @@ import errno
 import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from meshcoord_coordinator.agent_service import AgentService
 from meshcoord_coordinator.auth import TokenInterceptor
 from meshcoord_coordinator.hangups import Hangups
-from meshcoord_coordinator.journal import Journal
-from meshcoord_coordinator.registry import Registry
-from meshcoord_coordinator.services import AgentService, OperatorService
+from meshcoord_coordinator.leadership import Leadership
+from meshcoord_coordinator.operator_service import OperatorService
+from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.stores.interface import Store
-from meshcoord_coordinator.stores.schema import begin_term
+from meshcoord_coordinator.throttle import Throttle
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.limits import HOST_TIMEOUT, MAX_HOSTS, MAX_MESSAGE_BYTES
+from meshcoord_protocol.tls import PLAIN, Tls
 from meshcoord_protocol.transport import keepalive_options
 from meshcoord_protocol.v1 import agent_pb2_grpc, operator_pb2_grpc
 
@@ -35,6 +38,8 @@ _OPTIONS = (
     # The defaults drop part of a burst of joins.
     ("grpc.server.max_pending_requests", 4 * MAX_HOSTS),
     ("grpc.server.max_pending_requests_hard_limit", 4 * MAX_HOSTS),
+    # An agent needs one stream, and an operator a few.
+    ("grpc.max_concurrent_streams", 64),
     # Agents ping us too, to notice a coordinator that has frozen.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),
@@ -42,60 +47,102 @@ _OPTIONS = (
 
 
 @dataclass(frozen=True)
+class Settings:
+    listen: Address
+    # With none, anyone is let in.
+    token: str | None
+    tls: Tls = PLAIN
+    host_timeout: float = HOST_TIMEOUT
+    # Where a standby should send callers, given the address that we listen on.
+    advertise: Callable[[Address], Address] = lambda listening: listening
+    embedded: bool = False
+
+
+@dataclass(frozen=True)
 class Coordinator:
     address: Address
+    # Where our own process can reach it without TLS, if it is embedded.
+    private_address: Address
     store: Store
-    term: int
-    registry: Registry
+    leadership: Leadership
+    # It ends only by raising.
+    task: asyncio.Task[NoReturn]
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    listen: Address,
-    open_store: Callable[[], Store],
-    token: str | None,
-    host_timeout: float = HOST_TIMEOUT,
-    embedded: bool = False,
+    settings: Settings, open_store: Callable[[], Store]
 ) -> AsyncIterator[Coordinator]:
-    """Serve for as long as the context lasts. With no token, anyone is let in."""
+    """Serve for as long as the context lasts."""
+    ping_timeout = settings.host_timeout / 4
     server = grpc.aio.server(
-        interceptors=[TokenInterceptor(token)] if token else [],
-        options=_OPTIONS + keepalive_options(host_timeout / 2),
+        interceptors=[TokenInterceptor(settings.token)] if settings.token else [],
+        options=_OPTIONS + keepalive_options(2 * ping_timeout),
     )
     # The port comes first: a second `serve` should hear about that, not about the store's lock.
-    address = _bind(server, listen)
+    address = _bind(server, settings.listen, settings.tls)
+    private = Address("127.0.0.1", address.port)
+    if settings.embedded and settings.tls:
+        private = _bind(server, Address("127.0.0.1", 0), PLAIN)
     async with contextlib.AsyncExitStack() as stack:
         store = open_store()
         stack.push_async_callback(store.close)
-        term, stored = await begin_term(store)
+        # A standby should learn now, not on the day that it is needed, that it could never lead.
+        with contextlib.suppress(Unavailable):
+            await schema.read(store)
 
-        journal = Journal(store)
-        stack.callback(asyncio.create_task(journal.run()).cancel)
-        stack.push_async_callback(journal.caught_up, timeout=2)
-        registry = Registry(journal, stored, host_timeout)
-
-        agents = AgentService(registry, term, embedded, Hangups(address.port), host_timeout / 4)
+        leadership, throttle = Leadership(store, settings.host_timeout), Throttle()
+        hangups = Hangups(address.port)
+        agents = AgentService(leadership, throttle, hangups, ping_timeout, settings.embedded)
         agent_pb2_grpc.add_AgentServiceServicer_to_server(agents, server)
-        operator_pb2_grpc.add_OperatorServiceServicer_to_server(
-            OperatorService(registry, journal), server
-        )
-        await _add_health_and_reflection(server)
-        await server.start()
+        operators = OperatorService(leadership, throttle)
+        operator_pb2_grpc.add_OperatorServiceServicer_to_server(operators, server)
+        stack.callback(asyncio.create_task(_report_health(_add_extras(server), leadership)).cancel)
+
+        task = asyncio.create_task(leadership.run(settings.advertise(address)))
+        task.add_done_callback(lambda _: leadership.state.changed())
         stack.push_async_callback(server.stop, grace=None)
-        stack.callback(agents.close)
-        yield Coordinator(address, store, term, registry)
+        stack.push_async_callback(_step_down, leadership, task)
+        await leadership.state.until(lambda: leadership.is_settled or task.done())
+        if task.done():
+            task.result()
+        await server.start()
+        yield Coordinator(address, private, store, leadership, task)
 
 
-async def _add_health_and_reflection(server: grpc.aio.Server) -> None:
+async def _step_down(leadership: Leadership, task: asyncio.Task[NoReturn]) -> None:
+    """Before the streams are closed, so that their ends are held against no host."""
+    if leadership.term:
+        await leadership.term.journal.caught_up(timeout=2)
+    task.cancel()
+    await asyncio.wait([task])
+
+
+def _add_extras(server: grpc.aio.Server) -> health.aio.HealthServicer:
     checks = health.aio.HealthServicer()
-    for service in _SERVICES:
-        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
+    return checks
 
 
-def _bind(server: grpc.aio.Server, listen: Address) -> Address:
+async def _report_health(checks: health.aio.HealthServicer, leadership: Leadership) -> NoReturn:
+    """The server as a whole is always serving. Our two services are, only on a leader that is sure
+    to be one."""
+
+    def is_ready() -> bool:
+        return bool(leadership.term) and not leadership.is_in_doubt
+
+    status = health_pb2.HealthCheckResponse
+    while True:
+        was_ready = is_ready()
+        for service in _SERVICES:
+            await checks.set(service, status.SERVING if was_ready else status.NOT_SERVING)
+        await leadership.state.until(is_ready if not was_ready else lambda: not is_ready())
+
+
+def _bind(server: grpc.aio.Server, listen: Address, tls: Tls) -> Address:
+    tls.check_can_serve()
     try:
         # gRPC doesn't say why it couldn't bind, and settles for part of a name's addresses.
         for family, *_, where in socket.getaddrinfo(
@@ -106,7 +153,13 @@ def _bind(server: grpc.aio.Server, listen: Address) -> Address:
             except OSError as error:
                 if error.errno in (errno.EADDRINUSE, errno.EACCES):
                     raise
-        return Address(listen.host, server.add_insecure_port(str(listen)))
+        if not tls:
+            return Address(listen.host, server.add_insecure_port(str(listen)))
+        key, cert, ca = map(tls.pem, ("key", "cert", "ca"))
+        assert key
+        assert cert
+        credentials = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=bool(ca))
+        return Address(listen.host, server.add_secure_port(str(listen), credentials))
     except OSError as error:
         in_use = error.errno == errno.EADDRINUSE
         why = "the port is in use" if in_use else str(error.strerror).partition(" (")[0]

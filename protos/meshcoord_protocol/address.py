@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.limits import MAX_COORDINATORS, check_range
 
 DEFAULT_PORT = 29400
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?", re.A)
@@ -18,15 +19,15 @@ class Address:
     port: int = DEFAULT_PORT
 
     @classmethod
-    def parse(cls, text: str) -> Address:
+    def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> Address:
         match = _ADDRESS.fullmatch(text.strip())
         if match and _labels_fit(host := match["v6"] or match["name"]):
-            port = int(match["port"] or DEFAULT_PORT)
+            port = int(match["port"] or default_port)
             if port < 2**16:
                 return cls(host, port)
         raise UsageError(
             f"can't read address {text!r}.\n"
-            f"Write HOST:PORT, such as node1:{DEFAULT_PORT} or [::1]:{DEFAULT_PORT}."
+            f"Write HOST:PORT, such as node1:{default_port} or [::1]:{default_port}."
         )
 
     def __str__(self) -> str:
@@ -34,6 +35,13 @@ class Address:
 
 
 DEFAULT_ADDRESS = Address("127.0.0.1")
+
+
+def parse_addresses(text: str, default_port: int = DEFAULT_PORT) -> tuple[Address, ...]:
+    """A list with commas, each address once."""
+    parts = text.split(",")
+    check_range("the number of addresses", len(parts), 1, MAX_COORDINATORS)
+    return tuple(dict.fromkeys(Address.parse(part, default_port) for part in parts))
 
 
 def is_loopback(ip: str) -> bool:

@@ -74,6 +74,13 @@ class Arrival:
     payload: bytes = b""
     store_as: str = ""
 
+    def __post_init__(self) -> None:
+        # A call such as decide() adds its own name to the user's.
+        limits.check_name("a barrier's name", self.name, 2 * limits.MAX_NAME_LENGTH)
+        limits.check_range("a barrier's bytes", len(self.payload), 0, limits.MAX_VALUE_BYTES)
+        if self.store_as:
+            limits.check_name("a decided value's name", self.store_as)
+
 
 @dataclass(frozen=True)
 class BarrierStatus:
@@ -88,6 +95,9 @@ class BarrierStatus:
 @dataclass(frozen=True)
 class Recall:
     names: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        limits.check_range("the number of values asked for", len(self.names), 0, limits.MAX_VALUES)
 
 
 News = HostStatus | BarrierStatus | Recall | Stacks | Progress
@@ -104,6 +114,11 @@ class Welcome:
     host_id: str
     term: int
     embedded: bool = False
+
+
+@dataclass(frozen=True)
+class StoreTrouble:
+    why: str
 
 
 @dataclass(frozen=True)
@@ -160,7 +175,17 @@ class BarrierResult:
 
 
 Order = (
-    Welcome | Refusal | Wait | Prepare | Start | Halt | Outcome | BarrierResult | Decided | Inspect
+    Welcome
+    | Refusal
+    | Wait
+    | Prepare
+    | Start
+    | Halt
+    | Outcome
+    | BarrierResult
+    | Decided
+    | Inspect
+    | StoreTrouble
 )
 
 

@@ -19,6 +19,7 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import DecodeError, Message
 
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.limits import MAX_MESSAGE_PARTS
 
 T = TypeVar("T")
 _Convert = Callable[[Any], Any]
@@ -43,6 +44,18 @@ def from_bytes(cls: type[T], data: bytes) -> T:
         return decode(cls, _message_class(cls).FromString(data))
     except DecodeError:
         raise UsageError(f"{len(data)} bytes that should hold a {cls.__name__} don't.") from None
+
+
+def check_size(message: Message) -> None:
+    """Refuse a message that would take long to decode, at little cost."""
+    unread, parts = [message], 0
+    while unread:
+        for field, value in unread.pop().ListFields():
+            is_list = not isinstance(value, Message | str | bytes | int | float)
+            if (parts := parts + (len(value) if is_list else 1)) > MAX_MESSAGE_PARTS:
+                raise UsageError(f"a message has more than {MAX_MESSAGE_PARTS} parts, the limit.")
+            if field.message_type:
+                unread += value if is_list else [value]
 
 
 def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:

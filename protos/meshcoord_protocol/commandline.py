@@ -40,6 +40,22 @@ def token_options(command: F) -> F:
     return token_file(insecure(command))
 
 
+def tls_options(flag: str, cert: str, ca: str) -> Callable[[F], F]:
+    """FLAG-cert, FLAG-key and FLAG-ca, with this help."""
+
+    def decorate(command: F) -> F:
+        for part, text in (("ca", ca), ("key", f"The key of {flag}-cert."), ("cert", cert)):
+            command = option(f"{flag}-{part}", metavar="FILE", help=text)(command)
+        return command
+
+    return decorate
+
+
+def client_tls_options(command: F) -> F:
+    cert, ca = "Our certificate, for mutual TLS.", "Use TLS, and trust this authority."
+    return tls_options("--tls", cert, ca)(command)
+
+
 def seconds(text: str) -> float:
     """A click type for timeouts."""
     try:

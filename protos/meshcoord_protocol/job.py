@@ -150,6 +150,11 @@ class Host:
         )
         if self.topology:
             limits.check_name("--topology", self.topology)
+        for text in filter(None, (self.agent_id, self.address, self.coordinator_address)):
+            limits.check_name("an agent's id or address", text)
+        most = limits.MAX_DEVICES_PER_HOST
+        limits.check_range("a host's number of accelerators", len(self.accelerators), 0, most)
+        limits.check_range("a host's number of traits", len(self.traits), 0, limits.MAX_TRAITS)
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,23 @@ MAX_TOTAL_VALUE_BYTES = 32 * 2**20
 MAX_RESTARTS = 2**31 - 1
 MAX_DETAIL_LENGTH = 500
 MAX_LAST_CALL = 3600
+MAX_OUTPUT_LINES = 32
+MAX_TRAITS = 1024
+MAX_LIVE_JOBS = 10_000
+MAX_COORDINATORS = 16
+# Fields and list items, at every depth. Bytes alone don't bound the work of reading a message.
+MAX_MESSAGE_PARTS = 100_000
 
 # The default for how long a host may be out of contact, in seconds.
 HOST_TIMEOUT = 10.0
 
 
-def check_name(what: str, name: str) -> None:
+def check_name(what: str, name: str, longest: int = MAX_NAME_LENGTH) -> None:
     """Names are shown on terminals and in logs, so they must be short and printable."""
     if not name.strip():
         raise UsageError(f"{what} is empty.")
-    if len(name) > MAX_NAME_LENGTH:
-        raise UsageError(f"{what} has {len(name)} characters; the limit is {MAX_NAME_LENGTH}.")
+    if len(name) > longest:
+        raise UsageError(f"{what} has {len(name)} characters; the limit is {longest}.")
     if not name.isprintable():
         raise UsageError(f"{what} {name!r} has a character that can't be printed.")
 

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+from typing import Any
+
 import grpc
 
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.credentials import HOW_TO_SHARE
 from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavailable, UsageError
 from meshcoord_protocol.limits import MAX_MESSAGE_BYTES
+from meshcoord_protocol.tls import Tls
 
 TOKEN_HEADER = "authorization"
+LEADER_TRAILER = "meshcoord-leader"
+
+Options = Sequence[tuple[str, object]]
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -18,6 +25,28 @@ CHANNEL_OPTIONS = (
     # A new channel must really dial, not inherit the back-off of one that failed.
     ("grpc.use_local_subchannel_pool", 1),
 )
+
+
+class Unreachable(Unavailable):
+    """The connection could not be made, or broke."""
+
+
+class NotLeader(Unavailable):
+    """The coordinator stands by. It did nothing with the request."""
+
+    def __init__(self, message: str, leader: Address | None) -> None:
+        super().__init__(message)
+        self.leader = leader
+
+
+def open_channel(api: Any, address: Address, tls: Tls, options: Options, ip: str = "") -> Any:
+    """`api` is `grpc` or `grpc.aio`. With an `ip`, the address's name is only for TLS."""
+    target = str(Address(ip, address.port)) if ip else f"dns:///{address}"
+    if not tls:
+        return api.insecure_channel(target, (*CHANNEL_OPTIONS, *options))
+    credentials = grpc.ssl_channel_credentials(*map(tls.pem, ("ca", "key", "cert")))
+    name = ("grpc.ssl_target_name_override", str(address))
+    return api.secure_channel(target, credentials, (*CHANNEL_OPTIONS, *options, name))
 
 
 def keepalive_options(seconds: float) -> tuple[tuple[str, int], ...]:
@@ -41,6 +70,10 @@ def metadata(token: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def status_code(error: Error) -> grpc.StatusCode:
+    if isinstance(error, NotLeader):
+        return grpc.StatusCode.FAILED_PRECONDITION
+    if isinstance(error, Unreachable):
+        return grpc.StatusCode.UNAVAILABLE
     if isinstance(error, NotFound):
         return grpc.StatusCode.NOT_FOUND
     if isinstance(error, UsageError):
@@ -49,9 +82,18 @@ def status_code(error: Error) -> grpc.StatusCode:
     return grpc.StatusCode.ABORTED
 
 
-def error_for(code: grpc.StatusCode, details: str | None, address: Address) -> Error:
+def error_for(failed: Any, address: Address) -> Error:
     """What a failed call means for the caller."""
+    code, details = failed.code(), failed.details()
     match code:
+        case grpc.StatusCode.FAILED_PRECONDITION:
+            hints = [value for key, value in failed.trailing_metadata() if key == LEADER_TRAILER]
+            message = f"the coordinator at {address} {details}"
+            return NotLeader(message, Address.parse(hints[0]) if hints else None)
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
+            return UsageError(
+                f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes: {details}."
+            )
         case grpc.StatusCode.NOT_FOUND:
             return NotFound(details)
         case grpc.StatusCode.INVALID_ARGUMENT:
@@ -67,4 +109,17 @@ def error_for(code: grpc.StatusCode, details: str | None, address: Address) -> E
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return Unavailable(f"the coordinator at {address} did not answer in time.")
     reason = (details or code.name).rpartition(": ")[2]
-    return Unavailable(f"can't reach a coordinator at {address}: {reason}.")
+    return Unreachable(f"can't reach a coordinator at {address}: {reason}.")
+
+
+def with_tls_in_mind(error: Error, address: Address, tls: Tls) -> Error:
+    """A refusal in place of the error, if it is TLS that keeps us out. It blocks."""
+    why = tls.mismatch_with(address) if isinstance(error, Unreachable) else None
+    return UsageError(f"can't use the coordinator at {address}: {why}") if why else error
+
+
+def most_telling(errors: Collection[Error]) -> Error:
+    """Of those from several coordinators, none of which leads."""
+    if refusals := [error for error in errors if isinstance(error, UsageError)]:
+        return refusals[0]
+    return Unavailable(" And ".join(map(str, errors)))

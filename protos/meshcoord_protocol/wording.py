@@ -53,3 +53,8 @@ def one_line(text: str) -> str:
     """Text from a worker, made short and safe to show on someone else's terminal."""
     line = "".join(c if c.isprintable() else " " for c in text[: MAX_DETAIL_LENGTH + 1]).strip()
     return line if len(line) <= MAX_DETAIL_LENGTH else line[: MAX_DETAIL_LENGTH - 3] + "..."
+
+
+def indented_line(text: str) -> str:
+    """`one_line`, for a line of a traceback."""
+    return " " * min(len(text) - len(text.lstrip(" ")), 40) + one_line(text)

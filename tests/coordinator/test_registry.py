@@ -15,15 +15,15 @@ from meshcoord_protocol.job import Host, JobSpec
 class FullDisk(MemoryStore):
     full = False
 
-    async def commit(self, writes):
+    async def commit(self, writes, mandate):
         if self.full:
             raise Unavailable("the disk is full")
-        await super().commit(writes)
+        await super().commit(writes, mandate)
 
 
 @contextlib.asynccontextmanager
 async def coordinator():
-    journal = Journal(store := FullDisk())
+    journal = Journal(store := FullDisk(), 1, lambda: None)
     committing = asyncio.create_task(journal.run())
     yield registry.Registry(journal, [], host_timeout=10), journal, store
     committing.cancel()
@@ -41,7 +41,7 @@ def test_nothing_is_announced_until_it_is_committed():
             _, outbox = join(jobs, "job")
             while not journal.trouble:
                 await asyncio.sleep(0)
-            assert outbox.empty()
+            assert len(outbox) == 0
             store.full = False
             assert isinstance(await outbox.get(), Welcome)
             assert any(key.endswith("/host/a") for key in await store.load())

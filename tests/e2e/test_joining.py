@@ -50,7 +50,13 @@ def test_meshrun_refuses_bad_input(lab, arguments, phrase):
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        ("--store postgres://x", "Use sqlite:PATH or memory"),
+        ("--store postgres://x", "Use sqlite:PATH, etcd://"),
+        ("--store etcd://me@127.0.0.1:1", "needs a user and a password"),
+        ("--store memory --etcd-password-file x", "are for --store etcd://"),
+        ("--tls-cert nowhere.pem", "must be given together"),
+        ("--tls-cert nowhere.pem --tls-key cues.py", "can't read --tls-cert nowhere.pem"),
+        ("--tls-cert cues.py --tls-key cues.py", "must be PEM"),
+        ("--tls-ca cues.py", "holds no PEM certificate"),
         ("--store sqlite:.", "can't use the store"),
         ("--listen nonsense:port", "Write HOST:PORT"),
         ("--host-timeout 0", "not a number of seconds"),

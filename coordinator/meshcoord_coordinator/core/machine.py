@@ -32,6 +32,7 @@ from meshcoord_coordinator.core.state import (
     Tick,
 )
 from meshcoord_coordinator.core.turn import Turn
+from meshcoord_coordinator.core.vetting import tidied, vet
 from meshcoord_protocol.agent import BarrierStatus, HostStatus, News, Recall, Stacks, Stage, Urgency
 from meshcoord_protocol.errors import EXIT_FAILED, UsageError
 from meshcoord_protocol.failure import Failure, FailureKind
@@ -95,6 +96,8 @@ def _hear(turn: Turn, host: str, news: News) -> None:
         turn.change.orders += [(host, answer_for(job, name)) for name in news.names]
         return
     current = job.is_active(host) and news.generation == job.record.generation
+    if current and job.plan:
+        vet(news, host, job.plan)
     match news:
         case HostStatus():
             membership.note_health(turn, host, news.unhealthy)
@@ -106,7 +109,7 @@ def _hear(turn: Turn, host: str, news: News) -> None:
             _hear_barrier(turn, host, news)
         case Stacks() if current and job.inquiry and job.inquiry.number == news.number:
             job.inquiry.hear(host, news.stacks)
-        case Progress() if current:
+        case Progress() if current and job.plan and job.plan.slots[0].host == host:
             job.roll.progress = news
 
 
@@ -120,7 +123,7 @@ def _hear_status(turn: Turn, host: str, status: HostStatus) -> None:
         halting.fail(turn, halting.loss(job, host, membership.SIGNALLED), Urgency.GRACEFUL)
 
     if status.failure and status.failure != (earlier and earlier.failure):
-        failure = replace(status.failure, host=host, generation=record.generation)
+        failure = tidied(status.failure, host, record.generation)
         halting.fail(turn, failure, Urgency.PATIENT if failure.lost_peer else Urgency.PROMPT)
     if job.record.halt:
         return
@@ -142,7 +145,7 @@ def _hear_barrier(turn: Turn, host: str, status: BarrierStatus) -> None:
     job = turn.job
     if job.barrier.hear(host, status):
         for name, value in job.barrier.to_store.items():
-            if name not in job.values:
+            if name not in job.values and not answer_for(job, name).refusal:
                 job.values[name] = turn.change.values[name] = value
         turn.send(filter(job.is_active, job.hosts), job.barrier.latest)
     elif status.ended < job.barrier.latest.ended:

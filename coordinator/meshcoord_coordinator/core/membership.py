@@ -14,7 +14,8 @@ from meshcoord_coordinator.core.turn import Turn
 from meshcoord_protocol.agent import Refusal, Urgency
 from meshcoord_protocol.errors import EXIT_STOPPED, NotFound
 from meshcoord_protocol.job import Accelerator, Host, Outcome, Phase
-from meshcoord_protocol.wording import count
+from meshcoord_protocol.limits import check_name
+from meshcoord_protocol.wording import count, one_line
 
 SIGNALLED = "its agent was signalled"
 
@@ -79,7 +80,7 @@ def give_up_on_the_dead(turn: Turn) -> None:
 
 
 def note_health(turn: Turn, name: str, unhealthy: Sequence[Accelerator]) -> None:
-    host, faults = turn.job.hosts[name], {each.id: each.fault for each in unhealthy}
+    host, faults = turn.job.hosts[name], {each.id: one_line(each.fault) for each in unhealthy}
     checked = tuple(replace(a, fault=faults.get(a.id, a.fault)) for a in host.accelerators)
     if checked != host.accelerators:
         turn.store(host := replace(host, accelerators=checked))
@@ -88,6 +89,7 @@ def note_health(turn: Turn, name: str, unhealthy: Sequence[Accelerator]) -> None
 
 def drain(turn: Turn, name: str) -> None:
     job = turn.job
+    check_name("the host id", name)
     if not (host := job.hosts.get(name)):
         nearest = difflib.get_close_matches(name, job.hosts, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else "`coordinator status JOB` lists them."

@@ -3,14 +3,22 @@
 import os
 from pathlib import Path
 
+from meshcoord_coordinator.stores.etcd_url import EtcdUrl, without_password
 from meshcoord_coordinator.stores.interface import Store
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_coordinator.stores.sqlite import SqliteStore
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.tls import Tls
+
+_NO_TLS = Tls(flag="--etcd")
 
 
-def open_store(url: str | None) -> Store:
-    """The store that `--store` names."""
+def open_store(url: str | None, tls: Tls = _NO_TLS, password_file: Path | None = None) -> Store:
+    """The store that `--store` names. The other two are for etcd."""
+    if url and url.startswith("etcd://"):
+        return _open_etcd(EtcdUrl.parse(url, password_file), tls)
+    if tls or password_file:
+        raise UsageError("the --etcd-* flags are for --store etcd://HOST:PORT/PREFIX.")
     if url is None:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return SqliteStore(Path(state, "meshcoord", "coordinator.db"))
@@ -19,4 +27,19 @@ def open_store(url: str | None) -> Store:
     scheme, _, path = url.partition(":")
     if scheme == "sqlite" and path:
         return SqliteStore(Path(os.path.abspath(os.path.expanduser(path.removeprefix("//")))))
-    raise UsageError(f"can't read --store {url!r}. Use sqlite:PATH or memory.")
+    raise UsageError(
+        f"can't read --store {without_password(url)!r}. "
+        "Use sqlite:PATH, etcd://HOST:PORT/PREFIX or memory."
+    )
+
+
+def _open_etcd(url: EtcdUrl, tls: Tls) -> Store:
+    try:
+        from meshcoord_coordinator.stores.etcd import EtcdStore
+    except ModuleNotFoundError as error:
+        if error.name != "aetcd":
+            raise
+        raise UsageError(
+            "a store on etcd needs meshcoord's `etcd` extra: pip install aetcd"
+        ) from None
+    return EtcdStore(url, tls)

@@ -1,19 +1,50 @@
 """What the coordinator needs from a store."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
+
+from meshcoord_protocol.errors import Error
 
 # None deletes the key.
 Writes = Mapping[str, bytes | None]
 
 
+@dataclass(frozen=True)
+class Standing:
+    """What a coordinator knows of who leads."""
+
+    # Ours, if we do. It is never the same for two times of leading.
+    mandate: int | None = None
+    # Another's address, if it does.
+    leader: str = ""
+    # The store can't be reached, so the rest may be out of date.
+    trouble: str = ""
+
+
+class Deposed(Error):
+    """The mandate is over, and nothing was written."""
+
+
 class Store(Protocol):
-    """Its str() names it for people."""
+    """Its str() names it for people. It raises UsageError if it can never be used."""
+
+    def stand(self, address: str, hear: Callable[[Standing], None]) -> None:
+        """Seek to lead until closed. `hear` is called in the event loop, at each change."""
 
     async def load(self) -> dict[str, bytes]:
-        """Everything in the store."""
+        """Everything in the store. It writes nothing."""
 
-    async def commit(self, writes: Writes) -> None:
-        """Make all the writes durable, or none of them and raise Unavailable."""
+    async def commit(self, writes: Writes, mandate: int) -> None:
+        """Make all the writes durable. After Unavailable, either all of them are or none is."""
 
     async def close(self) -> None: ...
+
+
+class Unopposed:
+    """For a store that only one coordinator can have open."""
+
+    def stand(self, address: str, hear: Callable[[Standing], None]) -> None:
+        hear(Standing(mandate=1))

@@ -1,9 +1,9 @@
 """A store that ends with its process."""
 
-from meshcoord_coordinator.stores.interface import Writes
+from meshcoord_coordinator.stores.interface import Unopposed, Writes
 
 
-class MemoryStore:
+class MemoryStore(Unopposed):
     def __init__(self) -> None:
         self._entries: dict[str, bytes] = {}
 
@@ -13,7 +13,7 @@ class MemoryStore:
     async def load(self) -> dict[str, bytes]:
         return dict(self._entries)
 
-    async def commit(self, writes: Writes) -> None:
+    async def commit(self, writes: Writes, mandate: int) -> None:
         for key, value in writes.items():
             if value is None:
                 self._entries.pop(key, None)

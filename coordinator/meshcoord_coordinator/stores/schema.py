@@ -7,10 +7,13 @@ run/ID/plan           Plan
 run/ID/host/HOST      Host
 run/ID/event/NUMBER   Event
 run/ID/value/NAME     a decided value, as JSON
+
+Each value of a run begins with the CRC-32 of the rest, in four big-endian bytes.
 """
 
 from __future__ import annotations
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -34,24 +37,27 @@ class StoredRun:
     values: dict[str, bytes] = field(default_factory=dict)
 
 
-async def begin_term(store: Store) -> tuple[int, list[StoredRun]]:
-    """Take over a store: the new term, and its runs, oldest first. A refusal writes nothing."""
+async def read(store: Store) -> tuple[int, list[StoredRun]]:
+    """A store's latest term, and its runs, oldest first. Raises UsageError if it can't be used."""
     entries = await store.load()
     try:
         version = int(entries["format"]) if entries else FORMAT_VERSION
-        if version > FORMAT_VERSION:
-            raise UsageError(
-                f"it has format {version}, and this meshcoord reads up to {FORMAT_VERSION}"
-            )
-        term = int(entries.get("term", 0)) + 1
-        runs = _read_runs(entries)
+        if version <= FORMAT_VERSION:
+            return int(entries.get("term", 0)), _read_runs(entries)
+        why = f"it has format {version}, and this meshcoord reads up to {FORMAT_VERSION}.\nUpgrade"
     except (UsageError, KeyError, ValueError) as error:
-        why = str(error).rstrip(".") if isinstance(error, UsageError) else "it is damaged"
-        raise UsageError(
-            f"can't use the store {store}: {why}.\nUpgrade, or choose another with --store."
-        ) from None
-    await store.commit({"format": b"%d" % FORMAT_VERSION, "term": b"%d" % term})
-    return term, runs
+        what = (
+            str(error).rstrip(".") if isinstance(error, UsageError) else "a key is bad or missing"
+        )
+        why = f"it is damaged: {what}.\nRestore it from a backup"
+    raise UsageError(f"can't use the store {store}: {why}, or choose another with --store.")
+
+
+async def begin_term(store: Store, mandate: int) -> tuple[int, list[StoredRun]]:
+    """Take over a store: the new term, and its runs. A refusal writes nothing."""
+    term, runs = await read(store)
+    await store.commit({"format": b"%d" % FORMAT_VERSION, "term": b"%d" % (term + 1)}, mandate)
+    return term + 1, runs
 
 
 def writes(
@@ -67,13 +73,17 @@ def writes(
     parts |= {f"event/{event.sequence}": event for event in events}
     parts |= {name: value for name, value in (("record", record), ("plan", plan)) if value}
     return {
-        f"run/{run_id}/{name}": None if value is None else codec.to_bytes(value)
+        f"run/{run_id}/{name}": None if value is None else _sealed(codec.to_bytes(value))
         for name, value in parts.items()
-    } | {f"run/{run_id}/value/{name}": value for name, value in (values or {}).items()}
+    } | {f"run/{run_id}/value/{name}": _sealed(value) for name, value in (values or {}).items()}
 
 
 def deletion(stored: Writes) -> Writes:
     return dict.fromkeys(stored)
+
+
+def _sealed(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "big") + data
 
 
 def _read_runs(entries: Mapping[str, bytes]) -> list[StoredRun]:
@@ -81,7 +91,9 @@ def _read_runs(entries: Mapping[str, bytes]) -> list[StoredRun]:
     for key, value in entries.items():
         if key.startswith("run/"):
             _, run_id, name = key.split("/", 2)
-            by_run[run_id][name] = value
+            by_run[run_id][name] = value[4:]
+            if _sealed(value[4:]) != value:
+                raise UsageError(f"{key!r} doesn't match its checksum")
     return sorted(map(_read_run, by_run.values()), key=lambda run: run.record.serial)
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from meshcoord_coordinator.stores.interface import Writes
+from meshcoord_coordinator.stores.interface import Unopposed, Writes
 from meshcoord_protocol.errors import Unavailable, UsageError
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _APPLICATION_ID = int.from_bytes(b"mesh", "big")
 
 
-class SqliteStore:
+class SqliteStore(Unopposed):
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -41,7 +41,7 @@ class SqliteStore:
         except sqlite3.Error as error:
             raise self._refusal(str(error)) from None
 
-    async def commit(self, writes: Writes) -> None:
+    async def commit(self, writes: Writes, mandate: int) -> None:
         def transaction() -> None:
             with self._db:
                 deleted = [(key,) for key, value in writes.items() if value is None]

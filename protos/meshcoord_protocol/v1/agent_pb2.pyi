@@ -360,6 +360,7 @@ class CoordinatorMessage(google.protobuf.message.Message):
     REFUSAL_FIELD_NUMBER: builtins.int
     DECIDED_FIELD_NUMBER: builtins.int
     INSPECT_FIELD_NUMBER: builtins.int
+    STORE_TROUBLE_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -380,6 +381,8 @@ class CoordinatorMessage(google.protobuf.message.Message):
     def decided(self) -> meshcoord_protocol.v1.job_pb2.Decided: ...
     @property
     def inspect(self) -> global___Inspect: ...
+    @property
+    def store_trouble(self) -> global___StoreTrouble: ...
     def __init__(
         self,
         *,
@@ -393,10 +396,11 @@ class CoordinatorMessage(google.protobuf.message.Message):
         refusal: global___Refusal | None = ...,
         decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
         inspect: global___Inspect | None = ...,
+        store_trouble: global___StoreTrouble | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble"] | None: ...
 
 global___CoordinatorMessage = CoordinatorMessage
 
@@ -426,6 +430,26 @@ class Welcome(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["embedded", b"embedded", "host_id", b"host_id", "run_id", b"run_id", "term", b"term"]) -> None: ...
 
 global___Welcome = Welcome
+
+@typing.final
+class StoreTrouble(google.protobuf.message.Message):
+    """The coordinator can't use its store. It decides nothing new, and may have been replaced without
+    knowing it, so the agent should look for one with a later term.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WHY_FIELD_NUMBER: builtins.int
+    why: builtins.str
+    """Empty when the trouble is over."""
+    def __init__(
+        self,
+        *,
+        why: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["why", b"why"]) -> None: ...
+
+global___StoreTrouble = StoreTrouble
 
 @typing.final
 class Refusal(google.protobuf.message.Message):

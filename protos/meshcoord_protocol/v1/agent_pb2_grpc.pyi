@@ -30,8 +30,8 @@ class AgentServiceStub:
     ]
     """One stream for each host. It opens with Join and Welcome, which bind it to one host, one run
     and one term; every later message names its generation. A refusal is the stream's status:
-    UNAUTHENTICATED, INVALID_ARGUMENT, NOT_FOUND for a run that the coordinator doesn't have, or
-    ABORTED if a later try may work.
+    UNAUTHENTICATED, INVALID_ARGUMENT, NOT_FOUND for a run that the coordinator doesn't have,
+    ABORTED if a later try may work, or FAILED_PRECONDITION from a standby, as for Locate.
     """
 
 class AgentServiceAsyncStub:
@@ -41,8 +41,8 @@ class AgentServiceAsyncStub:
     ]
     """One stream for each host. It opens with Join and Welcome, which bind it to one host, one run
     and one term; every later message names its generation. A refusal is the stream's status:
-    UNAUTHENTICATED, INVALID_ARGUMENT, NOT_FOUND for a run that the coordinator doesn't have, or
-    ABORTED if a later try may work.
+    UNAUTHENTICATED, INVALID_ARGUMENT, NOT_FOUND for a run that the coordinator doesn't have,
+    ABORTED if a later try may work, or FAILED_PRECONDITION from a standby, as for Locate.
     """
 
 class AgentServiceServicer(metaclass=abc.ABCMeta):
@@ -54,8 +54,8 @@ class AgentServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[meshcoord_protocol.v1.agent_pb2.CoordinatorMessage], collections.abc.AsyncIterator[meshcoord_protocol.v1.agent_pb2.CoordinatorMessage]]:
         """One stream for each host. It opens with Join and Welcome, which bind it to one host, one run
         and one term; every later message names its generation. A refusal is the stream's status:
-        UNAUTHENTICATED, INVALID_ARGUMENT, NOT_FOUND for a run that the coordinator doesn't have, or
-        ABORTED if a later try may work.
+        UNAUTHENTICATED, INVALID_ARGUMENT, NOT_FOUND for a run that the coordinator doesn't have,
+        ABORTED if a later try may work, or FAILED_PRECONDITION from a standby, as for Locate.
         """
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -61,6 +61,41 @@ HOST_STATE_DRAINING: HostState.ValueType  # 7
 global___HostState = HostState
 
 @typing.final
+class LocateRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATIENT_FIELD_NUMBER: builtins.int
+    patient: builtins.bool
+    """A standby may wait a few seconds before it refuses, in case it comes to lead."""
+    def __init__(
+        self,
+        *,
+        patient: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["patient", b"patient"]) -> None: ...
+
+global___LocateRequest = LocateRequest
+
+@typing.final
+class Leader(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TERM_FIELD_NUMBER: builtins.int
+    IN_DOUBT_FIELD_NUMBER: builtins.int
+    term: builtins.int
+    in_doubt: builtins.bool
+    """It can't reach its store, so another may have taken over."""
+    def __init__(
+        self,
+        *,
+        term: builtins.int = ...,
+        in_doubt: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["in_doubt", b"in_doubt", "term", b"term"]) -> None: ...
+
+global___Leader = Leader
+
+@typing.final
 class ListJobsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

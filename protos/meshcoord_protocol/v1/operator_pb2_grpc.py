@@ -9,6 +9,9 @@ from meshcoord_protocol.v1 import operator_pb2 as meshcoord__protocol_dot_v1_dot
 
 class OperatorServiceStub(object):
     """A job's name means its latest run. An unknown name is NOT_FOUND.
+
+    A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
+    the trailer `meshcoord-leader` has that address.
     """
 
     def __init__(self, channel):
@@ -17,6 +20,11 @@ class OperatorServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.Locate = channel.unary_unary(
+                '/meshcoord.v1.OperatorService/Locate',
+                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.LocateRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Leader.FromString,
+                )
         self.ListJobs = channel.unary_stream(
                 '/meshcoord.v1.OperatorService/ListJobs',
                 request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.ListJobsRequest.SerializeToString,
@@ -61,7 +69,17 @@ class OperatorServiceStub(object):
 
 class OperatorServiceServicer(object):
     """A job's name means its latest run. An unknown name is NOT_FOUND.
+
+    A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
+    the trailer `meshcoord-leader` has that address.
     """
+
+    def Locate(self, request, context):
+        """Succeeds only on the leader.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
         """The latest run of every job, without its hosts.
@@ -121,6 +139,11 @@ class OperatorServiceServicer(object):
 
 def add_OperatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Locate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Locate,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.LocateRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Leader.SerializeToString,
+            ),
             'ListJobs': grpc.unary_stream_rpc_method_handler(
                     servicer.ListJobs,
                     request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.ListJobsRequest.FromString,
@@ -170,7 +193,27 @@ def add_OperatorServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class OperatorService(object):
     """A job's name means its latest run. An unknown name is NOT_FOUND.
+
+    A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
+    the trailer `meshcoord-leader` has that address.
     """
+
+    @staticmethod
+    def Locate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshcoord.v1.OperatorService/Locate',
+            meshcoord__protocol_dot_v1_dot_operator__pb2.LocateRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_operator__pb2.Leader.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
     def ListJobs(request,

@@ -20,9 +20,19 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class OperatorServiceStub:
-    """A job's name means its latest run. An unknown name is NOT_FOUND."""
+    """A job's name means its latest run. An unknown name is NOT_FOUND.
+
+    A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
+    the trailer `meshcoord-leader` has that address.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    Locate: grpc.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.LocateRequest,
+        meshcoord_protocol.v1.operator_pb2.Leader,
+    ]
+    """Succeeds only on the leader."""
+
     ListJobs: grpc.UnaryStreamMultiCallable[
         meshcoord_protocol.v1.operator_pb2.ListJobsRequest,
         meshcoord_protocol.v1.operator_pb2.JobStatus,
@@ -71,7 +81,17 @@ class OperatorServiceStub:
     """What every worker is doing now, the rarest stack first."""
 
 class OperatorServiceAsyncStub:
-    """A job's name means its latest run. An unknown name is NOT_FOUND."""
+    """A job's name means its latest run. An unknown name is NOT_FOUND.
+
+    A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
+    the trailer `meshcoord-leader` has that address.
+    """
+
+    Locate: grpc.aio.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.LocateRequest,
+        meshcoord_protocol.v1.operator_pb2.Leader,
+    ]
+    """Succeeds only on the leader."""
 
     ListJobs: grpc.aio.UnaryStreamMultiCallable[
         meshcoord_protocol.v1.operator_pb2.ListJobsRequest,
@@ -121,7 +141,19 @@ class OperatorServiceAsyncStub:
     """What every worker is doing now, the rarest stack first."""
 
 class OperatorServiceServicer(metaclass=abc.ABCMeta):
-    """A job's name means its latest run. An unknown name is NOT_FOUND."""
+    """A job's name means its latest run. An unknown name is NOT_FOUND.
+
+    A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
+    the trailer `meshcoord-leader` has that address.
+    """
+
+    @abc.abstractmethod
+    def Locate(
+        self,
+        request: meshcoord_protocol.v1.operator_pb2.LocateRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshcoord_protocol.v1.operator_pb2.Leader, collections.abc.Awaitable[meshcoord_protocol.v1.operator_pb2.Leader]]:
+        """Succeeds only on the leader."""
 
     @abc.abstractmethod
     def ListJobs(

@@ -1,0 +1,111 @@
+"""The agents' gRPC service. It translates, and leaves every decision to the registry and core."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import grpc
+
+from meshcoord_coordinator.hangups import Hangups
+from meshcoord_coordinator.leadership import Leadership
+from meshcoord_coordinator.outbox import Outbox
+from meshcoord_coordinator.refusals import Context, errors_as_status
+from meshcoord_coordinator.run import Run
+from meshcoord_coordinator.throttle import Throttle
+from meshcoord_protocol.agent import AgentMessage, CoordinatorMessage, Join, News, StoreTrouble
+from meshcoord_protocol.codec import check_size, decode, encode
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
+
+Messages = AsyncIterator[agent_pb2.AgentMessage]
+
+_JOIN_SECONDS = 60.0
+# A smaller message can't have too many parts.
+_SMALL_BYTES = 2**16
+
+
+class AgentService(agent_pb2_grpc.AgentServiceServicer):
+    def __init__(
+        self,
+        leadership: Leadership,
+        throttle: Throttle,
+        hangups: Hangups,
+        ping_timeout: float,
+        embedded: bool,
+    ) -> None:
+        self._leadership = leadership
+        self._throttle = throttle
+        self._hangups = hangups
+        self._ping_timeout = ping_timeout
+        self._embedded = embedded
+        self._farewells: set[asyncio.Task[None]] = set()
+
+    async def Attach(
+        self, request_iterator: Messages, context: Context
+    ) -> AsyncIterator[agent_pb2.CoordinatorMessage]:
+        async with errors_as_status(context):
+            peer, messages = context.peer(), aiter(request_iterator)
+            first = await _first(messages)
+            await self._throttle.turn_of(peer)
+            with self._throttle.charging(peer):
+                run, host, outbox = self._join(_read(first) if first else None)
+            listening = asyncio.create_task(self._listen(messages, peer, run, host, outbox))
+            # Not in the `finally` below, which a reader that has stalled would keep us from.
+            listening.add_done_callback(lambda _: self._see_off(peer, run, host, outbox))
+            try:
+                while order := await outbox.get():
+                    yield encode(CoordinatorMessage(order))
+                if listening.done():
+                    listening.result()
+            finally:
+                listening.cancel()
+
+    def _join(self, join: object) -> tuple[Run, str, Outbox]:
+        term, trouble = self._leadership.current(), self._leadership.trouble
+        if not isinstance(join, Join):
+            raise UsageError("a stream must begin with Join.")
+        if not join.run_id:
+            self._leadership.check_can_decide()
+        run, host = term.registry.join(join)
+        outbox = run.attach(host, term.number, self._embedded)
+        if trouble:
+            outbox.put(StoreTrouble(trouble))
+        return run, host.id, outbox
+
+    async def _listen(
+        self, messages: Messages, peer: str, run: Run, host: str, outbox: Outbox
+    ) -> None:
+        try:
+            with contextlib.suppress(grpc.aio.BaseError):
+                async for message in messages:
+                    if outbox.is_closed:
+                        return
+                    with self._throttle.charging(peer):
+                        if isinstance(news := _read(message), News):
+                            run.hear(host, outbox, news)
+                    await self._throttle.turn_of(peer)
+        finally:
+            outbox.close()
+
+    def _see_off(self, peer: str, run: Run, host: str, outbox: Outbox) -> None:
+        async def detach() -> None:
+            matters = host in run.job.hosts and not run.ended.is_set()
+            silent = matters and await self._hangups.was_silent(peer)
+            run.detach(host, outbox, self._ping_timeout if silent else None)
+
+        self._farewells.add(farewell := asyncio.create_task(detach()))
+        farewell.add_done_callback(self._farewells.discard)
+
+
+async def _first(messages: Messages) -> agent_pb2.AgentMessage | None:
+    with contextlib.suppress(asyncio.TimeoutError, StopAsyncIteration):
+        return await asyncio.wait_for(anext(messages), _JOIN_SECONDS)
+    return None
+
+
+def _read(message: agent_pb2.AgentMessage) -> object:
+    if message.ByteSize() > _SMALL_BYTES:
+        check_size(message)
+    return decode(AgentMessage, message).body

@@ -1,0 +1,40 @@
+"""What one stream has yet to send."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+
+from meshcoord_protocol.agent import Order
+
+MAX_UNSENT = 2048
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.is_closed = False
+        self._orders: deque[Order] = deque()
+        self._news = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._orders)
+
+    def put(self, order: Order) -> None:
+        """A reader that falls far behind loses its stream. On a new one it hears the latest."""
+        if len(self._orders) >= MAX_UNSENT:
+            self._orders.clear()
+            self.close()
+        elif not self.is_closed:
+            self._orders.append(order)
+            self._news.set()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._news.set()
+
+    async def get(self) -> Order | None:
+        """None once it is closed and empty."""
+        while not self._orders and not self.is_closed:
+            self._news.clear()
+            await self._news.wait()
+        return self._orders.popleft() if self._orders else None

@@ -1,0 +1,39 @@
+"""No one connection may take more than its share of the coordinator's time."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+_SHARE = 0.2
+# What a connection that has been quiet may use at once. Its news may be what sets off a large plan.
+_BURST_SECONDS = 2.0
+
+
+class Throttle:
+    def __init__(self) -> None:
+        # When each peer's share will have paid for what it has used.
+        self._paid_off_at: dict[str, float] = {}
+        self._tidy_at = 1024
+
+    @contextlib.contextmanager
+    def charging(self, peer: str) -> Iterator[None]:
+        """For work that doesn't await."""
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            now, used = time.monotonic(), min(time.thread_time() - began, _BURST_SECONDS)
+            self._paid_off_at[peer] = max(now, self._paid_off_at.get(peer, now)) + used / _SHARE
+            if len(self._paid_off_at) > self._tidy_at:
+                self._paid_off_at = {p: at for p, at in self._paid_off_at.items() if at > now}
+                self._tidy_at = 1024 + 2 * len(self._paid_off_at)
+
+    async def turn_of(self, peer: str) -> None:
+        while (wait := self._debt(peer) - _BURST_SECONDS / _SHARE) > 0:
+            await asyncio.sleep(wait)
+
+    def _debt(self, peer: str) -> float:
+        return self._paid_off_at.get(peer, 0.0) - time.monotonic()
