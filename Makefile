@@ -37,11 +37,13 @@ chaos: install ## Simulate 10,000 fault schedules, then inject 100 faults into r
 demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py
 
-bench: install ## Time launch, recovery and placement
+bench: install ## Measure all that docs/performance.md reports
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/launch_jax.py
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/meshrun --standalone benchmarks/step.py
+	$(BIN)/python -m benchmarks.failover
+	$(BIN)/python -m benchmarks.memory
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +22,7 @@ import meshcoord
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
 PATIENCE = 90
+QUOTED = re.compile(r"^  output {9}.*\n(?: {17}.*\n)*", re.MULTILINE)
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="jax isn't installed")
 
 # Scripts import this to wait for the test, and to tell it things.
@@ -96,7 +98,8 @@ class Process:
     def wait_for(self, pattern, times=1):
         def found():
             ended = self.popen.poll() is not None
-            matches = re.findall(pattern, self.out + self.err)
+            # A verdict quotes a worker's last lines, and they must not count twice.
+            matches = re.findall(pattern, re.sub(QUOTED, "", self.out + self.err))
             assert len(matches) >= times or not ended, f"ended without {pattern!r}\n{self}"
             return matches if len(matches) >= times else None
 
@@ -123,11 +126,15 @@ class Process:
         self.popen.send_signal(signum)
 
     def signal_all(self, signum):
-        """The agent and everything below it, children first, as a scheduler would."""
+        """The agent and everything below it, children first, as a scheduler would. The agent is
+        held meanwhile, so that it doesn't matter how long we take."""
         process = psutil.Process(self.pid)
+        process.suspend()
         for member in [*reversed(process.children(recursive=True)), process]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.send_signal(signum)
+        if signum != signal.SIGSTOP:
+            self.signal(signal.SIGCONT)
 
     def descendant(self, title):
         tree = psutil.Process(self.pid).children(recursive=True)
@@ -217,7 +224,8 @@ class Lab:
         return [self.agent(host, *arguments, **settings) for host in "ab"]
 
     def client(self):
-        return meshcoord.Client(self.address, token_file=self.home / ".config/meshcoord/token")
+        file = self.home / ".config/meshcoord/token"
+        return meshcoord.Client(self.address, token_file=file, insecure=not file.exists())
 
     def status(self, job="job", until=lambda status: True):
         def current():

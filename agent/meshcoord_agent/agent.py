@@ -116,7 +116,7 @@ class Agent:
         """Pass the signal on, and exit when the workers have. Only a second Ctrl-C hurries that."""
         if self._generation:
             impatient = self.leaving and signum is signal.SIGINT
-            self._generation.halt(Urgency.NOW if impatient else Urgency.GRACEFUL, signum)
+            self._generation.leave(Urgency.NOW if impatient else Urgency.GRACEFUL, signum)
         if not self._outcome.done():
             self.leaving = True
             self._publish()

@@ -150,6 +150,9 @@ def prepare_process() -> None:
     # A shell starts background jobs with SIGINT ignored, and our workers would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # There are no workers yet to pass these on to.
+    for signum in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, lambda *_: None)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import grpc
 from meshcoord_protocol import transport
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Error, Unavailable
+from meshcoord_protocol.limits import MAX_COORDINATORS
 from meshcoord_protocol.tls import PLAIN, Tls
 from meshcoord_protocol.transport import NotLeader
 from meshcoord_protocol.v1 import operator_pb2, operator_pb2_grpc
@@ -34,15 +36,16 @@ class Finder:
 
     def __init__(self, coordinators: Coordinators) -> None:
         self._coordinators = coordinators
-        self._hint: Address | None = None
+        # Leaders that standbys have named.
+        self._hints: deque[Address] = deque(maxlen=MAX_COORDINATORS)
 
     @property
     def candidates(self) -> list[Address]:
-        return list(dict.fromkeys(filter(None, (*self._coordinators.addresses, self._hint))))
+        return [*self._coordinators.addresses, *self._hints]
 
     def learn_from(self, error: Error) -> None:
-        if isinstance(error, NotLeader):
-            self._hint = error.leader or self._hint
+        if isinstance(error, NotLeader) and error.leader and error.leader not in self.candidates:
+            self._hints.append(error.leader)
 
     async def find(self, least_term: int, on_trouble: Callable[[Error], None]) -> Address:
         """It goes on until it has found one, or `on_trouble` raises."""

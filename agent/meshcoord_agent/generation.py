@@ -48,7 +48,7 @@ from meshcoord_protocol.worker import (
 # Reports are held this long, in the hope that the host's other workers are close behind.
 _FOLD_SECONDS = 0.1
 # A scheduler that signals every process of a job may come to us this much later than to a worker.
-_SIGTERM_SPREAD = 0.2
+_SIGTERM_SPREAD = 0.1
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class Generation:
         self._assignment = assignment
         self._store = store
         self._stage = Stage.IDLE
+        self._has_finished = self._is_leaving = False
         self._restart: Layout | None = None
         # Workers that someone else has sent SIGTERM, and that ask for a stop.
         self._got_sigterm: set[int] = set()
@@ -103,7 +104,7 @@ class Generation:
             failure=crew.failure,
             restart=self._restart,
             exits=crew.exits,
-            finished=crew.have_finished,
+            finished=self._has_finished,
             signalled=self._asks_for_stop,
             held_at=self._stopper.held_at,
             stalled=self.lookout.stalled,
@@ -113,11 +114,14 @@ class Generation:
     def is_working(self) -> bool:
         return not self.task.done() and not self._crew.have_all_exited
 
-    def halt(
-        self, urgency: Urgency, signum: signal.Signals = signal.SIGTERM, stop_at: int | None = None
-    ) -> None:
+    def halt(self, urgency: Urgency, stop_at: int | None = None) -> None:
         """Begin to end it, or hurry that along. `task` is done when no process is left."""
-        self._stopper.ask(urgency, signum, stop_at)
+        self._stopper.ask(urgency, signal.SIGTERM, stop_at)
+
+    def leave(self, urgency: Urgency, signum: signal.Signals) -> None:
+        """`halt`, because the agent has been signalled."""
+        self._is_leaving = True
+        self._stopper.ask(urgency, signum, None)
 
     def forward(self, signum: signal.Signals) -> None:
         pids = [self._crew.workers[local_rank].pid for local_rank in self._crew.living]
@@ -245,7 +249,7 @@ class Generation:
         terminated = status in (-signal.SIGTERM, exit_code_for_signal(signal.SIGTERM))
         if terminated and not stopper.urgency:
             await self._state.until(lambda: stopper.urgency, _SIGTERM_SPREAD)
-        if terminated and stopper.urgency is Urgency.GRACEFUL:
+        if terminated and stopper.began_gracefully:
             crew.signalled.add(local_rank)
         was_asked = local_rank in self._got_sigterm or any(
             self._steps.has(local_rank, flag) for flag in (board.SAW_STOP, board.LEAVING)
@@ -253,8 +257,13 @@ class Generation:
         if status == 0:
             self.barrier.worker_finished(crew.ranks[local_rank])
         await crew.on_exit(local_rank, status, was_asked)
-        if crew.have_finished:
-            self._stage = Stage.FINISHED
+        if not crew.have_finished:
+            return
+        # They may have exited from a handler of a SIGTERM that is about to reach us too.
+        if stopper.urgency or not await self._state.until(
+            lambda: self._is_leaving, _SIGTERM_SPREAD
+        ):
+            self._stage, self._has_finished = Stage.FINISHED, True
             self._host.on_status()
 
     def _break(self, why: str) -> None:

@@ -21,7 +21,7 @@ class Outage:
         self._began_while_working = False
         self._needed_since: float | None = None
         self._refused_since: float | None = None
-        self._said_at: dict[tuple[type, str], float] = {}
+        self._said_at: dict[str, float] = {}
 
     @property
     def was_noticed(self) -> bool:
@@ -60,7 +60,7 @@ class Outage:
         return time.monotonic() - self._needed_since
 
     def _remind(self, error: Error, consequence: str) -> None:
-        now, news = time.monotonic(), (type(error), consequence)
+        now, news = time.monotonic(), f"{error} {consequence}"
         if news not in self._said_at or now - self._said_at[news] >= _REMINDER_SECONDS:
             self._said_at[news] = now
-            self._say(f"{error} {consequence}")
+            self._say(news)

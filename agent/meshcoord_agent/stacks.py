@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -12,6 +11,7 @@ import psutil
 
 from meshcoord_agent.activity import classify, read_frames
 from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX
+from meshcoord_agent.template import linux
 from meshcoord_agent.worker_socket import peer_of, unix_server
 from meshcoord_protocol.failure import Activity, Frame
 from meshcoord_protocol.watched import Watched
@@ -59,11 +59,10 @@ class StackTaker:
         """Nothing marks a dump's end, so we ask twice, and the second one's heading does."""
         process.received.clear()
         for headings in (1, 2):
-            with contextlib.suppress(OSError):
-                os.kill(process.pid, SIGNAL)
+            linux.signal_main_thread(process.pid, SIGNAL)
             if not await self._has_sent(process, headings):
-                return b""
-        return bytes(process.received.split(_HEADING)[1])
+                break
+        return b"".join(process.received.split(_HEADING)[1:2])
 
     async def _has_sent(self, process: _Process, headings: int) -> bool:
         return await self._state.until(

@@ -52,14 +52,14 @@ class Stopper:
         self._is_only_host = is_only_host
         self._say = say
         self._on_change = on_change
-        self._began_gracefully = False
+        self.began_gracefully = False
         self._hurried_at: float | None = None
         self._signum = signal.SIGTERM
         self._stop_at: int | None = None
 
     def ask(self, urgency: Urgency, signum: signal.Signals, stop_at: int | None) -> None:
         if self.urgency is None:
-            self._signum, self._began_gracefully = signum, urgency is Urgency.GRACEFUL
+            self._signum, self.began_gracefully = signum, urgency is Urgency.GRACEFUL
         if urgency is not Urgency.GRACEFUL:
             self._hurried_at = self._hurried_at or time.monotonic()
         self.urgency = max(urgency, self.urgency or urgency)
@@ -69,7 +69,7 @@ class Stopper:
     async def run(self, send: Signal) -> None:
         """When this returns, whatever is left is to be killed."""
         crew = self._crew
-        if self._began_gracefully:
+        if self.began_gracefully:
             await self._ask_nicely(send)
             return await self._wait_for_saving()
         await self._state.until(
@@ -145,7 +145,7 @@ class Stopper:
     def _signal(self, send: Signal, local_ranks: Iterable[int]) -> None:
         crew, steps = self._crew, self._steps
         for local_rank in set(local_ranks) - crew.signalled:
-            if steps.has(local_rank, board.LEAVING) and self._began_gracefully:
+            if steps.has(local_rank, board.LEAVING) and self.began_gracefully:
                 continue
             crew.signalled.add(local_rank)
             # step() made it survive SIGTERM. Without that, it would have died at once.

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from meshcoord.calls import Calls
 from meshcoord.job_json import Json, describe, summarize
-from meshcoord.verdict_json import stack_json, why_json
+from meshcoord.verdict_json import cause_json, stack_json, why_json
 from meshcoord_protocol.address import DEFAULT_ADDRESS, parse_addresses
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.credentials import find_token
@@ -77,7 +77,8 @@ class Client:
     def stop(self, job: str, *, now: bool = False) -> Json:
         """End the job, and return when it has ended. With `now`, workers are killed at once."""
         [outcome] = self._ask(Outcome, "Stop", wire.StopRequest(job=_named(job), now=now), None)
-        return {"job": job, "phase": outcome.phase.value, "reason": outcome.message}
+        cause = outcome.verdict and cause_json(outcome.verdict)
+        return {"job": job, "phase": outcome.phase.value, "reason": outcome.message, "cause": cause}
 
     def restart(self, job: str, *, mode: str | None = None, mesh: str | None = None) -> Json:
         """Ask for the next generation, perhaps in another layout. It spends no restart."""

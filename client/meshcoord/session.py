@@ -270,7 +270,7 @@ class Session:
             with self._stepper.leaving():
                 peers.agree("restart()", layout)
         except BarrierTimeout:
-            self._stepper.close()
+            self._stepper.give_sigterm_back()
             agent.ask(layout)
             # JAX would hold an orderly exit for peers that have been signalled, so go as they do.
             os.kill(self._pid, signal.SIGTERM)

@@ -19,6 +19,8 @@ from meshcoord_protocol.worker import Signalled
 
 # Our agent lets go well before this, unless it has frozen.
 _LONGEST_HOLD = 60.0
+# For a script that reads should_stop only now and then, and has yet to do so.
+_UNHEEDED_SECONDS = 2.0
 
 
 class Stepper:
@@ -38,6 +40,7 @@ class Stepper:
         self._got_sigterm = False
         self._scripts_handler: Any = None
         self._gave_up_holding = False
+        self._heed_by = 0.0
 
     def step(self, step: int | None) -> None:
         row = self._row
@@ -72,14 +75,16 @@ class Stepper:
 
     def close(self) -> None:
         self._row[board.STEPPING] = self._is_new = False
-        self._give_sigterm_back()
+        # The script may save after this, and a scheduler may signal it again meanwhile.
+        if not self._should_stop:
+            self.give_sigterm_back()
 
     def _begin(self) -> None:
         self._is_new, self._row[board.STEPPING] = False, True
         if self._can_stop and threading.current_thread() is threading.main_thread():
             self._scripts_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
             # A process pool ends its children with SIGTERM.
-            os.register_at_fork(after_in_child=self._give_sigterm_back)
+            os.register_at_fork(after_in_child=self.give_sigterm_back)
         else:
             self._scripts_handler = signal.getsignal(signal.SIGTERM)
         self._row[board.HANDLES_SIGTERM] = callable(self._scripts_handler)
@@ -89,13 +94,24 @@ class Stepper:
         while (stop_at := self._orders[ORDER]) == board.HELD and not self._gave_up_holding:
             self._gave_up_holding = time.monotonic() > deadline
             time.sleep(0.001)
-        if self._should_stop or not 0 < stop_at <= calls:
+        if not 0 < stop_at <= calls:
             return
-        self._should_stop = True
-        # A script that has never looked at should_stop may rely on its handler.
-        if not (self._has_been_asked or self._got_sigterm) and callable(self._scripts_handler):
+        is_news, self._should_stop = not self._should_stop, True
+        if is_news:
+            self._heed_by = time.monotonic() + _UNHEEDED_SECONDS
+        if not self._has_been_asked:
+            self._stop_the_old_way(is_news, is_overdue=calls > stop_at + 1)
+
+    def _stop_the_old_way(self, is_news: bool, is_overdue: bool) -> None:
+        """A script that has never looked at should_stop gets what SIGTERM would have brought."""
+        handler = signal.getsignal(signal.SIGTERM)
+        handler = self._scripts_handler if handler == self._on_sigterm else handler
+        if is_news and callable(handler) and not self._got_sigterm:
             self._row[board.SAW_STOP] = True
-            self._scripts_handler(signal.SIGTERM, None)
+            handler(signal.SIGTERM, None)
+        elif handler is signal.SIG_DFL and is_overdue and time.monotonic() > self._heed_by:
+            self.give_sigterm_back()
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def _on_sigterm(self, signum: int, frame: FrameType | None) -> None:
         self._got_sigterm = True
@@ -106,12 +122,12 @@ class Stepper:
             self._orders[ORDER] = 1
         else:
             # No agent would ever end a script that pays no heed.
-            self._give_sigterm_back()
+            self.give_sigterm_back()
             signal.raise_signal(signum)
         if callable(self._scripts_handler):
             self._scripts_handler(signum, frame)
 
-    def _give_sigterm_back(self) -> None:
+    def give_sigterm_back(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             with contextlib.suppress(ValueError):  # Only the main thread may.
                 signal.signal(signal.SIGTERM, self._scripts_handler or signal.SIG_DFL)

@@ -14,19 +14,18 @@ from meshcoord_coordinator.outbox import Outbox
 from meshcoord_coordinator.refusals import Context, errors_as_status
 from meshcoord_coordinator.run import Run
 from meshcoord_coordinator.throttle import Throttle
+from meshcoord_protocol import codec
 from meshcoord_protocol.agent import AgentMessage, CoordinatorMessage, Join, News, StoreTrouble
-from meshcoord_protocol.codec import check_size, decode, encode
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
+from meshcoord_protocol.v1 import agent_pb2
 
-Messages = AsyncIterator[agent_pb2.AgentMessage]
+Messages = AsyncIterator[bytes]
 
+NAME = agent_pb2.DESCRIPTOR.services_by_name["AgentService"].full_name
 _JOIN_SECONDS = 60.0
-# A smaller message can't have too many parts.
-_SMALL_BYTES = 2**16
 
 
-class AgentService(agent_pb2_grpc.AgentServiceServicer):
+class AgentService:
     def __init__(
         self,
         leadership: Leadership,
@@ -42,9 +41,14 @@ class AgentService(agent_pb2_grpc.AgentServiceServicer):
         self._embedded = embedded
         self._farewells: set[asyncio.Task[None]] = set()
 
-    async def Attach(
-        self, request_iterator: Messages, context: Context
-    ) -> AsyncIterator[agent_pb2.CoordinatorMessage]:
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """We read the bytes ourselves. gRPC would answer bad ones with a traceback."""
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            "Attach": grpc.stream_stream_rpc_method_handler(self._attach)
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(NAME, methods)])
+
+    async def _attach(self, request_iterator: Messages, context: Context) -> Messages:
         async with errors_as_status(context):
             peer, messages = context.peer(), aiter(request_iterator)
             first = await _first(messages)
@@ -56,7 +60,7 @@ class AgentService(agent_pb2_grpc.AgentServiceServicer):
             listening.add_done_callback(lambda _: self._see_off(peer, run, host, outbox))
             try:
                 while order := await outbox.get():
-                    yield encode(CoordinatorMessage(order))
+                    yield codec.to_bytes(CoordinatorMessage(order))
                 if listening.done():
                     listening.result()
             finally:
@@ -99,13 +103,11 @@ class AgentService(agent_pb2_grpc.AgentServiceServicer):
         farewell.add_done_callback(self._farewells.discard)
 
 
-async def _first(messages: Messages) -> agent_pb2.AgentMessage | None:
+async def _first(messages: Messages) -> bytes | None:
     with contextlib.suppress(asyncio.TimeoutError, StopAsyncIteration):
         return await asyncio.wait_for(anext(messages), _JOIN_SECONDS)
     return None
 
 
-def _read(message: agent_pb2.AgentMessage) -> object:
-    if message.ByteSize() > _SMALL_BYTES:
-        check_size(message)
-    return decode(AgentMessage, message).body
+def _read(message: bytes) -> object:
+    return codec.from_stranger(AgentMessage, message).body

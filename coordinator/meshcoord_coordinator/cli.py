@@ -166,6 +166,8 @@ def stop(client: Client, job: str, now: bool, as_json: bool) -> None:
     outcome = client.stop(job, now=now)
     already = "" if outcome["phase"] == "stopped" else "had already "
     click.echo(json.dumps(outcome) if as_json else f"job {job} {already}{outcome['phase']}")
+    if not as_json and not already and outcome["cause"]:
+        click.echo(f"warning: it did not stop cleanly: {outcome['cause']['message']}", err=True)
 
 
 @_operator_command
@@ -195,9 +197,12 @@ def drain(client: Client, job: str, host: str, as_json: bool) -> None:
     Example:
       coordinator drain gpt node7
     """
+    before = client.status(job)["cause"]
     status = client.drain(job, host)
     now = status["reason"] if status["phase"] == "waiting" else status["phase"]
     click.echo(json.dumps(status) if as_json else f"{host} has left job {job}, which is {now}")
+    if not as_json and status["cause"] not in (None, before):
+        click.echo(f"warning: it did not stop cleanly: {status['cause']['message']}", err=True)
 
 
 @_operator_command

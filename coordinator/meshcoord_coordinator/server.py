@@ -27,7 +27,7 @@ from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.limits import HOST_TIMEOUT, MAX_HOSTS, MAX_MESSAGE_BYTES
 from meshcoord_protocol.tls import PLAIN, Tls
 from meshcoord_protocol.transport import keepalive_options
-from meshcoord_protocol.v1 import agent_pb2_grpc, operator_pb2_grpc
+from meshcoord_protocol.v1 import operator_pb2_grpc
 
 _SERVICES = ("meshcoord.v1.AgentService", "meshcoord.v1.OperatorService")
 
@@ -94,7 +94,7 @@ async def serving(
         leadership, throttle = Leadership(store, settings.host_timeout), Throttle()
         hangups = Hangups(address.port)
         agents = AgentService(leadership, throttle, hangups, ping_timeout, settings.embedded)
-        agent_pb2_grpc.add_AgentServiceServicer_to_server(agents, server)
+        agents.add_to(server)
         operators = OperatorService(leadership, throttle)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operators, server)
         stack.callback(asyncio.create_task(_report_health(_add_extras(server), leadership)).cancel)

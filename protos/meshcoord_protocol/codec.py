@@ -40,14 +40,25 @@ def to_bytes(value: object) -> bytes:
 
 
 def from_bytes(cls: type[T], data: bytes) -> T:
+    return decode(cls, _parse(cls, data))
+
+
+def from_stranger(cls: type[T], data: bytes) -> T:
+    """`from_bytes`, refusing at little cost a message that would take long to decode."""
+    message = _parse(cls, data)
+    if len(data) > MAX_MESSAGE_PARTS:
+        _count_parts(message)
+    return decode(cls, message)
+
+
+def _parse(cls: type, data: bytes) -> Message:
     try:
-        return decode(cls, _message_class(cls).FromString(data))
+        return _message_class(cls).FromString(data)
     except DecodeError:
         raise UsageError(f"{len(data)} bytes that should hold a {cls.__name__} don't.") from None
 
 
-def check_size(message: Message) -> None:
-    """Refuse a message that would take long to decode, at little cost."""
+def _count_parts(message: Message) -> None:
     unread, parts = [message], 0
     while unread:
         for field, value in unread.pop().ListFields():

@@ -42,11 +42,12 @@ class NotLeader(Unavailable):
 def open_channel(api: Any, address: Address, tls: Tls, options: Options, ip: str = "") -> Any:
     """`api` is `grpc` or `grpc.aio`. With an `ip`, the address's name is only for TLS."""
     target = str(Address(ip, address.port)) if ip else f"dns:///{address}"
+    settings = dict((*CHANNEL_OPTIONS, *options))
     if not tls:
-        return api.insecure_channel(target, (*CHANNEL_OPTIONS, *options))
+        return api.insecure_channel(target, tuple(settings.items()))
     credentials = grpc.ssl_channel_credentials(*map(tls.pem, ("ca", "key", "cert")))
-    name = ("grpc.ssl_target_name_override", str(address))
-    return api.secure_channel(target, credentials, (*CHANNEL_OPTIONS, *options, name))
+    settings["grpc.ssl_target_name_override"] = str(address)
+    return api.secure_channel(target, credentials, tuple(settings.items()))
 
 
 def keepalive_options(seconds: float) -> tuple[tuple[str, int], ...]:
@@ -106,6 +107,8 @@ def error_for(failed: Any, address: Address) -> Error:
             )
         case grpc.StatusCode.UNIMPLEMENTED:
             return UsageError(f"the server at {address} is not a meshcoord coordinator.")
+        case grpc.StatusCode.INTERNAL:
+            return Unreachable(f"the connection to the coordinator at {address} broke.")
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return Unavailable(f"the coordinator at {address} did not answer in time.")
     reason = (details or code.name).rpartition(": ")[2]

@@ -232,3 +232,29 @@ def test_workers_that_finish_before_they_see_a_stop_have_finished():
     for host in "ab":
         cluster.report(host, Stage.HALTED, finished=True)
     assert cluster.record.phase is Phase.SUCCEEDED
+
+
+def test_a_job_that_loses_every_host_waits_for_them():
+    cluster = running("ab", join_timeout=60)
+    cluster.disconnect("a"), cluster.lose("b")
+    cluster.wait(59)
+    cluster.join("b", "a")
+    assert (cluster.planned, cluster.record.phase) == ("ab", Phase.RUNNING)
+    cluster.disconnect("a"), cluster.lose("b")
+    cluster.wait(60)
+    assert "gave up after 60 s" in cluster.record.outcome.message
+
+
+@pytest.mark.parametrize("why", ["drain", "preemption"])
+def test_a_save_that_fails_gets_the_verdict_and_spends_no_restart(why):
+    cluster = running("abc")
+    cluster.slow = {"a", "b"}
+    if why == "drain":
+        cluster.apply(DrainRequested("b"))
+    else:
+        cluster.report("b", Stage.RUNNING, leaving=True)
+    cluster.fail("a", FailureKind.EXCEPTION)
+    for host in "ba":
+        cluster.report(host, Stage.HALTED)
+    assert (cluster.planned, cluster.record.restarts) == ("ac", 0)
+    assert cluster.record.verdict.cause.rank == 0

@@ -127,6 +127,22 @@ def test_stacks_show_the_odd_rank_of_an_unmodified_script(lab, flags):
     assert lab.why()["cause"] is None
 
 
+def test_a_deep_stack_in_a_process_with_threads_comes_whole_every_time(lab):
+    script = lab.script("""
+        import threading, cues
+        for _ in range(4):
+            threading.Thread(target=cues.wait, args=["finish"]).start()
+        def descend(depth):
+            descend(depth - 1) if depth else (print("ready"), cues.wait("finish"))
+        descend(50)
+    """)
+    lab.serve()
+    lab.agent("a", script, nnodes=1).wait_for("ready")
+    with lab.client() as client:
+        outermost = {client.stacks("job")[0]["frames"][0]["source"] for _ in range(40)}
+    assert outermost == {"descend(50)"}
+
+
 @needs_jax
 def test_a_hang_is_told_from_a_wait_even_with_two_jax_ranks(lab):
     script = lab.script("""

@@ -2,6 +2,7 @@
 
 import signal
 
+import psutil
 import pytest
 
 from tests.harness import wait_until
@@ -90,9 +91,11 @@ def test_a_job_grows_at_one_step_and_shrinks_again(lab):
 
 def test_a_script_that_never_reads_should_stop_has_its_own_handler_called(lab):
     script = """
-        import multiprocessing, signal, sys, time, cues, meshcoord
-        signal.signal(signal.SIGTERM, lambda *_: (cues.tell(stopped=[step]), sys.exit(0)))
+        import signal, sys, time, cues, meshcoord
         s = meshcoord.init(groups=False)
+        s.rank % 2 and s.step()  # Half install their handler after their first step, half before.
+        signal.signal(signal.SIGTERM, lambda *_: (cues.tell(stopped=[step]), sys.exit(0)))
+        s.rank % 2 or s.step()
         for step in range(10**6):
             s.step()
             step or print("stepping", s.generation)
@@ -102,6 +105,43 @@ def test_a_script_that_never_reads_should_stop_has_its_own_handler_called(lab):
     lab.ask("restart", "job").exits(0)
     stopped_together(a, b)
     a.wait_for("stepping 1")
+
+
+def test_a_script_that_heeds_nothing_is_not_waited_for(lab):
+    script = STEPS.replace("s.should_stop", "False")
+    agents = started(lab, "--shutdown-timeout", 10**6, script=script, hosts="ab")
+    lab.ask("stop", "job").exits(0)
+    assert "cleanly" not in agents[0].exits(3).err
+
+
+def test_a_second_sigterm_spares_a_save_that_is_made_after_the_session(lab):
+    script = STEPS + "    print('saving'); cues.wait('go'); print('saved')"
+    agent = lab.meshrun("--no-warm", lab.script(script))
+    agent.wait_for("stepping")
+    agent.signal_all(signal.SIGTERM)
+    agent.wait_for("saving")
+    agent.signal_all(signal.SIGTERM)
+    lab.cue("go")
+    assert "saved" in agent.exits(143).out
+
+
+def test_a_worker_that_exits_0_just_before_its_agent_is_signalled_has_not_finished(lab):
+    script = lab.script("""
+        import os, cues
+        if not os.path.exists("go"):
+            cues.tell(pid=os.getpid()), cues.wait("go")
+        else:
+            print("carried on")
+    """)
+    lab.serve()
+    a = lab.agent("a", script, nnodes=1)
+    [worker] = a.wait_for_facts(1)
+    b = lab.agent("b", script, nnodes=1)
+    b.wait_for("as a spare")
+    a.signal(signal.SIGSTOP), lab.cue("go")
+    wait_until(lambda: not psutil.pid_exists(worker["pid"]))
+    a.signal(signal.SIGTERM), a.signal(signal.SIGCONT)
+    assert "carried on" in b.exits(0).out
 
 
 def test_the_shutdown_timeout_bounds_a_save(lab):
@@ -116,12 +156,12 @@ def test_by_default_a_save_gets_long_and_keeps_it_when_a_peer_dies(lab):
     saving = 'print("saving"); s.rank == 3 and 1 / 0; cues.wait("saved")'
     a, b = started(lab, script=STEPS.replace('s.barrier("saved")', saving), hosts="ab")
     stop = lab.ask("stop", "job")
-    events = lab.ask("events", "job", "--follow")
-    events.wait_for("while stopping, rank 3 on host b raised ZeroDivisionError")
+    lab.status(until=lambda status: status["cause"])
     a.wait_for("waiting up to 900 s")
     lab.cue("saved")
     assert (len(a.exits(3).facts), len(b.exits(3).facts)) == (2, 1)
-    stop.exits(0)
+    for process in (a, stop.exits(0)):
+        assert "rank 3 on host b raised ZeroDivisionError" in process.err
 
 
 def test_held_workers_go_on_and_stop_when_the_coordinator_comes_back(lab):

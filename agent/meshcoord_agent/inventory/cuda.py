@@ -57,7 +57,7 @@ def visible_gpus(setting: str | None, gpus: Sequence[Gpu]) -> list[tuple[str, Gp
 
 
 def _by_index(entry: str, gpus: Sequence[Gpu]) -> tuple[str, Gpu] | None:
-    digits = re.match(r"\s*\+?([0-9]+)", entry)
+    digits = re.match(r"\s*\+?0*([0-9]{1,9})", entry)
     return (str(index), gpus[index]) if digits and (index := int(digits[1])) < len(gpus) else None
 
 

@@ -63,6 +63,14 @@ def reset_signal(signum: int) -> None:
     _libc.signal(signum, None)
 
 
+def signal_main_thread(pid: int, signum: int) -> None:
+    """`kill` picks another thread if the main one is still handling this signal."""
+    if hasattr(_libc, "tgkill"):  # From glibc 2.30 on.
+        _libc.tgkill(pid, pid, signum)
+    else:
+        _libc.kill(pid, signum)
+
+
 def set_title(argv: Sequence[str]) -> None:
     """Change what `ps` and `pkill -f` see, within the space of the original command line."""
     start, end = _stat("self", _ARG_START), _stat("self", _ARG_END)

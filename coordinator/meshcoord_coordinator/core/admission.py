@@ -91,8 +91,8 @@ def shortfall(host: Host, peer: Host) -> str:
 
 
 def is_abandoned(job: Job) -> bool:
-    """A job that never started and has no agent left shouldn't hold its name against a new one."""
-    return job.plan is None and len(job.absent) == len(job.hosts)
+    """A job with no workers and no agent left shouldn't hold its name against a new one."""
+    return not job.hosts or (job.plan is None and len(job.absent) == len(job.hosts))
 
 
 def _with_suffix(job: Job, host: Host) -> Host:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.turn import Turn
 from meshcoord_coordinator.core.verdicts import brief, settled
@@ -12,6 +14,8 @@ from meshcoord_protocol.failure import Failure, FailureKind, Timings, Verdict
 from meshcoord_protocol.job import Outcome, Phase
 from meshcoord_protocol.wording import count
 
+SIGNALLED = "its agent was signalled"
+
 # A host's failures count against it for as long as they are among this many of the job's.
 _BLAME_REMEMBERED = 8
 
@@ -21,20 +25,25 @@ def loss(job: Job, host: str, why: str) -> Failure:
 
 
 def fail(turn: Turn, failure: Failure, urgency: Urgency, unnoticed_for: float = 0.0) -> None:
-    job, record = turn.job, turn.job.record
-    if record.stopping or record.planned:
-        if not failure.lost_peer and failure.kind is not FailureKind.HOST_LOST:
-            turn.note("warning", f"while stopping, {failure}")
-    elif (cause := likelier_cause(record.cause, failure)) != record.cause:
-        timings = Timings(detecting=unnoticed_for)
-        if record.verdict and record.cause:
-            timings = record.verdict.timings
-        else:
-            job.lap_began = turn.now
-        turn.update(verdict=Verdict(cause, timings=timings))
-        if _may_restart(job, cause):
-            turn.update(phase=Phase.RESTARTING)
+    record = turn.job.record
+    if not (record.stopping or record.planned):
+        _blame(turn, likelier_cause(record.cause, failure), unnoticed_for)
+    elif not failure.lost_peer:
+        # Ranks that stop on request may well lose each other. But a failed save must be told.
+        earlier = None if record.cause and record.cause.detail == SIGNALLED else record.cause
+        _blame(turn, likelier_cause(earlier, failure), unnoticed_for)
     _halt(turn, urgency)
+
+
+def preempt(turn: Turn, host: str) -> None:
+    """The host's agent has been signalled, and will leave when its workers have."""
+    job, cause = turn.job, loss(turn.job, host, SIGNALLED)
+    if not job.record.halt:
+        _blame(turn, cause, 0.0)
+        turn.update(planned=True)
+        _halt(turn, Urgency.GRACEFUL)
+    elif not (job.record.stopping or job.record.planned):
+        _blame(turn, likelier_cause(job.record.cause, cause), 0.0)
 
 
 def restart(turn: Turn, why: str) -> None:
@@ -85,6 +94,20 @@ def end(turn: Turn, phase: Phase, code: int, message: str, verdict: Verdict | No
     turn.tell(job.hosts)
 
 
+def _blame(turn: Turn, cause: Failure, unnoticed_for: float) -> None:
+    job, record = turn.job, turn.job.record
+    if cause == record.cause:
+        return
+    timings = Timings(detecting=unnoticed_for)
+    if record.verdict and record.cause:
+        timings = record.verdict.timings
+    else:
+        job.lap_began = turn.now
+    turn.update(verdict=Verdict(cause, timings=timings))
+    if _may_restart(job, cause) and not record.stopping:
+        turn.update(phase=Phase.RESTARTING)
+
+
 def _halt(turn: Turn, urgency: Urgency) -> None:
     job = turn.job
     if job.record.halt is None or urgency > job.record.halt:
@@ -102,14 +125,18 @@ def _conclude(turn: Turn) -> None:
 
     turn.lap("stopping")
     verdict = settled(job)
+    if verdict.cause.detail == SIGNALLED and job.record.stop_at:
+        detail = f"{SIGNALLED}, so all ranks were stopped at one step"
+        verdict = replace(verdict, cause=replace(verdict.cause, detail=detail))
     cause = verdict.cause
     blamed = job.record.blamed if verdict.suspects else (*job.record.blamed, cause.host)
     turn.update(verdict=verdict, blamed=blamed[-_BLAME_REMEMBERED:])
     turn.note("failure", str(verdict))
     if job.record.stopping:
-        return end_as_stopped(turn)
+        message = f"{job.record.stopping}, but not cleanly: {verdict}"
+        return end(turn, Phase.STOPPED, EXIT_STOPPED, message, brief(verdict))
     if _may_restart(job, cause):
-        return _next_generation(turn, spent=cause.kind is not FailureKind.HOST_LOST)
+        return _next_generation(turn, spent=not _is_free(job, cause))
     allowed = job.record.spec.max_restarts
     spent = f"\nThat was after {count(allowed, 'restart')}, all that --max-restarts allows."
     message = f"{verdict}{spent if allowed else ''}"
@@ -132,7 +159,11 @@ def _next_generation(turn: Turn, spent: bool) -> None:
 
 
 def _may_restart(job: Job, cause: Failure) -> bool:
-    return cause.kind is FailureKind.HOST_LOST or job.record.restarts < job.record.spec.max_restarts
+    return _is_free(job, cause) or job.record.restarts < job.record.spec.max_restarts
+
+
+def _is_free(job: Job, cause: Failure) -> bool:
+    return job.record.planned or cause.kind is FailureKind.HOST_LOST
 
 
 def _forget_stalls(job: Job) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -16,7 +17,8 @@ from meshcoord_protocol.job import Phase
 from meshcoord_protocol.wording import named_ranks
 
 _ANSWER_SECONDS = 5.0
-_STACKS_KEPT, _FRAMES_KEPT = 4, 8
+_STACKS_KEPT, _FRAMES_KEPT = 4, 4
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<")
 
 # A rank in an earlier tier is likelier to be the cause than any rank in a later one.
 _TIERS = {
@@ -99,7 +101,7 @@ def _judge(turn: Turn, stacks: list[Stack]) -> None:
         job.record.verdict,
         suspects=Ranks.of(ranks if len(ranks) > 1 else ()),
         victims=Ranks.of(living.difference(ranks)),
-        stacks=tuple(replace(stack, frames=stack.frames[-_FRAMES_KEPT:]) for stack in shown),
+        stacks=tuple(map(_abridged, shown)),
     )
     turn.update(verdict=verdict)
 
@@ -122,4 +124,13 @@ def _stuck(stacks: list[Stack]) -> list[Stack]:
 def _whereabouts(stack: Stack) -> str:
     if stack.activity is Activity.FROZEN:
         return ", as it is suspended or held in the kernel"
-    return "".join(f", at {f.file}:{f.line} in {f.function}" for f in stack.frames[-1:])
+    frames = [frame for frame in stack.frames if not _LIBRARY.search(frame.file)] or stack.frames
+    return "".join(f", at {f.file}:{f.line} in {f.function}" for f in frames[-1:])
+
+
+def _abridged(stack: Stack) -> Stack:
+    """The innermost frames, and the innermost of the user's own."""
+    frames, everywhere = stack.frames, range(len(stack.frames))
+    users = [index for index in everywhere if not _LIBRARY.search(frames[index].file)]
+    kept = sorted({*users[-_FRAMES_KEPT:], *everywhere[-_FRAMES_KEPT:]})
+    return replace(stack, frames=tuple(frames[index] for index in kept))

@@ -104,7 +104,7 @@ def _hear(turn: Turn, host: str, news: News) -> None:
             if current:
                 _hear_status(turn, host, news)
             if news.leaving and not (current and news.stage is Stage.RUNNING):
-                membership.remove(turn, host, "left", membership.SIGNALLED)
+                membership.leave(turn, host)
         case BarrierStatus() if current:
             _hear_barrier(turn, host, news)
         case Stacks() if current and job.inquiry and job.inquiry.number == news.number:
@@ -120,7 +120,7 @@ def _hear_status(turn: Turn, host: str, status: HostStatus) -> None:
     if host not in job.roll.unfinished:
         turn.store(replace(job.hosts[host], finished=status.generation))
     elif status.leaving:
-        halting.fail(turn, halting.loss(job, host, membership.SIGNALLED), Urgency.GRACEFUL)
+        halting.preempt(turn, host)
 
     if status.failure and status.failure != (earlier and earlier.failure):
         failure = tidied(status.failure, host, record.generation)

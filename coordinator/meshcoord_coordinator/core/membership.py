@@ -17,8 +17,6 @@ from meshcoord_protocol.job import Accelerator, Host, Outcome, Phase
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.wording import count, one_line
 
-SIGNALLED = "its agent was signalled"
-
 _DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host")
 # Agents are remembered in case they miss the news, and come back.
 _MOST_DRAINED = 1024
@@ -100,6 +98,12 @@ def drain(turn: Turn, name: str) -> None:
         halting.restart(turn, f"an operator is draining {name}")
     else:
         _dismiss(turn, name)
+
+
+def leave(turn: Turn, host: str) -> None:
+    remove(turn, host, "left", halting.SIGNALLED)
+    # Hosts that were lost may come back. Once the last has left, nobody is waiting for that.
+    turn.is_deserted = not turn.job.hosts
 
 
 def dismiss_the_drained(turn: Turn) -> None:

@@ -27,8 +27,10 @@ def reason(job: Job) -> str:
 
 def waiting_reason(job: Job) -> str:
     spec = job.record.spec
-    size = f"{spec.min_nodes} to {spec.nnodes}" if spec.is_elastic else spec.nnodes
-    joined = f"{len(job.hosts)} of {size} joined ({listed(job.hosts)})"
+    names = f" ({listed(job.hosts)})" if job.hosts else ""
+    joined = f"{len(job.hosts)} of {spec.nnodes + (0 if job.plan else spec.spares)} joined{names}"
+    if spec.is_elastic:
+        joined = f"{len(job.hosts)} joined{names}, and it takes {spec.min_nodes} to {spec.nnodes}"
     if len(job.hosts) >= spec.nnodes and next(iter(job.hosts.values())).tpu:
         return f"waiting for every host of each TPU slice, as a slice only works whole: {joined}"
     enough = len(job.hosts) - len(job.absent) >= spec.fewest_hosts

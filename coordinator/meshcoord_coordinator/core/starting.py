@@ -24,7 +24,7 @@ def start_or_wait(turn: Turn) -> None:
     job, spec = turn.job, turn.job.record.spec
     if job.record.stopping:
         return halting.end_as_stopped(turn)
-    if not job.hosts:
+    if turn.is_deserted or not (job.hosts or job.plan):
         return halting.end(turn, Phase.FAILED, EXIT_FAILED, "every host has gone")
     out_of_time = job.give_up_at is not None and job.give_up_at <= turn.now
     if out_of_time:

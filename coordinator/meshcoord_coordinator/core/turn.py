@@ -17,6 +17,7 @@ class Turn:
         self.job = job
         self.now = now
         self.change = Change()
+        self.is_deserted = False
         self._to_tell: dict[str, None] = {}
 
     def update(self, **fields: Any) -> None:

@@ -18,7 +18,7 @@ from meshcoord_coordinator.stores.etcd_client import EtcdClient
 from meshcoord_coordinator.stores.interface import Standing
 from meshcoord_protocol.errors import Error
 
-_LEASE_SECONDS = 3
+LEASE_SECONDS = 3
 # Asking again is simpler than a watch, which can fail in silence, and there are few of us.
 _ROUND_SECONDS = 0.25
 # For one member, so that there is time to try others before the lease runs out.
@@ -78,7 +78,7 @@ class Election:
             self._lease = 0
         found = etcd.range(_CALL_SECONDS, key=key).kvs
         if not found:
-            self._lease = self._lease or etcd.grant(_LEASE_SECONDS, _LEASE_SECONDS)
+            self._lease = self._lease or etcd.grant(LEASE_SECONDS, LEASE_SECONDS)
             claim = {"key": key, "value": self._address.encode(), "lease": self._lease}
             reply = etcd.transact(
                 _CALL_SECONDS,
