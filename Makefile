@@ -3,7 +3,7 @@ BIN := .venv/bin
 SOURCE := agent client coordinator protos
 PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
 
-.PHONY: help install check format test test-faults test-xla chaos demo bench protos protos-fresh clean
+.PHONY: help install check format test test-faults test-ecosystem test-packaging test-xla chaos demo bench protos protos-fresh clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -22,10 +22,17 @@ format: install ## Format the code and apply safe fixes
 	$(BIN)/ruff check --fix .
 
 test: install ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not xla and not faults'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (xla or faults or ecosystem or packaging)'
 
 test-faults: install ## Run the tests that stop, hang, kill and cut off real processes
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m faults
+
+test-ecosystem: install ## Test against torchrun, Accelerate, Lightning and a real Slurm
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem
+
+test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
+	PYTHON=$(BIN)/python tests/install_environments.sh
+	$(BIN)/pytest --numprocesses 2 -m packaging
 
 test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
 	.venv-xla/bin/pytest --numprocesses 2 --dist worksteal -m 'xla or torch'
@@ -55,7 +62,7 @@ protos-fresh: .venv-protoc/installed ## Fail if the generated code is stale
 	|| { echo 'The generated code is stale: run make protos.'; exit 1; }
 
 clean: ## Remove the environments and caches
-	rm -rf .venv .venv-protoc .venv-xla .hypothesis .*_cache
+	rm -rf .venv .venv-protoc .venv-xla build .hypothesis .*_cache
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -153,9 +154,20 @@ class Lab:
         self._logs = folder
         self._libraries = folder / "site-packages"
         self._processes = []
+        # Not under `folder`, whose path is too long for a Unix socket.
+        self._tmp = tempfile.TemporaryDirectory(prefix="lab-")
         for made in (self.folder, self.home, self._libraries):
             made.mkdir()
-        ours = ("MESHCOORD_", "XDG_", "OMP_", "PYTHONUNBUFFERED", "PYTEST_", "TPU_", "SLURM_")
+        ours = (
+            "MESHCOORD_",
+            "XDG_",
+            "OMP_",
+            "PYTHONUNBUFFERED",
+            "PYTEST_",
+            "TPU_",
+            "SLURM_",
+            "PET_",
+        )
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {
             "HOME": str(self.home),
             "PATH": f"{BIN}:{os.environ['PATH']}",
@@ -164,6 +176,7 @@ class Lab:
             # torch asks DNS for the name behind each TCPStore connection, even on loopback.
             "RES_OPTIONS": "attempts:0",
             "TPU_SKIP_MDS_QUERY": "1",
+            "TMPDIR": self._tmp.name,
             "TEST_LAB": secrets.token_hex(8),
         }
         self.write("cues.py", CUES)
@@ -250,3 +263,4 @@ class Lab:
         finally:
             for straggler in self.living():
                 straggler.kill()
+            self._tmp.cleanup()

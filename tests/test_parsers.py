@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcoord_agent import activity, cli, command, diagnosis, preloading
+from meshcoord_agent import activity, command, diagnosis, preloading, rdzv_conf, torchrun_flags
 from meshcoord_agent.inventory.cuda import visible_gpus
 from meshcoord_agent.inventory.nvml import Gpu
 from meshcoord_coordinator.cluster import detect
@@ -66,9 +66,18 @@ def test_any_password_can_be_written_and_is_never_shown(password):
 @given(made_of(":", " ", ".", "e", "inf", "nan", "_"))
 def test_numbers_on_the_command_line(text):
     with refusal_allowed():
-        assert min(cli._host_range(text)) >= 0
+        assert min(torchrun_flags.host_range(text)) >= 0
     with refusal_allowed():
         assert 0 < commandline.seconds(text) < float("inf")
+
+
+@given(made_of(",", ":", "=", "auto", "SIGUSR1", "is_host", "join_timeout", " "))
+def test_torchruns_flags(text):
+    for name in ("device_count", "streams", "local_ranks", "needles", "signals"):
+        with refusal_allowed():
+            assert getattr(torchrun_flags, name)(text) is not None
+    with refusal_allowed():
+        assert rdzv_conf.read_rdzv_conf(torchrun_flags.settings(text), print).join_timeout > 0
 
 
 @given(made_of("n", "[1-3]", " ", "\n", "slots=", "topology=", "z/r", ":", "#", "\ufeff", "\r"))

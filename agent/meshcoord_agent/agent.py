@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import signal
 import socket
 import time
@@ -14,11 +15,13 @@ from meshcoord_agent.generation import Generation, Surroundings
 from meshcoord_agent.health import Health
 from meshcoord_agent.launcher import Launcher
 from meshcoord_agent.link import Link
+from meshcoord_agent.logs import Logs
 from meshcoord_agent.modules import find_module
 from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_port
 from meshcoord_agent.options import Options
 from meshcoord_agent.outage import Outage
 from meshcoord_agent.traits import traits
+from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
     BarrierResult,
     Halt,
@@ -72,6 +75,7 @@ class Agent:
         coordinators: Coordinators,
         launcher: Launcher,
         console: Console,
+        logs: Logs,
     ) -> None:
         self._options = options
         self._token = coordinators.token
@@ -80,7 +84,7 @@ class Agent:
         self._link = Link(coordinators, join, self)
         self._health = Health(options.inventory, self._publish)
         self._surroundings = Surroundings(
-            options, launcher, console, self._health, self._publish, self._link.send
+            options, launcher, console, logs, self._health, self._publish, self._link.send
         )
         self._outage = Outage(options.join.spec.join_timeout, console.say)
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
@@ -209,7 +213,8 @@ class Agent:
                     if reason != self._last_reason:
                         self._say(reason)
                     self._last_reason = reason
-                case Prepare():
+                case Prepare(number) if not self._is_current(number):
+                    await self._end_generation(Urgency.NOW)  # It may hold the port.
                     self._prepare(order)
                 case Start(assignment) if not self._is_current(assignment.generation):
                     await self._end_generation(Urgency.NOW)
@@ -223,11 +228,12 @@ class Agent:
         number = order.generation
         if self._idle and self._idle.generation == number and self._idle.rendezvous:
             return
+        port = self._options.rendezvous_port
         hosted = self._options.join.spec.runtime is not Runtime.JAX and bool(find_module("torch"))
         try:
-            store = (listen_for_workers if hosted else reserve_port)(order.address)
+            store = (listen_for_workers if hosted else reserve_port)(order.address, port)
         except OSError as error:
-            why = f"can't listen on {order.address}: {error.strerror}"
+            why = f"can't listen on {Address(order.address, port)}: {os.strerror(error.errno or 0)}"
             failure = Failure(number, FailureKind.INIT, "", None, why, EXIT_FAILED)
             self._go_idle(HostStatus(number, Stage.IDLE, failure=failure))
             return

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
 from collections.abc import Iterable
 from typing import Any
 
 import click
 
+from meshcoord_agent import torchrun_flags
 from meshcoord_protocol import commandline
 from meshcoord_protocol.commandline import (
     client_tls_options,
@@ -26,38 +26,24 @@ def _choice(words: Iterable[str]) -> Any:
     return click.Choice([str(word) for word in words])
 
 
-def _host_range(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)):
-        raise click.BadParameter(f"{text!r} is neither a number of hosts nor MIN:MAX.")
-    return int(match[1]), int(match[2] or match[1])
-
-
 @click.command(
+    cls=torchrun_flags.Command,
     context_settings={
         "allow_interspersed_args": False,
         "help_option_names": ["-h", "--help"],
         "show_default": True,
         # torchrun takes --nproc_per_node too.
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
-    }
+    },
 )
 @option("--coordinator", metavar="HOST:PORT,...", help="Whom to join.  [default: embed one]")
 @option(
     "--job", metavar="NAME", help="Agents that give one name form a job.  [default: USER-SCRIPT]"
 )
-@option(
-    "--nnodes",
-    type=_host_range,
-    metavar="N|MIN:MAX",
-    help="How many hosts.  [default: the scheduler's, or 1]",
-)
 @option("--spares", default=0, metavar="N", help="Keep N of the scheduler's hosts in reserve.")
-@option("--node-rank", type=int, metavar="N", help="This host's slot.  [default: by topology]")
-@option("--standalone", is_flag=True, help="Ignore the scheduler's variables.")
 @option("--strict", is_flag=True, help="Refuse a host whose versions, script or settings differ.")
 @option(
     "--devices-per-host",
-    "--nproc-per-node",
     "devices",
     type=int,
     metavar="N",
@@ -82,32 +68,28 @@ def _host_range(text: str) -> tuple[int, int]:
 @option(
     "--topology", default="", metavar="ZONE/RACK", help="Where it is. Neighbours get near ranks."
 )
-@option("--max-restarts", default=0, metavar="N", help="How many worker failures the job survives.")
-@option(
-    "--join-timeout",
-    type=seconds,
-    default=600,
-    help="How long to wait for the coordinator, or hosts.",
-)
-@option(
-    "--shutdown-timeout",
-    type=seconds,
-    help="How long workers have to exit.  [default: 30, or 900 once they have seen should_stop]",
-)
+@option("--join-timeout", type=seconds, help="How long to wait for hosts.  [default: 600]")
 @option("--hang-timeout", type=seconds, help="End a generation that makes no step for this long.")
 @option(
     "--preload", default="", metavar="MODULE,...", help="More libraries to import once per host."
 )
 @option("--no-warm", is_flag=True, help="Start each worker as a new Python process.")
-@option("--module", "-m", is_flag=True, help="SCRIPT is a module, as with python -m.")
-@option("--no-python", is_flag=True, help="SCRIPT is a program, such as a shell wrapper.")
+@option(
+    "--rendezvous-port",
+    type=click.IntRange(1, 2**16 - 1),
+    metavar="PORT",
+    help="For the TCPStore or JAX's service, behind a firewall.  [default: any]",
+)
 @token_options
 @client_tls_options
+@torchrun_flags.torchrun_options
 @click.version_option(package_name="meshcoord")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def meshrun(**flags: Any) -> int:
     """Run SCRIPT on this host's devices, as part of a job. What follows SCRIPT is the script's.
+
+    The flags from --nnodes on are torchrun's.
 
     \b
     Examples:
@@ -127,10 +109,12 @@ def run_job(flags: dict[str, Any]) -> tuple[str, Outcome]:
     """The job's name, and how it ended."""
     from meshcoord_agent.console import Console
     from meshcoord_agent.launcher import Launcher
+    from meshcoord_agent.logs import Logs, write_error_file
     from meshcoord_agent.options import read_options
 
     options = read_options(flags, lambda message: click.echo(f"meshrun: {message}", err=True))
     with (
+        contextlib.closing(Logs(options.logging)) as logs,
         contextlib.closing(Console()) as console,
         contextlib.closing(Launcher(options, console)) as launcher,
     ):
@@ -139,7 +123,9 @@ def run_job(flags: dict[str, Any]) -> tuple[str, Outcome]:
 
         from meshcoord_agent import daemon
 
-        return options.join.job, asyncio.run(daemon.serve(options, launcher, console))
+        outcome = asyncio.run(daemon.serve(options, launcher, console, logs))
+    write_error_file(outcome)
+    return options.join.job, outcome
 
 
 def prepare_process() -> None:

@@ -12,10 +12,11 @@ import termios
 import threading
 import time
 import tty
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from meshcoord_agent.tap import Tap
 from meshcoord_agent.weaver import Weaver
 
 _TAIL_BYTES = 2**16
@@ -25,6 +26,7 @@ _CHUNK_BYTES = 2**16
 @dataclass(eq=False)
 class _Source:
     fd: int | None
+    tap: Tap | None
     tail: bytes = b""
 
 
@@ -47,9 +49,11 @@ class Console:
         self._sinks = [_Sink(2)] if os.path.sameopenfile(1, 2) else [_Sink(1), _Sink(2)]
         self._terminal = termios.tcgetattr(0) if _in_foreground() else None
 
-    def open_streams(self) -> Streams:
-        fds, sources = zip(*(sink.open() for sink in self._sinks), strict=True)
-        return Streams(list(fds), lambda: list(map(_Sink.last_words, self._sinks, sources)))
+    def open_streams(self, taps: Sequence[Tap] = ()) -> Streams:
+        """`taps` are for stdout and stderr, which then each need a pipe."""
+        sinks = [self._sinks[0], self._sinks[-1]] if taps else self._sinks
+        fds, sources = zip(*map(_Sink.open, sinks, taps or (None, None)), strict=True)
+        return Streams(list(fds), lambda: list(map(_Sink.last_words, sinks, sources)))
 
     def say(self, message: str) -> None:
         self._sinks[-1].write(f"meshrun: {message}\n".encode(errors="backslashreplace"))
@@ -83,10 +87,10 @@ class _Sink:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def open(self) -> tuple[int, _Source]:
-        ours, theirs = self._pipe()
+    def open(self, tap: Tap | None) -> tuple[int, _Source]:
+        ours, theirs = os.pipe() if tap and not tap.is_plain else self._pipe()
         os.set_blocking(ours, False)
-        source = _Source(ours)
+        source = _Source(ours, tap)
         self._do(lambda: self._add(source, ours))
         return theirs, source
 
@@ -119,7 +123,7 @@ class _Sink:
     def _copy_size(self, *terminals: int) -> None:
         with contextlib.suppress(OSError):
             size = fcntl.ioctl(self._fd, termios.TIOCGWINSZ, bytes(8))
-            for fd in terminals:
+            for fd in filter(os.isatty, terminals):
                 fcntl.ioctl(fd, termios.TIOCSWINSZ, size)
 
     def _do(self, task: Callable[[], object] | None) -> None:
@@ -156,13 +160,15 @@ class _Sink:
         except OSError:  # How a terminal says that its last writer has gone.
             data = b""
         if data:
-            self._weaver.feed(source, data)
+            self._weaver.feed(source, source.tap.pass_on(data) if source.tap else data)
             source.tail = (source.tail + data)[-_TAIL_BYTES:]
         else:
             self._selector.unregister(source.fd)
             os.close(source.fd)
             source.fd = None
             self._sources.remove(source)
+            if source.tap:
+                source.tap.close()
             self._weaver.close(source)
         return bool(data)
 

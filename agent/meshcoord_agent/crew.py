@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 
 from meshcoord_agent.diagnosis import Diagnosis, diagnose, from_report, last_lines
+from meshcoord_agent.logs import read_error_file
 from meshcoord_agent.oom import OomKills
 from meshcoord_protocol.blame import likelier_cause
 from meshcoord_protocol.failure import Exits, Failure, FailureKind
@@ -21,6 +23,7 @@ class Crew:
         self.ranks = assignment.ranks
         self.workers: dict[int, Worker] = {}
         self.last_words: dict[int, Callable[[], list[Future[bytes]]]] = {}
+        self.error_files: dict[int, Path | None] = {}
         self.raised: dict[int, Raised] = {}
         # We have signalled these, so however they end, it is neither a failure nor a finish.
         self.signalled: set[int] = set()
@@ -60,7 +63,12 @@ class Crew:
             words = [asyncio.wrap_future(tail) for tail in self.last_words[local_rank]()]
             await asyncio.wait(words, timeout=1)  # The console may be stuck behind its reader.
             *stdout, stderr = (tail.result() if tail.done() else b"" for tail in words)
-            how = diagnose(status, stderr, self.raised.pop(local_rank, None))
+            raised = self.raised.pop(local_rank, None) or read_error_file(
+                self.error_files[local_rank]
+            )
+            how = diagnose(status, stderr, raised)
+            if raised and how.kind is FailureKind.EXCEPTION and b"Traceback" not in stderr:
+                stderr = raised.traceback.encode()
             output = last_lines(b"".join(stdout), stderr, how.kind)
             if how.could_be_oom and self.oom_kills.lately():
                 how = Diagnosis(FailureKind.OOM, "the kernel killed it", how.exit_code)

@@ -10,41 +10,48 @@ from meshcoord_agent.agent import Agent
 from meshcoord_agent.console import Console
 from meshcoord_agent.finder import Coordinators
 from meshcoord_agent.launcher import Launcher
-from meshcoord_agent.options import Options
+from meshcoord_agent.logs import Logs
+from meshcoord_agent.options import ENDING_SIGNALS, Options
 from meshcoord_protocol.credentials import find_token
 from meshcoord_protocol.job import Outcome
 
-_ENDING = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-async def serve(options: Options, launcher: Launcher, console: Console) -> Outcome:
+async def serve(options: Options, launcher: Launcher, console: Console, logs: Logs) -> Outcome:
     async with contextlib.AsyncExitStack() as stack:
 
         def token() -> str | None:
             # Looked for at each attempt: the coordinator may not have made it yet.
             return None if options.insecure else find_token(options.token_file)
 
-        coordinators, embedded = Coordinators(options.coordinators, token, options.tls), None
-        if not options.coordinators:
+        coordinators, embedded = Coordinators(options.meeting.join, token, options.tls), None
+        if options.meeting.listen:
             from meshcoord_agent.embedded import embedded_coordinator
+            from meshcoord_coordinator.server import CantListen
 
-            embedded = await stack.enter_async_context(embedded_coordinator(options, console.say))
-            coordinators = embedded.as_coordinators
+            try:
+                embedding = embedded_coordinator(options, console.say)
+                embedded = await stack.enter_async_context(embedding)
+                coordinators = embedded.as_coordinators
+            except CantListen:
+                if not options.meeting.join:
+                    raise
 
         def leave(signum: signal.Signals) -> None:
             agent.leave(signum)
             if embedded:
                 embedded.stop_job(f"got {signum.name}")
 
-        agent = Agent(options, coordinators, launcher, console)
+        agent = Agent(options, coordinators, launcher, console, logs)
         loop = asyncio.get_running_loop()
-        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-        for signum in _ENDING if under_nohup else (*_ENDING, signal.SIGHUP):
-            loop.add_signal_handler(signum, leave, signum)
         for signum in _FORWARDED:
             loop.add_signal_handler(signum, agent.forward, signum)
         loop.add_signal_handler(signal.SIGWINCH, console.resize)
+        for signum in {*ENDING_SIGNALS, *options.ending_signals}:
+            under_nohup = signum is signal.SIGHUP and signal.getsignal(signum) is signal.SIG_IGN
+            if not under_nohup:
+                loop.add_signal_handler(signum, leave, signum)
         outcome = await agent.run()
         if embedded:
             await embedded.stay()

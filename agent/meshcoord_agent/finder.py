@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -80,11 +81,11 @@ class Finder:
         # A standby does the waiting for us, and answers the moment that it leads.
         is_standby = isinstance(last_time, NotLeader)
         if last_time and not is_standby:
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await asyncio.sleep(_PAUSE_SECONDS * random.uniform(0.5, 1.5))
         try:
             async with transport.open_channel(grpc.aio, address, tls, ()) as channel:
                 stub: Any = operator_pb2_grpc.OperatorServiceStub(channel)
-                request = operator_pb2.LocateRequest(patient=is_standby)
+                request = operator_pb2.LocateRequest(patient=bool(last_time), least_term=least_term)
                 leader = await stub.Locate(
                     request, timeout=_ANSWER_SECONDS, metadata=transport.metadata(token())
                 )
@@ -94,7 +95,6 @@ class Finder:
                 error = await asyncio.to_thread(transport.with_tls_in_mind, error, address, tls)
             raise error from None
         if leader.term < least_term:
-            await asyncio.sleep(_PAUSE_SECONDS)
             raise outdated(address, leader.term, least_term)
 
 

@@ -13,18 +13,18 @@ from meshcoord_agent.barrier import HostBarrier
 from meshcoord_agent.console import Console
 from meshcoord_agent.crew import Crew
 from meshcoord_agent.diagnosis import Diagnosis
-from meshcoord_agent.environment import runtime_variables, worker_variables
 from meshcoord_agent.forwarding import forward
 from meshcoord_agent.health import Health
 from meshcoord_agent.launcher import Launcher
+from meshcoord_agent.logs import Logs
 from meshcoord_agent.lookout import Lookout
-from meshcoord_agent.network import check_reachable, interface_of
+from meshcoord_agent.network import check_reachable
 from meshcoord_agent.options import Options
 from meshcoord_agent.recall import Recaller
+from meshcoord_agent.spawning import Requests
 from meshcoord_agent.steps import Steps
 from meshcoord_agent.stopping import Stopper
 from meshcoord_agent.template import channel
-from meshcoord_agent.template.keeper import STORE
 from meshcoord_agent.worker_socket import worker_socket
 from meshcoord_protocol import board
 from meshcoord_protocol.agent import HostStatus, News, Stage, Urgency, Welcome
@@ -58,6 +58,7 @@ class Surroundings:
     options: Options
     launcher: Launcher
     console: Console
+    logs: Logs
     health: Health
     on_status: Callable[[], None]
     send: Callable[[News], None]
@@ -186,21 +187,19 @@ class Generation:
             listening.result()
 
     async def _start_children(self, keeper: socket.socket, socket_name: str) -> None:
-        options, assignment, crew = self._host.options, self._assignment, self._crew
-        if self._store and assignment.rendezvous.hosted:
-            where = {"address": assignment.rendezvous.address, "port": assignment.rendezvous.port}
-            request = {"child": STORE, "expected": options.imports_torch, **where}
-            channel.send(keeper, request, [self._store.fileno()])
+        host, crew = self._host, self._crew
+        requests = Requests(host.options, self._assignment, self._run.run_id, socket_name)
+        if self._store and self._assignment.rendezvous.hosted:
+            channel.send(keeper, requests.store(), [self._store.fileno()])
             self._store.close()
-        run_name = options.join.job if options.job_is_explicit else self._run.run_id
-        interface = interface_of(assignment.address)
-        for_runtime = runtime_variables(options.join.spec, assignment)
-        for local_rank in range(len(assignment.ranks)):
-            variables = worker_variables(assignment, local_rank, run_name, socket_name, interface)
-            variables |= for_runtime | options.inventory.variables(assignment, local_rank)
-            with contextlib.closing(self._host.console.open_streams()) as streams:
+        for local_rank, rank in enumerate(crew.ranks):
+            logs = host.logs.for_worker(
+                requests.run_name, self.number, rank, local_rank, host.console.say
+            )
+            crew.error_files[local_rank] = logs.error_file
+            with contextlib.closing(host.console.open_streams(logs.taps)) as streams:
                 crew.last_words[local_rank] = streams.last_words
-                channel.send(keeper, {"child": local_rank, "variables": variables}, streams.fds)
+                channel.send(keeper, requests.worker(local_rank, logs), streams.fds)
             # One at a time, so that neither side's buffer fills while the other is writing.
             await self._state.until(
                 lambda: len(crew.workers) == len(crew.last_words) or self._stopper.urgency

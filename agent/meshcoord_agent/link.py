@@ -106,9 +106,8 @@ class Link:
             ours, theirs = await dial(address, self._dial_seconds)  # gRPC doesn't tell the IPs.
         except Unavailable as error:
             raise type(error)(f"can't reach a coordinator at {address}: {error}.") from None
-        join = replace(
-            self._join, host=replace(self._join.host, address=ours, coordinator_address=theirs)
-        )
+        host = self._join.host
+        host = replace(host, address=host.address or ours, coordinator_address=theirs)
         options = (
             *transport.keepalive_options(_FROZEN_SECONDS),
             # Whatever its name says, this is how long gRPC waits for the server's greeting.
@@ -119,7 +118,7 @@ class Link:
         async with transport.open_channel(grpc.aio, address, tls, options, theirs) as channel:
             stub: Any = agent_pb2_grpc.AgentServiceStub(channel)
             call = stub.Attach(metadata=transport.metadata(token))
-            writing = asyncio.create_task(self._write(call, join))
+            writing = asyncio.create_task(self._write(call, replace(self._join, host=host)))
             reading = asyncio.create_task(self._read(call, address))
             reading.add_done_callback(lambda _: self._state.changed())
             try:

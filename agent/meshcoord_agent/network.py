@@ -28,20 +28,20 @@ def interface_of(address: str) -> str | None:
     return None
 
 
-def reserve_port(address: str) -> socket.socket:
-    """Keep a free port from other use. Rank 0 can still listen on it."""
+def reserve_port(address: str, port: int) -> socket.socket:
+    """Keep a port from other use. Rank 0 can still listen on it."""
     holder = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((address if is_loopback(address) else "", 0))
+    holder.bind((address if is_loopback(address) else "", port))
     return holder
 
 
-def listen_for_workers(address: str) -> socket.socket:
-    """Listen on a free port. A job on one machine opens none to the outside."""
+def listen_for_workers(address: str, port: int) -> socket.socket:
+    """A job on one machine opens none to the outside."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     where = address if is_loopback(address) else ""
-    return socket.create_server((where, 0), family=family, backlog=2**16)
+    return socket.create_server((where, port), family=family, backlog=2**16)
 
 
 async def dial(address: Address, timeout: float) -> tuple[str, str]:

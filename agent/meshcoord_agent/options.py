@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import secrets
+import signal
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +16,15 @@ from meshcoord_agent.command import Command
 from meshcoord_agent.environment import common_environment
 from meshcoord_agent.inventory import take_inventory
 from meshcoord_agent.inventory.interface import Inventory
+from meshcoord_agent.logs import Logging
+from meshcoord_agent.meeting import Meeting, ips_of, is_static
 from meshcoord_agent.modules import find_module
 from meshcoord_agent.preloading import Preload, detect_runtime, plan_preloads
+from meshcoord_agent.rdzv_conf import RdzvConf, read_rdzv_conf
+from meshcoord_agent.torchrun_flags import mention_meaningless
 from meshcoord_agent.whereabouts import Whereabouts, find_whereabouts
-from meshcoord_protocol.address import Address
+from meshcoord_coordinator.cluster.description import number
+from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.compatibility import check_mode, check_spec, default_mode
 from meshcoord_protocol.errors import UsageError
@@ -27,6 +35,9 @@ from meshcoord_protocol.tls import Tls
 
 Flags = Mapping[str, Any]
 
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_TORCHRUNS_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -36,9 +47,10 @@ class Options:
     # What all workers share.
     environment: dict[str, str]
     preloads: list[Preload]
-    # One of these two is set: whom to join, or where to listen as the coordinator.
-    coordinators: tuple[Address, ...]
-    listen: Address | None
+    meeting: Meeting
+    rdzv: RdzvConf
+    # For the TCPStore or JAX's service. 0 takes a free one.
+    rendezvous_port: int
     job_is_explicit: bool
     mesh_is_explicit: bool
     # As far as its source shows.
@@ -47,16 +59,23 @@ class Options:
     token_file: Path | None
     insecure: bool
     tls: Tls
+    logging: Logging
+    numa_binding: str | None
+    virtual_local_rank: bool
+    ending_signals: tuple[signal.Signals, ...]
 
 
 def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
+    mention_meaningless(flags, say)
+    flags = _in_our_terms(flags)
+    rdzv = read_rdzv_conf(flags["rdzv_conf"], say)
     for one, other in (("preload", "no_warm"), ("preload", "no_python"), ("module", "no_python")):
         _not_both(flags, one, other)
     command = _command(flags)
     kind = None if flags["device"] == "auto" else DeviceKind(flags["device"])
-    where = find_whereabouts(flags, command.name, say)
+    where = find_whereabouts(flags, command.name, rdzv.is_host, say)
     inventory = take_inventory(kind, where.nnodes, say)
-    spec = _spec(flags, where, _runtime(flags, command, inventory.kind), inventory.kind)
+    spec = _spec(flags, where, rdzv, _runtime(flags, command, inventory.kind), inventory.kind)
 
     host = _host(flags, where, inventory)
     check_spec(spec)
@@ -71,7 +90,14 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
         if accelerator.fault:
             say(f"device {accelerator.index} ({accelerator.id}) is unhealthy: {accelerator.fault}")
 
-    environment = inventory.defaults | common_environment(spec, host.devices)
+    if flags["numa_binding"] and all(each.numa_node is None for each in host.accelerators):
+        say("--numa-binding has no effect: this host has no accelerator with a NUMA node")
+
+    ending_signals = flags["signals_to_handle"] or ENDING_SIGNALS
+    environment = inventory.defaults | common_environment(spec, host, ending_signals)
+    # An embedded coordinator of several hosts has --master-port for itself.
+    is_alone = spec.nnodes + spec.spares == 1 and is_static(flags)
+    master_port = flags["master_port"] if is_alone or flags["coordinator"] else None
     extra = [name for name in map(str.strip, flags["preload"].split(",")) if name]
     preloads = plan_preloads(command, spec.runtime, environment, extra)
     return Options(
@@ -80,35 +106,64 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
         inventory=inventory,
         environment=environment,
         preloads=[] if flags["no_warm"] else preloads,
-        coordinators=where.coordinators,
-        listen=where.listen,
-        job_is_explicit=flags["job"] is not None,
+        meeting=where.meeting,
+        rdzv=rdzv,
+        rendezvous_port=flags["rendezvous_port"] or master_port or 0,
+        job_is_explicit=where.job_is_explicit,
         mesh_is_explicit=flags["mesh"] is not None,
         imports_torch=spec.runtime is Runtime.TORCH and any(p.module == "torch" for p in preloads),
         shutdown_timeout=flags["shutdown_timeout"],
         token_file=flags["token_file"],
         insecure=flags["insecure"],
         tls=Tls(flags["tls_cert"], flags["tls_key"], flags["tls_ca"]),
+        logging=Logging(**{field.name: flags[field.name] for field in fields(Logging)}),
+        numa_binding=flags["numa_binding"],
+        virtual_local_rank=flags["virtual_local_rank"],
+        ending_signals=ending_signals,
     )
+
+
+def _in_our_terms(given: Flags) -> Flags:
+    """Where torchrun has another way to say something, ours wins."""
+    flags = dict(given)
+    if flags["run_path"]:
+        flags.update(module=False, no_python=False)
+    if flags["shutdown_timeout"] is None and (text := os.environ.get(_TORCHRUNS_TIMEOUT)):
+        flags["shutdown_timeout"] = number({_TORCHRUNS_TIMEOUT: text}, _TORCHRUNS_TIMEOUT, 0, 10**9)
+    if flags["devices"] is None and (wanted := flags["nproc_per_node"]) != "gpu":
+        flags["devices"] = len(os.sched_getaffinity(0)) if wanted == "cpu" else wanted
+    if flags["device"] == "auto" and given["devices"] is None:
+        flags["device"] = {"cpu": "cpu", "gpu": "cuda"}.get(flags["nproc_per_node"], "auto")
+    return flags
 
 
 def _command(flags: Flags) -> Command:
     if flags["module"]:
-        return commands.module(flags["script"], flags["args"])
-    make = commands.program if flags["no_python"] else commands.script
-    return make(flags["script"], flags["args"])
+        command = commands.module(flags["script"], flags["args"])
+    else:
+        make = commands.program if flags["no_python"] else commands.script
+        command = make(flags["script"], flags["args"])
+    python = os.environ.get("PYTHON_EXEC", sys.executable)
+    if python == sys.executable or flags["no_python"] or flags["run_path"]:
+        return command
+    return replace(commands.program(python, command.argv[1:]), name=command.name)
 
 
 def _host(flags: Flags, where: Whereabouts, inventory: Inventory) -> Host:
-    # In a job that changes size, no host can be promised a slot.
-    node_rank = flags["node_rank"] if where.min_nodes == where.nnodes else None
-    host = Host(where.host_id, secrets.token_hex(8), devices=1, topology=where.topology)
-    host = replace(
-        inventory.offer(host, flags["devices"]), node_rank=node_rank, strict=flags["strict"]
-    )
+    node_rank, wanted = where.node_rank, flags["devices"]
+    if wanted == "auto":
+        wanted = len(os.sched_getaffinity(0)) if inventory.kind is DeviceKind.CPU else None
+    host = Host(where.host_id, secrets.token_hex(8), 1, topology=where.topology, role=flags["role"])
+    if name := flags["local_addr"]:
+        if not (ips := ips_of(name)):
+            raise UsageError(f"--local-addr {name} is neither an IP nor a name that resolves.")
+        # A machine's own name often resolves to loopback, which would tell others nothing.
+        is_useless = is_loopback(ips[0]) and name not in ("localhost", ips[0])
+        host = replace(host, address="" if is_useless else ips[0])
+    host = replace(inventory.offer(host, wanted), node_rank=node_rank, strict=flags["strict"])
 
     # The user may have hidden some of the accelerators that the scheduler gave, or want none.
-    given = None if flags["devices"] is not None or flags["device"] == "cpu" else where.devices
+    given = None if wanted is not None or flags["device"] == "cpu" else where.devices
     if given and (given < host.devices or not host.accelerators):
         host = inventory.offer(host, given)
 
@@ -131,7 +186,9 @@ def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:
     return Runtime.TORCH
 
 
-def _spec(flags: Flags, where: Whereabouts, runtime: Runtime, device: DeviceKind) -> JobSpec:
+def _spec(
+    flags: Flags, where: Whereabouts, rdzv: RdzvConf, runtime: Runtime, device: DeviceKind
+) -> JobSpec:
     return JobSpec(
         nnodes=where.nnodes,
         min_nodes=None if where.min_nodes == where.nnodes else where.min_nodes,
@@ -141,7 +198,8 @@ def _spec(flags: Flags, where: Whereabouts, runtime: Runtime, device: DeviceKind
         runtime=runtime,
         mode=Mode(flags["mode"]) if flags["mode"] else default_mode(runtime),
         max_restarts=flags["max_restarts"],
-        join_timeout=flags["join_timeout"],
+        join_timeout=flags["join_timeout"] or rdzv.join_timeout,
+        last_call=rdzv.last_call,
         device=device,
         eager=_either(flags, "eager", "lazy"),
         split=_either(flags, "split", "no_split"),

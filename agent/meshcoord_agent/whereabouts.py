@@ -5,20 +5,16 @@ from __future__ import annotations
 import getpass
 import os
 import socket
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from meshcoord_agent.meeting import Meeting, endpoint_of, find_meeting, is_static
 from meshcoord_coordinator.cluster import detect
-from meshcoord_coordinator.cluster.description import Cluster, number
-from meshcoord_protocol.address import Address, is_loopback, parse_addresses
+from meshcoord_coordinator.cluster.description import Cluster
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.limits import MAX_NAME_LENGTH
 from meshcoord_protocol.wording import count
-
-# Below the kernel's range for outgoing connections.
-_PORTS = range(20_000, 29_000)
 
 
 @dataclass(frozen=True)
@@ -30,13 +26,13 @@ class Whereabouts:
     # What the scheduler has given this host.
     devices: int | None
     topology: str
-    # One of these two is set: whom to join, or where to listen as the coordinator.
-    coordinators: tuple[Address, ...]
-    listen: Address | None
+    meeting: Meeting
+    node_rank: int | None
+    job_is_explicit: bool
 
 
 def find_whereabouts(
-    flags: Mapping[str, Any], script: str, say: Callable[[str], None]
+    flags: Mapping[str, Any], script: str, is_host: bool | None, say: Callable[[str], None]
 ) -> Whereabouts:
     variables = {"HOSTNAME": socket.gethostname(), **os.environ}
     found = _detect(flags, variables, say)
@@ -52,20 +48,20 @@ def find_whereabouts(
         )
     spares = flags["spares"]
     min_nodes, nnodes = flags["nnodes"] or (_hosts_to_use(cluster, spares),) * 2
+    if flags["node_rank"] is not None and (min_nodes < nnodes or not is_static(flags)):
+        say("--node-rank has no effect: it is for a static rendezvous of one size")
+        flags = {**flags, "node_rank": flags["node_rank"] if is_static(flags) else None}
     listed = _first(cluster.index, flags["node_rank"])
-    # Who embeds the coordinator must follow from whatever named its machine.
-    index = _first(flags["node_rank"], listed) if "MASTER_ADDR" in variables else listed
     ours = slice(0, 0) if listed is None or listed < 0 else slice(listed, listed + 1)
-    job = _first(flags["job"], f"{_user()}-{cluster.job or script}"[:MAX_NAME_LENGTH])
 
-    coordinators: tuple[Address, ...] = ()
-    listen = None
-    if flags["coordinator"] is not None:
-        coordinators = parse_addresses(flags["coordinator"])
-    elif nnodes + spares == 1:
-        listen = Address("127.0.0.1", 0)
-    else:
-        coordinators, listen = _embedding(cluster, index, job, variables)
+    endpoint = endpoint_of(flags, say)
+    named = _first(flags["job"], None if flags["standalone"] else flags["rdzv_id"] or None)
+    derived = f"{_user()}-{cluster.job or script}"[:MAX_NAME_LENGTH]
+    if endpoint and flags["coordinator"] is None and nnodes + spares > 1:
+        # As under torchrun, whoever comes to the endpoint belongs, whatever its user or script.
+        derived = f"port-{endpoint.port}"
+    job = _first(named, derived)
+    meeting = find_meeting(flags, endpoint, is_host, cluster, nnodes + spares, job, variables)
 
     if found:
         which = "" if listed is None else f", of which this is number {listed}"
@@ -78,8 +74,9 @@ def find_whereabouts(
         host_id=_first(flags["host_id"], known_id),
         devices=_first(*cluster.devices[ours], None),
         topology=flags["topology"] or cluster.topology,
-        coordinators=coordinators,
-        listen=listen,
+        meeting=meeting,
+        node_rank=flags["node_rank"] if min_nodes == nnodes else None,
+        job_is_explicit=named is not None,
     )
 
 
@@ -98,30 +95,11 @@ def _detect(
     try:
         return None if flags["standalone"] else detect(variables)
     except UsageError as error:
-        if flags["nnodes"] == (1, 1) or (flags["nnodes"] and flags["coordinator"]):
+        says_where = flags["coordinator"] or flags["rdzv_endpoint"] or flags["master_addr"]
+        if flags["nnodes"] == (1, 1) or (flags["nnodes"] and says_where):
             say(f"going by the flags alone: {error}")
             return None
         raise UsageError(f"{error}\n--standalone ignores the scheduler's variables.") from None
-
-
-def _embedding(
-    cluster: Cluster, index: int | None, job: str, variables: Mapping[str, str]
-) -> tuple[tuple[Address, ...], Address | None]:
-    """The first host runs the coordinator, on a port that all can work out."""
-    machine = variables.get("MASTER_ADDR") or cluster.first_machine
-    if not cluster.source and not index and not (machine and index == 0):
-        return (), Address("0.0.0.0", 0)
-    if not machine or index is None:
-        advice = cluster.advice or "Set MASTER_ADDR to the first host."
-        raise UsageError(
-            f"we can't tell which host runs the coordinator.\n{advice} Or give --coordinator."
-        )
-    usual = _PORTS[zlib.crc32(job.encode(errors="replace")) % len(_PORTS)]
-    port = number(variables, "MASTER_PORT", 1, 2**16 - 1) or usual
-    is_local = machine == "localhost" or is_loopback(machine)
-    if index == 0:
-        return (), Address("127.0.0.1" if is_local else "0.0.0.0", port)
-    return (Address("127.0.0.1" if is_local else machine, port),), None
 
 
 def _first(*choices: Any) -> Any:

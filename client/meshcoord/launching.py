@@ -26,6 +26,8 @@ from meshcoord_protocol.mesh import INFERRED
 
 T = TypeVar("T")
 
+_FLAG_VARIABLES = ("MESHCOORD_", "PET_")
+
 # A string, so that the client imports no daemon. The caller's folder must not shadow our modules.
 _AGENT = (
     "import sys; sys.path[:] = filter(None, sys.path); "
@@ -96,7 +98,9 @@ def _run_agent(arguments: list[str]) -> None:
     with subprocess.Popen(
         [sys.executable, "-c", _AGENT, str(os.getpid()), *arguments],
         env={
-            name: value for name, value in os.environ.items() if not name.startswith("MESHCOORD_")
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(_FLAG_VARIABLES)
         },
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -44,10 +44,10 @@ def start_world(place: Place, choices: Choices) -> World:
     try:
         module = import_module(f"meshcoord.runtimes.{place.runtime}")
     except ModuleNotFoundError as error:
-        if error.name not in (package := _PACKAGES[place.runtime], "torch", "numpy"):
+        if error.name not in (_PACKAGES[place.runtime], "torch", "numpy"):
             raise
         raise UsageError(
-            f"runtime {place.runtime} is not installed: pip install {package}"
+            f"runtime {place.runtime} is not installed: pip install 'meshcoord[{place.runtime}]'"
         ) from None
     world: World = module.start(place, choices)
     return world

@@ -73,7 +73,7 @@ class AgentService:
         if not join.run_id:
             self._leadership.check_can_decide()
         run, host = term.registry.join(join)
-        outbox = run.attach(host, term.number, self._embedded)
+        outbox = run.attach(host, term.number, self._embedded, is_back=bool(join.run_id))
         if trouble:
             outbox.put(StoreTrouble(trouble))
         return run, host.id, outbox

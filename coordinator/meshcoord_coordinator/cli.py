@@ -80,7 +80,7 @@ def serve(**flags: Any) -> None:
     listen, store = Address.parse(flags["listen"]), flags["store"]
     http, advertise = (
         None if flags[name] is None else Address.parse(flags[name], default_port)
-        for name, default_port in (("http", _HTTP_PORT), ("advertise", listen.port))
+        for name, default_port in (("http", _HTTP_PORT), ("advertise", 0))
     )
     tls, etcd_tls = (
         Tls(flags[f"{name}_cert"], flags[f"{name}_key"], flags[f"{name}_ca"], f"--{name}")
@@ -91,7 +91,7 @@ def serve(**flags: Any) -> None:
         token=None if flags["insecure"] else ensure_token(flags["token_file"]),
         tls=tls,
         host_timeout=flags["host_timeout"],
-        advertise=lambda listening: advertise or daemon.advertised(listening, store),
+        advertise=lambda listening: daemon.advertised(listening, advertise, store),
     )
     opening = functools.partial(open_store, store, etcd_tls, flags["etcd_password_file"])
     asyncio.run(daemon.serve(settings, opening, http))

@@ -38,7 +38,7 @@ async def serve(settings: Settings, open_store: Callable[[], Store], http: Addre
             url = await stack.enter_async_context(serving_web(app, http, settings.tls))
             log.info("the web port is at %s", url)
         log.info("listening on %s, with store %s", coordinator.address, coordinator.store)
-        if settings.token is None:
+        if settings.token is None and not settings.tls.ca:
             log.warning("--insecure: anyone who can reach this port controls every job")
         coordinator.task.add_done_callback(lambda _: signalled.set())
         await signalled.wait()
@@ -46,8 +46,10 @@ async def serve(settings: Settings, open_store: Callable[[], Store], http: Addre
             coordinator.task.result()
 
 
-def advertised(listening: Address, store: str | None) -> Address:
+def advertised(listening: Address, given: Address | None, store: str | None) -> Address:
     """If we listen on every interface, callers get the IP from which we reach etcd."""
+    if given:
+        return Address(given.host, given.port or listening.port)
     if listening.host not in ("0.0.0.0", "::") or not (store or "").startswith("etcd://"):
         return listening
     ips = []

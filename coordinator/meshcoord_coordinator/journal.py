@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from typing import NoReturn
 
-from meshcoord_coordinator.stores.interface import Store, Writes
+from meshcoord_coordinator.stores.interface import Mandate, Store, Writes
 from meshcoord_protocol.errors import Unavailable
 
 _RETRY_SECONDS = 0.5
@@ -15,7 +15,7 @@ _RETRY_SECONDS = 0.5
 class Journal:
     """Whatever is submitted during one commit goes into the next, so a burst costs few fsyncs."""
 
-    def __init__(self, store: Store, mandate: int, on_trouble: Callable[[], None]) -> None:
+    def __init__(self, store: Store, mandate: Mandate, on_trouble: Callable[[], None]) -> None:
         self.trouble = ""
         self._store = store
         self._mandate = mandate

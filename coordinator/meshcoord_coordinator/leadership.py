@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -12,9 +14,10 @@ from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.view import summary
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.registry import Registry
-from meshcoord_coordinator.stores.interface import Deposed, Standing, Store
+from meshcoord_coordinator.stores.interface import Deposed, Mandate, Standing, Store
 from meshcoord_coordinator.stores.schema import begin_term
 from meshcoord_protocol.address import Address
+from meshcoord_protocol.credentials import HOW_TO_SHARE
 from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.operator import JobStatus
 from meshcoord_protocol.transport import NotLeader
@@ -33,7 +36,7 @@ class Term:
 
 
 class Leadership:
-    def __init__(self, store: Store, host_timeout: float) -> None:
+    def __init__(self, store: Store, host_timeout: float, token: str | None) -> None:
         self.term: Term | None = None
         # Why the store can't be used now.
         self.trouble = ""
@@ -41,7 +44,8 @@ class Leadership:
         self._store = store
         self._host_timeout = host_timeout
         self._standing = Standing()
-        self._spent: int | None = None
+        # Enough to tell two tokens apart, and too little to help guess one.
+        self._token_mark = hashlib.sha256((token or "").encode()).hexdigest()[:4]
         self._takeover_trouble = ""
 
     @property
@@ -54,14 +58,26 @@ class Leadership:
         """Another coordinator may have taken over without our knowing."""
         return bool(self._standing.trouble)
 
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.term) and not self.is_in_doubt
+
     def current(self) -> Term:
         if self.term:
             return self.term
         leader = None
         with contextlib.suppress(UsageError):
-            leader = Address.parse(self._standing.leader)
+            leader = Address.parse(self._standing.leader.partition(" ")[0])
         why = self.trouble or (f"{leader} leads" if leader else "no other leads yet")
         raise NotLeader(f"stands by: {why}.", leader)
+
+    def check_same_token(self) -> None:
+        """Otherwise we would look like a standby, and on the day turn every agent away."""
+        leader, _, mark = self._standing.leader.partition(" ")
+        if leader and mark != self._token_mark:
+            raise UsageError(
+                f"the coordinator at {leader} leads with another token.\n{HOW_TO_SHARE}"
+            )
 
     def check_can_decide(self) -> None:
         if self.trouble:
@@ -76,22 +92,25 @@ class Leadership:
 
     async def run(self, address: Address) -> NoReturn:
         """Raises UsageError if the store turns out to be one that we can't read."""
-        self._store.stand(str(address), self._hear)
+        self._store.stand(f"{address} {self._token_mark}", self._hear)
         while True:
-            await self.state.until(lambda: self._standing.mandate not in (None, self._spent))
+            await self.state.until(lambda: self._standing.mandate)
             mandate = self._standing.mandate
             assert mandate is not None
             try:
                 await self._lead(mandate)
             except Deposed:
                 log.warning("another coordinator may have taken over, so we stand by")
-                self._spent = mandate
+                await self.state.until(self._mandate_is_not(mandate), _RETRY_SECONDS)
             except Unavailable as error:
                 self._takeover_trouble = str(error)
                 self._review()
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _lead(self, mandate: int) -> NoReturn:
+    def _mandate_is_not(self, mandate: Mandate) -> Callable[[], bool]:
+        return lambda: self._standing.mandate != mandate
+
+    async def _lead(self, mandate: Mandate) -> NoReturn:
         number, stored = await begin_term(self._store, mandate)
         journal = Journal(self._store, mandate, self._review)
         self.term = term = Term(number, Registry(journal, stored, self._host_timeout), journal)
@@ -113,18 +132,19 @@ class Leadership:
             self._review()
 
     def _hear(self, standing: Standing) -> None:
-        if standing.leader not in ("", self._standing.leader):
-            log.info("standing by, as %s leads", standing.leader)
+        is_news, self._standing = standing.leader not in ("", self._standing.leader), standing
+        if is_news:
+            log.info("standing by, as %s leads", standing.leader.partition(" ")[0])
         if standing.mandate is None:
             self._takeover_trouble = ""
-        self._standing = standing
         self._review()
 
     def _review(self) -> None:
         ours = self.term.journal.trouble if self.term else self._takeover_trouble
         trouble = self._standing.trouble or ours
         if trouble and not self.trouble:
-            log.error("%s. Workers go on, but nothing new is decided until we can.", trouble)
+            effect = "Workers go on, but nothing new is decided" if self.term else "We can't lead"
+            log.error("%s. %s until we can, and we keep trying.", trouble, effect)
         elif self.trouble and not trouble:
             log.warning("%s can be used again", self._store)
         if self.term and bool(trouble) != bool(self.trouble):

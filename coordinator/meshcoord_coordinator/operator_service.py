@@ -22,6 +22,7 @@ from meshcoord_coordinator.refusals import Context, errors_as_status
 from meshcoord_coordinator.run import Run
 from meshcoord_coordinator.throttle import Throttle
 from meshcoord_protocol.codec import decode, encode
+from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.operator import HostView, RestartRequest
 from meshcoord_protocol.v1 import operator_pb2 as wire
 from meshcoord_protocol.v1 import operator_pb2_grpc
@@ -41,7 +42,8 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
         leadership = self._leadership
         async with errors_as_status(context):
             await leadership.state.until(
-                lambda: leadership.term, request.patient * _PATIENT_SECONDS
+                lambda: leadership.term and leadership.term.number >= request.least_term,
+                request.patient * _PATIENT_SECONDS,
             )
             return wire.Leader(term=leadership.current().number, in_doubt=leadership.is_in_doubt)
 
@@ -109,7 +111,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
                     run.ended.is_set() or name not in hosts or hosts[name].agent_id not in drained
                 )
             )
-            await run.committed()
+            await self._commit(run)
             return encode(self._leadership.summary(run.job))
 
     @contextlib.asynccontextmanager
@@ -123,7 +125,14 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     async def _decide(self, run: Run, request: Input) -> None:
         self._leadership.check_can_decide()
         run.apply(request)
-        await run.committed()
+        await self._commit(run)
+
+    async def _commit(self, run: Run) -> None:
+        if not await run.committed(unless=lambda: self._leadership.trouble):
+            raise Unavailable(
+                f"the coordinator {self._leadership.trouble}.\n"
+                "It has the request, and will carry it out if it still leads when it can write."
+            )
 
     async def _catch_up(self) -> None:
         if not self._leadership.trouble:

@@ -56,12 +56,17 @@ class Run:
         if job.record.outcome:
             self.ended.set()
 
-    def attach(self, host: Host, term: int, embedded: bool = False) -> Outbox:
+    def attach(
+        self, host: Host, term: int, embedded: bool = False, is_back: bool = False
+    ) -> Outbox:
+        """`is_back` if the agent has been welcomed before, so that a Welcome is no news to it."""
         if (replaced := self._outboxes.get(host.id)) is not None:
             replaced.close()
         outbox = self._outboxes[host.id] = Outbox()
         welcome = Welcome(self.job.record.run_id, host.id, term, embedded)
-        self.apply(Attached(host), first=(host.id, welcome))
+        if is_back:
+            outbox.put(welcome)
+        self.apply(Attached(host), first=None if is_back else (host.id, welcome))
         return outbox
 
     def hear(self, host: str, outbox: Outbox, news: News) -> None:
@@ -106,6 +111,7 @@ class Run:
 
     def broadcast(self, order: Order) -> None:
         _post((outbox, order) for outbox in self._outboxes.values())
+        self._state.changed()
 
     def retire(self) -> None:
         """Another coordinator may have the job now. End every stream, and every wait."""
@@ -116,10 +122,11 @@ class Run:
             outbox.close()
         self._state.changed()
 
-    async def committed(self) -> None:
-        """Wait until the store has all that has happened so far."""
+    async def committed(self, unless: Callable[[], object]) -> bool:
+        """Wait until the store has all that has happened so far. False if we gave up."""
         submitted = self._commits + self._uncommitted
-        await self.until(lambda: self._commits >= submitted)
+        await self.until(lambda: self._commits >= submitted or unless())
+        return self._commits >= submitted
 
     async def events(self, follow: bool) -> AsyncIterator[Event]:
         wanted = 0

@@ -46,6 +46,10 @@ _OPTIONS = (
 )
 
 
+class CantListen(UsageError):
+    pass
+
+
 @dataclass(frozen=True)
 class Settings:
     listen: Address
@@ -61,8 +65,6 @@ class Settings:
 @dataclass(frozen=True)
 class Coordinator:
     address: Address
-    # Where our own process can reach it without TLS, if it is embedded.
-    private_address: Address
     store: Store
     leadership: Leadership
     # It ends only by raising.
@@ -81,9 +83,6 @@ async def serving(
     )
     # The port comes first: a second `serve` should hear about that, not about the store's lock.
     address = _bind(server, settings.listen, settings.tls)
-    private = Address("127.0.0.1", address.port)
-    if settings.embedded and settings.tls:
-        private = _bind(server, Address("127.0.0.1", 0), PLAIN)
     async with contextlib.AsyncExitStack() as stack:
         store = open_store()
         stack.push_async_callback(store.close)
@@ -91,7 +90,7 @@ async def serving(
         with contextlib.suppress(Unavailable):
             await schema.read(store)
 
-        leadership, throttle = Leadership(store, settings.host_timeout), Throttle()
+        leadership, throttle = Leadership(store, settings.host_timeout, settings.token), Throttle()
         hangups = Hangups(address.port)
         agents = AgentService(leadership, throttle, hangups, ping_timeout, settings.embedded)
         agents.add_to(server)
@@ -106,8 +105,9 @@ async def serving(
         await leadership.state.until(lambda: leadership.is_settled or task.done())
         if task.done():
             task.result()
+        leadership.check_same_token()
         await server.start()
-        yield Coordinator(address, private, store, leadership, task)
+        yield Coordinator(address, store, leadership, task)
 
 
 async def _step_down(leadership: Leadership, task: asyncio.Task[NoReturn]) -> None:
@@ -126,19 +126,18 @@ def _add_extras(server: grpc.aio.Server) -> health.aio.HealthServicer:
     return checks
 
 
-async def _report_health(checks: health.aio.HealthServicer, leadership: Leadership) -> NoReturn:
-    """The server as a whole is always serving. Our two services are, only on a leader that is sure
-    to be one."""
-
-    def is_ready() -> bool:
-        return bool(leadership.term) and not leadership.is_in_doubt
-
+async def _report_health(checks: health.aio.HealthServicer, leadership: Leadership) -> None:
+    """The server as a whole is always serving. Our two services are, only on a sure leader."""
     status = health_pb2.HealthCheckResponse
-    while True:
-        was_ready = is_ready()
+    reported = None
+
+    def has_changed() -> bool:
+        return leadership.is_ready != reported
+
+    while await leadership.state.until(has_changed):
+        reported = leadership.is_ready
         for service in _SERVICES:
-            await checks.set(service, status.SERVING if was_ready else status.NOT_SERVING)
-        await leadership.state.until(is_ready if not was_ready else lambda: not is_ready())
+            await checks.set(service, status.SERVING if reported else status.NOT_SERVING)
 
 
 def _bind(server: grpc.aio.Server, listen: Address, tls: Tls) -> Address:
@@ -164,8 +163,8 @@ def _bind(server: grpc.aio.Server, listen: Address, tls: Tls) -> Address:
         in_use = error.errno == errno.EADDRINUSE
         why = "the port is in use" if in_use else str(error.strerror).partition(" (")[0]
     except RuntimeError:
-        why = "that is not an address of this machine"
-    raise UsageError(
+        why = "that is not an address of this machine, or the port has just been taken"
+    raise CantListen(
         f"can't listen on {listen}: {why}.\n"
-        "Choose another: with --listen for `coordinator serve`, or MASTER_PORT for `meshrun`."
+        "Choose another: with --listen for `coordinator serve`, or --master-port for `meshrun`."
     )

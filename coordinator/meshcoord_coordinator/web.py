@@ -21,7 +21,7 @@ from meshcoord_protocol.transport import NotLeader
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_OPEN_TO_ALL = ("/healthz",)
+_OPEN_TO_ALL = ("/healthz", "/readyz")
 
 
 def application(leadership: Leadership, token: str | None) -> web.Application:
@@ -43,8 +43,9 @@ def application(leadership: Leadership, token: str | None) -> web.Application:
         except Error as error:
             return _error(404 if isinstance(error, NotFound) else 400, str(error))
 
-    async def health(_: web.Request) -> web.Response:
-        return web.json_response({"leading": leadership.term is not None})
+    async def health(request: web.Request) -> web.Response:
+        is_well = leadership.is_ready or request.path == "/healthz"
+        return web.json_response({"leading": leadership.is_ready}, status=200 if is_well else 503)
 
     async def jobs(_: web.Request) -> web.Response:
         runs = leadership.current().registry.latest_runs()
@@ -58,7 +59,7 @@ def application(leadership: Leadership, token: str | None) -> web.Application:
     app = web.Application(middlewares=[guard])
     app.add_routes(
         [
-            web.get("/healthz", health),
+            *(web.get(path, health) for path in _OPEN_TO_ALL),
             web.get("/api/jobs", jobs),
             web.get("/api/jobs/{job}", status),
         ]

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -20,10 +20,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 VARIABLE_PREFIX = "MESHCOORD_"
 
 
-def option(flag: str, *more: str, **settings: Any) -> Callable[[F], F]:
+def option(
+    flag: str, *more: str, prefixes: Sequence[str] = (VARIABLE_PREFIX,), **settings: Any
+) -> Callable[[F], F]:
     """`click.option`, where `--x-y` can also be given as MESHCOORD_X_Y."""
     variables = [
-        VARIABLE_PREFIX + name.removeprefix("--").replace("-", "_").upper()
+        prefix + name.removeprefix("--").replace("-", "_").upper()
+        for prefix in prefixes
         for name in (flag, *more)
         if name.startswith("--")
     ]

@@ -142,6 +142,7 @@ class Host:
     node_rank: int | None = None
     traits: tuple[Trait, ...] = ()
     strict: bool = False
+    role: str = "default"
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)
@@ -150,6 +151,7 @@ class Host:
         )
         if self.topology:
             limits.check_name("--topology", self.topology)
+        limits.check_name("--role", self.role)
         for text in filter(None, (self.agent_id, self.address, self.coordinator_address)):
             limits.check_name("an agent's id or address", text)
         most = limits.MAX_DEVICES_PER_HOST
@@ -180,6 +182,8 @@ class Assignment:
     accelerators: tuple[int, ...] = ()
     mesh_was_replaced: bool = False
     not_per_device: str = ""
+    other_roles_before: int = 0
+    other_roles: int = 0
 
     @property
     def world_size(self) -> int:

@@ -125,4 +125,6 @@ def most_telling(errors: Collection[Error]) -> Error:
     """Of those from several coordinators, none of which leads."""
     if refusals := [error for error in errors if isinstance(error, UsageError)]:
         return refusals[0]
-    return Unavailable(" And ".join(map(str, errors)))
+    return Unavailable(
+        "no coordinator leads: " + "; ".join(str(e).rstrip(".") for e in errors) + "."
+    )

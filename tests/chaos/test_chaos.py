@@ -12,7 +12,7 @@ pytestmark = pytest.mark.faults
     ("runtime", "kinds"),
     [
         ("torch", ["raise", "kill host", "return", "segfault", "preempt host", "exit"]),
-        pytest.param("jax", ["kill", "freeze host", "raise", "sleep"], marks=needs_jax),
+        pytest.param("jax", ["kill", "freeze host", "raise", "return"], marks=needs_jax),
     ],
 )
 def test_every_verdict_is_right_and_the_loss_is_unchanged(lab, runtime, kinds):

@@ -23,7 +23,7 @@ class FullDisk(MemoryStore):
 
 @contextlib.asynccontextmanager
 async def coordinator():
-    journal = Journal(store := FullDisk(), 1, lambda: None)
+    journal = Journal(store := FullDisk(), (1,), lambda: None)
     committing = asyncio.create_task(journal.run())
     yield registry.Registry(journal, [], host_timeout=10), journal, store
     committing.cancel()

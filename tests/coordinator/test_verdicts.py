@@ -79,6 +79,7 @@ WAITS = ("waiting", 1, 5)
         # One rank made another collective than the rest.
         ([("waiting", 2, 5), WAITS, WAITS, WAITS], [0]),
         ([WAITS, ("exited", None, 5), WAITS, WAITS], [1]),
+        ([("blocked", 1, 5), ("exited", 7, 5), ("blocked", 1, 5), ("blocked", 1, 5)], [1]),
         ([("busy", 2, 5), ("exited", None, 5), ("exited", None, 5), WAITS], [0]),
         ([WAITS, ("busy", 2, 5), WAITS, ("busy", 2, 5)], [1, 3]),
         ([WAITS, WAITS, WAITS], [3]),

@@ -1,5 +1,6 @@
 """Real agents and a real coordinator, on a machine whose NVML shows four GPUs."""
 
+import os
 import signal
 
 import pynvml
@@ -136,3 +137,32 @@ def test_a_host_whose_gpu_breaks_is_set_aside_at_its_first_failure(lab):
     lab.agent("b", *flags, nnodes=1).wait_for("as a spare")
     lab.cue("first GPU breaks")
     assert "a is set aside, as a spare of last resort: its device 0 is unhealthy" in a.exits(0).err
+
+
+def test_a_virtual_local_rank_is_0_on_a_gpu_of_its_own(lab):
+    script = lab.script("import os, cues; cues.tell(**os.environ)")
+    flags = ("--virtual-local-rank", "--nproc-per-node", "gpu")
+    facts = lab.meshrun(*flags, script, env={"CUDA_VISIBLE_DEVICES": "3,1"}).exits(0).facts
+    assert [(f["LOCAL_RANK"], f["CUDA_VISIBLE_DEVICES"]) for f in facts] == [("0", "3"), ("0", "1")]
+
+
+def test_numa_binding_gives_a_warm_worker_its_cpus(lab):
+    cpu = max(os.sched_getaffinity(0))
+    lab.write("system/node/node1/cpulist", f"{cpu}\n")
+    lab.library("library", "import os; IMPORTED_IN = os.getpid()")
+    lab.library(
+        "sitecustomize",
+        """
+        import pathlib, sys
+        if sys.argv[0].endswith("meshrun"):
+            from meshcoord_agent import numa
+            from meshcoord_agent.inventory import pci_bus
+            numa.SYSTEM, pci_bus.numa_node = pathlib.Path("system"), lambda address: 1
+        """,
+    )
+    script = lab.script("""
+        import os, cues, library
+        cues.tell(cpus=list(os.sched_getaffinity(0)), warm=library.IMPORTED_IN != os.getpid())
+    """)
+    flags = ("--numa-binding", "node", "--nproc-per-node", 1, "--preload", "library")
+    assert lab.meshrun(*flags, script).exits(0).facts == [{"rank": 0, "cpus": [cpu], "warm": True}]

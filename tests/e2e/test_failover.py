@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import signal
 
 import grpc
@@ -87,7 +88,7 @@ WAITS = """
 def test_training_goes_on_and_assignments_freeze_while_the_store_is_of_no_use(lab, trouble):
     script, no_limit = lab.script(WAITS), resource.RLIM_INFINITY
     etcd = Etcd(lab) if trouble == "etcd is down" else None
-    coordinator = lab.serve(*(["--store", etcd.url()] if etcd else []))
+    coordinator = lab.serve("--host-timeout", 12, *(["--store", etcd.url()] if etcd else []))
     a, b = lab.agents(script)
     a.wait_for("generation 0\n"), b.wait_for("generation 0\n")
     (c := lab.agent("c", script)).wait_for("as a spare")
@@ -102,6 +103,10 @@ def test_training_goes_on_and_assignments_freeze_while_the_store_is_of_no_use(la
     lab.status(until=lambda status: store in status["reason"])
     a.wait_for("nothing new is decided")
     assert store in lab.ask("restart", "job").exits(1).err
+    # An agent whose stream breaks now must still get its barriers through.
+    b.signal(signal.SIGSTOP)
+    lab.status(until=lambda status: status["hosts"][1]["state"] == "unreachable")
+    b.signal(signal.SIGCONT)
     (d := lab.agent("d", script)).wait_for(store)
     lab.cue("meet")
     a.wait_for("met"), b.wait_for("met")
@@ -113,6 +118,33 @@ def test_training_goes_on_and_assignments_freeze_while_the_store_is_of_no_use(la
     d.wait_for("as a spare")
     lab.cue("finish")
     assert a.exits(0).out == "generation 0\nmet\n"
+
+
+def test_a_request_that_is_the_first_to_find_the_disk_full_is_answered(lab):
+    coordinator = lab.serve()
+    lab.agent("a", lab.script(WAITS), nnodes=1)
+    lab.status(until=lambda status: status["phase"] == "running")
+    size = (lab.folder / "jobs.db-wal").stat().st_size
+    resource.prlimit(coordinator.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+    assert "It has the request" in lab.ask("stop", "job").exits(1).err
+
+
+def test_a_standby_with_another_token_is_refused(lab):
+    etcd = Etcd(lab)
+    lab.serve("--store", etcd.url(), env={"MESHCOORD_TOKEN": "ours"})
+    serve = ("serve", "--listen", "127.0.0.1:0", "--store", etcd.url())
+    lab.coordinator(*serve, env={"MESHCOORD_TOKEN": "theirs"}).is_refused("another token")
+
+
+def test_an_etcd_that_comes_back_empty_is_begun_afresh(lab):
+    etcd = Etcd(lab)
+    coordinator = lab.serve("--store", etcd.url())
+    lab.agent("a", lab.script(""), nnodes=1).exits(0)
+    etcd.kill(0)
+    shutil.rmtree(lab.folder / "m0.etcd")
+    etcd.start(0)
+    coordinator.wait_for("leading, in term 1", times=2)
+    assert lab.ask("status").exits(0).out == "No jobs.\n"
 
 
 def test_an_agent_refuses_an_older_term(lab):

@@ -236,7 +236,7 @@ def embedded(lab, *hosts):
 def test_an_embedded_coordinator_outlasts_the_draining_of_its_host(lab):
     a, b, c, d = embedded(lab, *"bcd")
     lab.ask("drain", "job", "a").exits(0)
-    a.wait_for("stays until the job ends"), c.wait_for("stepping 1")
+    a.wait_for("staying until job job ends"), c.wait_for("stepping 1")
     lab.cue("finish")
     b.exits(0), c.exits(0), d.exits(0)
     assert a.exits(3).err.count("but not of this one") == 1

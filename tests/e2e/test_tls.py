@@ -5,6 +5,7 @@ import ssl
 import urllib.error
 import urllib.request
 
+import psutil
 import pytest
 
 from tests.certificates import Authority
@@ -62,6 +63,7 @@ def test_mutual_tls_guards_both_ports_and_the_token_is_still_needed(lab, authori
         get(f"{url}/healthz", context)
     context.load_cert_chain(ours[1], ours[3])
     assert get(f"{url}/healthz", context) == (200, {"leading": True})
+    assert get(f"{url}/readyz", context)[0] == 200
     for path in ("/api/jobs", "/api/jobs/job", "/nothing"):
         assert get(url + path, context, "wrong")[0] == 401
     assert get(f"{url}/api/jobs/job", context, token)[1]["ranks"][0]["host"] == "a"
@@ -76,4 +78,6 @@ def test_an_embedded_coordinator_serves_tls_with_the_agents_own_flags(lab, autho
         "--job", "job", "--nnodes", 2, "--node-rank", 0, *flags, script, env=meeting
     )
     lab.agent("plain", script).is_refused("it uses TLS")
+    sockets = psutil.Process(first.pid).net_connections()
+    assert len([each for each in sockets if each.status == "LISTEN"]) == 1
     lab.agent("b", *flags, script).exits(0), first.exits(0)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import signal
 import socket
 import sys
@@ -56,6 +57,13 @@ def main(loaded_at_start: set[str]) -> None:
         tcp_store.serve(fds[0], request["address"], request["port"], request["expected"])
     worker.take_streams(fds)
     os.environ.update(request["variables"])
+    if request["cpus"]:
+        os.sched_setaffinity(0, request["cpus"])
+        shelf.accept_affinity()
+    # torchrun's one macro.
+    argv = [
+        re.sub(r"\$(\{local_rank\}|local_rank\b)", str(request["child"]), word) for word in argv
+    ]
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if setup["exec"]:
         worker.run_cold(argv, os.environ)

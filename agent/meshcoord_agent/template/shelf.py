@@ -90,6 +90,12 @@ class Shelf:
         hidden = {name: module for item in self._hidden for name, module in item.modules.items()}
         return {**sys.modules, **hidden}
 
+    def accept_affinity(self) -> None:
+        """The launcher has chosen our CPUs, which is no reason to import everything again."""
+        ours = variables.snapshot()[variables.AFFINITY]
+        for item in self._hidden:
+            item.environment[variables.AFFINITY] = ours
+
     def shadowed(self, packages: set[str]) -> str | None:
         """A file that would now be imported in place of one of these loaded packages."""
         ours = [index for index, entry in enumerate(sys.path) if entry in self._path]

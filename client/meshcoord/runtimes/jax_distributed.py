@@ -72,8 +72,8 @@ def _arguments(place: Place) -> dict[str, Any]:
     is_local = address and is_loopback(address.host)
     on_gpus = place.spec and place.spec.device == "cuda"
     devices = list(place.local_devices or ()) if on_gpus else None
-    if not place.spec and place.mode == "per-device" and place.local_rank is not None:
-        # The scheduler may have left each process with a single GPU of its own.
+    if (on_gpus or not place.spec) and place.mode == "per-device" and place.local_rank is not None:
+        # The launcher may have left each process with a single GPU of its own.
         devices = [place.local_rank if "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",") else 0]
     return {
         "coordinator_address": address and str(address),

@@ -26,9 +26,11 @@ _TIERS = {
     Activity.UNKNOWN: 1,
     Activity.BUSY: 1,
     Activity.BLOCKED: 1,
-    Activity.EXITED: 2,
-    Activity.WAITING: 3,
+    Activity.EXITED: 1,
+    Activity.WAITING: 2,
 }
+# All else being equal. A rank that is blocked may be in a collective that we didn't recognize.
+_TIE_BREAK = {Activity.EXITED: 1, Activity.BLOCKED: 2}
 
 
 def inquire(turn: Turn) -> None:
@@ -111,11 +113,11 @@ def _stuck(stacks: list[Stack]) -> list[Stack]:
     take those that are furthest behind, and of them those that are where the fewest others are."""
     company: Counter[object] = Counter()
     for stack in stacks:
-        company[stack.frames] += len(stack.ranks)
+        company[stack.frames or stack.activity] += len(stack.ranks)
 
-    def innocence(stack: Stack) -> tuple[int, int, int, bool]:
-        blocked = stack.activity is Activity.BLOCKED
-        return _TIERS[stack.activity], stack.steps, company[stack.frames], blocked
+    def innocence(stack: Stack) -> tuple[int, int, int, int]:
+        alike = company[stack.frames or stack.activity]
+        return _TIERS[stack.activity], stack.steps, alike, _TIE_BREAK.get(stack.activity, 0)
 
     least = min(map(innocence, stacks))
     return [stack for stack in stacks if innocence(stack) == least]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from meshcoord_coordinator.core.reasons import spare_reason, waiting_reason
@@ -44,6 +45,7 @@ def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order
         address = job.outside_address or address
     if record.rendezvous is None:
         return Prepare(record.generation, address) if host_rank == 0 else None
+    before, in_all = job.other_roles.get(host, (0, 0))
     assignment = Assignment(
         generation=record.generation,
         mesh=plan.mesh,
@@ -58,6 +60,8 @@ def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order
         accelerators=tuple(accelerator.index for accelerator in job.hosts[host].accelerators),
         mesh_was_replaced=record.layout.mesh is not None,
         not_per_device=job.not_per_device,
+        other_roles_before=before,
+        other_roles=in_all,
     )
     return Start(assignment, after, job.warnings)
 
@@ -69,6 +73,17 @@ def answer_for(job: Job, name: str) -> Decided:
         most = f"{MAX_VALUES} values or {MAX_TOTAL_VALUE_BYTES // 2**20} MiB"
         return Decided(name, refusal=f"a run can decide at most {most}", is_final=True)
     return Decided(name)
+
+
+def other_roles(plan: Plan, planned: Sequence[Host]) -> dict[str, tuple[int, int]]:
+    if len({host.role for host in planned}) <= 1:
+        return {}
+    ranks: Counter[str] = Counter()
+    before = {}
+    for host in planned:
+        before[host.id] = plan.ranks_of(host.id).start - ranks[host.role]
+        ranks[host.role] += len(plan.ranks_of(host.id))
+    return {host.id: (before[host.id], plan.world_size - ranks[host.role]) for host in planned}
 
 
 def outside_address(planned: Iterable[Host]) -> str:

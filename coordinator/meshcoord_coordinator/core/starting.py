@@ -7,7 +7,7 @@ from meshcoord_coordinator.core.admission import odd_hosts
 from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.crossings import reaches
 from meshcoord_coordinator.core.drift import drift
-from meshcoord_coordinator.core.orders import outside_address
+from meshcoord_coordinator.core.orders import other_roles, outside_address
 from meshcoord_coordinator.core.placement import place
 from meshcoord_coordinator.core.reasons import waiting_reason
 from meshcoord_coordinator.core.roll import Roll
@@ -77,6 +77,7 @@ def call_roll(job: Job, plan: Plan) -> None:
     job.barrier = Barrier(job.record.generation, plan.world_size)
     planned = [job.hosts[host] for host in plan.host_ranks if host in job.hosts]
     job.warnings = (*(r.warning for r in reaches(plan, job.hosts) if r.warning), *drift(planned))
+    job.other_roles = other_roles(plan, planned)
     job.is_strict = any(host.strict for host in planned)
     job.outside_address = outside_address(planned)
     job.not_per_device = max((host.not_per_device for host in job.hosts.values()), default="")

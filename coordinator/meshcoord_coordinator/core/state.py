@@ -51,6 +51,8 @@ class Job:
     outside_address: str = ""
     # Why some host of the plan can't run in per-device mode.
     not_per_device: str = ""
+    # For each host, how many ranks of other roles come before it, and how many there are in all.
+    other_roles: dict[str, tuple[int, int]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     # Some host of the plan has --strict.
     is_strict: bool = False

@@ -39,7 +39,5 @@ def _open_etcd(url: EtcdUrl, tls: Tls) -> Store:
     except ModuleNotFoundError as error:
         if error.name != "aetcd":
             raise
-        raise UsageError(
-            "a store on etcd needs meshcoord's `etcd` extra: pip install aetcd"
-        ) from None
+        raise UsageError("a store on etcd needs an extra: pip install 'meshcoord[etcd]'") from None
     return EtcdStore(url, tls)

@@ -1,6 +1,6 @@
 """A store in etcd, which several coordinators can share. Its keys begin with the URL's prefix:
 
-leader        the leader's address, under its lease. Its create revision is the mandate.
+leader        who leads, under its lease. The mandate is that lease and the key's create revision.
 serial        empty, and rewritten by every transaction
 data/KEY      the first MiB of an entry, with any more under data/KEY\\0N
 batch/N       a commit that is too large for one transaction, while it is being applied
@@ -22,7 +22,7 @@ from google.protobuf.message import DecodeError
 from meshcoord_coordinator.stores.etcd_client import EtcdClient
 from meshcoord_coordinator.stores.etcd_election import Election
 from meshcoord_coordinator.stores.etcd_url import EtcdUrl
-from meshcoord_coordinator.stores.interface import Deposed, Standing, Writes
+from meshcoord_coordinator.stores.interface import Deposed, Mandate, Standing, Writes
 from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.tls import Tls
 
@@ -54,13 +54,13 @@ class EtcdStore:
     def __str__(self) -> str:
         return str(self._url)
 
-    def stand(self, address: str, hear: Callable[[Standing], None]) -> None:
-        self._election = Election(self._etcd, self._leader, address, hear)
+    def stand(self, name: str, hear: Callable[[Standing], None]) -> None:
+        self._election = Election(self._etcd, self._leader, name, hear)
 
     async def load(self) -> dict[str, bytes]:
         return await self._in_thread(self._load)
 
-    async def commit(self, writes: Writes, mandate: int) -> None:
+    async def commit(self, writes: Writes, mandate: Mandate) -> None:
         try:
             await self._in_thread(lambda: self._commit(writes, mandate))
         except UsageError as refusal:  # It worked before, so someone may yet put it right.
@@ -76,7 +76,9 @@ class EtcdStore:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
 
     def _load(self) -> dict[str, bytes]:
-        revision = self._etcd.range(_CALL_SECONDS, key=self._serial).header.revision
+        serial = self._etcd.range(_CALL_SECONDS, key=self._serial)
+        revision = serial.header.revision
+        self._last_revision = serial.kvs[0].mod_revision if serial.kvs else 0
         stored, batch = self._read(self._data, revision), self._read(self._batch, revision)
         self._unapplied = ()
         if batch.pop(self._batch + b"ready", None) is not None:
@@ -110,7 +112,7 @@ class EtcdStore:
         except (zlib.error, DecodeError):
             raise UsageError(f"can't use the store {self}: it is damaged.") from None
 
-    def _commit(self, writes: Writes, mandate: int) -> None:
+    def _commit(self, writes: Writes, mandate: Mandate) -> None:
         self._apply_batch(mandate)
         ops = [op for name, value in writes.items() for op in self._ops_for(name, value)]
         if len(list(_in_transactions(ops))) <= 1:
@@ -126,7 +128,7 @@ class EtcdStore:
         for name in [name for name in self._pieces if writes.get(name, b"") is None]:
             del self._pieces[name]
 
-    def _apply_batch(self, mandate: int) -> None:
+    def _apply_batch(self, mandate: Mandate) -> None:
         if self._unapplied:
             ready = _put(self._batch + b"ready", b"")
             # If this batch has gone, an earlier try got to its end and we didn't hear.
@@ -152,16 +154,18 @@ class EtcdStore:
                 else rpc.RequestOp(request_delete_range={"key": key})
             )
 
-    def _transact(self, ops: Sequence[Op], mandate: int) -> None:
+    def _transact(self, ops: Sequence[Op], mandate: Mandate) -> None:
         """The leader's key fences off an earlier leader. The serial fences off an earlier try of
         our own, which timed out and may still be on its way."""
+        created, lease = mandate
         while True:
             reply = self._etcd.transact(
                 _CALL_SECONDS,
                 compare=[
                     rpc.Compare(
-                        key=self._leader, target=rpc.Compare.CREATE, create_revision=mandate
+                        key=self._leader, target=rpc.Compare.CREATE, create_revision=created
                     ),
+                    rpc.Compare(key=self._leader, target=rpc.Compare.LEASE, lease=lease),
                     rpc.Compare(
                         key=self._serial, target=rpc.Compare.MOD, mod_revision=self._last_revision
                     ),
@@ -173,9 +177,11 @@ class EtcdStore:
                 self._last_revision = reply.header.revision
                 return
             leader, serial = (each.response_range.kvs for each in reply.responses)
-            if not leader or leader[0].create_revision != mandate:
+            if not leader or (leader[0].create_revision, leader[0].lease) != mandate:
                 raise Deposed(f"we no longer lead on {self}")
-            self._last_revision = serial[0].mod_revision if serial else 0
+            if not serial or serial[0].mod_revision < self._last_revision:
+                raise Deposed(f"{self} has lost some of what we wrote")
+            self._last_revision = serial[0].mod_revision
 
 
 def _put(key: bytes, value: bytes) -> Op:

@@ -25,7 +25,7 @@ _OPTIONS = (
 # A member that is cut off from the rest should say so, not wait.
 _METADATA = (("hasleader", "true"),)
 _LOGIN_SECONDS = 5.0
-_STALE_LOGIN = ("invalid auth token", "revision of auth store is old")
+_STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 _REFUSALS = ("authentication failed", "permission denied", "user name is empty")
 _LOG_IN = "Give a user who may read and write its prefix, as in etcd://USER@HOST:PORT/PREFIX."
 

@@ -31,11 +31,11 @@ _STUCK_SECONDS = 30.0
 
 class Election:
     def __init__(
-        self, etcd: EtcdClient, key: bytes, address: str, hear: Callable[[Standing], None]
+        self, etcd: EtcdClient, key: bytes, name: str, hear: Callable[[Standing], None]
     ) -> None:
         self._etcd = etcd
         self._key = key
-        self._address = address
+        self._name = name
         self._hear = hear
         self._lease = 0
         self._loop = asyncio.get_running_loop()
@@ -79,7 +79,7 @@ class Election:
         found = etcd.range(_CALL_SECONDS, key=key).kvs
         if not found:
             self._lease = self._lease or etcd.grant(LEASE_SECONDS, LEASE_SECONDS)
-            claim = {"key": key, "value": self._address.encode(), "lease": self._lease}
+            claim = {"key": key, "value": self._name.encode(), "lease": self._lease}
             reply = etcd.transact(
                 _CALL_SECONDS,
                 compare=[rpc.Compare(key=key, target=rpc.Compare.CREATE, create_revision=0)],
@@ -88,5 +88,5 @@ class Election:
             )
             found = reply.responses[-1].response_range.kvs
         if self._lease and found[0].lease == self._lease:
-            return Standing(mandate=found[0].create_revision)
+            return Standing(mandate=(found[0].create_revision, self._lease))
         return Standing(leader=found[0].value.decode(errors="replace"))

@@ -23,6 +23,10 @@ class EtcdUrl:
 
     @classmethod
     def parse(cls, url: str, password_file: Path | None = None) -> EtcdUrl:
+        if re.search(r"https?://", url.rpartition("@")[2]):
+            raise UsageError(
+                "--store takes etcd's endpoints without http(s)://. For TLS, give --etcd-ca."
+            )
         login, _, rest = url.removeprefix("etcd://").rpartition("@")
         user, _, password = map(unquote, login.partition(":"))
         prefix = rest.partition("/")[2]
@@ -46,7 +50,7 @@ class EtcdUrl:
 
 
 def without_password(url: str) -> str:
-    return re.sub(r"//.*@", "//...@", url, flags=re.DOTALL)
+    return "...@" + url.rpartition("@")[2] if "@" in url else url
 
 
 def _read_password(file: Path) -> str:

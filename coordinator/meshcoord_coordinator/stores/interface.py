@@ -10,6 +10,8 @@ from meshcoord_protocol.errors import Error
 
 # None deletes the key.
 Writes = Mapping[str, bytes | None]
+# The right to write. Only the store that gave it knows what its numbers mean.
+Mandate = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,8 @@ class Standing:
     """What a coordinator knows of who leads."""
 
     # Ours, if we do. It is never the same for two times of leading.
-    mandate: int | None = None
-    # Another's address, if it does.
+    mandate: Mandate | None = None
+    # What another said of itself, if it does.
     leader: str = ""
     # The store can't be reached, so the rest may be out of date.
     trouble: str = ""
@@ -31,13 +33,13 @@ class Deposed(Error):
 class Store(Protocol):
     """Its str() names it for people. It raises UsageError if it can never be used."""
 
-    def stand(self, address: str, hear: Callable[[Standing], None]) -> None:
+    def stand(self, name: str, hear: Callable[[Standing], None]) -> None:
         """Seek to lead until closed. `hear` is called in the event loop, at each change."""
 
     async def load(self) -> dict[str, bytes]:
         """Everything in the store. It writes nothing."""
 
-    async def commit(self, writes: Writes, mandate: int) -> None:
+    async def commit(self, writes: Writes, mandate: Mandate) -> None:
         """Make all the writes durable. After Unavailable, either all of them are or none is."""
 
     async def close(self) -> None: ...
@@ -46,5 +48,5 @@ class Store(Protocol):
 class Unopposed:
     """For a store that only one coordinator can have open."""
 
-    def stand(self, address: str, hear: Callable[[Standing], None]) -> None:
-        hear(Standing(mandate=1))
+    def stand(self, name: str, hear: Callable[[Standing], None]) -> None:
+        hear(Standing(mandate=(1,)))

@@ -1,6 +1,6 @@
 """A store that ends with its process."""
 
-from meshcoord_coordinator.stores.interface import Unopposed, Writes
+from meshcoord_coordinator.stores.interface import Mandate, Unopposed, Writes
 
 
 class MemoryStore(Unopposed):
@@ -13,7 +13,7 @@ class MemoryStore(Unopposed):
     async def load(self) -> dict[str, bytes]:
         return dict(self._entries)
 
-    async def commit(self, writes: Writes, mandate: int) -> None:
+    async def commit(self, writes: Writes, mandate: Mandate) -> None:
         for key, value in writes.items():
             if value is None:
                 self._entries.pop(key, None)

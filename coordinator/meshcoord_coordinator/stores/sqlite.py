@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from meshcoord_coordinator.stores.interface import Unopposed, Writes
+from meshcoord_coordinator.stores.interface import Mandate, Unopposed, Writes
 from meshcoord_protocol.errors import Unavailable, UsageError
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class SqliteStore(Unopposed):
         except sqlite3.Error as error:
             raise self._refusal(str(error)) from None
 
-    async def commit(self, writes: Writes, mandate: int) -> None:
+    async def commit(self, writes: Writes, mandate: Mandate) -> None:
         def transaction() -> None:
             with self._db:
                 deleted = [(key,) for key, value in writes.items() if value is None]

@@ -359,12 +359,13 @@ class Host(google.protobuf.message.Message):
     NODE_RANK_FIELD_NUMBER: builtins.int
     TRAITS_FIELD_NUMBER: builtins.int
     STRICT_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
     devices: builtins.int
     address: builtins.str
-    """The IP from which the agent reached the coordinator."""
+    """The IP from which the agent reached the coordinator, unless its user gave another."""
     coordinator_address: builtins.str
     """The IP at which it reached the coordinator."""
     topology: builtins.str
@@ -379,6 +380,8 @@ class Host(google.protobuf.message.Message):
     """The slot that the user chose for it."""
     strict: builtins.bool
     """It won't run with hosts whose traits differ. The odd ones are refused."""
+    role: builtins.str
+    """torchrun's --role. Ranks are counted within each role too."""
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Accelerator]:
         """In Join, all that the agent can see. After that, the `devices` of them that it was granted."""
@@ -404,9 +407,10 @@ class Host(google.protobuf.message.Message):
         node_rank: builtins.int | None = ...,
         traits: collections.abc.Iterable[global___Trait] | None = ...,
         strict: builtins.bool = ...,
+        role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "finished", b"finished", "node_rank", b"node_rank", "tpu", b"tpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
     @typing.overload
@@ -463,6 +467,8 @@ class Assignment(google.protobuf.message.Message):
     ACCELERATORS_FIELD_NUMBER: builtins.int
     MESH_WAS_REPLACED_FIELD_NUMBER: builtins.int
     NOT_PER_DEVICE_FIELD_NUMBER: builtins.int
+    OTHER_ROLES_BEFORE_FIELD_NUMBER: builtins.int
+    OTHER_ROLES_FIELD_NUMBER: builtins.int
     generation: builtins.int
     mode: global___Mode.ValueType
     host_rank: builtins.int
@@ -478,6 +484,9 @@ class Assignment(google.protobuf.message.Message):
     """A planned restart chose the mesh."""
     not_per_device: builtins.str
     """Why the job can't run in per-device mode; empty if it can."""
+    other_roles_before: builtins.int
+    """How many ranks of other roles come before the host's, and how many there are in all."""
+    other_roles: builtins.int
     @property
     def mesh(self) -> global___Mesh:
         """With every size inferred."""
@@ -504,9 +513,11 @@ class Assignment(google.protobuf.message.Message):
         accelerators: collections.abc.Iterable[builtins.int] | None = ...,
         mesh_was_replaced: builtins.bool = ...,
         not_per_device: builtins.str = ...,
+        other_roles_before: builtins.int = ...,
+        other_roles: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["mesh", b"mesh", "rendezvous", b"rendezvous"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accelerators", b"accelerators", "address", b"address", "devices", b"devices", "first_device", b"first_device", "generation", b"generation", "host_rank", b"host_rank", "hosts", b"hosts", "mesh", b"mesh", "mesh_was_replaced", b"mesh_was_replaced", "mode", b"mode", "not_per_device", b"not_per_device", "rendezvous", b"rendezvous", "restarts", b"restarts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accelerators", b"accelerators", "address", b"address", "devices", b"devices", "first_device", b"first_device", "generation", b"generation", "host_rank", b"host_rank", "hosts", b"hosts", "mesh", b"mesh", "mesh_was_replaced", b"mesh_was_replaced", "mode", b"mode", "not_per_device", b"not_per_device", "other_roles", b"other_roles", "other_roles_before", b"other_roles_before", "rendezvous", b"rendezvous", "restarts", b"restarts"]) -> None: ...
 
 global___Assignment = Assignment
 

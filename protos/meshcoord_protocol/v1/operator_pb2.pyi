@@ -65,14 +65,17 @@ class LocateRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PATIENT_FIELD_NUMBER: builtins.int
+    LEAST_TERM_FIELD_NUMBER: builtins.int
     patient: builtins.bool
-    """A standby may wait a few seconds before it refuses, in case it comes to lead."""
+    """Wait a few seconds before answering, unless it comes to lead in `least_term` or a later one."""
+    least_term: builtins.int
     def __init__(
         self,
         *,
         patient: builtins.bool = ...,
+        least_term: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["patient", b"patient"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["least_term", b"least_term", "patient", b"patient"]) -> None: ...
 
 global___LocateRequest = LocateRequest
 
