@@ -1,0 +1,56 @@
+# JAX on a v5e slice of four hosts, on GKE. GKE sets the TPU variables for an indexed Job that has
+# a headless Service.
+apiVersion: v1
+kind: Service
+metadata:
+  name: jax-gpt
+spec:
+  clusterIP: None
+  selector: {job-name: jax-gpt}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: jax-gpt
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  backoffLimit: 10
+  podFailurePolicy:
+    rules:
+      # Eviction or preemption. A new pod takes the host's place, and no restart is spent.
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      # The agent itself may have been signalled, so a new pod is worth a try.
+      - action: Count
+        onExitCodes: {containerName: train, operator: In, values: [137, 143]}
+      # Bad usage (2), an operator's stop (3), or a failure that has spent --max-restarts.
+      - action: FailJob
+        onExitCodes: {containerName: train, operator: NotIn, values: [137, 143]}
+  template:
+    spec:
+      subdomain: jax-gpt
+      restartPolicy: Never
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 330
+      nodeSelector:
+        cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
+        cloud.google.com/gke-tpu-topology: 4x4
+      containers:
+        - name: train
+          image: your-training-image
+          command: [meshrun]
+          args:
+            - --coordinator=meshcoord:29400
+            - --runtime=jax
+            - --mesh=dp=-1,tp=4
+            - --max-restarts=10
+            - --shutdown-timeout=300
+            - train.py
+          env:
+            - name: MESHCOORD_TOKEN
+              valueFrom:
+                secretKeyRef: {name: meshcoord-token, key: token}
+          resources:
+            limits: {google.com/tpu: 4}

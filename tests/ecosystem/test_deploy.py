@@ -1,0 +1,83 @@
+"""The files in deploy/, as far as they can be checked without running them."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from meshcoord_agent.cli import meshrun
+from meshcoord_coordinator.cli import coordinator
+from meshcoord_coordinator.stores.etcd_url import EtcdUrl
+from meshcoord_protocol.address import parse_addresses
+from meshcoord_protocol.mesh import Mesh
+from tests.harness import BIN, ROOT
+
+pytestmark = pytest.mark.ecosystem
+yaml = pytest.importorskip("yaml")
+
+DEPLOY = ROOT / "deploy"
+FILES = sorted(file for file in DEPLOY.rglob("*") if file.is_file())
+
+
+def mappings_in(value):
+    if isinstance(value, dict):
+        yield value
+    for part in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    ):
+        yield from mappings_in(part)
+
+
+def command_lines(file):
+    text = file.read_text()
+    # In scripts, units and comments: up to a pipe, a bracket or a backtick.
+    pattern = r"(?:^#   |^srun .*?|^if |^ExecStart=\S*/|\$\(|`)((?:meshrun|coordinator) [^|)`\n]*)"
+    for line in re.findall(pattern, text, re.MULTILINE):
+        yield shlex.split(line)
+    if file.name == "Dockerfile":
+        entrypoint, arguments = re.findall(r"(?m)^(?:ENTRYPOINT|CMD) (.*)", text)
+        yield json.loads(entrypoint) + json.loads(arguments)
+    if file.suffix == ".yaml":
+        for mapping in mappings_in(list(yaml.safe_load_all(text))):
+            words = [*mapping.get("command", ()), *mapping.get("args", ())]
+            if words and words[0] != "etcd":
+                # Our image's entry point.
+                yield words if words[0] == "meshrun" else ["coordinator", *words]
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+def test_every_command_line_is_one_that_we_take(file):
+    lines = list(command_lines(file))
+    assert lines
+    for program, *words in lines:
+        words = [word.replace("$(POD_IP)", "10.0.0.1") for word in words]
+        command = meshrun if program == "meshrun" else coordinator.commands[words.pop(0)]
+        flags = command.make_context(program, words).params
+        for name in ("coordinator", "listen", "advertise"):
+            assert not flags.get(name) or parse_addresses(flags[name])
+        assert not flags.get("mesh") or Mesh.parse(flags["mesh"])
+        if (store := flags.get("store")) and not store.startswith("sqlite:"):
+            assert EtcdUrl.parse(store).endpoints
+
+
+@pytest.mark.parametrize("file", sorted(DEPLOY.glob("kubernetes/*")), ids=lambda file: file.name)
+@pytest.mark.parametrize("version", ["1.31", "1.37"])
+def test_manifests_fit_the_kubernetes_schemas(file, version):
+    from kubernetes_validate import validate
+
+    for manifest in yaml.safe_load_all(file.read_text()):
+        if manifest["kind"] == "PyTorchJob":  # Not built in, but its pods are.
+            pod = manifest["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]
+            manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **pod}
+        assert validate(manifest, version, strict=True)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd isn't installed")
+def test_systemd_finds_nothing_wrong_with_the_unit(tmp_path):
+    unit = (DEPLOY / "systemd/meshcoord.service").read_text().replace("/usr/local/bin", str(BIN))
+    (file := tmp_path / "meshcoord.service").write_text(unit)
+    checked = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+    assert (checked.returncode, "meshcoord" in checked.stderr) == (0, False), checked.stderr
