@@ -234,6 +234,7 @@ class Agent:
             store = (listen_for_workers if hosted else reserve_port)(order.address, port)
         except OSError as error:
             why = f"can't listen on {Address(order.address, port)}: {os.strerror(error.errno or 0)}"
+            why += ". Choose another --rendezvous-port" if port else ""
             failure = Failure(number, FailureKind.INIT, "", None, why, EXIT_FAILED)
             self._go_idle(HostStatus(number, Stage.IDLE, failure=failure))
             return

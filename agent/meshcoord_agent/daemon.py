@@ -37,6 +37,9 @@ async def serve(options: Options, launcher: Launcher, console: Console, logs: Lo
             except CantListen:
                 if not options.meeting.join:
                     raise
+                console.say(
+                    f"port {options.meeting.listen.port} is taken, so we join whoever has it"
+                )
 
         def leave(signum: signal.Signals) -> None:
             agent.leave(signum)

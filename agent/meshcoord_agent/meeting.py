@@ -34,8 +34,9 @@ class Meeting:
 
 
 def is_static(flags: Flags) -> bool:
-    """Whether --node-rank counts, as torchrun has it."""
-    return flags["rdzv_backend"] in (None, "static")
+    """Whether --node-rank and --master-port count, as torchrun has it."""
+    is_alone = flags["standalone"] and flags["nnodes"] in (None, (1, 1))
+    return flags["rdzv_backend"] in (None, "static") and not is_alone
 
 
 def endpoint_of(flags: Flags, say: Callable[[str], None]) -> Address | None:
@@ -43,7 +44,7 @@ def endpoint_of(flags: Flags, say: Callable[[str], None]) -> Address | None:
     if flags["standalone"]:
         return None
     if flags["rdzv_backend"] not in (None, "static", "c10d"):
-        say(f"--rdzv-backend {flags['rdzv_backend']} has no effect: hosts meet at a coordinator")
+        say(f"--rdzv-backend {flags['rdzv_backend']} has no effect: we have static and c10d")
         return None
     if flags["rdzv_endpoint"]:
         return Address.parse(
@@ -71,7 +72,7 @@ def find_meeting(
         return Meeting(listen=Address(_LOOPBACK, 0))
     if endpoint:
         return _at_endpoint(flags, endpoint, is_host, cluster)
-    return _on_first_host(flags, cluster, job, variables)
+    return _on_first_host(flags, is_host, cluster, job, variables)
 
 
 def _at_endpoint(
@@ -87,7 +88,7 @@ def _at_endpoint(
 
 
 def _on_first_host(
-    flags: Flags, cluster: Cluster, job: str, variables: Mapping[str, str]
+    flags: Flags, is_host: bool | None, cluster: Cluster, job: str, variables: Mapping[str, str]
 ) -> Meeting:
     """On a port that all can work out."""
     node_rank = flags["node_rank"]
@@ -103,10 +104,10 @@ def _on_first_host(
         raise UsageError("we can't tell where the coordinator is. Give --coordinator.")
     if not cluster.source and (index is None or not machine):
         if flags["rdzv_backend"] == "c10d":
-            return Meeting((Address(_LOOPBACK),), Address(_EVERYWHERE))
+            return _at_endpoint(flags, Address(_LOOPBACK), is_host, cluster)
         if index is None and not port:
             return Meeting(listen=Address(_EVERYWHERE, 0))
-        return _at_endpoint(flags, Address(_LOOPBACK, port or _MASTER_PORT), None, cluster)
+        return _at_endpoint(flags, Address(_LOOPBACK, port or _MASTER_PORT), is_host, cluster)
     if not machine or index is None:
         advice = cluster.advice or "Set MASTER_ADDR to the first host."
         raise UsageError(
@@ -129,7 +130,8 @@ def ips_of(host: str) -> list[str]:
 
 
 def _is_this_machine(host: str) -> bool:
-    if host.partition(".")[0] in ("localhost", socket.gethostname().partition(".")[0]):
+    ours = socket.gethostname()
+    if host in ("localhost", ours, ours.partition(".")[0]) or host.partition(".")[0] == ours:
         return True
     for ip in ips_of(host):
         with (

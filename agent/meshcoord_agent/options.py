@@ -77,6 +77,7 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
     inventory = take_inventory(kind, where.nnodes, say)
     spec = _spec(flags, where, rdzv, _runtime(flags, command, inventory.kind), inventory.kind)
 
+    command = _under_python_exec(flags, command)
     host = _host(flags, where, inventory)
     check_spec(spec)
     xla_on_gpus = spec.runtime is Runtime.XLA and spec.device is DeviceKind.CUDA
@@ -96,8 +97,8 @@ def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
     ending_signals = flags["signals_to_handle"] or ENDING_SIGNALS
     environment = inventory.defaults | common_environment(spec, host, ending_signals)
     # An embedded coordinator of several hosts has --master-port for itself.
-    is_alone = spec.nnodes + spec.spares == 1 and is_static(flags)
-    master_port = flags["master_port"] if is_alone or flags["coordinator"] else None
+    is_free = spec.nnodes + spec.spares == 1 or flags["coordinator"]
+    master_port = flags["master_port"] if is_free and is_static(flags) else None
     extra = [name for name in map(str.strip, flags["preload"].split(",")) if name]
     preloads = plan_preloads(command, spec.runtime, environment, extra)
     return Options(
@@ -132,6 +133,8 @@ def _in_our_terms(given: Flags) -> Flags:
         flags["shutdown_timeout"] = number({_TORCHRUNS_TIMEOUT: text}, _TORCHRUNS_TIMEOUT, 0, 10**9)
     if flags["devices"] is None and (wanted := flags["nproc_per_node"]) != "gpu":
         flags["devices"] = len(os.sched_getaffinity(0)) if wanted == "cpu" else wanted
+    if given["devices"] is None and flags["nproc_per_node"] is not None:
+        flags["mode"] = flags["mode"] or Mode.PER_DEVICE
     if flags["device"] == "auto" and given["devices"] is None:
         flags["device"] = {"cpu": "cpu", "gpu": "cuda"}.get(flags["nproc_per_node"], "auto")
     return flags
@@ -139,10 +142,12 @@ def _in_our_terms(given: Flags) -> Flags:
 
 def _command(flags: Flags) -> Command:
     if flags["module"]:
-        command = commands.module(flags["script"], flags["args"])
-    else:
-        make = commands.program if flags["no_python"] else commands.script
-        command = make(flags["script"], flags["args"])
+        return commands.module(flags["script"], flags["args"])
+    make = commands.program if flags["no_python"] else commands.script
+    return make(flags["script"], flags["args"])
+
+
+def _under_python_exec(flags: Flags, command: Command) -> Command:
     python = os.environ.get("PYTHON_EXEC", sys.executable)
     if python == sys.executable or flags["no_python"] or flags["run_path"]:
         return command

@@ -88,7 +88,8 @@ class Stopper:
         self.held_at = held_at = await steps.hold()
         self._on_change()
         if not by_step:
-            if held_at:  # Their peers would wait in vain to stop at one step with them.
+            # Their peers would wait in vain to stop at one step with them.
+            if held_at and not self._is_only_host:
                 why = f"its agent got {self._signum.name}"
                 crew.fail(None, Diagnosis(FailureKind.HOST_LOST, why, EXIT_FAILED))
             return steps.release(0)

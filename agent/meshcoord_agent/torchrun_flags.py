@@ -110,7 +110,7 @@ _FLAGS: list[Callable[[Any], Any]] = [
         "--nproc-per-node",
         type=device_count,
         metavar="N|auto|gpu|cpu",
-        help="As --devices-per-host.",
+        help="How many devices, with a worker for each.",
     ),
     _flag("--node-rank", type=int, metavar="N", help="This host's slot.  [default: by topology]"),
     _flag("--standalone", is_flag=True, help="Ignore the scheduler's variables, and --rdzv-*."),

@@ -48,9 +48,9 @@ def find_whereabouts(
         )
     spares = flags["spares"]
     min_nodes, nnodes = flags["nnodes"] or (_hosts_to_use(cluster, spares),) * 2
-    if flags["node_rank"] is not None and (min_nodes < nnodes or not is_static(flags)):
-        say("--node-rank has no effect: it is for a static rendezvous of one size")
-        flags = {**flags, "node_rank": flags["node_rank"] if is_static(flags) else None}
+    if flags["node_rank"] is not None and not is_static(flags):
+        say("--node-rank has no effect: it is for a static rendezvous")
+        flags = {**flags, "node_rank": None}
     listed = _first(cluster.index, flags["node_rank"])
     ours = slice(0, 0) if listed is None or listed < 0 else slice(listed, listed + 1)
 

@@ -1,5 +1,6 @@
 # Two coordinators on an etcd of yours. The Service leads to either, and the one that stands by
-# points callers to the other's pod.
+# points callers to the other's pod. Make the Secret first:
+#   kubectl create secret generic meshcoord-token --from-literal=token=$(coordinator token)
 apiVersion: apps/v1
 kind: Deployment
 metadata:

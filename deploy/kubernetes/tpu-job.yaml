@@ -17,6 +17,9 @@ spec:
   completions: 4
   parallelism: 4
   backoffLimit: 10
+  # An agent exits with 0 only if the whole job has succeeded. A pod that came later would wait.
+  successPolicy:
+    rules: [{succeededCount: 1}]
   podFailurePolicy:
     rules:
       # Eviction or preemption. A new pod takes the host's place, and no restart is spent.
@@ -25,7 +28,7 @@ spec:
       # The agent itself may have been signalled, so a new pod is worth a try.
       - action: Count
         onExitCodes: {containerName: train, operator: In, values: [137, 143]}
-      # Bad usage (2), an operator's stop (3), or a failure that has spent --max-restarts.
+      # Bad usage (2), an operator's stop (3), or --max-restarts or --join-timeout is spent.
       - action: FailJob
         onExitCodes: {containerName: train, operator: NotIn, values: [137, 143]}
   template:
@@ -46,6 +49,7 @@ spec:
             - --runtime=jax
             - --mesh=dp=-1,tp=4
             - --max-restarts=10
+            - --join-timeout=7200  # Nodes may have to be made, and images pulled.
             - --shutdown-timeout=300
             - train.py
           env:

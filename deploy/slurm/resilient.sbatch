@@ -22,10 +22,9 @@ srun --no-kill --kill-on-bad-exit=0 --wait=0 meshrun --job "$job" --spares 1 --m
 code=$?
 
 # srun gives the worst code of any agent, even one whose place a spare has taken.
-if coordinator status "$job" --json | grep -q '"phase": "succeeded"'; then
-  exit 0
-fi
-if [ "$code" = 143 ]; then
-  scontrol requeue "$SLURM_JOB_ID"
-fi
+case $(coordinator status "$job" --json) in
+  *'"phase": "succeeded"'*) exit 0 ;;
+  # Every agent was signalled. To end the job for good, use plain scancel or a stop.
+  *'"reason": "every host has gone"'*) scontrol requeue "$SLURM_JOB_ID" ;;
+esac
 exit "$code"

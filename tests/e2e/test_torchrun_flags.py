@@ -103,3 +103,15 @@ def test_no_folder_is_left_where_none_was_asked_for(lab):
     [told] = lab.meshrun(lab.script(TELLS)).exits(0).facts
     assert told["TORCHELASTIC_ERROR_FILE"].startswith(lab.environment["TMPDIR"])
     assert not list(Path(lab.environment["TMPDIR"]).iterdir())
+
+
+def test_standalone_ignores_a_static_rendezvous(lab):
+    with socket.create_server(("127.0.0.1", port := free_port())):
+        lab.meshrun("--standalone", "--master-port", port, "--node-rank", 1, lab.script("")).exits(
+            0
+        )
+
+
+def test_nproc_per_node_means_that_many_processes_in_any_runtime(lab):
+    agent = lab.meshrun("--runtime", "jax", "--nproc-per-node", 2, lab.script(TELLS))
+    assert [told["WORLD_SIZE"] for told in agent.exits(0).facts] == ["2", "2"]

@@ -34,7 +34,7 @@ def mappings_in(value):
 def command_lines(file):
     text = file.read_text()
     # In scripts, units and comments: up to a pipe, a bracket or a backtick.
-    pattern = r"(?:^#   |^srun .*?|^if |^ExecStart=\S*/|\$\(|`)((?:meshrun|coordinator) [^|)`\n]*)"
+    pattern = r"(?:^#   |^srun .*?|^ExecStart=\S*/|\$\(|`)((?:meshrun|coordinator) [^|)`\n]*)"
     for line in re.findall(pattern, text, re.MULTILINE):
         yield shlex.split(line)
     if file.name == "Dockerfile":

@@ -113,8 +113,8 @@ SCRIPTS = {
 
 
 def by_the_recipe(lab, config, *command):
-    recipe = f'source {ROOT}/examples/accelerate_env.sh {config} && exec "$@"'
-    return lab.start("bash", "-c", recipe, "bash", *command, env={"HF_HUB_OFFLINE": "1"})
+    recipe = ROOT / "examples/with_accelerate_config.sh"
+    return lab.start(recipe, config, *command, env={"HF_HUB_OFFLINE": "1"})
 
 
 @pytest.mark.parametrize("framework", SCRIPTS)

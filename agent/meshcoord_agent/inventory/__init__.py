@@ -21,5 +21,5 @@ def take_inventory(kind: DeviceKind | None, nnodes: int, say: Callable[[str], No
             if not isinstance(found := search(), str):
                 return found
             if kind:
-                raise UsageError(f"--device {kind}, but {found}.")
+                raise UsageError(f"{kind} devices were asked for, but {found}.")
     return Cpus()
