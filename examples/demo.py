@@ -54,9 +54,9 @@ def main(stack):
     narrate("A coordinator, and two agents that stand in for two hosts:")
     serve = ("serve", "--listen", "127.0.0.1:0", "--store", f"sqlite:{scratch}/jobs.db")
     coordinator = stack.enter_context(running("coordinator", *serve, stderr=subprocess.PIPE))
-    greeting = coordinator.stderr.readline()
-    if not (listening := re.search(r"listening on (\S+),", greeting)):
-        sys.exit(greeting + coordinator.stderr.read())
+    log = ""
+    while not (listening := re.search(r"listening on (\S+),", log)):
+        log += coordinator.stderr.readline() or sys.exit(log)
     os.environ["MESHCOORD_COORDINATOR"] = listening[1]
     print(f"$ export MESHCOORD_COORDINATOR={listening[1]}")
 

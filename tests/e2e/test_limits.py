@@ -14,6 +14,8 @@ from meshcoord_protocol.job import Host, JobSpec
 from meshcoord_protocol.v1.agent_pb2 import AgentMessage
 from tests.harness import wait_until
 
+pytestmark = pytest.mark.faults
+
 
 class RawAgent:
     """It sends whatever it is told to, and reads only when it is asked to."""

@@ -6,6 +6,8 @@ import pytest
 
 from tests.harness import is_alive
 
+pytestmark = pytest.mark.faults
+
 WAITS = """
     import os, cues
     cues.tell(pid=os.getpid(), restarts=int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
