@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import tempfile
 
 _ROW = 8
 
@@ -35,7 +36,13 @@ class Board:
     @staticmethod
     def allocate(workers: int) -> int:
         """A descriptor for a new board. No file is left behind, however we end."""
-        fd = os.memfd_create("meshcoord board")
+        if hasattr(os, "memfd_create"):
+            fd = os.memfd_create("meshcoord board")
+        else:  # conda's Python is built for a C library that is too old to have it.
+            with tempfile.TemporaryFile(
+                dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+            ) as file:
+                fd = os.dup(file.fileno())
         os.ftruncate(fd, 8 * _ROW * (1 + workers))
         return fd
 
