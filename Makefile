@@ -51,6 +51,7 @@ bench: install ## Measure all that docs/performance.md reports
 	$(BIN)/meshrun --standalone benchmarks/step.py
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.scale --runs 1
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*
