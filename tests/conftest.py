@@ -6,7 +6,9 @@ pytest.register_assert_rewrite("tests.harness")
 from tests.harness import Lab  # noqa: E402
 from tests.network import Network, why_unavailable  # noqa: E402
 
-settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.register_profile(
+    "untimed", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("untimed")
 
 

@@ -58,4 +58,8 @@ async def serve(options: Options, launcher: Launcher, console: Console, logs: Lo
         outcome = await agent.run()
         if embedded:
             await embedded.stay()
-        return outcome
+    if agent.leaving:
+        # A scheduler's second SIGTERM must not cut off the last of the output.
+        loop.remove_signal_handler(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return outcome

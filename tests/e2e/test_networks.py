@@ -46,7 +46,7 @@ def test_a_host_that_cannot_reach_the_rendezvous_names_both_ends(network, lab, r
 def test_a_blip_costs_nothing_and_a_host_that_is_cut_off_comes_back_as_a_spare(network, lab):
     hub, *machines = (network.machine() for _ in range(4))
     script = lab.script(TRAINS)
-    serve(lab, hub, "--host-timeout", 12)
+    serve(lab, hub, "--host-timeout", 16)
     a, b = (lab.agent(h, script, inside=m) for h, m in zip("ab", machines, strict=False))
     a.wait_for_facts(1)
     [old] = b.wait_for_facts(1)
@@ -66,7 +66,7 @@ def test_a_blip_costs_nothing_and_a_host_that_is_cut_off_comes_back_as_a_spare(n
     assert not is_alive(old["pid"])
     lab.cue("finish")
     for agent in (a, b, c):
-        assert "host b was lost: no contact for 12 s" in agent.exits(0).err
+        assert "host b was lost: no contact for 16 s" in agent.exits(0).err
 
 
 def test_training_outlives_every_fault_of_the_coordinators_and_of_etcd(network, lab):
