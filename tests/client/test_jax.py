@@ -98,6 +98,7 @@ def test_an_unmodified_script_runs_on_loopback_only_and_past_a_proxy(lab, start)
         assert "cold" not in agent.err
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(
     ("start", "rank", "fault", "verdict"),
     [

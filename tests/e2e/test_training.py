@@ -16,6 +16,7 @@ def losses(output):
     ]
 
 
+@pytest.mark.faults
 def test_the_demo_survives_a_kill_and_matches_a_single_process(lab):
     arguments = ("--log-every", 1, "--steps", 60)
     demo = lab.python(ROOT / "examples/demo.py", *arguments).exits(0)
