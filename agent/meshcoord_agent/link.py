@@ -30,8 +30,6 @@ from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
 from meshcoord_protocol.watched import Watched
 
 _DIAL_SECONDS = 10.0
-# How long a coordinator may be frozen or cut off before we look for another.
-_FROZEN_SECONDS = 4.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
@@ -109,7 +107,7 @@ class Link:
         host = self._join.host
         host = replace(host, address=host.address or ours, coordinator_address=theirs)
         options = (
-            *transport.keepalive_options(_FROZEN_SECONDS),
+            *transport.keepalive_options(transport.FROZEN_SECONDS),
             # Whatever its name says, this is how long gRPC waits for the server's greeting.
             ("grpc.min_reconnect_backoff_ms", int(1000 * self._dial_seconds)),
         )

@@ -17,6 +17,7 @@ from meshcoord_protocol.errors import UsageError
 
 Flags = Mapping[str, Any]
 
+_BACKENDS = (None, "static", "c10d")
 _MASTER_PORT = 29500
 # Below the kernel's range for outgoing connections.
 _PORTS = range(20_000, 29_000)
@@ -43,7 +44,7 @@ def endpoint_of(flags: Flags, say: Callable[[str], None]) -> Address | None:
     """Where torchrun's flags put the rendezvous, if they do."""
     if flags["standalone"]:
         return None
-    if flags["rdzv_backend"] not in (None, "static", "c10d"):
+    if flags["rdzv_backend"] not in _BACKENDS:
         say(f"--rdzv-backend {flags['rdzv_backend']} has no effect: we have static and c10d")
         return None
     if flags["rdzv_endpoint"]:
@@ -100,7 +101,7 @@ def _on_first_host(
     )
     index = next((index for index in indices if index is not None), None)
 
-    if not cluster.source and flags["rdzv_backend"] not in (None, "static", "c10d"):
+    if not cluster.source and flags["rdzv_backend"] not in _BACKENDS:
         raise UsageError("we can't tell where the coordinator is. Give --coordinator.")
     if not cluster.source and (index is None or not machine):
         if flags["rdzv_backend"] == "c10d":

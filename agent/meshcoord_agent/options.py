@@ -6,10 +6,9 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
 
 from meshcoord_agent import command as commands
 from meshcoord_agent.command import Command
@@ -17,7 +16,7 @@ from meshcoord_agent.environment import common_environment
 from meshcoord_agent.inventory import take_inventory
 from meshcoord_agent.inventory.interface import Inventory
 from meshcoord_agent.logs import Logging
-from meshcoord_agent.meeting import Meeting, ips_of, is_static
+from meshcoord_agent.meeting import Flags, Meeting, ips_of, is_static
 from meshcoord_agent.modules import find_module
 from meshcoord_agent.preloading import Preload, detect_runtime, plan_preloads
 from meshcoord_agent.rdzv_conf import RdzvConf, read_rdzv_conf
@@ -32,8 +31,6 @@ from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
 from meshcoord_protocol.limits import check_range
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
 from meshcoord_protocol.tls import Tls
-
-Flags = Mapping[str, Any]
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _TORCHRUNS_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -129,8 +126,8 @@ def _in_our_terms(given: Flags) -> Flags:
     flags = dict(given)
     if flags["run_path"]:
         flags.update(module=False, no_python=False)
-    if flags["shutdown_timeout"] is None and (text := os.environ.get(_TORCHRUNS_TIMEOUT)):
-        flags["shutdown_timeout"] = number({_TORCHRUNS_TIMEOUT: text}, _TORCHRUNS_TIMEOUT, 0, 10**9)
+    if flags["shutdown_timeout"] is None and os.environ.get(_TORCHRUNS_TIMEOUT):
+        flags["shutdown_timeout"] = number(os.environ, _TORCHRUNS_TIMEOUT, 0, 10**9)
     if flags["devices"] is None and (wanted := flags["nproc_per_node"]) != "gpu":
         flags["devices"] = len(os.sched_getaffinity(0)) if wanted == "cpu" else wanted
     if given["devices"] is None and flags["nproc_per_node"] is not None:

@@ -17,7 +17,6 @@ from meshcoord_protocol.transport import NotLeader, Unreachable
 from meshcoord_protocol.v1.operator_pb2 import LocateRequest
 from meshcoord_protocol.v1.operator_pb2_grpc import OperatorServiceStub
 
-_FROZEN_SECONDS = 4.0
 _LOCATE_SECONDS = 5.0
 # How long we wait for a standby to take over.
 _FAILOVER_SECONDS = 8.0
@@ -88,7 +87,7 @@ class Calls:
 
     def _stub(self, address: Address) -> Any:
         if address not in self._channels:
-            options = transport.keepalive_options(_FROZEN_SECONDS)
+            options = transport.keepalive_options(transport.FROZEN_SECONDS)
             self._channels[address] = transport.open_channel(grpc, address, self._tls, options)
         return OperatorServiceStub(self._channels[address])
 

@@ -15,6 +15,8 @@ from meshcoord_protocol.tls import Tls
 
 TOKEN_HEADER = "authorization"
 LEADER_TRAILER = "meshcoord-leader"
+# How long a coordinator may be frozen or cut off before a caller looks for another.
+FROZEN_SECONDS = 4.0
 
 Options = Sequence[tuple[str, object]]
 
