@@ -45,13 +45,11 @@ demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py
 
 bench: install ## Measure all that docs/performance.md reports
-	$(BIN)/python benchmarks/launch.py
-	$(BIN)/python benchmarks/launch_jax.py
-	$(BIN)/python benchmarks/placement.py
-	$(BIN)/meshrun --standalone benchmarks/step.py
-	$(BIN)/python -m benchmarks.failover
-	$(BIN)/python -m benchmarks.memory
-	$(BIN)/python -m benchmarks.scale --runs 1
+	set -e; for name in launch launch_jax first_step overhead groups rendezvous scale \
+		placement failover memory; do $(BIN)/python -m benchmarks.$$name; done
+	$(BIN)/meshrun --standalone benchmarks/workers/step.py
+	$(BIN)/pip install --quiet matplotlib
+	$(BIN)/python -m benchmarks.chart docs/restarts.svg
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*

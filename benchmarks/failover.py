@@ -1,21 +1,19 @@
 """Seconds for which a job's barriers stall when the leading coordinator fails.
 
-It needs etcd on the path. Run it as `python -m benchmarks.failover`.
+It needs etcd on the path.
 """
 
-import contextlib
 import signal
-import statistics
-import tempfile
 import time
-from pathlib import Path
+from functools import partial
 from random import Random
 
+from benchmarks.figures import measure
 from meshcoord_coordinator.stores.etcd_election import LEASE_SECONDS
 from tests.etcd import Etcd
-from tests.harness import Lab, free_port
+from tests.harness import free_port, scratch_lab
 
-RUNS = 5
+CHANCE = Random(0)
 FAULTS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "terminated": signal.SIGTERM}
 SCRIPT = """
     import time, meshcoord
@@ -30,7 +28,7 @@ SCRIPT = """
 """
 
 
-def trial(lab, signum, pause):
+def stall(lab, signum):
     etcd = Etcd(lab, [None] * 3)
     addresses, coordinators = [f"127.0.0.1:{free_port()}" for _ in range(2)], []
     for lab.address in addresses:
@@ -38,7 +36,7 @@ def trial(lab, signum, pause):
     lab.address = ",".join(addresses)
     a, b = lab.agents("--no-warm", lab.script(SCRIPT))
     a.wait_for("ready"), b.wait_for("ready")
-    time.sleep(pause)  # The fault should fall anywhere between two renewals of the lease.
+    time.sleep(1 + CHANCE.random())  # Anywhere between two renewals of the lease.
     earlier = a.out.count("stalled")
     coordinators[0].signal(signum)
     seconds = float(a.wait_for(r"stalled (\S+) s", times=earlier + 1))
@@ -46,12 +44,11 @@ def trial(lab, signum, pause):
     return seconds
 
 
+def trial(signum):
+    with scratch_lab() as lab:
+        return {"stall, s": stall(lab, signum)}
+
+
 if __name__ == "__main__":
-    for fault, signum in FAULTS.items():
-        times = []
-        for run in range(RUNS):
-            with tempfile.TemporaryDirectory() as tmp, contextlib.closing(Lab(Path(tmp))) as lab:
-                times.append(trial(lab, signum, 1 + Random(run).random()))
-        median = statistics.median(times)
-        spread, leases = f"{min(times):.2f} to {max(times):.2f}", median / LEASE_SECONDS
-        print(f"leader {fault}: {median:.2f} s ({spread}), or {leases:.2f} leases")
+    trials = {fault: partial(trial, signum) for fault, signum in FAULTS.items()}
+    measure("failover", f"When the leader fails, with leases of {LEASE_SECONDS} s", trials)

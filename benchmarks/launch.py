@@ -1,22 +1,44 @@
-"""Launch and crash recovery of a torch job, under torchrun and under meshrun."""
+"""An unmodified torch script: its launch, its memory, and its recovery from two faults."""
 
-import contextlib
+import os
 import signal
-import socket
+import time
+from functools import partial
 
-from trials import BIN, DEVICES, HOSTS, SHAPE, compare, meshrun
+import psutil
+
+from benchmarks.figures import measure
+from benchmarks.launchers import DEVICES, HERE, HOSTS, Log, floor, meshrun, torchrun
+from tests.harness import kill_all, scratch_lab
+
+# Enough for a spare to import torch and join, under either launcher.
+SPARE_SECONDS = 8
 
 
-@contextlib.contextmanager
-def torchrun(scratch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
-    # With its default of sharing the rendezvous store, torchrun doesn't recover from the crash.
-    variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    yield [BIN / "torchrun", *flags, f"--log-dir={scratch}", *SHAPE], variables
+def trial(launcher):
+    with scratch_lab(sweep=True) as lab:
+        start, log, hosts = launcher(lab), Log(lab, HOSTS * DEVICES), []
+
+        def add_hosts(count):
+            for _ in range(count):
+                hosts.append(start(len(hosts), HERE / "workers/plain_torch.py", log.path))
+
+        figures = {"launch, s": log.seconds_for(partial(add_hosts, HOSTS))}
+        figures["PSS, MB"] = sum(each.memory_full_info().pss for each in lab.living()) / 1e6
+        if launcher is floor:
+            return figures
+
+        victim = log.pids[HOSTS * DEVICES - 1]
+        figures["worker killed, s"] = log.seconds_for(partial(os.kill, victim, signal.SIGKILL))
+
+        add_hosts(1)
+        time.sleep(SPARE_SECONDS)
+        agent = psutil.Process(hosts[1].pid)
+        everything = [agent, *agent.children(recursive=True)]
+        figures["host killed, s"] = log.seconds_for(partial(kill_all, everything))
+        return figures
 
 
 if __name__ == "__main__":
-    launchers = {"torchrun": torchrun, "meshrun": meshrun}
-    compare(launchers, "torch_worker.py", HOSTS * DEVICES, {"crash": signal.SIGKILL})
+    trials = {each.__name__: partial(trial, each) for each in (torchrun, meshrun, floor)}
+    measure("launch", f"To the first collective, on {HOSTS} hosts x {DEVICES} workers", trials)

@@ -70,6 +70,12 @@ def is_alive(pid):
         return False
 
 
+def kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 class Process:
     def __init__(self, command, logs, **popen):
         self._out, self._err = logs.with_suffix(".out"), logs.with_suffix(".err")
@@ -261,6 +267,16 @@ class Lab:
         try:
             wait_until(lambda: not self.living(), "every process to end", self.living)
         finally:
-            for straggler in self.living():
-                straggler.kill()
+            kill_all(self.living())
             self._tmp.cleanup()
+
+
+@contextlib.contextmanager
+def scratch_lab(sweep=False):
+    """For use outside of pytest. `sweep` is for launchers that leave their workers behind."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Lab(Path(folder))) as lab:
+        try:
+            yield lab
+        finally:
+            if sweep:
+                kill_all(lab.living())

@@ -14,7 +14,7 @@ from meshcoord_agent.finder import Coordinators
 from meshcoord_agent.generation import Generation, Surroundings
 from meshcoord_agent.health import Health
 from meshcoord_agent.launcher import Launcher
-from meshcoord_agent.link import Link
+from meshcoord_agent.link import NO_NEWS, Link
 from meshcoord_agent.logs import Logs
 from meshcoord_agent.modules import find_module
 from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_port
@@ -93,7 +93,7 @@ class Agent:
         self._run: Welcome | None = None
         self._generation: Generation | None = None
         # What we have to say of a generation for which we have no workers.
-        self._idle: HostStatus | None = HostStatus(0, Stage.IDLE)
+        self._idle: HostStatus | None = NO_NEWS
         self._store: socket.socket | None = None
         self._last_reason = ""
         self._warnings: tuple[str, ...] = ()

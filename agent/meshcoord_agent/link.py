@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
@@ -11,26 +12,30 @@ from typing import Any, NoReturn, Protocol
 import grpc
 
 from meshcoord_agent.finder import Coordinators, Finder, outdated
-from meshcoord_agent.network import dial
+from meshcoord_agent.network import dial, route_to
 from meshcoord_protocol import transport
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
     AgentMessage,
     CoordinatorMessage,
+    HostStatus,
     Join,
     News,
     Order,
+    Stage,
     StoreTrouble,
     Welcome,
 )
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, Unavailable
-from meshcoord_protocol.transport import NotLeader
+from meshcoord_protocol.transport import NotLeader, Unreachable
 from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
 from meshcoord_protocol.watched import Watched
 
 _DIAL_SECONDS = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+# What the coordinator assumes of a host that has said nothing.
+NO_NEWS = HostStatus(0, Stage.IDLE)
 
 
 class Listener(Protocol):
@@ -50,6 +55,7 @@ class Link:
         self._dial_seconds = max(1.0, min(_DIAL_SECONDS, join.spec.join_timeout))
         self._term = 0
         self._attached = False
+        self._is_first_try = True
         self._closing = False
         # While our coordinator can't use its store, the search for one that has replaced it.
         self._search: asyncio.Task[Address] | None = None
@@ -58,7 +64,7 @@ class Link:
         self._state = Watched()
 
     def send(self, news: News) -> None:
-        if self._attached:
+        if self._attached and news != NO_NEWS:
             self._unsent[type(news)] = news
             self._state.changed()
 
@@ -77,6 +83,7 @@ class Link:
         while True:
             first, *others = self._finder.candidates
             address = await self._finder.find(self._term, on_trouble) if others else first
+            began = time.monotonic()
             try:
                 while True:
                     address = await self._attach(address)
@@ -87,8 +94,12 @@ class Link:
                 self._finder.learn_from(error)
                 if self._closing:
                     await asyncio.Future()
-                if not isinstance(error, NotLeader) or len(self._finder.candidates) == 1:
+                is_quick = time.monotonic() - began < _LONGEST_PAUSE
+                if self._is_first_try and isinstance(error, Unreachable) and is_quick:
+                    pass  # The next try will say why in plainer words.
+                elif not isinstance(error, NotLeader) or len(self._finder.candidates) == 1:
                     on_trouble(await self._explained(error, address))
+                self._is_first_try = False
             await asyncio.sleep(pause)
 
     async def _explained(self, error: Error, address: Address) -> Error:
@@ -97,13 +108,20 @@ class Link:
         tls = self._coordinators.tls
         return await asyncio.to_thread(transport.with_tls_in_mind, error, address, tls)
 
+    async def _ips(self, address: Address) -> tuple[str, str]:
+        """Ours and the coordinator's. gRPC doesn't tell them, nor quite why it can't connect."""
+        # When thousands join at once, a second connection from each would be a quarter of the cost.
+        if self._is_first_try and (ips := await asyncio.to_thread(route_to, address)):
+            return ips
+        try:
+            return await dial(address, self._dial_seconds)
+        except Unavailable as error:
+            raise type(error)(f"can't reach a coordinator at {address}: {error}.") from None
+
     async def _attach(self, address: Address) -> Address:
         """It returns only if another coordinator has taken over from this one, with its address."""
         self._attached = False
-        try:
-            ours, theirs = await dial(address, self._dial_seconds)  # gRPC doesn't tell the IPs.
-        except Unavailable as error:
-            raise type(error)(f"can't reach a coordinator at {address}: {error}.") from None
+        ours, theirs = await self._ips(address)
         host = self._join.host
         host = replace(host, address=host.address or ours, coordinator_address=theirs)
         options = (
@@ -147,8 +165,15 @@ class Link:
 
     async def _outgoing(self, join: Join) -> AsyncIterator[agent_pb2.AgentMessage]:
         yield encode(AgentMessage(join))
+        told = None
         while await self._state.until(lambda: self._unsent or self._closing) and self._unsent:
-            yield encode(AgentMessage(self._unsent.pop(next(iter(self._unsent)))))
+            news = self._unsent.pop(next(iter(self._unsent)))
+            if isinstance(news, HostStatus):
+                # The workers' reports are most of a status, and would be most of a restart's cost.
+                earlier, told = told, (news.generation, news.workers)
+                if told == earlier:
+                    news = replace(news, workers=(), same_workers=True)
+            yield encode(AgentMessage(news))
 
     def _hear(self, order: Order, address: Address) -> None:
         if isinstance(order, Welcome):
@@ -156,7 +181,7 @@ class Link:
                 raise outdated(address, order.term, self._term)
             host = replace(self._join.host, id=order.host_id)
             self._join = replace(self._join, run_id=order.run_id, host=host)
-            self._term, self._attached = order.term, True
+            self._term, self._attached, self._is_first_try = order.term, True, False
         elif isinstance(order, StoreTrouble):
             self._end_search()
             if order.why:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
 
 import grpc
 
@@ -18,8 +17,6 @@ from meshcoord_protocol import codec
 from meshcoord_protocol.agent import AgentMessage, CoordinatorMessage, Join, News, StoreTrouble
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.v1 import agent_pb2
-
-Messages = AsyncIterator[bytes]
 
 NAME = agent_pb2.DESCRIPTOR.services_by_name["AgentService"].full_name
 _JOIN_SECONDS = 60.0
@@ -48,19 +45,18 @@ class AgentService:
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(NAME, methods)])
 
-    async def _attach(self, request_iterator: Messages, context: Context) -> Messages:
+    async def _attach(self, _: object, context: Context) -> None:
         async with errors_as_status(context):
-            peer, messages = context.peer(), aiter(request_iterator)
-            first = await _first(messages)
+            peer, first = context.peer(), await _first(context)
             await self._throttle.turn_of(peer)
             with self._throttle.charging(peer):
                 run, host, outbox = self._join(_read(first) if first else None)
-            listening = asyncio.create_task(self._listen(messages, peer, run, host, outbox))
+            listening = asyncio.create_task(self._listen(context, peer, run, host, outbox))
             # Not in the `finally` below, which a reader that has stalled would keep us from.
             listening.add_done_callback(lambda _: self._see_off(peer, run, host, outbox))
             try:
                 while order := await outbox.get():
-                    yield codec.to_bytes(CoordinatorMessage(order))
+                    await context.write(codec.to_bytes(CoordinatorMessage(order)))
                 if listening.done():
                     listening.result()
             finally:
@@ -79,11 +75,11 @@ class AgentService:
         return run, host.id, outbox
 
     async def _listen(
-        self, messages: Messages, peer: str, run: Run, host: str, outbox: Outbox
+        self, context: Context, peer: str, run: Run, host: str, outbox: Outbox
     ) -> None:
         try:
             with contextlib.suppress(grpc.aio.BaseError):
-                async for message in messages:
+                while isinstance(message := await context.read(), bytes):
                     if outbox.is_closed:
                         return
                     with self._throttle.charging(peer):
@@ -103,10 +99,15 @@ class AgentService:
         farewell.add_done_callback(self._farewells.discard)
 
 
-async def _first(messages: Messages) -> bytes | None:
-    with contextlib.suppress(asyncio.TimeoutError, StopAsyncIteration):
-        return await asyncio.wait_for(anext(messages), _JOIN_SECONDS)
-    return None
+async def _first(context: Context) -> bytes | None:
+    """A stream that stays silent is ended."""
+    task = asyncio.current_task()
+    assert task
+    timer = asyncio.get_running_loop().call_later(_JOIN_SECONDS, task.cancel)
+    try:
+        return message if isinstance(message := await context.read(), bytes) else None
+    finally:
+        timer.cancel()
 
 
 def _read(message: bytes) -> object:

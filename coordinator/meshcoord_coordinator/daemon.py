@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
+import os
 import resource
 import signal
 import socket
@@ -22,9 +24,7 @@ async def serve(settings: Settings, open_store: Callable[[], Store], http: Addre
     """Serve until signalled. Jobs go on without us, and a later coordinator picks them up."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger(__package__).setLevel(logging.INFO)
-    # Every host is a connection, and the usual soft limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    tune_for_many_hosts()
 
     signalled = asyncio.Event()
     for signum in (signal.SIGINT, signal.SIGTERM):
@@ -44,6 +44,21 @@ async def serve(settings: Settings, open_store: Callable[[], Store], http: Addre
         await signalled.wait()
         if coordinator.task.done():
             coordinator.task.result()
+
+
+def tune_for_many_hosts() -> None:
+    """Call this before gRPC starts its threads."""
+    # Every host is a connection, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # By default, a burst of joins sets off one full collection after another, and none finds much.
+    gc.freeze()
+    gc.set_threshold(50_000, 5, 5)
+    # Each message passes through three threads. Under this policy one that is woken waits its turn,
+    # and then finds several to do. Our share of the CPU stays the same.
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def advertised(listening: Address, given: Address | None, store: str | None) -> Address:

@@ -24,15 +24,15 @@ from meshcoord_coordinator.stores.interface import Store
 from meshcoord_coordinator.throttle import Throttle
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Unavailable, UsageError
-from meshcoord_protocol.limits import HOST_TIMEOUT, MAX_HOSTS, MAX_MESSAGE_BYTES
+from meshcoord_protocol.limits import HOST_TIMEOUT, MAX_HOSTS
 from meshcoord_protocol.tls import PLAIN, Tls
-from meshcoord_protocol.transport import keepalive_options
+from meshcoord_protocol.transport import COMMON_OPTIONS, keepalive_options
 from meshcoord_protocol.v1 import operator_pb2_grpc
 
 _SERVICES = ("meshcoord.v1.AgentService", "meshcoord.v1.OperatorService")
 
-_OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+OPTIONS = (
+    *COMMON_OPTIONS,
     # Otherwise two coordinators silently share a port, and each gets some of the agents.
     ("grpc.so_reuseport", 0),
     # The defaults drop part of a burst of joins.
@@ -79,7 +79,7 @@ async def serving(
     ping_timeout = settings.host_timeout / 4
     server = grpc.aio.server(
         interceptors=[TokenInterceptor(settings.token)] if settings.token else [],
-        options=_OPTIONS + keepalive_options(2 * ping_timeout),
+        options=OPTIONS + keepalive_options(2 * ping_timeout),
     )
     # The port comes first: a second `serve` should hear about that, not about the store's lock.
     address = _bind(server, settings.listen, settings.tls)

@@ -21,11 +21,12 @@ class Throttle:
     @contextlib.contextmanager
     def charging(self, peer: str) -> Iterator[None]:
         """For work that doesn't await."""
-        began = time.thread_time()
+        began = time.monotonic()
         try:
             yield
         finally:
-            now, used = time.monotonic(), min(time.thread_time() - began, _BURST_SECONDS)
+            now = time.monotonic()
+            used = min(now - began, _BURST_SECONDS)
             self._paid_off_at[peer] = max(now, self._paid_off_at.get(peer, now)) + used / _SHARE
             if len(self._paid_off_at) > self._tidy_at:
                 self._paid_off_at = {p: at for p, at in self._paid_off_at.items() if at > now}

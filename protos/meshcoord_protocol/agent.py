@@ -57,6 +57,7 @@ class HostStatus:
     held_at: int | None = None
     stalled: bool = False
     unhealthy: tuple[Accelerator, ...] = ()
+    same_workers: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,14 @@ FROZEN_SECONDS = 4.0
 
 Options = Sequence[tuple[str, object]]
 
-CHANNEL_OPTIONS = (
+COMMON_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Our messages are small and rare. Probing for bandwidth would add a ping to most of them.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.enable_channelz", 0),
+)
+_CHANNEL_OPTIONS = (
+    *COMMON_OPTIONS,
     # A proxy that is set for downloads would capture even 127.0.0.1.
     ("grpc.enable_http_proxy", 0),
     # A new channel must really dial, not inherit the back-off of one that failed.
@@ -44,7 +50,7 @@ class NotLeader(Unavailable):
 def open_channel(api: Any, address: Address, tls: Tls, options: Options, ip: str = "") -> Any:
     """`api` is `grpc` or `grpc.aio`. With an `ip`, the address's name is only for TLS."""
     target = str(Address(ip, address.port)) if ip else f"dns:///{address}"
-    settings = dict((*CHANNEL_OPTIONS, *options))
+    settings = dict((*_CHANNEL_OPTIONS, *options))
     if not tls:
         return api.insecure_channel(target, tuple(settings.items()))
     credentials = grpc.ssl_channel_credentials(*map(tls.pem, ("ca", "key", "cert")))

@@ -100,7 +100,8 @@ def _hear(turn: Turn, host: str, news: News) -> None:
         vet(news, host, job.plan)
     match news:
         case HostStatus():
-            membership.note_health(turn, host, news.unhealthy)
+            if news.unhealthy:
+                membership.note_health(turn, host, news.unhealthy)
             if current:
                 _hear_status(turn, host, news)
             if news.leaving and not (current and news.stage is Stage.RUNNING):
@@ -116,6 +117,8 @@ def _hear(turn: Turn, host: str, news: News) -> None:
 def _hear_status(turn: Turn, host: str, status: HostStatus) -> None:
     job, record = turn.job, turn.job.record
     earlier = job.roll.statuses.get(host)
+    if status.same_workers and earlier:
+        status = replace(status, workers=earlier.workers)
     job.roll.hear(host, status)
     if host not in job.roll.unfinished:
         turn.store(replace(job.hosts[host], finished=status.generation))

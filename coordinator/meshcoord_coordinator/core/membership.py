@@ -22,6 +22,8 @@ _DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host")
 _MOST_DRAINED = 1024
 # However closely joins follow each other, they hold up a start for at most this many last calls.
 _LONGEST_GATHERING = 10
+# In a larger job, a newcomer hears what it waits for when all the others next do.
+_CROWD = 256
 
 
 def attach(turn: Turn, host: Host) -> None:
@@ -33,7 +35,8 @@ def attach(turn: Turn, host: Host) -> None:
     if host.devices_are_detected and job.plan is None:
         for other in list(takewhile(lambda h: h.devices < host.devices, detected_hosts(job))):
             refuse(turn, other.id, shortfall(other, host))
-    if host.id not in job.hosts:
+    is_new = host.id not in job.hosts
+    if is_new:
         turn.note("joined", f"{host.id} at {host.address}, {count(host.devices, 'device')}")
         for line in drift_from_plan(job, host):
             turn.note("warning", line)
@@ -46,7 +49,8 @@ def attach(turn: Turn, host: Host) -> None:
     turn.store(replace(host, finished=known.finished if known else None))
     job.absent.pop(host.id, None)
     job.hung_up.discard(host.id)
-    return turn.tell([host.id])
+    hears_soon = is_new and job.announce_at is not None and len(job.hosts) > _CROWD
+    return turn.tell([] if hears_soon else [host.id])
 
 
 def detach(turn: Turn, host: str, silent_for: float | None) -> None:
@@ -153,4 +157,4 @@ def _announce_soon(turn: Turn) -> None:
     job = turn.job
     if job.record.phase is Phase.WAITING and job.announce_at is None:
         # The pause grows with the audience, which keeps the cost of a join constant.
-        job.announce_at = turn.now + 0.1 + len(job.hosts) / 200
+        job.announce_at = turn.now + 0.1 + len(job.hosts) / 50

@@ -173,6 +173,7 @@ class HostStatus(google.protobuf.message.Message):
     HELD_AT_FIELD_NUMBER: builtins.int
     STALLED_FIELD_NUMBER: builtins.int
     UNHEALTHY_FIELD_NUMBER: builtins.int
+    SAME_WORKERS_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stage: global___Stage.ValueType
     leaving: builtins.bool
@@ -185,6 +186,8 @@ class HostStatus(google.protobuf.message.Message):
     """Its workers are held for a graceful halt. None has called step() more often than this."""
     stalled: builtins.bool
     """A worker has made no step for the hang timeout."""
+    same_workers: builtins.bool
+    """`workers` is left out, being as in the status before this one on this stream."""
     @property
     def rendezvous(self) -> meshcoord_protocol.v1.job_pb2.Rendezvous:
         """The first host's answer to Prepare."""
@@ -221,9 +224,10 @@ class HostStatus(google.protobuf.message.Message):
         held_at: builtins.int | None = ...,
         stalled: builtins.bool = ...,
         unhealthy: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Accelerator] | None = ...,
+        same_workers: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "leaving", b"leaving", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "leaving", b"leaving", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_held_at", b"_held_at"]) -> typing.Literal["held_at"] | None: ...
     @typing.overload

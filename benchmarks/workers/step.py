@@ -1,6 +1,6 @@
 """What `session.step()` and `session.should_stop` cost, beside a call that does nothing.
 
-meshrun benchmarks/step.py
+meshrun benchmarks/workers/step.py
 """
 
 import statistics

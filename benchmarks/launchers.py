@@ -1,0 +1,65 @@
+"""Ways to run a script on 2 hosts x 4 devices over loopback. Each gives a way to start a host."""
+
+import time
+from pathlib import Path
+
+from tests.harness import BIN, free_port, wait_until
+
+HERE = Path(__file__).parent
+HOSTS, DEVICES = 2, 4
+SHAPE = [f"--nnodes={HOSTS}", f"--nproc-per-node={DEVICES}", "--max-restarts=3"]
+
+
+def meshrun(lab, *flags):
+    """Its coordinator is a service, so it is up before the clock starts. It stores to SQLite."""
+    lab.serve()
+    ours = (f"--coordinator={lab.address}", *SHAPE, *flags)
+    return lambda number, *command: lab.meshrun(*ours, f"--host-id=host{number}", *command)
+
+
+def torchrun(lab):
+    flags = ["--rdzv-backend=c10d", f"--rdzv-endpoint={lab.address}", "--local-addr=127.0.0.1"]
+    # With its default of sharing the rendezvous store, torchrun doesn't recover from a crash.
+    variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def start(number, *command):
+        hosting = f"--rdzv-conf=is_host={int(number == 0)}"
+        return lab.start(BIN / "torchrun", *flags, hosting, *SHAPE, *command, env=variables)
+
+    return start
+
+
+def floor(lab):
+    variables = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(HOSTS * DEVICES),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    script = HERE / "workers/floor.py"
+    return lambda number, *command: lab.python(script, number, DEVICES, *command, env=variables)
+
+
+class Log:
+    """Where the scripts in workers/ note when their first collective returned."""
+
+    def __init__(self, lab, world):
+        self.path, self._world, self._generations = lab.folder / "log", world, 0
+        self.pids = {}
+        self.path.touch()
+
+    def seconds_for(self, action):
+        """From the action until the last rank of the next generation has got there."""
+        began, seen = time.monotonic(), self._generations * self._world
+        action()
+        wait_until(lambda: len(self._rows()) >= seen + self._world, "the next generation")
+        rows, self._generations = self._rows()[seen:], self._generations + 1
+        self.pids = {int(rank): int(pid) for _, rank, pid in rows}
+        ended = max(float(row[0]) for row in rows)
+        time.sleep(1)  # So that the next fault strikes a job that has settled.
+        return ended - began
+
+    def _rows(self):
+        return [line.split() for line in self.path.read_text().splitlines()]

@@ -1,0 +1,113 @@
+"""Simulated agents. Each is the real link on its own connection, and says what a real one would."""
+
+import asyncio
+from collections import Counter
+from dataclasses import replace
+
+from meshcoord_agent.finder import Coordinators
+from meshcoord_agent.link import Link
+from meshcoord_protocol import agent as wire
+from meshcoord_protocol.address import Address
+from meshcoord_protocol.agent import HostStatus, Stage
+from meshcoord_protocol.failure import Exits, Failure, FailureKind
+from meshcoord_protocol.job import (
+    Accelerator,
+    DeviceKind,
+    GroupReport,
+    Host,
+    JobSpec,
+    Rendezvous,
+    Report,
+    Runtime,
+    Trait,
+    Worker,
+)
+from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.watched import Watched
+
+DEVICES, PATIENCE, TOKEN = 8, 300, "token"
+TRAITS = tuple(Trait(name, "#0123456789ab") for name in ("Python", "the script", "torch", "NCCL"))
+WORKERS = tuple(Worker(local_rank, 1000 + local_rank) for local_rank in range(DEVICES))
+
+
+class Swarm:
+    def __init__(self, address, size, numbers=None, job="job"):
+        """`numbers` are the hosts to play, if not all of the job's."""
+        self.spec = JobSpec(size, Mesh.parse("dp=-1,tp=8"), max_restarts=9, device=DeviceKind.CUDA)
+        self.job, self.coordinators = job, Coordinators([Address.parse(address)], lambda: TOKEN)
+        self.hosts = [SimulatedHost(self, n) for n in (range(size) if numbers is None else numbers)]
+        self.counts, self._state, self._links = Counter(), Watched(), []
+
+    async def join(self):
+        for host in self.hosts:
+            self._links.append(asyncio.create_task(host.link.run()))
+            await asyncio.sleep(0)
+
+    async def leave(self):
+        for link in self._links:
+            link.cancel()
+        await asyncio.wait(self._links)
+
+    def count(self, what):
+        self.counts[what] += 1
+        if self.counts[what] == len(self.hosts):
+            self._state.changed()
+
+    async def all_have(self, what):
+        if not await self._state.until(lambda: self.counts[what] >= len(self.hosts), PATIENCE):
+            raise SystemExit(f"gave up waiting for {what}: {self.counts}")
+
+
+class SimulatedHost:
+    def __init__(self, swarm, number):
+        name, place = f"node{number:04}", f"zone{number // 1024}/rack{number // 16}"
+        gpus = tuple(
+            Accelerator(index, f"GPU-{swarm.job}-{number:032}{index}", f"0000:{index}a:00.0", 0)
+            for index in range(DEVICES)
+        )
+        host = Host(name, name, DEVICES, topology=place, accelerators=gpus, traits=TRAITS)
+        self.link = Link(swarm.coordinators, wire.Join(swarm.job, swarm.spec, host), self)
+        self.status, self.assignment, self._swarm = HostStatus(0, Stage.IDLE), None, swarm
+
+    def come_through_init(self):
+        mesh, workers = self.assignment.mesh, []
+        for worker, rank in zip(WORKERS, self.assignment.ranks, strict=True):
+            seconds = 1 + rank / mesh.size
+            sizes = {"world": mesh.size, **dict(zip(mesh.names, mesh.shape, strict=True))}
+            groups = tuple(GroupReport(*group, True, True, seconds / 4) for group in sizes.items())
+            report = Report(Runtime.TORCH, "nccl", seconds, groups, mesh, (rank,))
+            workers.append(replace(worker, report=report))
+        self._say(replace(self.status, workers=tuple(workers)))
+
+    def reach_barrier(self, ended, payload=b""):
+        arrival = wire.Arrival("barrier", tuple(self.assignment.ranks), payload=payload)
+        self.link.send(wire.BarrierStatus(self.status.generation, ended, ended, (arrival,)))
+
+    def fail(self, detail="code 1"):
+        rank, trace = self.assignment.ranks[0], ("x" * 80,) * 20
+        failure = Failure(
+            self.status.generation, FailureKind.EXIT, "", rank, detail, 1, False, trace
+        )
+        self._say(replace(self.status, failure=failure, exits=Exits(failed=(rank,))))
+
+    def on_order(self, order):
+        match order:
+            case wire.Welcome():
+                self.link.send(self.status)
+            case wire.Prepare(generation, address):
+                self._say(HostStatus(generation, Stage.IDLE, Rendezvous(address, 1, True)))
+            case wire.Start(given) if given != self.assignment:
+                self.assignment = given
+                self._say(HostStatus(given.generation, Stage.RUNNING, workers=WORKERS))
+                self._swarm.count(f"generation {given.generation}")
+            case wire.Halt():
+                self._say(replace(self.status, stage=Stage.HALTED))
+            case wire.BarrierResult(_, ended):
+                self._swarm.count(f"barrier {ended}")
+
+    def on_trouble(self, error):
+        self._swarm.counts["broken streams"] += 1
+
+    def _say(self, status):
+        self.status = status
+        self.link.send(status)
