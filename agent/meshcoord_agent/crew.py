@@ -60,20 +60,32 @@ class Crew:
             if not was_asked and local_rank not in self.signalled:
                 self._clean.append(self.ranks[local_rank])
         elif local_rank not in self.signalled:
-            words = [asyncio.wrap_future(tail) for tail in self.last_words[local_rank]()]
-            await asyncio.wait(words, timeout=1)  # The console may be stuck behind its reader.
-            *stdout, stderr = (tail.result() if tail.done() else b"" for tail in words)
+            stdout, stderr = await self._tails(local_rank)
             raised = self.raised.pop(local_rank, None) or read_error_file(
                 self.error_files[local_rank]
             )
             how = diagnose(status, stderr, raised)
             if raised and how.kind is FailureKind.EXCEPTION and b"Traceback" not in stderr:
                 stderr = raised.traceback.encode()
-            output = last_lines(b"".join(stdout), stderr, how.kind)
+            output = last_lines(stdout, stderr, how.kind)
             if how.could_be_oom and self.oom_kills.lately():
                 how = Diagnosis(FailureKind.OOM, "the kernel killed it", how.exit_code)
             self.fail(local_rank, how, output)
         self._exited.add(local_rank)
+
+    async def on_dying(self, local_rank: int) -> None:
+        """Python takes a while to exit. A worker that has lost a peer needn't be waited for."""
+        if local_rank in self.last_words:
+            stdout, stderr = await self._tails(local_rank)
+            how = diagnose(1, stderr, self.raised.get(local_rank))
+            if how.lost_peer and local_rank not in self.signalled | self._exited:
+                self.fail(local_rank, how, last_lines(stdout, stderr, how.kind))
+
+    async def _tails(self, local_rank: int) -> tuple[bytes, bytes]:
+        words = [asyncio.wrap_future(tail) for tail in self.last_words[local_rank]()]
+        await asyncio.wait(words, timeout=1)  # The console may be stuck behind its reader.
+        *stdout, stderr = (tail.result() if tail.done() else b"" for tail in words)
+        return b"".join(stdout), stderr
 
     def blame_those_who_raised(self) -> None:
         """They were already failing when we ended them."""

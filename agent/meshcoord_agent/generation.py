@@ -49,6 +49,8 @@ from meshcoord_protocol.worker import (
 _FOLD_SECONDS = 0.1
 # A scheduler that signals every process of a job may come to us this much later than to a worker.
 _SIGTERM_SPREAD = 0.1
+# For other hosts to reach an import that we can't serve, so that one restart does for all.
+_PEERS_SPREAD = 2.0
 
 
 @dataclass(frozen=True)
@@ -289,15 +291,22 @@ class Generation:
             case Raised() as raised if local_rank not in crew.signalled:
                 crew.raised[local_rank] = raised
             case Layout() as layout:
-                self._restart = self._restart or layout
-                self._host.on_status()
-                await self._state.until(lambda: self._stopper.urgency)
+                await self._ask_for_restart(layout)
             case Signalled():
                 self._got_sigterm.add(local_rank)
                 asyncio.get_running_loop().call_later(_SIGTERM_SPREAD, self._ask_for_stop)
-            case WentCold(module, reason):
+            case WentCold(module, reason, needs_restart):
                 self._host.launcher.preload_less(module, reason)
+                if needs_restart:
+                    await self._state.until(lambda: self._stopper.urgency, _PEERS_SPREAD)
+                    await self._ask_for_restart(Layout())
+                    crew.signalled.add(local_rank)  # It ends itself.
         return Done()
+
+    async def _ask_for_restart(self, layout: Layout) -> None:
+        self._restart = self._restart or layout
+        self._host.on_status()
+        await self._state.until(lambda: self._stopper.urgency)
 
     def _ask_for_stop(self) -> None:
         self._asks_for_stop = self._crew.ranks[min(self._got_sigterm)]

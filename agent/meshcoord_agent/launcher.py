@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from meshcoord_agent.console import Console
+from meshcoord_agent.foresight import foresee
 from meshcoord_agent.options import Options
 from meshcoord_agent.preloading import FRAMEWORKS, Preload
 from meshcoord_agent.template import channel, linux
@@ -26,6 +27,7 @@ _BOOT = (
 class Launcher:
     _channel: socket.socket
     _keeper_pid: int
+    _preloads: Sequence[Preload]
 
     def __init__(self, options: Options, console: Console) -> None:
         self._options = options
@@ -33,7 +35,12 @@ class Launcher:
         # Such as the `tee` of a shell that then replaced itself with us.
         self._inherited = linux.children()
         linux.adopt_orphans()
-        self._start(options.preloads)
+        self._start(options.preloads, is_all=False)
+        # The template is busy with the framework meanwhile.
+        runtime = options.join.spec.runtime
+        more = foresee(options.command, runtime, options.environment, options.preloads)
+        self._preloads = [*options.preloads, *more]
+        self._send_preloads(more)
 
     async def new_keeper(self) -> socket.socket:
         """The channel to a keeper that is ready. It waits for the template's imports."""
@@ -97,7 +104,7 @@ class Launcher:
         self._stop()
         self._start(preloads)
 
-    def _start(self, preloads: Sequence[Preload]) -> None:
+    def _start(self, preloads: Sequence[Preload], is_all: bool = True) -> None:
         options = self._options
         self._preloads, self._ready = preloads, False
         self._channel, theirs = channel.pair()
@@ -116,11 +123,14 @@ class Launcher:
         # JAX's hooks must see how a script exits, and only the code that runs it can see every way.
         watched = options.join.spec.runtime is Runtime.JAX and options.command.source is not None
         setup = {
-            "preloads": [asdict(preload) for preload in preloads],
             "per_worker": list(options.inventory.per_worker),
             "exec": not preloads and not watched,
         }
         channel.send(self._channel, setup)
+        self._send_preloads(preloads, is_all)
+
+    def _send_preloads(self, preloads: Sequence[Preload], is_all: bool = True) -> None:
+        channel.send(self._channel, {"preloads": list(map(asdict, preloads)), "is_all": is_all})
 
     def _stop(self) -> None:
         self._channel.close()

@@ -38,7 +38,7 @@ class Lookout:
         self._send = send
         self._on_change = on_change
         self._progress: Progress | None = None
-        self._taker = StackTaker()
+        self._taker = StackTaker(crew.on_dying)
         self._tasks: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager

@@ -30,6 +30,8 @@ class Preload:
     settings: Mapping[str, str | None]
     # Variables that it may have set by then, to values that we can't know.
     uncertain: tuple[str, ...]
+    # It is Python code of a library that we know, and reads only the variables that we see it read.
+    is_plain: bool = False
 
 
 def detect_runtime(command: Command) -> Runtime | None:
@@ -74,19 +76,19 @@ def plan_preloads(
         stack = ()
     wanted = [*filter(find_module, stack), *(each for name in extra for each in _lineage(name))]
     return [
-        _preload(module, stack[stack.index(module) :] if module in stack else [module], actions)
+        preload_for(module, stack[stack.index(module) :] if module in stack else [module], actions)
         for module in dict.fromkeys(wanted)
     ]
 
 
-def _preload(module: str, importers: Sequence[str], actions: Sequence[Action]) -> Preload:
+def preload_for(module: str, importers: Sequence[str], actions: Sequence[Action]) -> Preload:
     before = list(takewhile(lambda a: not any(_imports(a, m) for m in importers), actions))
     # If the script never imports it by name, any of its libraries may, at any later time.
     foreseen = before
     if len(before) == len(actions):
         foreseen = list(takewhile(lambda action: not isinstance(action, Imports), actions))
     uncertain = {a.name for a in foreseen if isinstance(a, MaySet)}
-    uncertain |= {a.name for a in before[len(foreseen) :] if not isinstance(a, Imports)}
+    uncertain |= {a.name for a in before[len(foreseen) :] if isinstance(a, Sets | MaySet)}
     settings = {a.name: a.value for a in foreseen if isinstance(a, Sets)}
     return Preload(module, settings, tuple(sorted(uncertain)))
 

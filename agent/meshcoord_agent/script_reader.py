@@ -28,18 +28,28 @@ class Imports:
     module: str
 
 
-Action = Imports | Sets | MaySet
+@dataclass(frozen=True)
+class Mentions:
+    """Of one of the names that the caller asked about, such as `torch.compile`."""
+
+    name: str
+
+
+Action = Imports | Mentions | Sets | MaySet
 
 
 def read_script(
-    command: Command, environment: Mapping[str, str], libraries: Collection[str]
+    command: Command,
+    environment: Mapping[str, str],
+    libraries: Collection[str],
+    names: Collection[str] = (),
 ) -> Iterator[Action]:
     """`libraries` are packages that count as such wherever they are installed.
 
     It is lazy, so that a caller who has seen enough doesn't pay for the rest of a large project.
     """
     assert command.source
-    reader = _Reader(command.home, environment, libraries)
+    reader = _Reader(command.home, environment, libraries, names)
     package = (command.module or "").rpartition(".")[0]
     if package:
         yield from reader.module(package, certain=True)
@@ -55,8 +65,13 @@ class _Scope:
 
 class _Reader:
     def __init__(
-        self, home: Path, environment: Mapping[str, str], libraries: Collection[str]
+        self,
+        home: Path,
+        environment: Mapping[str, str],
+        libraries: Collection[str],
+        names: Collection[str],
     ) -> None:
+        self._names = names
         self._home = home
         self._libraries = libraries
         self._writes = Writes(environment, home)
@@ -111,6 +126,8 @@ class _Reader:
                     yield from self._walk(body if scope.is_main else orelse, scope, certain)
                 case ast.If(ast.Name("TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
                     yield from self._walk(node.orelse, scope, certain)
+                case ast.Attribute(owner, attr) if f"{last_name(owner)}.{attr}" in self._names:
+                    yield Mentions(f"{last_name(owner)}.{attr}")
                 case _:
                     inner = certain and not isinstance(node, _BRANCHES)
                     yield from self._walk(ast.iter_child_nodes(node), scope, inner)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 import psutil
 
 from meshcoord_agent.activity import classify, read_frames
-from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX
+from meshcoord_agent.site.meshcoord_stacks import DYING, SIGNAL, SOCKET_SUFFIX
 from meshcoord_agent.template import linux
 from meshcoord_agent.worker_socket import peer_of, unix_server
 from meshcoord_protocol.failure import Activity, Frame
@@ -28,7 +28,9 @@ class _Process:
 
 
 class StackTaker:
-    def __init__(self) -> None:
+    def __init__(self, on_dying: Callable[[int], Awaitable[None]]) -> None:
+        """`on_dying` gets the local rank of a worker that has printed an uncaught exception."""
+        self._on_dying = on_dying
         # By local rank, oldest first. Every Python that a worker starts offers its stack too.
         self._processes: dict[int, list[_Process]] = {}
         self._state = Watched()
@@ -80,6 +82,8 @@ class StackTaker:
                 process.received += data
                 del process.received[:-_MOST_BYTES]
                 self._state.changed()
+                if DYING in data:
+                    await self._on_dying(int(local_rank))
         finally:
             offered.remove(process)
 

@@ -13,7 +13,8 @@ def c10d():
     from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 
     def meet(number):
-        settings = {"local_addr": "127.0.0.1", "is_host": number == 0}
+        # With the default of 5 s, hosts that wait their turn for a core are dropped as dead.
+        settings = {"local_addr": "127.0.0.1", "is_host": number == 0, "keep_alive_interval": 300}
         given = RendezvousParameters("c10d", address, "job", hosts, hosts, **settings)
         handler = registry.get_rendezvous_handler(given)
         handler.next_rendezvous()

@@ -74,6 +74,7 @@ class Raised:
 class WentCold:
     module: str
     reason: str
+    needs_restart: bool = False
 
 
 Request = (

@@ -153,3 +153,14 @@ def test_under_torchrun_the_mesh_works_and_a_barrier_says_what_it_needs(lab):
     lab.start(BIN / "torchrun", *flags, script, env={"GLOO_SOCKET_IFNAME": "lo"}).exits(0)
     told = (lab.folder / "rank-1").read_text()
     assert told.startswith("{'dp': 0, 'tp': 1} 2 barrier() needs a coordinator")
+
+
+def test_ranks_meet_though_torchrun_has_counted_their_restarts_differently(lab):
+    script = lab.script("import meshcoord, torch; print(meshcoord.init(timeout=60).world_size)")
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared["GLOO_SOCKET_IFNAME"] = "lo"
+    ranks = [
+        lab.python(script, env=shared | {"RANK": number, "TORCHELASTIC_RESTART_COUNT": number})
+        for number in "01"
+    ]
+    assert [rank.exits(0).out for rank in ranks] == ["2\n", "2\n"]

@@ -300,3 +300,20 @@ def test_tpu_hosts_keep_the_platforms_order_and_a_slice_is_replaced_whole():
     assert cluster.record.phase is Phase.WAITING
     join("y", "spare", 0, 1)
     assert [slot.host for slot in cluster.job.plan.slots] == ["x", "y", "b", "a"]
+
+
+def test_a_status_that_leaves_out_its_workers_keeps_the_last_ones():
+    cluster = Cluster()
+    cluster.join("a", "b")
+    cluster.report("a", Stage.RUNNING, workers=(), same_workers=True, stalled=False)
+    assert len(cluster.job.roll.statuses["a"].workers) == 2
+
+
+def test_the_words_that_a_join_costs_do_not_grow_with_the_job():
+    cluster = Cluster(nnodes=2000)
+    for number in range(1999):
+        cluster.join(f"node{number}")
+        cluster.wait(0.005)
+    assert sum(map(len, cluster.orders.values())) < 2000
+    cluster.wait(60)
+    assert "1999 of 2000 joined" in cluster.last("node1998", Wait).reason

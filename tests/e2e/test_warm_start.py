@@ -274,3 +274,47 @@ def test_data_loaders_fork_and_spawn(lab):
                 session.barrier()
     """)
     assert lab.meshrun(script).exits(0).out == "[tensor([0, 1, 4, 9])]\n" * 2
+
+
+def test_what_an_optimizer_loads_is_preloaded_and_out_of_sight_until_then(lab):
+    script = lab.script("""
+        import os, sys, torch
+        parsed = []
+        sys.addaudithook(lambda event, args: event == "exec" and parsed.append(args[0]))
+        print("torch._dynamo" in sys.modules)
+        torch.optim.SGD([torch.ones(1)], lr=1).step()
+        print("torch._dynamo" in sys.modules, torch._dynamo.config.disable)
+        loaded_here = any("_dynamo" in getattr(code, "co_filename", "") for code in parsed)
+        open("cold" if loaded_here else "warm", "w").close()
+    """)
+    assert compare(lab, script, flags=()).out == "False\nTrue False\n"
+    assert was_warm(lab)
+
+
+def test_a_late_setting_that_was_not_foreseen_restarts_all_the_workers_for_free(lab):
+    lab.library("tuner", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
+    script = lab.script("""
+        import cues, meshcoord
+        with meshcoord.init(groups=False) as session:
+            session.barrier()
+            import tuner, library
+            session.barrier()
+            cues.tell(colour=library.COLOUR, generation=session.generation)
+    """)
+    for agent in lab.serve() and lab.agents(*WARM, script):
+        [facts] = agent.exits(0).facts
+        assert (facts["colour"], facts["generation"]) == ("red", 1)
+        assert agent.err.count("before it imported library, so the workers start again") == 1
+
+
+def test_a_victim_that_is_slow_to_exit_does_not_hold_up_the_restart(lab):
+    script = lab.script("""
+        import atexit, os, cues, library
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            atexit.register(cues.wait, "never")
+            raise RuntimeError("Connection closed by peer [127.0.0.1]:1")
+    """)
+    lab.serve()
+    agent = lab.agent("a", *WARM, "--max-restarts", 1, script, nnodes=1)
+    lab.status(until=lambda status: status["cause"])
+    assert "Connection closed by peer" in agent.exits(0).err

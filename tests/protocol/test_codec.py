@@ -80,3 +80,9 @@ def test_a_message_from_a_later_version_is_skipped():
 def test_an_unknown_enum_value_is_refused():
     with pytest.raises(UsageError, match="Phase 99 is unknown"):
         codec.decode(job.Outcome, job_pb2.Outcome(phase=99))
+
+
+def test_specs_that_compare_as_equal_are_not_mistaken_for_each_other():
+    for spares in (1, 2):
+        join = agent.Join("job", job.JobSpec(spares=spares), job.Host("a", "a", 1))
+        assert codec.from_bytes(agent.Join, codec.to_bytes(join)).spec.spares == spares

@@ -14,12 +14,15 @@ SIGNAL = 23
 SOCKET_SUFFIX = "-stacks"
 # Out of the way of scripts that count on the low descriptors.
 _LOWEST_FD = 200
+# No stack has this byte.
+DYING = b"\0"
 
 
-def offer() -> None:
+def offer() -> "int | None":
+    """It returns the descriptor on which the agent listens."""
     name, _, local_rank = os.environ.get("MESHCOORD_AGENT", "").rpartition(":")
     if not name:
-        return
+        return None
     agent = _socket.socket(_socket.AF_UNIX)
     try:
         agent.setblocking(False)
@@ -29,7 +32,8 @@ def offer() -> None:
         # Reading the frames of a thread that is running could crash us. The signalled one is still.
         faulthandler.register(SIGNAL, fd, all_threads=False)
         agent.sendall(f"{local_rank}\n".encode())
+        return fd
     except OSError:
-        pass  # Nothing that the script does depends on this.
+        return None  # Nothing that the script does depends on this.
     finally:
         agent.close()

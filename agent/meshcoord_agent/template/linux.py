@@ -34,6 +34,14 @@ def children() -> set[int]:
     return found
 
 
+def open_files() -> dict[int, str]:
+    found = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+    return found
+
+
 def kill_descendants(spare: Collection[int] = ()) -> None:
     """Kill and reap them all. After `adopt_orphans`, each death hands us the next layer.
 

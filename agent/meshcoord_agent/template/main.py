@@ -11,6 +11,7 @@ import re
 import signal
 import socket
 import sys
+from collections.abc import Iterable, Iterator
 
 from meshcoord_agent.template import channel, linux, tcp_store, worker
 from meshcoord_agent.template.channel import Message
@@ -44,7 +45,7 @@ def main(loaded_at_start: set[str]) -> None:
         return
     shelf = Shelf()
     try:
-        _preload(shelf, setup["preloads"], {*PER_WORKER, *setup["per_worker"]})
+        _preload(shelf, _preloads(agent), {*PER_WORKER, *setup["per_worker"]})
     except _Unfit as unfit:
         channel.send(agent, {"event": "unfit", "why": unfit.why, "module": unfit.module})
         os._exit(0)
@@ -71,26 +72,36 @@ def main(loaded_at_start: set[str]) -> None:
 
 
 class _Unfit(Exception):
-    """Workers can't be forked from this process. `module` is set if leaving it out would do."""
+    """Workers can't be forked from this process. `module` is the import that made it so."""
 
-    def __init__(self, why: str, module: str = "") -> None:
+    def __init__(self, why: str, module: str) -> None:
         self.why, self.module = why[:500], module
 
 
-def _preload(shelf: Shelf, preloads: list[Message], per_worker: set[str]) -> None:
+def _preloads(agent: socket.socket) -> Iterator[Message]:
+    while True:
+        if (some := channel.receive(agent)[0]) is None:
+            os._exit(0)
+        yield from some["preloads"]
+        if some["is_all"]:
+            return
+
+
+def _preload(shelf: Shelf, preloads: Iterable[Message], per_worker: set[str]) -> None:
     gc.disable()  # An import makes many objects and little garbage.
     for preload in preloads:
         name, uncertain = preload["module"], preload["uncertain"]
-        _check_foreseeable(name, Reads(packages=[name]), uncertain)
+        if not preload["is_plain"]:
+            _check_foreseeable(name, Reads(packages=[name]), uncertain)
         try:
-            reads = shelf.preload(name, preload["settings"]).reads
+            reads = shelf.preload(name, preload["settings"], preload["is_plain"]).reads
         except BaseException as error:
-            raise _Unfit(f"importing {name} raised {type(error).__name__}: {error}") from None
+            raise _Unfit(f"importing {name} raised {type(error).__name__}: {error}", name) from None
         _check_foreseeable(name, reads, uncertain)
         if variable := reads.first_of(per_worker):
             raise _Unfit(f"importing {name} reads {variable}, which differs by worker", name)
         if hazard := fork_hazard():
-            raise _Unfit(f"importing {name} {hazard}")
+            raise _Unfit(f"importing {name} {hazard}", name)
     # A collection in a worker would write to every object, and so copy every shared page.
     gc.freeze()
     gc.enable()

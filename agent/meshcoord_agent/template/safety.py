@@ -1,18 +1,18 @@
 """Whether this process can be forked."""
 
-import contextlib
 import os
 import threading
+
+from meshcoord_agent.template import linux
 
 _ACCELERATORS = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/accel", "/dev/vfio")
 
 
 def fork_hazard() -> str | None:
     """What has happened here that a forked child can't live with."""
-    for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if (path := os.readlink(f"/proc/self/fd/{fd}")).startswith(_ACCELERATORS):
-                return f"opened {path}"
+    for path in linux.open_files().values():
+        if path.startswith(_ACCELERATORS):
+            return f"opened {path}"
     if threading.active_count() > 1 or _has_threads_that_ignore_forks():
         return "started a thread that would not survive a fork"
     return None

@@ -21,6 +21,9 @@ from typing import Any
 
 from meshcoord_agent.template import variables
 
+# Of `google`, they load only protobuf. A GOOGLE_ variable is some other library's.
+_OURS = ("meshcoord", "meshcoord_protocol", "google")
+
 
 @dataclass(eq=False)
 class Preloaded:
@@ -34,6 +37,8 @@ class Preloaded:
     reads: variables.Reads
     # Everything that it imported, by top-level name.
     packages: set[str]
+    # How many modules had been preloaded before it.
+    position: int
     needs: list[Preloaded] = field(default_factory=list)
     # What importing it does to the process, held back until it is revealed.
     writes: dict[str, str | None] = field(default_factory=dict)
@@ -52,7 +57,7 @@ class Shelf:
         self._path = list(sys.path)
         sys.meta_path.insert(0, self)
 
-    def preload(self, name: str, settings: Mapping[str, str | None]) -> Preloaded:
+    def preload(self, name: str, settings: Mapping[str, str | None], is_plain: bool) -> Preloaded:
         """Import a module under the settings that the script is expected to make, then hide it."""
         original, filters = variables.snapshot(), list(warnings.filters)
         variables.apply(settings)
@@ -60,21 +65,28 @@ class Shelf:
         with variables.watching_reads() as read:
             importlib.import_module(name)
         new: dict[str, dict[str, ModuleType]] = defaultdict(dict)
+        position = len(self._order)
         self._order += (arrivals := [module for module in sys.modules if module not in known])
         for module in arrivals:
             new[module.partition(".")[0]][module] = sys.modules[module]
 
         libraries = new.keys() - sys.stdlib_module_names - {"__mp_main__"}
-        reads = variables.Reads(set().union(*read.values()), libraries)
         own = name.partition(".")[0]
-        item = Preloaded(name, name, new[own], environment, reads, set(new), self._revealed)
+        by_prefix = libraries - {own, *_OURS} if is_plain else libraries
+        reads = variables.Reads(set().union(*read.values()), by_prefix, native=not is_plain)
+        item = Preloaded(
+            name, name, new[own], environment, reads, set(new), position, self._revealed
+        )
         item.writes = variables.changes(environment, variables.snapshot())
         item.filters = [entry for entry in warnings.filters if entry not in filters]
         for package in sorted(libraries - {own}):
             modules = new[package]
             if package in modules:
-                reads = variables.Reads(read[package], [package], _is_native(modules.values()))
-                item.needs.append(Preloaded(package, name, modules, environment, reads, {package}))
+                is_native = not is_plain and _is_native(modules.values())
+                reads = variables.Reads(read[package], by_prefix & {package}, is_native)
+                item.needs.append(
+                    Preloaded(package, name, modules, environment, reads, {package}, position)
+                )
             elif owner := next((other for other in item.needs if other.name == package), None):
                 owner.modules |= modules
 
@@ -118,23 +130,34 @@ class Shelf:
         return None
 
     def reveal(self, item: Preloaded) -> None:
-        if item not in self._hidden:
-            return
-        if self.on_mismatch and (reason := self._mismatch(item)):
-            self.on_mismatch(item.wanted, reason)
-        for needed in item.needs:
-            self.reveal(needed)
+        due = self._still_hidden(item, [])
+        if due and self.on_mismatch and (mismatch := self._mismatch(due)):
+            self.on_mismatch(*mismatch)
+        for each in due:
+            self._show(each)
+        # At exit, Python empties modules in the reverse of this order, and finalizers rely on it.
+        first = min((each.position for each in due), default=len(self._order))
+        later = {name for each in self._revealed if each.position >= first for name in each.modules}
+        for name in self._order[first:]:
+            if name in later and name in sys.modules:
+                sys.modules[name] = sys.modules.pop(name)
+
+    def _still_hidden(self, item: Preloaded, found: list[Preloaded]) -> list[Preloaded]:
+        """Each comes after those that it needs."""
+        if item in self._hidden and item not in found:
+            for needed in item.needs:
+                self._still_hidden(needed, found)
+            found.append(item)
+        return found
+
+    def _show(self, item: Preloaded) -> None:
         with contextlib.suppress(ValueError):  # Another thread got here first.
             self._hidden.remove(item)
         self._revealed.append(item)
         sys.modules.update(item.modules)
-        # At exit, Python empties modules in the reverse of this order, and finalizers rely on it.
-        revealed = {name for each in self._revealed for name in each.modules}
-        for name in self._order:
-            if name in revealed and name in sys.modules:
-                sys.modules[name] = sys.modules.pop(name)
         variables.apply(item.writes)
-        _set_filters([*item.filters, *(f for f in warnings.filters if f not in item.filters)])
+        if item.filters:
+            _set_filters([*item.filters, *(f for f in warnings.filters if f not in item.filters)])
         parent, _, child = item.name.rpartition(".")
         if parent in sys.modules and item.name in item.modules:
             vars(sys.modules[parent]).setdefault(child, item.modules[item.name])
@@ -149,11 +172,14 @@ class Shelf:
             sys.modules.pop(name, None)
         self._hidden.append(item)
 
-    def _mismatch(self, item: Preloaded) -> str | None:
-        if name := item.reads.first_of(variables.changes(item.environment, variables.snapshot())):
-            return f"the script changed {name} before it imported {item.name}"
-        if file := self.shadowed(item.packages):
-            return f"{file} hides a module that {item.name} imports"
+    def _mismatch(self, items: list[Preloaded]) -> tuple[str, str] | None:
+        """The module that was asked for, and why the script's own import would have differed."""
+        now, wanted = variables.snapshot(), items[-1]
+        for item in items:
+            if name := item.reads.first_of(variables.changes(item.environment, now)):
+                return item.wanted, f"the script changed {name} before it imported {item.name}"
+        if file := self.shadowed({package for item in items for package in item.packages}):
+            return wanted.wanted, f"{file} hides a module that {wanted.name} imports"
         return None
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import os
 import runpy
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import NoReturn
@@ -16,6 +17,8 @@ from meshcoord_agent import site
 from meshcoord_agent.site import meshcoord_stacks
 from meshcoord_agent.template import linux
 from meshcoord_agent.template.shelf import Shelf
+
+_SIGNS_OF_PEERS = ("socket:", "/memfd:meshcoord", "/dev/shm/")
 
 
 def take_streams(fds: list[int]) -> None:
@@ -50,13 +53,14 @@ class WarmWorker:
         self._directory = os.getcwd()
         self._cpus = os.sched_getaffinity(0)
         self._path = list(sys.path)
+        self._agent_fd = meshcoord_stacks.offer()
+        self._open_at_start = linux.open_files()
 
     def run(self) -> None:
         _python, _unbuffered, target, *arguments = self._argv
         linux.set_title(self._argv)
         sys.orig_argv = list(self._argv)
         _reseed(self._shelf.modules())
-        meshcoord_stacks.offer()
         if not getattr(sys.flags, "safe_path", False):
             home = os.getcwd() if target == "-m" else os.path.dirname(os.path.realpath(target))
             sys.path.insert(0, home)
@@ -79,7 +83,7 @@ class WarmWorker:
                 self._tell_agent("Raised", "code 1", 1, True)
             sys.exit(exit.code)  # JAX's hooks watch this function.
         except BaseException:
-            _hide_our_frames()
+            _hide_our_frames(then=self._say_we_are_dying)
             raise
         finally:
             self._shelf.on_mismatch = None
@@ -94,10 +98,27 @@ class WarmWorker:
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         exec(compile(source, path, "exec", dont_inherit=True), vars(main))
 
+    def _say_we_are_dying(self) -> None:
+        fd = self._agent_fd
+        # The script may have closed it, and opened a file that got its number.
+        if (
+            fd
+            and os.getpid() == self._pid
+            and linux.open_files().get(fd) == self._open_at_start[fd]
+        ):
+            with contextlib.suppress(OSError):
+                os.write(fd, meshcoord_stacks.DYING)
+
     def _start_again(self, module: str, reason: str) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() != self._pid:
+            late = f"{reason}, too late for a child that it had forked"
+            return self._tell_agent("WentCold", module, late)
+        opened = set(linux.open_files().values()) - set(self._open_at_start.values())
+        if not any(file.startswith(_SIGNS_OF_PEERS) for file in opened):
             self._go_cold(module, f"{reason}, so its lines up to there run again")
-        self._tell_agent("WentCold", module, f"{reason}, too late for a child that it had forked")
+        # Our peers know us by now, so all must begin again.
+        self._tell_agent("WentCold", module, f"{reason}, so the workers start again", True)
+        os._exit(1)
 
     def _go_cold(self, module: str, reason: str) -> NoReturn:
         self._tell_agent("WentCold", module, reason)
@@ -138,7 +159,7 @@ def _new_main() -> ModuleType:
     return main
 
 
-def _hide_our_frames() -> None:
+def _hide_our_frames(then: Callable[[], None]) -> None:
     scripts_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
@@ -147,5 +168,6 @@ def _hide_our_frames() -> None:
         while tb and tb.tb_frame.f_globals.get("__package__") == __package__:
             tb = tb.tb_next
         scripts_hook(kind, error.with_traceback(tb), tb)
+        then()
 
     sys.excepthook = hook

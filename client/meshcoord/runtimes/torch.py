@@ -133,7 +133,9 @@ class TorchWorld:
 
     def _open_store(self) -> dist.Store:
         place = self._place
-        prefix = f"meshcoord.{place.generation}.{next(_session_numbers)}"
+        # Only torchrun's own store outlives a restart. Its count of them can differ between hosts.
+        is_reused = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        prefix = f"meshcoord.{place.generation if is_reused else 0}.{next(_session_numbers)}"
         store: dist.Store
         if not self._owns_world:
             store = torch_private.world_store()

@@ -196,15 +196,19 @@ class WentCold(google.protobuf.message.Message):
 
     MODULE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    NEEDS_RESTART_FIELD_NUMBER: builtins.int
     module: builtins.str
     reason: builtins.str
+    needs_restart: builtins.bool
+    """It has met its peers, and so can't begin again alone. The answer comes once all are stopping."""
     def __init__(
         self,
         *,
         module: builtins.str = ...,
         reason: builtins.str = ...,
+        needs_restart: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["module", b"module", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["module", b"module", "needs_restart", b"needs_restart", "reason", b"reason"]) -> None: ...
 
 global___WentCold = WentCold
 

@@ -1,0 +1,45 @@
+import pytest
+
+from meshcoord_agent import command
+from meshcoord_agent.foresight import foresee
+from meshcoord_agent.preloading import plan_preloads
+from meshcoord_protocol.job import Runtime
+
+
+@pytest.fixture
+def foreseen(tmp_path):
+    def foreseen(source):
+        (path := tmp_path / "train.py").write_text(f"import os, torch\n{source}")
+        given = command.script(str(path), []), Runtime.TORCH, {}
+        return {preload.module: preload for preload in foresee(*given, plan_preloads(*given))}
+
+    return foreseen
+
+
+@pytest.mark.parametrize(
+    ("source", "modules"),
+    [
+        ("torch.ones(1)", []),
+        ("def main(): torch.optim.SGD([])", ["torch._dynamo"]),
+        ("from torch.optim import AdamW", ["torch.optim", "torch._dynamo"]),
+        ("torch.compile(print)", ["torch._dynamo"]),
+        ("import re; re.compile('x'); compile('', '', 'exec')", []),
+        ("from torch.distributed.fsdp import fully_shard", ["torch.distributed.fsdp"]),
+        ("from torch.distributed import checkpoint", ["torch.distributed.checkpoint"]),
+        ("from torch.utils.cpp_extension import load; import lightning", []),
+        ("os.environ['TORCH_COMPILE_DISABLE'] = '1'; torch.optim.SGD([])", []),
+        ("os.environ[input()] = '1'; torch.optim.SGD([])", []),
+        ("os.environ['WANDB_MODE'] = input(); torch.optim.SGD([])", ["torch._dynamo"]),
+    ],
+)
+def test_only_safe_parts_that_the_script_will_load_are_foreseen(foreseen, source, modules):
+    assert list(foreseen(source)) == modules
+
+
+def test_a_part_that_is_named_gets_the_settings_before_it(foreseen):
+    found = foreseen("os.environ['TORCH_COMPILE_DISABLE'] = '1'; import torch._dynamo")
+    assert found["torch._dynamo"].settings == {"TORCH_COMPILE_DISABLE": "1"}
+
+
+def test_our_own_client_is_foreseen(foreseen):
+    assert "meshcoord.runtimes.torch" in foreseen("import meshcoord")
