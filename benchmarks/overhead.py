@@ -28,16 +28,16 @@ def milliseconds(*command):
     return 1000 * (time.monotonic() - began)
 
 
-def trial(launcher, package):
-    figures = {
-        "python -c 'import ...', ms": milliseconds(sys.executable, "-c", f"import {package}"),
-        "--help, ms": milliseconds(BIN / launcher.__name__, "--help"),
-    }
+def trial(launcher):
+    figures = {"--help, ms": milliseconds(BIN / launcher.__name__, "--help")}
+    if launcher is meshrun:
+        for code in ("pass", "import meshcoord"):
+            figures[f"python -c '{code}', ms"] = milliseconds(sys.executable, "-c", code)
     with scratch_lab(sweep=True) as lab:
         start, script = launcher(lab), lab.script(SCRIPT)
         hosts = [start(number, script) for number in range(HOSTS)]
         wait_until(lambda: all("step 10 " in host.out for host in hosts), "training")
-        agent = psutil.Process(hosts[0].pid)
+        agent = psutil.Process(hosts[-1].pid)  # torchrun's first one also runs its store.
         agent.cpu_percent()
         time.sleep(WATCHED_SECONDS)
         figures["agent, % of a core"] = agent.cpu_percent()
@@ -46,8 +46,5 @@ def trial(launcher, package):
 
 
 if __name__ == "__main__":
-    trials = {
-        "torchrun": partial(trial, torchrun, "torch.distributed"),
-        "meshrun": partial(trial, meshrun, "meshcoord"),
-    }
+    trials = {each.__name__: partial(trial, each) for each in (torchrun, meshrun)}
     measure("overhead", "With 4 workers a host, each printing 10 lines a second", trials)

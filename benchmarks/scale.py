@@ -36,6 +36,8 @@ async def go_through_a_job(address, coordinator, size, is_whole):
         yield
         figures[f"{name}, CPU s"] = spent() - before
         await calm()
+        if "assignment" in name:
+            figures[f"{name}, and hearing the answers, CPU s"] = spent() - before
 
     async with cpu_seconds("first join to last assignment"):
         await swarm.join()

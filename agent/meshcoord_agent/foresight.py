@@ -25,6 +25,7 @@ _SAFE = tuple(
 )
 # torch imports its compiler when one of these is first used, and that takes as long as torch does.
 _NEED_DYNAMO = ("torch.optim", "torch.compile", "parallel.DistributedDataParallel")
+_PREFIXES = ("torch", "torchdynamo", "torchinductor", "triton")
 # What `meshcoord.init()` loads, and what a JAX worker does to find its place.
 _OURS = ("meshcoord", "meshcoord.session", "meshcoord_protocol.v1.worker_pb2")
 
@@ -54,7 +55,7 @@ def foresee(
 
 def _is_in_doubt(preload: Preload) -> bool:
     """The template would find out, but only by importing it, and would have to start again."""
-    likely = Reads(packages=[preload.module.partition(".")[0]], native=False)
+    likely = Reads(packages=_PREFIXES if preload.module.startswith("torch.") else (), native=False)
     return bool(likely.first_of(preload.uncertain))
 
 

@@ -14,7 +14,7 @@ def c10d():
 
     def meet(number):
         # With the default of 5 s, hosts that wait their turn for a core are dropped as dead.
-        settings = {"local_addr": "127.0.0.1", "is_host": number == 0, "keep_alive_interval": 300}
+        settings = {"local_addr": "127.0.0.1", "is_host": False, "keep_alive_interval": 300}
         given = RendezvousParameters("c10d", address, "job", hosts, hosts, **settings)
         handler = registry.get_rendezvous_handler(given)
         handler.next_rendezvous()
@@ -52,6 +52,11 @@ if __name__ == "__main__":
     meet = {"c10d": c10d, "meshcoord": meshcoord}[way]()
     for number in range(hosts):
         forking.Process(target=host, args=(meet, number), daemon=True).start()
+    if way == "c10d":  # Its server is up before the clock starts, as our coordinator is.
+        from torch.distributed import TCPStore
+
+        ip, port = address.split(":")
+        store = TCPStore(ip, int(port), is_master=True, wait_for_workers=False)
     ready.wait()
     began = time.monotonic()
     print("seconds", max(ends.get(timeout=80) for _ in range(hosts)) - began)

@@ -28,6 +28,7 @@ def foreseen(tmp_path):
         ("from torch.distributed import checkpoint", ["torch.distributed.checkpoint"]),
         ("from torch.utils.cpp_extension import load; import lightning", []),
         ("os.environ['TORCH_COMPILE_DISABLE'] = '1'; torch.optim.SGD([])", []),
+        ("os.environ['TORCHINDUCTOR_CACHE_DIR'] = input(); torch.optim.SGD([])", []),
         ("os.environ[input()] = '1'; torch.optim.SGD([])", []),
         ("os.environ['WANDB_MODE'] = input(); torch.optim.SGD([])", ["torch._dynamo"]),
     ],

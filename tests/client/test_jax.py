@@ -165,7 +165,10 @@ def test_a_template_in_which_jax_has_started_is_not_forked(lab):
     agent = lab.meshrun(
         "--preload", "eager_library", lab.script("import jax; print(jax.devices())")
     )
-    assert "starting cold: importing eager_library started a thread" in agent.exits(0).err
+    assert (
+        "not preloading eager_library: importing eager_library started a thread"
+        in agent.exits(0).err
+    )
 
 
 def test_a_script_that_imports_both_frameworks_needs_the_flag(lab):

@@ -318,3 +318,15 @@ def test_a_victim_that_is_slow_to_exit_does_not_hold_up_the_restart(lab):
     agent = lab.agent("a", *WARM, "--max-restarts", 1, script, nnodes=1)
     lab.status(until=lambda status: status["cause"])
     assert "Connection closed by peer" in agent.exits(0).err
+
+
+def test_seeding_does_not_fix_the_compilers_settings_or_the_temporary_folder(lab):
+    lab.library("tuner", "import os; os.environ['TORCHDYNAMO_SUPPRESS_ERRORS'] = '1'")
+    script = lab.script("""
+        import os, pickle, tempfile, torch
+        torch.manual_seed(0), pickle.dumps(torch.manual_seed), torch.optim
+        assert tempfile.tempdir is None
+        import tuner
+        print(torch._dynamo.config.suppress_errors)
+    """)
+    assert compare(lab, script, flags=()).out == "True\n"

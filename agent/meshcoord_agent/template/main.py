@@ -48,6 +48,9 @@ def main(loaded_at_start: set[str]) -> None:
         _preload(shelf, _preloads(agent), {*PER_WORKER, *setup["per_worker"]})
     except _Unfit as unfit:
         channel.send(agent, {"event": "unfit", "why": unfit.why, "module": unfit.module})
+        # If we left with a message unread, the agent would get a reset in place of ours.
+        while channel.receive(agent)[0]:
+            pass
         os._exit(0)
     loaded = {name.partition(".")[0] for name in shelf.modules().keys() - loaded_at_start}
     channel.send(agent, {"event": "ready"})
@@ -109,7 +112,7 @@ def _preload(shelf: Shelf, preloads: Iterable[Message], per_worker: set[str]) ->
 
 def _check_foreseeable(module: str, reads: Reads, uncertain: list[str]) -> None:
     if variable := reads.first_of(uncertain):
-        raise _Unfit(f"the script may set {variable} at run time, before its imports", module)
+        raise _Unfit(f"the script may set {variable} at run time, before that import", module)
 
 
 def _fork_keepers(agent: socket.socket) -> socket.socket:

@@ -17,12 +17,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshcoord_agent.template import variables
 
 # Of `google`, they load only protobuf. A GOOGLE_ variable is some other library's.
 _OURS = ("meshcoord", "meshcoord_protocol", "google")
+
+
+class _Patch(NamedTuple):
+    members: dict[str, Any]
+    name: str
+    before: object
+    after: object
 
 
 @dataclass(eq=False)
@@ -43,6 +50,8 @@ class Preloaded:
     # What importing it does to the process, held back until it is revealed.
     writes: dict[str, str | None] = field(default_factory=dict)
     filters: list[Any] = field(default_factory=list)
+    # Names in other modules that it binds anew, as torch._dynamo does `torch.manual_seed`.
+    patches: list[_Patch] = field(default_factory=list)
 
 
 class Shelf:
@@ -51,6 +60,8 @@ class Shelf:
     def __init__(self) -> None:
         # Called with a module's name and the reason, if it isn't what the script would have got.
         self.on_mismatch: Callable[[str, str], None] | None = None
+        # The modules that were preloaded on a guess.
+        self.unasked: set[str] = set()
         self._hidden: list[Preloaded] = []
         self._revealed: list[Preloaded] = []
         self._order: list[str] = []
@@ -62,7 +73,15 @@ class Shelf:
         original, filters = variables.snapshot(), list(warnings.filters)
         variables.apply(settings)
         environment, known = variables.snapshot(), set(self.modules())
+        own = name.partition(".")[0]
         with variables.watching_reads() as read:
+            if own != name:
+                importlib.import_module(own)
+            # tempfile remembers its folder from the first time that it is asked.
+            patchable = [
+                vars(sys.modules[each]) for each in (own, "tempfile") if each in sys.modules
+            ]
+            unpatched = [dict(members) for members in patchable]
             importlib.import_module(name)
         new: dict[str, dict[str, ModuleType]] = defaultdict(dict)
         position = len(self._order)
@@ -71,7 +90,6 @@ class Shelf:
             new[module.partition(".")[0]][module] = sys.modules[module]
 
         libraries = new.keys() - sys.stdlib_module_names - {"__mp_main__"}
-        own = name.partition(".")[0]
         by_prefix = libraries - {own, *_OURS} if is_plain else libraries
         reads = variables.Reads(set().union(*read.values()), by_prefix, native=not is_plain)
         item = Preloaded(
@@ -79,6 +97,12 @@ class Shelf:
         )
         item.writes = variables.changes(environment, variables.snapshot())
         item.filters = [entry for entry in warnings.filters if entry not in filters]
+        item.patches = [
+            _Patch(members, key, before, members[key])
+            for members, earlier in zip(patchable, unpatched, strict=True)
+            for key, before in earlier.items()
+            if members.get(key, before) is not before
+        ]
         for package in sorted(libraries - {own}):
             modules = new[package]
             if package in modules:
@@ -91,6 +115,7 @@ class Shelf:
                 owner.modules |= modules
 
         self._revealed = []
+        self.unasked |= {name} if is_plain else set()
         for each in (item, *reversed(item.needs)):
             self._hide(each)
         variables.apply(variables.changes(variables.snapshot(), original))
@@ -156,6 +181,9 @@ class Shelf:
         self._revealed.append(item)
         sys.modules.update(item.modules)
         variables.apply(item.writes)
+        for members, name, before, after in item.patches:
+            if members.get(name) is before:
+                members[name] = after
         if item.filters:
             _set_filters([*item.filters, *(f for f in warnings.filters if f not in item.filters)])
         parent, _, child = item.name.rpartition(".")
@@ -168,6 +196,8 @@ class Shelf:
             members = vars(sys.modules[parent])
             if members.get(child) is item.modules[item.name]:
                 del members[child]
+        for members, name, before, _ in item.patches:
+            members[name] = before
         for name in item.modules:
             sys.modules.pop(name, None)
         self._hidden.append(item)

@@ -8,6 +8,7 @@ import os
 import runpy
 import signal
 import sys
+import time
 from collections.abc import Callable, Mapping
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
@@ -19,6 +20,8 @@ from meshcoord_agent.template import linux
 from meshcoord_agent.template.shelf import Shelf
 
 _SIGNS_OF_PEERS = ("socket:", "/memfd:meshcoord", "/dev/shm/")
+# After this long, a preload that was only our idea is no reason to throw a worker's work away.
+_WORTH_KEEPING_SECONDS = 30.0
 
 
 def take_streams(fds: list[int]) -> None:
@@ -48,6 +51,7 @@ class WarmWorker:
         self._argv = argv
         self._shelf = shelf
         self._loaded_by_us = loaded_by_us
+        self._began = time.monotonic()
         self._pid = os.getpid()
         self._environment = dict(os.environ)
         self._directory = os.getcwd()
@@ -112,6 +116,12 @@ class WarmWorker:
     def _start_again(self, module: str, reason: str) -> None:
         if os.getpid() != self._pid:
             late = f"{reason}, too late for a child that it had forked"
+            return self._tell_agent("WentCold", module, late)
+        if (
+            module in self._shelf.unasked
+            and time.monotonic() - self._began > _WORTH_KEEPING_SECONDS
+        ):
+            late = f"{reason}, too late: this generation goes on as if it hadn't"
             return self._tell_agent("WentCold", module, late)
         opened = set(linux.open_files().values()) - set(self._open_at_start.values())
         if not any(file.startswith(_SIGNS_OF_PEERS) for file in opened):

@@ -133,7 +133,8 @@ class TorchWorld:
 
     def _open_store(self) -> dist.Store:
         place = self._place
-        # Only torchrun's own store outlives a restart. Its count of them can differ between hosts.
+        # A launcher's store may hold an earlier generation's keys, and rank 0's never does. There
+        # we leave the generation out, as torchrun's hosts can count it differently.
         is_reused = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         prefix = f"meshcoord.{place.generation if is_reused else 0}.{next(_session_numbers)}"
         store: dist.Store
