@@ -58,7 +58,6 @@ from meshcoord_protocol.job import (
     Rendezvous,
     Runtime,
 )
-from meshcoord_protocol.wording import named_ranks
 
 _ORPHANED = Outcome(
     Phase.FAILED,
@@ -79,7 +78,7 @@ class Agent:
     ) -> None:
         self._options = options
         self._token = coordinators.token
-        self._say = console.say
+        self._console, self._say = console, console.say
         join = replace(options.join, host=replace(options.join.host, traits=traits(options)))
         self._link = Link(coordinators, join, self)
         self._health = Health(options.inventory, self._publish)
@@ -195,6 +194,7 @@ class Agent:
         if self._run and self._outage.was_noticed:
             self._say("the coordinator is back")
         self._run = run
+        self._console.voice.fields["host"] = run.host_id
         self._outage = Outage(self._options.join.spec.join_timeout, self._say)
         if self._generation and not self._idle:
             self._generation.repeat()
@@ -211,7 +211,7 @@ class Agent:
                     await self._end_generation(Urgency.NOW)
                     self._explain(after)
                     if reason != self._last_reason:
-                        self._say(reason)
+                        self._console.progress(reason)
                     self._last_reason = reason
                 case Prepare(number) if not self._is_current(number):
                     await self._end_generation(Urgency.NOW)  # It may hold the port.
@@ -253,11 +253,8 @@ class Agent:
             if warning not in self._warnings:
                 self._say(f"warning: {warning}")
         self._warnings = order.warnings
-        self._say(
-            f"job {self._options.join.job}, generation {assignment.generation}: mesh "
-            f"{assignment.mesh}, {assignment.mode}, {named_ranks(assignment.ranks)} "
-            f"on host {self._run.host_id}"
-        )
+        self._console.voice.fields["generation"] = assignment.generation
+        self._console.progress("all hosts are here; loading libraries", is_worth_a_line=False)
         store, self._store, self._idle = self._store, None, None
         self._generation = Generation(self._surroundings, self._run, assignment, store)
         self._generation.task.add_done_callback(self._check_supervisor)

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from meshcoord_agent import torchrun_flags
+from meshcoord_agent.voice import Voice
 from meshcoord_protocol import commandline
 from meshcoord_protocol.commandline import (
     client_tls_options,
@@ -80,6 +81,7 @@ def _choice(words: Iterable[str]) -> Any:
     metavar="PORT",
     help="For the TCPStore or JAX's service, behind a firewall.  [default: any]",
 )
+@commandline.log_format_option
 @token_options
 @client_tls_options
 @torchrun_flags.torchrun_options
@@ -97,25 +99,28 @@ def meshrun(**flags: Any) -> int:
       meshrun --coordinator node1:29400 --job gpt --nnodes 2 \\
               --nproc-per-node 8 --mesh dp=-1,tp=4 train.py --lr 3e-4
     """
-    job, outcome = run_job(flags)
+    voice, outcome = run_job(flags)
+    job = voice.fields["job"]
     if outcome.phase is Phase.FAILED:
-        click.echo(format_error(f"job {job} failed: {outcome.message}"), err=True)
+        failed = f"job {job} failed: {outcome.message}"
+        click.echo(format_error(failed, flags["log_format"], **voice.fields), err=True)
     elif outcome.phase is Phase.STOPPED:
-        click.echo(f"meshrun: leaving job {job}: {outcome.message}", err=True)
+        click.echo(voice.line(f"leaving job {job}: {outcome.message}"), err=True)
     return outcome.exit_code
 
 
-def run_job(flags: dict[str, Any]) -> tuple[str, Outcome]:
-    """The job's name, and how it ended."""
+def run_job(flags: dict[str, Any]) -> tuple[Voice, Outcome]:
     from meshcoord_agent.console import Console
     from meshcoord_agent.launcher import Launcher
     from meshcoord_agent.logs import Logs, write_error_file
     from meshcoord_agent.options import read_options
 
-    options = read_options(flags, lambda message: click.echo(f"meshrun: {message}", err=True))
+    voice = Voice(flags["log_format"])
+    options = read_options(flags, lambda message: click.echo(voice.line(message), err=True))
+    voice.fields.update(job=options.join.job, host=options.join.host.id)
     with (
         contextlib.closing(Logs(options.logging)) as logs,
-        contextlib.closing(Console()) as console,
+        contextlib.closing(Console(voice)) as console,
         contextlib.closing(Launcher(options, console)) as launcher,
     ):
         commandline.silence_grpc()
@@ -125,7 +130,7 @@ def run_job(flags: dict[str, Any]) -> tuple[str, Outcome]:
 
         outcome = asyncio.run(daemon.serve(options, launcher, console, logs))
     write_error_file(outcome)
-    return options.join.job, outcome
+    return voice, outcome
 
 
 def prepare_process() -> None:

@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from meshcoord_agent.tap import Tap
+from meshcoord_agent.voice import Voice
 from meshcoord_agent.weaver import Weaver
 
 _TAIL_BYTES = 2**16
@@ -44,7 +45,9 @@ class Streams:
 
 
 class Console:
-    def __init__(self) -> None:
+    def __init__(self, voice: Voice) -> None:
+        self.voice = voice
+        self._shows_progress = False
         # With one file behind both, one pipe keeps a worker's stdout and stderr in order.
         self._sinks = [_Sink(2)] if os.path.sameopenfile(1, 2) else [_Sink(1), _Sink(2)]
         self._terminal = termios.tcgetattr(0) if _in_foreground() else None
@@ -56,7 +59,18 @@ class Console:
         return Streams(list(fds), lambda: list(map(_Sink.last_words, sinks, sources)))
 
     def say(self, message: str) -> None:
-        self._sinks[-1].write(f"meshrun: {message}\n".encode(errors="backslashreplace"))
+        self._write(self.voice.line(message) + "\n")
+
+    def progress(self, message: str, is_worth_a_line: bool = True) -> None:
+        """On a terminal that is ours alone, the next message takes this one's place."""
+        line, width = self.voice.line(message), 0 if self.voice.is_json else _width()
+        if len(line) >= width > 0 and line.endswith(")"):
+            line = line.rpartition(" (")[0]
+        if len(line) < width:
+            self._write(f"\r{line}")
+            self._shows_progress = True
+        elif is_worth_a_line:
+            self.say(message)
 
     def resize(self) -> None:
         for sink in self._sinks:
@@ -64,11 +78,16 @@ class Console:
 
     def close(self) -> None:
         """Write all that is left, however slow the reader."""
+        self._write("")
         for sink in self._sinks:
             sink.close()
         # A worker that was killed at a debugger's prompt has left the terminal without echo.
         if self._terminal and _in_foreground():
             termios.tcsetattr(0, termios.TCSANOW, self._terminal)
+
+    def _write(self, text: str) -> None:
+        erase, self._shows_progress = "\r\x1b[K" if self._shows_progress else "", False
+        self._sinks[-1].write((erase + text).encode(errors="backslashreplace"))
 
 
 class _Sink:
@@ -201,8 +220,14 @@ class _Sink:
         return time.monotonic() - self._seconds_blocked
 
 
-def _in_foreground() -> bool:
+def _width() -> int:
+    """Of stderr's terminal, if we may draw on it. Otherwise 0."""
+    can_draw = _in_foreground(2) and os.environ.get("TERM") != "dumb"
+    return os.get_terminal_size(2).columns if can_draw else 0
+
+
+def _in_foreground(fd: int = 0) -> bool:
     try:
-        return os.tcgetpgrp(0) == os.getpgrp()
+        return os.tcgetpgrp(fd) == os.getpgrp()
     except OSError:
         return False

@@ -32,6 +32,7 @@ from meshcoord_protocol.errors import EXIT_FAILED, Error, UsageError, exit_code_
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.job import Assignment, Layout, Report, Worker
 from meshcoord_protocol.watched import Watched
+from meshcoord_protocol.wording import named_ranks
 from meshcoord_protocol.worker import (
     Briefing,
     Done,
@@ -190,6 +191,7 @@ class Generation:
 
     async def _start_children(self, keeper: socket.socket, socket_name: str) -> None:
         host, crew = self._host, self._crew
+        self._say_we_are_up()
         requests = Requests(host.options, self._assignment, self._run.run_id, socket_name)
         if self._store and self._assignment.rendezvous.hosted:
             channel.send(keeper, requests.store(), [self._store.fileno()])
@@ -208,6 +210,15 @@ class Generation:
             )
             if self._stopper.urgency:
                 return
+
+    def _say_we_are_up(self) -> None:
+        """Before the first worker can print anything."""
+        ours, job = self._assignment, self._host.options.join.job
+        others = f", one of {ours.hosts}" if ours.hosts > 1 else ""
+        self._host.console.say(
+            f"job {job}, generation {self.number}: mesh {ours.mesh}, {ours.mode}, "
+            f"{named_ranks(ours.ranks)} on host {self._run.host_id}{others}"
+        )
 
     async def _await_halt(self) -> None:
         def halted() -> bool:

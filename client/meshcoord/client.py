@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from meshcoord.calls import Calls
-from meshcoord.job_json import Json, describe, summarize
-from meshcoord.verdict_json import cause_json, stack_json, why_json
 from meshcoord_protocol.address import DEFAULT_ADDRESS, parse_addresses
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.credentials import find_token
@@ -19,10 +17,12 @@ from meshcoord_protocol.job import (
     Layout,
     Outcome,
 )
+from meshcoord_protocol.job_json import Json, describe, summarize
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.operator import Event, JobStatus, RestartRequest
 from meshcoord_protocol.tls import File, Tls
 from meshcoord_protocol.v1 import operator_pb2 as wire
+from meshcoord_protocol.verdict_json import cause_json, stack_json, why_json
 
 T = TypeVar("T")
 
@@ -50,12 +50,15 @@ class Client:
         self._calls = Calls(addresses, token, Tls(tls_cert, tls_key, tls_ca))
 
     def jobs(self) -> list[Json]:
-        """The latest run of every job: its status, less `hosts` and `ranks`."""
+        """The latest run of every job: its status, less `generations`, `hosts` and `ranks`."""
         return list(map(summarize, self._ask(JobStatus, "ListJobs", wire.ListJobsRequest())))
 
-    def status(self, job: str) -> Json:
-        pages = self._ask(JobStatus, "GetStatus", wire.StatusRequest(job=_named(job)))
-        return describe(replace(pages[0], hosts=tuple(h for page in pages for h in page.hosts)))
+    def status(self, job: str, *, ranks: bool = True) -> Json:
+        """Without `ranks`, that list and the hosts' `accelerators` are empty, and it costs less."""
+        request = wire.StatusRequest(job=_named(job), without_ranks=not ranks)
+        pages = self._ask(JobStatus, "GetStatus", request)
+        hosts = tuple(host for page in pages for host in page.hosts)
+        return describe(replace(pages[0], hosts=hosts), ranks)
 
     def events(self, job: str, *, follow: bool = False) -> Iterator[Json]:
         """The job's events, oldest first. With `follow`, they keep coming until it ends."""
@@ -92,6 +95,7 @@ class Client:
         return summarize(*self._ask(JobStatus, "Drain", request, None))
 
     def close(self) -> None:
+        """Leaving a `with` block does this too."""
         self._calls.close()
 
     def __enter__(self) -> Client:

@@ -47,7 +47,7 @@ def coordinator() -> None:
     help="sqlite:PATH, etcd://[USER@]HOST:PORT,.../PREFIX or memory.  "
     "[default: ~/.local/state/meshcoord/coordinator.db]",
 )
-@option("--http", metavar="HOST:PORT", help="Also serve a read-only web port.")
+@option("--http", metavar="HOST:PORT", help="Also serve a read-only page, and /metrics.")
 @option(
     "--host-timeout",
     type=seconds,
@@ -59,6 +59,7 @@ def coordinator() -> None:
     metavar="HOST:PORT",
     help="Where a standby sends callers while we lead.  [default: where we listen]",
 )
+@commandline.log_format_option
 @token_options
 @tls_options("--tls", "Serve TLS with this certificate.", "Let in only this authority's clients.")
 @tls_options("--etcd", "Our certificate for etcd.", "Use TLS for etcd, and trust this authority.")
@@ -72,11 +73,12 @@ def serve(**flags: Any) -> None:
     """
     import asyncio
 
-    from meshcoord_coordinator import daemon
+    from meshcoord_coordinator import daemon, logs
     from meshcoord_coordinator.server import Settings
     from meshcoord_coordinator.stores import open_store
     from meshcoord_protocol.tls import Tls
 
+    logs.set_up(flags["log_format"])
     listen, store = Address.parse(flags["listen"]), flags["store"]
     http, advertise = (
         None if flags[name] is None else Address.parse(flags[name], default_port)
@@ -120,21 +122,17 @@ def _operator_command(function: Callable[..., None]) -> click.Command:
 
 @_operator_command
 @click.argument("job", required=False)
-def status(client: Client, job: str | None, as_json: bool) -> None:
-    """Show a job's hosts and ranks, or list the jobs.
+@option("--watch", is_flag=True, help="Keep it up to date, until the job ends.")
+def status(client: Client, job: str | None, watch: bool, as_json: bool) -> None:
+    """Show what a job is doing or waiting for, or list the jobs.
 
     \b
     Example:
-      coordinator status gpt
+      coordinator status gpt --watch
     """
-    from meshcoord_coordinator import render
+    from meshcoord_coordinator import status
 
-    if as_json:
-        click.echo(json.dumps({"jobs": client.jobs()} if job is None else client.status(job)))
-    elif job is None:
-        render.show_jobs(client.jobs())
-    else:
-        render.show_job(client.status(job))
+    (status.watch if watch else status.show)(client, job, as_json)
 
 
 @_operator_command

@@ -11,6 +11,7 @@ import resource
 import signal
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 
 from meshcoord_coordinator.server import Settings, serving
 from meshcoord_coordinator.stores.etcd_url import EtcdUrl
@@ -22,8 +23,11 @@ log = logging.getLogger(__name__)
 
 async def serve(settings: Settings, open_store: Callable[[], Store], http: Address | None) -> None:
     """Serve until signalled. Jobs go on without us, and a later coordinator picks them up."""
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger(__package__).setLevel(logging.INFO)
+    if http:
+        from meshcoord_coordinator import web
+        from meshcoord_coordinator.metrics import Metrics
+
+        settings = replace(settings, observer=(metrics := Metrics()))
     tune_for_many_hosts()
 
     signalled = asyncio.Event()
@@ -32,11 +36,9 @@ async def serve(settings: Settings, open_store: Callable[[], Store], http: Addre
     async with contextlib.AsyncExitStack() as stack:
         coordinator = await stack.enter_async_context(serving(settings, open_store))
         if http:
-            from meshcoord_coordinator.web import application, serving_web
-
-            app = application(coordinator.leadership, settings.token)
-            url = await stack.enter_async_context(serving_web(app, http, settings.tls))
-            log.info("the web port is at %s", url)
+            app = web.application(coordinator.leadership, metrics, settings.token)
+            url = await stack.enter_async_context(web.serving(app, http, settings.tls))
+            log.info("to see the jobs, open %s", web.sign_in_link(url, settings.token))
         log.info("listening on %s, with store %s", coordinator.address, coordinator.store)
         if settings.token is None and not settings.tls.ca:
             log.warning("--insecure: anyone who can reach this port controls every job")

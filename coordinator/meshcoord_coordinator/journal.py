@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from meshcoord_coordinator.observer import Observer
 from meshcoord_coordinator.stores.interface import Mandate, Store, Writes
 from meshcoord_protocol.errors import Unavailable
 
@@ -15,7 +17,10 @@ _RETRY_SECONDS = 0.5
 class Journal:
     """Whatever is submitted during one commit goes into the next, so a burst costs few fsyncs."""
 
-    def __init__(self, store: Store, mandate: Mandate, on_trouble: Callable[[], None]) -> None:
+    def __init__(
+        self, store: Store, mandate: Mandate, on_trouble: Callable[[], None], observer: Observer
+    ) -> None:
+        self._observer = observer
         self.trouble = ""
         self._store = store
         self._mandate = mandate
@@ -43,7 +48,9 @@ class Journal:
             writes, self._writes = self._writes, {}
             announcements, self._announcements = self._announcements, []
             if writes:
+                began = time.monotonic()
                 await self._commit(writes)
+                self._observer.committed(time.monotonic() - began)
             for announce in announcements:
                 announce()
 

@@ -11,9 +11,11 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.core.view import summary
+from meshcoord_coordinator.core.view import host_views, summary
 from meshcoord_coordinator.journal import Journal
+from meshcoord_coordinator.observer import Observer
 from meshcoord_coordinator.registry import Registry
+from meshcoord_coordinator.run import Run
 from meshcoord_coordinator.stores.interface import Deposed, Mandate, Standing, Store
 from meshcoord_coordinator.stores.schema import begin_term
 from meshcoord_protocol.address import Address
@@ -36,12 +38,15 @@ class Term:
 
 
 class Leadership:
-    def __init__(self, store: Store, host_timeout: float, token: str | None) -> None:
+    def __init__(
+        self, store: Store, host_timeout: float, token: str | None, observer: Observer
+    ) -> None:
         self.term: Term | None = None
         # Why the store can't be used now.
         self.trouble = ""
         self.state = Watched()
         self._store = store
+        self._observer = observer
         self._host_timeout = host_timeout
         self._standing = Standing()
         # Enough to tell two tokens apart, and too little to help guess one.
@@ -84,11 +89,15 @@ class Leadership:
             raise Unavailable(f"the coordinator {self.trouble}.")
 
     def summary(self, job: Job) -> JobStatus:
-        status = summary(job)
+        status = summary(job, asyncio.get_running_loop().time())
         if self.trouble and not job.record.outcome:
             frozen = f"the coordinator {self.trouble}. Workers go on, but nothing new is decided"
             return replace(status, reason=frozen)
         return status
+
+    def status(self, run: Run, with_ranks: bool) -> JobStatus:
+        hosts, chapters = tuple(host_views(run.job, with_ranks)), tuple(run.timeline.chapters)
+        return replace(self.summary(run.job), hosts=hosts, generations=chapters)
 
     async def run(self, address: Address) -> NoReturn:
         """Raises UsageError if the store turns out to be one that we can't read."""
@@ -112,8 +121,9 @@ class Leadership:
 
     async def _lead(self, mandate: Mandate) -> NoReturn:
         number, stored = await begin_term(self._store, mandate)
-        journal = Journal(self._store, mandate, self._review)
-        self.term = term = Term(number, Registry(journal, stored, self._host_timeout), journal)
+        journal = Journal(self._store, mandate, self._review, self._observer)
+        registry = Registry(journal, stored, self._host_timeout, self._observer)
+        self.term = term = Term(number, registry, journal)
         del stored  # It would keep every run of the last term alive.
         self._takeover_trouble = ""
         log.info("leading, in term %d", number)

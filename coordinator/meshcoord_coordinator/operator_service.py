@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,6 @@ from meshcoord_coordinator.core.state import (
     StopRequested,
 )
 from meshcoord_coordinator.core.verdicts import settled
-from meshcoord_coordinator.core.view import host_views
 from meshcoord_coordinator.leadership import Leadership
 from meshcoord_coordinator.refusals import Context, errors_as_status
 from meshcoord_coordinator.run import Run
@@ -60,11 +59,12 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     async def GetStatus(self, request: wire.StatusRequest, context: Context) -> AsyncIterator[Any]:
         async with self._run(request.job, context) as run:
             with self._throttle.charging(context.peer()):
-                status, pages = self._leadership.summary(run.job), list(_pages(host_views(run.job)))
+                status = self._leadership.status(run, with_ranks=not request.without_ranks)
             await self._catch_up()
-            for page in pages:
+            for page in _pages(status.hosts):
                 with self._throttle.charging(context.peer()):
                     reply = encode(replace(status, hosts=page))
+                status = replace(status, generations=())
                 yield reply
 
     async def GetEvents(self, request: wire.EventsRequest, context: Context) -> AsyncIterator[Any]:
@@ -139,7 +139,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             await self._leadership.current().journal.caught_up(_CATCH_UP_SECONDS)
 
 
-def _pages(hosts: Iterator[HostView]) -> Iterator[tuple[HostView, ...]]:
+def _pages(hosts: Iterable[HostView]) -> Iterator[tuple[HostView, ...]]:
     page: list[HostView] = []
     devices = 0
     for host in hosts:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from meshcoord.job_json import describe
 from meshcoord_coordinator.cluster import detect
 from meshcoord_coordinator.cluster.hostfile import read_hostfile
 from meshcoord_coordinator.cluster.hostlist import expand
@@ -19,6 +18,7 @@ from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.view import host_views, summary
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host, JobSpec, Mode
+from meshcoord_protocol.job_json import describe
 from meshcoord_protocol.mesh import INFERRED, Mesh
 from meshcoord_protocol.storage import Record
 from meshcoord_protocol.wording import count
@@ -62,7 +62,9 @@ def plan_json(hosts: list[Host], mesh: Mesh, mode: Mode, nnodes: int | None) -> 
     if not (plan := place(spec, hosts)):
         raise UsageError(f"--nnodes is {nnodes}, but only {len(hosts)} hosts were given.")
     job = Job(0, Record("plan", "", 0, spec), plan, {host.id: host for host in hosts})
-    status = describe(replace(summary(job), hosts=tuple(host_views(job))))
+    status = describe(replace(summary(job, 0), hosts=tuple(host_views(job))))
+    for host in status["hosts"]:
+        host["stage"] = None
     found = reaches(plan, job.hosts)
     return {key: status[key] for key in ("mesh", "mode", "digest", "hosts", "ranks")} | {
         "axes": {reach.axis: {"within": reach.within, "crosses": reach.crosses} for reach in found},

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import difflib
 import secrets
 from collections import deque
 from dataclasses import replace
@@ -12,23 +11,32 @@ from meshcoord_coordinator.core.admission import admit, is_abandoned
 from meshcoord_coordinator.core.grants import Holder, grant
 from meshcoord_coordinator.core.state import Job, Recovered, StopRequested
 from meshcoord_coordinator.journal import Journal
+from meshcoord_coordinator.observer import Observer
 from meshcoord_coordinator.run import Run
 from meshcoord_coordinator.stores import schema
+from meshcoord_coordinator.timeline import Timeline
 from meshcoord_protocol.agent import Join, StoreTrouble
 from meshcoord_protocol.errors import NotFound, UsageError
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.limits import MAX_LIVE_JOBS, check_name
+from meshcoord_protocol.operator import Chapter, Event
 from meshcoord_protocol.storage import Record
+from meshcoord_protocol.wording import did_you_mean
 
 MAX_ENDED_RUNS = 200
 
 
 class Registry:
     def __init__(
-        self, journal: Journal, stored: list[schema.StoredRun], host_timeout: float
+        self,
+        journal: Journal,
+        stored: list[schema.StoredRun],
+        host_timeout: float,
+        observer: Observer,
     ) -> None:
         self.has_runs = asyncio.Event()
         self._journal = journal
+        self._observer = observer
         self._host_timeout = host_timeout
         self._by_id: dict[str, Run] = {}
         self._by_name: dict[str, Run] = {}
@@ -38,7 +46,7 @@ class Registry:
         self._serial = stored[-1].record.serial if stored else 0
         for old in stored:
             job = Job(host_timeout, old.record, old.plan, old.hosts, old.values)
-            run = self._add(Run(job, old.events, journal, self._on_end))
+            run = self._add(job, old.events, old.chapters)
             if old.record.outcome:
                 self._ended.append(run)
             else:
@@ -62,8 +70,7 @@ class Registry:
         if run := self._by_name.get(name):
             return run
         check_name("the job name", name)
-        nearest = difflib.get_close_matches(name, self._by_name, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "`coordinator status` lists the jobs."
+        hint = did_you_mean(name, self._by_name, "`coordinator status` lists the jobs.")
         raise NotFound(f"there is no job {name!r}. {hint}")
 
     def join(self, join: Join) -> tuple[Run, Host]:
@@ -87,7 +94,7 @@ class Registry:
         )
         host = self._admit(job, join)
         self._journal.submit(schema.writes(job.record.run_id, job.record))
-        return self._add(Run(job, [], self._journal, self._on_end)), host
+        return self._add(job, [], []), host
 
     def _admit(self, job: Job, join: Join) -> Host:
         host = admit(job, join)
@@ -113,8 +120,9 @@ class Registry:
             return None
         return Holder(run.job.record.job, name, in_contact=name not in run.job.absent)
 
-    def _add(self, run: Run) -> Run:
-        self._by_id[run.job.record.run_id] = self._by_name[run.job.record.job] = run
+    def _add(self, job: Job, events: list[Event], chapters: list[Chapter]) -> Run:
+        run = Run(job, events, Timeline(job, chapters, self._observer), self._journal, self._on_end)
+        self._by_id[job.record.run_id] = self._by_name[job.record.job] = run
         self.has_runs.set()
         return run
 

@@ -2,63 +2,124 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from meshcoord.job_json import Json
-from meshcoord_protocol.wording import listed
+from meshcoord_protocol.job_json import Json, host_groups
+from meshcoord_protocol.wording import duration, harmless, listed
 
-_MOST_ROWS = 64
-_COLOURS = {"running": "green", "succeeded": "green", "failed": "red", "stopped": "red"}
+MOST_ROWS = 64
+_GENERATIONS_SHOWN = 3
+_COLOURS = {
+    **dict.fromkeys(("running", "succeeded", "started", "initialized", "finished"), "green"),
+    **dict.fromkeys(("failed", "lost", "unreachable", "stalled"), "red"),
+    **dict.fromkeys(("stopped", "spare"), ""),
+}
 
 
-def show_jobs(jobs: Sequence[Json]) -> None:
+def job_list(jobs: Sequence[Json]) -> RenderableType:
     if not jobs:
-        _console().print("No jobs.")
-        return
+        return Text("No jobs.")
     rows = (
-        (job["job"], _phase(job), job["generation"], _axes(job["mesh"]), _first_line(job["reason"]))
+        (
+            job["job"],
+            _coloured(job["phase"]),
+            job["generation"],
+            _axes(job["mesh"]),
+            _first_line(job["reason"]) or _pace(job),
+        )
         for job in jobs
     )
-    _console().print(_table(("JOB", "PHASE", "GENERATION", "MESH", "NOTE"), rows))
+    return _table(("JOB", "PHASE", "GENERATION", "MESH", "NOTE"), rows)
 
 
-def show_job(job: Json) -> None:
-    console = _console()
+def job_summary(job: Json) -> RenderableType:
+    """What is wrong and what to do come first. It is about as long for a job of any size."""
     restarts = f"{job['restarts']} of {job['max_restarts']} restarts used"
-    console.print(
-        f"job {job['job']}:", _phase(job), f"(generation {job['generation']}, {restarts})"
+    heading = Text.assemble(
+        _text(f"job {job['job']}: "),
+        _coloured(job["phase"]),
+        f"{_since(job)} (generation {job['generation']}, {restarts})",
     )
-    plan = f", plan {job['digest'][:12]}" if job["digest"] else ""
-    console.print(f"mesh {_axes(job['mesh'])}, {job['mode']}{plan}")
-    if progress := job["progress"]:
-        console.print(f"step {progress['step']}, {progress['steps_per_second']:.3g} steps a second")
-    if job["reason"]:
-        console.print(job["reason"])
-    if (cause := job["cause"]) and cause["message"] not in job["reason"]:
-        console.print(f"last failure, in generation {cause['generation']}: {cause['message']}")
-    if job["hosts"]:
-        hosts = ((h["id"], h["state"], h["devices"], h["topology"] or "-") for h in job["hosts"])
-        console.print("", _table(("HOST", "STATE", "DEVICES", "TOPOLOGY"), hosts))
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="dim", no_wrap=True)
+    facts.add_column(overflow="fold")
+    for label, fact in _facts(job):
+        facts.add_row(label, _text(fact))
+    parts: list[RenderableType] = [heading, facts]
     if job["ranks"]:
         columns = ("RANK", "HOST", "LOCAL", "COORDS", "PID", "INIT")
-        console.print("", _table(columns, map(_rank_row, job["ranks"])))
+        parts += ["", _table(columns, map(_rank_row, job["ranks"]))]
+    return Group(*parts)
+
+
+def _facts(job: Json) -> Iterator[tuple[str, object]]:
+    if job["reason"]:
+        yield "now", job["reason"]
+    if job["advice"]:
+        yield "to do", Text(harmless(job["advice"]), style="bold")
+    plan = f", plan {job['digest'][:12]}" if job["digest"] else ""
+    yield "mesh", f"{_axes(job['mesh'])}, {job['mode']}, {job['runtime']} on {job['device']}{plan}"
+    if job["progress"]:
+        yield "steps", _pace(job)
+    for number, group in enumerate(host_groups(job["hosts"])):
+        doing = _coloured(group["doing"])
+        line = Text.assemble(f"{group['count']} ", doing, _text(f": {group['names']}"))
+        yield "" if number else "hosts", line
+
+    over = [each for each in job["generations"] if each["generation"] < job["generation"]]
+    if (cause := job["cause"]) and cause["message"] not in job["reason"]:
+        yield "last cause", f"generation {cause['generation']}: {cause['message']}"
+    if over:
+        lost = duration(sum(each["seconds_lost"] or 0 for each in over))
+        latest = ", ".join(
+            f"{each['ending']} at {_clock(each['ended'])}" for each in over[-_GENERATIONS_SHOWN:]
+        )
+        which = "in all" if len(over) == job["generation"] else f"in the last {len(over)}"
+        yield "restarts", f"{job['generation']}, with {lost} lost {which}; latest: {latest}"
+
+
+def _pace(job: Json) -> str:
+    if not (progress := job["progress"]):
+        return ""
+    rate, age = progress["steps_per_second"], progress["seconds_ago"]
+    pace = (
+        f"{rate:.3g} steps a second" if rate >= 1 else rate and f"a step every {duration(1 / rate)}"
+    )
+    is_old = age > 5 and job["phase"] == "running"
+    parts = (f"step {progress['step']}", pace, is_old and f"the last one {duration(age)} ago")
+    return ", ".join(str(part) for part in parts if part)
+
+
+def _since(job: Json) -> str:
+    key = {"waiting": "began", "starting": "planned", "running": "started"}.get(job["phase"])
+    moment = job["generations"][-1][key or "ended"] if job["generations"] else None
+    return (
+        f" {'since' if key or job['phase'] == 'restarting' else 'at'} {_clock(moment)}"
+        if moment
+        else ""
+    )
+
+
+def _clock(moment: float) -> str:
+    then = datetime.fromtimestamp(moment)
+    return then.strftime("%H:%M:%S" if then.date() == datetime.now().date() else "%b %d %H:%M")
 
 
 def show_plan(plan: Json) -> None:
     """A row for each group along the last axis."""
-    console = _console()
+    console = open_console()
     console.print(f"mesh {_axes(plan['mesh'])}, {plan['mode']}, plan {plan['digest'][:12]}")
     *outer, (last, width) = plan["mesh"].items()
     devices = [(rank, device) for rank in plan["ranks"] for device in rank["devices"]]
     places = {host["id"]: host["topology"] for host in plan["hosts"]}
     starts = range(0, len(devices), width)
     rows: list[Sequence[object]] = [
-        _plan_row(devices[start : start + width], places) for start in starts[:_MOST_ROWS]
+        _plan_row(devices[start : start + width], places) for start in starts[:MOST_ROWS]
     ]
     columns = (
         *(name.upper() for name, _ in outer),
@@ -67,8 +128,8 @@ def show_plan(plan: Json) -> None:
         "TOPOLOGY",
     )
     console.print("", _table(columns, rows))
-    if len(starts) > _MOST_ROWS:
-        console.print(f"and {len(starts) - _MOST_ROWS} more rows; --json has them all")
+    if len(starts) > MOST_ROWS:
+        console.print(f"and {len(starts) - MOST_ROWS} more rows; --json has them all")
     console.print()
     for name, reach in plan["axes"].items():
         crosses = f"crosses {reach['crosses']}s" if reach["crosses"] else "stays"
@@ -96,7 +157,8 @@ def _span(first: int, last: int) -> str:
 
 def event_line(event: Json) -> str:
     time = datetime.fromtimestamp(event["time"]).isoformat(" ", "milliseconds")
-    return f"{time}  gen {event['generation']}  {event['kind']:<9}  {_first_line(event['message'])}"
+    message = harmless(_first_line(event["message"]))
+    return f"{time}  gen {event['generation']}  {event['kind']:<9}  {message}"
 
 
 def _rank_row(rank: Json) -> tuple[object, ...]:
@@ -107,7 +169,7 @@ def _rank_row(rank: Json) -> tuple[object, ...]:
     return rank["rank"], rank["host"], rank["local_rank"], coords, rank["pid"] or "-", init
 
 
-def _console() -> Console:
+def open_console() -> Console:
     # Names come from agents, so they are never read as markup. A pipe gets unbroken lines.
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
@@ -115,17 +177,30 @@ def _console() -> Console:
     return console
 
 
+def show(content: RenderableType) -> None:
+    """A pipe gets no padding at the ends of its lines."""
+    if (console := open_console()).is_terminal:
+        return console.print(content)
+    with console.capture() as captured:
+        console.print(content)
+    return print(*map(str.rstrip, captured.get().splitlines()), sep="\n", flush=True)
+
+
 def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(box=None, pad_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+        table.add_row(*map(_text, row))
     return table
 
 
-def _phase(job: Json) -> Text:
-    return Text(job["phase"], style=_COLOURS.get(job["phase"], "yellow"))
+def _text(value: object) -> Text:
+    return value if isinstance(value, Text) else Text(harmless(str(value)))
+
+
+def _coloured(word: str) -> Text:
+    return Text(word, style=_COLOURS.get(word, "yellow"))
 
 
 def _axes(values: dict[str, int]) -> str:

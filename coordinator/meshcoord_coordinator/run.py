@@ -23,6 +23,7 @@ from meshcoord_coordinator.core.state import (
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.outbox import Outbox
 from meshcoord_coordinator.stores import schema
+from meshcoord_coordinator.timeline import Timeline
 from meshcoord_protocol.agent import BarrierResult, Inspect, News, Order, Welcome
 from meshcoord_protocol.job import Decided, Host
 from meshcoord_protocol.operator import Event
@@ -30,8 +31,11 @@ from meshcoord_protocol.transport import Unreachable
 from meshcoord_protocol.watched import Watched
 
 log = logging.getLogger(__name__)
+# An agent that embeds the coordinator sets up no logging, and tells the news itself.
+log.addHandler(logging.NullHandler())
 
 MAX_EVENTS = 1000
+_BAD_NEWS = ("failure", "failed", "lost", "refused", "warning")
 
 # These rest on nothing that is stored, bar decided values, so they need not wait for the store.
 _UNSTORED = (BarrierResult, Decided, Inspect)
@@ -39,9 +43,15 @@ _UNSTORED = (BarrierResult, Decided, Inspect)
 
 class Run:
     def __init__(
-        self, job: Job, events: list[Event], journal: Journal, on_end: Callable[[Run], None]
+        self,
+        job: Job,
+        events: list[Event],
+        timeline: Timeline,
+        journal: Journal,
+        on_end: Callable[[Run], None],
     ) -> None:
         self.job = job
+        self.timeline = timeline
         # Set once the outcome has been committed.
         self.ended = asyncio.Event()
         self._journal = journal
@@ -85,12 +95,12 @@ class Run:
         run_id = self.job.record.run_id
         events = [self._add_event(note) for note in change.notes]
         dropped = [self._events.popleft() for _ in range(len(self._events) - MAX_EVENTS)]
-        writes = {
-            **schema.writes(
-                run_id, change.record, change.plan, change.hosts, events, change.values
-            ),
-            **schema.deletion(schema.writes(run_id, events=dropped)),
-        }
+        chapters = self.timeline.follow(change)
+        writes = schema.writes(
+            run_id, change.record, change.plan, change.hosts, events, change.values, chapters
+        )
+        if dropped:
+            writes = {**writes, **schema.deletion(schema.writes(run_id, events=dropped))}
         # Streams are chosen now. One that attaches during the commit gets orders of its own.
         mail = [
             (outbox, order)
@@ -116,6 +126,7 @@ class Run:
     def retire(self) -> None:
         """Another coordinator may have the job now. End every stream, and every wait."""
         self._is_retired = True
+        self.timeline.count_time()
         if self._timer:
             self._timer.cancel()
         for outbox in self._outboxes.values():
@@ -151,9 +162,9 @@ class Run:
         return not self._outboxes
 
     def forget(self) -> None:
-        job = self.job
+        job, chapters = self.job, {each.generation: each for each in self.timeline.chapters}
         stored = schema.writes(
-            job.record.run_id, job.record, job.plan, job.hosts, self._events, job.values
+            job.record.run_id, job.record, job.plan, job.hosts, self._events, job.values, chapters
         )
         self._journal.submit(schema.deletion(stored))
 
@@ -165,12 +176,18 @@ class Run:
         self._uncommitted_values -= len(change.values)
         _post(mail)
         for event in events:
-            log.info("job %s: %s: %s", self.job.record.job, event.kind, event.message)
+            self._log(event)
             self._committed_events = event.sequence + 1
         if change.record and change.record.outcome:
             self.ended.set()
             self._on_end(self)
         self._state.changed()
+
+    def _log(self, event: Event) -> None:
+        name = self.job.record.job
+        level = logging.WARNING if event.kind in _BAD_NEWS else logging.INFO
+        fields = {"job": name, "generation": event.generation, "event": event.kind}
+        log.log(level, "job %s: %s: %s", name, event.kind, event.message, extra={"fields": fields})
 
     def _has_news(self, sequence: int) -> bool:
         return self.ended.is_set() or self._committed_events > sequence

@@ -7,7 +7,7 @@ import contextlib
 import errno
 import socket
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import grpc
@@ -18,6 +18,7 @@ from meshcoord_coordinator.agent_service import AgentService
 from meshcoord_coordinator.auth import TokenInterceptor
 from meshcoord_coordinator.hangups import Hangups
 from meshcoord_coordinator.leadership import Leadership
+from meshcoord_coordinator.observer import Observer
 from meshcoord_coordinator.operator_service import OperatorService
 from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.stores.interface import Store
@@ -60,6 +61,7 @@ class Settings:
     # Where a standby should send callers, given the address that we listen on.
     advertise: Callable[[Address], Address] = lambda listening: listening
     embedded: bool = False
+    observer: Observer = field(default_factory=Observer)
 
 
 @dataclass(frozen=True)
@@ -90,8 +92,8 @@ async def serving(
         with contextlib.suppress(Unavailable):
             await schema.read(store)
 
-        leadership, throttle = Leadership(store, settings.host_timeout, settings.token), Throttle()
-        hangups = Hangups(address.port)
+        leadership = Leadership(store, settings.host_timeout, settings.token, settings.observer)
+        throttle, hangups = Throttle(), Hangups(address.port)
         agents = AgentService(leadership, throttle, hangups, ping_timeout, settings.embedded)
         agents.add_to(server)
         operators = OperatorService(leadership, throttle)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from meshcoord_protocol.errors import Error, UsageError, exit_code_for_signal
+from meshcoord_protocol.wording import harmless
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,6 +60,22 @@ def client_tls_options(command: F) -> F:
     return tls_options("--tls", cert, ca)(command)
 
 
+def log_format_option(command: F) -> F:
+    def remember(context: click.Context, _: object, value: str) -> str:
+        context.ensure_object(dict)["log_format"] = value
+        return value
+
+    return option(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        default="text",
+        # So that a mistake in another flag is told in this format too.
+        is_eager=True,
+        callback=remember,
+        help="For our own messages: json is an object a line.",
+    )(command)
+
+
 def seconds(text: str) -> float:
     """A click type for timeouts."""
     try:
@@ -75,14 +92,19 @@ def silence_grpc() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
-def format_error(message: str) -> str:
-    return "error: " + textwrap.indent(message, " " * len("error: ")).lstrip()
+def format_error(message: str, log_format: str = "text", **fields: object) -> str:
+    if log_format == "json":
+        from meshcoord_protocol.logformat import json_line
+
+        return json_line("error", message, **fields)
+    return "error: " + textwrap.indent(harmless(message), " " * len("error: ")).lstrip()
 
 
 def run(command: click.Command) -> NoReturn:
     """Run a command, and exit with the code that it returns or that its error calls for."""
+    chosen = {"log_format": "text"}
     try:
-        sys.exit(command.main(standalone_mode=False))
+        sys.exit(command.main(standalone_mode=False, obj=chosen))
     except click.UsageError as mistake:
         if type(mistake).__name__ == "NoArgsIsHelpError":  # Only from click 8.2 on.
             mistake.show()
@@ -93,5 +115,5 @@ def run(command: click.Command) -> NoReturn:
         sys.exit(exit_code_for_signal(signal.SIGINT))
     except Error as raised:
         error = raised
-    click.echo(format_error(str(error)), err=True)
+    click.echo(format_error(str(error), chosen["log_format"]), err=True)
     sys.exit(error.exit_code)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from meshcoord_protocol.failure import Activity, FailureKind, Stack, Timings, Verdict
-from meshcoord_protocol.wording import count, named_ranks, one_line
+from meshcoord_protocol.wording import count, harmless, named_ranks
 
 _ACTIVITIES = {
     Activity.DEBUGGED: "in a debugger",
@@ -43,7 +43,7 @@ def explain(verdict: Verdict) -> str:
     for heading, text in rows.items():
         for number, line in enumerate(str(text or "").splitlines()):
             lines.append(f"  {'' if number else heading:<13}  {line}".rstrip())
-    return _harmless(lines)
+    return harmless("\n".join(lines))
 
 
 def explain_timings(timings: Timings) -> str:
@@ -53,7 +53,7 @@ def explain_timings(timings: Timings) -> str:
 
 
 def explain_stacks(stacks: Sequence[Stack]) -> str:
-    return _harmless([line for stack in stacks for line in _stack_lines(stack)])
+    return harmless("\n".join(line for stack in stacks for line in _stack_lines(stack)))
 
 
 def _stack_lines(stack: Stack) -> Iterator[str]:
@@ -63,8 +63,3 @@ def _stack_lines(stack: Stack) -> Iterator[str]:
         yield f'  File "{frame.file}", line {frame.line}, in {frame.function}'
         if frame.source:
             yield f"    {frame.source}"
-
-
-def _harmless(lines: list[str]) -> str:
-    """The text came from other machines, and must not drive this terminal."""
-    return "\n".join(line if line.isprintable() else one_line(line) for line in lines)

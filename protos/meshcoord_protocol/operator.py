@@ -20,6 +20,16 @@ class HostState(Word):
     DRAINING = "draining"
 
 
+class HostStage(Word):
+    STARTING = "starting"
+    STARTED = "started"
+    INITIALIZED = "initialized"
+    STALLED = "stalled"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    FINISHED = "finished"
+
+
 @dataclass(frozen=True)
 class HostView:
     id: str
@@ -30,6 +40,19 @@ class HostView:
     workers: tuple[Worker, ...]
     accelerators: tuple[Accelerator, ...]
     host_rank: int = 0
+    stage: HostStage | None = None
+
+
+@dataclass(frozen=True)
+class Chapter:
+    generation: int
+    began: float
+    planned: float | None = None
+    started: float | None = None
+    initialized: float | None = None
+    ended: float | None = None
+    ending: str = ""
+    message: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,6 +70,8 @@ class JobStatus:
     mode: Mode
     hosts: tuple[HostView, ...] = ()
     progress: Progress | None = None
+    step_age: float = 0.0
+    generations: tuple[Chapter, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@ from dataclasses import replace
 
 import pytest
 
-from meshcoord.job_json import describe
 from meshcoord_coordinator.core.state import RestartRequested, StopRequested
 from meshcoord_coordinator.core.view import host_views, summary
 from meshcoord_protocol.agent import Halt, Refusal, Stage, Start, Urgency, Wait
@@ -19,6 +18,7 @@ from meshcoord_protocol.job import (
     Trait,
     Worker,
 )
+from meshcoord_protocol.job_json import describe
 from tests.coordinator.cluster import HOST_TIMEOUT, Cluster
 
 

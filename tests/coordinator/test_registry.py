@@ -6,6 +6,7 @@ import pytest
 from meshcoord_coordinator import registry, run
 from meshcoord_coordinator.core.state import StopRequested
 from meshcoord_coordinator.journal import Journal
+from meshcoord_coordinator.observer import Observer
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_protocol.agent import Join, Welcome
 from meshcoord_protocol.errors import NotFound, Unavailable
@@ -23,9 +24,9 @@ class FullDisk(MemoryStore):
 
 @contextlib.asynccontextmanager
 async def coordinator():
-    journal = Journal(store := FullDisk(), (1,), lambda: None)
+    journal = Journal(store := FullDisk(), (1,), lambda: None, Observer())
     committing = asyncio.create_task(journal.run())
-    yield registry.Registry(journal, [], host_timeout=10), journal, store
+    yield registry.Registry(journal, [], 10, Observer()), journal, store
     committing.cancel()
 
 

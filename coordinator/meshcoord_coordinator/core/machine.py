@@ -111,7 +111,7 @@ def _hear(turn: Turn, host: str, news: News) -> None:
         case Stacks() if current and job.inquiry and job.inquiry.number == news.number:
             job.inquiry.hear(host, news.stacks)
         case Progress() if current and job.plan and job.plan.slots[0].host == host:
-            job.roll.progress = news
+            job.roll.progress, job.roll.progress_at = news, turn.now
 
 
 def _hear_status(turn: Turn, host: str, status: HostStatus) -> None:

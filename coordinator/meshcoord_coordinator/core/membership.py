@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -15,7 +14,7 @@ from meshcoord_protocol.agent import Refusal, Urgency
 from meshcoord_protocol.errors import EXIT_STOPPED, NotFound
 from meshcoord_protocol.job import Accelerator, Host, Outcome, Phase
 from meshcoord_protocol.limits import check_name
-from meshcoord_protocol.wording import count, one_line
+from meshcoord_protocol.wording import count, did_you_mean, one_line
 
 _DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host")
 # Agents are remembered in case they miss the news, and come back.
@@ -93,8 +92,7 @@ def drain(turn: Turn, name: str) -> None:
     job = turn.job
     check_name("the host id", name)
     if not (host := job.hosts.get(name)):
-        nearest = difflib.get_close_matches(name, job.hosts, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "`coordinator status JOB` lists them."
+        hint = did_you_mean(name, job.hosts, "`coordinator status JOB` lists them.")
         raise NotFound(f"job {job.record.job} has no host {name!r}. {hint}")
     if host.agent_id not in job.record.drained:
         turn.update(drained=(*job.record.drained, host.agent_id)[-_MOST_DRAINED:])

@@ -2,9 +2,8 @@
 
 from meshcoord_coordinator.core.drift import drift
 from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.core.topology import natural
 from meshcoord_protocol.job import Host, Phase
-from meshcoord_protocol.wording import count, listed
+from meshcoord_protocol.wording import count, folded, listed
 
 
 def reason(job: Job) -> str:
@@ -14,14 +13,14 @@ def reason(job: Job) -> str:
     if record.phase is Phase.WAITING:
         return waiting_reason(job)
     if record.halt and job.roll.unheld and job.roll.held_at is not None:
-        return f"waiting for {_names(job.roll.unheld)} to agree on a step at which to stop"
+        return f"waiting for {folded(job.roll.unheld)} to agree on a step at which to stop"
     if record.halt:
-        return f"waiting for workers to exit on {_names(job.roll.unhalted)}"
+        return f"waiting for workers to exit on {folded(job.roll.unhalted)}"
     if record.phase is Phase.STARTING:
-        return f"waiting for workers to start on {_names(job.roll.unstarted)}"
+        return f"waiting for workers to start on {folded(job.roll.unstarted)}"
     if job.roll.stalled:
         why = ", as a rank is in a debugger" if job.saw_debugger else ""
-        return f"waiting for a step on {_names(job.roll.stalled)}{why}"
+        return f"waiting for a step on {folded(job.roll.stalled)}{why}"
     return ""
 
 
@@ -75,7 +74,3 @@ def drift_from_plan(job: Job, host: Host) -> list[str]:
 def _resized(job: Job, host: str) -> bool:
     assert job.plan
     return job.hosts[host].devices != job.plan.slots[job.plan.host_ranks[host]].devices
-
-
-def _names(hosts: set[str]) -> str:
-    return listed(sorted(hosts, key=natural))

@@ -20,6 +20,7 @@ class Roll:
         # The most steps that any held worker has made. None until a host is held.
         self.held_at: int | None = None
         self.progress: Progress | None = None
+        self.progress_at = 0.0
 
     def hear(self, host: str, status: HostStatus) -> None:
         self.statuses[host] = status

@@ -6,6 +6,7 @@ run/ID/record         Record
 run/ID/plan           Plan
 run/ID/host/HOST      Host
 run/ID/event/NUMBER   Event
+run/ID/chapter/NUMBER Chapter
 run/ID/value/NAME     a decided value, as JSON
 
 Each value of a run begins with the CRC-32 of the rest, in four big-endian bytes.
@@ -22,7 +23,7 @@ from meshcoord_coordinator.stores.interface import Mandate, Store, Writes
 from meshcoord_protocol import codec
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host
-from meshcoord_protocol.operator import Event
+from meshcoord_protocol.operator import Chapter, Event
 from meshcoord_protocol.storage import Plan, Record
 
 FORMAT_VERSION = 1
@@ -35,6 +36,7 @@ class StoredRun:
     hosts: dict[str, Host] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     values: dict[str, bytes] = field(default_factory=dict)
+    chapters: list[Chapter] = field(default_factory=list)
 
 
 async def read(store: Store) -> tuple[int, list[StoredRun]]:
@@ -67,10 +69,12 @@ def writes(
     hosts: Mapping[str, Host | None] | None = None,
     events: Iterable[Event] = (),
     values: Mapping[str, bytes] | None = None,
+    chapters: Mapping[int, Chapter | None] | None = None,
 ) -> Writes:
-    """Store the parts of a run that are given. A host that maps to None is deleted."""
+    """Store the parts of a run that are given. A host or chapter of None is deleted."""
     parts: dict[str, object] = {f"host/{name}": host for name, host in (hosts or {}).items()}
     parts |= {f"event/{event.sequence}": event for event in events}
+    parts |= {f"chapter/{number}": chapter for number, chapter in (chapters or {}).items()}
     parts |= {name: value for name, value in (("record", record), ("plan", plan)) if value}
     return {
         f"run/{run_id}/{name}": None if value is None else _sealed(codec.to_bytes(value))
@@ -108,5 +112,8 @@ def _read_run(entries: Mapping[str, bytes]) -> StoredRun:
             run.values[name.removeprefix("value/")] = value
         elif name.startswith("event/"):
             run.events.append(codec.from_bytes(Event, value))
+        elif name.startswith("chapter/"):
+            run.chapters.append(codec.from_bytes(Chapter, value))
+    run.chapters.sort(key=lambda chapter: chapter.generation)
     run.events.sort(key=lambda event: event.sequence)
     return run

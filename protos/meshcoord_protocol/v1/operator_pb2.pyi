@@ -60,6 +60,42 @@ HOST_STATE_DRAINING: HostState.ValueType  # 7
 """It will leave when its workers have stopped."""
 global___HostState = HostState
 
+class _HostStage:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _HostStageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_HostStage.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    HOST_STAGE_UNSPECIFIED: _HostStage.ValueType  # 0
+    HOST_STAGE_STARTING: _HostStage.ValueType  # 1
+    HOST_STAGE_STARTED: _HostStage.ValueType  # 2
+    """Its workers are there."""
+    HOST_STAGE_INITIALIZED: _HostStage.ValueType  # 3
+    """They have all come through init()."""
+    HOST_STAGE_STALLED: _HostStage.ValueType  # 4
+    """One has made no step for the hang timeout."""
+    HOST_STAGE_STOPPING: _HostStage.ValueType  # 5
+    HOST_STAGE_STOPPED: _HostStage.ValueType  # 6
+    HOST_STAGE_FINISHED: _HostStage.ValueType  # 7
+    """They have all exited with 0."""
+
+class HostStage(_HostStage, metaclass=_HostStageEnumTypeWrapper):
+    """How far a host of the plan has got in this generation."""
+
+HOST_STAGE_UNSPECIFIED: HostStage.ValueType  # 0
+HOST_STAGE_STARTING: HostStage.ValueType  # 1
+HOST_STAGE_STARTED: HostStage.ValueType  # 2
+"""Its workers are there."""
+HOST_STAGE_INITIALIZED: HostStage.ValueType  # 3
+"""They have all come through init()."""
+HOST_STAGE_STALLED: HostStage.ValueType  # 4
+"""One has made no step for the hang timeout."""
+HOST_STAGE_STOPPING: HostStage.ValueType  # 5
+HOST_STAGE_STOPPED: HostStage.ValueType  # 6
+HOST_STAGE_FINISHED: HostStage.ValueType  # 7
+"""They have all exited with 0."""
+global___HostStage = HostStage
+
 @typing.final
 class LocateRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -113,13 +149,17 @@ class StatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    WITHOUT_RANKS_FIELD_NUMBER: builtins.int
     job: builtins.str
+    without_ranks: builtins.bool
+    """For GetStatus: leave out the hosts' workers and accelerators, which are most of a large job's."""
     def __init__(
         self,
         *,
         job: builtins.str = ...,
+        without_ranks: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "without_ranks", b"without_ranks"]) -> None: ...
 
 global___StatusRequest = StatusRequest
 
@@ -211,6 +251,7 @@ class HostView(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     ACCELERATORS_FIELD_NUMBER: builtins.int
     HOST_RANK_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: global___HostState.ValueType
     topology: builtins.str
@@ -219,6 +260,7 @@ class HostView(google.protobuf.message.Message):
     """Absent for a host outside the plan."""
     host_rank: builtins.int
     """Its position in the plan, if it has one."""
+    stage: global___HostStage.ValueType
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Worker]: ...
     @property
@@ -234,12 +276,67 @@ class HostView(google.protobuf.message.Message):
         workers: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Worker] | None = ...,
         accelerators: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Accelerator] | None = ...,
         host_rank: builtins.int = ...,
+        stage: global___HostStage.ValueType | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_first_device", b"_first_device", "first_device", b"first_device"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_first_device", b"_first_device", "accelerators", b"accelerators", "devices", b"devices", "first_device", b"first_device", "host_rank", b"host_rank", "id", b"id", "state", b"state", "topology", b"topology", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_first_device", b"_first_device", "_stage", b"_stage", "first_device", b"first_device", "stage", b"stage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_first_device", b"_first_device", "_stage", b"_stage", "accelerators", b"accelerators", "devices", b"devices", "first_device", b"first_device", "host_rank", b"host_rank", "id", b"id", "stage", b"stage", "state", b"state", "topology", b"topology", "workers", b"workers"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_first_device", b"_first_device"]) -> typing.Literal["first_device"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stage", b"_stage"]) -> typing.Literal["stage"] | None: ...
 
 global___HostView = HostView
+
+@typing.final
+class Chapter(google.protobuf.message.Message):
+    """The story of one generation, in Unix time on the coordinator. A time is absent until it has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: builtins.int
+    BEGAN_FIELD_NUMBER: builtins.int
+    PLANNED_FIELD_NUMBER: builtins.int
+    STARTED_FIELD_NUMBER: builtins.int
+    INITIALIZED_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    generation: builtins.int
+    began: builtins.float
+    """When the job began to wait for this generation's hosts."""
+    planned: builtins.float
+    """When it had its plan, when all workers were there, and when all had come through init()."""
+    started: builtins.float
+    initialized: builtins.float
+    ended: builtins.float
+    """When it was told to halt; for a hang or a lost host, when it last showed life."""
+    ending: builtins.str
+    """A kind of failure, or else planned, succeeded, stopped or failed."""
+    message: builtins.str
+    def __init__(
+        self,
+        *,
+        generation: builtins.int = ...,
+        began: builtins.float = ...,
+        planned: builtins.float | None = ...,
+        started: builtins.float | None = ...,
+        initialized: builtins.float | None = ...,
+        ended: builtins.float | None = ...,
+        ending: builtins.str = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "ended", b"ended", "initialized", b"initialized", "planned", b"planned", "started", b"started"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "began", b"began", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "message", b"message", "planned", b"planned", "started", b"started"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_initialized", b"_initialized"]) -> typing.Literal["initialized"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_planned", b"_planned"]) -> typing.Literal["planned"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_started", b"_started"]) -> typing.Literal["started"] | None: ...
+
+global___Chapter = Chapter
 
 @typing.final
 class JobStatus(google.protobuf.message.Message):
@@ -258,6 +355,8 @@ class JobStatus(google.protobuf.message.Message):
     HOSTS_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    STEP_AGE_FIELD_NUMBER: builtins.int
+    GENERATIONS_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -269,11 +368,13 @@ class JobStatus(google.protobuf.message.Message):
     """What the job waits for, or how it ended."""
     mode: meshcoord_protocol.v1.job_pb2.Mode.ValueType
     """The plan's mode, or the spec's until there is a plan."""
+    step_age: builtins.float
+    """Seconds since `progress` last changed."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
     def mesh(self) -> meshcoord_protocol.v1.job_pb2.Mesh:
-        """The plan's mesh, or the spec's until there is a plan."""
+        """The mesh that the workers report, else the plan's, else the spec's."""
 
     @property
     def verdict(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
@@ -286,6 +387,10 @@ class JobStatus(google.protobuf.message.Message):
     @property
     def progress(self) -> meshcoord_protocol.v1.job_pb2.Progress:
         """Absent until rank 0 has called step() in this generation."""
+
+    @property
+    def generations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chapter]:
+        """The latest of them, oldest first."""
 
     def __init__(
         self,
@@ -303,9 +408,11 @@ class JobStatus(google.protobuf.message.Message):
         hosts: collections.abc.Iterable[global___HostView] | None = ...,
         mode: meshcoord_protocol.v1.job_pb2.Mode.ValueType = ...,
         progress: meshcoord_protocol.v1.job_pb2.Progress | None = ...,
+        step_age: builtins.float = ...,
+        generations: collections.abc.Iterable[global___Chapter] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["mesh", b"mesh", "progress", b"progress", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "generation", b"generation", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "step_age", b"step_age", "verdict", b"verdict"]) -> None: ...
 
 global___JobStatus = JobStatus
 

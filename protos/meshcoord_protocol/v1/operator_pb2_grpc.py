@@ -89,7 +89,8 @@ class OperatorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
-        """In pages that differ only in their hosts, so that any job fits the message limit.
+        """In pages that differ in their hosts, so that any job fits the message limit. Only the first has
+        the generations.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -43,7 +43,9 @@ class OperatorServiceStub:
         meshcoord_protocol.v1.operator_pb2.StatusRequest,
         meshcoord_protocol.v1.operator_pb2.JobStatus,
     ]
-    """In pages that differ only in their hosts, so that any job fits the message limit."""
+    """In pages that differ in their hosts, so that any job fits the message limit. Only the first has
+    the generations.
+    """
 
     GetEvents: grpc.UnaryStreamMultiCallable[
         meshcoord_protocol.v1.operator_pb2.EventsRequest,
@@ -103,7 +105,9 @@ class OperatorServiceAsyncStub:
         meshcoord_protocol.v1.operator_pb2.StatusRequest,
         meshcoord_protocol.v1.operator_pb2.JobStatus,
     ]
-    """In pages that differ only in their hosts, so that any job fits the message limit."""
+    """In pages that differ in their hosts, so that any job fits the message limit. Only the first has
+    the generations.
+    """
 
     GetEvents: grpc.aio.UnaryStreamMultiCallable[
         meshcoord_protocol.v1.operator_pb2.EventsRequest,
@@ -169,7 +173,9 @@ class OperatorServiceServicer(metaclass=abc.ABCMeta):
         request: meshcoord_protocol.v1.operator_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[meshcoord_protocol.v1.operator_pb2.JobStatus], collections.abc.AsyncIterator[meshcoord_protocol.v1.operator_pb2.JobStatus]]:
-        """In pages that differ only in their hosts, so that any job fits the message limit."""
+        """In pages that differ in their hosts, so that any job fits the message limit. Only the first has
+        the generations.
+        """
 
     @abc.abstractmethod
     def GetEvents(

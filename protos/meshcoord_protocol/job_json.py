@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
-from meshcoord.verdict_json import cause_json
+from meshcoord_protocol.advice import advice
 from meshcoord_protocol.job import Mode, Progress, Report, devices_of_worker, ranks_of_host
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.operator import HostView, JobStatus
+from meshcoord_protocol.operator import Chapter, HostState, HostView, JobStatus
+from meshcoord_protocol.verdict_json import cause_json
+from meshcoord_protocol.wording import folded
 
 Json = dict[str, Any]
 
 
-def describe(status: JobStatus) -> Json:
-    # Workers know best: init(mesh=) may have replaced the default.
-    reports = (worker.report for host in status.hosts for worker in host.workers if worker.report)
-    mesh = next((report.mesh for report in reports), status.mesh)
+def describe(status: JobStatus, with_ranks: bool = True) -> Json:
+    hosts = status.hosts if with_ranks else ()
     return {
-        **summarize(replace(status, mesh=mesh)),
+        **summarize(status),
+        "generations": list(map(_chapter, status.generations, (*status.generations[1:], None))),
         "hosts": [_host(host) for host in status.hosts],
-        "ranks": [rank for host in status.hosts for rank in _ranks(host, mesh, status.mode)],
+        "ranks": [rank for host in hosts for rank in ranks_json(host, status.mesh, status.mode)],
     }
 
 
@@ -40,15 +43,40 @@ def summarize(status: JobStatus) -> Json:
         "mesh": {axis.name: axis.size for axis in status.mesh.axes},
         "digest": status.digest or None,
         "cause": status.verdict and cause_json(status.verdict),
-        "progress": status.progress and _progress(status.progress),
+        "progress": status.progress and _progress(status.progress, status.step_age),
+        "advice": advice(status),
     }
 
 
-def _progress(progress: Progress) -> Json:
-    return {"step": progress.step, "steps_per_second": progress.steps_per_second}
+def _progress(progress: Progress, age: float) -> Json:
+    rate = progress.steps_per_second
+    return {
+        "step": progress.step,
+        "steps_per_second": rate if math.isfinite(rate) else 0.0,
+        "seconds_ago": age,
+    }
 
 
-def _ranks(host: HostView, mesh: Mesh, mode: Mode) -> Iterator[Json]:
+def _chapter(chapter: Chapter, following: Chapter | None) -> Json:
+    back = following and (following.initialized or following.started or following.ended)
+    return {
+        **asdict(chapter),
+        "ending": chapter.ending or None,
+        "seconds_lost": max(0.0, back - chapter.ended) if back and chapter.ended else None,
+    }
+
+
+def host_groups(hosts: Iterable[Json]) -> list[Json]:
+    """Hosts that are doing the same, with their names folded. The exceptions come first."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for host in hosts:
+        is_usual = host["state"] == HostState.ACTIVE and host["stage"]
+        names[host["stage"] if is_usual else host["state"]].append(host["id"])
+    in_order = sorted(names, key=lambda doing: (doing == HostState.SPARE, len(names[doing])))
+    return [{"doing": d, "count": len(names[d]), "names": folded(names[d])} for d in in_order]
+
+
+def ranks_json(host: HostView, mesh: Mesh, mode: Mode) -> Iterator[Json]:
     if host.first_device is None:
         return
     workers = {worker.local_rank: worker for worker in host.workers}
@@ -77,9 +105,10 @@ def _host(host: HostView) -> Json:
     return {
         "id": host.id,
         "state": host.state.value,
+        "stage": host.stage and host.stage.value,
         "topology": host.topology,
         "devices": host.devices,
-        "accelerators": [asdict(accelerator) for accelerator in host.accelerators],
+        "accelerators": [dict(vars(accelerator)) for accelerator in host.accelerators],
     }
 
 
@@ -88,5 +117,5 @@ def _report(report: Report) -> Json:
         "runtime": report.runtime.value,
         "backend": report.backend,
         "seconds": report.seconds,
-        "groups": [asdict(group) for group in report.groups],
+        "groups": [dict(vars(group)) for group in report.groups],
     }

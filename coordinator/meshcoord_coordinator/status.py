@@ -1,0 +1,90 @@
+"""`coordinator status`, once or again and again."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from meshcoord import Client
+from meshcoord_coordinator import render
+from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.job_json import Json
+from meshcoord_protocol.wording import harmless
+
+_EVERY_SECONDS = 1.0
+# In a pipe, how often a status is repeated in which only the steps have moved.
+_REPEAT_SECONDS = 30.0
+_ENDED = ("succeeded", "failed", "stopped")
+
+
+def show(client: Client, job: str | None, as_json: bool) -> None:
+    status = _ask(client, job, ranks=as_json)
+    if job and not as_json and sum(h["devices"] for h in status["hosts"]) <= render.MOST_ROWS:
+        status = client.status(job)
+    _print(status, as_json)
+
+
+def watch(client: Client, job: str | None, as_json: bool) -> None:
+    """Until the job ends, or we are interrupted."""
+    console = render.open_console()
+    if as_json or not console.is_terminal or console.is_dumb_terminal:
+        return _watch_in_a_pipe(client, job, as_json)
+    with Live(console=console, auto_refresh=False) as live:
+        for status, trouble in _statuses(client, job):
+            warning = [Text(harmless(trouble), style="red")] if trouble else []
+            live.update(Group(*warning, _laid_out(status)), refresh=True)
+    return None
+
+
+def _watch_in_a_pipe(client: Client, job: str | None, as_json: bool) -> None:
+    shown, shown_at, told = None, 0.0, ""
+    for status, trouble in _statuses(client, job):
+        if trouble and not told:
+            print(trouble, file=sys.stderr)
+        told = trouble
+        is_due = time.monotonic() - shown_at >= _REPEAT_SECONDS
+        if not trouble and (is_due or _gist(status) != shown):
+            if shown is not None and not as_json:
+                print()
+            _print(status, as_json)
+            shown, shown_at = _gist(status), time.monotonic()
+
+
+def _statuses(client: Client, job: str | None) -> Iterator[tuple[Json, str]]:
+    """Each with why it is out of date, if it is. Only the first question has to be answered."""
+    status = _ask(client, job)
+    yield status, ""
+    while status.get("phase") not in _ENDED:
+        time.sleep(_EVERY_SECONDS)
+        try:
+            status, trouble = _ask(client, job), ""
+        except Unavailable as error:
+            trouble = f"{error} This is the last status that we got; we keep trying."
+        yield status, trouble
+
+
+def _ask(client: Client, job: str | None, ranks: bool = False) -> Json:
+    return {"jobs": client.jobs()} if job is None else client.status(job, ranks=ranks)
+
+
+def _gist(status: Json) -> object:
+    if "jobs" in status:
+        return list(map(_gist, status["jobs"]))
+    return status | {"progress": bool(status["progress"]), "advice": bool(status["advice"])}
+
+
+def _laid_out(status: Json) -> RenderableType:
+    return render.job_list(status["jobs"]) if "jobs" in status else render.job_summary(status)
+
+
+def _print(status: Json, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(status), flush=True)
+    else:
+        render.show(_laid_out(status))

@@ -1,0 +1,53 @@
+"""Who may look. The link that signs in is logged, so it holds not the token but a key made from it,
+which opens nothing but this read-only port."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+
+from aiohttp import web
+
+from meshcoord_coordinator.auth import has_token
+from meshcoord_protocol.transport import bearer
+
+_COOKIE_SECONDS = 30 * 24 * 3600
+
+
+def sign_in_link(url: str, token: str | None) -> str:
+    return f"{url}/?key={_key(token)}" if token else f"{url}/"
+
+
+def may_look(request: web.Request, token: str) -> bool:
+    cookie = request.cookies.get(_cookie_name(token), "")
+    return has_token(request.headers.get("Authorization", ""), token) or _is_key(cookie, token)
+
+
+def sign_in(request: web.Request, token: str) -> web.Response | None:
+    """If the request is our link: keep its key in a cookie, and take it out of the address bar."""
+    if request.path != "/" or not _is_key(request.query.get("key", ""), token):
+        return None
+    response = web.Response(status=303, headers={"Location": "./"})
+    response.set_cookie(
+        _cookie_name(token),
+        _key(token),
+        max_age=_COOKIE_SECONDS,
+        httponly=True,
+        samesite="Lax",
+        secure=request.secure,
+    )
+    return response
+
+
+def _key(token: str, purpose: bytes = b"the page") -> str:
+    # It is the same on every coordinator that has the token, and after a restart.
+    return hmac.new(token.encode(), purpose, hashlib.sha256).hexdigest()[:32]
+
+
+def _is_key(text: str, token: str) -> bool:
+    return has_token(bearer(text), _key(token))
+
+
+def _cookie_name(token: str) -> str:
+    """Cookies know no ports, and one machine may have coordinators with different tokens."""
+    return f"meshcoord-{_key(token, b'the cookie')[:6]}"

@@ -1,0 +1,136 @@
+"""The routes, and the port on which they are served."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+
+from aiohttp import web
+
+from meshcoord_coordinator.leadership import Leadership
+from meshcoord_coordinator.metrics import Metrics
+from meshcoord_coordinator.run import Run
+from meshcoord_coordinator.throttle import Throttle
+from meshcoord_coordinator.web import access, page_data
+from meshcoord_protocol.address import Address
+from meshcoord_protocol.errors import Error, NotFound, UsageError
+from meshcoord_protocol.job_json import describe, summarize
+from meshcoord_protocol.tls import Tls
+from meshcoord_protocol.transport import NotLeader
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_OPEN_TO_ALL = ("/healthz", "/readyz", "/metrics")
+_FILES = Path(__file__).with_name("static")
+_HEADERS = {
+    # Even if some text did become markup, it could run nothing and reach nowhere.
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+_HOW_TO_SIGN_IN = (
+    "open the link that `coordinator serve` printed when it started, "
+    "or send the header `Authorization: Bearer TOKEN`."
+)
+
+
+def application(leadership: Leadership, metrics: Metrics, token: str | None) -> web.Application:
+    throttle = Throttle()
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        """A middleware can't be forgotten on a new route."""
+        if token and request.path not in _OPEN_TO_ALL:
+            if (signed_in := access.sign_in(request, token)) is not None:
+                return signed_in
+            if not access.may_look(request, token):
+                return _error(request, 401, _HOW_TO_SIGN_IN)
+        await throttle.turn_of(peer := request.remote or "")
+        try:
+            with throttle.charging(peer):
+                return await handler(request)
+        except NotLeader as error:
+            return _error(request, 503, f"this coordinator {error}")
+        except Error as error:
+            return _error(request, 404 if isinstance(error, NotFound) else 400, str(error))
+
+    async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(_HEADERS)
+
+    def find(name: str) -> Run:
+        return leadership.current().registry.find(name)
+
+    async def health(request: web.Request) -> web.Response:
+        is_well = leadership.is_ready or request.path == "/healthz"
+        return web.json_response({"leading": leadership.is_ready}, status=200 if is_well else 503)
+
+    async def figures(_: web.Request) -> web.Response:
+        kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=metrics.exposition(leadership), headers=kind)
+
+    async def jobs(_: web.Request) -> web.Response:
+        runs = leadership.current().registry.latest_runs()
+        return web.json_response({"jobs": [summarize(leadership.summary(run.job)) for run in runs]})
+
+    async def status(request: web.Request) -> web.Response:
+        run = find(request.match_info["job"])
+        return web.json_response(describe(leadership.status(run, with_ranks=True)))
+
+    async def page(_: web.Request) -> web.FileResponse:
+        return web.FileResponse(_FILES / "index.html")
+
+    async def overview(request: web.Request) -> web.Response:
+        run = find(request.query.get("job", ""))
+        return web.json_response(page_data.overview(run.job, leadership.status(run, False)))
+
+    async def rank(request: web.Request) -> web.Response:
+        job = find(request.query.get("job", "")).job
+        return web.json_response(page_data.rank(job, leadership.summary(job), request.query))
+
+    app = web.Application(middlewares=[guard])
+    app.on_response_prepare.append(add_headers)
+    app.add_routes(
+        [
+            web.get("/healthz", health),
+            web.get("/readyz", health),
+            web.get("/metrics", figures),
+            web.get("/api/jobs", jobs),
+            web.get("/api/jobs/{job}", status),
+            web.get("/", page),
+            # These are the page's own, and change with it.
+            web.get("/_page/overview", overview),
+            web.get("/_page/rank", rank),
+            web.static("/_page/static", _FILES),
+        ]
+    )
+    return app
+
+
+@contextlib.asynccontextmanager
+async def serving(app: web.Application, listen: Address, tls: Tls) -> AsyncIterator[str]:
+    """Gives its URL."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        context = tls.context(ssl.PROTOCOL_TLS_SERVER) if tls else None
+        try:
+            await web.TCPSite(runner, listen.host, listen.port, ssl_context=context).start()
+        except OSError as error:
+            why = str(error.strerror).rpartition(": ")[2]
+            raise UsageError(
+                f"can't listen on {listen}: {why}.\nChoose another with --http."
+            ) from None
+        host = socket.gethostname() if listen.host in ("0.0.0.0", "::") else listen.host
+        yield f"http{'s' if tls else ''}://{Address(host, runner.addresses[0][1])}"
+    finally:
+        await runner.cleanup()
+
+
+def _error(request: web.Request, status: int, message: str) -> web.Response:
+    if request.path == "/":
+        return web.Response(text=f"To sign in, {message}\n", status=status)
+    return web.json_response({"error": message}, status=status)
