@@ -1,12 +1,6 @@
-"""Whether the coordinator and the agent grow with the jobs and generations that they have seen.
-
-Run it as `python -m benchmarks.memory`.
-"""
+"""Whether the daemons grow with the jobs and generations that they have seen."""
 
 import asyncio
-import contextlib
-import tempfile
-from pathlib import Path
 
 import psutil
 
@@ -65,8 +59,5 @@ def generations(lab):
 if __name__ == "__main__":
     harness.PATIENCE = 600
     for measure in (jobs, generations):
-        with (
-            tempfile.TemporaryDirectory() as tmp,
-            contextlib.closing(harness.Lab(Path(tmp))) as lab,
-        ):
+        with harness.scratch_lab() as lab:
             measure(lab)

@@ -9,15 +9,16 @@ from functools import partial
 import psutil
 
 from benchmarks.figures import measure
-from benchmarks.swarm import TOKEN, Swarm
 from tests.etcd import Etcd
 from tests.harness import ROOT, scratch_lab
+from tests.swarm import TOKEN, Swarm
 
 IDLE_SECONDS = 10
+VARIABLES = {"MESHCOORD_TOKEN": TOKEN}
 
 
-async def go_through_a_job(address, coordinator, size, is_whole):
-    swarm, figures = Swarm(address, size), {}
+async def go_through_a_job(lab, coordinator, size, is_whole):
+    swarm, figures = Swarm(lab.address, size), {}
 
     def spent():
         return sum(coordinator.cpu_times()[:2])
@@ -59,6 +60,10 @@ async def go_through_a_job(address, coordinator, size, is_whole):
                     host.reach_barrier(ended, payload)
                 await swarm.all_have(f"barrier {ended + 1}")
 
+        async with cpu_seconds("one round of status --watch"):
+            asking = lab.ask("status", "job", env=VARIABLES)
+            await asyncio.to_thread(asking.exits, 0)
+
         async with cpu_seconds("a failure to the last new assignment"):
             swarm.hosts[-1].fail()
             await swarm.all_have("generation 1")
@@ -70,15 +75,15 @@ async def go_through_a_job(address, coordinator, size, is_whole):
 def trial(size, store, is_whole=True):
     with scratch_lab() as lab:
         flags = ("--store", Etcd(lab).url()) if store == "etcd" else ()
-        coordinator = psutil.Process(lab.serve(*flags, env={"MESHCOORD_TOKEN": TOKEN}).pid)
-        return asyncio.run(go_through_a_job(lab.address, coordinator, size, is_whole))
+        coordinator = psutil.Process(lab.serve(*flags, env=VARIABLES).pid)
+        return asyncio.run(go_through_a_job(lab, coordinator, size, is_whole))
 
 
 def bare_trial(size):
     with scratch_lab() as lab:
         server = lab.python(ROOT / "benchmarks/bare_server.py", lab.address, size)
         server.wait_for("listening")
-        return asyncio.run(go_through_a_job(lab.address, psutil.Process(server.pid), size, False))
+        return asyncio.run(go_through_a_job(lab, psutil.Process(server.pid), size, False))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,4 @@
-"""The agent, `meshrun`: it joins a job, and runs and watches one host's workers."""
+"""The agent, `meshrun`: it joins a job, and runs and watches one host's workers.
+
+No Python name in this package is public.
+"""

@@ -20,7 +20,7 @@ _OURS = re.compile(r"/meshcoord_agent/template/|^<string>$|^<frozen runpy>$")
 _DEBUGGER = re.compile(r"/(pdb|ipdb/__main__|pudb/debugger|pydevd|IPython/terminal/debugger)\.py$")
 _WAITING_FILE = re.compile(
     r"/torch/(distributed/(?!checkpoint/filesystem)|nn/parallel/distributed|cuda/(__init__|streams))"
-    r"|/torch/autograd/graph\.py|/torch_xla/|/meshcoord/(agent_link|stepping|runtimes/torch)"
+    r"|/torch/autograd/graph\.py|/torch_xla/|/meshcoord/_(agent_link|stepping|runtimes/torch)"
     r"|/jax/(experimental/multihost_utils|_src/(array|api|pjit|dispatch|interpreters/pxla))\.py"
 )
 # Methods that are written in C++ have no frame of their own.

@@ -27,7 +27,7 @@ _SAFE = tuple(
 _NEED_DYNAMO = ("torch.optim", "torch.compile", "parallel.DistributedDataParallel")
 _PREFIXES = ("torch", "torchdynamo", "torchinductor", "triton")
 # What `meshcoord.init()` loads, and what a JAX worker does to find its place.
-_OURS = ("meshcoord", "meshcoord.session", "meshcoord_protocol.v1.worker_pb2")
+_OURS = ("meshcoord", "meshcoord._session", "meshcoord_protocol.v1.worker_pb2")
 
 
 def foresee(
@@ -44,7 +44,7 @@ def foresee(
     if "torch" not in taken:
         wanted = []
     if runtime is Runtime.JAX or any(_package(action) == "meshcoord" for action in actions):
-        wanted += [*_OURS, f"meshcoord.runtimes.{runtime}"]
+        wanted += [*_OURS, f"meshcoord._runtimes.{runtime}"]
 
     modules = dict.fromkeys(module for module in wanted if module not in taken)
     preloads = (

@@ -24,7 +24,7 @@ def c10d():
 
 
 def meshcoord():
-    from benchmarks.swarm import Swarm
+    from tests.swarm import Swarm
 
     async def meet(number):
         swarm = Swarm(address, hosts, [number])

@@ -2,10 +2,12 @@
 
 with meshcoord.init() as session:
     model = fully_shard(model, mesh=session.mesh["dp"])
+
+The names in `__all__` are all of meshcoord's public Python API.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import typing as _typing
 
 from meshcoord_protocol.errors import (
     BarrierTimeout,
@@ -37,10 +39,13 @@ __all__ = [
     "launch",
 ]
 
-if TYPE_CHECKING:
-    from meshcoord.client import Client
-    from meshcoord.launching import launch
-    from meshcoord.session import Session, init
+for _name in set(__all__) & set(globals()):
+    globals()[_name].__module__ = __name__  # As tracebacks and pickles should name our errors.
+
+if _typing.TYPE_CHECKING:
+    from meshcoord._client import Client
+    from meshcoord._launching import launch
+    from meshcoord._session import Session, init
 else:
     # Loaded on first use: a worker must never import gRPC, and an operator needs no session.
     _HOMES = {"Client": "client", "Session": "session", "init": "session", "launch": "launching"}
@@ -48,7 +53,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(_importlib.import_module(f"{__name__}._{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

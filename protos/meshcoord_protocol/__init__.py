@@ -1,1 +1,4 @@
-"""The messages, and the few things that coordinator, agent and client must agree on."""
+"""The messages, and the few things that coordinator, agent and client must agree on.
+
+No Python name in this package is public.
+"""

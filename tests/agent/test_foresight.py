@@ -43,4 +43,4 @@ def test_a_part_that_is_named_gets_the_settings_before_it(foreseen):
 
 
 def test_our_own_client_is_foreseen(foreseen):
-    assert "meshcoord.runtimes.torch" in foreseen("import meshcoord")
+    assert "meshcoord._runtimes.torch" in foreseen("import meshcoord")

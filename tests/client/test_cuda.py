@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from meshcoord.place import find_place
-from meshcoord.runtimes import torch_private
-from meshcoord.runtimes.torch_device import select_device
+from meshcoord._place import find_place
+from meshcoord._runtimes import torch_private
+from meshcoord._runtimes.torch_device import select_device
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Runtime
 from tests.fake_cuda import fake_cuda

@@ -192,8 +192,8 @@ def test_ranks_that_ask_for_different_meshes_are_named(lab):
 
 def test_one_rank_alone_can_restart_the_job(lab):
     script = lab.script("""
-        import cues, jax, meshcoord, meshcoord.session
-        meshcoord.session._RESTART_SECONDS = 0.1
+        import cues, jax, meshcoord, meshcoord._session
+        meshcoord._session._RESTART_SECONDS = 0.1
         s = meshcoord.init()
         if s.mode == "per-device":
             s.restart(mode="spmd") if s.rank == 0 else cues.wait("never")

@@ -14,7 +14,8 @@ from tests.pretend_agent import PretendAgent
 
 
 @pytest.mark.parametrize(("jobs", "failures"), [(100, 0), (1, 100)])
-def test_objects_and_stored_keys_stay_level(monkeypatch, jobs, failures):
+def test_objects_and_stored_keys_stay_level(monkeypatch, caplog, jobs, failures):
+    caplog.set_level("ERROR")  # pytest would keep every warning.
     monkeypatch.setattr(registry, "MAX_ENDED_RUNS", 1 if failures else 10)
     monkeypatch.setattr(run, "MAX_EVENTS", 20)
 

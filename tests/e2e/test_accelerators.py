@@ -111,9 +111,9 @@ def test_each_worker_selects_its_assigned_gpu_whatever_its_variables_say(lab):
     lab.library("fake", (ROOT / "tests/fake_cuda.py").read_text())
     script = lab.script("""
         import os, cues, fake
-        from meshcoord.agent_link import AgentLink
-        from meshcoord.place import find_place
-        from meshcoord.runtimes.torch_device import select_device
+        from meshcoord._agent_link import AgentLink
+        from meshcoord._place import find_place
+        from meshcoord._runtimes.torch_device import select_device
 
         os.environ["LOCAL_RANK"] = "3"
         fake.fake_cuda(setattr, 4)

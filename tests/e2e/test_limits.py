@@ -150,7 +150,7 @@ def test_a_flood_and_a_reader_that_has_stalled_harm_no_other_job(lab, raw):
 def test_the_workers_sockets_are_closed_to_other_users(lab):
     script = lab.script("""
         import os, socket, meshcoord
-        from meshcoord.agent_link import AgentLink
+        from meshcoord._agent_link import AgentLink
         from meshcoord_protocol.worker import Hello
 
         print(type(AgentLink.find().ask(Hello())).__name__)

@@ -56,7 +56,7 @@ def test_mutual_tls_guards_both_ports_and_the_token_is_still_needed(lab, authori
     for flags in (ours[4:], foreign):
         lab.agent("a", *flags, script).is_refused("it wants a client certificate")
 
-    url = coordinator.wait_for(r"https://\S+")
+    url = coordinator.wait_for(r"https://[^/]+")
     token = lab.coordinator("token").exits(0).out.strip()
     context = ssl.create_default_context(cafile=authority.file)
     with pytest.raises(OSError):  # noqa: PT011

@@ -81,3 +81,10 @@ def test_systemd_finds_nothing_wrong_with_the_unit(tmp_path):
     (file := tmp_path / "meshcoord.service").write_text(unit)
     checked = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
     assert (checked.returncode, "meshcoord" in checked.stderr) == (0, False), checked.stderr
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus isn't installed")
+def test_every_alert_fires_in_trouble_and_none_otherwise():
+    story = ROOT / "tests/ecosystem/alerts_test.yaml"
+    checked = subprocess.run(["promtool", "test", "rules", story], capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr

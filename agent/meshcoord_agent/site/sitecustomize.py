@@ -10,7 +10,7 @@ importlib.import_module("meshcoord_stacks").offer()
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 
 if os.environ.get("MESHCOORD_AGENT_HOOKS") == "jax" and importlib.util.find_spec("meshcoord"):
-    from meshcoord.runtimes import jax_hooks
+    from meshcoord._runtimes import jax_hooks
 
     jax_hooks.install()
 

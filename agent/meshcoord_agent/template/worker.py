@@ -141,7 +141,7 @@ class WarmWorker:
         self._shelf.on_mismatch = None
         scripts_path, sys.path[:] = sys.path[:], self._path
         try:
-            from meshcoord.agent_link import AgentLink
+            from meshcoord._agent_link import AgentLink
             from meshcoord_protocol import worker
 
             if agent := AgentLink.find(self._environment):

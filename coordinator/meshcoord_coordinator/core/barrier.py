@@ -40,6 +40,14 @@ class Barrier:
         self._end_if_decided(expired=any(a.expired for a in status.arrivals), host=host)
         return self.latest is not before
 
+    @property
+    def open_names(self) -> list[str]:
+        return sorted(self._arrived)
+
+    def arrivals_on(self, host: str) -> int:
+        status = self._hosts.get(host)
+        return sum(len(arrival.ranks) for arrival in status.arrivals) if status else 0
+
     def _count(self, host: str, status: BarrierStatus) -> None:
         if earlier := self._hosts.get(host):
             self._arrived -= _tally(earlier)

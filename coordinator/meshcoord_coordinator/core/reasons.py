@@ -18,9 +18,14 @@ def reason(job: Job) -> str:
         return f"waiting for workers to exit on {folded(job.roll.unhalted)}"
     if record.phase is Phase.STARTING:
         return f"waiting for workers to start on {folded(job.roll.unstarted)}"
+    if absent := list(filter(job.is_active, job.absent)):
+        return f"waiting up to {job.host_timeout:g} s for {folded(absent)} to be in contact again"
     if job.roll.stalled:
         why = ", as a rank is in a debugger" if job.saw_debugger else ""
         return f"waiting for a step on {folded(job.roll.stalled)}{why}"
+    if (names := job.barrier.open_names) and (plan := job.plan):
+        late = (s for s in plan.host_ranks if job.barrier.arrivals_on(s) < len(plan.ranks_of(s)))
+        return f"waiting at barrier {listed(list(map(repr, names)))} for ranks on {folded(late)}"
     return ""
 
 

@@ -2,7 +2,7 @@
 
 import { axes } from "./text.js";
 
-const LARGEST_CELL = 30, USUAL_HEIGHT = 420, LABEL_HEIGHT = 16;
+const LARGEST_CELL = 48, USUAL_HEIGHT = 420, LABEL_HEIGHT = 16;
 // Cells this small can't be seen alone, so the few in a state of their own get a ring.
 const SMALL_CELL = 9, FEW = 128;
 
@@ -93,15 +93,15 @@ function layOut(devices, mesh, left, width) {
   const last = Object.values(mesh).at(-1);
   const group = last > 0 && last <= 64 ? last : 8;
   let best;
-  for (let columns = group; !best || columns < 2 * devices; columns *= 2) {
+  for (let columns = group; !best || columns < Math.min(devices + group, width); columns += group) {
     const groups = columns / group, rows = Math.ceil(devices / columns);
     const gap = groups === 1 || group === 1 ? 0 : devices > 4096 ? 1 : 4;
     const across = (width - left - 6 - gap * (groups - 1)) / columns;
-    const room = Math.min(LARGEST_CELL, across, Math.max(3, USUAL_HEIGHT / rows));
-    // Where it hardly matters, a wide grid leaves more of the screen for the rest.
-    const merit = room - (rows > 8 ? rows / 1e4 : 0);
+    const size = Math.floor(Math.min(LARGEST_CELL, across, Math.max(3, USUAL_HEIGHT / rows)));
+    // For cells of one size, a full last row looks better, and a low grid leaves room for the rest.
+    const merit = size + (devices % columns ? 0 : 0.05) - Math.min(0.9, Math.max(8, rows) / 1000);
     if (!best || merit > best.merit) {
-      best = { left, columns, rows, group, gap, merit, size: Math.max(1, Math.floor(room)) };
+      best = { left, columns, rows, group, gap, merit, size: Math.max(1, size) };
     }
   }
   return best;

@@ -105,6 +105,8 @@ function showGenerations({ generations, now, phase }) {
     const down = bar(before?.ending ?? "starting", before?.ended ?? each.began, up ?? each.ended ?? now);
     return up ? [down, bar("running", up, each.ended ?? now)] : [down];
   });
+  const last = generations.at(-1);
+  if (last?.ended && !ENDED.includes(phase)) bars.push(bar(last.ending, last.ended, now));
   byId("timeline").replaceChildren(...bars);
 
   const rows = generations.map((each) => row([
@@ -155,7 +157,7 @@ function rankTable(rank) {
     ["Host", [rank.host, rank.topology].filter(Boolean).join(" in ")],
     ["Device", [device?.index, accelerator?.bus_id, accelerator?.fault].filter((part) => part || part === 0).join(", ")],
     ["Process", rank.pid ? `${rank.pid}, local rank ${rank.local_rank}` : "none"],
-    ["init()", report ? `${duration(report.seconds)}, ${report.backend || "no groups"}` : "not yet"],
+    ["init()", report ? `${duration(report.seconds)}, ${report.backend || "no groups"}` : "not called"],
     ...(report?.groups ?? []).map((group) =>
       [`Group ${group.name}`, `${group.size} ranks, ${how(group)}, ${duration(group.seconds)}`]),
   ];

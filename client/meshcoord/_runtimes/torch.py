@@ -17,12 +17,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshcoord.choices import Choices
-from meshcoord.place import Place
-from meshcoord.runtimes import torch_private
-from meshcoord.runtimes.torch_calls import Calls
-from meshcoord.runtimes.torch_device import Selection, identity, select_device
-from meshcoord.runtimes.torch_shardings import TorchShardings
+from meshcoord._choices import Choices
+from meshcoord._place import Place
+from meshcoord._runtimes import torch_private
+from meshcoord._runtimes.torch_calls import Calls
+from meshcoord._runtimes.torch_device import Selection, identity, select_device
+from meshcoord._runtimes.torch_shardings import TorchShardings
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport
 from meshcoord_protocol.mesh import Mesh

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, Protocol
 
-from meshcoord.choices import Choices
-from meshcoord.pins import Shardings
-from meshcoord.place import Place
+from meshcoord._choices import Choices
+from meshcoord._pins import Shardings
+from meshcoord._place import Place
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import GroupReport, Runtime
 from meshcoord_protocol.mesh import Mesh
@@ -42,7 +42,7 @@ class World(Protocol):
 
 def start_world(place: Place, choices: Choices) -> World:
     try:
-        module = import_module(f"meshcoord.runtimes.{place.runtime}")
+        module = import_module(f"meshcoord._runtimes.{place.runtime}")
     except ModuleNotFoundError as error:
         if error.name not in (_PACKAGES[place.runtime], "torch", "numpy"):
             raise

@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshcoord.agent_link import AgentLink
-from meshcoord.canonical import digest, key_hashes
+from meshcoord._agent_link import AgentLink
+from meshcoord._canonical import digest, key_hashes
 from meshcoord_protocol.errors import (
     BarrierTimeout,
     DecisionFailed,

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from meshcoord.runtimes import jax_exit, jax_private
+from meshcoord._runtimes import jax_exit, jax_private
 
 if TYPE_CHECKING:
-    from meshcoord.place import Place
+    from meshcoord._place import Place
     from meshcoord_protocol.address import Address
 
 _initialize: Callable[..., None] = jax.distributed.initialize
@@ -30,8 +30,8 @@ _SIGACTION_BYTES = 256
 def wrap() -> None:
     @functools.wraps(_initialize)
     def initialize(*args: Any, **kwargs: Any) -> None:
-        from meshcoord.agent_link import AgentLink
-        from meshcoord.place import find_place
+        from meshcoord._agent_link import AgentLink
+        from meshcoord._place import find_place
 
         given = inspect.signature(_initialize).bind(*args, **kwargs).arguments
         if agent := AgentLink.find():

@@ -13,11 +13,11 @@ import numpy
 from jax.experimental import mesh_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshcoord.choices import Choices
-from meshcoord.place import Place
-from meshcoord.runtimes import jax_distributed, jax_hooks, jax_private, torus
-from meshcoord.runtimes.compiled import WithoutGroups, refuse_torchs_choices
-from meshcoord.runtimes.jax_shardings import JaxShardings
+from meshcoord._choices import Choices
+from meshcoord._place import Place
+from meshcoord._runtimes import jax_distributed, jax_hooks, jax_private, torus
+from meshcoord._runtimes.compiled import WithoutGroups, refuse_torchs_choices
+from meshcoord._runtimes.jax_shardings import JaxShardings
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport

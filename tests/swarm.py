@@ -67,6 +67,8 @@ class SimulatedHost:
         )
         host = Host(name, name, DEVICES, topology=place, accelerators=gpus, traits=TRAITS)
         self.link = Link(swarm.coordinators, wire.Join(swarm.job, swarm.spec, host), self)
+        # Whether its workers ignore an order to halt.
+        self.is_deaf = False
         self.status, self.assignment, self._swarm = HostStatus(0, Stage.IDLE), None, swarm
 
     def come_through_init(self):
@@ -100,7 +102,7 @@ class SimulatedHost:
                 self.assignment = given
                 self._say(HostStatus(given.generation, Stage.RUNNING, workers=WORKERS))
                 self._swarm.count(f"generation {given.generation}")
-            case wire.Halt():
+            case wire.Halt() if not self.is_deaf:
                 self._say(replace(self.status, stage=Stage.HALTED))
             case wire.BarrierResult(_, ended):
                 self._swarm.count(f"barrier {ended}")

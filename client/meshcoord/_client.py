@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypeVar
 
-from meshcoord.calls import Calls
+from meshcoord._calls import Calls
 from meshcoord_protocol.address import DEFAULT_ADDRESS, parse_addresses
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.credentials import find_token

@@ -14,11 +14,11 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from meshcoord.choices import Choices
-from meshcoord.place import Place
-from meshcoord.runtimes import torus, xla_private
-from meshcoord.runtimes.compiled import WithoutGroups, refuse_torchs_choices
-from meshcoord.runtimes.xla_shardings import XlaShardings
+from meshcoord._choices import Choices
+from meshcoord._place import Place
+from meshcoord._runtimes import torus, xla_private
+from meshcoord._runtimes.compiled import WithoutGroups, refuse_torchs_choices
+from meshcoord._runtimes.xla_shardings import XlaShardings
 from meshcoord_protocol.compatibility import XLA_ON_CPU, mode_change
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport, Mode

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from meshcoord.place import Place
-from meshcoord.runtimes import torch_private
+from meshcoord._place import Place
+from meshcoord._runtimes import torch_private
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind
 from meshcoord_protocol.wording import count

@@ -81,7 +81,7 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="meshcoord-") as scratch:
         folder = Path(scratch)
         (folder / "call").write_bytes(pickle.dumps((sys.path, call.getvalue())))
-        worker = [str(Path(__file__).with_name("launched") / "main.py"), scratch]
+        worker = [str(Path(__file__).with_name("_launched") / "main.py"), scratch]
         _run_agent([str(folder / "ending"), "--standalone", "--job=launch", *flags, *worker])
         return _collect(folder)
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy
 import torch_xla.distributed.spmd as xs
 
-from meshcoord.runtimes import xla_private
-from meshcoord.runtimes.torch_shardings import TorchShardings
+from meshcoord._runtimes import xla_private
+from meshcoord._runtimes.torch_shardings import TorchShardings
 from meshcoord_protocol.errors import UsageError
 
 # Such as {devices=[2,1,2]0,2,1,3 last_tile_dim_replicate}, or {devices=[2,2]<=[2,2]T(1,0)}.

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from meshcoord.runtimes import jax_exit
+from meshcoord._runtimes import jax_exit
 
 _installed = False
 
@@ -31,7 +31,7 @@ def install() -> None:
 
 
 def _adapt_jax() -> None:
-    from meshcoord.runtimes import jax_distributed
+    from meshcoord._runtimes import jax_distributed
 
     jax_distributed.wrap()
 

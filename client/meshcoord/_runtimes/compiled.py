@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
-from meshcoord.choices import Choices
+from meshcoord._choices import Choices
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.mesh import Mesh
 

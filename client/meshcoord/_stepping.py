@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from meshcoord.agent_link import AgentLink
+from meshcoord._agent_link import AgentLink
 from meshcoord_protocol import board
 from meshcoord_protocol.board import CALLS, ORDER, STEP, Board
 from meshcoord_protocol.errors import Unavailable, UsageError

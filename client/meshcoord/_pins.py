@@ -10,8 +10,8 @@ import zlib
 from pathlib import Path
 from typing import Any, Protocol
 
-from meshcoord.agreement import UNDECIDED, Peers
-from meshcoord.canonical import digest
+from meshcoord._agreement import UNDECIDED, Peers
+from meshcoord._canonical import digest
 from meshcoord_protocol.errors import ShardingMismatch, UsageError
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-from meshcoord.agent_link import AgentLink
+from meshcoord._agent_link import AgentLink
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.compatibility import default_mode
 from meshcoord_protocol.errors import UsageError
