@@ -268,7 +268,7 @@ def test_status_shows_the_coordinates_that_the_hardware_gave():
     cluster = running(mesh="dp=2,tp=2", runtime=Runtime.JAX, mode=Mode.SPMD)
     report = Report(Runtime.JAX, "tpu", 1.0, (), cluster.job.plan.mesh, positions=(0, 2))
     cluster.report("a", Stage.RUNNING, workers=(Worker(0, 123, report),))
-    status = describe(replace(summary(cluster.job), hosts=tuple(host_views(cluster.job))))
+    status = describe(replace(summary(cluster.job, 0), hosts=tuple(host_views(cluster.job))))
     coords = [device["coords"] for device in status["ranks"][0]["devices"]]
     assert coords == [{"dp": 0, "tp": 0}, {"dp": 1, "tp": 0}]
 

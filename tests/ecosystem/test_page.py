@@ -41,8 +41,9 @@ def page():
 def picture(page, name):
     """Without the traceback at the bottom, which has this machine's paths."""
     if folder := os.environ.get("SCREENSHOTS"):
-        style = "#failure { display: none } body { min-height: 0 }"
-        page.locator("body").screenshot(path=f"{folder}/{name}.png", style=style)
+        height = page.evaluate("document.getElementById('failure').offsetTop") or 600
+        clip = {"x": 0, "y": 0, "width": 1280, "height": height}
+        page.screenshot(path=f"{folder}/{name}.png", full_page=True, clip=clip)
 
 
 def point_at_last_cell(page):
