@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import multiprocessing
 import resource
 from functools import partial
 
@@ -86,15 +87,19 @@ def bare_trial(size):
         return asyncio.run(go_through_a_job(lab, psutil.Process(server.pid), size, False))
 
 
+def in_a_new_process(function, *arguments):
+    """gRPC outlives an event loop badly. With the collector on, the swarm could look frozen."""
+    with multiprocessing.get_context("spawn").Pool(1, gc.disable) as pool:
+        return pool.apply(function, arguments)
+
+
 if __name__ == "__main__":
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # This one process plays every agent, and must not pause for long enough to look frozen.
-    gc.set_threshold(100_000)
     trials = {
-        f"{size} hosts, {store}": partial(trial, size, store, is_whole=size > 400)
+        f"{size} hosts, {store}": partial(in_a_new_process, trial, size, store, size > 400)
         for store in ("sqlite", "etcd")
         for size in (400, 4096)
     }
-    trials["4096 hosts, bare gRPC"] = partial(bare_trial, 4096)
+    trials["4096 hosts, bare gRPC"] = partial(in_a_new_process, bare_trial, 4096)
     measure("scale", "The coordinator's cost for simulated hosts of 8 GPUs", trials)

@@ -55,7 +55,7 @@ class Swarm:
 
     async def all_have(self, what):
         if not await self._state.until(lambda: self.counts[what] >= len(self.hosts), PATIENCE):
-            raise SystemExit(f"gave up waiting for {what}: {self.counts}")
+            raise TimeoutError(f"gave up waiting for {what}: {self.counts}")
 
 
 class SimulatedHost:

@@ -19,7 +19,7 @@ from meshcoord_protocol.wording import count
 def admit(job: Job, join: Join) -> Host:
     """The host as the job will know it. Raises UsageError to refuse it."""
     name, host = job.record.job, join.host
-    if differences := join.spec.differences(job.record.spec):
+    if join.spec != job.record.spec and (differences := join.spec.differences(job.record.spec)):
         lines = (
             f"  {flag} is {ours} here, {theirs} in the job" for flag, ours, theirs in differences
         )

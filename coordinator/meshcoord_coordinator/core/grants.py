@@ -29,6 +29,8 @@ def grant(host: Host, holder_of: Callable[[str], Holder | None]) -> Host:
             held.setdefault(holder, []).append(accelerator.index)
         else:
             free.append(accelerator)
+    if not held and len(free) == host.devices:
+        return host
     if len(free) >= host.devices:
         best = sorted(free, key=lambda accelerator: bool(accelerator.fault))[: host.devices]
         return replace(host, accelerators=tuple(sorted(best, key=lambda a: a.index)))

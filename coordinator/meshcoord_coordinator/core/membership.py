@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.admission import detected_hosts, shortfall
-from meshcoord_coordinator.core.reasons import drift_from_plan
+from meshcoord_coordinator.core.reasons import drift_from_plan, waiting_reason
 from meshcoord_coordinator.core.turn import Turn
 from meshcoord_protocol.agent import Refusal, Urgency
 from meshcoord_protocol.errors import EXIT_STOPPED, NotFound
@@ -21,7 +21,7 @@ _DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host")
 _MOST_DRAINED = 1024
 # However closely joins follow each other, they hold up a start for at most this many last calls.
 _LONGEST_GATHERING = 10
-# In a larger job, a newcomer hears what it waits for when all the others next do.
+# Past this many, hosts that join a new job get no event or answer of their own, but share the next.
 _CROWD = 256
 
 
@@ -35,8 +35,10 @@ def attach(turn: Turn, host: Host) -> None:
         for other in list(takewhile(lambda h: h.devices < host.devices, detected_hosts(job))):
             refuse(turn, other.id, shortfall(other, host))
     is_new = host.id not in job.hosts
+    is_in_crowd = is_new and job.plan is None and len(job.hosts) >= _CROWD
     if is_new:
-        turn.note("joined", f"{host.id} at {host.address}, {count(host.devices, 'device')}")
+        if not is_in_crowd:
+            turn.note("joined", f"{host.id} at {host.address}, {count(host.devices, 'device')}")
         for line in drift_from_plan(job, host):
             turn.note("warning", line)
         _announce_soon(turn)
@@ -45,11 +47,11 @@ def attach(turn: Turn, host: Host) -> None:
     if host.node_rank is not None:
         job.node_ranks[host.node_rank] = host.id
     known = job.hosts.get(host.id)
-    turn.store(replace(host, finished=known.finished if known else None))
+    finished = known.finished if known else None
+    turn.store(host if host.finished == finished else replace(host, finished=finished))
     job.absent.pop(host.id, None)
     job.hung_up.discard(host.id)
-    hears_soon = is_new and job.announce_at is not None and len(job.hosts) > _CROWD
-    return turn.tell([] if hears_soon else [host.id])
+    return turn.tell([] if is_in_crowd else [host.id])
 
 
 def detach(turn: Turn, host: str, silent_for: float | None) -> None:
@@ -71,6 +73,8 @@ def tick(turn: Turn) -> None:
         remove(turn, next(iter(job.absent)), "lost", f"no contact for {job.host_timeout:g} s")
     if job.announce_at is not None and job.announce_at <= turn.now:
         job.announce_at = None
+        if len(job.hosts) > _CROWD:
+            turn.note("waiting", waiting_reason(job))
         turn.tell(job.hosts)
 
 
