@@ -12,6 +12,7 @@ from meshcoord_coordinator.stores.interface import Mandate, Store, Writes
 from meshcoord_protocol.errors import Unavailable
 
 _RETRY_SECONDS = 0.5
+_GATHER_SECONDS = 0.1
 
 
 class Journal:
@@ -29,10 +30,15 @@ class Journal:
         self._announcements: list[Callable[[], object]] = []
         self._work = asyncio.Event()
 
-    def submit(self, writes: Writes, then: Callable[[], object] = lambda: None) -> None:
+    def submit(
+        self, writes: Writes, then: Callable[[], object] = lambda: None, can_wait: bool = False
+    ) -> None:
+        if not can_wait:
+            self._work.set()
+        elif not self._announcements:
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._work.set)
         self._writes.update(writes)
         self._announcements.append(then)
-        self._work.set()
 
     async def caught_up(self, timeout: float) -> None:
         """Wait until all that was submitted has been committed, or until the timeout."""

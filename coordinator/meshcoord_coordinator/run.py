@@ -113,7 +113,8 @@ class Run:
             mail = [letter for letter in mail if not isinstance(letter[1], _UNSTORED)]
         if writes or (mail and self._uncommitted):
             self._uncommitted += 1
-            self._journal.submit(writes, lambda: self._announce(change, mail, events))
+            announce = partial(self._announce, change, mail, events)
+            self._journal.submit(writes, announce, can_wait=change.can_wait and not change.record)
         else:
             _post(mail)
         self._state.changed()

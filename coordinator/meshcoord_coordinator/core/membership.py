@@ -51,6 +51,7 @@ def attach(turn: Turn, host: Host) -> None:
     turn.store(host if host.finished == finished else replace(host, finished=finished))
     job.absent.pop(host.id, None)
     job.hung_up.discard(host.id)
+    turn.change.can_wait = is_in_crowd
     return turn.tell([] if is_in_crowd else [host.id])
 
 

@@ -163,3 +163,5 @@ class Change:
     values: dict[str, bytes] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     orders: list[tuple[str, Order]] = field(default_factory=list)
+    # More like it are coming, and nothing waits for this one alone.
+    can_wait: bool = False
