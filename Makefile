@@ -3,10 +3,10 @@ BIN := .venv/bin
 SOURCE := agent client coordinator protos
 PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
 
-.PHONY: help install check format test test-faults test-ecosystem test-packaging test-xla chaos demo bench protos protos-fresh clean
+.PHONY: help install check format test test-faults test-ecosystem test-packaging test-xla chaos demo bench reference protos protos-fresh clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
 
 install: .venv/installed ## Set up .venv, with meshcoord and the development tools
 	@$(BIN)/python -m compileall -q $(SOURCE)
@@ -27,7 +27,7 @@ test: install ## Run the tests
 test-faults: install ## Run the tests that stop, hang, kill and cut off real processes
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m faults
 
-test-ecosystem: install ## Test against torchrun, Accelerate, Lightning and a real Slurm
+test-ecosystem: install ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem
 
 test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
@@ -50,6 +50,9 @@ bench: install ## Measure all that docs/performance.md reports
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart docs/restarts.svg
+
+reference: install ## Write docs/cli.md and docs/api.md from the code
+	$(BIN)/python -m tests.reference
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*

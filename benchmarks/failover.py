@@ -3,6 +3,7 @@
 It needs etcd on the path.
 """
 
+import re
 import signal
 import time
 from functools import partial
@@ -22,8 +23,7 @@ SCRIPT = """
     while True:
         began = time.monotonic()
         session.barrier()
-        if (stalled := time.monotonic() - began) > 0.1 and session.rank == 0:
-            print(f"stalled {stalled:.3f} s")
+        print(f"passed, having stalled {time.monotonic() - began:.3f} s")
         time.sleep(0.01)
 """
 
@@ -37,9 +37,11 @@ def stall(lab, signum):
     a, b = lab.agents("--no-warm", lab.script(SCRIPT))
     a.wait_for("ready"), b.wait_for("ready")
     time.sleep(1 + CHANCE.random())  # Anywhere between two renewals of the lease.
-    earlier = a.out.count("stalled")
+    earlier = len(a.out)
     coordinators[0].signal(signum)
-    seconds = float(a.wait_for(r"stalled (\S+) s", times=earlier + 1))
+    coordinators[1].wait_for("leading, in term")
+    a.wait_for("passed", times=a.out.count("passed") + 50)
+    seconds = max(map(float, re.findall(r"stalled (\S+) s", a.out[earlier:])))
     assert "ready 1" not in a.out, "the workers were restarted"
     return seconds
 

@@ -6,12 +6,11 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from meshcoord_agent import torchrun_flags
-from meshcoord_agent.voice import Voice
 from meshcoord_protocol import commandline
 from meshcoord_protocol.commandline import (
     client_tls_options,
@@ -21,6 +20,9 @@ from meshcoord_protocol.commandline import (
     token_options,
 )
 from meshcoord_protocol.job import DeviceKind, Mode, Outcome, Phase, Runtime
+
+if TYPE_CHECKING:
+    from meshcoord_agent.voice import Voice
 
 
 def _choice(words: Iterable[str]) -> Any:
@@ -114,6 +116,7 @@ def run_job(flags: dict[str, Any]) -> tuple[Voice, Outcome]:
     from meshcoord_agent.launcher import Launcher
     from meshcoord_agent.logs import Logs, write_error_file
     from meshcoord_agent.options import read_options
+    from meshcoord_agent.voice import Voice
 
     voice = Voice(flags["log_format"])
     options = read_options(flags, lambda message: click.echo(voice.line(message), err=True))

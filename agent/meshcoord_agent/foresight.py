@@ -48,7 +48,7 @@ def foresee(
 
     modules = dict.fromkeys(module for module in wanted if module not in taken)
     preloads = (
-        replace(preload_for(module, [module], actions), is_plain=True) for module in modules
+        replace(preload_for(module, [module], actions), is_foreseen=True) for module in modules
     )
     return [preload for preload in preloads if not _is_in_doubt(preload)]
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 import grpc
 
 from meshcoord_agent.finder import Coordinators, Finder, outdated
-from meshcoord_agent.network import dial, route_to
+from meshcoord_agent.network import dial
 from meshcoord_protocol import transport
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
@@ -28,6 +28,7 @@ from meshcoord_protocol.agent import (
 )
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, Unavailable
+from meshcoord_protocol.routes import routes_to
 from meshcoord_protocol.transport import NotLeader, Unreachable
 from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
 from meshcoord_protocol.watched import Watched
@@ -94,13 +95,16 @@ class Link:
                 self._finder.learn_from(error)
                 if self._closing:
                     await asyncio.Future()
-                is_quick = time.monotonic() - began < _LONGEST_PAUSE
-                if self._is_first_try and isinstance(error, Unreachable) and is_quick:
-                    pass  # The next try will say why in plainer words.
-                elif not isinstance(error, NotLeader) or len(self._finder.candidates) == 1:
+                if self._is_worth_telling(error, time.monotonic() - began):
                     on_trouble(await self._explained(error, address))
                 self._is_first_try = False
             await asyncio.sleep(pause)
+
+    def _is_worth_telling(self, error: Error, took: float) -> bool:
+        if isinstance(error, NotLeader):
+            return len(self._finder.candidates) == 1
+        # The second try will say why in plainer words.
+        return not (self._is_first_try and isinstance(error, Unreachable) and took < _LONGEST_PAUSE)
 
     async def _explained(self, error: Error, address: Address) -> Error:
         if self._term:
@@ -111,8 +115,8 @@ class Link:
     async def _ips(self, address: Address) -> tuple[str, str]:
         """Ours and the coordinator's. gRPC doesn't tell them, nor quite why it can't connect."""
         # When thousands join at once, a second connection from each would be a quarter of the cost.
-        if self._is_first_try and (ips := await asyncio.to_thread(route_to, address)):
-            return ips
+        if self._is_first_try and len(routes := await asyncio.to_thread(routes_to, address)) == 1:
+            return routes[0]
         try:
             return await dial(address, self._dial_seconds)
         except Unavailable as error:

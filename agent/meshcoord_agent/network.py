@@ -44,18 +44,6 @@ def listen_for_workers(address: str, port: int) -> socket.socket:
     return socket.create_server((where, port), family=family, backlog=2**16)
 
 
-def route_to(address: Address) -> tuple[str, str] | None:
-    """What `dial` would give, found without sending anything. None if only that can tell."""
-    with contextlib.suppress(OSError, ValueError):
-        [(family, kind, *_, where)] = socket.getaddrinfo(
-            address.host, address.port, type=socket.SOCK_DGRAM
-        )
-        with socket.socket(family, kind) as probe:
-            probe.connect(where)
-            return probe.getsockname()[0], probe.getpeername()[0]
-    return None
-
-
 async def dial(address: Address, timeout: float) -> tuple[str, str]:
     """The IPs at our end and theirs of a connection that is closed at once."""
     try:

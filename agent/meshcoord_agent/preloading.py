@@ -30,8 +30,8 @@ class Preload:
     settings: Mapping[str, str | None]
     # Variables that it may have set by then, to values that we can't know.
     uncertain: tuple[str, ...]
-    # It is Python code of a library that we know, and reads only the variables that we see it read.
-    is_plain: bool = False
+    # The user didn't ask for it. It is Python code that we know, whose reads we can all see.
+    is_foreseen: bool = False
 
 
 def detect_runtime(command: Command) -> Runtime | None:

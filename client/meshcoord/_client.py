@@ -30,7 +30,10 @@ _ANSWER_SECONDS = 30
 
 
 class Client:
-    """A connection to the leading coordinator. Keep it out of workers: gRPC is unsafe to fork."""
+    """A connection to the leading coordinator. Keep it out of workers: gRPC is unsafe to fork.
+
+    `address` may list several coordinators, with commas. The other arguments are as the flags.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,6 @@ class Client:
         tls_key: File = None,
         tls_ca: File = None,
     ) -> None:
-        """`address` may list several coordinators, with commas."""
         addresses = parse_addresses(address)
         token = None if insecure else find_token(Path(token_file) if token_file else None)
         if token_file and not token and not insecure:
@@ -54,7 +56,7 @@ class Client:
         return list(map(summarize, self._ask(JobStatus, "ListJobs", wire.ListJobsRequest())))
 
     def status(self, job: str, *, ranks: bool = True) -> Json:
-        """Without `ranks`, that list and the hosts' `accelerators` are empty, and it costs less."""
+        """The job's status. Without `ranks` it costs less: that and `accelerators` are empty."""
         request = wire.StatusRequest(job=_named(job), without_ranks=not ranks)
         pages = self._ask(JobStatus, "GetStatus", request)
         hosts = tuple(host for page in pages for host in page.hosts)
@@ -95,7 +97,7 @@ class Client:
         return summarize(*self._ask(JobStatus, "Drain", request, None))
 
     def close(self) -> None:
-        """Leaving a `with` block does this too."""
+        """Close the connection, as leaving a `with` block does."""
         self._calls.close()
 
     def __enter__(self) -> Client:

@@ -17,6 +17,7 @@ from meshcoord_coordinator.server import Settings, serving
 from meshcoord_coordinator.stores.etcd_url import EtcdUrl
 from meshcoord_coordinator.stores.interface import Store
 from meshcoord_protocol.address import Address, is_loopback
+from meshcoord_protocol.routes import routes_to
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +70,8 @@ def advertised(listening: Address, given: Address | None, store: str | None) -> 
         return Address(given.host, given.port or listening.port)
     if listening.host not in ("0.0.0.0", "::") or not (store or "").startswith("etcd://"):
         return listening
-    ips = []
-    for endpoint in EtcdUrl.endpoints_of(store or ""):
-        with contextlib.suppress(OSError):
-            family, kind, *_, where = socket.getaddrinfo(
-                endpoint.host, endpoint.port, type=socket.SOCK_DGRAM
-            )[0]
-            with socket.socket(family, kind) as probe:
-                probe.connect(where)  # It sends nothing.
-                ips.append(probe.getsockname()[0])
-    outside = [ip for ip in ips if not is_loopback(ip)]
+    routes = (
+        route for endpoint in EtcdUrl.endpoints_of(store or "") for route in routes_to(endpoint)
+    )
+    outside = [ours for ours, _ in routes if not is_loopback(ours)]
     return Address(outside[0] if outside else socket.gethostname(), listening.port)

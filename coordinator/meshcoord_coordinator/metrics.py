@@ -16,8 +16,8 @@ from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import HostState
 
-_ENDED = (Phase.SUCCEEDED, Phase.FAILED, Phase.STOPPED)
-_LIVE = tuple(phase for phase in Phase if phase not in _ENDED)
+_ENDED = tuple(phase for phase in Phase if phase.is_final)
+_LIVE = tuple(phase for phase in Phase if not phase.is_final)
 _START_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 

@@ -63,8 +63,6 @@ def plan_json(hosts: list[Host], mesh: Mesh, mode: Mode, nnodes: int | None) -> 
         raise UsageError(f"--nnodes is {nnodes}, but only {len(hosts)} hosts were given.")
     job = Job(0, Record("plan", "", 0, spec), plan, {host.id: host for host in hosts})
     status = describe(replace(summary(job, 0), hosts=tuple(host_views(job))))
-    for host in status["hosts"]:
-        host["stage"] = None
     found = reaches(plan, job.hosts)
     return {key: status[key] for key in ("mesh", "mode", "digest", "hosts", "ranks")} | {
         "axes": {reach.axis: {"within": reach.within, "crosses": reach.crosses} for reach in found},

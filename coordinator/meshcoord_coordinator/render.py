@@ -9,11 +9,13 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from meshcoord_protocol.job import Phase
 from meshcoord_protocol.job_json import Json, host_groups
 from meshcoord_protocol.wording import duration, harmless, listed
 
 MOST_ROWS = 64
 _GENERATIONS_SHOWN = 3
+_PHASE_BEGAN = {"waiting": "began", "starting": "planned", "running": "started"}
 _COLOURS = {
     **dict.fromkeys(("running", "succeeded", "started", "initialized", "finished"), "green"),
     **dict.fromkeys(("failed", "lost", "unreachable", "stalled"), "red"),
@@ -96,13 +98,10 @@ def _pace(job: Json) -> str:
 
 
 def _since(job: Json) -> str:
-    key = {"waiting": "began", "starting": "planned", "running": "started"}.get(job["phase"])
-    moment = job["generations"][-1][key or "ended"] if job["generations"] else None
-    return (
-        f" {'since' if key or job['phase'] == 'restarting' else 'at'} {_clock(moment)}"
-        if moment
-        else ""
-    )
+    key = _PHASE_BEGAN.get(job["phase"], "ended")
+    if not (moment := job["generations"] and job["generations"][-1][key]):
+        return ""
+    return f" {'at' if Phase(job['phase']).is_final else 'since'} {_clock(moment)}"
 
 
 def _clock(moment: float) -> str:

@@ -14,13 +14,13 @@ from rich.text import Text
 from meshcoord import Client
 from meshcoord_coordinator import render
 from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.job import Phase
 from meshcoord_protocol.job_json import Json
 from meshcoord_protocol.wording import harmless
 
 _EVERY_SECONDS = 1.0
 # In a pipe, how often a status is repeated in which only the steps have moved.
 _REPEAT_SECONDS = 30.0
-_ENDED = ("succeeded", "failed", "stopped")
 
 
 def show(client: Client, job: str | None, as_json: bool) -> None:
@@ -60,7 +60,7 @@ def _statuses(client: Client, job: str | None) -> Iterator[tuple[Json, str]]:
     """Each with why it is out of date, if it is. Only the first question has to be answered."""
     status = _ask(client, job)
     yield status, ""
-    while status.get("phase") not in _ENDED:
+    while job is None or not Phase(status["phase"]).is_final:
         time.sleep(_EVERY_SECONDS)
         try:
             status, trouble = _ask(client, job), ""

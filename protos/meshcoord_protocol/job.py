@@ -53,6 +53,10 @@ class Phase(Word):
     FAILED = "failed"
     STOPPED = "stopped"
 
+    @property
+    def is_final(self) -> bool:
+        return self in (Phase.SUCCEEDED, Phase.FAILED, Phase.STOPPED)
+
 
 @dataclass(frozen=True)
 class JobSpec:

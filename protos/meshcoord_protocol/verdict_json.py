@@ -7,7 +7,6 @@ from typing import Any
 
 from meshcoord_protocol.explanation import explain, explain_stacks
 from meshcoord_protocol.failure import Ranks, Stack, Timings, Verdict
-from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import JobStatus
 
 _SETS_OF_RANKS = ("suspects", "victims", "also_failed", "stopped")
@@ -53,7 +52,7 @@ def stack_json(stack: Stack) -> dict[str, Any]:
 
 
 def _now(status: JobStatus) -> str:
-    if status.phase in (Phase.SUCCEEDED, Phase.FAILED, Phase.STOPPED):
+    if status.phase.is_final:
         is_news = not status.verdict or not status.reason.startswith(str(status.verdict))
         return f"job {status.job} has {status.phase}" + (f": {status.reason}" if is_news else "")
     doing = f"job {status.job} is {status.phase}, in generation {status.generation}"

@@ -94,10 +94,10 @@ def _preload(shelf: Shelf, preloads: Iterable[Message], per_worker: set[str]) ->
     gc.disable()  # An import makes many objects and little garbage.
     for preload in preloads:
         name, uncertain = preload["module"], preload["uncertain"]
-        if not preload["is_plain"]:
+        if not preload["is_foreseen"]:
             _check_foreseeable(name, Reads(packages=[name]), uncertain)
         try:
-            reads = shelf.preload(name, preload["settings"], preload["is_plain"]).reads
+            reads = shelf.preload(name, preload["settings"], preload["is_foreseen"]).reads
         except BaseException as error:
             raise _Unfit(f"importing {name} raised {type(error).__name__}: {error}", name) from None
         _check_foreseeable(name, reads, uncertain)

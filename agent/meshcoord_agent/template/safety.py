@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 
 from meshcoord_agent.template import linux
 
@@ -22,8 +23,10 @@ def _has_threads_that_ignore_forks() -> bool:
     """A pool that knows about forks, such as OpenBLAS's, winds down as one begins. So try it."""
     if not (before := _other_threads()):
         return False
-    if (child := os.fork()) == 0:
-        os._exit(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # JAX warns of the very thing that we are testing for.
+        if (child := os.fork()) == 0:
+            os._exit(0)
     os.waitpid(child, 0)
     return bool(before & _other_threads())
 

@@ -60,15 +60,17 @@ class Shelf:
     def __init__(self) -> None:
         # Called with a module's name and the reason, if it isn't what the script would have got.
         self.on_mismatch: Callable[[str, str], None] | None = None
-        # The modules that were preloaded on a guess.
-        self.unasked: set[str] = set()
+        # The modules that the user didn't ask for.
+        self.foreseen: set[str] = set()
         self._hidden: list[Preloaded] = []
         self._revealed: list[Preloaded] = []
         self._order: list[str] = []
         self._path = list(sys.path)
         sys.meta_path.insert(0, self)
 
-    def preload(self, name: str, settings: Mapping[str, str | None], is_plain: bool) -> Preloaded:
+    def preload(
+        self, name: str, settings: Mapping[str, str | None], is_foreseen: bool
+    ) -> Preloaded:
         """Import a module under the settings that the script is expected to make, then hide it."""
         original, filters = variables.snapshot(), list(warnings.filters)
         variables.apply(settings)
@@ -90,8 +92,8 @@ class Shelf:
             new[module.partition(".")[0]][module] = sys.modules[module]
 
         libraries = new.keys() - sys.stdlib_module_names - {"__mp_main__"}
-        by_prefix = libraries - {own, *_OURS} if is_plain else libraries
-        reads = variables.Reads(set().union(*read.values()), by_prefix, native=not is_plain)
+        by_prefix = libraries - {own, *_OURS} if is_foreseen else libraries
+        reads = variables.Reads(set().union(*read.values()), by_prefix, native=not is_foreseen)
         item = Preloaded(
             name, name, new[own], environment, reads, set(new), position, self._revealed
         )
@@ -106,7 +108,7 @@ class Shelf:
         for package in sorted(libraries - {own}):
             modules = new[package]
             if package in modules:
-                is_native = not is_plain and _is_native(modules.values())
+                is_native = not is_foreseen and _is_native(modules.values())
                 reads = variables.Reads(read[package], by_prefix & {package}, is_native)
                 item.needs.append(
                     Preloaded(package, name, modules, environment, reads, {package}, position)
@@ -115,7 +117,7 @@ class Shelf:
                 owner.modules |= modules
 
         self._revealed = []
-        self.unasked |= {name} if is_plain else set()
+        self.foreseen |= {name} if is_foreseen else set()
         for each in (item, *reversed(item.needs)):
             self._hide(each)
         variables.apply(variables.changes(variables.snapshot(), original))

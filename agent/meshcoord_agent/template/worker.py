@@ -118,7 +118,7 @@ class WarmWorker:
             late = f"{reason}, too late for a child that it had forked"
             return self._tell_agent("WentCold", module, late)
         if (
-            module in self._shelf.unasked
+            module in self._shelf.foreseen
             and time.monotonic() - self._began > _WORTH_KEEPING_SECONDS
         ):
             late = f"{reason}, too late: this generation goes on as if it hadn't"

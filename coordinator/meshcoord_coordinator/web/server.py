@@ -23,7 +23,7 @@ from meshcoord_protocol.transport import NotLeader
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_OPEN_TO_ALL = ("/healthz", "/readyz", "/metrics")
+_HEALTH = ("/healthz", "/readyz")
 _FILES = Path(__file__).with_name("static")
 _HEADERS = {
     # Even if some text did become markup, it could run nothing and reach nowhere.
@@ -44,7 +44,9 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         """A middleware can't be forgotten on a new route."""
-        if token and request.path not in _OPEN_TO_ALL:
+        if request.path in _HEALTH:
+            return await handler(request)
+        if token and request.path != "/metrics":
             if (signed_in := access.sign_in(request, token)) is not None:
                 return signed_in
             if not access.may_look(request, token):
@@ -95,8 +97,7 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
     app.on_response_prepare.append(add_headers)
     app.add_routes(
         [
-            web.get("/healthz", health),
-            web.get("/readyz", health),
+            *(web.get(path, health) for path in _HEALTH),
             web.get("/metrics", figures),
             web.get("/api/jobs", jobs),
             web.get("/api/jobs/{job}", status),
