@@ -192,7 +192,7 @@ class Agent:
 
     def _on_welcome(self, run: Welcome) -> None:
         if self._run and self._outage.was_noticed:
-            self._say("the coordinator is back")
+            self._say("the coordinator is back", is_routine=True)
         self._run = run
         self._console.voice.fields["host"] = run.host_id
         self._outage = Outage(self._options.join.spec.join_timeout, self._say)
@@ -289,7 +289,7 @@ class Agent:
             if self._restarting and status.stage is Stage.RUNNING:
                 (timings, began), self._restarting = self._restarting, None
                 taken = replace(timings, starting=time.monotonic() - began, initializing=None)
-                self._say(f"the restart took {explain_timings(taken)}")
+                self._say(f"the restart took {explain_timings(taken)}", is_routine=True)
 
     def _end(self, outcome: Outcome) -> None:
         if not self._outcome.done():

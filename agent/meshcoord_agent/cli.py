@@ -107,7 +107,7 @@ def meshrun(**flags: Any) -> int:
         failed = f"job {job} failed: {outcome.message}"
         click.echo(format_error(failed, flags["log_format"], **voice.fields), err=True)
     elif outcome.phase is Phase.STOPPED:
-        click.echo(voice.line(f"leaving job {job}: {outcome.message}"), err=True)
+        voice.say(f"leaving job {job}: {outcome.message}", is_routine=True)
     return outcome.exit_code
 
 
@@ -119,7 +119,7 @@ def run_job(flags: dict[str, Any]) -> tuple[Voice, Outcome]:
     from meshcoord_agent.voice import Voice
 
     voice = Voice(flags["log_format"])
-    options = read_options(flags, lambda message: click.echo(voice.line(message), err=True))
+    options = read_options(flags, voice.say)
     voice.fields.update(job=options.join.job, host=options.join.host.id)
     with (
         contextlib.closing(Logs(options.logging)) as logs,

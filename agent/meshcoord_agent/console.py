@@ -58,8 +58,8 @@ class Console:
         fds, sources = zip(*map(_Sink.open, sinks, taps or (None, None)), strict=True)
         return Streams(list(fds), lambda: list(map(_Sink.last_words, sinks, sources)))
 
-    def say(self, message: str) -> None:
-        self._write(self.voice.line(message) + "\n")
+    def say(self, message: str, is_routine: bool = False) -> None:
+        self._write(self.voice.line(message, is_routine) + "\n")
 
     def progress(self, message: str, is_worth_a_line: bool = True) -> None:
         """On a terminal that is ours alone, the next message takes this one's place."""
@@ -70,7 +70,7 @@ class Console:
             self._write(f"\r{line}")
             self._shows_progress = True
         elif is_worth_a_line:
-            self.say(message)
+            self.say(message, is_routine=True)
 
     def resize(self) -> None:
         for sink in self._sinks:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from meshcoord_agent.finder import Coordinators
 from meshcoord_agent.options import Options
 from meshcoord_agent.stopping import SAVE_SECONDS
+from meshcoord_agent.voice import Say
 from meshcoord_coordinator.core.state import StopRequested
 from meshcoord_coordinator.registry import Registry
 from meshcoord_coordinator.run import Run
@@ -25,7 +26,7 @@ from meshcoord_protocol.tls import PLAIN
 class Embedded:
     as_coordinators: Coordinators
     _registry: Registry
-    _say: Callable[[str], None]
+    _say: Say
 
     def stop_job(self, why: str) -> None:
         for run in self._registry.latest_runs():
@@ -35,14 +36,15 @@ class Embedded:
         """For when our own host has been drained, or another job has come to our port."""
         for run in self._registry.latest_runs():
             if not run.job.record.outcome and not run.job.record.stopping:
-                self._say(f"staying until job {run.job.record.job} ends, as its coordinator")
+                self._say(
+                    f"staying until job {run.job.record.job} ends, as its coordinator",
+                    is_routine=True,
+                )
                 await run.ended.wait()
 
 
 @contextlib.asynccontextmanager
-async def embedded_coordinator(
-    options: Options, say: Callable[[str], None]
-) -> AsyncIterator[Embedded]:
+async def embedded_coordinator(options: Options, say: Say) -> AsyncIterator[Embedded]:
     """For one host it opens no outside port and needs no file."""
     listen, spec = options.meeting.listen, options.join.spec
     assert listen
@@ -61,7 +63,10 @@ async def embedded_coordinator(
         port, registry = coordinator.address.port, coordinator.leadership.current().registry
         if has_company and not listen.port:
             here = Address(socket.gethostname(), port)
-            say(f"this agent runs the coordinator. Give the other agents --coordinator {here}")
+            say(
+                f"this agent runs the coordinator. Give the other agents --coordinator {here}",
+                is_routine=True,
+            )
         # With TLS we must dial the name in our certificate, as the others do.
         name = (options.meeting.known_as or socket.gethostname()) if settings.tls else "127.0.0.1"
         ourselves = Coordinators([Address(name, port)], lambda: token, settings.tls)
@@ -86,7 +91,7 @@ async def _everyone_has_heard(run: Run, to_end: float, to_leave: float) -> None:
     await run.until(lambda: run.is_deserted, to_leave)
 
 
-async def _warn_of_spares(registry: Registry, say: Callable[[str], None]) -> None:
+async def _warn_of_spares(registry: Registry, say: Say) -> None:
     await registry.has_runs.wait()
     run = registry.latest_runs()[0]
     await run.until(lambda: len(run.job.hosts) > run.job.record.spec.fewest_hosts)

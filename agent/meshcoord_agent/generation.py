@@ -48,6 +48,7 @@ from meshcoord_protocol.worker import (
 
 # Reports are held this long, in the hope that the host's other workers are close behind.
 _FOLD_SECONDS = 0.1
+_SLOW_INIT_SECONDS = 5.0
 # A scheduler that signals every process of a job may come to us this much later than to a worker.
 _SIGTERM_SPREAD = 0.1
 # For other hosts to reach an import that we can't serve, so that one restart does for all.
@@ -217,7 +218,8 @@ class Generation:
         others = f", one of {ours.hosts}" if ours.hosts > 1 else ""
         self._host.console.say(
             f"job {job}, generation {self.number}: mesh {ours.mesh}, {ours.mode}, "
-            f"{named_ranks(ours.ranks)} on host {self._run.host_id}{others}"
+            f"{named_ranks(ours.ranks)} on host {self._run.host_id}{others}",
+            is_routine=True,
         )
 
     async def _await_halt(self) -> None:
@@ -226,7 +228,9 @@ class Generation:
 
         await self._state.until(lambda: halted() or self._stage is Stage.FINISHED)
         if not await self._state.until(halted, 2) and self._assignment.hosts > 1:
-            self._host.console.say("this host's workers have finished; waiting for the other hosts")
+            self._host.console.say(
+                "this host's workers have finished; waiting for the other hosts", is_routine=True
+            )
         await self._state.until(halted)
 
     async def _listen(self, keeper: socket.socket) -> None:
@@ -289,7 +293,9 @@ class Generation:
             raise UsageError(f"there is no local rank {local_rank}.")
         await self._state.until(lambda: local_rank in crew.workers)
         match request.body:
-            case Hello():
+            case Hello(is_init):
+                if is_init:
+                    self._on_init(local_rank)
                 crew.raised.pop(local_rank, None)
                 explicit = options.mesh_is_explicit or self._assignment.mesh_was_replaced
                 return Briefing(self._assignment, options.join.spec, explicit)
@@ -322,6 +328,15 @@ class Generation:
     def _ask_for_stop(self) -> None:
         self._asks_for_stop = self._crew.ranks[min(self._got_sigterm)]
         self._host.on_status()
+
+    def _on_init(self, local_rank: int) -> None:
+        def tell_if_still_there() -> None:
+            if not workers[local_rank].report and not self.task.done():
+                self._host.on_status()
+
+        workers = self._crew.workers
+        workers[local_rank] = replace(workers[local_rank], called_init=True)
+        asyncio.get_running_loop().call_later(_SLOW_INIT_SECONDS, tell_if_still_there)
 
     def _on_report(self, local_rank: int, report: Report) -> None:
         workers = self._crew.workers

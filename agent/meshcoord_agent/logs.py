@@ -11,12 +11,13 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
 from meshcoord_agent.tap import Tap
+from meshcoord_agent.voice import Say
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Outcome, Phase
 from meshcoord_protocol.wording import one_line
@@ -71,7 +72,7 @@ class Logs:
                 ) from None
 
     def for_worker(
-        self, run: str, generation: int, rank: int, local_rank: int, say: Callable[[str], None]
+        self, run: str, generation: int, rank: int, local_rank: int, say: Say
     ) -> WorkerLogs:
         flags, folder = self._flags, self._folder(run, generation, local_rank, say)
         template = Template(os.environ.get(_PREFIX_TEMPLATE) or "[${role_name}${local_rank}]:")
@@ -98,9 +99,7 @@ class Logs:
         if self._root and self._is_scratch:
             shutil.rmtree(self._root, ignore_errors=True)
 
-    def _folder(
-        self, run: str, generation: int, local_rank: int, say: Callable[[str], None]
-    ) -> Path | None:
+    def _folder(self, run: str, generation: int, local_rank: int, say: Say) -> Path | None:
         if not self._root:
             return None
         try:
@@ -109,7 +108,7 @@ class Logs:
                     tempfile.mkdtemp(prefix=f"{run.replace('/', '_')}_", dir=self._root)
                 )
                 if not self._is_scratch and not self._flags.log_dir:
-                    say(f"logs go to {self._run}")
+                    say(f"logs go to {self._run}", is_routine=True)
             if self._is_scratch and local_rank == 0:
                 for earlier in self._run.glob("*"):
                     shutil.rmtree(earlier, ignore_errors=True)

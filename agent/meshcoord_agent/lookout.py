@@ -72,7 +72,7 @@ class Lookout:
             pace = self._steps.pace if self._assignment.host_rank == 0 else None
             if pace and (news := Progress(self._assignment.generation, *pace)) != self._progress:
                 self._progress = news
-                self._send(news)
+                self._send(replace(news, age=self._steps.age))
 
     async def _answer(self, order: Inspect) -> None:
         crew = self._crew

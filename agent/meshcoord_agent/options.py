@@ -6,7 +6,6 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from meshcoord_agent.modules import find_module
 from meshcoord_agent.preloading import Preload, detect_runtime, plan_preloads
 from meshcoord_agent.rdzv_conf import RdzvConf, read_rdzv_conf
 from meshcoord_agent.torchrun_flags import mention_meaningless
+from meshcoord_agent.voice import Say
 from meshcoord_agent.whereabouts import Whereabouts, find_whereabouts
 from meshcoord_coordinator.cluster.description import number
 from meshcoord_protocol.address import is_loopback
@@ -62,7 +62,7 @@ class Options:
     ending_signals: tuple[signal.Signals, ...]
 
 
-def read_options(flags: Flags, say: Callable[[str], None]) -> Options:
+def read_options(flags: Flags, say: Say) -> Options:
     mention_meaningless(flags, say)
     flags = _in_our_terms(flags)
     rdzv = read_rdzv_conf(flags["rdzv_conf"], say)

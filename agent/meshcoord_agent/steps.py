@@ -57,6 +57,11 @@ class Steps:
         (began, first), (ended, last) = self._first_workers[0], self._first_workers[-1]
         return self._rows[0][board.STEP], (last - first) / (ended - began) if ended > began else 0.0
 
+    @property
+    def age(self) -> float:
+        """Of that step, in seconds."""
+        return self._clock - self._first_workers[-1][0]
+
     async def hold(self) -> int:
         """No worker returns from a later call of step() than the one that this returns."""
         self._board.agent[board.ORDER] = board.HELD

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
+import click
+
 from meshcoord_protocol.logformat import json_line
 from meshcoord_protocol.wording import harmless
 
-_BAD_NEWS = ("warning: ", "generation ", "can't ")
+
+class Say(Protocol):
+    def __call__(self, message: str, is_routine: bool = False) -> None:
+        """We are quiet while all is well, so most of what we say is a warning."""
 
 
 class Voice:
@@ -14,8 +21,11 @@ class Voice:
         # What is known so far of the job, the host and the generation.
         self.fields: dict[str, object] = {}
 
-    def line(self, message: str) -> str:
+    def line(self, message: str, is_routine: bool = False) -> str:
         if not self.is_json:
             return f"meshrun: {harmless(message)}"
-        level = "warning" if message.startswith(_BAD_NEWS) else "info"
-        return json_line(level, message, **self.fields)
+        return json_line("info" if is_routine else "warning", message, **self.fields)
+
+    def say(self, message: str, is_routine: bool = False) -> None:
+        """For before there is a Console, and after."""
+        click.echo(self.line(message, is_routine), err=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import getpass
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from meshcoord_agent.meeting import Meeting, endpoint_of, find_meeting, is_static
+from meshcoord_agent.voice import Say
 from meshcoord_coordinator.cluster import detect
 from meshcoord_coordinator.cluster.description import Cluster
 from meshcoord_protocol.errors import UsageError
@@ -32,7 +33,7 @@ class Whereabouts:
 
 
 def find_whereabouts(
-    flags: Mapping[str, Any], script: str, is_host: bool | None, say: Callable[[str], None]
+    flags: Mapping[str, Any], script: str, is_host: bool | None, say: Say
 ) -> Whereabouts:
     variables = {"HOSTNAME": socket.gethostname(), **os.environ}
     found = _detect(flags, variables, say)
@@ -65,7 +66,10 @@ def find_whereabouts(
 
     if found:
         which = "" if listed is None else f", of which this is number {listed}"
-        say(f"from {found.source}: job {job}, {count(nnodes + spares, 'host')}{which}")
+        say(
+            f"from {found.source}: job {job}, {count(nnodes + spares, 'host')}{which}",
+            is_routine=True,
+        )
     known_id = cluster.host_id or "".join(cluster.hosts[ours]) or socket.gethostname()
     return Whereabouts(
         job=job,
@@ -89,9 +93,7 @@ def _hosts_to_use(cluster: Cluster, spares: int) -> int:
     return len(cluster.hosts) - max(0, spares)
 
 
-def _detect(
-    flags: Mapping[str, Any], variables: Mapping[str, str], say: Callable[[str], None]
-) -> Cluster | None:
+def _detect(flags: Mapping[str, Any], variables: Mapping[str, str], say: Say) -> Cluster | None:
     try:
         return None if flags["standalone"] else detect(variables)
     except UsageError as error:

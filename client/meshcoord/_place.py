@@ -60,15 +60,16 @@ def find_place(
     mesh: Mesh | None = None,
     runtime: Runtime | None = None,
     mode: Mode | None = None,
+    is_init: bool = True,
 ) -> Place:
     """From the agent; else from another launcher's variables; else a world of one."""
     if agent:
-        return _from_agent(agent, mesh)
+        return _from_agent(agent, mesh, is_init)
     return _from_variables(mesh or DEFAULT_MESH, runtime or _imported_runtime(), mode)
 
 
-def _from_agent(agent: AgentLink, asked: Mesh | None) -> Place:
-    briefing = agent.ask(Hello())
+def _from_agent(agent: AgentLink, asked: Mesh | None, is_init: bool) -> Place:
+    briefing = agent.ask(Hello(is_init))
     assert isinstance(briefing, Briefing)
     assignment = briefing.assignment
     mesh = asked.resolve(assignment.mesh.size) if asked else assignment.mesh

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.core.view import host_views, summary
+from meshcoord_coordinator.core.view import host_views
 from meshcoord_coordinator.journal import Journal
 from meshcoord_coordinator.observer import Observer
 from meshcoord_coordinator.registry import Registry
@@ -88,16 +87,16 @@ class Leadership:
         if self.trouble:
             raise Unavailable(f"the coordinator {self.trouble}.")
 
-    def summary(self, job: Job) -> JobStatus:
-        status = summary(job, asyncio.get_running_loop().time())
-        if self.trouble and not job.record.outcome:
+    def summary(self, run: Run) -> JobStatus:
+        status = run.summary()
+        if self.trouble and not status.phase.is_final:
             frozen = f"the coordinator {self.trouble}. Workers go on, but nothing new is decided"
             return replace(status, reason=frozen)
         return status
 
     def status(self, run: Run, with_ranks: bool) -> JobStatus:
         hosts, chapters = tuple(host_views(run.job, with_ranks)), tuple(run.timeline.chapters)
-        return replace(self.summary(run.job), hosts=hosts, generations=chapters)
+        return replace(self.summary(run), hosts=hosts, generations=chapters)
 
     async def run(self, address: Address) -> NoReturn:
         """Raises UsageError if the store turns out to be one that we can't read."""

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import Counter as Tally
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
 from prometheus_client.exposition import generate_latest
 
 from meshcoord_coordinator.core.view import host_states
@@ -24,6 +30,7 @@ _START_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 class Metrics(Observer):
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
+        disable_created_metrics()
         ProcessCollector(registry=registry)
 
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
@@ -79,7 +86,7 @@ class Metrics(Observer):
         self._commits.observe(seconds)
 
     def exposition(self, leadership: Leadership) -> bytes:
-        term, now = leadership.term, asyncio.get_running_loop().time()
+        term = leadership.term
         runs = term.registry.latest_runs() if term else []
         live = [run for run in runs if not run.job.record.outcome]
         for run in live:
@@ -91,8 +98,8 @@ class Metrics(Observer):
         states = Tally(state for run in live for state in host_states(run.job))
         for state in HostState:
             self._hosts.labels(state).set(states[state])
-        rolls = (run.job.roll for run in live if run.job.record.phase is Phase.RUNNING)
-        self._step_age.set(max((now - r.progress_at for r in rolls if r.progress), default=0))
+        running = (run for run in live if run.job.record.phase is Phase.RUNNING)
+        self._step_age.set(max((run.summary().step_age or 0 for run in running), default=0))
         self._share.set(self._running_seconds / self._all_seconds if self._all_seconds else 1)
         self._leader.set(leadership.is_ready)
         self._term.set(term.number if term else 0)

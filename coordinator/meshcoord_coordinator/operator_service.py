@@ -51,7 +51,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             await self._throttle.turn_of(context.peer())
             with self._throttle.charging(context.peer()):
                 runs = self._leadership.current().registry.latest_runs()
-                summaries = [encode(self._leadership.summary(run.job)) for run in runs]
+                summaries = [encode(self._leadership.summary(run)) for run in runs]
             await self._catch_up()
             for status in summaries:
                 yield status
@@ -78,7 +78,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             job, record = run.job, run.job.record
             with self._throttle.charging(context.peer()):
                 verdict = settled(job) if record.cause and record.halt else record.verdict
-                status = encode(replace(self._leadership.summary(job), verdict=verdict))
+                status = encode(replace(self._leadership.summary(run), verdict=verdict))
             await self._catch_up()
             return status
 
@@ -100,7 +100,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     async def Restart(self, request: wire.RestartRequest, context: Context) -> Any:
         async with self._run(request.job, context) as run:
             await self._decide(run, RestartRequested(decode(RestartRequest, request).layout))
-            return encode(self._leadership.summary(run.job))
+            return encode(self._leadership.summary(run))
 
     async def Drain(self, request: wire.DrainRequest, context: Context) -> Any:
         async with self._run(request.job, context) as run:
@@ -112,7 +112,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
                 )
             )
             await self._commit(run)
-            return encode(self._leadership.summary(run.job))
+            return encode(self._leadership.summary(run))
 
     @contextlib.asynccontextmanager
     async def _run(self, job: str, context: Context) -> AsyncIterator[Run]:

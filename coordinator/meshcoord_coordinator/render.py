@@ -11,7 +11,7 @@ from rich.text import Text
 
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.job_json import Json, host_groups
-from meshcoord_protocol.wording import duration, harmless, listed
+from meshcoord_protocol.wording import count, duration, harmless, listed
 
 MOST_ROWS = 64
 _GENERATIONS_SHOWN = 3
@@ -29,7 +29,7 @@ def job_list(jobs: Sequence[Json]) -> RenderableType:
     rows = (
         (
             job["job"],
-            _coloured(job["phase"]),
+            _phase(job),
             job["generation"],
             _axes(job["mesh"]),
             _first_line(job["reason"]) or _pace(job),
@@ -41,10 +41,10 @@ def job_list(jobs: Sequence[Json]) -> RenderableType:
 
 def job_summary(job: Json) -> RenderableType:
     """What is wrong and what to do come first. It is about as long for a job of any size."""
-    restarts = f"{job['restarts']} of {job['max_restarts']} restarts used"
+    restarts = f"{job['restarts']} of {job['max_restarts']} --max-restarts used"
     heading = Text.assemble(
         _text(f"job {job['job']}: "),
-        _coloured(job["phase"]),
+        _phase(job),
         f"{_since(job)} (generation {job['generation']}, {restarts})",
     )
     facts = Table.grid(padding=(0, 2))
@@ -66,9 +66,10 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
         yield "to do", Text(harmless(job["advice"]), style="bold")
     plan = f", plan {job['digest'][:12]}" if job["digest"] else ""
     yield "mesh", f"{_axes(job['mesh'])}, {job['mode']}, {job['runtime']} on {job['device']}{plan}"
-    if job["progress"]:
-        yield "steps", _pace(job)
-    for number, group in enumerate(host_groups(job["hosts"])):
+    if job["progress"] or job["phase"] == "running":
+        yield "steps", _pace(job) or "none reported; `coordinator stacks` shows what the workers do"
+    never_began = Phase(job["phase"]).is_final and not job["digest"]
+    for number, group in enumerate(host_groups([] if never_began else job["hosts"])):
         doing = _coloured(group["doing"])
         line = Text.assemble(f"{group['count']} ", doing, _text(f": {group['names']}"))
         yield "" if number else "hosts", line
@@ -78,28 +79,35 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
         yield "last cause", f"generation {cause['generation']}: {cause['message']}"
     if over:
         lost = duration(sum(each["seconds_lost"] or 0 for each in over))
-        latest = ", ".join(
-            f"{each['ending']} at {_clock(each['ended'])}" for each in over[-_GENERATIONS_SHOWN:]
-        )
+        latest = ", ".join(map(_ending, over[-_GENERATIONS_SHOWN:]))
         which = "in all" if len(over) == job["generation"] else f"in the last {len(over)}"
-        yield "restarts", f"{job['generation']}, with {lost} lost {which}; latest: {latest}"
+        yield (
+            "history",
+            f"{count(job['generation'], 'new generation')}, {lost} lost {which}: {latest}",
+        )
+
+
+def _ending(generation: Json) -> str:
+    why = generation["message" if generation["ending"] == "planned" else "ending"]
+    return f"{why} at {_clock(generation['ended'])}"
 
 
 def _pace(job: Json) -> str:
     if not (progress := job["progress"]):
         return ""
+    if job["phase"] != "running":
+        return f"step {progress['step']}"
     rate, age = progress["steps_per_second"], progress["seconds_ago"]
     pace = (
         f"{rate:.3g} steps a second" if rate >= 1 else rate and f"a step every {duration(1 / rate)}"
     )
-    is_old = age > 5 and job["phase"] == "running"
-    parts = (f"step {progress['step']}", pace, is_old and f"the last one {duration(age)} ago")
+    parts = (f"step {progress['step']}", pace, age > 5 and f"the last one {duration(age)} ago")
     return ", ".join(str(part) for part in parts if part)
 
 
 def _since(job: Json) -> str:
     key = _PHASE_BEGAN.get(job["phase"], "ended")
-    if not (moment := job["generations"] and job["generations"][-1][key]):
+    if job["looks_stuck"] or not (moment := job["generations"] and job["generations"][-1][key]):
         return ""
     return f" {'at' if Phase(job['phase']).is_final else 'since'} {_clock(moment)}"
 
@@ -196,6 +204,10 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def _text(value: object) -> Text:
     return value if isinstance(value, Text) else Text(harmless(str(value)))
+
+
+def _phase(job: Json) -> Text:
+    return Text("running, but stuck", "red") if job["looks_stuck"] else _coloured(job["phase"])
 
 
 def _coloured(word: str) -> Text:

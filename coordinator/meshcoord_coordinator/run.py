@@ -7,8 +7,10 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
+from meshcoord_coordinator.core import view
 from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import (
     Attached,
@@ -25,8 +27,8 @@ from meshcoord_coordinator.outbox import Outbox
 from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.timeline import Timeline
 from meshcoord_protocol.agent import BarrierResult, Inspect, News, Order, Welcome
-from meshcoord_protocol.job import Decided, Host
-from meshcoord_protocol.operator import Event
+from meshcoord_protocol.job import Decided, Host, Phase
+from meshcoord_protocol.operator import Event, JobStatus
 from meshcoord_protocol.transport import Unreachable
 from meshcoord_protocol.watched import Watched
 
@@ -119,6 +121,18 @@ class Run:
             _post(mail)
         self._state.changed()
         self._set_timer()
+
+    def summary(self) -> JobStatus:
+        record, chapters = self.job.record, self.timeline.chapters
+        status = replace(
+            view.summary(self.job, asyncio.get_running_loop().time()), time=time.time()
+        )
+        should_step = record.phase is Phase.RUNNING and (
+            record.makes_steps or record.spec.hang_timeout
+        )
+        if should_step and not status.progress and (started := chapters and chapters[-1].started):
+            return replace(status, step_age=status.time - started)
+        return status
 
     def broadcast(self, order: Order) -> None:
         _post((outbox, order) for outbox in self._outboxes.values())

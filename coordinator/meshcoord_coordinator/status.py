@@ -19,7 +19,7 @@ from meshcoord_protocol.job_json import Json
 from meshcoord_protocol.wording import harmless
 
 _EVERY_SECONDS = 1.0
-# In a pipe, how often a status is repeated in which only the steps have moved.
+# In a pipe, how often a status is repeated in which only steps and times have moved.
 _REPEAT_SECONDS = 30.0
 
 
@@ -63,10 +63,14 @@ def _statuses(client: Client, job: str | None) -> Iterator[tuple[Json, str]]:
     while job is None or not Phase(status["phase"]).is_final:
         time.sleep(_EVERY_SECONDS)
         try:
-            status, trouble = _ask(client, job), ""
+            latest = _ask(client, job)
         except Unavailable as error:
-            trouble = f"{error} This is the last status that we got; we keep trying."
-        yield status, trouble
+            yield status, f"{error} This is the last status that we got; we keep trying."
+            continue
+        if latest.get("run_id") != status.get("run_id"):
+            yield status, "This run has ended since, and a new one has taken its name."
+            return
+        yield (status := latest), ""
 
 
 def _ask(client: Client, job: str | None, ranks: bool = False) -> Json:
@@ -76,7 +80,8 @@ def _ask(client: Client, job: str | None, ranks: bool = False) -> Json:
 def _gist(status: Json) -> object:
     if "jobs" in status:
         return list(map(_gist, status["jobs"]))
-    return status | {"progress": bool(status["progress"]), "advice": bool(status["advice"])}
+    moving = ("progress", "advice", "generations")
+    return status | {key: bool(status.get(key)) for key in moving}
 
 
 def _laid_out(status: Json) -> RenderableType:

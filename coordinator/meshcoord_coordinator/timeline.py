@@ -10,6 +10,7 @@ from typing import Any
 
 from meshcoord_coordinator.core.state import Change, Job
 from meshcoord_coordinator.observer import Observer
+from meshcoord_protocol.advice import is_overdue
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import Chapter
 from meshcoord_protocol.wording import one_line
@@ -86,6 +87,13 @@ class Timeline:
             ending, message = Phase.STOPPED.value, record.stopping
         elif not message:
             message = next((note.message for note in change.notes if note.kind == "restart"), "")
+        roll = self._job.roll
+        if (
+            ending == PLANNED
+            and roll.progress
+            and is_overdue(roll.progress, age := time.monotonic() - roll.progress_at)
+        ):
+            now -= age  # Someone has restarted a job that was stuck.
         self._update(ended=chapter.ended or now, ending=ending, message=one_line(message))
 
     def _update(self, **fields: Any) -> None:

@@ -21,7 +21,8 @@ class Address:
     @classmethod
     def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> Address:
         match = _ADDRESS.fullmatch(text.strip())
-        if match and _labels_fit(host := match["v6"] or match["name"]):
+        is_only_a_port = text.strip().isdecimal()
+        if match and not is_only_a_port and _labels_fit(host := match["v6"] or match["name"]):
             port = int(match["port"] or default_port)
             if port < 2**16:
                 return cls(host, port)

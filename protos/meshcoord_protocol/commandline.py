@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -102,7 +103,9 @@ def format_error(message: str, log_format: str = "text", **fields: object) -> st
 
 def run(command: click.Command) -> NoReturn:
     """Run a command, and exit with the code that it returns or that its error calls for."""
-    chosen = {"log_format": "text"}
+    # A guess, for mistakes that are found before any flag has been read.
+    words = f"{' '.join(sys.argv)} --log-format={os.environ.get('MESHCOORD_LOG_FORMAT')}"
+    chosen = {"log_format": "json" if re.search("--log.format[= ]json", words) else "text"}
     try:
         sys.exit(command.main(standalone_mode=False, obj=chosen))
     except click.UsageError as mistake:

@@ -242,6 +242,7 @@ class Worker:
     local_rank: int
     pid: int
     report: Report | None = None
+    called_init: bool = False
 
 
 @dataclass(frozen=True)
@@ -271,3 +272,4 @@ class Progress:
     generation: int
     step: int
     steps_per_second: float
+    age: float = 0.0

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import zip_longest
 from typing import Any
 
-from meshcoord_protocol.advice import advice
+from meshcoord_protocol.advice import advice, looks_stuck
 from meshcoord_protocol.job import Mode, Progress, Report, devices_of_worker, ranks_of_host
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.operator import Chapter, HostState, HostView, JobStatus
+from meshcoord_protocol.operator import HostState, HostView, JobStatus
 from meshcoord_protocol.verdict_json import cause_json
 from meshcoord_protocol.wording import folded
 
@@ -22,7 +22,7 @@ def describe(status: JobStatus, with_ranks: bool = True) -> Json:
     hosts = status.hosts if with_ranks else ()
     return {
         **summarize(status),
-        "generations": list(map(_chapter, status.generations, (*status.generations[1:], None))),
+        "generations": list(_chapters(status)),
         "hosts": [_host(host) for host in status.hosts],
         "ranks": [rank for host in hosts for rank in ranks_json(host, status.mesh, status.mode)],
     }
@@ -44,26 +44,28 @@ def summarize(status: JobStatus) -> Json:
         "digest": status.digest or None,
         "cause": status.verdict and cause_json(status.verdict),
         "progress": status.progress and _progress(status.progress, status.step_age),
+        "looks_stuck": looks_stuck(status),
         "advice": advice(status),
     }
 
 
-def _progress(progress: Progress, age: float) -> Json:
-    rate = progress.steps_per_second
+def _progress(progress: Progress, age: float | None) -> Json:
     return {
         "step": progress.step,
-        "steps_per_second": rate if math.isfinite(rate) else 0.0,
+        "steps_per_second": progress.steps_per_second,
         "seconds_ago": age,
     }
 
 
-def _chapter(chapter: Chapter, following: Chapter | None) -> Json:
-    back = following and (following.initialized or following.started or following.ended)
-    return {
-        **asdict(chapter),
-        "ending": chapter.ending or None,
-        "seconds_lost": max(0.0, back - chapter.ended) if back and chapter.ended else None,
-    }
+def _chapters(status: JobStatus) -> Iterator[Json]:
+    so_far = None if status.phase.is_final else status.time
+    for chapter, after in zip_longest(status.generations, status.generations[1:]):
+        back = (after and (after.initialized or after.started or after.ended)) or so_far
+        yield {
+            **asdict(chapter),
+            "ending": chapter.ending or None,
+            "seconds_lost": max(0.0, back - chapter.ended) if back and chapter.ended else None,
+        }
 
 
 def host_groups(hosts: Iterable[Json]) -> list[Json]:

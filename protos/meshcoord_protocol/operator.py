@@ -70,8 +70,10 @@ class JobStatus:
     mode: Mode
     hosts: tuple[HostView, ...] = ()
     progress: Progress | None = None
-    step_age: float = 0.0
+    step_age: float | None = None
     generations: tuple[Chapter, ...] = ()
+    time: float = 0.0
+    patience: float | None = None
 
 
 @dataclass(frozen=True)

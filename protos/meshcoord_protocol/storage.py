@@ -77,6 +77,7 @@ class Record:
     stop_at: int | None = None
     drained: tuple[str, ...] = ()
     blamed: tuple[str, ...] = ()
+    makes_steps: bool = False
 
     @property
     def cause(self) -> Failure | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+from meshcoord_protocol.advice import advice, looks_stuck
 from meshcoord_protocol.explanation import explain, explain_stacks
 from meshcoord_protocol.failure import Ranks, Stack, Timings, Verdict
 from meshcoord_protocol.operator import JobStatus
@@ -56,4 +57,5 @@ def _now(status: JobStatus) -> str:
         is_news = not status.verdict or not status.reason.startswith(str(status.verdict))
         return f"job {status.job} has {status.phase}" + (f": {status.reason}" if is_news else "")
     doing = f"job {status.job} is {status.phase}, in generation {status.generation}"
-    return f"{doing}: {status.reason}" if status.reason else doing
+    doing += f": {status.reason}" if status.reason else ""
+    return f"{doing}\n{advice(status)}" if looks_stuck(status) else doing

@@ -23,7 +23,7 @@ _MOST_TRACEBACK = 2**14
 
 @dataclass(frozen=True)
 class Hello:
-    pass
+    is_init: bool = False
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,9 @@ def test_a_job_ends_with_its_last_host():
     cluster = Cluster()
     cluster.join("a")
     cluster.report("a", Stage.IDLE, leaving=True)
-    assert cluster.record.outcome == Outcome(Phase.FAILED, 1, "every host has gone")
+    assert cluster.record.outcome == Outcome(
+        Phase.STOPPED, 3, "every host left before it had started"
+    )
 
 
 def test_stop_is_graceful_until_it_is_hurried_and_beats_a_restart():

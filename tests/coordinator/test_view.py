@@ -9,6 +9,7 @@ from meshcoord_coordinator.core.grid import cells
 from meshcoord_coordinator.core.state import Heard, RestartRequested, StopRequested
 from meshcoord_coordinator.core.view import host_views, summary
 from meshcoord_coordinator.observer import Observer
+from meshcoord_protocol.advice import advice
 from meshcoord_protocol.agent import Arrival, BarrierStatus
 from meshcoord_protocol.job import Layout, Mode, Progress, Runtime
 from meshcoord_protocol.job_json import describe
@@ -96,6 +97,16 @@ def test_a_running_job_says_whom_a_barrier_or_a_broken_stream_is_waiting_for():
     cluster.join("n1", "n2", "n3")
     for host, ranks in (("n1", (0, 1)), ("n2", (2,))):
         cluster.apply(Heard(host, BarrierStatus(0, 0, 0, (Arrival("saved", ranks),))))
-    assert status_of(cluster)["reason"] == "waiting at barrier 'saved' for ranks on n[2-3]"
+    assert status_of(cluster)["reason"] == "waiting at barrier 'saved' for ranks 3-5 on n[2-3]"
     cluster.disconnect("n3")
     assert status_of(cluster)["reason"] == "waiting up to 10 s for n3 to be in contact again"
+
+
+@pytest.mark.parametrize(
+    ("age", "words"), [(29, ""), (31, "no step yet"), (601, "no step for 10 min")]
+)
+def test_a_first_step_that_does_not_come_is_pointed_out(age, words):
+    cluster = Cluster()
+    cluster.join("a", "b")
+    told = advice(replace(summary(cluster.job, 0), step_age=age))
+    assert (words in told, bool(told)) == (True, bool(words))

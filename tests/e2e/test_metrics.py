@@ -25,12 +25,13 @@ def test_metrics_need_no_token_tell_a_jobs_story_and_never_grow(lab):
     idle = scrape(url)
     script = lab.script("""
         import cues, meshcoord
-        meshcoord.init(groups=False).step()
+        meshcoord.init(groups=False)
         cues.wait("finish")
     """)
-    agents = lab.agents("--max-restarts", 1, script)
+    flags = ("--max-restarts", 1, "--hang-timeout", 600)  # So a first step is expected.
+    agents = lab.agents(*flags, script)
     victim = lab.status(until=lambda s: s["generations"][-1]["initialized"])["ranks"][0]["pid"]
-    agents.append(lab.agent("c", "--max-restarts", 1, script))
+    agents.append(lab.agent("c", *flags, script))
     agents[-1].wait_for("as a spare")
     os.kill(victim, signal.SIGKILL)
     lab.status(until=lambda s: s["generation"] and s["generations"][-1]["initialized"])
@@ -64,6 +65,6 @@ def test_metrics_need_no_token_tell_a_jobs_story_and_never_grow(lab):
     names = {name for name, *_ in ended if not name.startswith("process_")}
     for name in names:
         stem = re.sub("_(bucket|count|sum)$", "", name)
-        assert name.endswith("_created") or f"`meshcoord_{stem}`" in manual
+        assert f"`meshcoord_{stem}`" in manual
     alerts = (ROOT / "deploy/prometheus/alerts.yaml").read_text()
     assert set(re.findall(r"meshcoord_(\w+)", alerts)) <= names

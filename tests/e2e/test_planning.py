@@ -28,6 +28,8 @@ def test_plan_shows_the_plan_that_a_live_coordinator_makes(lab):
     live = lab.status()
     for rank in live["ranks"]:
         rank["pid"] = None
+    for host in live["hosts"]:
+        host["stage"] = None
     for key in ("mesh", "mode", "digest", "hosts", "ranks"):
         assert planned[key] == live[key]
 

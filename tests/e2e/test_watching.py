@@ -29,6 +29,7 @@ def on_a_terminal(lab, *command, **settings):
     os.set_blocking(screen, False)
 
     def take_it():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # We may be a shell's background job.
         os.setsid()
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
@@ -58,7 +59,7 @@ def test_watch_follows_a_job_from_waiting_to_its_end_in_plain_text(lab):
 
     os.kill(lab.status()["ranks"][1]["pid"], signal.SIGKILL)
     watching.wait_for("last cause +generation 0: rank 1 on host b was killed by SIGKILL")
-    watching.wait_for(r"restarts +1, with \S+ s lost in all; latest: signal at")
+    watching.wait_for(r"history +1 new generation, \S+ s lost in all: signal at")
     before = lab.status(until=lambda status: status["generations"][-1]["initialized"])
     coordinator.signal(signal.SIGTERM), coordinator.exits(0)
     watching.wait_for("This is the last status that we got")
@@ -113,7 +114,7 @@ def test_both_daemons_can_log_json_and_nothing_else(lab):
     assert {"level": "warning", "job": "job", "event": "failed"}.items() <= logged[-1].items()
     assert all(line["time"].endswith("+00:00") and line["message"] for line in told + logged)
     for refused in (
-        lab.meshrun("--nnodes", "x", *flag, script),
+        lab.meshrun("--nnodez", 2, *flag, script),
         lab.coordinator("serve", "--store=x", *flag),
     ):
         assert json.loads(refused.exits(2).err)["level"] == "error"
@@ -127,3 +128,48 @@ def test_what_a_worker_says_cannot_drive_the_operators_terminal(lab):
     for text in (*shown, coordinator.err):
         assert "host [bold]a raised ValueError: [red]" in text
         assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.faults
+def test_a_job_that_is_stuck_in_init_or_after_a_step_says_so_whichever_coordinator_is_asked(lab):
+    script = lab.script("""
+        import os, cues, meshcoord, torch
+        if os.environ["RANK"] == "1":
+            cues.wait("come")
+        meshcoord.init().step()
+        cues.wait("never")
+    """)
+    coordinator = lab.serve()
+    lab.agents(script)
+    lab.status(until=lambda s: s["reason"] == "waiting in init() for rank 1 on b to call it")
+    lab.cue("come")
+    lab.status(until=lambda status: status["looks_stuck"])
+    coordinator.signal(signal.SIGKILL), coordinator.exits(-signal.SIGKILL)
+    lab.serve()
+    assert lab.status(until=lambda status: status["progress"])["progress"]["seconds_ago"] > 25
+    assert "running, but stuck" in lab.ask("status").exits(0).out
+
+    lab.ask("restart", "job").exits(0)
+    after = lab.status(until=lambda status: status["generations"][0]["seconds_lost"])
+    assert after["generations"][0]["seconds_lost"] > 25
+
+
+def test_a_job_that_is_given_up_before_it_starts_has_not_failed(lab):
+    lab.serve()
+    agent = lab.agent("a", lab.script(""))
+    agent.wait_for("waiting for 1 more host")
+    agent.signal(signal.SIGINT), agent.exits(130)
+    assert lab.status(until=lambda status: status["phase"] != "waiting")["phase"] == "stopped"
+
+
+def test_watch_does_not_mistake_a_new_run_for_the_one_that_it_was_watching(lab):
+    lab.serve()
+    first = lab.agent("a", lab.script(STEPS), nnodes=1)
+    first.wait_for("generation 0")
+    watching = lab.ask("status", "job", "--watch")
+    watching.wait_for("job job: ")
+    watching.signal(signal.SIGSTOP)
+    lab.cue("finish"), first.exits(0)
+    lab.agent("a", lab.script("")).wait_for("waiting for 1 more host")
+    watching.signal(signal.SIGCONT)
+    assert "a new one has taken its name" in watching.exits(0).err

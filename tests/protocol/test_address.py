@@ -16,3 +16,8 @@ def test_addresses_are_read(text, host, port):
 def test_a_bad_address_is_shown_the_right_form(text):
     with pytest.raises(UsageError, match="Write HOST:PORT"):
         Address.parse(text)
+
+
+def test_a_bare_port_is_not_taken_for_a_host():
+    with pytest.raises(UsageError, match="Write HOST:PORT"):
+        Address.parse("29401")

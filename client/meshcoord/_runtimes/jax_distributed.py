@@ -35,7 +35,7 @@ def wrap() -> None:
 
         given = inspect.signature(_initialize).bind(*args, **kwargs).arguments
         if agent := AgentLink.find():
-            start(find_place(agent), given)
+            start(find_place(agent, is_init=False), given)
         else:
             _initialize(**given)
 

@@ -44,9 +44,12 @@ class Barrier:
     def open_names(self) -> list[str]:
         return sorted(self._arrived)
 
-    def arrivals_on(self, host: str) -> int:
-        status = self._hosts.get(host)
-        return sum(len(arrival.ranks) for arrival in status.arrivals) if status else 0
+    @property
+    def latecomers(self) -> list[int]:
+        here = {
+            r for status in self._hosts.values() for each in status.arrivals for r in each.ranks
+        }
+        return [rank for rank in range(self._world_size) if rank not in here]
 
     def _count(self, host: str, status: BarrierStatus) -> None:
         if earlier := self._hosts.get(host):

@@ -12,7 +12,16 @@ from meshcoord_protocol.operator import HostStage, HostState, HostView
 
 # What a rank may be doing. The page has a colour for each.
 STATES = (
-    *("waiting", "starting", "started", "initialized", "stalled", "stopping", "stopped"),
+    *(
+        "waiting",
+        "starting",
+        "started",
+        "initializing",
+        "initialized",
+        "stalled",
+        "stopping",
+        "stopped",
+    ),
     *("finished", "unreachable", "lost", "victim", "suspect", "failed"),
 )
 
@@ -31,12 +40,13 @@ def cells(job: Job) -> Iterator[Cell]:
     for name in plan.host_ranks:
         host = host_view(job, name)
         reports = {worker.local_rank: worker.report for worker in host.workers}
+        called = {worker.local_rank for worker in host.workers if worker.called_init}
         is_gone = host.state in (HostState.LOST, HostState.UNREACHABLE)
         usual = str(host.state if is_gone else host.stage or "waiting")
         for local_rank, rank in enumerate(plan.ranks_of(name)):
             report, state = reports.get(local_rank), usual if is_gone else fates.get(rank, usual)
-            if report and state == HostStage.STARTED:
-                state = str(HostStage.INITIALIZED)
+            if state == HostStage.STARTED and (report or local_rank in called):
+                state = "initialized" if report else "initializing"
             owned = devices_of_worker(plan.mode, local_rank, host.devices)
             planned = ((host.first_device or 0) + device for device in owned)
             for position in report.positions if report and report.positions else planned:

@@ -111,7 +111,9 @@ def _hear(turn: Turn, host: str, news: News) -> None:
         case Stacks() if current and job.inquiry and job.inquiry.number == news.number:
             job.inquiry.hear(host, news.stacks)
         case Progress() if current and job.plan and job.plan.slots[0].host == host:
-            job.roll.progress, job.roll.progress_at = news, turn.now
+            job.roll.progress, job.roll.progress_at = news, turn.now - news.age
+            if not job.record.makes_steps:
+                turn.update(makes_steps=True)
 
 
 def _hear_status(turn: Turn, host: str, status: HostStatus) -> None:

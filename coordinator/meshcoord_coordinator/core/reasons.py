@@ -3,7 +3,7 @@
 from meshcoord_coordinator.core.drift import drift
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.job import Host, Phase
-from meshcoord_protocol.wording import count, folded, listed
+from meshcoord_protocol.wording import count, folded, listed, named_ranks
 
 
 def reason(job: Job) -> str:
@@ -23,10 +23,28 @@ def reason(job: Job) -> str:
     if job.roll.stalled:
         why = ", as a rank is in a debugger" if job.saw_debugger else ""
         return f"waiting for a step on {folded(job.roll.stalled)}{why}"
-    if (names := job.barrier.open_names) and (plan := job.plan):
-        late = (s for s in plan.host_ranks if job.barrier.arrivals_on(s) < len(plan.ranks_of(s)))
-        return f"waiting at barrier {listed(list(map(repr, names)))} for ranks on {folded(late)}"
-    return ""
+    if names := job.barrier.open_names:
+        late = _whom(job, job.barrier.latecomers)
+        return f"waiting at barrier {listed(list(map(repr, names)))} for {late}"
+    return _init_reason(job) if job.roll.uninitialized else ""
+
+
+def _init_reason(job: Job) -> str:
+    assert job.plan
+    inside: list[int] = []
+    outside: list[int] = []
+    for host, status in job.roll.statuses.items():
+        first = job.plan.ranks_of(host).start
+        for worker in (worker for worker in status.workers if not worker.report):
+            (inside if worker.called_init else outside).append(first + worker.local_rank)
+    if inside and outside:
+        return f"waiting in init() for {_whom(job, outside)} to call it"
+    return f"waiting for init() to return in {_whom(job, inside)}" if inside else ""
+
+
+def _whom(job: Job, ranks: list[int]) -> str:
+    assert job.plan
+    return f"{named_ranks(ranks)} on {folded(set(map(job.plan.host_of, ranks)))}"
 
 
 def waiting_reason(job: Job) -> str:

@@ -14,7 +14,7 @@ from meshcoord_coordinator.core.roll import Roll
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.turn import Turn
 from meshcoord_protocol.agent import HostStatus, Stage
-from meshcoord_protocol.errors import EXIT_FAILED, UsageError
+from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, UsageError
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.wording import count
@@ -24,6 +24,10 @@ def start_or_wait(turn: Turn) -> None:
     job, spec = turn.job, turn.job.record.spec
     if job.record.stopping:
         return halting.end_as_stopped(turn)
+    if turn.is_deserted and not job.plan:
+        return halting.end(
+            turn, Phase.STOPPED, EXIT_STOPPED, "every host left before it had started"
+        )
     if turn.is_deserted or not (job.hosts or job.plan):
         return halting.end(turn, Phase.FAILED, EXIT_FAILED, "every host has gone")
     out_of_time = job.give_up_at is not None and job.give_up_at <= turn.now

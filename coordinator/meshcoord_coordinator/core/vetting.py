@@ -8,7 +8,8 @@ from dataclasses import replace
 from meshcoord_protocol.agent import BarrierStatus, HostStatus
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Failure
-from meshcoord_protocol.limits import MAX_OUTPUT_LINES, check_name
+from meshcoord_protocol.job import Progress
+from meshcoord_protocol.limits import MAX_OUTPUT_LINES, check_name, check_range
 from meshcoord_protocol.mesh import INFERRED
 from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.wording import indented_line, named_ranks, one_line
@@ -27,6 +28,9 @@ def vet(news: object, host: str, plan: Plan) -> None:
                     raise UsageError(f"host {host} reports mesh {report.mesh}, not {plan.mesh}.")
             if news.rendezvous:
                 check_name("the rendezvous address", news.rendezvous.address)
+        case Progress(steps_per_second=rate, age=age):
+            check_range("a rate of steps", rate, 0, 10**12)
+            check_range("the age of a step", age, 0, 10**12)
         case BarrierStatus(arrivals=arrivals, exited=exited):
             _check_ranks(host, ours, (rank for arrival in arrivals for rank in arrival.ranks))
             _check_ranks(host, ours, exited)

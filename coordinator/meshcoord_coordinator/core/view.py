@@ -27,7 +27,8 @@ def summary(job: Job, now: float) -> JobStatus:
         reason=reason(job),
         verdict=record.verdict and brief(record.verdict),
         progress=progress,
-        step_age=now - job.roll.progress_at if progress else 0.0,
+        step_age=now - job.roll.progress_at if progress else None,
+        patience=None if job.give_up_at is None else max(0.0, job.give_up_at - now),
         mode=job.plan.mode if job.plan else record.spec.mode,
     )
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 
 from meshcoord_coordinator.core.grid import STATES, cells
 from meshcoord_coordinator.core.state import Job
-from meshcoord_protocol.advice import looks_stuck
 from meshcoord_protocol.errors import NotFound
 from meshcoord_protocol.explanation import explain
 from meshcoord_protocol.job_json import Json, describe, host_groups, ranks_json
@@ -31,8 +29,7 @@ def overview(job: Job, status: JobStatus) -> Json:
         "cells": letters.decode(),
         "blamed": blamed,
         "verdict": verdict and explain(verdict),
-        "looks_stuck": looks_stuck(status),
-        "now": time.time(),
+        "now": status.time,
     }
 
 

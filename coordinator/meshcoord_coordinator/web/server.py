@@ -76,7 +76,7 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
 
     async def jobs(_: web.Request) -> web.Response:
         runs = leadership.current().registry.latest_runs()
-        return web.json_response({"jobs": [summarize(leadership.summary(run.job)) for run in runs]})
+        return web.json_response({"jobs": [summarize(leadership.summary(run)) for run in runs]})
 
     async def status(request: web.Request) -> web.Response:
         run = find(request.match_info["job"])
@@ -90,8 +90,8 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
         return web.json_response(page_data.overview(run.job, leadership.status(run, False)))
 
     async def rank(request: web.Request) -> web.Response:
-        job = find(request.query.get("job", "")).job
-        return web.json_response(page_data.rank(job, leadership.summary(job), request.query))
+        run = find(request.query.get("job", ""))
+        return web.json_response(page_data.rank(run.job, leadership.summary(run), request.query))
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_headers)

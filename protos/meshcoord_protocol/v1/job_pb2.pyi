@@ -628,8 +628,11 @@ class Worker(google.protobuf.message.Message):
     LOCAL_RANK_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
+    CALLED_INIT_FIELD_NUMBER: builtins.int
     local_rank: builtins.int
     pid: builtins.int
+    called_init: builtins.bool
+    """It has called init(). An agent sends no status for this alone, unless that takes long."""
     @property
     def report(self) -> global___Report:
         """Absent until the worker has called init()."""
@@ -640,9 +643,10 @@ class Worker(google.protobuf.message.Message):
         local_rank: builtins.int = ...,
         pid: builtins.int = ...,
         report: global___Report | None = ...,
+        called_init: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["local_rank", b"local_rank", "pid", b"pid", "report", b"report"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["called_init", b"called_init", "local_rank", b"local_rank", "pid", b"pid", "report", b"report"]) -> None: ...
 
 global___Worker = Worker
 
@@ -737,16 +741,20 @@ class Progress(google.protobuf.message.Message):
     GENERATION_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     STEPS_PER_SECOND_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
     generation: builtins.int
     step: builtins.int
     steps_per_second: builtins.float
+    age: builtins.float
+    """How many seconds before this message it was made."""
     def __init__(
         self,
         *,
         generation: builtins.int = ...,
         step: builtins.int = ...,
         steps_per_second: builtins.float = ...,
+        age: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "step", b"step", "steps_per_second", b"steps_per_second"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "generation", b"generation", "step", b"step", "steps_per_second", b"steps_per_second"]) -> None: ...
 
 global___Progress = Progress

@@ -357,6 +357,8 @@ class JobStatus(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     STEP_AGE_FIELD_NUMBER: builtins.int
     GENERATIONS_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    PATIENCE_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -369,7 +371,13 @@ class JobStatus(google.protobuf.message.Message):
     mode: meshcoord_protocol.v1.job_pb2.Mode.ValueType
     """The plan's mode, or the spec's until there is a plan."""
     step_age: builtins.float
-    """Seconds since `progress` last changed."""
+    """Seconds since that step. Before the first, in a job that is known to make steps, since the
+    workers started.
+    """
+    time: builtins.float
+    """Unix time on the coordinator."""
+    patience: builtins.float
+    """Seconds until a job that waits for hosts gives up."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -408,11 +416,17 @@ class JobStatus(google.protobuf.message.Message):
         hosts: collections.abc.Iterable[global___HostView] | None = ...,
         mode: meshcoord_protocol.v1.job_pb2.Mode.ValueType = ...,
         progress: meshcoord_protocol.v1.job_pb2.Progress | None = ...,
-        step_age: builtins.float = ...,
+        step_age: builtins.float | None = ...,
         generations: collections.abc.Iterable[global___Chapter] | None = ...,
+        time: builtins.float = ...,
+        patience: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["mesh", b"mesh", "progress", b"progress", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "step_age", b"step_age", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "spec", b"spec", "step_age", b"step_age", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "step_age", b"step_age", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_patience", b"_patience"]) -> typing.Literal["patience"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step_age", b"_step_age"]) -> typing.Literal["step_age"] | None: ...
 
 global___JobStatus = JobStatus
 

@@ -87,9 +87,15 @@ global___WorkerRequest = WorkerRequest
 class Hello(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    IS_INIT_FIELD_NUMBER: builtins.int
+    is_init: builtins.bool
+    """It comes from init(), and so a Report will follow."""
     def __init__(
         self,
+        *,
+        is_init: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_init", b"is_init"]) -> None: ...
 
 global___Hello = Hello
 

@@ -30,6 +30,7 @@ async function refresh() {
     jobs.reverse().sort((a, b) => ENDED.includes(a.phase) - ENDED.includes(b.phase));
     const name = chosen ?? jobs.find((job) => job.job === shown)?.job ?? jobs[0]?.job;
     showJobs(jobs, name);
+    if (name !== shown) byId("job").hidden = true;
     const job = name === undefined ? null : await ask("_page/overview", { job: name });
     if (chosen !== chosenJob()) return;
     byId("job").hidden = !job;
@@ -41,10 +42,12 @@ async function refresh() {
   }
 }
 
+const phaseOf = (job) => (job.looks_stuck ? badge("stalled", "running, but stuck") : badge(job.phase));
+
 function showJobs(jobs, name) {
   byId("empty").hidden = jobs.length > 0;
   fill("jobs", ...jobs.map((job) => {
-    const link = element("a", job.job, element("small", badge(job.phase)));
+    const link = element("a", job.job, element("small", phaseOf(job)));
     link.href = `#${new URLSearchParams({ job: job.job })}`;
     if (job.job === name) link.setAttribute("aria-current", "page");
     return element("li", link);
@@ -53,9 +56,9 @@ function showJobs(jobs, name) {
 
 function showJob(job) {
   if (job.job !== shown) [shown, wanted, isHeld] = [job.job, null, false];
-  document.title = `${job.job}: ${job.phase} · meshcoord`;
+  document.title = `${job.job}: ${phaseOf(job).textContent} · meshcoord`;
   fill("name", job.job);
-  fill("phase", job.looks_stuck ? badge("stalled", "running, but making no steps") : badge(job.phase));
+  fill("phase", phaseOf(job));
   fill("figures", ...Object.entries(figuresOf(job)).map(([label, value]) =>
     element("div", element("dt", label), element("dd", value))));
 
@@ -78,7 +81,7 @@ function figuresOf({ progress, generations, ...job }) {
     Mesh: axes(job.mesh),
     Runtime: `${job.runtime} on ${job.device}, ${job.mode}`,
     Generation: `${job.generation}`,
-    "Restarts used": `${job.restarts} of ${job.max_restarts}`,
+    "Restarts spent": `${job.restarts} of ${job.max_restarts}`,
     ...(job.generation && { "Time lost": duration(lost) }),
     ...(progress && { Step: `${progress.step}` }),
     ...(rate && { "Steps a second": `${+rate.toPrecision(3)}` }),
@@ -157,7 +160,7 @@ function rankTable(rank) {
     ["Host", [rank.host, rank.topology].filter(Boolean).join(" in ")],
     ["Device", [device?.index, accelerator?.bus_id, accelerator?.fault].filter((part) => part || part === 0).join(", ")],
     ["Process", rank.pid ? `${rank.pid}, local rank ${rank.local_rank}` : "none"],
-    ["init()", report ? `${duration(report.seconds)}, ${report.backend || "no groups"}` : "not called"],
+    ["init()", report ? `${duration(report.seconds)}, ${report.backend || "no groups"}` : "not through"],
     ...(report?.groups ?? []).map((group) =>
       [`Group ${group.name}`, `${group.size} ranks, ${how(group)}, ${duration(group.seconds)}`]),
   ];
