@@ -112,6 +112,7 @@ def meshrun(**flags: Any) -> int:
 
 
 def run_job(flags: dict[str, Any]) -> tuple[Voice, Outcome]:
+    """How the job ended, and the voice in which to say so."""
     from meshcoord_agent.console import Console
     from meshcoord_agent.launcher import Launcher
     from meshcoord_agent.logs import Logs, write_error_file

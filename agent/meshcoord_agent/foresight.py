@@ -38,11 +38,11 @@ def foresee(
     if not taken & FRAMEWORKS.keys():
         return []
     actions = list(read_script(command, environment, {"meshcoord", *taken}, _NEED_DYNAMO))
-    wanted = list(_named_parts(actions))
-    if any(map(_needs_dynamo, actions)):
-        wanted.append("torch._dynamo")
-    if "torch" not in taken:
-        wanted = []
+    wanted: list[str] = []
+    if "torch" in taken:
+        wanted += _named_parts(actions)
+        if any(map(_needs_dynamo, actions)):
+            wanted.append("torch._dynamo")
     if runtime is Runtime.JAX or any(_package(action) == "meshcoord" for action in actions):
         wanted += [*_OURS, f"meshcoord._runtimes.{runtime}"]
 

@@ -45,7 +45,7 @@ def watch(client: Client, job: str | None, as_json: bool) -> None:
 def _watch_in_a_pipe(client: Client, job: str | None, as_json: bool) -> None:
     shown, shown_at, told = None, 0.0, ""
     for status, trouble in _statuses(client, job):
-        if trouble and not told:
+        if trouble not in ("", told):
             print(trouble, file=sys.stderr)
         told = trouble
         is_due = time.monotonic() - shown_at >= _REPEAT_SECONDS

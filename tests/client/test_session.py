@@ -156,11 +156,11 @@ def test_under_torchrun_the_mesh_works_and_a_barrier_says_what_it_needs(lab):
 
 
 def test_ranks_meet_though_torchrun_has_counted_their_restarts_differently(lab):
-    script = lab.script("import meshcoord, torch; print(meshcoord.init(timeout=60).world_size)")
+    script = lab.script("import cues, meshcoord; cues.tell(world=meshcoord.init().world_size)")
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared["GLOO_SOCKET_IFNAME"] = "lo"
     ranks = [
         lab.python(script, env=shared | {"RANK": number, "TORCHELASTIC_RESTART_COUNT": number})
         for number in "01"
     ]
-    assert [rank.exits(0).out for rank in ranks] == ["2\n", "2\n"]
+    assert [rank.exits(0).facts[0]["world"] for rank in ranks] == [2, 2]

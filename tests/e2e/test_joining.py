@@ -137,7 +137,7 @@ def test_an_interrupted_agent_frees_its_jobs_name_at_once(lab):
     agent.wait_for("waiting for 1 more host")
     agent.signal(signal.SIGINT)
     assert "Traceback" not in agent.exits(130).err
-    assert lab.status()["phase"] == "failed"
+    assert lab.status()["phase"] == "stopped"
 
 
 @pytest.mark.parametrize("start", [[], ["--no-warm"]], ids=["warm", "cold"])

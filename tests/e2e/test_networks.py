@@ -83,7 +83,7 @@ def test_training_outlives_every_fault_of_the_coordinators_and_of_etcd(network, 
         for agent in (a, b):
             assert agent.wait_for_facts(meetings + 1)[-1] == agent.facts[0]
         wait_until(
-            lambda: lab.ask("status", "job", inside=hosts[2]).exits(0).out.count("active") == 2
+            lambda: lab.ask("status", "job", inside=hosts[2]).exits(0).out.count("2 initialized")
         )
 
     first, second = coordinator(0), coordinator(1)

@@ -154,14 +154,6 @@ def test_a_job_that_is_stuck_in_init_or_after_a_step_says_so_whichever_coordinat
     assert after["generations"][0]["seconds_lost"] > 25
 
 
-def test_a_job_that_is_given_up_before_it_starts_has_not_failed(lab):
-    lab.serve()
-    agent = lab.agent("a", lab.script(""))
-    agent.wait_for("waiting for 1 more host")
-    agent.signal(signal.SIGINT), agent.exits(130)
-    assert lab.status(until=lambda status: status["phase"] != "waiting")["phase"] == "stopped"
-
-
 def test_watch_does_not_mistake_a_new_run_for_the_one_that_it_was_watching(lab):
     lab.serve()
     first = lab.agent("a", lab.script(STEPS), nnodes=1)

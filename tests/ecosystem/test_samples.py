@@ -62,7 +62,9 @@ def test_the_quick_start_works_as_written(lab):
 
     assert "step 20, loss" in run_next().exits(0).out
     run_next().wait_for("listening on")
-    agents, watching = [run_next(STEPS="10000") for _ in "ab"], run_next()
+    agents = [run_next(STEPS="10000") for _ in "ab"]
+    lab.status("demo")
+    watching = run_next()
     watching.wait_for("steps +step")
     os.kill(lab.status("demo")["ranks"][3]["pid"], signal.SIGKILL)
     lab.status("demo", until=lambda status: status["generation"] and status["progress"])

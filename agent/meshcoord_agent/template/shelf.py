@@ -86,12 +86,13 @@ class Shelf:
             unpatched = [dict(members) for members in patchable]
             importlib.import_module(name)
         new: dict[str, dict[str, ModuleType]] = defaultdict(dict)
-        position = len(self._order)
-        self._order += (arrivals := [module for module in sys.modules if module not in known])
+        arrivals = [module for module in sys.modules if module not in known]
         for module in arrivals:
             new[module.partition(".")[0]][module] = sys.modules[module]
 
         libraries = new.keys() - sys.stdlib_module_names - {"__mp_main__"}
+        position = len(self._order)
+        self._order += (module for module in arrivals if module.partition(".")[0] in libraries)
         by_prefix = libraries - {own, *_OURS} if is_foreseen else libraries
         reads = variables.Reads(set().union(*read.values()), by_prefix, native=not is_foreseen)
         item = Preloaded(
@@ -164,9 +165,8 @@ class Shelf:
             self._show(each)
         # At exit, Python empties modules in the reverse of this order, and finalizers rely on it.
         first = min((each.position for each in due), default=len(self._order))
-        later = {name for each in self._revealed if each.position >= first for name in each.modules}
         for name in self._order[first:]:
-            if name in later and name in sys.modules:
+            if name in sys.modules:
                 sys.modules[name] = sys.modules.pop(name)
 
     def _still_hidden(self, item: Preloaded, found: list[Preloaded]) -> list[Preloaded]:
