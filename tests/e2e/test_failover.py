@@ -123,7 +123,8 @@ def test_training_goes_on_and_assignments_freeze_while_the_store_is_of_no_use(la
 def test_a_request_that_is_the_first_to_find_the_disk_full_is_answered(lab):
     coordinator = lab.serve()
     lab.agent("a", lab.script(WAITS), nnodes=1)
-    lab.status(until=lambda status: status["phase"] == "running")
+    # The last thing that a starting job stores.
+    lab.status(until=lambda status: status["generations"][-1]["initialized"])
     size = (lab.folder / "jobs.db-wal").stat().st_size
     resource.prlimit(coordinator.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
     assert "It has the request" in lab.ask("stop", "job").exits(1).err

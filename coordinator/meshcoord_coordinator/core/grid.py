@@ -12,17 +12,8 @@ from meshcoord_protocol.operator import HostStage, HostState, HostView
 
 # What a rank may be doing. The page has a colour for each.
 STATES = (
-    *(
-        "waiting",
-        "starting",
-        "started",
-        "initializing",
-        "initialized",
-        "stalled",
-        "stopping",
-        "stopped",
-    ),
-    *("finished", "unreachable", "lost", "victim", "suspect", "failed"),
+    *("waiting", "starting", "started", "initializing", "initialized", "stalled", "stopping"),
+    *("stopped", "finished", "unreachable", "lost", "victim", "suspect", "failed"),
 )
 
 
