@@ -45,8 +45,8 @@ demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py
 
 bench: install ## Measure all that docs/performance.md reports
-	set -e; for name in launch launch_jax first_step overhead groups rendezvous scale \
-		placement failover memory; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in launch launch_jax first_step stacks overhead groups rendezvous \
+		scale placement failover memory; do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart docs/restarts.svg

@@ -7,24 +7,32 @@ from tests.harness import BIN, free_port, wait_until
 
 HERE = Path(__file__).parent
 HOSTS, DEVICES = 2, 4
-SHAPE = [f"--nnodes={HOSTS}", f"--nproc-per-node={DEVICES}", "--max-restarts=3"]
 
 
-def meshrun(lab, *flags):
+def shape(devices):
+    return [f"--nnodes={HOSTS}", f"--nproc-per-node={devices}", "--max-restarts=3"]
+
+
+def meshrun(lab, *flags, devices=DEVICES):
     """Its coordinator is a service, so it is up before the clock starts. It stores to SQLite."""
     lab.serve()
-    ours = (f"--coordinator={lab.address}", *SHAPE, *flags)
-    return lambda number, *command: lab.meshrun(*ours, f"--host-id=host{number}", *command)
+    ours = (f"--coordinator={lab.address}", *shape(devices), *flags)
+
+    def start(number, *command, env=()):
+        return lab.meshrun(*ours, f"--host-id=host{number}", *command, env=env)
+
+    return start
 
 
-def torchrun(lab):
+def torchrun(lab, devices=DEVICES):
     flags = ["--rdzv-backend=c10d", f"--rdzv-endpoint={lab.address}", "--local-addr=127.0.0.1"]
     # With its default of sharing the rendezvous store, torchrun doesn't recover from a crash.
     variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
-    def start(number, *command):
+    def start(number, *command, env=()):
         hosting = f"--rdzv-conf=is_host={int(number == 0)}"
-        return lab.start(BIN / "torchrun", *flags, hosting, *SHAPE, *command, env=variables)
+        arguments = (*flags, hosting, *shape(devices), *command)
+        return lab.start(BIN / "torchrun", *arguments, env=variables | dict(env))
 
     return start
 

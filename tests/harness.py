@@ -70,6 +70,13 @@ def is_alive(pid):
         return False
 
 
+def title_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def kill_all(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -143,6 +150,19 @@ class Process:
         if signum != signal.SIGSTOP:
             self.signal(signal.SIGCONT)
 
+    def standbys(self):
+        tree = psutil.Process(self.pid).children(recursive=True)
+        return [p for p in tree if title_of(p)[:1] == ["meshcoord standby"]]
+
+    def wait_for_standbys(self, count):
+        """Until this many have made all the imports that the agent knows of."""
+
+        def ready():
+            found = [p for p in self.standbys() if title_of(p)[1:2] == ["ready"]]
+            return len(found) == count and found
+
+        return wait_until(ready, "the standbys", self.__str__)
+
     def descendant(self, title):
         tree = psutil.Process(self.pid).children(recursive=True)
         [found] = [p for p in tree if is_alive(p.pid) and p.cmdline()[:1] == [title]]
@@ -200,7 +220,8 @@ class Lab:
 
     def library(self, name, text):
         """Install a module, as pip would."""
-        (self._libraries / f"{name}.py").write_text(textwrap.dedent(text))
+        (path := self._libraries / f"{name}.py").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
         return name
 
     def cue(self, name):

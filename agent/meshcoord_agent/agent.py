@@ -20,6 +20,7 @@ from meshcoord_agent.modules import find_module
 from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_port
 from meshcoord_agent.options import Options
 from meshcoord_agent.outage import Outage
+from meshcoord_agent.standby.pool import Standbys
 from meshcoord_agent.traits import traits
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
@@ -82,8 +83,18 @@ class Agent:
         join = replace(options.join, host=replace(options.join.host, traits=traits(options)))
         self._link = Link(coordinators, join, self)
         self._health = Health(options.inventory, self._publish)
+        self._standbys: Standbys | None = None
+        if launcher.script and options.expects_restarts:
+            self._standbys = Standbys(options, launcher, launcher.script, console.say)
         self._surroundings = Surroundings(
-            options, launcher, console, logs, self._health, self._publish, self._link.send
+            options,
+            launcher,
+            self._standbys,
+            console,
+            logs,
+            self._health,
+            self._publish,
+            self._link.send,
         )
         self._outage = Outage(options.join.spec.join_timeout, console.say)
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
@@ -111,6 +122,8 @@ class Agent:
             return (self._outcome if self._outcome.done() else done.pop()).result()
         finally:
             await self._end_generation(Urgency.GRACEFUL if self.leaving else Urgency.PROMPT)
+            if self._standbys:
+                await self._standbys.close()
             await self._link.flush(timeout=1)
             for task in tasks:
                 task.cancel()
@@ -207,12 +220,14 @@ class Agent:
             if self._outcome.done():
                 continue
             match order:
-                case Wait(reason, after):
+                case Wait(reason, after, is_spare):
                     await self._end_generation(Urgency.NOW)
                     self._explain(after)
                     if reason != self._last_reason:
                         self._console.progress(reason)
                     self._last_reason = reason
+                    if is_spare and self._standbys:
+                        self._standbys.wait_as_spare()
                 case Prepare(number) if not self._is_current(number):
                     await self._end_generation(Urgency.NOW)  # It may hold the port.
                     self._prepare(order)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from signal import Signals
 
 from meshcoord_agent import site
-from meshcoord_agent.template.variables import PER_WORKER
+from meshcoord_agent.template.imports.variables import PER_WORKER
 from meshcoord_protocol.commandline import VARIABLE_PREFIX
 from meshcoord_protocol.job import Assignment, DeviceKind, Host, JobSpec, Mode, Runtime
 from meshcoord_protocol.worker import AGENT_VARIABLE

@@ -6,14 +6,17 @@ is imported, which all workers would then share.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import importlib.metadata
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
-from meshcoord_agent.command import Command
 from meshcoord_agent.modules import find_module
 from meshcoord_agent.preloading import FRAMEWORKS, Preload, preload_for
-from meshcoord_agent.script_reader import Action, Imports, Mentions, read_script
-from meshcoord_agent.template.variables import Reads
+from meshcoord_agent.script import NEED_DYNAMO
+from meshcoord_agent.script_reader import Action, Calls, Imports, Mentions
+from meshcoord_agent.template.imports.variables import Reads
 from meshcoord_protocol.job import Runtime
 
 _SAFE = tuple(
@@ -23,39 +26,39 @@ _SAFE = tuple(
         *(f"distributed.{each}" for each in ("checkpoint", "fsdp", "pipelining", "tensor")),
     )
 )
-# torch imports its compiler when one of these is first used, and that takes as long as torch does.
-_NEED_DYNAMO = ("torch.optim", "torch.compile", "parallel.DistributedDataParallel")
+# Outright, or in an extra of that name. An extra for a library's own tests says nothing.
+_TORCH_REQUIREMENT = re.compile(r"""torch(?![\w.-])(?!.*extra *== *["'](?!torch["']))""")
 _PREFIXES = ("torch", "torchdynamo", "torchinductor", "triton")
 # What `meshcoord.init()` loads, and what a JAX worker does to find its place.
 _OURS = ("meshcoord", "meshcoord._session", "meshcoord_protocol.v1.worker_pb2")
 
 
 def foresee(
-    command: Command, runtime: Runtime, environment: Mapping[str, str], planned: Sequence[Preload]
+    actions: Sequence[Action], runtime: Runtime, planned: Sequence[Preload]
 ) -> list[Preload]:
-    """What to preload after `planned`. It reads the whole project, which may take a while."""
+    """What to preload after `planned`."""
     taken = {preload.module for preload in planned}
     if not taken & FRAMEWORKS.keys():
         return []
-    actions = list(read_script(command, environment, {"meshcoord", *taken}, _NEED_DYNAMO))
     wanted: list[str] = []
     if "torch" in taken:
         wanted += _named_parts(actions)
-        if any(map(_needs_dynamo, actions)):
+        if any(map(_needs_dynamo, actions)) or _opens_with_torch_library(actions):
             wanted.append("torch._dynamo")
     if runtime is Runtime.JAX or any(_package(action) == "meshcoord" for action in actions):
         wanted += [*_OURS, f"meshcoord._runtimes.{runtime}"]
 
     modules = dict.fromkeys(module for module in wanted if module not in taken)
     preloads = (
-        replace(preload_for(module, [module], actions), is_foreseen=True) for module in modules
+        replace(preload_for(module, [module], actions, planned), is_foreseen=True)
+        for module in modules
     )
     return [preload for preload in preloads if not _is_in_doubt(preload)]
 
 
 def _is_in_doubt(preload: Preload) -> bool:
     """The template would find out, but only by importing it, and would have to start again."""
-    likely = Reads(packages=_PREFIXES if preload.module.startswith("torch.") else (), native=False)
+    likely = Reads(packages=_PREFIXES if preload.module.startswith("torch.") else ())
     return bool(likely.first_of(preload.uncertain))
 
 
@@ -69,8 +72,26 @@ def _named_parts(actions: Sequence[Action]) -> Iterator[str]:
 
 def _needs_dynamo(action: Action) -> bool:
     if isinstance(action, Imports):
-        return any(f".{name}." in f".{action.module}." for name in _NEED_DYNAMO)
+        return any(f".{name}." in f".{action.module}." for name in NEED_DYNAMO)
     return isinstance(action, Mentions)
+
+
+def _opens_with_torch_library(actions: Sequence[Action]) -> bool:
+    """A library that is built on torch makes the optimizer for the script, or loads dynamo anyway.
+
+    Only the opening imports count, as a wrong guess there can't run anything twice but imports.
+    """
+    opening = takewhile(lambda a: not isinstance(a, Calls) or a.is_repeatable, actions)
+    packages = {_package(a) for a in opening if isinstance(a, Imports) and a.is_certain}
+    return any(map(_requires_torch, packages - {"torch", "numpy", "meshcoord"}))
+
+
+def _requires_torch(package: str) -> bool:
+    try:
+        requirements = importlib.metadata.requires(package) or ()
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return any(map(_TORCH_REQUIREMENT.match, requirements))
 
 
 def _package(action: Action) -> str:

@@ -15,13 +15,14 @@ from meshcoord_agent.crew import Crew
 from meshcoord_agent.diagnosis import Diagnosis
 from meshcoord_agent.forwarding import forward
 from meshcoord_agent.health import Health
-from meshcoord_agent.launcher import Launcher
+from meshcoord_agent.launcher import KeeperProcess, Launcher
 from meshcoord_agent.logs import Logs
 from meshcoord_agent.lookout import Lookout
 from meshcoord_agent.network import check_reachable
 from meshcoord_agent.options import Options
 from meshcoord_agent.recall import Recaller
 from meshcoord_agent.spawning import Requests
+from meshcoord_agent.standby.pool import Standbys
 from meshcoord_agent.steps import Steps
 from meshcoord_agent.stopping import Stopper
 from meshcoord_agent.template import channel
@@ -61,6 +62,8 @@ class Surroundings:
 
     options: Options
     launcher: Launcher
+    # None if the workers start cold, or are unlikely to start again.
+    standbys: Standbys | None
     console: Console
     logs: Logs
     health: Health
@@ -140,13 +143,16 @@ class Generation:
         self.lookout.begin_afresh()
 
     async def _supervise(self) -> None:
+        options = self._host.options
         try:
             async with (
                 worker_socket(self._answer, self._steps.fd) as socket_name,
                 self.lookout.watching(socket_name),
             ):
-                if keeper := await self._unless_halted(asyncio.create_task(self._get_ready())):
-                    await self._run_workers(keeper, socket_name)
+                requests = Requests(options, self._assignment, self._run.run_id, socket_name)
+                getting_ready = asyncio.create_task(self._get_ready(requests))
+                if keeper := await self._unless_halted(getting_ready):
+                    await self._run_workers(keeper, requests)
         except (Error, OSError) as error:
             self._crew.fail(None, Diagnosis(FailureKind.INIT, str(error), EXIT_FAILED))
         finally:
@@ -159,14 +165,16 @@ class Generation:
         self._stage = Stage.HALTED
         self._host.on_status()
 
-    async def _get_ready(self) -> socket.socket:
+    async def _get_ready(self, requests: Requests) -> KeeperProcess:
         there = self._assignment.rendezvous.address
         if there != self._assignment.address and there not in self._host.reachable:
             await check_reachable(self._assignment)
             self._host.reachable.add(there)
-        return await self._host.launcher.new_keeper()
+        standbys = self._host.standbys
+        ahead = await standbys.take_keeper(requests.places) if standbys else None
+        return ahead or await self._host.launcher.checked_keeper()
 
-    async def _unless_halted(self, task: asyncio.Task[socket.socket]) -> socket.socket | None:
+    async def _unless_halted(self, task: asyncio.Task[KeeperProcess]) -> KeeperProcess | None:
         task.add_done_callback(lambda _: self._state.changed())
         await self._state.until(lambda: task.done() or self._stopper.urgency)
         if task.cancel():
@@ -174,10 +182,10 @@ class Generation:
             return None
         return task.result()
 
-    async def _run_workers(self, keeper: socket.socket, socket_name: str) -> None:
-        listening = asyncio.create_task(self._listen(keeper))
+    async def _run_workers(self, process: KeeperProcess, requests: Requests) -> None:
+        keeper, listening = process.channel, asyncio.create_task(self._listen(process))
         try:
-            await self._start_children(keeper, socket_name)
+            await self._start_children(keeper, requests)
             await self._await_halt()
             await self._stopper.run(
                 lambda signum, pids: channel.send(keeper, {"signal": signum, "leaders": pids})
@@ -190,10 +198,10 @@ class Generation:
             keeper.close()
             listening.result()
 
-    async def _start_children(self, keeper: socket.socket, socket_name: str) -> None:
+    async def _start_children(self, keeper: socket.socket, requests: Requests) -> None:
         host, crew = self._host, self._crew
         self._say_we_are_up()
-        requests = Requests(host.options, self._assignment, self._run.run_id, socket_name)
+        import_logs = host.standbys.follow_workers(requests.places) if host.standbys else []
         if self._store and self._assignment.rendezvous.hosted:
             channel.send(keeper, requests.store(), [self._store.fileno()])
             self._store.close()
@@ -204,7 +212,8 @@ class Generation:
             crew.error_files[local_rank] = logs.error_file
             with contextlib.closing(host.console.open_streams(logs.taps)) as streams:
                 crew.last_words[local_rank] = streams.last_words
-                channel.send(keeper, requests.worker(local_rank, logs), streams.fds)
+                request = requests.worker(local_rank, logs) | {"streams": len(streams.fds)}
+                channel.send(keeper, request, [*streams.fds, *import_logs[local_rank:][:1]])
             # One at a time, so that neither side's buffer fills while the other is writing.
             await self._state.until(
                 lambda: len(crew.workers) == len(crew.last_words) or self._stopper.urgency
@@ -233,8 +242,8 @@ class Generation:
             )
         await self._state.until(halted)
 
-    async def _listen(self, keeper: socket.socket) -> None:
-        while message := await channel.next_message(keeper):
+    async def _listen(self, keeper: KeeperProcess) -> None:
+        while message := await channel.next_message(keeper.channel):
             match message:
                 case {"event": "started", "child": local_rank, "pid": pid}:
                     self._on_start(Worker(local_rank, pid))
@@ -250,7 +259,7 @@ class Generation:
                     return self._crew.blame_those_who_raised()
             self._state.changed()
         self._break("the keeper process died")
-        self._host.launcher.sweep_after_keeper()
+        self._host.launcher.sweep_after(keeper)
         return None
 
     def _on_start(self, worker: Worker) -> None:
@@ -313,6 +322,8 @@ class Generation:
                 self._got_sigterm.add(local_rank)
                 asyncio.get_running_loop().call_later(_SIGTERM_SPREAD, self._ask_for_stop)
             case WentCold(module, reason, needs_restart):
+                if self._host.standbys:
+                    self._host.standbys.on_mismatch(module, reason)
                 self._host.launcher.preload_less(module, reason)
                 if needs_restart:
                     await self._state.until(lambda: self._stopper.urgency, _PEERS_SPREAD)

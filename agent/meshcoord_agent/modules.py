@@ -6,6 +6,8 @@ import importlib.util
 from importlib.machinery import FileFinder, ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 
+from meshcoord_agent.template.imports.origin import is_library
+
 
 def find_module(name: str, home: Path | None = None) -> ModuleSpec | None:
     """`home` is the folder that will be first on the worker's sys.path."""
@@ -23,3 +25,10 @@ def find_module(name: str, home: Path | None = None) -> ModuleSpec | None:
         finders = (FileFinder(folder, (SourceFileLoader, [".py"])) for folder in folders)
         spec = next(filter(None, (f.find_spec(".".join(parts[:end])) for f in finders)), None)
     return spec
+
+
+def is_installed(package: str, home: Path) -> bool:
+    """Whether a worker would import it from a library, and not from the user's own code."""
+    spec = find_module(package, home)
+    folders = (spec.submodule_search_locations or ()) if spec else ()
+    return bool(spec and is_library(spec.origin or next(iter(folders), "")))

@@ -29,6 +29,11 @@ class OomKills:
 
 
 def _candidates(root: Path) -> Iterator[Path]:
+    for folder in memory_cgroups(root):
+        yield from (folder / "memory.oom_control", folder / "memory.events")
+
+
+def memory_cgroups(root: Path) -> Iterator[Path]:
     """Our own cgroup first. A container's view may begin at any of those above it."""
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -36,9 +41,9 @@ def _candidates(root: Path) -> Iterator[Path]:
             ours = Path(path.lstrip("/"))
             for group in (ours, *ours.parents):
                 if "memory" in controllers.split(","):
-                    yield root / "sys/fs/cgroup/memory" / group / "memory.oom_control"
+                    yield root / "sys/fs/cgroup/memory" / group
                 elif not controllers:
-                    yield root / "sys/fs/cgroup" / group / "memory.events"
+                    yield root / "sys/fs/cgroup" / group
 
 
 def _count(file: Path) -> int | None:

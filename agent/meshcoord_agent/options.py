@@ -48,6 +48,7 @@ class Options:
     rdzv: RdzvConf
     # For the TCPStore or JAX's service. 0 takes a free one.
     rendezvous_port: int
+    names_coordinator: bool
     job_is_explicit: bool
     mesh_is_explicit: bool
     # As far as its source shows.
@@ -60,6 +61,13 @@ class Options:
     numa_binding: str | None
     virtual_local_rank: bool
     ending_signals: tuple[signal.Signals, ...]
+
+    @property
+    def expects_restarts(self) -> bool:
+        """Whether a later generation is likely enough to be worth a standby's memory."""
+        spec = self.join.spec
+        is_fixed = spec.min_nodes is None and not spec.spares and not self.names_coordinator
+        return spec.max_restarts > 0 or not is_fixed
 
 
 def read_options(flags: Flags, say: Say) -> Options:
@@ -107,6 +115,7 @@ def read_options(flags: Flags, say: Say) -> Options:
         meeting=where.meeting,
         rdzv=rdzv,
         rendezvous_port=flags["rendezvous_port"] or master_port or 0,
+        names_coordinator=bool(flags["coordinator"]),
         job_is_explicit=where.job_is_explicit,
         mesh_is_explicit=flags["mesh"] is not None,
         imports_torch=spec.runtime is Runtime.TORCH and any(p.module == "torch" for p in preloads),

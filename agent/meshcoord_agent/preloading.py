@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from meshcoord_agent.command import Command
 from meshcoord_agent.modules import find_module
-from meshcoord_agent.script_reader import Action, Imports, read_script
+from meshcoord_agent.script_reader import Action, AddsPath, Imports, read_script
 from meshcoord_agent.script_writes import MaySet, Sets
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Runtime
@@ -32,6 +32,15 @@ class Preload:
     uncertain: tuple[str, ...]
     # The user didn't ask for it. It is Python code that we know, whose reads we can all see.
     is_foreseen: bool = False
+    # Earlier preloads that the script will have imported by then.
+    after: tuple[str, ...] = ()
+    # The entries that it will have put on sys.path.
+    path: tuple[str, ...] = ()
+    # The variables that its earlier imports will have set.
+    set_by_imports: tuple[str, ...] = ()
+
+    def unsure_of(self, variables: Iterable[str]) -> Preload:
+        return replace(self, uncertain=tuple(sorted({*self.uncertain, *variables})))
 
 
 def detect_runtime(command: Command) -> Runtime | None:
@@ -75,13 +84,16 @@ def plan_preloads(
     if not any(isinstance(action, Imports) for action in actions) or not find_module(stack[-1]):
         stack = ()
     wanted = [*filter(find_module, stack), *(each for name in extra for each in _lineage(name))]
-    return [
-        preload_for(module, stack[stack.index(module) :] if module in stack else [module], actions)
-        for module in dict.fromkeys(wanted)
-    ]
+    preloads: list[Preload] = []
+    for module in dict.fromkeys(wanted):
+        importers = stack[stack.index(module) :] if module in stack else [module]
+        preloads.append(preload_for(module, importers, actions, preloads))
+    return preloads
 
 
-def preload_for(module: str, importers: Sequence[str], actions: Sequence[Action]) -> Preload:
+def preload_for(
+    module: str, importers: Sequence[str], actions: Sequence[Action], earlier: Sequence[Preload]
+) -> Preload:
     before = list(takewhile(lambda a: not any(_imports(a, m) for m in importers), actions))
     # If the script never imports it by name, any of its libraries may, at any later time.
     foreseen = before
@@ -90,7 +102,9 @@ def preload_for(module: str, importers: Sequence[str], actions: Sequence[Action]
     uncertain = {a.name for a in foreseen if isinstance(a, MaySet)}
     uncertain |= {a.name for a in before[len(foreseen) :] if isinstance(a, Sets | MaySet)}
     settings = {a.name: a.value for a in foreseen if isinstance(a, Sets)}
-    return Preload(module, settings, tuple(sorted(uncertain)))
+    after = tuple(p.module for p in earlier if any(_imports(a, p.module) for a in foreseen))
+    path = tuple(action.entry for action in reversed(foreseen) if isinstance(action, AddsPath))
+    return Preload(module, settings, tuple(sorted(uncertain)), after=after, path=path)
 
 
 def _imports(action: Action, module: str) -> bool:

@@ -14,11 +14,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshcoord_agent.command import Command
-from meshcoord_agent.modules import find_module
+from meshcoord_agent.modules import find_module, is_installed
 from meshcoord_agent.script_writes import MaySet, Sets, Writes, last_name
+from meshcoord_agent.template.imports.origin import STARTUP_MODULES, package_of
 
 _MOST_FILES = 200
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Match, ast.ExceptHandler)
+# What scripts commonly call among their imports.
+_REPEATABLE = frozenset(
+    """
+    get getenv setdefault pop update load_dotenv insert append abspath dirname join realpath getcwd
+    expanduser Path resolve str int len getLogger filterwarnings simplefilter TypeVar dataclass
+    field
+    """.split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,36 @@ class Imports:
     """Of a library: not of the standard library, nor of the user's own code."""
 
     module: str
+    # It is under no condition.
+    is_certain: bool = True
+
+
+@dataclass(frozen=True)
+class Uses:
+    """Of a name in a library, such as `transformers.Trainer`, which a lazy package then loads."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Calls:
+    function: str
+    # Calling it once more, in a new process, would do no harm and show no difference.
+    is_repeatable: bool
+
+
+@dataclass(frozen=True)
+class AddsPath:
+    """To the front of sys.path."""
+
+    entry: str
+
+
+@dataclass(frozen=True)
+class Opens:
+    """Of one of the user's source files."""
+
+    file: Path
 
 
 @dataclass(frozen=True)
@@ -35,7 +74,7 @@ class Mentions:
     name: str
 
 
-Action = Imports | Mentions | Sets | MaySet
+Action = Imports | Uses | Mentions | Calls | AddsPath | Opens | Sets | MaySet
 
 
 def read_script(
@@ -50,6 +89,9 @@ def read_script(
     """
     assert command.source
     reader = _Reader(command.home, environment, libraries, names)
+    for spec in filter(None, map(find_module, STARTUP_MODULES)):
+        actions = reader.file(Path(spec.origin or ""), _Scope(""), certain=True)
+        yield from (action for action in actions if isinstance(action, Sets | MaySet))
     package = (command.module or "").rpartition(".")[0]
     if package:
         yield from reader.module(package, certain=True)
@@ -76,6 +118,8 @@ class _Reader:
         self._libraries = libraries
         self._writes = Writes(environment, home)
         self._modules: set[str] = set()
+        # What each imported name stands for, in any of the files.
+        self._aliases: dict[str, str] = {}
         self._files_left = _MOST_FILES
         self._functions: dict[str, list[tuple[list[ast.stmt], _Scope]]] = {}
 
@@ -84,7 +128,7 @@ class _Reader:
         if parts[0] in sys.stdlib_module_names:
             return
         if not self._is_users(parts[0]):
-            yield Imports(name)
+            yield Imports(name, certain)
             return
         for parent in (".".join(parts[:end]) for end in range(1, len(parts) + 1)):
             if parent not in self._modules:
@@ -96,6 +140,7 @@ class _Reader:
         if self._files_left == 0:
             return
         self._files_left -= 1
+        yield Opens(path)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -115,12 +160,15 @@ class _Reader:
                     self._functions.setdefault(name, []).append((body, scope))
                 case ast.Import(names):
                     for alias in names:
+                        bound = alias.name if alias.asname else package_of(alias.name)
+                        self._aliases[alias.asname or bound] = bound
                         yield from self.module(alias.name, certain)
                 case ast.ImportFrom(module, names, level):
                     yield from self._writes.of(node, certain)
                     base = scope.package.rsplit(".", level - 1)[0] if level else ""
                     for alias in names:
                         name = ".".join(filter(None, (base, module, alias.name)))
+                        self._aliases[alias.asname or alias.name] = name
                         yield from self.module(name, certain)
                 case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()]), body, orelse):
                     yield from self._walk(body if scope.is_main else orelse, scope, certain)
@@ -133,7 +181,23 @@ class _Reader:
                     yield from self._walk(ast.iter_child_nodes(node), scope, inner)
                     yield from self._writes.of(node, certain)
                     if isinstance(node, ast.Call):
-                        yield from self._call(last_name(node.func), certain)
+                        yield from self._on_call(node, certain)
+                    elif isinstance(node, ast.Attribute) and (used := self._dotted(node)):
+                        yield Uses(used)
+
+    def _on_call(self, node: ast.Call, certain: bool) -> Iterator[Action]:
+        match node.func, node.args:
+            case ast.Attribute(ast.Attribute(attr="path"), "insert"), [_, ast.Constant(str(entry))]:
+                yield AddsPath(entry)
+        if (name := last_name(node.func)) in self._functions:
+            yield from self._call(name, certain)
+        else:
+            yield Calls(name, name in _REPEATABLE)
+
+    def _dotted(self, node: ast.AST) -> str | None:
+        if isinstance(node, ast.Attribute) and (owner := self._dotted(node.value)):
+            return f"{owner}.{node.attr}"
+        return self._aliases.get(node.id) if isinstance(node, ast.Name) else None
 
     def _call(self, name: str, certain: bool) -> Iterator[Action]:
         namesakes = self._functions.pop(name, [])
@@ -141,8 +205,6 @@ class _Reader:
             yield from self._walk(body, scope, certain and len(namesakes) == 1)
 
     def _is_users(self, package: str) -> bool:
-        spec = find_module(package, self._home)
-        if spec is None or package in self._libraries:
+        if package in self._libraries or not find_module(package, self._home):
             return False
-        where = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-        return not {"site-packages", "dist-packages"} & set(Path(where).parts)
+        return not is_installed(package, self._home)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshcoord_agent.template.variables import AFFINITY, ANY_VARIABLE
+from meshcoord_agent.template.imports.variables import AFFINITY, ANY_VARIABLE, DIRECTORY
 
 # A key and its value, each None where it can't be told.
 _Pairs = list[tuple[ast.AST | None, ast.AST | None]]
@@ -86,17 +86,13 @@ class Writes:
                 return [(key, None)]
             case ("sched_setaffinity" | "cpu_affinity", [_, *_]):
                 return [(ast.Constant(AFFINITY), None)]
+            case "chdir", _:
+                return [(ast.Constant(DIRECTORY), None)]
             case "load_dotenv", [] if all(k.arg in ("override", "verbose") for k in keywords):
-                return [(ast.Constant(key), None) for key in self._dotenv_keys()]
+                return [(ast.Constant(key), None) for key, _ in dotenv_settings(self._home)]
             case "load_dotenv" | "exec", _:
                 return [(None, None)]
         return []
-
-    def _dotenv_keys(self) -> Iterator[str]:
-        for folder in (Path.cwd(), self._home, *self._home.parents):
-            with contextlib.suppress(OSError):
-                text = (folder / ".env").read_text(errors="replace")
-                yield from re.findall(r"^\W*(?:export +)?(\w+)\W*?=", text, re.MULTILINE)
 
     def _is_environ(self, node: ast.AST) -> bool:
         return last_name(node) in self._aliases
@@ -105,6 +101,19 @@ class Writes:
         if isinstance(node, ast.Subscript) and self._is_environ(node.value):
             return node.slice
         return None
+
+
+def dotenv_files(home: Path) -> list[Path]:
+    return [folder / ".env" for folder in (Path.cwd(), home, *home.parents)]
+
+
+def dotenv_settings(home: Path) -> Iterator[tuple[str, str]]:
+    """The values are as they are written, which is not always what `load_dotenv` makes of them."""
+    for file in dotenv_files(home):
+        with contextlib.suppress(OSError):
+            text = file.read_text(errors="replace")
+            for name, value in re.findall(r"^\W*(?:export +)?(\w+)\W*?=(.*)", text, re.MULTILINE):
+                yield name, value.strip().strip("'\"")
 
 
 def last_name(node: ast.AST) -> str:

@@ -131,6 +131,7 @@ class Refusal:
 class Wait:
     reason: str
     after: Verdict | None = None
+    is_spare: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,24 @@ import pytest
 from meshcoord_agent import command
 from meshcoord_agent.foresight import foresee
 from meshcoord_agent.preloading import plan_preloads
+from meshcoord_agent.script import Script
 from meshcoord_protocol.job import Runtime
 
 
 @pytest.fixture
-def foreseen(tmp_path):
+def foreseen(tmp_path, monkeypatch):
+    libraries = tmp_path / "site-packages"
+    for name, extra in (("trainers", "torch"), ("tested_with_torch", "tests")):
+        (folder := libraries / f"{name}-1.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f'Requires-Dist: torch>=2; extra == "{extra}"')
+    monkeypatch.syspath_prepend(libraries)
+
     def foreseen(source):
         (path := tmp_path / "train.py").write_text(f"import os, torch\n{source}")
-        given = command.script(str(path), []), Runtime.TORCH, {}
-        return {preload.module: preload for preload in foresee(*given, plan_preloads(*given))}
+        given = command.script(str(path), [])
+        planned = plan_preloads(given, Runtime.TORCH, {})
+        preloads = foresee(Script(given, {}, ["torch"]).actions, Runtime.TORCH, planned)
+        return {preload.module: preload for preload in preloads}
 
     return foreseen
 
@@ -26,7 +35,10 @@ def foreseen(tmp_path):
         ("import re; re.compile('x'); compile('', '', 'exec')", []),
         ("from torch.distributed.fsdp import fully_shard", ["torch.distributed.fsdp"]),
         ("from torch.distributed import checkpoint", ["torch.distributed.checkpoint"]),
-        ("from torch.utils.cpp_extension import load; import lightning", []),
+        ("from torch.utils.cpp_extension import load; import pytest", []),
+        ("import trainers", ["torch._dynamo"]),
+        ("import tested_with_torch", []),
+        ("print(); import trainers", []),
         ("os.environ['TORCH_COMPILE_DISABLE'] = '1'; torch.optim.SGD([])", []),
         ("os.environ['TORCHINDUCTOR_CACHE_DIR'] = input(); torch.optim.SGD([])", []),
         ("os.environ[input()] = '1'; torch.optim.SGD([])", []),

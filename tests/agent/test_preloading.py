@@ -37,7 +37,7 @@ def plan(tmp_path):
         ("for k in 'AB': os.environ[k] = '1'\nimport torch", {}, ("variables",)),
         ("env = os.environ; env['A'] = '1'; import torch", {"A": "1"}, ()),
         ("from os import environ as E; E['A'] = '1'; import torch", {"A": "1"}, ()),
-        ("os.sched_setaffinity(0, {0}); import torch", {}, ("its CPU affinity",)),
+        ("os.sched_setaffinity(0, {0}); import torch", {}, ("the CPU affinity",)),
         ("def later(): os.environ['A'] = '1'\nimport torch", {}, ()),
         (
             "def go(): os.environ['A'] = '1'\nif __name__ == '__main__': go(); import torch",

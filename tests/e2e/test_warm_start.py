@@ -3,10 +3,11 @@
 import os
 import re
 import signal
+import zipfile
 
 import pytest
 
-from tests.harness import is_alive, wait_until
+from tests.harness import is_alive, needs_jax, wait_until
 
 LIBRARY = """
     import multiprocessing, os
@@ -53,7 +54,7 @@ print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader
 print(sorted(name for name in vars(__main__) if name.startswith("__")), vars(__main__) is globals())
 print(sys.argv, sys.orig_argv, sys.path, sys.flags, gc.isenabled(), threading.active_count())
 print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
-print(sorted(set(os.listdir("/proc/self/fd")) - {"200"}))
+print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201"}))
 print([signal.getsignal(s) for s in range(1, 32)], signal.pthread_sigmask(signal.SIG_BLOCK, []))
 print(signal.set_wakeup_fd(-1), sys.stdout.write_through, sys.stdin.read())
 """
@@ -130,25 +131,62 @@ def test_a_variable_set_before_the_import_takes_effect(lab, setting, warm):
     assert agent.err.count("not preloading library: the script may set FAVOURITE") == (not warm)
 
 
+# Only running the script shows that this changes a variable.
+TUNER = "import os\ndef tune(): getattr(os, 'environ')['FAVOURITE_COLOUR'] = 'red'"
+
+
 def test_a_setting_that_was_not_foreseen_costs_one_rerun_and_no_restart(lab):
-    lab.library("dotenv", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
+    lab.library("tuner", TUNER)
     script = lab.script("""
-        import os, cues
+        import os, cues, tuner
         print("before the import")
-        import dotenv, library
+        tuner.tune()
+        import library
         cues.tell(colour=library.COLOUR)
         raise SystemExit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
     """)
     agent = lab.meshrun(*WARM, "--max-restarts", 1, script).exits(0)
     assert [facts["colour"] for facts in agent.facts] == ["red", "red"]
     assert agent.out.count("before the import") == 3
-    assert agent.err.count("the script changed FAVOURITE_COLOUR") == 1
+    assert agent.err.count("tuner changed FAVOURITE_COLOUR before library was imported") == 1
+
+
+@pytest.mark.parametrize(
+    ("imports", "preload"),
+    [
+        ("import big, library", "library"),
+        ("import big.wrapper, library", "library"),
+        ("import big.wrapper, library", "library,big.wrapper"),
+    ],
+)
+def test_what_a_library_sets_as_it_is_imported_runs_no_line_twice(lab, imports, preload):
+    lab.library("big/__init__", "")
+    lab.library("big/wrapper", "import big.settings, library")
+    lab.library("big/settings", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
+    if imports == "import big, library":
+        lab.library("big/__init__", "import big.settings")
+    script = lab.script(f"import os; os.mkdir('run')\n{imports}\n{PROOF}print(library.COLOUR)")
+    agent = lab.meshrun("--preload", preload, script).exits(0)
+    assert agent.out == "red\n"
+    assert was_warm(lab)
+
+
+def test_torch_gets_the_threads_that_an_earlier_library_asks_for(lab):
+    lab.library("frugal", "import os; os.environ['OMP_NUM_THREADS'] = '1'")
+    script = lab.script(f"""
+        import os
+        print("once")
+        import frugal, torch
+        print(torch.get_num_threads())
+        {TORCH_IS_WARM}
+    """)
+    assert compare(lab, script, flags=()).out == "once\n1\n"
 
 
 def test_a_package_that_came_with_a_preloaded_one_is_checked_too(lab):
     lab.library("big", "import library")
-    lab.library("dotenv", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
-    script = lab.script("import dotenv, library; print(library.COLOUR)")
+    lab.library("tuner", TUNER)
+    script = lab.script("import tuner; tuner.tune(); import library; print(library.COLOUR)")
     assert compare(lab, script, flags=["--preload", "big"]).out == "red\n"
 
 
@@ -158,11 +196,29 @@ def test_warning_filters_end_up_in_the_same_order(lab):
     assert was_warm(lab)
 
 
-@pytest.mark.parametrize("where", [".", "vendored"])
-def test_the_users_own_module_of_the_same_name_wins(lab, where):
-    lab.write(f"{where}/library.py", "print('mine')")
-    script = lab.script("import sys; sys.path.insert(0, 'vendored'); import library")
-    assert "hides a module" in compare(lab, script).err
+@pytest.mark.parametrize("entry", ["'{}'", "os.path.join('{}')"], ids=["constant", "computed"])
+@pytest.mark.parametrize("where", [".", "vendored", "vendor.zip", "vendor.zip/inner"])
+def test_the_users_own_module_of_the_same_name_wins(lab, where, entry):
+    if where.startswith("vendor.zip"):
+        with zipfile.ZipFile(lab.folder / "vendor.zip", "w") as archive:
+            archive.writestr(f"{where}/library.py".partition("/")[2], "print('mine')")
+    else:
+        lab.write(f"{where}/library.py", "print('mine')")
+    added = entry.format("vendored" if where == "." else where)
+    # A constant is seen coming, so not even a line with an effect runs twice.
+    top = "print('once')" if entry == "'{}'" else ""
+    script = lab.script(f"import os, sys; sys.path.insert(0, {added}); {top}\nimport library")
+    agent = compare(lab, script)
+    assert agent.out.endswith("mine\n")
+    assert "hides a module" in agent.err
+
+
+def test_the_users_own_module_wins_over_one_of_the_standard_library(lab):
+    lab.write("queue.py", "print('mine')")
+    script = lab.script("import queue\nif 0: import torch")
+    agent = compare(lab, script, flags=())
+    assert agent.out == "mine\n"
+    assert "queue.py hides a module that is already loaded" in agent.err
 
 
 def test_user_code_is_read_afresh_and_libraries_are_not(lab):
@@ -187,8 +243,16 @@ def test_user_code_is_read_afresh_and_libraries_are_not(lab):
 @pytest.mark.parametrize(
     ("code", "why"),
     [
-        ("import threading; t = threading.Timer(99, id); t.daemon = True; t.start()", "a thread"),
-        ("import faulthandler; faulthandler.dump_traceback_later(99)", "a thread"),
+        (
+            "import threading, time;"
+            "threading.Thread(None, time.sleep, 'uploader', [99], daemon=True).start()",
+            "a thread, uploader, that",
+        ),
+        (
+            "import ctypes, faulthandler; ctypes.CDLL(None).prctl(15, b'allocator');"
+            "faulthandler.dump_traceback_later(99)",
+            "a thread, allocator, that",
+        ),
         ("os.environ.get('RANK')", "reads RANK"),
         ("'RANK' in dict(os.environ) or os.abort()", "the template process died"),
         ("assert 'RANK' in dict(os.environ), 'no'", "raised AssertionError: no"),
@@ -242,18 +306,32 @@ def test_torch_honours_variables_that_python_or_compiled_code_reads_at_import(la
     assert compare(lab, script, flags=["--preload", "torch._dynamo"]).out == "1 False True\n"
 
 
+DICE = """
+    import random, numpy
+    pythons, numpys = random.Random(), numpy.random.default_rng()
+    seeded = random.Random(1), numpy.random.default_rng(1)
+"""
+
+
 def test_every_worker_of_every_generation_has_its_own_random_streams(lab):
     script = lab.script(f"""
-        import os, random, cues, meshcoord, numpy.random, torch
+        import os, random, cues, meshcoord, numpy.random, torch, dice
         {TORCH_IS_WARM}
-        cues.tell(draws=[random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item()])
+        import multiprocessing, threading, sympy.core.random
+        assert threading.main_thread().native_id == os.getpid()
+        draws = [random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item()]
+        draws += [sympy.core.random.random(), dice.pythons.random(), dice.numpys.random()]
+        draws += [multiprocessing.current_process().authkey.hex()]
+        cues.tell(draws=draws, seeded=[each.random() for each in dice.seeded])
         session = meshcoord.init(groups=False)
         session.barrier()
         raise SystemExit(session.generation == 0)
     """)
-    flags = ("--preload", "numpy.random", "--nproc-per-node", 2, "--max-restarts", 1)
+    lab.library("dice", DICE)
+    flags = ("--preload", "numpy.random,sympy,dice", "--nproc-per-node", 2, "--max-restarts", 1)
     facts = lab.meshrun(*flags, script).exits(0).facts
-    assert len({draw for told in facts for draw in told["draws"]}) == 12
+    assert len({draw for told in facts for draw in told["draws"]}) == 4 * 7
+    assert len({tuple(told["seeded"]) for told in facts}) == 1
 
 
 def test_data_loaders_fork_and_spawn(lab):
@@ -292,19 +370,20 @@ def test_what_an_optimizer_loads_is_preloaded_and_out_of_sight_until_then(lab):
 
 
 def test_a_late_setting_that_was_not_foreseen_restarts_all_the_workers_for_free(lab):
-    lab.library("tuner", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
+    lab.library("tuner", TUNER)
     script = lab.script("""
-        import cues, meshcoord
+        import cues, meshcoord, tuner
         with meshcoord.init(groups=False) as session:
             session.barrier()
-            import tuner, library
+            tuner.tune()
+            import library
             session.barrier()
             cues.tell(colour=library.COLOUR, generation=session.generation)
     """)
     for agent in lab.serve() and lab.agents(*WARM, script):
         [facts] = agent.exits(0).facts
         assert (facts["colour"], facts["generation"]) == ("red", 1)
-        assert agent.err.count("before it imported library, so the workers start again") == 1
+        assert agent.err.count("before library was imported, so the workers start again") == 1
 
 
 def test_a_victim_that_is_slow_to_exit_does_not_hold_up_the_restart(lab):
@@ -325,8 +404,90 @@ def test_seeding_does_not_fix_the_compilers_settings_or_the_temporary_folder(lab
     script = lab.script("""
         import os, pickle, tempfile, torch
         torch.manual_seed(0), pickle.dumps(torch.manual_seed), torch.optim
-        assert tempfile.tempdir is None
+        print(tempfile.tempdir)
         import tuner
         print(torch._dynamo.config.suppress_errors)
     """)
-    assert compare(lab, script, flags=()).out == "True\n"
+    assert compare(lab, script, flags=()).out.endswith("\nTrue\n")
+
+
+def both_ways(lab, *arguments, **settings):
+    """What the workers tell, which must be the same warm and cold."""
+    cold = lab.meshrun("--no-warm", *arguments, **settings).exits(0).facts
+    assert lab.meshrun(*WARM, *arguments, **settings).exits(0).facts == cold
+    return cold
+
+
+@pytest.mark.parametrize("runtime", ["torch", pytest.param("jax", marks=needs_jax)])
+def test_the_users_sitecustomize_runs_in_each_worker_and_in_no_template(lab, runtime):
+    source = """
+        import builtins, os, sys
+        if sys.orig_argv[1] == "-u":
+            with open("ran", "a") as log:
+                print(os.environ.get("LOCAL_RANK"), file=log)
+            builtins.SAW = [os.environ.get("LOCAL_RANK"), sys.argv, os.getcwd() in sys.path]
+    """
+    lab.library("sitecustomize", source)
+    script = lab.script(f"import cues\n{PROOF}cues.tell(saw=SAW)")
+    facts = both_ways(lab, "--runtime", runtime, "--nproc-per-node", 2, script)
+    assert [told["saw"] for told in facts] == [[rank, [script], False] for rank in "01"]
+    assert sorted((lab.folder / "ran").read_text().split()) == ["0", "0", "1", "1"]
+    assert (lab.folder / "warm").exists()
+
+
+def test_log_lines_follow_a_stream_that_was_replaced_before_the_import(lab):
+    lab.library("chatty", "import sys\ndef say(text, file=sys.stderr): print(text, file=file)")
+    script = lab.script(f"""
+        import io, logging, os, sys
+        sys.stderr = mine = io.StringIO()
+        import torch, chatty
+        logging.getLogger("torch.distributed").warning("from torch")
+        chatty.say("from chatty")
+        print([line[-11:] for line in mine.getvalue().splitlines()])
+        {TORCH_IS_WARM}
+    """)
+    agent = compare(lab, script, flags=["--preload", "chatty"])
+    assert agent.out == "[' from torch', 'from chatty']\n"
+
+
+# The first generation runs CHANGE and fails. The second tells what it finds.
+BETWEEN_GENERATIONS = """
+import os, pathlib, cues, library
+site = pathlib.Path(library.__file__).parent
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    {change}
+    raise SystemExit(1)
+{then}
+"""
+CHANGES = {
+    "a new PYTHONPATH folder": (
+        "os.mkdir('late'); pathlib.Path('late/extra.py').write_text('VERSION = 2')",
+        "import extra; cues.tell(found=extra.VERSION)",
+    ),
+    "a new namesake earlier on the path": (
+        "os.mkdir('late'); pathlib.Path('late/halves.py').write_text('VERSION = 2')",
+        "import halves; cues.tell(found=halves.VERSION)",
+    ),
+    "an upgrade": (
+        "for name in ('__init__', 'lazy'): (site / f'halves/{name}.py').write_text('VERSION=1')",
+        "import halves.lazy; cues.tell(found=halves.VERSION + halves.lazy.VERSION)",
+    ),
+    "an optional dependency": (
+        "(site / 'optional.py').write_text('VERSION = 2')",
+        "import halves; cues.tell(found=halves.VERSION)",
+    ),
+}
+
+
+@pytest.mark.parametrize("flag", ["--preload=library,halves", "--no-warm"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_next_generation_sees_what_was_installed_meanwhile(lab, change, flag):
+    optional = "try: from optional import VERSION\nexcept ImportError: VERSION = 0"
+    lab.library("halves/__init__", optional)
+    lab.library("halves/lazy", "VERSION = 0")
+    change, then = CHANGES[change]
+    script = lab.script(BETWEEN_GENERATIONS.format(change=change, then=then))
+    path = {"PYTHONPATH": f"{lab.folder}/late:{lab.environment['PYTHONPATH']}"}
+    agent = lab.meshrun(flag, "--max-restarts", 1, script, env=path).exits(0)
+    assert agent.facts == [{"rank": 0, "found": 2}]
+    assert "run again" not in agent.err

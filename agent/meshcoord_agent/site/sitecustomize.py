@@ -14,8 +14,12 @@ if os.environ.get("MESHCOORD_AGENT_HOOKS") == "jax" and importlib.util.find_spec
 
     jax_hooks.install()
 
-# We have taken the place of any sitecustomize that the installation has.
-_ours = sys.modules.pop(__name__)
-if importlib.util.find_spec(__name__):
-    importlib.import_module(__name__)
-sys.modules.setdefault(__name__, _ours)
+if os.environ.pop("MESHCOORD_AGENT_TEMPLATE", None):
+    # The user's start-up modules wait for the workers, which have their own variables.
+    sys.modules["usercustomize"] = sys.modules[__name__]
+else:
+    # We have taken the place of any sitecustomize that the installation has.
+    _ours = sys.modules.pop(__name__)
+    if importlib.util.find_spec(__name__):
+        importlib.import_module(__name__)
+    sys.modules.setdefault(__name__, _ours)

@@ -11,7 +11,7 @@ from typing import Any
 Message = dict[str, Any]
 
 _MOST_BYTES = 2**18
-_MOST_FDS = 2
+_MOST_FDS = 3
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
@@ -33,14 +33,18 @@ def receive(channel: socket.socket) -> tuple[Message | None, list[int]]:
     return json.loads(data) if data else None, fds
 
 
-async def next_message(channel: socket.socket) -> Message | None:
-    """`receive`, for the agent. If it is cancelled, no message is lost."""
+async def next_message(channel: socket.socket, timeout: float | None = None) -> Message | None:
+    """`receive`, for the agent. If it is cancelled or times out, no message is lost."""
     import asyncio  # Not at the top, where every template would pay for it.
 
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(channel.fileno(), readable.set)
+    loop = asyncio.get_running_loop()
+    readable: asyncio.Future[None] = loop.create_future()
+    loop.add_reader(
+        channel.fileno(), lambda: None if readable.done() else readable.set_result(None)
+    )
     try:
-        await readable.wait()
+        if not (await asyncio.wait([readable], timeout=timeout))[0]:
+            raise TimeoutError
     finally:
         loop.remove_reader(channel.fileno())
     return receive(channel)[0]

@@ -2,6 +2,9 @@
 
 It is a process apart from the agent so that it is still there to clean up when the agent has been
 killed. The end of its channel, for whatever reason, is its order to do so.
+
+A keeper may be made before its generation, to be the parent of the standbys that will become its
+workers.
 """
 
 from __future__ import annotations
@@ -11,7 +14,8 @@ import os
 import selectors
 import signal
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from meshcoord_agent.template import channel, linux
 from meshcoord_agent.template.channel import Message
@@ -19,9 +23,18 @@ from meshcoord_agent.template.channel import Message
 STORE = "store"
 
 
+class _Standby(NamedTuple):
+    pid: int
+    # A copy of the agent's end of its channel.
+    channel: socket.socket
+
+
 class Keeper:
-    def __init__(self, agent: socket.socket) -> None:
+    def __init__(self, agent: socket.socket, why_stale: Callable[[], str | None]) -> None:
+        """`why_stale` says what has changed on disk since the template's imports."""
         self._agent = agent
+        self._why_stale = why_stale
+        self._standbys: dict[int, _Standby] = {}
         self._children: dict[int, int | str] = {}
         # Each worker leads a process group, which may outlast it if it was a wrapper.
         self._groups: set[int] = set()
@@ -29,7 +42,7 @@ class Keeper:
 
     def run(self) -> tuple[Message, list[int]]:
         """Returns only in a new child, with the request that it is to carry out."""
-        linux.set_title(["meshcoord keeper"])
+        linux.set_title(["meshcoord next keeper"])
         linux.adopt_orphans()
         self._wake.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -47,39 +60,85 @@ class Keeper:
                 request, fds = channel.receive(self._agent)
                 if request is None:
                     self._clean_up()
-                elif "signal" in request:
-                    self._signal(request["signal"], request["leaders"])
-                elif self._fork(request["child"], fds):
+                elif self._obey(request, fds):
                     return request, fds
+                for fd in fds:
+                    os.close(fd)
 
-    def _fork(self, child: int | str, fds: list[int]) -> bool:
-        """True in the child."""
-        keeper = os.getpid()
-        try:
-            pid = os.fork()
-        except OSError as error:
-            channel.send(self._agent, {"event": "failed", "why": f"fork failed: {error.strerror}"})
-        else:
-            if pid == 0:
-                linux.die_with(keeper)
-                # In its own session it can still read the terminal, but Ctrl-C doesn't reach it.
-                os.setsid()
-                signal.set_wakeup_fd(-1)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for ours in (self._agent, self._woken, self._wake):
-                    ours.close()
-                return True
-            self._children[pid] = child
-            if child != STORE:
-                self._groups.add(pid)
-                channel.send(self._agent, {"event": "started", "child": child, "pid": pid})
-        for fd in fds:
-            os.close(fd)
+    def _obey(self, request: Message, fds: list[int]) -> bool:
+        """True in a new child."""
+        match request:
+            case {"signal": signum, "leaders": leaders}:
+                self._signal(signum, leaders)
+            case {"check": _}:
+                linux.set_title(["meshcoord keeper"])
+                stale = self._why_stale() if request["check"] else None
+                channel.send(self._agent, {"event": "checked", "stale": stale})
+            case {"discard": local_rank}:
+                self._discard(local_rank)
+            case {"standby": local_rank}:
+                return self._start_standby(local_rank, socket.socket(fileno=fds.pop()))
+            case {"child": child}:
+                return self._start_child(child, request, fds)
         return False
+
+    def _start_standby(self, local_rank: int, agents_end: socket.socket) -> bool:
+        try:
+            pid = self._fork()
+        except OSError:
+            agents_end.close()  # The agent finds the channel ended, and does without.
+            return False
+        if pid == 0:
+            agents_end.close()
+            return True
+        self._standbys[local_rank] = _Standby(pid, agents_end)
+        return False
+
+    def _discard(self, local_rank: int) -> None:
+        if standby := self._standbys.pop(local_rank, None):
+            standby.channel.close()
+            if not _signalled(-standby.pid, signal.SIGKILL):
+                _signalled(standby.pid, signal.SIGKILL)
+
+    def _start_child(self, child: int | str, request: Message, fds: list[int]) -> bool:
+        if isinstance(child, int) and (standby := self._standbys.pop(child, None)):
+            with standby.channel:
+                channel.send(standby.channel, request, fds)
+            pid = standby.pid
+        else:
+            try:
+                pid = self._fork()
+            except OSError as error:
+                why = f"fork failed: {error.strerror}"
+                channel.send(self._agent, {"event": "failed", "why": why})
+                return False
+        if pid == 0:
+            return True
+        self._children[pid] = child
+        if child != STORE:
+            self._groups.add(pid)
+            channel.send(self._agent, {"event": "started", "child": child, "pid": pid})
+        return False
+
+    def _fork(self) -> int:
+        keeper = os.getpid()
+        if (pid := os.fork()) == 0:
+            linux.die_with(keeper)
+            # In its own session it can still read the terminal, but Ctrl-C doesn't reach it.
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            standbys = (standby.channel for standby in self._standbys.values())
+            for ours in (self._agent, self._woken, self._wake, *standbys):
+                ours.close()
+        return pid
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                for local_rank, standby in list(self._standbys.items()):
+                    if standby.pid == reaped[0]:
+                        self._standbys.pop(local_rank).channel.close()
                 if (child := self._children.pop(reaped[0], None)) is not None:
                     code = os.waitstatus_to_exitcode(reaped[1])
                     channel.send(self._agent, {"event": "exited", "child": child, "code": code})

@@ -9,9 +9,10 @@ from collections.abc import Collection, Sequence
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
 _STATE, _PPID, _ARG_START, _ARG_END = 3, 4, 48, 49
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def die_with(parent: int) -> None:
@@ -34,12 +35,27 @@ def children() -> set[int]:
     return found
 
 
-def open_files() -> dict[int, str]:
+def open_files(pid: int | str = "self") -> dict[int, str]:
     found = {}
-    for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            found[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                found[int(fd)] = os.readlink(f"/proc/{pid}/fd/{fd}")
     return found
+
+
+def memory_file() -> int:
+    """A file with no name and no disk. conda's Python lacks `os.memfd_create`."""
+    if (fd := int(_libc.memfd_create(b"meshrun", _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def set_affinity(cpus: Collection[int]) -> None:
+    """For every thread, as a standby's imports may have started some."""
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)
 
 
 def kill_descendants(spare: Collection[int] = ()) -> None:

@@ -1,4 +1,4 @@
-"""The template: it imports the script's libraries once, then forks a keeper for each generation.
+"""The template: it imports the framework once, then forks a keeper for each generation.
 
 With nothing to import it is still there, as the small parent from which cold workers are run.
 """
@@ -9,16 +9,20 @@ import gc
 import os
 import re
 import signal
+import site
 import socket
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from meshcoord_agent.template import channel, linux, tcp_store, worker
 from meshcoord_agent.template.channel import Message
+from meshcoord_agent.template.imports import origin, sources, variables
+from meshcoord_agent.template.imports.hidden import HiddenModules
+from meshcoord_agent.template.imports.shared import Unfit, preload
 from meshcoord_agent.template.keeper import STORE, Keeper
-from meshcoord_agent.template.safety import fork_hazard
-from meshcoord_agent.template.shelf import Shelf
-from meshcoord_agent.template.variables import PER_WORKER, Reads
+from meshcoord_agent.template.rehearsal import Corrections, corrections_for, rehearse
+from meshcoord_agent.template.reseeding import Generators, renew_identity
+from meshcoord_agent.template.standby import Standby
 
 # A scheduler sends these to every process of a job. They are meant for the agent and the workers.
 _NOT_FOR_US = {
@@ -29,6 +33,8 @@ _NOT_FOR_US = {
     signal.SIGUSR1,
     signal.SIGUSR2,
 }
+# torchrun's one macro.
+_LOCAL_RANK = re.compile(r"\$(\{local_rank\}|local_rank\b)")
 
 
 def main(loaded_at_start: set[str]) -> None:
@@ -39,80 +45,104 @@ def main(loaded_at_start: set[str]) -> None:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _NOT_FOR_US)
     agent = socket.socket(fileno=int(descriptor))
     agent.set_inheritable(False)
+    for name in origin.STARTUP_MODULES:
+        sys.modules.pop(name, None)  # These are our stand-ins. Each worker runs the user's.
 
     setup, _ = channel.receive(agent)
     if setup is None:
         return
-    shelf = Shelf()
-    try:
-        _preload(shelf, _preloads(agent), {*PER_WORKER, *setup["per_worker"]})
-    except _Unfit as unfit:
-        channel.send(agent, {"event": "unfit", "why": unfit.why, "module": unfit.module})
-        # If we left with a message unread, the agent would get a reset in place of ours.
-        while channel.receive(agent)[0]:
-            pass
-        os._exit(0)
-    loaded = {name.partition(".")[0] for name in shelf.modules().keys() - loaded_at_start}
-    channel.send(agent, {"event": "ready"})
+    variables.apply(setup["variables"])
+    path_files = _path_files()
+    hidden = HiddenModules()
+    generators = Generators(hidden)
+    _load(agent, hidden, generators, {*variables.PER_WORKER, *setup["per_worker"]})
 
-    request, fds = Keeper(_fork_keepers(agent)).run()
-    if request["child"] == STORE:
+    def why_stale() -> str | None:
+        if not setup["exec"] and _path_files() != path_files:
+            return "a .pth file has changed"
+        return next(filter(None, (item.sources.change() for item in hidden.items)), None)
+
+    request, fds = Keeper(_fork_keepers(agent), why_stale).run()
+    if request.get("child") == STORE:
         linux.set_title(["meshcoord TCPStore"])
         tcp_store.serve(fds[0], request["address"], request["port"], request["expected"])
-    worker.take_streams(fds)
-    os.environ.update(request["variables"])
-    if request["cpus"]:
-        os.sched_setaffinity(0, request["cpus"])
-        shelf.accept_affinity()
-    # torchrun's one macro.
-    argv = [
-        re.sub(r"\$(\{local_rank\}|local_rank\b)", str(request["child"]), word) for word in argv
-    ]
+
+    local_rank = request.get("standby", request.get("child"))
+    argv = [_LOCAL_RANK.sub(str(local_rank), word) for word in argv]
+    warm = worker.WarmWorker(argv, hidden, loaded_at_start)
+    if not setup["exec"]:
+        generators.reseed()
+        renew_identity(hidden)
+        warm.set_up_interpreter()
+    if "standby" in request:
+        linux.set_title(["meshcoord standby"])
+        shared = dict(os.environ)
+        _take_place(request, hidden)
+        request, fds = Standby(socket.socket(fileno=fds[0]), hidden, request).run()
+        variables.apply(variables.changes(os.environ, shared))
+
+    worker.take_streams(fds[: request["streams"]])
+    import_log = fds[-1] if len(fds) > request["streams"] else None
+    _take_place(request, hidden)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if setup["exec"]:
+        if import_log is not None:
+            os.close(import_log)
         worker.run_cold(argv, os.environ)
-    worker.WarmWorker(argv, shelf, loaded).run()
+    warm.run(import_log)
 
 
-class _Unfit(Exception):
-    """Workers can't be forked from this process. `module` is the import that made it so."""
-
-    def __init__(self, why: str, module: str) -> None:
-        self.why, self.module = why[:500], module
-
-
-def _preloads(agent: socket.socket) -> Iterator[Message]:
-    while True:
-        if (some := channel.receive(agent)[0]) is None:
-            os._exit(0)
-        yield from some["preloads"]
-        if some["is_all"]:
-            return
-
-
-def _preload(shelf: Shelf, preloads: Iterable[Message], per_worker: set[str]) -> None:
+def _load(
+    agent: socket.socket, hidden: HiddenModules, generators: Generators, per_worker: set[str]
+) -> None:
+    """Import what the agent asks for. It returns only if workers can be forked from the result."""
     gc.disable()  # An import makes many objects and little garbage.
-    for preload in preloads:
-        name, uncertain = preload["module"], preload["uncertain"]
-        if not preload["is_foreseen"]:
-            _check_foreseeable(name, Reads(packages=[name]), uncertain)
-        try:
-            reads = shelf.preload(name, preload["settings"], preload["is_foreseen"]).reads
-        except BaseException as error:
-            raise _Unfit(f"importing {name} raised {type(error).__name__}: {error}", name) from None
-        _check_foreseeable(name, reads, uncertain)
-        if variable := reads.first_of(per_worker):
-            raise _Unfit(f"importing {name} reads {variable}, which differs by worker", name)
-        if hazard := fork_hazard():
-            raise _Unfit(f"importing {name} {hazard}", name)
+    corrections: Corrections = {}
+    try:
+        for order in _orders(agent):
+            for request in order["preloads"]:
+                corrections |= corrections_for(preload(request, hidden, per_worker))
+            if rehearsal := order["rehearsal"]:
+                corrections |= rehearse(rehearsal["imports"], rehearsal["until"], hidden)
+    except Unfit as unfit:
+        _give_up(agent, {"event": "unfit", "why": unfit.why, "module": unfit.module})
+    if corrections:
+        _give_up(agent, {"event": "corrections", "corrections": corrections})
+    generators.stop_watching()
     # A collection in a worker would write to every object, and so copy every shared page.
     gc.freeze()
     gc.enable()
+    channel.send(agent, {"event": "ready"})
 
 
-def _check_foreseeable(module: str, reads: Reads, uncertain: list[str]) -> None:
-    if variable := reads.first_of(uncertain):
-        raise _Unfit(f"the script may set {variable} at run time, before that import", module)
+def _orders(agent: socket.socket) -> Iterator[Message]:
+    while True:
+        if (order := channel.receive(agent)[0]) is None:
+            os._exit(0)
+        yield order
+        if order["is_all"]:
+            return
+
+
+def _give_up(agent: socket.socket, message: Message) -> None:
+    channel.send(agent, message)
+    # If we left with a message unread, the agent would get a reset in place of ours.
+    while channel.receive(agent)[0]:
+        pass
+    os._exit(0)
+
+
+def _path_files() -> object:
+    """What a new Python would build its sys.path from."""
+    users = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    return sources.stamps(users), sources.path_files([*site.getsitepackages(), *users])
+
+
+def _take_place(request: Message, hidden: HiddenModules) -> None:
+    variables.apply(request["variables"])
+    if request["cpus"]:
+        linux.set_affinity(request["cpus"])
+        hidden.accept_affinity()
 
 
 def _fork_keepers(agent: socket.socket) -> socket.socket:

@@ -7,17 +7,21 @@ import contextlib
 import os
 import runpy
 import signal
+import site as pythons_site
 import sys
 import time
 from collections.abc import Callable, Mapping
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from meshcoord_agent import site
 from meshcoord_agent.site import meshcoord_stacks
 from meshcoord_agent.template import linux
-from meshcoord_agent.template.shelf import Shelf
+from meshcoord_agent.template.import_log import ImportLog
+from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch
+from meshcoord_agent.template.imports.sources import Sources, may_hold
+from meshcoord_agent.template.imports.tracing import origins
 
 _SIGNS_OF_PEERS = ("socket:", "/memfd:meshcoord", "/dev/shm/")
 # After this long, a preload that was only our idea is no reason to throw a worker's work away.
@@ -47,40 +51,61 @@ class WarmWorker:
     """`run` returns, or raises, into the top of this process, so the interpreter itself joins
     threads, runs atexit handlers, flushes files and chooses the exit code."""
 
-    def __init__(self, argv: list[str], shelf: Shelf, loaded_by_us: set[str]) -> None:
+    def __init__(self, argv: list[str], hidden: HiddenModules, loaded_at_start: set[str]) -> None:
         self._argv = argv
-        self._shelf = shelf
-        self._loaded_by_us = loaded_by_us
+        self._hidden = hidden
+        self._loaded_at_start = loaded_at_start
+        self._path = list(sys.path)
+        self._has_run_a_line = False
+
+    def set_up_interpreter(self) -> None:
+        """What Python does with its command line. A standby's imports must find it done."""
+        _python, _unbuffered, target, *arguments = self._argv
+        sys.orig_argv = list(self._argv)
+        sys.argv = ["-m", *arguments[1:]] if target == "-m" else [target, *arguments]
+        if not getattr(sys.flags, "safe_path", False):
+            home = os.getcwd() if target == "-m" else os.path.dirname(os.path.realpath(target))
+            sys.path.insert(0, home)
+        # The module itself stays, as preloaded libraries hold on to it.
+        main = vars(sys.modules["__main__"])
+        main.clear()
+        main.update(vars(ModuleType("__main__")), __builtins__=builtins, __annotations__={})
+        main.update(__loader__=BuiltinImporter)
+        if target != "-m":
+            path = os.path.join(os.getcwd(), target)
+            loader = SourceFileLoader("__main__", path)
+            main.update(__file__=path, __cached__=None, __loader__=loader)
+
+    def run(self, import_log: int | None) -> None:
         self._began = time.monotonic()
         self._pid = os.getpid()
         self._environment = dict(os.environ)
         self._directory = os.getcwd()
         self._cpus = os.sched_getaffinity(0)
-        self._path = list(sys.path)
         self._agent_fd = meshcoord_stacks.offer()
         self._open_at_start = linux.open_files()
-
-    def run(self) -> None:
-        _python, _unbuffered, target, *arguments = self._argv
         linux.set_title(self._argv)
-        sys.orig_argv = list(self._argv)
-        _reseed(self._shelf.modules())
-        if not getattr(sys.flags, "safe_path", False):
-            home = os.getcwd() if target == "-m" else os.path.dirname(os.path.realpath(target))
-            sys.path.insert(0, home)
-        if file := self._shelf.shadowed(self._loaded_by_us):
-            self._go_cold("", f"{file} hides a module that is already loaded")
+        for entry in sys.path:
+            # Python remembers the folders that didn't exist.
+            if entry in sys.path_importer_cache and not sys.path_importer_cache[entry]:
+                del sys.path_importer_cache[entry]
 
-        main = _new_main()
-        self._shelf.on_mismatch = self._start_again
+        log = [] if import_log is None else [ImportLog(import_log, self._hidden)]
+        self._hidden.writes.clear()
+        self._hidden.on_mismatch = self._start_again
+        self._check_shadows()
+        self._hidden.start_script()
+        sys.meta_path[:0] = log
+        self._has_run_a_line = True
+        self._run_startup_modules()
+
+        _python, _unbuffered, target, *arguments = self._argv
         try:
             if target == "-m":
-                sys.argv = ["-m", *arguments[1:]]
                 # What `python -m` itself calls. The public functions use a stand-in __main__.
                 runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]
             else:
-                sys.argv = [target, *arguments]
-                self._run_file(main, os.path.join(os.getcwd(), target))
+                self._run_file(vars(sys.modules["__main__"]))
         except SystemExit as exit:
             # The agent would take code 1 after an old traceback for an uncaught exception.
             if os.getpid() == self._pid and (exit.code == 1 or isinstance(exit.code, str)):
@@ -90,17 +115,31 @@ class WarmWorker:
             _hide_our_frames(then=self._say_we_are_dying)
             raise
         finally:
-            self._shelf.on_mismatch = None
+            self._hidden.on_mismatch = None
 
-    def _run_file(self, main: ModuleType, path: str) -> None:
+    def _check_shadows(self) -> None:
+        """The script's own folder may hold a namesake of a module that we have loaded."""
+        for home in set(sys.path) - set(self._path):
+            namesakes = may_hold(home, sys.modules.keys()) - self._loaded_at_start
+            if file := Sources({}, origins(namesakes, self._hidden)).shadow([home], sys.path):
+                self._go_cold("", f"{file} hides a module that is already loaded")
+
+    def _run_startup_modules(self) -> None:
+        """Python runs them before it puts the script's folder on the path."""
+        home = [] if getattr(sys.flags, "safe_path", False) else [sys.path.pop(0)]
+        pythons_site.execsitecustomize()
+        if pythons_site.ENABLE_USER_SITE:
+            pythons_site.execusercustomize()
+        sys.path[:0] = home
+
+    def _run_file(self, main: dict[str, Any]) -> None:
+        path = main["__file__"]
         try:
             with open(path, "rb") as file:
                 source = file.read()
         except OSError:
             run_cold(self._argv, self._environment)  # Let Python say so, in its own words.
-        loader = SourceFileLoader("__main__", path)
-        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+        exec(compile(source, path, "exec", dont_inherit=True), main)
 
     def _say_we_are_dying(self) -> None:
         fd = self._agent_fd
@@ -113,19 +152,19 @@ class WarmWorker:
             with contextlib.suppress(OSError):
                 os.write(fd, meshcoord_stacks.DYING)
 
-    def _start_again(self, module: str, reason: str) -> None:
+    def _start_again(self, mismatch: Mismatch) -> None:
+        module, reason = mismatch.item.wanted, mismatch.reason
+        if not self._has_run_a_line:
+            self._go_cold(module, reason)
         if os.getpid() != self._pid:
             late = f"{reason}, too late for a child that it had forked"
             return self._tell_agent("WentCold", module, late)
-        if (
-            module in self._shelf.foreseen
-            and time.monotonic() - self._began > _WORTH_KEEPING_SECONDS
-        ):
+        if mismatch.item.is_optional and time.monotonic() - self._began > _WORTH_KEEPING_SECONDS:
             late = f"{reason}, too late: this generation goes on as if it hadn't"
             return self._tell_agent("WentCold", module, late)
         opened = set(linux.open_files().values()) - set(self._open_at_start.values())
         if not any(file.startswith(_SIGNS_OF_PEERS) for file in opened):
-            self._go_cold(module, f"{reason}, so its lines up to there run again")
+            self._go_cold(module, f"{reason}, so the script's lines up to there run again")
         # Our peers know us by now, so all must begin again.
         self._tell_agent("WentCold", module, f"{reason}, so the workers start again", True)
         os._exit(1)
@@ -138,7 +177,7 @@ class WarmWorker:
 
     def _tell_agent(self, request: str, *fields: object) -> None:
         """The protocol is imported only now, so that a script finds it unloaded."""
-        self._shelf.on_mismatch = None
+        self._hidden.on_mismatch = None
         scripts_path, sys.path[:] = sys.path[:], self._path
         try:
             from meshcoord._agent_link import AgentLink
@@ -150,23 +189,6 @@ class WarmWorker:
             pass  # Nothing that the script does depends on the agent's hearing this.
         finally:
             sys.path[:] = scripts_path
-
-
-def _reseed(modules: Mapping[str, ModuleType]) -> None:
-    """Forked workers would all draw the same numbers. Python's own `random` sees to itself."""
-    if numpy_random := modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := modules.get("torch"):
-        torch.default_generator.seed()
-
-
-def _new_main() -> ModuleType:
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter, __annotations__={})
-    # multiprocessing made this alias when it was imported. Spawned children's pickles use it.
-    if "__mp_main__" in sys.modules:
-        sys.modules["__mp_main__"] = main
-    return main
 
 
 def _hide_our_frames(then: Callable[[], None]) -> None:

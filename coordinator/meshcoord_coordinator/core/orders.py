@@ -35,7 +35,7 @@ def orders_for(job: Job, hosts: Sequence[str]) -> list[tuple[str, Order]]:
 def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order | None:
     record = job.record
     if not job.is_active(host):
-        return Wait(spare_reason(job, host), after)
+        return Wait(spare_reason(job, host), after, is_spare=True)
     if record.halt:
         return Halt(record.generation, record.halt, record.stop_at)
 

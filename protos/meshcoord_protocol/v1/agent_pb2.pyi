@@ -480,8 +480,11 @@ class Wait(google.protobuf.message.Message):
 
     REASON_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
+    IS_SPARE_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """Who has joined and how many are missing, for people."""
+    is_spare: builtins.bool
+    """The job runs without this host, which has time to get ready."""
     @property
     def after(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
         """What ended the generation before."""
@@ -491,9 +494,10 @@ class Wait(google.protobuf.message.Message):
         *,
         reason: builtins.str = ...,
         after: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
+        is_spare: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "is_spare", b"is_spare", "reason", b"reason"]) -> None: ...
 
 global___Wait = Wait
 

@@ -1,0 +1,115 @@
+"""Which modules a standby imports, in which order, and under which variables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from meshcoord_agent.preloading import Preload
+from meshcoord_agent.script_reader import Action, AddsPath, Calls, Imports, Uses
+from meshcoord_agent.script_writes import MaySet, Sets
+from meshcoord_agent.standby.history import digest
+from meshcoord_agent.template.import_log import ImportRecord
+from meshcoord_agent.template.imports import state
+from meshcoord_agent.template.imports.variables import changes
+
+# Each refusal costs a new standby, which makes the earlier imports again.
+_MOST_REFUSALS = 4
+
+Constants = Collection[tuple[str, str | None]]
+
+
+class Refusal(NamedTuple):
+    """Why a standby can't import a module. The standby has ended."""
+
+    why: str
+    # The variables that the import had set by then.
+    writes: tuple[str, ...] = ()
+    # It wouldn't help to try again in a later generation.
+    is_lasting: bool = False
+
+
+def from_source(actions: Iterable[Action]) -> list[Preload]:
+    """The imports that the script is sure to make, and the names that it uses in those packages."""
+    plan: dict[str, Preload] = {}
+    settings: dict[str, str | None] = {}
+    uncertain: set[str] = set()
+    path: list[str] = []
+    for action in actions:
+        match action:
+            case Sets(name, value):
+                settings[name] = value
+            case MaySet(name):
+                uncertain.add(name)
+            case AddsPath(entry):
+                path.insert(0, entry)
+            case Calls(is_repeatable=False):
+                uncertain.update(state.SETTINGS)
+            case Imports(module, is_certain=True) | Uses(module):
+                if isinstance(action, Imports) or module.partition(".")[0] in plan:
+                    for name in _with_parents(module):
+                        preload = Preload(name, dict(settings), tuple(uncertain), path=tuple(path))
+                        plan.setdefault(name, preload)
+    return list(plan.values())
+
+
+def from_worker(
+    records: Iterable[ImportRecord], local_rank: int, constants: Constants, seen: Collection[str]
+) -> list[Preload]:
+    """A value is expected again if the source spells it out, or the start before had it too.
+
+    Any other may be a time or a random name, and a wrong guess would run the script's top twice.
+    """
+    plan = []
+    for record in records:
+        unsure = [
+            name
+            for name, value in record["settings"].items()
+            if (name, value) not in constants and digest(local_rank, name, value) not in seen
+        ]
+        plan.append(_preload(record, record["settings"], unsure))
+    return plan
+
+
+def from_history(records: Iterable[ImportRecord], constants: Constants) -> list[Preload]:
+    """Only the source can say what a value was."""
+    known = {digest(name, value): value for name, value in constants}
+    plan = []
+    for record in records:
+        hashed = record["settings"]
+        settings = {name: known[each] for name, each in hashed.items() if each in known}
+        plan.append(_preload(record, settings, hashed.keys() - settings.keys()))
+    return plan
+
+
+def without(plan: Sequence[Preload], refusals: Mapping[str, Refusal]) -> Iterator[Preload]:
+    """The script will import the refused modules itself, and they may import any later one.
+
+    So a later one must not depend on what changes between the two, or on what they set.
+    """
+    refused: list[Preload] = []
+    unsure: set[str] = set()
+    for preload, following in zip(plan, [*plan[1:], *plan[-1:]], strict=True):
+        if refusal := refusals.get(preload.module):
+            refused.append(preload)
+            unsure |= {*refusal.writes, *set(following.set_by_imports) - {*preload.set_by_imports}}
+        elif len(refused) < _MOST_REFUSALS:
+            between = (n for each in refused for n in changes(each.settings, preload.settings))
+            yield preload.unsure_of({*unsure, *between})
+
+
+def _preload(
+    record: ImportRecord, settings: Mapping[str, str | None], unsure: Iterable[str]
+) -> Preload:
+    return Preload(
+        record["module"],
+        settings,
+        uncertain=(*unsure, *record["changed"]),
+        path=tuple(record["path"]),
+        set_by_imports=tuple(record["set_by_imports"]),
+    )
+
+
+def _with_parents(module: str) -> Iterator[str]:
+    parts = module.split(".")
+    return (".".join(parts[:end]) for end in range(1, len(parts) + 1))

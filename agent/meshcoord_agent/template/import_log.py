@@ -1,0 +1,107 @@
+"""A worker's record of the imports that its script makes, from which the agent plans a standby.
+
+Each line is JSON: an `ImportRecord`, or null to say that a long import is still going on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import sys
+import time
+from types import FrameType
+from typing import TypedDict
+
+from meshcoord_agent.template.imports import origin, state, variables
+from meshcoord_agent.template.imports.hidden import HiddenModules
+
+# Out of the way of scripts that count on the low descriptors.
+_LOWEST_FD = 201
+_HEARTBEAT_SECONDS = 0.5
+_MOST_RECORDS = 2000
+
+
+class ImportRecord(TypedDict):
+    module: str
+    # What had been set by then, other than by imports.
+    settings: dict[str, str | None]
+    # The variables that imports had set.
+    set_by_imports: list[str]
+    # What else had changed, in ways that a standby can't repeat.
+    changed: list[str]
+    # The entries that sys.path had gained.
+    path: list[str]
+
+
+class ImportLog:
+    """A finder for `sys.meta_path` that finds nothing. It adds no frame to a traceback."""
+
+    def __init__(self, fd: int, hidden: HiddenModules) -> None:
+        self._fd = fd
+        with contextlib.suppress(OSError):
+            self._fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _LOWEST_FD)
+            os.close(fd)
+        self._file = os.fstat(self._fd)
+        self._pid = os.getpid()
+        self._hidden = hidden
+        self._environment = variables.snapshot()
+        self._state = state.snapshot(hidden.get)
+        self._path = list(sys.path)
+        self._logged: set[str] = set()
+        self._looked_for: set[str] = set()
+        self._last_line = 0.0
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if os.getpid() != self._pid or len(self._logged) >= _MOST_RECORDS:
+            return
+        # Some libraries look for a module that isn't there at every step.
+        is_new = name not in self._looked_for
+        self._looked_for.add(name)
+        # Nothing that the script does depends on this.
+        with contextlib.suppress(Exception):
+            if self._is_scripts_import(name, sys._getframe(1)):
+                self._logged.add(name)
+                self._write(self._record(name))
+            elif is_new and time.monotonic() - self._last_line > _HEARTBEAT_SECONDS:
+                self._write(None)
+
+    def _is_scripts_import(self, name: str, frame: FrameType) -> bool:
+        """An import that no library's import contains, and not just a `find_spec`."""
+        is_standard = origin.package_of(name) in sys.stdlib_module_names
+        if is_standard or name in self._logged or name in origin.STARTUP_MODULES:
+            return False
+        search = next(each for each in origin.stack(frame) if each.f_code.co_name == "_find_spec")
+        is_import = search.f_back and search.f_back.f_code.co_name == "_find_and_load_unlocked"
+        return bool(is_import) and not origin.is_importing_library(frame)
+
+    def _record(self, name: str) -> ImportRecord:
+        now = variables.snapshot()
+        settings, set_by_imports, changed = {}, [], []
+        for variable, value in variables.changes(self._environment, now).items():
+            write = self._hidden.writes.get(variable)
+            if variable == variables.AFFINITY:
+                changed.append(variable)
+            elif variable == variables.DIRECTORY or (write and not write.is_part_of_import):
+                settings[variable] = value
+            else:
+                set_by_imports.append(variable)
+        for variable, write in list(self._hidden.writes.items()):
+            if not write.is_part_of_import and write.value != now.get(variable):
+                changed.append(variable)  # With os.putenv, which os.environ doesn't show.
+        changed += (n for n, v in state.snapshot(self._hidden.get).items() if v != self._state[n])
+        path = [entry for entry in sys.path if isinstance(entry, str) and entry not in self._path]
+        return {
+            "module": name,
+            "settings": dict(sorted(settings.items())),
+            "set_by_imports": sorted(set_by_imports),
+            "changed": changed,
+            "path": path,
+        }
+
+    def _write(self, record: ImportRecord | None) -> None:
+        self._last_line = time.monotonic()
+        # The script may have closed it, and opened a file that got its number.
+        if os.path.samestat(os.fstat(self._fd), self._file):
+            os.write(self._fd, json.dumps(record).encode() + b"\n")

@@ -1,0 +1,76 @@
+"""A trial of the script's imports, in a child of the template that is then thrown away.
+
+A library may set a variable as it is imported, and only then import the framework. If a worker
+were the first to find that out, it would have to run the top of the script again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from meshcoord_agent.template import linux
+from meshcoord_agent.template.imports.ahead import ImportsAhead
+from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch, Preloaded
+from meshcoord_agent.template.imports.tracing import ImportRequest
+from meshcoord_agent.template.standby import no_terminal
+
+# For each preloaded module, more variables under which it must be imported.
+Corrections = dict[str, dict[str, str | None]]
+
+_MOST_SECONDS = 60
+
+
+def corrections_for(mismatches: Iterable[Mismatch]) -> Corrections:
+    found: Corrections = {}
+    for mismatch in mismatches:
+        if mismatch.set_by_imports:
+            found.setdefault(mismatch.item.wanted, {}).update(mismatch.set_by_imports)
+    return found
+
+
+def rehearse(
+    requests: Sequence[ImportRequest], until: Sequence[str], hidden: HiddenModules
+) -> Corrections:
+    """`until` names the preloaded modules after whose import the rest needn't be tried."""
+    template = os.getpid()
+    with open(linux.memory_file(), "r+") as result:
+        if (child := os.fork()) == 0:
+            linux.die_with(template)
+            _run(requests, until, hidden, result.fileno())
+        os.waitpid(child, 0)
+        result.seek(0)
+        corrections: Corrections = json.loads(result.read() or "{}")
+    return corrections
+
+
+def _run(
+    requests: Sequence[ImportRequest], until: Sequence[str], hidden: HiddenModules, result: int
+) -> NoReturn:
+    mismatches: list[Mismatch] = []
+
+    def finish(why: str = "") -> NoReturn:
+        with contextlib.suppress(BaseException):
+            hidden.check_hidden()
+            os.write(result, json.dumps(corrections_for(mismatches)).encode())
+        os._exit(0)
+
+    def finish_if_done(item: Preloaded) -> None:
+        if until and all(name in sys.modules for name in until):
+            finish()
+
+    signal.alarm(_MOST_SECONDS)
+    hidden.on_mismatch = mismatches.append
+    hidden.on_reveal.append(finish_if_done)
+    try:
+        with no_terminal():
+            imports = ImportsAhead(hidden, refuse=finish)
+            for request in requests:
+                imports.load(request)
+    finally:
+        finish()

@@ -1,0 +1,112 @@
+"""Real training libraries, with no flag and no change: from a fault to the next step on every rank.
+
+`--only NAME` runs one contender, such as `--only trainer/meshrun`.
+"""
+
+import os
+import signal
+import time
+from functools import partial
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.figures import measure
+from benchmarks.launchers import HERE, HOSTS, meshrun, torchrun
+from tests import harness
+from tests.harness import kill_all, scratch_lab, wait_until
+
+TRAINING_SECONDS = 20
+
+
+class Stack(NamedTuple):
+    script: str
+    workers: int
+    peers: tuple[str, ...]
+    loses_host: bool = False
+
+
+STACKS = {
+    "trainer": Stack("trainer.py", 2, ("torchrun",), loses_host=True),
+    "lightning": Stack("lightning_module.py", 2, ("torchrun", "--no-warm")),
+    "accelerate": Stack("accelerate_loop.py", 2, ("torchrun",)),
+    "flax": Stack("flax_model.py", 1, ("--no-warm",)),
+}
+
+
+class Steps:
+    """The log to which every rank adds a line at every step."""
+
+    def __init__(self, lab, world):
+        self.path, self._world = lab.folder / "log", world
+        self.path.touch()
+        self.pids, self._old, self._offset = {}, set(), 0
+
+    def seconds_for(self, action, explain):
+        """From the action until every rank has made a step in a new process."""
+        self._old |= set(self.pids.values())
+        self.pids, firsts, began = {}, {}, time.monotonic()
+        action()
+
+        def have_all_stepped():
+            with self.path.open("rb") as file:
+                file.seek(self._offset)
+                for line in filter(lambda line: line.endswith(b"\n"), file):
+                    self._offset += len(line)
+                    when, rank, pid = line.split()
+                    if int(pid) not in self._old:
+                        self.pids[int(rank)] = int(pid)
+                        firsts.setdefault(int(rank), float(when))
+            return len(firsts) == self._world
+
+        wait_until(have_all_stepped, "a step on every rank", explain)
+        return max(firsts.values()) - began
+
+
+def trial(name, stack, contender):
+    with scratch_lab(sweep=True) as lab:
+        lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        if contender == "torchrun":
+            start = torchrun(lab, devices=stack.workers)
+        else:
+            flags = [] if contender == "meshrun" else [contender]
+            start = meshrun(lab, *flags, devices=stack.workers)
+        steps, hosts = Steps(lab, HOSTS * stack.workers), []
+        seconds_for = partial(steps.seconds_for, explain=lambda: "\n".join(map(str, hosts)))
+
+        def add_hosts(count):
+            for _ in range(count):
+                # No host learns from what another has seen.
+                cache = {"XDG_CACHE_HOME": str(lab.home / f"cache-{len(hosts)}")}
+                script = HERE / "workers" / stack.script
+                hosts.append(start(len(hosts), script, steps.path, env=cache))
+
+        figures = {"launch, s": seconds_for(partial(add_hosts, HOSTS))}
+        time.sleep(TRAINING_SECONDS)
+        figures["PSS, MB"] = sum(map(pss, lab.living())) / 1e6
+        victim = steps.pids[HOSTS * stack.workers - 1]
+        figures["worker killed, s"] = seconds_for(partial(os.kill, victim, signal.SIGKILL))
+        if stack.loses_host:
+            add_hosts(1)
+            time.sleep(2 * TRAINING_SECONDS)
+            agent = psutil.Process(hosts[1].pid)
+            everything = [agent, *agent.children(recursive=True)]
+            figures["host killed, s"] = seconds_for(partial(kill_all, everything))
+        return {f"{name}: {figure}": value for figure, value in figures.items()}
+
+
+def pss(process):
+    try:
+        return process.memory_full_info().pss
+    except psutil.NoSuchProcess:  # A loader's process, at the end of an epoch.
+        return 0
+
+
+if __name__ == "__main__":
+    harness.PATIENCE = 300
+    trials = {
+        f"{name}/{contender}": partial(trial, name, stack, contender)
+        for name, stack in STACKS.items()
+        for contender in (*stack.peers, "meshrun")
+    }
+    measure("stacks", f"To a step on every rank of {HOSTS} hosts", trials)

@@ -1,0 +1,85 @@
+import pytest
+
+from meshcoord_agent import command
+from meshcoord_agent.script import Script
+from meshcoord_agent.standby import plan
+from meshcoord_agent.standby.history import History, Seen, value_digests
+from meshcoord_agent.standby.plan import Refusal
+
+
+def record(module, set_by_imports=(), **settings):
+    lists = {"set_by_imports": list(set_by_imports), "changed": [], "path": []}
+    return {"module": module, "settings": settings, **lists}
+
+
+def uncertain(preloads):
+    return {preload.module: set(preload.uncertain) for preload in preloads}
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def train(source, *arguments):
+        (tmp_path / "train.py").write_text(source)
+        return command.script(str(tmp_path / "train.py"), arguments)
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("source", "modules"),
+    [
+        ("import b, json\nfrom a.x import Y", ["b", "a", "a.x", "a.x.Y"]),
+        ("import a as z\ndef main(): z.Trainer()", ["a", "a.Trainer"]),
+        ("if input(): import a; a.Trainer()\nimport b", ["b"]),
+        ("def main(): import a\nif __name__ == '__main__': main()", ["a"]),
+    ],
+)
+def test_the_source_gives_the_imports_that_are_sure_to_happen(train, source, modules):
+    actions = Script(train(source), {}, ()).actions
+    assert [preload.module for preload in plan.from_source(actions)] == modules
+
+
+def test_a_value_is_trusted_if_it_is_a_constant_or_that_rank_had_it_before():
+    records = [record("a", FIXED="1", STABLE="2", RANDOM="3")]
+    before = value_digests([[], [record("a", STABLE="2", RANDOM="4")]])
+    assert uncertain(plan.from_worker(records, 1, {("FIXED", "1")}, before)) == {"a": {"RANDOM"}}
+    assert uncertain(plan.from_worker(records, 0, (), before))["a"] == {"FIXED", "STABLE", "RANDOM"}
+
+
+def test_later_imports_must_not_depend_on_what_follows_a_refused_one():
+    records = [record("a"), record("b"), record("c", ["BY_B"], LATE="1")]
+    whole = plan.from_worker(records, 0, {("LATE", "1")}, ())
+    rest = plan.without(whole, {"b": Refusal("no", writes=("EARLY_IN_B",))})
+    assert uncertain(rest) == {"a": set(), "c": {"EARLY_IN_B", "BY_B", "LATE"}}
+
+
+def test_a_plan_ends_at_its_fourth_refusal():
+    whole = plan.from_worker(map(record, "abcdef"), 0, (), ())
+    assert list(uncertain(plan.without(whole, dict.fromkeys("abce", Refusal("no"))))) == ["d"]
+
+
+def test_the_history_serves_only_the_same_script_and_arguments(train):
+    History(train("import a", "--small")).save([[record("a", FIXED="1", TOKEN="secret")]])
+    [preload] = plan.from_history(
+        History(train("import a", "--small")).load().records, {("FIXED", "1")}
+    )
+    assert (preload.module, preload.settings, preload.uncertain) == (
+        "a",
+        {"FIXED": "1"},
+        ("TOKEN",),
+    )
+    assert not History(train("import a", "--large")).load().records
+    assert not History(train("import b", "--small")).load().records
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff", b"[]", b'{"records": 1}', b'{"command": 1}'])
+def test_a_damaged_history_is_no_history_and_is_written_anew(train, tmp_path, damage):
+    history = History(train(""))
+    history.save([[record("a")]])
+    [file] = tmp_path.glob("cache/meshcoord/*/*")
+    file.write_bytes(damage)
+    assert history.load() == Seen()
+    history.save([[record("a")]])
+    assert history.load().records == [record("a")]

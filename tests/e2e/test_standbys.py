@@ -1,0 +1,422 @@
+"""Workers that come from standbys, against cold ones. The libraries are small ones of our own."""
+
+import os
+import signal
+import subprocess
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.harness import is_alive, kill_all, wait_until
+
+pytestmark = pytest.mark.faults
+
+# What no template could share. It notes whether it was imported ahead of the script.
+LIBRARY = """
+import os, threading, time
+AHEAD = b"standby" in open("/proc/self/cmdline", "rb").read()
+COLOUR = os.environ.get("FAVOURITE_COLOUR")
+THREAD = threading.Thread(target=time.sleep, args=[600], daemon=True)
+THREAD.start()
+"""
+START = """
+import os, sys, cues
+generation = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+print("top of generation", generation)
+"""
+END = """
+cues.tell(generation=generation, ahead=library.AHEAD, found={found})
+cues.wait(f"end-{{generation}}")
+raise SystemExit(generation < int(os.environ["TORCHELASTIC_MAX_RESTARTS"]))
+"""
+
+
+def write(lab, body="import library", found="None", library=""):
+    lab.library("library", LIBRARY + textwrap.dedent(library))
+    return lab.script(START + textwrap.dedent(body) + END.format(found=found))
+
+
+def restarted(lab, script, *flags, workers=1, restarts=1, meanwhile=lambda agent: None, **settings):
+    """Run it through its restarts, each once the standbys are ready, and return the agent."""
+    flags = ("--nproc-per-node", workers, "--max-restarts", restarts, *flags)
+    agent = lab.meshrun(*flags, script, **settings)
+    for generation in range(restarts + 1):
+        agent.wait_for_facts(workers * (generation + 1))
+        if generation < restarts:
+            if "--no-warm" not in flags:
+                agent.wait_for_standbys(workers)
+            meanwhile(agent)
+        lab.cue(f"end-{generation}")
+    agent.exits(0)
+    for cue in lab.folder.glob("end-*"):
+        cue.unlink()
+    assert agent.out.count("top of generation") == workers * (restarts + 1), agent
+    return agent
+
+
+def last(agent):
+    facts = agent.facts[-1]
+    return facts["ahead"], facts["found"]
+
+
+def test_each_rank_gets_its_own_imports_with_their_threads(lab):
+    library = "RANK, PID = os.environ['RANK'], os.getpid()"
+    found = "[library.RANK, library.PID == os.getpid(), library.THREAD.is_alive()]"
+    agent = restarted(lab, write(lab, found=found, library=library), workers=2, restarts=2)
+    assert [(told["ahead"], told["found"]) for told in agent.facts] == [
+        (generation > 0, [rank, True, True]) for rank in "01" for generation in range(3)
+    ]
+    assert lab.living() == []
+
+
+INTROSPECTION = """
+import __main__, gc, signal, threading
+import library
+print(__file__, sorted(n for n in vars(__main__) if n.startswith("__")), library.MAIN is __main__)
+print(sys.argv, sys.orig_argv, sys.path, gc.isenabled(), library.ARGV, library.HOME)
+print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
+print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201"}), os.readlink("/proc/self/fd/0"))
+print(signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.sigpending())
+print(open("/proc/self/oom_score_adj").read(), os.nice(0), os.sched_getscheduler(0))
+print(threading.main_thread().native_id == os.getpid(), sorted(os.environ.keys() - {"PYTHONPATH"}))
+"""
+# For each, the script and its library. Whatever they print must be the same, warm and cold.
+SAME_AS_COLD = {
+    "process": (
+        INTROSPECTION,
+        "import sys, __main__ as MAIN; ARGV, HOME = sys.argv[:], sys.path[0]",
+    ),
+    "effects wait for the import": (
+        """
+        import logging, random, signal, warnings
+        def look():
+            print("library" in sys.modules, os.environ.get("SET"), sys.excepthook.__name__)
+            print(warnings.filters[0][0], signal.getsignal(signal.SIGUSR2), logging.root.level)
+        look()
+        import library
+        look(), print(random.random())
+        """,
+        """
+        import logging, random, signal, sys, warnings
+        os.environ["SET"] = "yes"
+        warnings.simplefilter("once"), signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        logging.root.setLevel(5), random.seed(1)
+        sys.excepthook = print
+        """,
+    ),
+    "output and warnings": (
+        """
+        import io, warnings
+        warnings.filterwarnings("ignore", "unwanted")
+        sys.stderr = mine = io.StringIO()
+        import library
+        library.log.warning("logged"), print("late")
+        print(mine.getvalue())
+        """,
+        """
+        import logging, sys, warnings
+        print("hello"), print("careful", file=sys.stderr), os.write(1, b"native\\n")
+        warnings.warn("unwanted"), warnings.warn("wanted")
+        log = logging.Logger("library")
+        log.addHandler(logging.StreamHandler())
+        write = sys.stdout.write
+        sys.stdout.write = lambda text: write(text.replace("late", "wrapped"))
+        """,
+    ),
+    "lazy package": (
+        """
+        import library, lazy
+        print("lazy.heavy" in sys.modules, "heavy" in vars(lazy), "Model" in vars(lazy))
+        print(sys.modules[lazy.Model.__module__].__name__)
+        import lazy.user
+        print(lazy.user.Model is lazy.Model)
+        """,
+        "",
+    ),
+    "an import that is not made again": (
+        """
+        if generation == 0:
+            import once
+        import library
+        print("once" in sys.modules, os.environ.get("ONCE"))
+        """,
+        "",
+    ),
+    "constants and .env": (
+        """
+        import dotenv
+        dotenv.load_dotenv()
+        os.environ["SHADE"] = "dark"
+        sys.path.insert(0, os.path.abspath("elsewhere"))
+        import library
+        print(library.SHADE, library.COLOUR)
+        """,
+        "SHADE = os.environ['SHADE']",
+    ),
+}
+LAZY = """
+import importlib
+def __getattr__(name):
+    if name != "Model":
+        raise AttributeError(name)
+    return globals().setdefault(name, importlib.import_module("lazy.heavy").Model)
+"""
+
+
+@pytest.mark.parametrize("case", SAME_AS_COLD)
+def test_a_worker_from_a_standby_behaves_as_a_cold_one(lab, case):
+    lab.library("lazy/__init__", LAZY)
+    lab.library("lazy/heavy", "class Model: pass")
+    lab.library("lazy/user", "from lazy import Model")
+    lab.library("once", "import os; os.environ['ONCE'] = 'yes'; print('only once')")
+    lab.library("dotenv", "import os\ndef load_dotenv(): os.environ['FAVOURITE_COLOUR'] = 'red'")
+    lab.write(".env", "FAVOURITE_COLOUR='red'")
+    body, library = SAME_AS_COLD[case]
+    script = write(lab, body, library=library)
+
+    def signal_standbys(agent):
+        for standby in agent.standbys():
+            standby.send_signal(signal.SIGUSR1)
+
+    cold = restarted(lab, script, "--no-warm")
+    warm = restarted(lab, script, meanwhile=signal_standbys)
+    assert last(warm)[0], warm
+    assert warm.out.replace('"ahead": true', '"ahead": false') == cold.out
+
+
+# For each: the script's lines before the import, the library's code, and why it is left out.
+LEFT_OUT = {
+    "the rendezvous": ("", "os.environ['MASTER_PORT']", "it depends on MASTER_PORT"),
+    "a copy": ("", "ALL = os.environ.copy()", "library keeps a copy of all the variables"),
+    "a computed value": (
+        "import tuner; tuner.set('FAVOURITE_COLOUR', str(generation))",
+        "",
+        "it depends on FAVOURITE_COLOUR",
+    ),
+    "a seed": (
+        "import random; random.seed(1)",
+        "import random; random.random()",
+        "it depends on Python's random generator",
+    ),
+    "logging": (
+        "import logging; logging.basicConfig()",
+        "import logging; logging.root.hasHandlers()",
+        "it depends on the root logger",
+    ),
+    "the user's module": ("", "import mine", "mine.py, which is your own code"),
+    "the worker's file": ("", "open('log', 'w').write('kept')", "it overwrites or removes"),
+    "a file that the script writes": (
+        "open('config', 'w').write(str(generation))",
+        "open('config').read()",
+        "config, which the job writes",
+    ),
+    "a port": (
+        "",
+        "import socket; SERVER = socket.create_server(('127.0.0.1', int(os.environ['PORT'])))",
+        "it listens on port",
+    ),
+    "an error": ("", "assert not AHEAD, 'no'", "it raised AssertionError: no"),
+    "a crash": ("", "AHEAD and os.abort()", "it ended the process"),
+}
+
+
+@pytest.mark.parametrize("case", LEFT_OUT)
+def test_an_import_that_cannot_be_made_ahead_is_left_to_the_script(lab, case):
+    before, library, why = LEFT_OUT[case]
+    lab.library("tuner", "import os\ndef set(*pair): os.environ.__setitem__(*pair)")
+    lab.library("other", LIBRARY.replace("COLOUR", "FOOD"))
+    lab.write("mine.py", "import os; open(f'mine-{os.getpid()}', 'x')")
+    script = write(lab, f"{before}\nimport library, other", "other.AHEAD", library)
+
+    def check_files(agent):
+        assert len(list(lab.folder.glob("mine-*"))) <= 1
+        assert case != "the worker's file" or (lab.folder / "log").read_text() == "kept"
+
+    port = {"PORT": lab.address.rpartition(":")[2]}
+    agent = restarted(lab, script, meanwhile=check_files, env=port)
+    assert last(agent) == (False, True)
+    [line] = [line for line in agent.err.splitlines() if "not importing library ahead" in line]
+    assert why in line
+
+
+def test_a_computed_value_is_expected_once_two_starts_have_had_it(lab):
+    body = "import tuner; tuner.set('FAVOURITE_COLOUR', 'secret' + 'red')\nimport library"
+    lab.library("tuner", "import os\ndef set(*pair): os.environ.__setitem__(*pair)")
+    script = write(lab, body, "library.COLOUR")
+    agent = restarted(lab, script, restarts=2)
+    assert [(told["ahead"], told["found"]) for told in agent.facts] == [
+        (ahead, "secretred") for ahead in (False, False, True)
+    ]
+    [history] = lab.home.glob(".cache/meshcoord/*/*")
+    assert "library" in history.read_text()
+    assert "secretred" not in history.read_text()
+    assert last(restarted(lab, script)) == (True, "secretred")
+
+
+CONFIG = "VALUE = open('config').read() if os.path.exists('config') else 'none'"
+STALE = {
+    "an upgrade": lambda lab: lab.library("library", f"{LIBRARY}VALUE = 'new'"),
+    "a changed file": lambda lab: lab.write("config", "new"),
+    "a new file": lambda lab: lab.write("config", "new"),
+    "a namesake": lambda lab: lab.write("library.py", f"{LIBRARY}VALUE = 'new'"),
+    "an edited setting": lambda lab: lab.script(
+        (lab.folder / "train.py").read_text().replace("pass", "os.environ['VALUE'] = 'new'")
+    ),
+}
+
+
+@pytest.mark.parametrize("change", STALE)
+def test_a_standby_is_thrown_away_when_what_it_read_has_changed(lab, change):
+    if change == "a changed file":
+        lab.write("config", "old")
+    library = f"{CONFIG}; VALUE = os.environ.get('VALUE', VALUE)"
+    script = write(lab, "pass\nimport library", "library.VALUE", library)
+    agent = restarted(lab, script, meanwhile=lambda agent: STALE[change](lab))
+    assert last(agent) == (False, "new")
+    assert "meshrun: not using " in agent.err
+
+
+def test_a_standby_that_is_still_importing_finishes_and_is_used(lab):
+    slow = "if AHEAD:\n open('importing', 'w')\n while 'go' not in os.listdir(): time.sleep(0.01)"
+    agent = lab.meshrun("--max-restarts", 1, write(lab, library=slow))
+    wait_until((lab.folder / "importing").exists)
+    lab.cue("end-0")
+    agent.wait_for("generation 0 failed")
+    lab.cue("go"), lab.cue("end-1")
+    assert last(agent.exits(0)) == (True, None)
+
+
+def test_a_killed_standby_costs_only_time(lab):
+    def kill(agent):
+        first, _ = standbys = agent.standbys()
+        assert Path(f"/proc/{first.pid}/oom_score_adj").read_text() == "1000\n"
+        first.kill()
+        agent.wait_for("giving up the standbys")
+        wait_until(lambda: not any(is_alive(each.pid) for each in standbys))
+
+    assert last(restarted(lab, write(lab), workers=2, meanwhile=kill)) == (False, None)
+
+
+def test_no_standby_outlives_a_killed_agent(lab):
+    agent = lab.meshrun("--max-restarts", 1, write(lab))
+    [standby] = agent.wait_for_standbys(1)
+    agent.signal(signal.SIGKILL)
+    wait_until(lambda: not is_alive(standby.pid) and not lab.living())
+
+
+@pytest.mark.parametrize("has_history", [False, True], ids=["source", "history"])
+def test_a_spare_imports_ahead_what_does_not_depend_on_its_rank(lab, has_history):
+    lab.library("ranked", f"{LIBRARY}RANK = os.environ['RANK']")
+    lab.library("hidden", LIBRARY)
+    body = "import library, ranked\nhidden = __import__('hid' + 'den')"
+    script = write(lab, body, "[ranked.RANK, hidden.AHEAD]")
+    lab.serve()
+    a, b = lab.agents("--max-restarts", 1, script)
+    a.wait_for_standbys(1), b.wait_for_standbys(1)
+    wait_until(lambda: list(lab.home.glob(".cache/meshcoord/*/*.json")))
+    cache = {} if has_history else {"XDG_CACHE_HOME": str(lab.home / "another")}
+    spare = lab.agent("c", "--max-restarts", 1, script, env=cache)
+    spare.wait_for_standbys(1)
+    kill_all([psutil.Process(b.pid)])
+    spare.wait_for_facts(1), a.wait_for_facts(2)
+    assert last(spare) == (True, ["1", has_history])
+    assert last(a) == (True, ["0", True])
+    assert spare.out.count("top of generation") == 1
+
+
+def test_a_standby_that_read_the_world_size_is_not_used_after_a_resize(lab):
+    script = write(lab, found="library.SIZE", library="SIZE = os.environ['WORLD_SIZE']")
+    lab.serve()
+    a, b = lab.agents("--max-restarts", 1, script, nnodes="1:2")
+    a.wait_for_standbys(1)
+    assert last(a) == (False, "2")
+    b.signal(signal.SIGKILL)
+    a.wait_for_facts(2)
+    assert last(a) == (False, "1")
+    assert "library read WORLD_SIZE, which has changed" in a.err
+
+
+def can_run(*command):
+    try:
+        return subprocess.run(command, capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+@pytest.mark.skipif(not can_run("unshare", "--mount", "true"), reason="needs a mount namespace")
+def test_a_standby_is_ended_as_soon_as_an_import_opens_an_accelerator(lab):
+    """The accelerator is a file in a /dev of the job's own."""
+    library = "GPU = open('/dev/nvidia0')\nif AHEAD: time.sleep(30); open('context', 'w')"
+    lab.library("other", LIBRARY)
+    script = write(lab, "import library, other", "other.AHEAD", library)
+    own_dev = """
+        mkdir dev && mount --rbind /dev dev && mount -t tmpfs none /dev || exit
+        ln -s "$PWD"/dev/null "$PWD"/dev/urandom "$PWD"/dev/shm /dev && touch /dev/nvidia0
+        exec "$@"
+    """
+    command = ("meshrun", "--device", "cpu", "--max-restarts", 1, script)
+    agent = lab.start("unshare", "--mount", "sh", "-c", own_dev, "sh", *command)
+    agent.wait_for("not importing library ahead of a restart: it opened /dev/nvidia0")
+    [standby] = agent.wait_for_standbys(1)
+    assert "/dev/nvidia0" not in [file.path for file in standby.open_files()]
+    lab.cue("end-0"), lab.cue("end-1")
+    assert last(agent.exits(0)) == (False, True)
+    assert not (lab.folder / "context").exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="every other test is already an ordinary user's")
+def test_a_user_with_no_privileges_gets_a_worker_like_any_other(lab):
+    found = "[open('/proc/self/oom_score_adj').read(), os.nice(0), os.sched_getscheduler(0)]"
+    no_privileges = ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
+    agent = lab.start(*no_privileges, "meshrun", "--max-restarts", 1, write(lab, found=found))
+    [standby] = agent.wait_for_standbys(1)
+    assert "CapEff:\t0000000000000000" in Path(f"/proc/{standby.pid}/status").read_text()
+    lab.cue("end-0"), lab.cue("end-1")
+    first, second = agent.exits(0).facts
+    assert (second["ahead"], second["found"]) == (True, first["found"])
+
+
+@pytest.fixture
+def cgroup(lab):
+    """A memory cgroup below our own, with a limit of 2 GiB."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    paths = {controllers: path for _, controllers, path in lines}
+    parent = f"memory{paths['memory']}" if "memory" in paths else f".{paths['']}"
+    folder = Path("/sys/fs/cgroup", parent, f"lab-{lab.environment['TEST_LAB']}")
+    try:
+        folder.mkdir()
+    except OSError as error:
+        pytest.skip(f"can't make a cgroup: {error}")
+    try:
+        limit = folder / ("memory.limit_in_bytes" if "memory" in paths else "memory.max")
+        if not limit.exists():
+            pytest.skip("our cgroup doesn't delegate the memory controller")
+        limit.write_text(str(2 * 2**30))
+        yield folder
+    finally:
+        members = folder / "cgroup.procs"
+        wait_until(lambda: kill_all(lab.living()) or not members.read_text())
+        folder.rmdir()
+
+
+@pytest.mark.parametrize("pause", [0.02, 0], ids=["slowly", "at once"])
+def test_a_job_that_needs_the_standbys_memory_gets_it(lab, cgroup, pause):
+    body = f"""
+        import time, library
+        if generation == 0:
+            cues.wait("grow")
+            more = [time.sleep({pause}) or b"x" * 2**23 for _ in range(128)]
+    """
+    script = write(lab, body, library="BALLAST = b'x' * 500 * 2**20")
+    agent = lab.meshrun(
+        "--max-restarts", 1, script, preexec_fn=lambda: (cgroup / "cgroup.procs").write_text("0")
+    )
+    agent.wait_for_standbys(1)
+    lab.cue("grow")
+    agent.wait_for_facts(1)
+    agent.wait_for("giving up the standbys" + (".*the cgroup has" if pause else ""))
+    lab.cue("end-0"), lab.cue("end-1")
+    assert [told["generation"] for told in agent.exits(0).facts] == [0, 1]
+    assert "exited with code 1" in agent.err
