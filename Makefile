@@ -44,7 +44,7 @@ chaos: install ## Simulate 10,000 fault schedules, then inject 100 faults into r
 demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py
 
-bench: install ## Measure all that docs/performance.md reports
+bench: install build/torchtitan ## Measure all that docs/performance.md reports
 	set -e; for name in launch launch_jax first_step stacks overhead groups rendezvous \
 		scale placement failover memory; do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
@@ -70,6 +70,11 @@ clean: ## Remove the environments and caches
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# Apart from .venv, where triton would change what torch imports. The rest of its needs are there.
+build/torchtitan: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@/site-packages torchtitan==0.2.2 triton torchdata \
+		tyro docstring-parser typeguard tomli einops pillow tensorboard
 
 # torch_xla needs torch 2.9, and so an environment of its own. conda-forge has a CPU build of that;
 # without micromamba, pip takes the CUDA build, which is several times the size.

@@ -3,9 +3,11 @@
 `--only NAME` runs one contender, such as `--only trainer/meshrun`.
 """
 
+import json
 import os
 import signal
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,9 +16,10 @@ import psutil
 from benchmarks.figures import measure
 from benchmarks.launchers import HERE, HOSTS, meshrun, torchrun
 from tests import harness
-from tests.harness import kill_all, scratch_lab, wait_until
+from tests.harness import ROOT, kill_all, scratch_lab, wait_until
 
 TRAINING_SECONDS = 20
+TORCHTITAN = ROOT / "build/torchtitan/site-packages"
 
 
 class Stack(NamedTuple):
@@ -24,12 +27,34 @@ class Stack(NamedTuple):
     workers: int
     peers: tuple[str, ...]
     loses_host: bool = False
+    # It returns the script's arguments.
+    prepare: Callable = lambda lab: ["log"]
+
+
+def prepare_torchtitan(lab):
+    """Its package has neither the tokenizer nor the texts of its debug model."""
+    assert TORCHTITAN.exists(), "run `make build/torchtitan` first"
+    lab.environment["PYTHONPATH"] += f":{TORCHTITAN}"
+    words = ["<s>", "</s>", *map(str, range(100))]
+    model = {"type": "WordLevel", "vocab": {w: n for n, w in enumerate(words)}, "unk_token": "0"}
+    tokenizer = {"model": model, "pre_tokenizer": {"type": "Whitespace"}}
+    lab.write("tokenizer/tokenizer.json", json.dumps(tokenizer))
+    lab.write("tokenizer/tokenizer_config.json", '{"bos_token": "<s>", "eos_token": "</s>"}')
+    lab.write("texts/train.jsonl", (json.dumps({"text": " ".join(words[2:])}) + "\n") * 1000)
+    flags = """
+        --model.name llama3 --model.flavor debugmodel --model.hf-assets-path tokenizer
+        --training.dataset c4_test --training.dataset-path texts --training.steps 1000000
+        --training.local-batch-size 1 --training.seq-len 16 --optimizer.implementation foreach
+        --training.mixed-precision-param float32 --activation-checkpoint.mode none
+    """
+    return flags.split()
 
 
 STACKS = {
     "trainer": Stack("trainer.py", 2, ("torchrun",), loses_host=True),
     "lightning": Stack("lightning_module.py", 2, ("torchrun", "--no-warm")),
     "accelerate": Stack("accelerate_loop.py", 2, ("torchrun",)),
+    "torchtitan": Stack("titan.py", 1, ("torchrun",), prepare=prepare_torchtitan),
     "flax": Stack("flax_model.py", 1, ("--no-warm",)),
 }
 
@@ -66,6 +91,7 @@ class Steps:
 def trial(name, stack, contender):
     with scratch_lab(sweep=True) as lab:
         lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        arguments = stack.prepare(lab)
         if contender == "torchrun":
             start = torchrun(lab, devices=stack.workers)
         else:
@@ -79,7 +105,7 @@ def trial(name, stack, contender):
                 # No host learns from what another has seen.
                 cache = {"XDG_CACHE_HOME": str(lab.home / f"cache-{len(hosts)}")}
                 script = HERE / "workers" / stack.script
-                hosts.append(start(len(hosts), script, steps.path, env=cache))
+                hosts.append(start(len(hosts), script, *arguments, env=cache))
 
         figures = {"launch, s": seconds_for(partial(add_hosts, HOSTS))}
         time.sleep(TRAINING_SECONDS)
@@ -88,7 +114,7 @@ def trial(name, stack, contender):
         figures["worker killed, s"] = seconds_for(partial(os.kill, victim, signal.SIGKILL))
         if stack.loses_host:
             add_hosts(1)
-            time.sleep(2 * TRAINING_SECONDS)
+            time.sleep(TRAINING_SECONDS)
             agent = psutil.Process(hosts[1].pid)
             everything = [agent, *agent.children(recursive=True)]
             figures["host killed, s"] = seconds_for(partial(kill_all, everything))

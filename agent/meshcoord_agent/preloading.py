@@ -38,6 +38,8 @@ class Preload:
     path: tuple[str, ...] = ()
     # The variables that its earlier imports will have set.
     set_by_imports: tuple[str, ...] = ()
+    # The script's import that brings it in. It needs one of its own only if that is left out.
+    within: str = ""
 
     def unsure_of(self, variables: Iterable[str]) -> Preload:
         return replace(self, uncertain=tuple(sorted({*self.uncertain, *variables})))

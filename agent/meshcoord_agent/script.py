@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from meshcoord_agent.command import Command
-from meshcoord_agent.script_reader import Calls, Opens, read_script
+from meshcoord_agent.script_reader import Calls, Opens, Patches, read_script
 from meshcoord_agent.script_writes import MaySet, Sets, dotenv_files, dotenv_settings
 from meshcoord_agent.template.imports.sources import first_changed, stamps
 
@@ -31,7 +31,9 @@ class Script:
 
     def _read(self) -> None:
         self.actions = list(read_script(*self._given, NEED_DYNAMO))
-        self._settings = [action for action in self.actions if isinstance(action, Sets | MaySet)]
+        self._settings = [
+            action for action in self.actions if isinstance(action, Sets | MaySet | Patches)
+        ]
         # The values that the script gives to variables in so many words.
         self.constants = {(s.name, s.value) for s in self._settings if isinstance(s, Sets)}
         files = [action.file for action in self.actions if isinstance(action, Opens)]

@@ -47,6 +47,13 @@ class Uses:
 
 
 @dataclass(frozen=True)
+class Patches:
+    """Of a name in something imported, as in `torch.load = ...`, or of an entry of sys.modules."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Calls:
     function: str
     # Calling it once more, in a new process, would do no harm and show no difference.
@@ -74,7 +81,7 @@ class Mentions:
     name: str
 
 
-Action = Imports | Uses | Mentions | Calls | AddsPath | Opens | Sets | MaySet
+Action = Imports | Uses | Patches | Mentions | Calls | AddsPath | Opens | Sets | MaySet
 
 
 def read_script(
@@ -174,6 +181,12 @@ class _Reader:
                     yield from self._walk(body if scope.is_main else orelse, scope, certain)
                 case ast.If(ast.Name("TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
                     yield from self._walk(node.orelse, scope, certain)
+                case ast.Attribute(owner, attr, ast.Store()) if self._is_in_library(owner):
+                    yield Patches(attr)
+                case ast.Subscript(
+                    ast.Attribute(attr="modules"), ast.Constant(str(n)), ast.Store()
+                ):
+                    yield Patches(package_of(n))
                 case ast.Attribute(owner, attr) if f"{last_name(owner)}.{attr}" in self._names:
                     yield Mentions(f"{last_name(owner)}.{attr}")
                 case _:
@@ -189,10 +202,16 @@ class _Reader:
         match node.func, node.args:
             case ast.Attribute(ast.Attribute(attr="path"), "insert"), [_, ast.Constant(str(entry))]:
                 yield AddsPath(entry)
+            case ast.Name("setattr"), [owner, ast.Constant(str(name)), _] if self._dotted(owner):
+                yield Patches(name)
         if (name := last_name(node.func)) in self._functions:
             yield from self._call(name, certain)
         else:
             yield Calls(name, name in _REPEATABLE)
+
+    def _is_in_library(self, node: ast.AST) -> bool:
+        """Of `sys`, the streams and hooks are seen to when the module is imported."""
+        return (dotted := self._dotted(node)) is not None and dotted != "sys"
 
     def _dotted(self, node: ast.AST) -> str | None:
         if isinstance(node, ast.Attribute) and (owner := self._dotted(node.value)):

@@ -205,6 +205,21 @@ LEFT_OUT = {
         "import logging; logging.root.hasHandlers()",
         "it depends on the root logger",
     ),
+    "the command line": (
+        "sys.argv.append('--more')",
+        "import sys\ndef parse(flags=sys.argv[1:]): pass",
+        "it depends on sys.argv",
+    ),
+    "a patch": (
+        "import tuner; tuner.set = None",
+        "from tuner import set; assert set is None or AHEAD",
+        "it depends on the script's patch of set",
+    ),
+    "a stand-in module": (
+        "sys.modules['tuner'] = None",
+        "try: import tuner\nexcept ImportError: pass",
+        "it depends on the script's patch of tuner",
+    ),
     "the user's module": ("", "import mine", "mine.py, which is your own code"),
     "the worker's file": ("", "open('log', 'w').write('kept')", "it overwrites or removes"),
     "a file that the script writes": (
@@ -239,6 +254,19 @@ def test_an_import_that_cannot_be_made_ahead_is_left_to_the_script(lab, case):
     assert last(agent) == (False, True)
     [line] = [line for line in agent.err.splitlines() if "not importing library ahead" in line]
     assert why in line
+
+
+def test_the_libraries_below_one_that_is_left_out_are_still_imported_ahead(lab):
+    lab.library("plain", LIBRARY.replace("COLOUR", "FOOD"))
+    lab.library("coloured", LIBRARY)
+    library = """
+        os.environ["MASTER_PORT"]
+        os.environ["FAVOURITE_COLOUR"] = "red"
+        import plain, coloured
+    """
+    found = "[library.plain.AHEAD, library.coloured.AHEAD, library.coloured.COLOUR]"
+    agent = restarted(lab, write(lab, found=found, library=library))
+    assert last(agent) == (False, [True, False, "red"])
 
 
 def test_a_computed_value_is_expected_once_two_starts_have_had_it(lab):

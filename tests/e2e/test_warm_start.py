@@ -221,6 +221,12 @@ def test_the_users_own_module_wins_over_one_of_the_standard_library(lab):
     assert "queue.py hides a module that is already loaded" in agent.err
 
 
+def test_a_stand_in_that_the_script_puts_in_sys_modules_wins(lab):
+    lab.library("big", "import library")
+    script = lab.script("import sys; sys.modules['library'] = sys; import big; print(big.library)")
+    assert compare(lab, script, flags=["--preload", "big"]).out == "<module 'sys' (built-in)>\n"
+
+
 def test_user_code_is_read_afresh_and_libraries_are_not(lab):
     lab.write("model.py", "VERSION = 1")
     script = lab.script("""

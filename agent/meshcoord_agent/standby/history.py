@@ -89,6 +89,7 @@ class History:
 def _checked(stored: Any) -> ImportRecord:
     return {
         "module": str(stored["module"]),
+        "within": str(stored["within"]),
         "settings": {str(name): str(value) for name, value in stored["settings"].items()},
         "set_by_imports": list(map(str, stored["set_by_imports"])),
         "changed": list(map(str, stored["changed"])),

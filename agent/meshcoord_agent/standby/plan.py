@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from meshcoord_agent.preloading import Preload
-from meshcoord_agent.script_reader import Action, AddsPath, Calls, Imports, Uses
+from meshcoord_agent.script_reader import Action, AddsPath, Calls, Imports, Patches, Uses
 from meshcoord_agent.script_writes import MaySet, Sets
 from meshcoord_agent.standby.history import digest
 from meshcoord_agent.template.import_log import ImportRecord
 from meshcoord_agent.template.imports import state
-from meshcoord_agent.template.imports.variables import changes
+from meshcoord_agent.template.imports.origin import package_of
+from meshcoord_agent.template.imports.variables import PATCH, changes
 
 # Each refusal costs a new standby, which makes the earlier imports again.
 _MOST_REFUSALS = 4
@@ -82,20 +84,39 @@ def from_history(records: Iterable[ImportRecord], constants: Constants) -> list[
     return plan
 
 
-def without(plan: Sequence[Preload], refusals: Mapping[str, Refusal]) -> Iterator[Preload]:
-    """The script will import the refused modules itself, and they may import any later one.
+def with_patches(plan: Iterable[Preload], actions: Iterable[Action]) -> Iterator[Preload]:
+    """Each import gets the patches that precede it in the source; a lazy one gets them all."""
+    patches: list[str] = []
+    preceding: dict[str, int] = {}
+    for action in actions:
+        if isinstance(action, Patches):
+            patches.append(PATCH + action.name)
+        elif isinstance(action, Imports):
+            for name in _with_parents(action.module):
+                preceding.setdefault(name, len(patches))
+    for preload in plan:
+        yield preload.unsure_of(patches[: preceding.get(preload.within or preload.module)])
 
-    So a later one must not depend on what changes between the two, or on what they set.
+
+def without(plan: Sequence[Preload], refusals: Mapping[str, Refusal]) -> Iterator[Preload]:
+    """The plan, with the other libraries that a refused module imports in that module's place.
+
+    The script will import a refused module itself, and that may import any later one. So a later
+    one must not depend on what changes between the two, or on what the refused one sets.
     """
+    packages = set(map(package_of, refusals))
     refused: list[Preload] = []
-    unsure: set[str] = set()
-    for preload, following in zip(plan, [*plan[1:], *plan[-1:]], strict=True):
-        if refusal := refusals.get(preload.module):
+    for preload in plan:
+        if preload.within and package_of(preload.within) not in packages:
+            continue
+        if preload.module in refusals:
             refused.append(preload)
-            unsure |= {*refusal.writes, *set(following.set_by_imports) - {*preload.set_by_imports}}
         elif len(refused) < _MOST_REFUSALS:
             between = (n for each in refused for n in changes(each.settings, preload.settings))
-            yield preload.unsure_of({*unsure, *between})
+            # A worker's record says just what was set by then. The source can't.
+            writes = (n for each in refused for n in refusals[each.module].writes)
+            set_by_imports = preload.set_by_imports or (() if preload.within else tuple(writes))
+            yield replace(preload.unsure_of(between), set_by_imports=set_by_imports)
 
 
 def _preload(
@@ -107,6 +128,7 @@ def _preload(
         uncertain=(*unsure, *record["changed"]),
         path=tuple(record["path"]),
         set_by_imports=tuple(record["set_by_imports"]),
+        within=record["within"],
     )
 
 

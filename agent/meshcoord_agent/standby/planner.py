@@ -89,6 +89,10 @@ class Planner:
 
     def _set(self, plans: Iterable[list[Preload]], unknown: frozenset[str]) -> None:
         self.plans = [
-            [each.unsure_of(unknown) for each in its if self._is_installed(package_of(each.module))]
+            [
+                preload.unsure_of(unknown)
+                for preload in plan.with_patches(its, self._script.actions)
+                if self._is_installed(package_of(preload.module))
+            ]
             for its in plans
         ]

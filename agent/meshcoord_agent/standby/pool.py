@@ -101,7 +101,9 @@ class Standbys:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             await learn()
-            modules = {each.module for its in self._planner.plans for each in its}
+            modules = {
+                each.module for its in self._planner.plans for each in its if not each.within
+            }
             if not self._launcher.forks_workers or all(map(self._launcher.preloads, modules)):
                 continue
             # Starting needs twice the room, so that standbys don't come only to go.

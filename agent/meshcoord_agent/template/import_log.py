@@ -21,10 +21,13 @@ from meshcoord_agent.template.imports.hidden import HiddenModules
 _LOWEST_FD = 201
 _HEARTBEAT_SECONDS = 0.5
 _MOST_RECORDS = 2000
+_UNRECORDED = {*sys.stdlib_module_names, *origin.STARTUP_MODULES}
 
 
 class ImportRecord(TypedDict):
     module: str
+    # Empty for an import of the script's. For one that a library made, the script's import of it.
+    within: str
     # What had been set by then, other than by imports.
     settings: dict[str, str | None]
     # The variables that imports had set.
@@ -51,6 +54,7 @@ class ImportLog:
         self._path = list(sys.path)
         self._logged: set[str] = set()
         self._looked_for: set[str] = set()
+        self._latest = ""
         self._last_line = 0.0
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
@@ -61,22 +65,29 @@ class ImportLog:
         self._looked_for.add(name)
         # Nothing that the script does depends on this.
         with contextlib.suppress(Exception):
-            if self._is_scripts_import(name, sys._getframe(1)):
+            if (within := self._importer(name, sys._getframe(1))) is not None:
                 self._logged.add(name)
-                self._write(self._record(name))
+                self._latest = within or name
+                self._write(self._record(name, within))
             elif is_new and time.monotonic() - self._last_line > _HEARTBEAT_SECONDS:
                 self._write(None)
 
-    def _is_scripts_import(self, name: str, frame: FrameType) -> bool:
-        """An import that no library's import contains, and not just a `find_spec`."""
-        is_standard = origin.package_of(name) in sys.stdlib_module_names
-        if is_standard or name in self._logged or name in origin.STARTUP_MODULES:
-            return False
+    def _importer(self, name: str, frame: FrameType) -> str | None:
+        """The record's `within`, or None if this is no import, or one too deep to record."""
+        package = origin.package_of(name)
+        if package in _UNRECORDED or name in self._logged:
+            return None
         search = next(each for each in origin.stack(frame) if each.f_code.co_name == "_find_spec")
-        is_import = search.f_back and search.f_back.f_code.co_name == "_find_and_load_unlocked"
-        return bool(is_import) and not origin.is_importing_library(frame)
+        if not search.f_back or search.f_back.f_code.co_name != "_find_and_load_unlocked":
+            return None
+        outer, within = origin.package_of(self._latest), ""
+        for importer in origin.importing_libraries(frame):
+            if importer != outer or importer == package:
+                return None
+            within = self._latest
+        return within
 
-    def _record(self, name: str) -> ImportRecord:
+    def _record(self, name: str, within: str) -> ImportRecord:
         now = variables.snapshot()
         settings, set_by_imports, changed = {}, [], []
         for variable, value in variables.changes(self._environment, now).items():
@@ -94,6 +105,7 @@ class ImportLog:
         path = [entry for entry in sys.path if isinstance(entry, str) and entry not in self._path]
         return {
             "module": name,
+            "within": within,
             "settings": dict(sorted(settings.items())),
             "set_by_imports": sorted(set_by_imports),
             "changed": changed,

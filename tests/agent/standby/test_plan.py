@@ -7,13 +7,13 @@ from meshcoord_agent.standby.history import History, Seen, value_digests
 from meshcoord_agent.standby.plan import Refusal
 
 
-def record(module, set_by_imports=(), **settings):
-    lists = {"set_by_imports": list(set_by_imports), "changed": [], "path": []}
-    return {"module": module, "settings": settings, **lists}
+def record(module, within="", **settings):
+    lists = {"set_by_imports": [], "changed": [], "path": []}
+    return {"module": module, "within": within, "settings": settings, **lists}
 
 
 def uncertain(preloads):
-    return {preload.module: set(preload.uncertain) for preload in preloads}
+    return {each.module: {*each.uncertain, *each.set_by_imports} for each in preloads}
 
 
 @pytest.fixture
@@ -49,10 +49,26 @@ def test_a_value_is_trusted_if_it_is_a_constant_or_that_rank_had_it_before():
 
 
 def test_later_imports_must_not_depend_on_what_follows_a_refused_one():
-    records = [record("a"), record("b"), record("c", ["BY_B"], LATE="1")]
+    records = [record("a"), record("b"), record("c", LATE="1")]
     whole = plan.from_worker(records, 0, {("LATE", "1")}, ())
     rest = plan.without(whole, {"b": Refusal("no", writes=("EARLY_IN_B",))})
-    assert uncertain(rest) == {"a": set(), "c": {"EARLY_IN_B", "BY_B", "LATE"}}
+    assert uncertain(rest) == {"a": set(), "c": {"EARLY_IN_B", "LATE"}}
+
+
+def test_what_a_refused_module_imports_takes_its_place():
+    records = [record("a"), record("x", within="a"), record("b"), record("y", within="b")]
+    rest = plan.without(plan.from_worker(records, 0, (), ()), {"b": Refusal("no")})
+    assert list(uncertain(rest)) == ["a", "y"]
+
+
+def test_an_import_is_unsure_of_the_patches_that_may_precede_it(train):
+    source = "import a, sys; a.load = 1; import b; sys.modules['c.d'] = None; sys.stderr = None"
+    whole = plan.from_worker(map(record, ["a", "b", "a.lazy"]), 0, (), ())
+    assert uncertain(plan.with_patches(whole, Script(train(source), {}, ()).actions)) == {
+        "a": set(),
+        "b": {"the script's patch of load"},
+        "a.lazy": {"the script's patch of load", "the script's patch of c"},
+    }
 
 
 def test_a_plan_ends_at_its_fourth_refusal():

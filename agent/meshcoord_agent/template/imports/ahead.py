@@ -51,15 +51,17 @@ class ImportsAhead:
         if parent and last in namespace_of(sys.modules[parent]):
             return None
         self._follow_script(request)
-        used_state: set[str] = set()
+        # These were set by an import that we have left out.
+        ours = variables.changes(self._original, variables.snapshot())
+        uncertain |= set(request["set_by_imports"]) - ours.keys()
 
         def check_read(variable: str | None) -> None:
             # At once, since the import may be about to dial MASTER_ADDR.
             if variable in uncertain:
                 self._refuse(f"it depends on {variable}, which isn't known until the script runs")
 
-        with state.watching_root_logger(lambda: used_state.add(state.ROOT_LOGGER)):
-            before = state.snapshot(self._hidden.get)
+        before = state.snapshot(self._hidden.get)
+        with state.watching_reads() as used_state:
             trace = Trace(name, self._hidden, Output(hold=True), check_read)
             try:
                 with trace.watching(), self._audit.watching():
@@ -92,7 +94,8 @@ class ImportsAhead:
         self._add(item)
         if item.modules:
             check_read(item.reads.first_of(uncertain))
-            check_read(min(uncertain & item.state_before.keys(), default=None))
+            patches = {variables.PATCH + n for n in (*self._audit.names, *item.sources.origins)}
+            check_read(min(uncertain & {*item.state_before, *patches}, default=None))
         return item
 
     def hide(self) -> None:

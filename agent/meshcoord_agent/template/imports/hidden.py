@@ -211,9 +211,17 @@ class HiddenModules:
         for name, value in item.state_before.items():
             if state.read(name, self.get) != value:
                 return Mismatch(item, f"{name} was changed before {item.name} was imported")
+        if stub := min(filter(self._has_stand_in, sys.modules.keys() & item.modules), default=None):
+            return Mismatch(item, f"{stub} was put in sys.modules before {item.name} was imported")
         if file := first_changed(item.sources.data):
             return Mismatch(item, f"{file} was changed before {item.name} was imported")
         return self._shadowed(item)
+
+    def _has_stand_in(self, name: str) -> bool:
+        """Whether the script has put a module of its own in a hidden one's place."""
+        module = sys.modules.get(name)
+        is_ours = isinstance(namespace_of(module).get("__loader__"), _RevealingLoader)
+        return not is_ours and module is not self.get(name)
 
     def _last_write(self, name: str, now: Settings) -> variables.Write | None:
         if (write := self.writes.get(name)) and write.value == now.get(name):

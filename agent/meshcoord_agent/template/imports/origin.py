@@ -48,11 +48,10 @@ def is_standard(frame: FrameType) -> bool:
     return package_of(module_of(frame)) in sys.stdlib_module_names
 
 
-def is_importing_library(frame: FrameType) -> bool:
-    """Whether this frame runs as part of some library's import."""
-    return any(
-        each.f_code.co_name == "<module>"
-        and module_of(each) not in ("__main__", *STARTUP_MODULES)
-        and is_library(each.f_code.co_filename)
-        for each in stack(frame)
-    )
+def importing_libraries(frame: FrameType) -> Iterator[str]:
+    """The packages as part of whose imports this frame runs, innermost first."""
+    for each in stack(frame):
+        if each.f_code.co_name == "<module>" and is_library(each.f_code.co_filename):
+            module = module_of(each)
+            if module not in ("__main__", *STARTUP_MODULES):
+                yield package_of(module)

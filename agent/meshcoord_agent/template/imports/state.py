@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 ROOT_LOGGER = "the root logger"
+ARGUMENTS = "sys.argv"
 _WARNING = 30
 
 
@@ -30,6 +31,10 @@ class Setting(NamedTuple):
 def _set_root_logger(logging: Any, value: tuple[int, tuple[object, ...]]) -> None:
     logging.root.setLevel(value[0])
     logging.root.handlers[:] = value[1]
+
+
+def _set_arguments(sys: Any, arguments: list[str]) -> None:
+    sys.argv[1:] = arguments
 
 
 def _numpy_state(random: Any) -> object:
@@ -63,6 +68,7 @@ SETTINGS = {
         _set_root_logger,
         default=(_WARNING, ()),
     ),
+    ARGUMENTS: Setting("sys", lambda sys: sys.argv[1:], _set_arguments),
     "sys.excepthook": Setting(
         "sys", lambda sys: sys.excepthook, lambda sys, hook: setattr(sys, "excepthook", hook)
     ),
@@ -105,18 +111,36 @@ def apply(values: Mapping[str, object], modules: Modules) -> None:
 
 
 @contextlib.contextmanager
-def watching_root_logger(on_read: Callable[[], None]) -> Iterator[None]:
-    """Libraries ask whether the root logger has a handler, and add their own if it has none."""
+def watching_reads() -> Iterator[set[str]]:
+    """The settings that are looked at. The others count as used only if they are changed.
+
+    Libraries add a log handler unless the root logger has one, and some keep the command line.
+    """
     import logging
 
-    class Watched(list[logging.Handler]):
-        def __len__(self) -> int:
-            if sys._getframe(1).f_globals.get("__name__") != __name__:
-                on_read()
-            return super().__len__()
-
-    logging.root.handlers = Watched(logging.root.handlers)
+    used: set[str] = set()
+    lists = {ROOT_LOGGER: (logging.root, "handlers"), ARGUMENTS: (sys, "argv")}
+    plain = {name: getattr(*where) for name, where in lists.items()}
+    for name, where in lists.items():
+        setattr(*where, _watched(plain[name], partial(used.add, name)))
     try:
-        yield
+        yield used
     finally:
-        logging.root.handlers = logging.root.handlers[:]
+        for name, where in lists.items():
+            plain[name][:] = list.copy(getattr(*where))
+            setattr(*where, plain[name])
+
+
+def _watched(items: list[Any], on_read: Callable[[], None]) -> list[Any]:
+    def noting(method: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            on_read()
+            return getattr(list, method)(*arguments)
+
+        return call
+
+    methods = {
+        name: noting(name) for name in ("__contains__", "__getitem__", "__iter__", "__len__")
+    }
+    watched: list[Any] = type("list", (list,), methods)(items)
+    return watched

@@ -34,6 +34,7 @@ class ImportRequest(TypedDict):
     is_foreseen: bool
     after: list[str]
     path: list[str]
+    set_by_imports: list[str]
 
 
 class Trace:

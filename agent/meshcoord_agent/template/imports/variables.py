@@ -20,6 +20,8 @@ ANY_VARIABLE = "variables"
 # Not variables, but an import can depend on them in the same way.
 AFFINITY = "the CPU affinity"
 DIRECTORY = "the working directory"
+# Followed by a name that the script binds anew in a library, or in sys.modules.
+PATCH = "the script's patch of "
 
 # These can't be known before a generation starts.
 PER_GENERATION = frozenset(
@@ -37,15 +39,14 @@ PER_WORKER = PER_GENERATION | frozenset(
 
 # Compiled code calls getenv() unseen, so these are taken to be read when it is loaded.
 _MATH = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "NPY_")
-_KERNELS = ("DNNL_", "ONEDNN_", "GLOG_", "CUDA_", "CUBLAS_", "CUDNN_")
-_TORCH = ("FBGEMM_", "ATEN_", "C10_", "CAFFE2_", "PYTORCH_", "KINETO_")
+_KERNELS = ("DNNL_", "ONEDNN_", "FBGEMM_", "GLOG_", "CUDA_", "CUBLAS_", "CUDNN_")
+_TORCH = ("ATEN_", "C10_", "CAFFE2_", "PYTORCH_", "KINETO_")
 _XLA = ("TF_CPP_",)
-_ANY_NATIVE = (*_MATH, *_KERNELS, *_TORCH, *_XLA)
-# Of the frameworks we know more.
+_ANY_NATIVE = (*_MATH, *_KERNELS, *_XLA)
+# Of these two we know more.
 _NATIVE_PREFIXES = {
     "numpy": _MATH,
     "torch": (*_MATH, *_KERNELS, *_TORCH),
-    **dict.fromkeys(("jax", "jaxlib", "ml_dtypes"), (*_MATH, *_KERNELS, *_XLA)),
 }
 # These count only if they are seen to be read. The driver reads CUDA_VISIBLE_DEVICES when it
 # starts, and a process in which it has started is never used. Only torch's Python code reads the
@@ -134,9 +135,12 @@ def watch_writes() -> dict[str, Write]:
     def note(name: str | bytes, value: str | bytes | None) -> None:
         frame = sys._getframe(2)
         callers = (each for each in origin.stack(frame) if not origin.is_standard(each))
-        if (author := origin.module_of(next(callers, frame))) != __name__:
-            text = None if value is None else os.fsdecode(value)
-            latest[os.fsdecode(name)] = Write(text, author, origin.is_importing_library(frame))
+        author = origin.module_of(next(callers, frame))
+        is_import = any(origin.importing_libraries(frame))
+        name, text = os.fsdecode(name), None if value is None else os.fsdecode(value)
+        # An import's write counts even if it changes nothing now, as it would undo the script's.
+        if author != __name__ and (is_import or snapshot().get(name) != text):
+            latest[name] = Write(text, author, is_import)
 
     def noting_putenv(name: str | bytes, value: str | bytes, /) -> None:
         putenv(name, value)
