@@ -15,7 +15,7 @@ from itertools import takewhile
 from meshcoord_agent.modules import find_module
 from meshcoord_agent.preloading import FRAMEWORKS, Preload, preload_for
 from meshcoord_agent.script import NEED_DYNAMO
-from meshcoord_agent.script_reader import Action, Calls, Imports, Mentions
+from meshcoord_agent.script_reader import Action, Imports, Mentions, is_repeatable
 from meshcoord_agent.template.imports.variables import Reads
 from meshcoord_protocol.job import Runtime
 
@@ -81,7 +81,7 @@ def _opens_with_torch_library(actions: Sequence[Action]) -> bool:
 
     Only the opening imports count, as a wrong guess there can't run anything twice but imports.
     """
-    opening = takewhile(lambda a: not isinstance(a, Calls) or a.is_repeatable, actions)
+    opening = takewhile(is_repeatable, actions)
     packages = {_package(a) for a in opening if isinstance(a, Imports) and a.is_certain}
     return any(map(_requires_torch, packages - {"torch", "numpy", "meshcoord"}))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from meshcoord_agent.command import Command
@@ -34,8 +34,8 @@ class Preload:
     is_foreseen: bool = False
     # Earlier preloads that the script will have imported by then.
     after: tuple[str, ...] = ()
-    # The entries that it will have put on sys.path.
-    path: tuple[str, ...] = ()
+    # The entries that it will have put on sys.path, each with its position.
+    path: Mapping[str, int] = field(default_factory=dict)
     # The variables that its earlier imports will have set.
     set_by_imports: tuple[str, ...] = ()
     # The script's import that brings it in. It needs one of its own only if that is left out.
@@ -105,7 +105,7 @@ def preload_for(
     uncertain |= {a.name for a in before[len(foreseen) :] if isinstance(a, Sets | MaySet)}
     settings = {a.name: a.value for a in foreseen if isinstance(a, Sets)}
     after = tuple(p.module for p in earlier if any(_imports(a, p.module) for a in foreseen))
-    path = tuple(action.entry for action in reversed(foreseen) if isinstance(action, AddsPath))
+    path = {action.entry: 0 for action in foreseen if isinstance(action, AddsPath)}
     return Preload(module, settings, tuple(sorted(uncertain)), after=after, path=path)
 
 

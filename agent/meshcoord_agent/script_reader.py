@@ -17,6 +17,7 @@ from meshcoord_agent.command import Command
 from meshcoord_agent.modules import find_module, is_installed
 from meshcoord_agent.script_writes import MaySet, Sets, Writes, last_name
 from meshcoord_agent.template.imports.origin import STARTUP_MODULES, package_of
+from meshcoord_agent.template.imports.variables import PER_GENERATION
 
 _MOST_FILES = 200
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Match, ast.ExceptHandler)
@@ -25,7 +26,7 @@ _REPEATABLE = frozenset(
     """
     get getenv setdefault pop update load_dotenv insert append abspath dirname join realpath getcwd
     expanduser Path resolve str int len getLogger filterwarnings simplefilter TypeVar dataclass
-    field
+    field home cpu_count
     """.split()  # noqa: SIM905
 )
 
@@ -84,6 +85,10 @@ class Mentions:
 Action = Imports | Uses | Patches | Mentions | Calls | AddsPath | Opens | Sets | MaySet
 
 
+def is_repeatable(action: Action) -> bool:
+    return not isinstance(action, Calls) or action.is_repeatable
+
+
 def read_script(
     command: Command,
     environment: Mapping[str, str],
@@ -98,7 +103,7 @@ def read_script(
     reader = _Reader(command.home, environment, libraries, names)
     for spec in filter(None, map(find_module, STARTUP_MODULES)):
         actions = reader.file(Path(spec.origin or ""), _Scope(""), certain=True)
-        yield from (action for action in actions if isinstance(action, Sets | MaySet))
+        yield from (action for action in actions if isinstance(action, Sets | MaySet | Patches))
     package = (command.module or "").rpartition(".")[0]
     if package:
         yield from reader.module(package, certain=True)
@@ -181,6 +186,8 @@ class _Reader:
                     yield from self._walk(body if scope.is_main else orelse, scope, certain)
                 case ast.If(ast.Name("TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
                     yield from self._walk(node.orelse, scope, certain)
+                case ast.Constant(str(text)) if text in PER_GENERATION:
+                    yield Calls("getenv", is_repeatable=False)
                 case ast.Attribute(owner, attr, ast.Store()) if self._is_in_library(owner):
                     yield Patches(attr)
                 case ast.Subscript(

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshcoord_agent.template.imports import state
 from meshcoord_agent.template.imports.variables import AFFINITY, ANY_VARIABLE, DIRECTORY
 
 # A key and its value, each None where it can't be told.
@@ -86,6 +87,10 @@ class Writes:
                 return [(key, None)]
             case ("sched_setaffinity" | "cpu_affinity", [_, *_]):
                 return [(ast.Constant(AFFINITY), None)]
+            case "set_default_dtype", _:
+                return [(ast.Constant(state.DEFAULT_DTYPE), None)]
+            case "update", [ast.Constant(state.JAX_X64) as key, *_]:
+                return [(key, None)]
             case "chdir", _:
                 return [(ast.Constant(DIRECTORY), None)]
             case "load_dotenv", [] if all(k.arg in ("override", "verbose") for k in keywords):

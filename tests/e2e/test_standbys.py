@@ -144,6 +144,22 @@ SAME_AS_COLD = {
         """,
         "",
     ),
+    "a folder at the end of the path": (
+        """
+        sys.path.append("more/site-packages")
+        import library
+        """,
+        "",
+    ),
+    "the default dtype": (
+        """
+        import library, torch
+        torch.set_default_dtype(torch.float64)
+        import tensors
+        print(tensors.ONE.dtype)
+        """,
+        "",
+    ),
     "constants and .env": (
         """
         import dotenv
@@ -173,6 +189,8 @@ def test_a_worker_from_a_standby_behaves_as_a_cold_one(lab, case):
     lab.library("once", "import os; os.environ['ONCE'] = 'yes'; print('only once')")
     lab.library("dotenv", "import os\ndef load_dotenv(): os.environ['FAVOURITE_COLOUR'] = 'red'")
     lab.write(".env", "FAVOURITE_COLOUR='red'")
+    lab.write("more/site-packages/library.py", "raise SystemExit('the wrong one')")
+    lab.library("tensors", "import torch; ONE = torch.ones(1)")
     body, library = SAME_AS_COLD[case]
     script = write(lab, body, library=library)
 
@@ -232,6 +250,37 @@ LEFT_OUT = {
         "import socket; SERVER = socket.create_server(('127.0.0.1', int(os.environ['PORT'])))",
         "it listens on port",
     ),
+    "a lock": (
+        "",
+        "import fcntl; LOCK = open(f'lock-{AHEAD}', 'a'); fcntl.flock(LOCK, fcntl.LOCK_EX)",
+        "it keeps a lock on",
+    ),
+    "a Unix socket": (
+        "",
+        "import socket\nwith socket.socket(socket.AF_UNIX) as s: s.connect_ex('socket')",
+        "it connects to 'socket'",
+    ),
+    "a helper process": (
+        "",
+        "import subprocess as s; HELPER = s.Popen(['sleep', '600'])",
+        "it leaves a process running",
+    ),
+    "a copy of stdout": ("", "OUT = os.dup(1)", "it keeps a copy of stdout"),
+    "the process group": (
+        "import torch.distributed as dist; dist.init_process_group('gloo')",
+        "import torch.distributed as dist\ndef ask(): dist.is_initialized()\nask()",
+        "it depends on torch's process group",
+    ),
+    "JAX's backend": (
+        "import jax; jax.distributed.initialize()",
+        "import jax.numpy as jnp; EPSILON = jnp.array(1e-3)",
+        "it starts JAX's backend",
+    ),
+    "JAX's client": (
+        "import jax; jax.distributed.initialize()",
+        "import jax; jax.distributed.is_initialized()",
+        "it depends on JAX's distributed client",
+    ),
     "an error": ("", "assert not AHEAD, 'no'", "it raised AssertionError: no"),
     "a crash": ("", "AHEAD and os.abort()", "it ended the process"),
 }
@@ -269,6 +318,13 @@ def test_the_libraries_below_one_that_is_left_out_are_still_imported_ahead(lab):
     assert last(agent) == (False, [True, False, "red"])
 
 
+def test_a_folder_that_the_script_works_out_first_is_expected_at_once(lab):
+    script = write(lab, found="library.COLOUR")
+    top = "import os; os.environ.setdefault('FAVOURITE_COLOUR', os.path.join(os.getcwd(), 'hf'))"
+    lab.script(top + "\n" + (lab.folder / script).read_text())
+    assert last(restarted(lab, script)) == (True, str(lab.folder / "hf"))
+
+
 def test_a_computed_value_is_expected_once_two_starts_have_had_it(lab):
     body = "import tuner; tuner.set('FAVOURITE_COLOUR', 'secret' + 'red')\nimport library"
     lab.library("tuner", "import os\ndef set(*pair): os.environ.__setitem__(*pair)")
@@ -288,6 +344,8 @@ STALE = {
     "an upgrade": lambda lab: lab.library("library", f"{LIBRARY}VALUE = 'new'"),
     "a changed file": lambda lab: lab.write("config", "new"),
     "a new file": lambda lab: lab.write("config", "new"),
+    "a removed file": lambda lab: (lab.folder / "flag").unlink(),
+    "a longer listing": lambda lab: lab.write("plugins/second", ""),
     "a namesake": lambda lab: lab.write("library.py", f"{LIBRARY}VALUE = 'new'"),
     "an edited setting": lambda lab: lab.script(
         (lab.folder / "train.py").read_text().replace("pass", "os.environ['VALUE'] = 'new'")
@@ -299,7 +357,12 @@ STALE = {
 def test_a_standby_is_thrown_away_when_what_it_read_has_changed(lab, change):
     if change == "a changed file":
         lab.write("config", "old")
-    library = f"{CONFIG}; VALUE = os.environ.get('VALUE', VALUE)"
+    lab.write("flag", ""), lab.write("plugins/first", "")
+    library = f"""
+        {CONFIG}
+        is_usual = os.path.exists("flag") and len(os.listdir("plugins")) == 1
+        VALUE = os.environ.get("VALUE", VALUE) if is_usual else "new"
+    """
     script = write(lab, "pass\nimport library", "library.VALUE", library)
     agent = restarted(lab, script, meanwhile=lambda agent: STALE[change](lab))
     assert last(agent) == (False, "new")
@@ -325,6 +388,17 @@ def test_a_killed_standby_costs_only_time(lab):
         wait_until(lambda: not any(is_alive(each.pid) for each in standbys))
 
     assert last(restarted(lab, write(lab), workers=2, meanwhile=kill)) == (False, None)
+
+
+def test_a_standby_that_is_never_used_leaves_no_temporary_folder(lab):
+    script = write(lab, library="import tempfile; KEPT = tempfile.TemporaryDirectory('-library')")
+    agent = lab.meshrun("--coordinator", lab.serve() and lab.address, script)
+    agent.wait_for_standbys(1)
+    temporary = Path(lab.environment["TMPDIR"])
+    assert len(list(temporary.glob("*-library"))) == 2
+    lab.cue("end-0")
+    agent.exits(0)
+    assert list(temporary.glob("*-library")) == []
 
 
 def test_no_standby_outlives_a_killed_agent(lab):

@@ -93,5 +93,5 @@ def _checked(stored: Any) -> ImportRecord:
         "settings": {str(name): str(value) for name, value in stored["settings"].items()},
         "set_by_imports": list(map(str, stored["set_by_imports"])),
         "changed": list(map(str, stored["changed"])),
-        "path": list(map(str, stored["path"])),
+        "path": {str(entry): int(position) for entry, position in stored["path"].items()},
     }

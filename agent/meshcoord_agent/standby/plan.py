@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from meshcoord_agent.template.imports.variables import PATCH, changes
 _MOST_REFUSALS = 4
 
 Constants = Collection[tuple[str, str | None]]
+Foreseen = Callable[[str, str | None], bool]
 
 
 class Refusal(NamedTuple):
@@ -36,7 +37,7 @@ def from_source(actions: Iterable[Action]) -> list[Preload]:
     plan: dict[str, Preload] = {}
     settings: dict[str, str | None] = {}
     uncertain: set[str] = set()
-    path: list[str] = []
+    path: dict[str, int] = {}
     for action in actions:
         match action:
             case Sets(name, value):
@@ -44,21 +45,21 @@ def from_source(actions: Iterable[Action]) -> list[Preload]:
             case MaySet(name):
                 uncertain.add(name)
             case AddsPath(entry):
-                path.insert(0, entry)
+                path[entry] = 0
             case Calls(is_repeatable=False):
-                uncertain.update(state.SETTINGS)
+                uncertain.update(n for n, each in state.SETTINGS.items() if not each.is_pervasive)
             case Imports(module, is_certain=True) | Uses(module):
                 if isinstance(action, Imports) or module.partition(".")[0] in plan:
                     for name in _with_parents(module):
-                        preload = Preload(name, dict(settings), tuple(uncertain), path=tuple(path))
+                        preload = Preload(name, dict(settings), tuple(uncertain), path=dict(path))
                         plan.setdefault(name, preload)
     return list(plan.values())
 
 
 def from_worker(
-    records: Iterable[ImportRecord], local_rank: int, constants: Constants, seen: Collection[str]
+    records: Iterable[ImportRecord], local_rank: int, is_foreseen: Foreseen, seen: Collection[str]
 ) -> list[Preload]:
-    """A value is expected again if the source spells it out, or the start before had it too.
+    """A value is expected again if the source shows that it will repeat, or it already has.
 
     Any other may be a time or a random name, and a wrong guess would run the script's top twice.
     """
@@ -67,7 +68,7 @@ def from_worker(
         unsure = [
             name
             for name, value in record["settings"].items()
-            if (name, value) not in constants and digest(local_rank, name, value) not in seen
+            if not is_foreseen(name, value) and digest(local_rank, name, value) not in seen
         ]
         plan.append(_preload(record, record["settings"], unsure))
     return plan
@@ -126,7 +127,7 @@ def _preload(
         record["module"],
         settings,
         uncertain=(*unsure, *record["changed"]),
-        path=tuple(record["path"]),
+        path=record["path"],
         set_by_imports=tuple(record["set_by_imports"]),
         within=record["within"],
     )

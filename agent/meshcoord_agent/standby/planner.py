@@ -66,7 +66,7 @@ class Planner:
         if self._earlier_values is None:
             self._earlier_values = (await asyncio.to_thread(self._history.load)).values
         plans = (
-            plan.from_worker(records, local_rank, script.constants, self._earlier_values)
+            plan.from_worker(records, local_rank, script.will_repeat, self._earlier_values)
             for local_rank, records in enumerate(logs.records)
         )
         self._set(plans, PER_GENERATION)

@@ -206,7 +206,7 @@ class Standbys:
 
     def _discard_all(self) -> None:
         while self._processes:
-            self._processes.popitem()[1].close()
+            self._processes.popitem()[1].discard()
         if self._keeper:
             self._keeper.channel.close()  # It ends whatever is below it.
             self._keeper = None

@@ -14,6 +14,7 @@ from meshcoord_agent.spawning import Place
 from meshcoord_agent.standby.plan import Refusal
 from meshcoord_agent.template import channel
 from meshcoord_agent.template.channel import Message
+from meshcoord_agent.template.imports.audit import remove_all
 from meshcoord_agent.template.safety import open_accelerator
 
 # A driver opens its device well before it takes any of the device's memory.
@@ -36,6 +37,7 @@ class StandbyProcess:
         self._keeper = keeper.channel
         self._local_rank = local_rank
         self._pid: int | None = None
+        self._temporary_files: list[str] = []
         self._oom_kills = OomKills()
         self._channel, theirs = channel.pair()
         with theirs:
@@ -84,15 +86,18 @@ class StandbyProcess:
     def discard(self) -> None:
         self.close()
         channel.send(self._keeper, {"discard": self._local_rank})
+        remove_all(self._temporary_files)
 
     async def _reply(self, events: tuple[str, ...], seconds: float) -> Message | None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 message = await channel.next_message(self._channel, _ACCELERATOR_POLL_SECONDS)
+                if message:
+                    self._pid = message.get("pid", self._pid)
+                    self._temporary_files = message.get("temporary", self._temporary_files)
                 if message is None or message["event"] in events:
                     return message
-                self._pid = message.get("pid", self._pid)
             if self._pid and (device := open_accelerator(self._pid)):
                 return {"event": "refused", "why": f"it opened {device}", "writes": []}
         return {"event": "refused", "why": f"its import took more than {seconds:g} s", "writes": []}

@@ -34,8 +34,8 @@ class ImportRecord(TypedDict):
     set_by_imports: list[str]
     # What else had changed, in ways that a standby can't repeat.
     changed: list[str]
-    # The entries that sys.path had gained.
-    path: list[str]
+    # The entries that sys.path had gained, each with its position.
+    path: dict[str, int]
 
 
 class ImportLog:
@@ -102,7 +102,9 @@ class ImportLog:
             if not write.is_part_of_import and write.value != now.get(variable):
                 changed.append(variable)  # With os.putenv, which os.environ doesn't show.
         changed += (n for n, v in state.snapshot(self._hidden.get).items() if v != self._state[n])
-        path = [entry for entry in sys.path if isinstance(entry, str) and entry not in self._path]
+        path = {
+            e: sys.path.index(e) for e in sys.path if isinstance(e, str) and e not in self._path
+        }
         return {
             "module": name,
             "within": within,

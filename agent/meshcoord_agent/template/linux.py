@@ -10,6 +10,8 @@ from collections.abc import Collection, Sequence
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+# What `open_files` shows for a `memory_file`.
+MEMORY_FILE = "/memfd:meshrun"
 _STATE, _PPID, _ARG_START, _ARG_END = 3, 4, 48, 49
 
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -7,15 +7,16 @@ were the first to find that out, it would have to run the top of the script agai
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import signal
+import socket
 import sys
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
-from meshcoord_agent.template import linux
+from meshcoord_agent.template import channel, linux
 from meshcoord_agent.template.imports.ahead import ImportsAhead
+from meshcoord_agent.template.imports.audit import remove_all
 from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch, Preloaded
 from meshcoord_agent.template.imports.tracing import ImportRequest
 from meshcoord_agent.template.standby import no_terminal
@@ -39,25 +40,29 @@ def rehearse(
 ) -> Corrections:
     """`until` names the preloaded modules after whose import the rest needn't be tried."""
     template = os.getpid()
-    with open(linux.memory_file(), "r+") as result:
+    ours, theirs = channel.pair()
+    with ours, theirs:
         if (child := os.fork()) == 0:
             linux.die_with(template)
-            _run(requests, until, hidden, result.fileno())
+            _run(requests, until, hidden, theirs)
         os.waitpid(child, 0)
-        result.seek(0)
-        corrections: Corrections = json.loads(result.read() or "{}")
-    return corrections
+        channel.send(theirs, {})  # For if it has died without an answer.
+        return channel.receive(ours)[0] or {}
 
 
 def _run(
-    requests: Sequence[ImportRequest], until: Sequence[str], hidden: HiddenModules, result: int
+    requests: Sequence[ImportRequest],
+    until: Sequence[str],
+    hidden: HiddenModules,
+    template: socket.socket,
 ) -> NoReturn:
     mismatches: list[Mismatch] = []
 
     def finish(why: str = "") -> NoReturn:
         with contextlib.suppress(BaseException):
             hidden.check_hidden()
-            os.write(result, json.dumps(corrections_for(mismatches)).encode())
+            channel.send(template, corrections_for(mismatches))
+            remove_all(imports.temporary_files)
         os._exit(0)
 
     def finish_if_done(item: Preloaded) -> None:
@@ -67,9 +72,9 @@ def _run(
     signal.alarm(_MOST_SECONDS)
     hidden.on_mismatch = mismatches.append
     hidden.on_reveal.append(finish_if_done)
+    imports = ImportsAhead(hidden, refuse=finish)
     try:
         with no_terminal():
-            imports = ImportsAhead(hidden, refuse=finish)
             for request in requests:
                 imports.load(request)
     finally:

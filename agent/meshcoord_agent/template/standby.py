@@ -62,7 +62,7 @@ class Standby:
         self._imports.load(request)
         gc.freeze()
         gc.enable()
-        channel.send(self._agent, {"event": "imported"})
+        channel.send(self._agent, {"event": "imported", "temporary": self._imports.temporary_files})
 
     def _why_stale(self, new_variables: Mapping[str, str]) -> str | None:
         changed = variables.changes(self._variables, new_variables).keys()
@@ -74,8 +74,8 @@ class Standby:
         return None
 
     def _refuse(self, why: str) -> NoReturn:
-        writes = list(self._hidden.writes)
-        channel.send(self._agent, {"event": "refused", "why": why[:500], "writes": writes})
+        left = {"writes": list(self._hidden.writes), "temporary": self._imports.temporary_files}
+        channel.send(self._agent, {"event": "refused", "why": why[:500], **left})
         # If we left with a message unread, the agent would get a reset in place of ours.
         self._agent.shutdown(socket.SHUT_RD)
         while channel.receive(self._agent)[0]:

@@ -9,18 +9,18 @@ import math
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import NoReturn
 
 from meshcoord_agent.template.imports import state, variables
 from meshcoord_agent.template.imports.audit import Audit
 from meshcoord_agent.template.imports.hidden import HiddenModules, Need, Preloaded, namespace_of
+from meshcoord_agent.template.imports.leftovers import leftover_of
 from meshcoord_agent.template.imports.origin import is_library, package_of
 from meshcoord_agent.template.imports.output import Output
 from meshcoord_agent.template.imports.sources import stamp
 from meshcoord_agent.template.imports.tracing import ImportRequest, Trace
-from meshcoord_agent.template.safety import open_accelerator
 
 
 class ImportsAhead:
@@ -36,6 +36,7 @@ class ImportsAhead:
         self._hidden = hidden
         self._refuse = refuse
         self._audit = Audit(refuse)
+        self.temporary_files = self._audit.temporary_files
         self._original = variables.snapshot()
         self._settings: variables.Settings = {}
         self._added_path: list[str] = []
@@ -61,18 +62,15 @@ class ImportsAhead:
                 self._refuse(f"it depends on {variable}, which isn't known until the script runs")
 
         before = state.snapshot(self._hidden.get)
-        with state.watching_reads() as used_state:
+        with state.watching_reads(self._hidden.get) as used_state:
             trace = Trace(name, self._hidden, Output(hold=True), check_read)
             try:
                 with trace.watching(), self._audit.watching():
                     _import(name)
             except BaseException as error:
                 self._refuse(f"it raised {type(error).__name__}: {error}")
-        if device := open_accelerator():
-            self._refuse(f"it opened {device}")
-
-        if holder := next(filter(_keeps_copy_of_environment, trace.modules), None):
-            self._refuse(f"{holder} keeps a copy of all the variables")
+        if leftover := leftover_of(trace.modules):
+            self._refuse(leftover)
 
         new_packages = {module for module in trace.modules if "." not in module}
         native = trace.native_packages()
@@ -87,9 +85,13 @@ class ImportsAhead:
         self._check_data_is_older(item.sources.data)
         for setting, value in state.snapshot(self._hidden.get).items():
             if before[setting] is not None and value != before[setting]:
+                if not state.SETTINGS[setting].set:
+                    self._refuse(f"it starts {setting}")
                 item.state_after[setting] = value
         item.state_before = {
-            setting: before[setting] for setting in {*used_state, *item.state_after}
+            setting: before[setting]
+            for setting in {*used_state, *item.state_after}
+            if before[setting] is not None
         }
         self._add(item)
         if item.modules:
@@ -102,7 +104,7 @@ class ImportsAhead:
         """Leave the process as it was before the first import, as far as a script can see."""
         self._hidden.hide()
         variables.apply(variables.changes(variables.snapshot(), self._original))
-        self._set_added_path([])
+        self._set_added_path({})
 
     def _check_data_is_older(self, files: Iterable[str]) -> None:
         """The next worker would write such a file again, after we had found it unchanged."""
@@ -123,10 +125,11 @@ class ImportsAhead:
         self._settings = settings
         self._set_added_path(request["path"])
 
-    def _set_added_path(self, entries: list[str]) -> None:
-        kept = [entry for entry in sys.path if entry not in self._added_path]
-        self._added_path = [entry for entry in entries if entry not in kept]
-        sys.path[:] = [*self._added_path, *kept]
+    def _set_added_path(self, positions: Mapping[str, int]) -> None:
+        sys.path[:] = [entry for entry in sys.path if entry not in self._added_path]
+        self._added_path = [entry for entry in positions if entry not in sys.path]
+        for entry in self._added_path:
+            sys.path.insert(positions[entry], entry)
 
     def _add(self, item: Preloaded) -> None:
         """Importing a package that is already loaded leaves no trace. So an item needs every
@@ -145,11 +148,6 @@ class ImportsAhead:
             self._providers[package].append(item)
         self.items.append(item)
         self._hidden.add([item], list(item.modules))
-
-
-def _keeps_copy_of_environment(module: str) -> bool:
-    values = list(namespace_of(sys.modules.get(module)).values())
-    return any(type(value) is dict and "MESHCOORD_AGENT" in value for value in values)
 
 
 def _import(name: str) -> None:

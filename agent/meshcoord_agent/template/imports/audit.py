@@ -9,12 +9,14 @@ import contextlib
 import functools
 import operator
 import os
+import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, NoReturn
 
 from meshcoord_agent.template.imports.origin import is_library, package_of
+from meshcoord_agent.template.imports.sources import LISTING
 
 _NOT_ON_DISK = ("/dev/", "/proc/", "/sys/")
 _real_stat = os.stat
@@ -25,6 +27,8 @@ class Audit:
         # Of the latest import: the files that it read or missed, and the packages that it names.
         self.files: set[str] = set()
         self.names: set[str] = set()
+        # Of all the imports. Exit handlers would remove them, but a standby is killed.
+        self.temporary_files: list[str] = []
         self._refuse = refuse
         self._created: set[str] = set()
         self._hook: Any = functools.partial(operator.is_)
@@ -45,12 +49,9 @@ class Audit:
         self.files = {file for file in self.files if not self._is_own(file)}
 
     def _noting_stat(self, path: Any, **options: Any) -> os.stat_result:
-        try:
-            return _real_stat(path, **options)
-        except FileNotFoundError:
-            if vars(os)["stat"] is not _real_stat:  # A library may have kept this function.
-                self._note_file(path)
-            raise
+        if vars(os)["stat"] is not _real_stat:  # A library may have kept this function.
+            self._note_file(path)
+        return _real_stat(path, **options)
 
     def _is_own(self, file: str) -> bool:
         return any(f"{file}/".startswith(f"{created}/") for created in self._created)
@@ -79,8 +80,14 @@ class Audit:
                 self._created.add(_absolute(path))
             case "socket.bind", [_, (_, int(port), *_)] if port:
                 self._refuse(f"it listens on port {port}")
-            case "socket.connect", [_, (str(host), *_)]:
-                self._refuse(f"it connects to {host}")
+            case "socket.connect", [_, address]:
+                self._refuse(f"it connects to {address!r}")
+            case "os.listdir" | "os.scandir", [folder] if not isinstance(folder, int):
+                # What matters of the folders on the path is which modules they have.
+                if (folder := _absolute(folder or ".")) not in map(_absolute, sys.path):
+                    self._note_file(folder, suffix=LISTING)
+            case "tempfile.mkdtemp" | "tempfile.mkstemp", [path]:
+                self.temporary_files.append(_absolute(path))
 
     def _check_is_library(self, file: str) -> None:
         if file.startswith("<") or is_library(file) or self._is_own(_absolute(file)):
@@ -105,10 +112,17 @@ class Audit:
         if os.path.lexists(file):
             self._refuse(f"it overwrites or removes {file}")
 
-    def _note_file(self, path: Any) -> None:
+    def _note_file(self, path: Any, suffix: str = "") -> None:
         file = _absolute(path)
-        if file and not file.startswith(_NOT_ON_DISK) and not file.endswith(".pyc"):
-            self.files.add(file)
+        if file and not f"{file}/".startswith(_NOT_ON_DISK) and "__pycache__" not in file:
+            self.files.add(file + suffix)
+
+
+def remove_all(temporary_files: Iterable[str]) -> None:
+    for path in temporary_files:
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.remove(path)
 
 
 def _absolute(path: Any) -> str:

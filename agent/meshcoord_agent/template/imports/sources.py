@@ -12,11 +12,15 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 Stamp = tuple[int, ...] | None
+# After a folder's name, it stands for the names in the folder.
+LISTING = "/"
 
 
 def stamp(path: str) -> Stamp:
     """A value that changes when a file does. For a folder, it only says that there is one."""
     try:
+        if path.endswith(LISTING):
+            return (hash(frozenset(os.listdir(path))),)
         status = os.stat(path)
     except (OSError, ValueError):
         return None

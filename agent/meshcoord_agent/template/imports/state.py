@@ -10,12 +10,16 @@ import contextlib
 import ctypes
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 ROOT_LOGGER = "the root logger"
 ARGUMENTS = "sys.argv"
+DEFAULT_DTYPE = "torch's default dtype"
+JAX_X64 = "jax_enable_x64"
+PROCESS_GROUP = "torch's process group"
+JAX_CLIENT = "JAX's distributed client"
 _WARNING = 30
 
 
@@ -23,9 +27,12 @@ class Setting(NamedTuple):
     # The module that holds it, and the functions that read and write it there.
     module: str
     get: Callable[[Any], object]
-    set: Callable[[Any, Any], object]
+    # None if a change can't be undone.
+    set: Callable[[Any, Any], object] | None
     # Its value until that module is loaded.
     default: object = None
+    # Any import may depend on it unseen.
+    is_pervasive: bool = False
 
 
 def _set_root_logger(logging: Any, value: tuple[int, tuple[object, ...]]) -> None:
@@ -82,6 +89,24 @@ SETTINGS = {
         "numpy.random", _numpy_state, lambda random, state: random.set_state(state)
     ),
     "torch's random generator": Setting("torch", _torch_state, _set_torch_state),
+    DEFAULT_DTYPE: Setting(
+        "torch",
+        lambda torch: torch.get_default_dtype(),
+        lambda torch, dtype: torch.set_default_dtype(dtype),
+        is_pervasive=True,
+    ),
+    JAX_X64: Setting(
+        "jax",
+        lambda jax: jax.config.jax_enable_x64,
+        lambda jax, value: jax.config.update(JAX_X64, value),
+        is_pervasive=True,
+    ),
+    PROCESS_GROUP: Setting(
+        "torch.distributed.distributed_c10d", lambda c10d: c10d.is_initialized(), None, False
+    ),
+    JAX_CLIENT: Setting(
+        "jax._src.distributed", lambda distributed: distributed.is_initialized(), None, False
+    ),
     **{
         f"the handler of {signum.name}": Setting(
             "_signal", partial(_handler, signum), partial(_set_handler, signum)
@@ -89,6 +114,10 @@ SETTINGS = {
         for signum in signal.Signals
     },
 }
+
+_LIST_READS = ("__contains__", "__getitem__", "__iter__", "__len__")
+# The objects that the frameworks consult for any question about ranks.
+_HOLDERS = {PROCESS_GROUP: "_world", JAX_CLIENT: "global_state"}
 
 Modules = Callable[[str], Any]
 
@@ -107,40 +136,46 @@ def snapshot(modules: Modules) -> dict[str, object]:
 
 def apply(values: Mapping[str, object], modules: Modules) -> None:
     for name, value in values.items():
-        SETTINGS[name].set(modules(SETTINGS[name].module), value)
+        setting = SETTINGS[name]
+        assert setting.set
+        setting.set(modules(setting.module), value)
 
 
 @contextlib.contextmanager
-def watching_reads() -> Iterator[set[str]]:
+def watching_reads(modules: Modules) -> Iterator[set[str]]:
     """The settings that are looked at. The others count as used only if they are changed.
 
     Libraries add a log handler unless the root logger has one, and some keep the command line.
     """
     import logging
 
-    used: set[str] = set()
+    used = {name for name, setting in SETTINGS.items() if setting.is_pervasive}
+    holders = {n: getattr(modules(SETTINGS[n].module), each, None) for n, each in _HOLDERS.items()}
+    classes = {name: type(holder) for name, holder in holders.items() if holder is not None}
+    for name, plain_class in classes.items():
+        holders[name].__class__ = _noting(
+            plain_class, ["__getattribute__"], partial(used.add, name)
+        )
     lists = {ROOT_LOGGER: (logging.root, "handlers"), ARGUMENTS: (sys, "argv")}
     plain = {name: getattr(*where) for name, where in lists.items()}
     for name, where in lists.items():
-        setattr(*where, _watched(plain[name], partial(used.add, name)))
+        setattr(*where, _noting(list, _LIST_READS, partial(used.add, name))(plain[name]))
     try:
         yield used
     finally:
+        for name, plain_class in classes.items():
+            holders[name].__class__ = plain_class
         for name, where in lists.items():
             plain[name][:] = list.copy(getattr(*where))
             setattr(*where, plain[name])
 
 
-def _watched(items: list[Any], on_read: Callable[[], None]) -> list[Any]:
-    def noting(method: str) -> Callable[..., Any]:
+def _noting(base: type, methods: Iterable[str], on_call: Callable[[], None]) -> type:
+    def wrapper(method: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            on_read()
-            return getattr(list, method)(*arguments)
+            on_call()
+            return getattr(base, method)(*arguments)
 
         return call
 
-    methods = {
-        name: noting(name) for name in ("__contains__", "__getitem__", "__iter__", "__len__")
-    }
-    watched: list[Any] = type("list", (list,), methods)(items)
-    return watched
+    return type(base.__name__, (base,), {method: wrapper(method) for method in methods})

@@ -33,7 +33,7 @@ class ImportRequest(TypedDict):
     uncertain: list[str]
     is_foreseen: bool
     after: list[str]
-    path: list[str]
+    path: dict[str, int]
     set_by_imports: list[str]
 
 
