@@ -1,6 +1,7 @@
 """Trainer, Lightning and Flax, as their users write them, come back from standbys."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -117,3 +118,27 @@ def test_rank_zero_only_is_right_after_a_restart_a_takeover_and_a_resize(lab):
     alone = latest(b, 4)
     assert (alone["rank"], alone["world"]) == (0, 1)
     assert "lightning read RANK, which has changed" in b.err
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import datasets\nfrom transformers import Trainer",
+        "import lightning, torch",
+        "import torch, accelerate, numpy.random; torch.optim.SGD([torch.ones(1)])",
+        "import os; os.mkdir('run'); import lightning",
+        pytest.param("import flax.linen, jax, optax, orbax.checkpoint", marks=needs_jax),
+    ],
+)
+def test_a_first_launch_keeps_all_that_the_template_has_imported(lab, imports):
+    agent = lab.meshrun(lab.script(imports)).exits(0)
+    [said] = re.findall("meshrun: .*", agent.err)
+    assert "generation 0: mesh" in said
+
+
+@needs_jax
+def test_flax_can_be_preloaded(lab):
+    script = lab.script("import jax, flax.linen, optax, orbax.checkpoint")
+    agent = lab.meshrun("--preload", "flax.linen,optax,orbax.checkpoint", script).exits(0)
+    [said] = re.findall("meshrun: .*", agent.err)
+    assert "generation 0: mesh" in said

@@ -89,8 +89,10 @@ class Standbys:
         memory = Memory()
         try:
             while True:
-                await self._await_need(memory, learn)
+                await asyncio.sleep(_POLL_SECONDS)
+                # Even with no standby, it saves the next start a fork.
                 self._keeper = await self._launcher.new_keeper()
+                await self._await_need(memory, learn)
                 await self._keep(self._keeper, places, memory, learn)
                 self._discard_all()
         except (Died, Error, OSError) as why:
@@ -115,6 +117,8 @@ class Standbys:
         self, keeper: KeeperProcess, places: Sequence[Place], memory: Memory, learn: Learn
     ) -> None:
         """It returns if the keeper's template has been replaced."""
+        if not self._launcher.is_current(keeper):
+            return
         feeds = [asyncio.create_task(self._feed(keeper, *each)) for each in enumerate(places)]
         report = asyncio.create_task(self._learn_on(learn))
         try:

@@ -92,6 +92,7 @@ class HiddenModules:
         self._hidden: dict[str, Preloaded] = {}
         # Every module of every item, in the order in which they were loaded.
         self._order: list[str] = []
+        self._positions: dict[Preloaded, int] = {}
         # The entries of sys.path that are known to hide nothing. None until the script starts.
         self._harmless_path: list[str] | None = None
         sys.meta_path.insert(0, self)
@@ -100,6 +101,7 @@ class HiddenModules:
         """They have just been imported, and stay in sight until `hide`."""
         self.items += items
         self._visible |= dict.fromkeys(items)
+        self._positions |= dict.fromkeys(items, len(self._order))
         self._order += order
 
     def hide(self) -> None:
@@ -154,8 +156,7 @@ class HiddenModules:
     def reveal(self, item: Preloaded) -> None:
         shown = list(self._show_with_needs(item, {}))
         # At exit, Python empties modules in the reverse of this order, and finalizers rely on it.
-        names = {name for each in shown for name in each.modules}
-        first = next((n for n, name in enumerate(self._order) if name in names), len(self._order))
+        first = min((self._positions[each] for each in shown), default=len(self._order))
         for name in self._order[first:]:
             if name in sys.modules:
                 sys.modules[name] = sys.modules.pop(name)
@@ -211,7 +212,8 @@ class HiddenModules:
         for name, value in item.state_before.items():
             if state.read(name, self.get) != value:
                 return Mismatch(item, f"{name} was changed before {item.name} was imported")
-        if stub := min(filter(self._has_stand_in, sys.modules.keys() & item.modules), default=None):
+        packages = (name for name in item.sources.origins if name in item.modules)
+        if stub := min(filter(self._has_stand_in, packages), default=None):
             return Mismatch(item, f"{stub} was put in sys.modules before {item.name} was imported")
         if file := first_changed(item.sources.data):
             return Mismatch(item, f"{file} was changed before {item.name} was imported")
@@ -219,9 +221,13 @@ class HiddenModules:
 
     def _has_stand_in(self, name: str) -> bool:
         """Whether the script has put a module of its own in a hidden one's place."""
-        module = sys.modules.get(name)
-        is_ours = isinstance(namespace_of(module).get("__loader__"), _RevealingLoader)
-        return not is_ours and module is not self.get(name)
+        module, hidden = sys.modules.get(name), self.get(name)
+        if name not in sys.modules or module is hidden:
+            return False
+        if isinstance(namespace_of(module).get("__loader__"), _RevealingLoader):
+            return False
+        # Libraries add aliases, and Cython its own modules, with no import.
+        return getattr(namespace_of(hidden).get("__spec__"), "name", None) == name
 
     def _last_write(self, name: str, now: Settings) -> variables.Write | None:
         if (write := self.writes.get(name)) and write.value == now.get(name):
