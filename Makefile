@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCE := agent client coordinator protos
+SOURCE := agent client common coordinator protos
 PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
 
 .PHONY: help install check format test test-faults test-ecosystem test-packaging test-xla chaos demo bench reference protos protos-fresh clean

@@ -8,9 +8,9 @@ import sys
 
 import grpc
 
-from meshcoord_coordinator.agent_service import NAME
-from meshcoord_coordinator.daemon import tune_for_many_hosts
-from meshcoord_coordinator.server import OPTIONS
+from meshcoord_coordinator.rpc.agent_service import NAME
+from meshcoord_coordinator.rpc.server import OPTIONS
+from meshcoord_coordinator.serve import tune_for_many_hosts
 from meshcoord_protocol.agent import CoordinatorMessage, Start, Welcome
 from meshcoord_protocol.codec import to_bytes
 from meshcoord_protocol.job import Assignment, Mode, Rendezvous

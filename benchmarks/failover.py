@@ -10,7 +10,7 @@ from functools import partial
 from random import Random
 
 from benchmarks.figures import measure
-from meshcoord_coordinator.stores.etcd_election import LEASE_SECONDS
+from meshcoord_coordinator.stores.etcd.leader_election import LEASE_SECONDS
 from tests.etcd import Etcd
 from tests.harness import free_port, scratch_lab
 

@@ -4,7 +4,7 @@ import asyncio
 
 import psutil
 
-from meshcoord_agent.finder import Coordinators
+from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_protocol.address import Address
 from tests import harness
 from tests.pretend_agent import PretendAgent

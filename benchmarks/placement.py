@@ -4,9 +4,9 @@ import random
 import statistics
 import timeit
 
-from meshcoord_coordinator.core.crossings import reaches
-from meshcoord_coordinator.core.placement import place
-from meshcoord_coordinator.core.topology import natural
+from meshcoord_coordinator.placement.axis_spans import reaches
+from meshcoord_coordinator.placement.plan import place
+from meshcoord_coordinator.placement.topology import natural
 from meshcoord_protocol.job import Host, JobSpec
 from meshcoord_protocol.mesh import Mesh
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from meshcoord_agent.link import Link
+from meshcoord_agent.connection.stream import Link
 from meshcoord_protocol.agent import Halt, HostStatus, Join, Prepare, Stage, Start
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Host, JobSpec, Outcome, Rendezvous

@@ -8,7 +8,7 @@ import click
 
 import meshcoord
 from meshcoord_agent.cli import meshrun
-from meshcoord_coordinator.cli import coordinator
+from meshcoord_coordinator.cli.main import coordinator
 from tests.harness import ROOT
 
 COMMANDS = {"meshrun": meshrun} | {f"coordinator {n}": c for n, c in coordinator.commands.items()}

@@ -4,8 +4,9 @@ import asyncio
 from collections import Counter
 from dataclasses import replace
 
-from meshcoord_agent.finder import Coordinators
-from meshcoord_agent.link import Link
+from meshcoord_agent.connection.leader_lookup import Coordinators
+from meshcoord_agent.connection.stream import Link
+from meshcoord_common.condition import Watched
 from meshcoord_protocol import agent as wire
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import HostStatus, Stage
@@ -23,7 +24,6 @@ from meshcoord_protocol.job import (
     Worker,
 )
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.watched import Watched
 
 DEVICES, PATIENCE, TOKEN = 8, 300, "token"
 TRAITS = tuple(Trait(name, "#0123456789ab") for name in ("Python", "the script", "torch", "NCCL"))

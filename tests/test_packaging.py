@@ -11,7 +11,7 @@ pytestmark = pytest.mark.packaging
 
 @pytest.fixture(params=["oldest", "newest", "git"])
 def installed(request, lab):
-    for name in ("agent", "client", "coordinator", "protos"):
+    for name in ("agent", "client", "common", "coordinator", "protos"):
         lab.write(f"{name}.py", "WHOSE = 'the user'")
     return ROOT / "build/environments" / request.param / "bin"
 
@@ -56,4 +56,4 @@ def test_every_package_is_typed_and_nothing_else_is_installed(installed):
     [record] = installed.parent.glob("lib/*/site-packages/meshcoord-*.dist-info/RECORD")
     packages = set(re.findall(r"(?m)^(\w+)[/.]", record.read_text()))
     assert packages == set(re.findall(r"(?m)^(meshcoord\w*)/py\.typed,", record.read_text()))
-    assert len(packages) == 4
+    assert len(packages) == 5

@@ -9,13 +9,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcoord_agent import activity, command, diagnosis, preloading, rdzv_conf, torchrun_flags
-from meshcoord_agent.inventory.cuda import visible_gpus
-from meshcoord_agent.inventory.nvml import Gpu
-from meshcoord_coordinator.cluster import detect
-from meshcoord_coordinator.cluster.hostfile import read_hostfile
-from meshcoord_coordinator.stores.etcd_url import EtcdUrl
-from meshcoord_protocol import codec, commandline, credentials, framing
+from meshcoord_agent.config import rdzv_conf, torchrun_flags
+from meshcoord_agent.core import exit_diagnosis
+from meshcoord_agent.devices.cuda import visible_gpus
+from meshcoord_agent.devices.nvml import Gpu
+from meshcoord_agent.preload import command, select
+from meshcoord_agent.workers import stack_parsing
+from meshcoord_common.cli import commandline
+from meshcoord_common.rpc import credentials
+from meshcoord_common.schedulers import detect
+from meshcoord_common.schedulers.hostfile import read_hostfile
+from meshcoord_coordinator.stores.etcd.url import EtcdUrl
+from meshcoord_protocol import codec, framing
 from meshcoord_protocol.address import Address, parse_addresses
 from meshcoord_protocol.agent import AgentMessage
 from meshcoord_protocol.errors import UsageError
@@ -148,14 +153,14 @@ def test_token_files(tmp_path_factory, data):
 @given(made_of("Traceback (most recent call last):\n", "  File", "\n", "\r", "E: x", "\x1b[1m"))
 def test_a_workers_last_output(text):
     output = text.encode()
-    assert diagnosis.diagnose(1, output).detail.isprintable()
-    lines = diagnosis.last_lines(output, output, FailureKind.EXCEPTION)
+    assert exit_diagnosis.diagnose(1, output).detail.isprintable()
+    lines = exit_diagnosis.last_lines(output, output, FailureKind.EXCEPTION)
     assert all(line.isprintable() for line in lines)
 
 
 @given(made_of("f", "\\x00", "\\ud800", "\\U00110000", '"', "\n"), made_of("1"))
 def test_stack_dumps(name, line):
-    for frame in activity.read_frames(f'  File "{name}", line {line} in {name}\n'):
+    for frame in stack_parsing.read_frames(f'  File "{name}", line {line} in {name}\n'):
         assert codec.from_bytes(type(frame), codec.to_bytes(frame)).file.isprintable()
 
 
@@ -164,5 +169,5 @@ def test_stack_dumps(name, line):
 )
 def test_scripts(tmp_path_factory, text):
     (file := tmp_path_factory.getbasetemp() / "train.py").write_text(text)
-    preloads = preloading.plan_preloads(command.script(str(file), []), Runtime.TORCH, {})
+    preloads = select.plan_preloads(command.script(str(file), []), Runtime.TORCH, {})
     assert {preload.module for preload in preloads} <= {"numpy", "torch"}

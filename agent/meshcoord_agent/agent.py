@@ -9,19 +9,21 @@ import socket
 import time
 from dataclasses import replace
 
-from meshcoord_agent.console import Console
-from meshcoord_agent.finder import Coordinators
-from meshcoord_agent.generation import Generation, Surroundings
-from meshcoord_agent.health import Health
-from meshcoord_agent.launcher import Launcher
-from meshcoord_agent.link import NO_NEWS, Link
-from meshcoord_agent.logs import Logs
-from meshcoord_agent.modules import find_module
+from meshcoord_agent.config.drift_fingerprint import traits
+from meshcoord_agent.config.options import Options
+from meshcoord_agent.connection.leader_lookup import Coordinators
+from meshcoord_agent.connection.stream import NO_NEWS, Link
+from meshcoord_agent.core.outage import Outage
+from meshcoord_agent.devices.health import Health
 from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_port
-from meshcoord_agent.options import Options
-from meshcoord_agent.outage import Outage
-from meshcoord_agent.standby.pool import Standbys
-from meshcoord_agent.traits import traits
+from meshcoord_agent.output.console import Console
+from meshcoord_agent.output.log_files import Logs
+from meshcoord_agent.preload.find_module import find_module
+from meshcoord_agent.workers.generation import Generation, Surroundings
+from meshcoord_agent.workers.standby.pool import Standbys
+from meshcoord_agent.workers.template_process import Launcher
+from meshcoord_common.reports.verdict_text import explain, explain_timings
+from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
     BarrierResult,
@@ -39,7 +41,6 @@ from meshcoord_protocol.agent import (
     Wait,
     Welcome,
 )
-from meshcoord_protocol.credentials import HOW_TO_SHARE
 from meshcoord_protocol.errors import (
     EXIT_FAILED,
     EXIT_SUCCEEDED,
@@ -50,7 +51,6 @@ from meshcoord_protocol.errors import (
     UsageError,
     exit_code_for_signal,
 )
-from meshcoord_protocol.explanation import explain, explain_timings
 from meshcoord_protocol.failure import Failure, FailureKind, Timings, Verdict
 from meshcoord_protocol.job import (
     Decided,

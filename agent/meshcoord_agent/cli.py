@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from meshcoord_agent import torchrun_flags
-from meshcoord_protocol import commandline
-from meshcoord_protocol.commandline import (
+from meshcoord_agent import signals
+from meshcoord_agent.config import torchrun_flags
+from meshcoord_common.cli import commandline
+from meshcoord_common.cli.commandline import (
     client_tls_options,
     format_error,
     option,
@@ -22,7 +22,7 @@ from meshcoord_protocol.commandline import (
 from meshcoord_protocol.job import DeviceKind, Mode, Outcome, Phase, Runtime
 
 if TYPE_CHECKING:
-    from meshcoord_agent.voice import Voice
+    from meshcoord_agent.output.agent_log import Voice
 
 
 def _choice(words: Iterable[str]) -> Any:
@@ -113,11 +113,11 @@ def meshrun(**flags: Any) -> int:
 
 def run_job(flags: dict[str, Any]) -> tuple[Voice, Outcome]:
     """How the job ended, and the voice in which to say so."""
-    from meshcoord_agent.console import Console
-    from meshcoord_agent.launcher import Launcher
-    from meshcoord_agent.logs import Logs, write_error_file
-    from meshcoord_agent.options import read_options
-    from meshcoord_agent.voice import Voice
+    from meshcoord_agent.config.options import read_options
+    from meshcoord_agent.output.agent_log import Voice
+    from meshcoord_agent.output.console import Console
+    from meshcoord_agent.output.log_files import Logs, write_error_file
+    from meshcoord_agent.workers.template_process import Launcher
 
     voice = Voice(flags["log_format"])
     options = read_options(flags, voice.say)
@@ -130,9 +130,9 @@ def run_job(flags: dict[str, Any]) -> tuple[Voice, Outcome]:
         commandline.silence_grpc()
         import asyncio
 
-        from meshcoord_agent import daemon
+        from meshcoord_agent.main import serve
 
-        outcome = asyncio.run(daemon.serve(options, launcher, console, logs))
+        outcome = asyncio.run(serve(options, launcher, console, logs))
     write_error_file(outcome)
     return voice, outcome
 
@@ -142,12 +142,7 @@ def prepare_process() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
-    # A shell starts background jobs with SIGINT ignored, and our workers would inherit that.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # There are no workers yet to pass these on to.
-    for signum in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(signum, lambda *_: None)
+    signals.set_up_for_launch()
 
 
 def main() -> None:

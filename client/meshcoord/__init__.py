@@ -43,17 +43,22 @@ for _name in set(__all__) & set(globals()):
     globals()[_name].__module__ = __name__  # As tracebacks and pickles should name our errors.
 
 if _typing.TYPE_CHECKING:
-    from meshcoord._client import Client
-    from meshcoord._launching import launch
+    from meshcoord._launch.launch import launch
+    from meshcoord._operator.client import Client
     from meshcoord._session import Session, init
 else:
     # Loaded on first use: a worker must never import gRPC, and an operator needs no session.
-    _HOMES = {"Client": "client", "Session": "session", "init": "session", "launch": "launching"}
+    _HOMES = {
+        "Client": "_operator.client",
+        "Session": "_session",
+        "init": "_session",
+        "launch": "_launch.launch",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(_importlib.import_module(f"{__name__}._{_HOMES[name]}"), name)
+        return getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -14,12 +14,12 @@ from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 from meshcoord._agent_link import AgentLink
-from meshcoord._agreement import Peers, no_coordinator
-from meshcoord._choices import Choices, Switch, for_job, seconds
-from meshcoord._pins import pin
-from meshcoord._place import Place, find_place
+from meshcoord._agreement.agreement import Peers, no_coordinator
+from meshcoord._agreement.sharding_pins import pin
+from meshcoord._group_options import Choices, Switch, for_job, seconds
+from meshcoord._identity import Place, find_place
+from meshcoord._runtimes.interface import World, start_world
 from meshcoord._stepping import Stepper
-from meshcoord._world import World, start_world
 from meshcoord_protocol.compatibility import check_mode, mode_change
 from meshcoord_protocol.errors import BarrierTimeout, Unavailable, UsageError
 from meshcoord_protocol.job import Layout, Mode, Report, Runtime

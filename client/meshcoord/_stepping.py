@@ -12,9 +12,9 @@ from types import FrameType
 from typing import Any
 
 from meshcoord._agent_link import AgentLink
-from meshcoord_protocol import board
-from meshcoord_protocol.board import CALLS, ORDER, STEP, Board
+from meshcoord_protocol import step_memory
 from meshcoord_protocol.errors import Unavailable, UsageError
+from meshcoord_protocol.step_memory import CALLS, ORDER, STEP, Board
 from meshcoord_protocol.worker import Signalled
 
 # Our agent lets go well before this, unless it has frozen.
@@ -59,39 +59,39 @@ class Stepper:
     def should_stop(self) -> bool:
         self._has_been_asked = True
         if self._should_stop:
-            self._row[board.SAW_STOP] = True
+            self._row[step_memory.SAW_STOP] = True
         return self._should_stop
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
         """Another rank's call of restart() may halt this host before ours has been heard. So the
         agent must know first that we need no signal."""
-        self._row[board.LEAVING] = True
+        self._row[step_memory.LEAVING] = True
         try:
             yield
         except BaseException:
-            self._row[board.LEAVING] = False
+            self._row[step_memory.LEAVING] = False
             raise
 
     def close(self) -> None:
-        self._row[board.STEPPING] = self._is_new = False
+        self._row[step_memory.STEPPING] = self._is_new = False
         # The script may save after this, and a scheduler may signal it again meanwhile.
         if not self._should_stop:
             self.give_sigterm_back()
 
     def _begin(self) -> None:
-        self._is_new, self._row[board.STEPPING] = False, True
+        self._is_new, self._row[step_memory.STEPPING] = False, True
         if self._can_stop and threading.current_thread() is threading.main_thread():
             self._scripts_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
             # A process pool ends its children with SIGTERM.
             os.register_at_fork(after_in_child=self.give_sigterm_back)
         else:
             self._scripts_handler = signal.getsignal(signal.SIGTERM)
-        self._row[board.HANDLES_SIGTERM] = callable(self._scripts_handler)
+        self._row[step_memory.HANDLES_SIGTERM] = callable(self._scripts_handler)
 
     def _heed(self, calls: int) -> None:
         deadline = time.monotonic() + _LONGEST_HOLD
-        while (stop_at := self._orders[ORDER]) == board.HELD and not self._gave_up_holding:
+        while (stop_at := self._orders[ORDER]) == step_memory.HELD and not self._gave_up_holding:
             self._gave_up_holding = time.monotonic() > deadline
             time.sleep(0.001)
         if not 0 < stop_at <= calls:
@@ -107,7 +107,7 @@ class Stepper:
         handler = signal.getsignal(signal.SIGTERM)
         handler = self._scripts_handler if handler == self._on_sigterm else handler
         if is_news and callable(handler) and not self._got_sigterm:
-            self._row[board.SAW_STOP] = True
+            self._row[step_memory.SAW_STOP] = True
             handler(signal.SIGTERM, None)
         elif handler is signal.SIG_DFL and is_overdue and time.monotonic() > self._heed_by:
             self.give_sigterm_back()

@@ -1,4 +1,4 @@
-"""The messages, and the few things that coordinator, agent and client must agree on.
+"""What crosses a wire or is stored, and the rules that both sides must apply to it alike.
 
 No Python name in this package is public.
 """

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from meshcoord_protocol.wording import Word, named_ranks
+from meshcoord_protocol.text import Word, named_ranks
 
 _MOST_RANKS = 1024
 

@@ -9,7 +9,7 @@ from meshcoord_protocol import limits
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
-from meshcoord_protocol.wording import Word
+from meshcoord_protocol.text import Word
 
 
 class Runtime(Word):

@@ -11,7 +11,7 @@ from itertools import product
 
 from meshcoord_protocol import limits
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.wording import count
+from meshcoord_protocol.text import count
 
 INFERRED = -1
 _MAX_SIZE = limits.MAX_HOSTS * limits.MAX_DEVICES_PER_HOST

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.job import Accelerator, JobSpec, Layout, Mode, Phase, Progress, Worker
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.wording import Word
+from meshcoord_protocol.text import Word
 
 
 class HostState(Word):

@@ -14,7 +14,7 @@ from meshcoord_protocol.job import (
     Report,
     Variant,
 )
-from meshcoord_protocol.wording import one_line
+from meshcoord_protocol.text import one_line
 
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
 AGENT_VARIABLE = "MESHCOORD_AGENT"

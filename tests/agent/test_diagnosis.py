@@ -1,6 +1,6 @@
 import pytest
 
-from meshcoord_agent.diagnosis import diagnose
+from meshcoord_agent.core.exit_diagnosis import diagnose
 
 CHAINED = b"""\
 [rank1]: Traceback (most recent call last):

@@ -1,9 +1,9 @@
 import pytest
 
-from meshcoord_agent import command
-from meshcoord_agent.foresight import foresee
-from meshcoord_agent.preloading import plan_preloads
-from meshcoord_agent.script import Script
+from meshcoord_agent.preload import command
+from meshcoord_agent.preload.implied import foresee
+from meshcoord_agent.preload.script import Script
+from meshcoord_agent.preload.select import plan_preloads
 from meshcoord_protocol.job import Runtime
 
 
@@ -55,4 +55,4 @@ def test_a_part_that_is_named_gets_the_settings_before_it(foreseen):
 
 
 def test_our_own_client_is_foreseen(foreseen):
-    assert "meshcoord._runtimes.torch" in foreseen("import meshcoord")
+    assert "meshcoord._runtimes.torch.runtime" in foreseen("import meshcoord")

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcoord_agent.inventory import pci_bus, take_inventory
-from meshcoord_agent.inventory.cuda import visible_gpus
-from meshcoord_agent.inventory.nvml import Gpu
+from meshcoord_agent.devices import pci_bus, take_inventory
+from meshcoord_agent.devices.cuda import visible_gpus
+from meshcoord_agent.devices.nvml import Gpu
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Accelerator, Assignment, Host, Mode, Rendezvous
 from meshcoord_protocol.mesh import Mesh

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from meshcoord_agent import numa
+from meshcoord_agent.devices import numa
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from meshcoord_agent.oom import OomKills
+from meshcoord_agent.workers.oom import OomKills
 
 
 @pytest.mark.parametrize(

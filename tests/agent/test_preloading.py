@@ -2,8 +2,9 @@ import textwrap
 
 import pytest
 
-from meshcoord_agent import command
-from meshcoord_agent.preloading import detect_runtime, plan_preloads
+from meshcoord_agent.preload import command
+from meshcoord_agent.preload.detect_runtime import detect_runtime
+from meshcoord_agent.preload.select import plan_preloads
 from meshcoord_protocol.job import Runtime
 
 

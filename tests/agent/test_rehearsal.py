@@ -1,9 +1,9 @@
 import pytest
 
-from meshcoord_agent import command
-from meshcoord_agent.preloading import plan_preloads
-from meshcoord_agent.rehearsal import plan_rehearsal
-from meshcoord_agent.script import Script
+from meshcoord_agent.preload import command
+from meshcoord_agent.preload.rehearsal import plan_rehearsal
+from meshcoord_agent.preload.script import Script
+from meshcoord_agent.preload.select import plan_preloads
 from meshcoord_protocol.job import Runtime
 
 

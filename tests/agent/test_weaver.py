@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcoord_agent.weaver import Weaver
+from meshcoord_agent.output.line_merger import Weaver
 
 
 def write(weaver, writer, data, now=0.0):

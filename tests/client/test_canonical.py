@@ -7,7 +7,7 @@ import numpy
 import pytest
 import torch
 
-from meshcoord._canonical import digest, key_hashes
+from meshcoord._agreement.hashing import digest, key_hashes
 from meshcoord_protocol.errors import UsageError
 
 

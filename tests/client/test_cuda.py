@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from meshcoord._place import find_place
-from meshcoord._runtimes import torch_private
-from meshcoord._runtimes.torch_device import select_device
+from meshcoord._identity import find_place
+from meshcoord._runtimes.torch import private
+from meshcoord._runtimes.torch.device import select_device
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Runtime
 from tests.fake_cuda import fake_cuda
@@ -111,7 +111,7 @@ def test_an_nccl_group_of_members_is_made_under_an_unbound_world(world_of_one, m
 
     monkeypatch.setattr(dist.distributed_c10d, "_new_process_group_helper", helper)
     world_of_one.bound_device_id = gpu
-    torch_private.group_of_members(None, [0], "name", "nccl", timedelta(1), gpu, eager)
+    private.group_of_members(None, [0], "name", "nccl", timedelta(1), gpu, eager)
     assert seen == [(None, gpu if eager else None)]
     assert world_of_one.bound_device_id == gpu
 
@@ -124,7 +124,7 @@ def test_an_nccl_split_is_one_split_group_call_under_a_bound_world(world_of_one,
         "split_group",
         lambda split_ranks, **_: seen.append((world_of_one.bound_device_id, split_ranks)),
     )
-    assert torch_private.split_world(None, [[1, 2], [3, 4]], "name", timedelta(1), gpu) is None
+    assert private.split_world(None, [[1, 2], [3, 4]], "name", timedelta(1), gpu) is None
     assert seen == [(gpu, [[1, 2], [3, 4]])]
     assert world_of_one.bound_device_id is None
 

@@ -2,7 +2,7 @@
 
 import signal
 
-from meshcoord._launching import _runtime_of
+from meshcoord._launch.launch import _runtime_of
 from tests.harness import needs_jax, wait_until
 
 

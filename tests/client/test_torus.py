@@ -28,13 +28,13 @@ def pod(*dimensions, slices=1):
 
 def with_jax(mesh, chips):
     pytest.importorskip("jax")
-    from meshcoord._runtimes.jax import arrange_devices
+    from meshcoord._runtimes.jax.runtime import arrange_devices
 
     return arrange_devices(Mesh.parse(mesh), chips[::-1])
 
 
 def with_xla(mesh, chips):
-    from meshcoord._runtimes.xla import arrange_devices
+    from meshcoord._runtimes.xla.runtime import arrange_devices
 
     return numpy.array(chips)[arrange_devices(Mesh.parse(mesh), list(map(vars, chips)))]
 

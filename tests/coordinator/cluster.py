@@ -5,8 +5,9 @@ from copy import deepcopy
 from dataclasses import replace
 
 from meshcoord_coordinator.core.admission import admit
+from meshcoord_coordinator.core.inputs import Attached, Detached, Heard, Recovered, Tick
 from meshcoord_coordinator.core.machine import advance
-from meshcoord_coordinator.core.state import Attached, Detached, Heard, Job, Recovered, Tick
+from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.agent import Halt, HostStatus, Inspect, Join, Prepare, Stacks, Stage, Start
 from meshcoord_protocol.failure import Exits, Failure, FailureKind
 from meshcoord_protocol.job import Host, JobSpec, Rendezvous, Worker

@@ -11,10 +11,10 @@ from copy import deepcopy
 from dataclasses import replace
 from random import Random
 
-from meshcoord_coordinator.core import state
+from meshcoord_coordinator.core import inputs, state
 from meshcoord_coordinator.core.admission import admit
 from meshcoord_coordinator.core.machine import advance
-from meshcoord_coordinator.core.reasons import reason
+from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_protocol import agent as wire
 from meshcoord_protocol.agent import HostStatus, Join, Stage
 from meshcoord_protocol.errors import UsageError
@@ -157,7 +157,7 @@ class Simulation:
             if agent.inbox and (not agent.outbox or self.random.random() < 0.5):
                 agent.obey(agent.inbox.popleft())
             else:
-                self.apply(state.Heard(agent.host.id, agent.outbox.popleft()))
+                self.apply(inputs.Heard(agent.host.id, agent.outbox.popleft()))
             is_leaving = agent.status.leaving and not agent.has_workers and not agent.outbox
             if agent.outcome or is_leaving:
                 self.kill_host(agent)
@@ -185,7 +185,7 @@ class Simulation:
                 self.now = until
                 return
             self.now = self.job.deadline
-            self.apply(state.Tick())
+            self.apply(inputs.Tick())
         raise AssertionError("the job asks for ticks, and does nothing with them")
 
     def new_host(self):
@@ -210,7 +210,7 @@ class Simulation:
                 other.is_attached = False
                 other.inbox.clear(), other.outbox.clear()
         agent.is_attached = True
-        self.apply(state.Attached(host))
+        self.apply(inputs.Attached(host))
         return agent.say()
 
     # Things that don't.
@@ -227,7 +227,7 @@ class Simulation:
         if (agent := agent or self.pick(lambda a: a.is_attached)) and agent.is_attached:
             agent.is_attached = False
             agent.inbox.clear(), agent.outbox.clear()
-            self.apply(state.Detached(agent.host.id, self.random.choice([None, 2.5])))
+            self.apply(inputs.Detached(agent.host.id, self.random.choice([None, 2.5])))
 
     def kill_host(self, agent=None):
         if agent := agent or self.pick(lambda a: True):
@@ -243,11 +243,11 @@ class Simulation:
             agent.say(stalled=not agent.status.stalled)
 
     def operate(self):
-        requests = [state.RestartRequested(Layout()), state.StacksRequested()] * 4
-        requests += [state.DrainRequested(name) for name in "abcdefghijkl"]
+        requests = [inputs.RestartRequested(Layout()), inputs.StacksRequested()] * 4
+        requests += [inputs.DrainRequested(name) for name in "abcdefghijkl"]
         before = self.job.record
         try:
-            self.apply(self.random.choice([*requests, state.StopRequested()]))
+            self.apply(self.random.choice([*requests, inputs.StopRequested()]))
         except UsageError:
             assert self.job.record == before
 
@@ -256,7 +256,7 @@ class Simulation:
         for agent in self.agents:
             agent.is_attached = False
             agent.inbox.clear(), agent.outbox.clear()
-        self.apply(state.Recovered())
+        self.apply(inputs.Recovered())
 
     def replay(self):
         if agent := self.pick(lambda a: a.is_attached and a.said):
@@ -265,7 +265,7 @@ class Simulation:
             if is_stale and not getattr(news, "leaving", False):
                 self.pass_time(0.001)
                 if news.generation < self.job.record.generation:
-                    change = self.apply(state.Heard(agent.host.id, news))
+                    change = self.apply(inputs.Heard(agent.host.id, news))
                     assert change == state.Change(), f"stale {news} led to {change}"
 
     def settle(self):

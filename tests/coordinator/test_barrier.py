@@ -1,6 +1,6 @@
 import pytest
 
-from meshcoord_coordinator.core.state import Heard
+from meshcoord_coordinator.core.inputs import Heard
 from meshcoord_protocol.agent import Arrival, BarrierResult, BarrierStatus
 from tests.coordinator.cluster import Cluster
 

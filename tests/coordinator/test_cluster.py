@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcoord_coordinator.cluster import detect
-from meshcoord_coordinator.cluster.hostfile import read_hostfile
-from meshcoord_coordinator.cluster.hostlist import expand
+from meshcoord_common.schedulers import detect
+from meshcoord_common.schedulers.hostfile import read_hostfile
+from meshcoord_common.schedulers.hostlist import expand
 from meshcoord_protocol.errors import UsageError
 
 SLURM = (

@@ -5,9 +5,9 @@ import gc
 
 import pytest
 
-from meshcoord_agent.finder import Coordinators
-from meshcoord_coordinator import registry, run
-from meshcoord_coordinator.server import Settings, serving
+from meshcoord_agent.connection.leader_lookup import Coordinators
+from meshcoord_coordinator.jobs import registry, runner
+from meshcoord_coordinator.rpc.server import Settings, serving
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_protocol.address import Address
 from tests.pretend_agent import PretendAgent
@@ -17,7 +17,7 @@ from tests.pretend_agent import PretendAgent
 def test_objects_and_stored_keys_stay_level(monkeypatch, caplog, jobs, failures):
     caplog.set_level("ERROR")  # pytest would keep every warning.
     monkeypatch.setattr(registry, "MAX_ENDED_RUNS", 1 if failures else 10)
-    monkeypatch.setattr(run, "MAX_EVENTS", 20)
+    monkeypatch.setattr(runner, "MAX_EVENTS", 20)
 
     async def story():
         counts = []

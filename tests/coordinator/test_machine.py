@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from meshcoord_coordinator.core.state import RestartRequested, StopRequested
-from meshcoord_coordinator.core.view import host_views, summary
+from meshcoord_common.reports.status_json import describe
+from meshcoord_coordinator.core.inputs import RestartRequested, StopRequested
+from meshcoord_coordinator.views.status import host_views, summary
 from meshcoord_protocol.agent import Halt, Refusal, Stage, Start, Urgency, Wait
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import FailureKind
@@ -18,7 +19,6 @@ from meshcoord_protocol.job import (
     Trait,
     Worker,
 )
-from meshcoord_protocol.job_json import describe
 from tests.coordinator.cluster import HOST_TIMEOUT, Cluster
 
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshcoord_coordinator.core.crossings import reaches
-from meshcoord_coordinator.core.placement import explain_misfit, place
+from meshcoord_coordinator.placement.axis_spans import reaches
+from meshcoord_coordinator.placement.plan import explain_misfit, place
 from meshcoord_protocol.job import Accelerator, Host, JobSpec
 from meshcoord_protocol.mesh import Axis, Mesh
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from meshcoord_coordinator.core.state import DrainRequested, StopRequested
-from meshcoord_coordinator.core.view import host_views
+from meshcoord_coordinator.core.inputs import DrainRequested, StopRequested
+from meshcoord_coordinator.views.status import host_views
 from meshcoord_protocol.agent import Halt, Stage, Urgency, Wait
 from meshcoord_protocol.errors import NotFound, UsageError
 from meshcoord_protocol.failure import FailureKind

@@ -3,10 +3,10 @@ import contextlib
 
 import pytest
 
-from meshcoord_coordinator import registry, run
-from meshcoord_coordinator.core.state import StopRequested
-from meshcoord_coordinator.journal import Journal
-from meshcoord_coordinator.observer import Observer
+from meshcoord_coordinator.core.inputs import StopRequested
+from meshcoord_coordinator.jobs import registry, runner
+from meshcoord_coordinator.jobs.commit_queue import Journal
+from meshcoord_coordinator.jobs.metrics_hooks import Observer
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_protocol.agent import Join, Welcome
 from meshcoord_protocol.errors import NotFound, Unavailable
@@ -51,7 +51,7 @@ def test_nothing_is_announced_until_it_is_committed():
 
 
 def test_old_events_and_runs_leave_the_store(monkeypatch):
-    monkeypatch.setattr(run, "MAX_EVENTS", 3)
+    monkeypatch.setattr(runner, "MAX_EVENTS", 3)
     monkeypatch.setattr(registry, "MAX_ENDED_RUNS", 1)
 
     async def story():

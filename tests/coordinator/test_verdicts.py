@@ -2,10 +2,10 @@
 
 import pytest
 
-from meshcoord_coordinator.core.verdicts import brief
+from meshcoord_common.reports.verdict_text import explain
+from meshcoord_coordinator.core.failures.verdicts import brief
 from meshcoord_protocol import codec
 from meshcoord_protocol.agent import Inspect, Stage, Start
-from meshcoord_protocol.explanation import explain
 from meshcoord_protocol.failure import Activity, Exits, FailureKind, Frame, Stack, Timings
 from meshcoord_protocol.job import Phase
 from tests.coordinator.cluster import Cluster

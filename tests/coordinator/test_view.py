@@ -4,15 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from meshcoord_coordinator import render, timeline
-from meshcoord_coordinator.core.grid import cells
-from meshcoord_coordinator.core.state import Heard, RestartRequested, StopRequested
-from meshcoord_coordinator.core.view import host_views, summary
-from meshcoord_coordinator.observer import Observer
-from meshcoord_protocol.advice import advice
+from meshcoord_common.reports.advice import advice
+from meshcoord_common.reports.status_json import describe
+from meshcoord_coordinator.cli import render
+from meshcoord_coordinator.core.inputs import Heard, RestartRequested, StopRequested
+from meshcoord_coordinator.jobs import timeline
+from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.views.mesh_grid import cells
+from meshcoord_coordinator.views.status import host_views, summary
 from meshcoord_protocol.agent import Arrival, BarrierStatus
 from meshcoord_protocol.job import Layout, Mode, Progress, Runtime
-from meshcoord_protocol.job_json import describe
 from tests.coordinator import cluster as clusters
 from tests.coordinator.cluster import HOST_TIMEOUT, Cluster
 

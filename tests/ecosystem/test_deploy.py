@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 from meshcoord_agent.cli import meshrun
-from meshcoord_coordinator.cli import coordinator
-from meshcoord_coordinator.stores.etcd_url import EtcdUrl
+from meshcoord_coordinator.cli.main import coordinator
+from meshcoord_coordinator.stores.etcd.url import EtcdUrl
 from meshcoord_protocol.address import parse_addresses
 from meshcoord_protocol.mesh import Mesh
 from tests.harness import BIN, ROOT

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from meshcoord_protocol.credentials import ensure_token, find_token
+from meshcoord_common.rpc.credentials import ensure_token, find_token
 from meshcoord_protocol.errors import UsageError
 
 

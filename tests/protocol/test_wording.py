@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcoord_coordinator.cluster.hostlist import expand
-from meshcoord_protocol.wording import did_you_mean, folded
+from meshcoord_common.schedulers.hostlist import expand
+from meshcoord_protocol.text import did_you_mean, folded
 
 
 @pytest.mark.parametrize(

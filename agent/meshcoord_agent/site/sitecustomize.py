@@ -10,9 +10,9 @@ importlib.import_module("meshcoord_stacks").offer()
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 
 if os.environ.get("MESHCOORD_AGENT_HOOKS") == "jax" and importlib.util.find_spec("meshcoord"):
-    from meshcoord._runtimes import jax_hooks
+    from meshcoord._runtimes.jax import hooks
 
-    jax_hooks.install()
+    hooks.install()
 
 if os.environ.pop("MESHCOORD_AGENT_TEMPLATE", None):
     # The user's start-up modules wait for the workers, which have their own variables.

@@ -1,1 +1,1 @@
-"""One module for each framework, and its helpers. Only these import one."""
+"""A folder for each framework. No other module of ours imports one."""

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from meshcoord_coordinator.core.drift import drift
-from meshcoord_coordinator.core.placement import could_fit, explain_misfit
 from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.placement.plan import could_fit, explain_misfit
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.compatibility import check_mode, check_spec
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.limits import MAX_HOSTS, MAX_NAME_LENGTH, check_range
-from meshcoord_protocol.wording import count
+from meshcoord_protocol.text import count
 
 
 def admit(job: Job, join: Join) -> Host:

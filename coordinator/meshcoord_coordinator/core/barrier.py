@@ -10,7 +10,7 @@ from collections import Counter
 
 from meshcoord_protocol.agent import Arrival, BarrierResult, BarrierStatus
 from meshcoord_protocol.job import BarrierFailure, Variant
-from meshcoord_protocol.wording import listed, named_ranks
+from meshcoord_protocol.text import listed, named_ranks
 
 _MOST_RANKS = 1024
 _MOST_VARIANTS = 64

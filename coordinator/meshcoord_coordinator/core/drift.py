@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from meshcoord_coordinator.core.topology import natural
+from meshcoord_coordinator.placement.topology import natural
 from meshcoord_protocol.job import Host
-from meshcoord_protocol.wording import listed
+from meshcoord_protocol.text import listed
 
 _MOST_LINES = 16
 

@@ -13,17 +13,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from meshcoord_coordinator.core import halting, hangs, membership, starting
-from meshcoord_coordinator.core.layout import changed_layout, check_alive
-from meshcoord_coordinator.core.orders import answer_for
-from meshcoord_coordinator.core.state import (
+from meshcoord_coordinator.core import membership, starting
+from meshcoord_coordinator.core.failures import halting, hangs
+from meshcoord_coordinator.core.inputs import (
     Attached,
-    Change,
     Detached,
     DrainRequested,
     Heard,
     Input,
-    Job,
     Recovered,
     Request,
     RestartRequested,
@@ -31,8 +28,11 @@ from meshcoord_coordinator.core.state import (
     StopRequested,
     Tick,
 )
-from meshcoord_coordinator.core.turn import Turn
-from meshcoord_coordinator.core.vetting import tidied, vet
+from meshcoord_coordinator.core.orders import answer_for
+from meshcoord_coordinator.core.restart_requests import changed_layout, check_alive
+from meshcoord_coordinator.core.state import Change, Job
+from meshcoord_coordinator.core.transition import Turn
+from meshcoord_coordinator.core.validation import tidied, vet
 from meshcoord_protocol.agent import BarrierStatus, HostStatus, News, Recall, Stacks, Stage, Urgency
 from meshcoord_protocol.errors import EXIT_FAILED, UsageError
 from meshcoord_protocol.failure import Failure, FailureKind

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.admission import detected_hosts, shortfall
-from meshcoord_coordinator.core.reasons import drift_from_plan, waiting_reason
-from meshcoord_coordinator.core.turn import Turn
+from meshcoord_coordinator.core.failures import halting
+from meshcoord_coordinator.core.transition import Turn
+from meshcoord_coordinator.core.wait_reasons import drift_from_plan, waiting_reason
 from meshcoord_protocol.agent import Refusal, Urgency
 from meshcoord_protocol.errors import EXIT_STOPPED, NotFound
 from meshcoord_protocol.job import Accelerator, Host, Outcome, Phase
 from meshcoord_protocol.limits import check_name
-from meshcoord_protocol.wording import count, did_you_mean, one_line
+from meshcoord_protocol.text import count, did_you_mean, one_line
 
 _DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host")
 # Agents are remembered in case they miss the news, and come back.

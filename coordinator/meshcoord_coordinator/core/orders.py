@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from meshcoord_coordinator.core.reasons import spare_reason, waiting_reason
+from meshcoord_coordinator.core.failures.verdicts import brief
 from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.core.verdicts import brief
+from meshcoord_coordinator.core.wait_reasons import spare_reason, waiting_reason
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
 from meshcoord_protocol.failure import Verdict

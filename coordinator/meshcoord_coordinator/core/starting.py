@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from meshcoord_coordinator.core import halting, membership
+from meshcoord_coordinator.core import membership
 from meshcoord_coordinator.core.admission import odd_hosts
 from meshcoord_coordinator.core.barrier import Barrier
-from meshcoord_coordinator.core.crossings import reaches
 from meshcoord_coordinator.core.drift import drift
+from meshcoord_coordinator.core.failures import halting
+from meshcoord_coordinator.core.host_progress import Roll
 from meshcoord_coordinator.core.orders import other_roles, outside_address
-from meshcoord_coordinator.core.placement import place
-from meshcoord_coordinator.core.reasons import waiting_reason
-from meshcoord_coordinator.core.roll import Roll
 from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.core.turn import Turn
+from meshcoord_coordinator.core.transition import Turn
+from meshcoord_coordinator.core.wait_reasons import waiting_reason
+from meshcoord_coordinator.placement.axis_spans import reaches
+from meshcoord_coordinator.placement.plan import place
 from meshcoord_protocol.agent import HostStatus, Stage
 from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, UsageError
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.storage import Plan
-from meshcoord_protocol.wording import count
+from meshcoord_protocol.text import count
 
 
 def start_or_wait(turn: Turn) -> None:

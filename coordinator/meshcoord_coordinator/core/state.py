@@ -6,10 +6,10 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from meshcoord_coordinator.core.barrier import Barrier
-from meshcoord_coordinator.core.inquiry import Inquiry
-from meshcoord_coordinator.core.roll import Roll
-from meshcoord_protocol.agent import News, Order
-from meshcoord_protocol.job import Host, Layout, Phase
+from meshcoord_coordinator.core.failures.stack_requests import Inquiry
+from meshcoord_coordinator.core.host_progress import Roll
+from meshcoord_protocol.agent import Order
+from meshcoord_protocol.job import Host, Phase
 from meshcoord_protocol.storage import Plan, Record
 
 _STRIKES = 2
@@ -89,59 +89,6 @@ class Job:
                 return f"its device {accelerator.index} is unhealthy: {accelerator.fault}"
         times = self.record.blamed.count(host.id)
         return f"it was the cause of {times} recent failures" if times >= _STRIKES else ""
-
-
-@dataclass(frozen=True)
-class Attached:
-    host: Host
-
-
-@dataclass(frozen=True)
-class Detached:
-    host: str
-    # For how long it had been silent when we broke the stream. None if it closed that itself.
-    silent_for: float | None = None
-
-
-@dataclass(frozen=True)
-class Heard:
-    host: str
-    news: News
-
-
-@dataclass(frozen=True)
-class StopRequested:
-    now: bool = False
-    why: str = "an operator stopped it"
-
-
-@dataclass(frozen=True)
-class DrainRequested:
-    host: str
-
-
-@dataclass(frozen=True)
-class StacksRequested:
-    pass
-
-
-@dataclass(frozen=True)
-class RestartRequested:
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class Recovered:
-    """A coordinator has loaded the job from the store."""
-
-
-@dataclass(frozen=True)
-class Tick:
-    pass
-
-
-Request = RestartRequested | DrainRequested | StacksRequested
-Input = Attached | Detached | Heard | StopRequested | Request | Recovered | Tick
 
 
 @dataclass(frozen=True)

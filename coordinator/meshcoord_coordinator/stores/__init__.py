@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from meshcoord_coordinator.stores.etcd_url import EtcdUrl, without_password
+from meshcoord_common.rpc.tls import Tls
+from meshcoord_coordinator.stores.etcd.url import EtcdUrl, without_password
 from meshcoord_coordinator.stores.interface import Store
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_coordinator.stores.sqlite import SqliteStore
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.tls import Tls
 
 _NO_TLS = Tls(flag="--etcd")
 
@@ -35,7 +35,7 @@ def open_store(url: str | None, tls: Tls = _NO_TLS, password_file: Path | None =
 
 def _open_etcd(url: EtcdUrl, tls: Tls) -> Store:
     try:
-        from meshcoord_coordinator.stores.etcd import EtcdStore
+        from meshcoord_coordinator.stores.etcd.store import EtcdStore
     except ModuleNotFoundError as error:
         if error.name != "aetcd":
             raise

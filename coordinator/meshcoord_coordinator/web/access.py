@@ -8,8 +8,8 @@ import hmac
 
 from aiohttp import web
 
-from meshcoord_coordinator.auth import has_token
-from meshcoord_protocol.transport import bearer
+from meshcoord_common.rpc.transport import bearer
+from meshcoord_coordinator.rpc.auth import has_token
 
 _COOKIE_SECONDS = 30 * 24 * 3600
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from meshcoord_coordinator.core.grid import STATES, cells
+from meshcoord_common.reports.status_json import Json, describe, host_groups, ranks_json
+from meshcoord_common.reports.verdict_text import explain
 from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.views.mesh_grid import STATES, cells
 from meshcoord_protocol.errors import NotFound
-from meshcoord_protocol.explanation import explain
-from meshcoord_protocol.job_json import Json, describe, host_groups, ranks_json
 from meshcoord_protocol.operator import JobStatus
 
 _LETTERS = {state: ord("a") + index for index, state in enumerate(STATES)}

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from aiohttp import web
 
-from meshcoord_coordinator.leadership import Leadership
-from meshcoord_coordinator.metrics import Metrics
-from meshcoord_coordinator.run import Run
-from meshcoord_coordinator.throttle import Throttle
+from meshcoord_common.reports.status_json import describe, summarize
+from meshcoord_common.rpc.tls import Tls
+from meshcoord_common.rpc.transport import NotLeader
+from meshcoord_coordinator.jobs.leadership import Leadership
+from meshcoord_coordinator.jobs.runner import Run
+from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_coordinator.web import access, page_data
+from meshcoord_coordinator.web.metrics import Metrics
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Error, NotFound, UsageError
-from meshcoord_protocol.job_json import describe, summarize
-from meshcoord_protocol.tls import Tls
-from meshcoord_protocol.transport import NotLeader
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

@@ -1,10 +1,11 @@
 import pytest
 
-from meshcoord_agent import command
-from meshcoord_agent.script import Script
-from meshcoord_agent.standby import plan
-from meshcoord_agent.standby.history import History, Seen, value_digests
-from meshcoord_agent.standby.plan import Refusal
+from meshcoord_agent.preload import command
+from meshcoord_agent.preload.certain_imports import certain_imports
+from meshcoord_agent.preload.script import Script
+from meshcoord_agent.workers.standby import plan
+from meshcoord_agent.workers.standby.history import History, Seen, value_digests
+from meshcoord_agent.workers.standby.plan import Refusal
 
 
 def record(module, within="", **settings):
@@ -42,7 +43,7 @@ def train(tmp_path, monkeypatch):
 )
 def test_the_source_gives_the_imports_that_are_sure_to_happen(train, source, modules):
     actions = Script(train(source), {}, ()).actions
-    assert [preload.module for preload in plan.from_source(actions)] == modules
+    assert [preload.module for preload in certain_imports(actions)] == modules
 
 
 def test_a_value_is_trusted_if_it_is_a_constant_or_that_rank_had_it_before():

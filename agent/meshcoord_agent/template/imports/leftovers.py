@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from meshcoord_agent.template import linux
+from meshcoord_agent.template.fork_safety import open_accelerator
 from meshcoord_agent.template.imports.hidden import namespace_of
-from meshcoord_agent.template.safety import open_accelerator
 
 
 def leftover_of(modules: Iterable[str]) -> str | None:

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Collection
 from dataclasses import replace
 
+from meshcoord_agent.template.fork_safety import fork_hazard
 from meshcoord_agent.template.imports import variables
 from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch, Need, Preloaded
 from meshcoord_agent.template.imports.origin import OUR_PACKAGES, package_of
 from meshcoord_agent.template.imports.output import Output
 from meshcoord_agent.template.imports.tracing import ImportRequest, Trace
 from meshcoord_agent.template.imports.variables import Reads
-from meshcoord_agent.template.safety import fork_hazard
 
 # Of `google`, we load only protobuf. A GOOGLE_ variable is some other library's.
 _PREFIX_MEANS_NOTHING = {*OUR_PACKAGES, "google"}

@@ -1,0 +1,1 @@
+"""What `meshrun` was asked to do, by its flags and by the variables of a scheduler."""

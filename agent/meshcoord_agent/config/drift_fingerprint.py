@@ -1,0 +1,58 @@
+"""What should be the same on every host of a job. Whatever may be secret is given as a hash."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import platform
+import shutil
+import sys
+from pathlib import Path
+
+from meshcoord_agent.config.options import Options
+from meshcoord_protocol.job import Runtime, Trait
+
+_PACKAGES = {
+    Runtime.TORCH: ("torch",),
+    Runtime.JAX: ("jax", "jaxlib", "libtpu"),
+    Runtime.XLA: ("torch", "torch_xla", "libtpu"),
+}
+_SETTINGS = ("NCCL_", "XLA_")
+_MEANT_TO_DIFFER = ("NCCL_HOSTID", "NCCL_DEBUG_FILE")
+_MOST_SCRIPT_BYTES = 2**24
+
+
+def traits(options: Options) -> tuple[Trait, ...]:
+    def hashed(data: bytes) -> str:
+        # With the job's name mixed in, equal values in two jobs don't show as equal.
+        return "#" + hashlib.sha256(os.fsencode(options.join.job) + b"\0" + data).hexdigest()[:12]
+
+    command = options.command
+    found = {
+        "Python": platform.python_version(),
+        "the arguments": hashed(b"\0".join(map(os.fsencode, command.arguments))),
+    }
+    with (
+        contextlib.suppress(OSError),
+        open(command.source or shutil.which(command.argv[0]) or "", "rb") as file,
+    ):
+        found["the script"] = hashed(file.read(_MOST_SCRIPT_BYTES))
+    for package, version in _installed().items():
+        if package in _PACKAGES[options.join.spec.runtime]:
+            found[package] = version
+        elif package.startswith("nvidia_nccl"):
+            found["NCCL"] = version
+    if options.inventory.driver:
+        found["the GPU driver"] = options.inventory.driver
+    for name, value in options.environment.items():
+        if name.startswith(_SETTINGS) and name not in _MEANT_TO_DIFFER and name.isprintable():
+            found[name] = hashed(os.fsencode(value))
+    return tuple(Trait(name, value) for name, value in sorted(found.items()))
+
+
+def _installed() -> dict[str, str]:
+    """Versions from the names of .dist-info folders, which is far quicker than reading them."""
+    folders = (folder for entry in reversed(sys.path) for folder in Path(entry).glob("*.dist-info"))
+    parts = (folder.stem.partition("-") for folder in folders)
+    return {name.lower(): version for name, _, version in parts}

@@ -1,0 +1,229 @@
+"""What `meshrun` was asked to do, checked and with its defaults filled in."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import signal
+import sys
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from meshcoord_agent.config.coordinator_address import Flags, Meeting, ips_of, is_static
+from meshcoord_agent.config.job_identity import Whereabouts, find_whereabouts
+from meshcoord_agent.config.rdzv_conf import RdzvConf, read_rdzv_conf
+from meshcoord_agent.config.torchrun_flags import mention_meaningless
+from meshcoord_agent.config.worker_environment import common_environment
+from meshcoord_agent.devices import take_inventory
+from meshcoord_agent.devices.interface import Inventory
+from meshcoord_agent.output.agent_log import Say
+from meshcoord_agent.output.log_files import Logging
+from meshcoord_agent.preload import command as commands
+from meshcoord_agent.preload.command import Command
+from meshcoord_agent.preload.detect_runtime import detect_runtime
+from meshcoord_agent.preload.find_module import find_module
+from meshcoord_agent.preload.select import Preload, plan_preloads
+from meshcoord_common.rpc.tls import Tls
+from meshcoord_common.schedulers.variables import number
+from meshcoord_protocol.address import is_loopback
+from meshcoord_protocol.agent import Join
+from meshcoord_protocol.compatibility import check_mode, check_spec, default_mode
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
+from meshcoord_protocol.limits import check_range
+from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_TORCHRUNS_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+
+
+@dataclass(frozen=True)
+class Options:
+    command: Command
+    join: Join
+    inventory: Inventory
+    # What all workers share.
+    environment: dict[str, str]
+    preloads: list[Preload]
+    meeting: Meeting
+    rdzv: RdzvConf
+    # For the TCPStore or JAX's service. 0 takes a free one.
+    rendezvous_port: int
+    names_coordinator: bool
+    job_is_explicit: bool
+    mesh_is_explicit: bool
+    # As far as its source shows.
+    imports_torch: bool
+    shutdown_timeout: float | None
+    token_file: Path | None
+    insecure: bool
+    tls: Tls
+    logging: Logging
+    numa_binding: str | None
+    virtual_local_rank: bool
+    ending_signals: tuple[signal.Signals, ...]
+
+    @property
+    def expects_restarts(self) -> bool:
+        """Whether a later generation is likely enough to be worth a standby's memory."""
+        spec = self.join.spec
+        is_fixed = spec.min_nodes is None and not spec.spares and not self.names_coordinator
+        return spec.max_restarts > 0 or not is_fixed
+
+
+def read_options(flags: Flags, say: Say) -> Options:
+    mention_meaningless(flags, say)
+    flags = _in_our_terms(flags)
+    rdzv = read_rdzv_conf(flags["rdzv_conf"], say)
+    for one, other in (("preload", "no_warm"), ("preload", "no_python"), ("module", "no_python")):
+        _not_both(flags, one, other)
+    command = _command(flags)
+    kind = None if flags["device"] == "auto" else DeviceKind(flags["device"])
+    where = find_whereabouts(flags, command.name, rdzv.is_host, say)
+    inventory = take_inventory(kind, where.nnodes, say)
+    spec = _spec(flags, where, rdzv, _runtime(flags, command, inventory.kind), inventory.kind)
+
+    command = _under_python_exec(flags, command)
+    host = _host(flags, where, inventory)
+    check_spec(spec)
+    xla_on_gpus = spec.runtime is Runtime.XLA and spec.device is DeviceKind.CUDA
+    if xla_on_gpus and not find_module("torch_xla_cuda_plugin"):
+        raise UsageError(
+            "this host has GPUs, but torch_xla can't use them without its CUDA plugin.\n"
+            "Use --device cpu, or --runtime torch."
+        )
+    check_mode(spec, spec.mode, spec.nnodes * host.devices, host.not_per_device)
+    for accelerator in host.accelerators:
+        if accelerator.fault:
+            say(f"device {accelerator.index} ({accelerator.id}) is unhealthy: {accelerator.fault}")
+
+    if flags["numa_binding"] and all(each.numa_node is None for each in host.accelerators):
+        say("--numa-binding has no effect: this host has no accelerator with a NUMA node")
+
+    ending_signals = flags["signals_to_handle"] or ENDING_SIGNALS
+    environment = inventory.defaults | common_environment(spec, host, ending_signals)
+    # An embedded coordinator of several hosts has --master-port for itself.
+    is_free = spec.nnodes + spec.spares == 1 or flags["coordinator"]
+    master_port = flags["master_port"] if is_free and is_static(flags) else None
+    extra = [name for name in map(str.strip, flags["preload"].split(",")) if name]
+    preloads = plan_preloads(command, spec.runtime, environment, extra)
+    return Options(
+        command=command,
+        join=Join(where.job, spec, host, id_is_explicit=flags["host_id"] is not None),
+        inventory=inventory,
+        environment=environment,
+        preloads=[] if flags["no_warm"] else preloads,
+        meeting=where.meeting,
+        rdzv=rdzv,
+        rendezvous_port=flags["rendezvous_port"] or master_port or 0,
+        names_coordinator=bool(flags["coordinator"]),
+        job_is_explicit=where.job_is_explicit,
+        mesh_is_explicit=flags["mesh"] is not None,
+        imports_torch=spec.runtime is Runtime.TORCH and any(p.module == "torch" for p in preloads),
+        shutdown_timeout=flags["shutdown_timeout"],
+        token_file=flags["token_file"],
+        insecure=flags["insecure"],
+        tls=Tls(flags["tls_cert"], flags["tls_key"], flags["tls_ca"]),
+        logging=Logging(**{field.name: flags[field.name] for field in fields(Logging)}),
+        numa_binding=flags["numa_binding"],
+        virtual_local_rank=flags["virtual_local_rank"],
+        ending_signals=ending_signals,
+    )
+
+
+def _in_our_terms(given: Flags) -> Flags:
+    """Where torchrun has another way to say something, ours wins."""
+    flags = dict(given)
+    if flags["run_path"]:
+        flags.update(module=False, no_python=False)
+    if flags["shutdown_timeout"] is None and os.environ.get(_TORCHRUNS_TIMEOUT):
+        flags["shutdown_timeout"] = number(os.environ, _TORCHRUNS_TIMEOUT, 0, 10**9)
+    if flags["devices"] is None and (wanted := flags["nproc_per_node"]) != "gpu":
+        flags["devices"] = len(os.sched_getaffinity(0)) if wanted == "cpu" else wanted
+    if given["devices"] is None and flags["nproc_per_node"] is not None:
+        flags["mode"] = flags["mode"] or Mode.PER_DEVICE
+    if flags["device"] == "auto" and given["devices"] is None:
+        flags["device"] = {"cpu": "cpu", "gpu": "cuda"}.get(flags["nproc_per_node"], "auto")
+    return flags
+
+
+def _command(flags: Flags) -> Command:
+    if flags["module"]:
+        return commands.module(flags["script"], flags["args"])
+    make = commands.program if flags["no_python"] else commands.script
+    return make(flags["script"], flags["args"])
+
+
+def _under_python_exec(flags: Flags, command: Command) -> Command:
+    python = os.environ.get("PYTHON_EXEC", sys.executable)
+    if python == sys.executable or flags["no_python"] or flags["run_path"]:
+        return command
+    return replace(commands.program(python, command.argv[1:]), name=command.name)
+
+
+def _host(flags: Flags, where: Whereabouts, inventory: Inventory) -> Host:
+    node_rank, wanted = where.node_rank, flags["devices"]
+    if wanted == "auto":
+        wanted = len(os.sched_getaffinity(0)) if inventory.kind is DeviceKind.CPU else None
+    host = Host(where.host_id, secrets.token_hex(8), 1, topology=where.topology, role=flags["role"])
+    if name := flags["local_addr"]:
+        if not (ips := ips_of(name)):
+            raise UsageError(f"--local-addr {name} is neither an IP nor a name that resolves.")
+        # A machine's own name often resolves to loopback, which would tell others nothing.
+        is_useless = is_loopback(ips[0]) and name not in ("localhost", ips[0])
+        host = replace(host, address="" if is_useless else ips[0])
+    host = replace(inventory.offer(host, wanted), node_rank=node_rank, strict=flags["strict"])
+
+    # The user may have hidden some of the accelerators that the scheduler gave, or want none.
+    given = None if wanted is not None or flags["device"] == "cpu" else where.devices
+    if given and (given < host.devices or not host.accelerators):
+        host = inventory.offer(host, given)
+
+    if node_rank is not None:
+        check_range("--node-rank", node_rank, 0, where.nnodes - 1)
+        fixed = host.tpu.slice_index * host.tpu.hosts + host.tpu.worker_id if host.tpu else None
+        if fixed not in (None, node_rank):
+            raise UsageError(f"--node-rank is {node_rank}, but the TPU makes this host {fixed}.")
+    return host
+
+
+def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:
+    if runtime := Runtime(flags["runtime"]) if flags["runtime"] else detect_runtime(command):
+        return runtime
+    if device is DeviceKind.TPU:
+        raise UsageError(
+            f"we can't tell whether {command.name} drives this TPU with JAX or PyTorch/XLA.\n"
+            "Give --runtime jax or xla."
+        )
+    return Runtime.TORCH
+
+
+def _spec(
+    flags: Flags, where: Whereabouts, rdzv: RdzvConf, runtime: Runtime, device: DeviceKind
+) -> JobSpec:
+    return JobSpec(
+        nnodes=where.nnodes,
+        min_nodes=None if where.min_nodes == where.nnodes else where.min_nodes,
+        spares=flags["spares"],
+        hang_timeout=flags["hang_timeout"],
+        mesh=DEFAULT_MESH if flags["mesh"] is None else Mesh.parse(flags["mesh"]),
+        runtime=runtime,
+        mode=Mode(flags["mode"]) if flags["mode"] else default_mode(runtime),
+        max_restarts=flags["max_restarts"],
+        join_timeout=flags["join_timeout"] or rdzv.join_timeout,
+        last_call=rdzv.last_call,
+        device=device,
+        eager=_either(flags, "eager", "lazy"),
+        split=_either(flags, "split", "no_split"),
+        auto_sharding=flags["auto_sharding"],
+    )
+
+
+def _not_both(flags: Flags, one: str, other: str) -> None:
+    if flags[one] and flags[other]:
+        raise UsageError(f"--{one} and --{other.replace('_', '-')} can't be used together.")
+
+
+def _either(flags: Flags, yes: str, no: str) -> bool | None:
+    _not_both(flags, yes, no)
+    return True if flags[yes] else False if flags[no] else None

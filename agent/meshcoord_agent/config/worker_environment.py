@@ -1,0 +1,87 @@
+"""The workers' environment: the agent's own, less its flags and token, plus torchrun's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from signal import Signals
+
+from meshcoord_agent import site
+from meshcoord_agent.template.imports.variables import PER_WORKER
+from meshcoord_common.cli.commandline import VARIABLE_PREFIX
+from meshcoord_protocol.job import Assignment, DeviceKind, Host, JobSpec, Mode, Runtime
+from meshcoord_protocol.worker import AGENT_VARIABLE
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def common_environment(spec: JobSpec, host: Host, ending: Sequence[Signals]) -> dict[str, str]:
+    """What all workers and generations share, and so can be set before the template imports."""
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if host.devices > 1 and spec.mode is Mode.PER_DEVICE:
+        defaults["OMP_NUM_THREADS"] = "1"
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(VARIABLE_PREFIX) and name not in PER_WORKER
+    }
+    fixed = {
+        "ROLE_NAME": host.role,
+        "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(signum.name for signum in ending),
+    }
+    return defaults | inherited | fixed | _for_runtime(spec, host.devices)
+
+
+def _for_runtime(spec: JobSpec, devices: int) -> dict[str, str]:
+    if spec.runtime is Runtime.JAX:
+        return site.on_path(os.environ) | {"MESHCOORD_AGENT_HOOKS": "jax"}
+    if spec.runtime is Runtime.XLA:
+        # On CPU there is only ever one process, so its count doesn't depend on the mode.
+        on_cpu = {"CPU_NUM_DEVICES": str(devices)} if spec.device is DeviceKind.CPU else {}
+        return {"PJRT_DEVICE": spec.device.upper(), **on_cpu}
+    return {}
+
+
+def runtime_variables(spec: JobSpec, assignment: Assignment) -> dict[str, str]:
+    """A flag and not JAX_NUM_CPU_DEVICES, which is read at import, before the mode is known."""
+    if spec.runtime is not Runtime.JAX or spec.device is not DeviceKind.CPU:
+        return {}
+    devices = assignment.devices if assignment.mode is Mode.SPMD else 1
+    flag = f"--xla_force_host_platform_device_count={devices}"
+    return {"XLA_FLAGS": f"{flag} {os.environ.get('XLA_FLAGS', '')}".strip()}
+
+
+def worker_variables(
+    assignment: Assignment, local_rank: int, run_name: str, socket_name: str, interface: str | None
+) -> dict[str, str]:
+    rank = assignment.ranks[local_rank]
+    variables = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": assignment.host_rank,
+        "ROLE_RANK": rank - assignment.other_roles_before,
+        "WORLD_SIZE": assignment.world_size,
+        "LOCAL_WORLD_SIZE": len(assignment.ranks),
+        "GROUP_WORLD_SIZE": assignment.hosts,
+        "ROLE_WORLD_SIZE": assignment.world_size - assignment.other_roles,
+        "MASTER_ADDR": assignment.rendezvous.address,
+        "MASTER_PORT": assignment.rendezvous.port,
+        "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
+        "TORCHELASTIC_RUN_ID": run_name,
+        "TORCHELASTIC_USE_AGENT_STORE": assignment.rendezvous.hosted,
+        AGENT_VARIABLE: f"{socket_name}:{local_rank}",
+    }
+    # Left to itself, Gloo advertises whatever the hostname resolves to, which is often 127.0.1.1.
+    if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+        variables["GLOO_SOCKET_IFNAME"] = interface
+    return {name: str(value) for name, value in variables.items()}
+
+
+def with_virtual_local_rank(variables: dict[str, str], assignment: Assignment) -> dict[str, str]:
+    """For scripts that were written to be cuda:0."""
+    local_rank, virtual = int(variables["LOCAL_RANK"]), {"LOCAL_RANK": "0"}
+    if assignment.accelerators and assignment.mode is Mode.PER_DEVICE:
+        listed = variables.get(_VISIBLE) or os.environ.get(_VISIBLE)
+        virtual[_VISIBLE] = listed.split(",")[local_rank].strip() if listed else str(local_rank)
+    return variables | virtual

@@ -1,0 +1,95 @@
+"""The coordinator that an agent runs in its own process when none is named."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from meshcoord_agent.config.options import Options
+from meshcoord_agent.connection.leader_lookup import Coordinators
+from meshcoord_agent.output.agent_log import Say
+from meshcoord_agent.workers.stop_sequence import SAVE_SECONDS
+from meshcoord_common.rpc.credentials import ensure_token, new_token
+from meshcoord_common.rpc.tls import PLAIN
+from meshcoord_coordinator import embed
+from meshcoord_protocol.address import Address
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """The embedded coordinator, and how its own agent reaches it."""
+
+    as_coordinators: Coordinators
+    _coordinator: embed.EmbeddedCoordinator
+    _say: Say
+
+    def stop_job(self, why: str) -> None:
+        self._coordinator.stop_jobs(f"the agent that runs the coordinator {why}")
+
+    async def serve_remaining_jobs(self) -> None:
+        """Stay on if our own host has been drained, or another job has come to our port."""
+        while jobs := self._coordinator.running_jobs:
+            self._say(f"staying until job {jobs[0]} ends, as its coordinator", is_routine=True)
+            await self._coordinator.wait_until_ended(jobs[0])
+
+
+@contextlib.asynccontextmanager
+async def embedded_coordinator(options: Options, say: Say) -> AsyncIterator[Embedded | None]:
+    """Run the coordinator, or give None if another agent on this machine was quicker to the port.
+
+    For a job of one host, it opens no outside port and needs no token file.
+    """
+    location, spec = options.meeting, options.join.spec
+    assert location.listen
+    has_other_hosts = spec.nnodes + spec.spares > 1
+    token: str | None = new_token()
+    if has_other_hosts:
+        token = None if options.insecure else ensure_token(options.token_file)
+    tls = options.tls if has_other_hosts else PLAIN
+
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            starting = embed.start(location.listen, token, tls, options.rdzv.host_timeout)
+            coordinator = await stack.enter_async_context(starting)
+        except embed.CantListen:
+            if not location.join:
+                raise
+            coordinator = None
+        if coordinator is None:
+            say(f"port {location.listen.port} is taken, so we join whoever has it")
+            yield None
+            return
+
+        if has_other_hosts and not location.listen.port:
+            here = Address(socket.gethostname(), coordinator.port)
+            say(
+                f"this agent runs the coordinator. Give the other agents --coordinator {here}",
+                is_routine=True,
+            )
+        # With TLS we must dial the name in our certificate, as the others do.
+        name = (location.known_as or socket.gethostname()) if tls else "127.0.0.1"
+        ourselves = Coordinators([Address(name, coordinator.port)], lambda: token, tls)
+        embedded = Embedded(ourselves, coordinator, say)
+        warning = asyncio.create_task(_warn_of_spares(coordinator, say))
+        try:
+            yield embedded
+        finally:
+            warning.cancel()
+
+        # The job can't go on without us, and every agent should hear how it ended.
+        embedded.stop_job("has left")
+        saving = SAVE_SECONDS if options.shutdown_timeout is None else options.shutdown_timeout
+        await coordinator.wait_until_agents_have_left(
+            to_end=saving + options.rdzv.host_timeout, to_leave=options.rdzv.close_timeout
+        )
+
+
+async def _warn_of_spares(coordinator: embed.EmbeddedCoordinator, say: Say) -> None:
+    await coordinator.wait_for_extra_host()
+    say(
+        "warning: the job can survive the loss of another host, but not of this one, which runs "
+        "its coordinator. Under `coordinator serve` it could."
+    )

@@ -1,0 +1,48 @@
+"""The event loop of `meshrun`: an agent, its signals, and a coordinator if it needs one."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+
+from meshcoord_agent import signals
+from meshcoord_agent.agent import Agent
+from meshcoord_agent.config.options import ENDING_SIGNALS, Options
+from meshcoord_agent.connection.leader_lookup import Coordinators
+from meshcoord_agent.output.console import Console
+from meshcoord_agent.output.log_files import Logs
+from meshcoord_agent.workers.template_process import Launcher
+from meshcoord_common.rpc.credentials import find_token
+from meshcoord_protocol.job import Outcome
+
+
+async def serve(options: Options, launcher: Launcher, console: Console, logs: Logs) -> Outcome:
+    """Take part in the job until it ends, or we are told to leave."""
+
+    def token() -> str | None:
+        # Looked for at each attempt: the coordinator may not have made it yet.
+        return None if options.insecure else find_token(options.token_file)
+
+    def leave(signum: signal.Signals) -> None:
+        agent.leave(signum)
+        if embedded:
+            embedded.stop_job(f"got {signum.name}")
+
+    async with contextlib.AsyncExitStack() as stack:
+        embedded = None
+        if options.meeting.listen:
+            from meshcoord_agent.connection.embedded_coordinator import embedded_coordinator
+
+            embedded = await stack.enter_async_context(embedded_coordinator(options, console.say))
+        named = Coordinators(options.meeting.join, token, options.tls)
+        coordinators = embedded.as_coordinators if embedded else named
+
+        agent = Agent(options, coordinators, launcher, console, logs)
+        ending = {*ENDING_SIGNALS, *options.ending_signals}
+        signals.handle_in_loop(ending, leave, agent.forward, console.resize)
+        outcome = await agent.run()
+        if embedded:
+            await embedded.serve_remaining_jobs()
+    if agent.leaving:
+        signals.ignore_sigterm()
+    return outcome

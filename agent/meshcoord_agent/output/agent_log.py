@@ -1,0 +1,31 @@
+"""The form of the agent's own messages."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import click
+
+from meshcoord_common.cli.json_log import json_line
+from meshcoord_protocol.text import harmless
+
+
+class Say(Protocol):
+    def __call__(self, message: str, is_routine: bool = False) -> None:
+        """We are quiet while all is well, so most of what we say is a warning."""
+
+
+class Voice:
+    def __init__(self, log_format: str) -> None:
+        self.is_json = log_format == "json"
+        # What is known so far of the job, the host and the generation.
+        self.fields: dict[str, object] = {}
+
+    def line(self, message: str, is_routine: bool = False) -> str:
+        if not self.is_json:
+            return f"meshrun: {harmless(message)}"
+        return json_line("info" if is_routine else "warning", message, **self.fields)
+
+    def say(self, message: str, is_routine: bool = False) -> None:
+        """For before there is a Console, and after."""
+        click.echo(self.line(message, is_routine), err=True)

@@ -1,0 +1,233 @@
+"""The agent's stdout and stderr, shared between its workers and its own messages."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import queue
+import select
+import selectors
+import termios
+import threading
+import time
+import tty
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from meshcoord_agent.output.agent_log import Voice
+from meshcoord_agent.output.line_merger import Weaver
+from meshcoord_agent.output.tee import Tap
+
+_TAIL_BYTES = 2**16
+_CHUNK_BYTES = 2**16
+
+
+@dataclass(eq=False)
+class _Source:
+    fd: int | None
+    tap: Tap | None
+    tail: bytes = b""
+
+
+@dataclass(frozen=True)
+class Streams:
+    """For one child: the descriptors to write to, and a way to ask what it last wrote to each."""
+
+    fds: list[int]
+    last_words: Callable[[], list[Future[bytes]]]
+
+    def close(self) -> None:
+        """Call this once the child has its copies."""
+        for fd in self.fds:
+            os.close(fd)
+
+
+class Console:
+    def __init__(self, voice: Voice) -> None:
+        self.voice = voice
+        self._shows_progress = False
+        # With one file behind both, one pipe keeps a worker's stdout and stderr in order.
+        self._sinks = [_Sink(2)] if os.path.sameopenfile(1, 2) else [_Sink(1), _Sink(2)]
+        self._terminal = termios.tcgetattr(0) if _in_foreground() else None
+
+    def open_streams(self, taps: Sequence[Tap] = ()) -> Streams:
+        """`taps` are for stdout and stderr, which then each need a pipe."""
+        sinks = [self._sinks[0], self._sinks[-1]] if taps else self._sinks
+        fds, sources = zip(*map(_Sink.open, sinks, taps or (None, None)), strict=True)
+        return Streams(list(fds), lambda: list(map(_Sink.last_words, sinks, sources)))
+
+    def say(self, message: str, is_routine: bool = False) -> None:
+        self._write(self.voice.line(message, is_routine) + "\n")
+
+    def progress(self, message: str, is_worth_a_line: bool = True) -> None:
+        """On a terminal that is ours alone, the next message takes this one's place."""
+        line, width = self.voice.line(message), 0 if self.voice.is_json else _width()
+        if len(line) >= width > 0 and line.endswith(")"):
+            line = line.rpartition(" (")[0]
+        if len(line) < width:
+            self._write(f"\r{line}")
+            self._shows_progress = True
+        elif is_worth_a_line:
+            self.say(message, is_routine=True)
+
+    def resize(self) -> None:
+        for sink in self._sinks:
+            sink.resize()
+
+    def close(self) -> None:
+        """Write all that is left, however slow the reader."""
+        self._write("")
+        for sink in self._sinks:
+            sink.close()
+        # A worker that was killed at a debugger's prompt has left the terminal without echo.
+        if self._terminal and _in_foreground():
+            termios.tcsetattr(0, termios.TCSANOW, self._terminal)
+
+    def _write(self, text: str) -> None:
+        erase, self._shows_progress = "\r\x1b[K" if self._shows_progress else "", False
+        self._sinks[-1].write((erase + text).encode(errors="backslashreplace"))
+
+
+class _Sink:
+    """One output file, and a thread that may block on it: a slow reader holds up the workers, as
+    it would any program, but never the agent."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._weaver = Weaver()
+        self._sources: set[_Source] = set()
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._wake = os.eventfd(0)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._wake, selectors.EVENT_READ)
+        self._seconds_blocked = 0.0
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def open(self, tap: Tap | None) -> tuple[int, _Source]:
+        ours, theirs = os.pipe() if tap and not tap.is_plain else self._pipe()
+        os.set_blocking(ours, False)
+        source = _Source(ours, tap)
+        self._do(lambda: self._add(source, ours))
+        return theirs, source
+
+    def write(self, line: bytes) -> None:
+        self._do(lambda: self._weaver.feed(self, line))
+
+    def last_words(self, source: _Source) -> Future[bytes]:
+        words: Future[bytes] = Future()
+        words.set_running_or_notify_cancel()
+        self._do(lambda: words.set_result(self._drain(source).tail))
+        return words
+
+    def resize(self) -> None:
+        self._do(lambda: self._copy_size(*(s.fd for s in self._sources if s.fd is not None)))
+
+    def close(self) -> None:
+        self._do(None)
+        self._thread.join()
+
+    def _pipe(self) -> tuple[int, int]:
+        """Workers see a terminal if we do, so they keep their colours, bars and line editing."""
+        if os.isatty(self._fd):
+            with contextlib.suppress(OSError):
+                ours, theirs = os.openpty()
+                tty.setraw(theirs)
+                self._copy_size(ours)
+                return ours, theirs
+        return os.pipe()
+
+    def _copy_size(self, *terminals: int) -> None:
+        with contextlib.suppress(OSError):
+            size = fcntl.ioctl(self._fd, termios.TIOCGWINSZ, bytes(8))
+            for fd in filter(os.isatty, terminals):
+                fcntl.ioctl(fd, termios.TIOCSWINSZ, size)
+
+    def _do(self, task: Callable[[], object] | None) -> None:
+        self._tasks.put(task)
+        os.eventfd_write(self._wake, 1)
+
+    # The rest runs in the thread.
+
+    def _run(self) -> None:
+        while True:
+            deadline = self._weaver.deadline
+            ready = self._selector.select(None if deadline is None else deadline - self._now())
+            for source in [key.data for key, _ in ready if key.data]:
+                self._read(source)
+            if any(key.fd == self._wake for key, _ in ready):
+                os.eventfd_read(self._wake)
+            while not self._tasks.empty():
+                if (task := self._tasks.get()) is None:
+                    return self._finish()
+                task()
+            self._flush()
+
+    def _add(self, source: _Source, fd: int) -> None:
+        self._sources.add(source)
+        self._selector.register(fd, selectors.EVENT_READ, source)
+
+    def _read(self, source: _Source) -> bool:
+        if source.fd is None:
+            return False
+        try:
+            data = os.read(source.fd, _CHUNK_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:  # How a terminal says that its last writer has gone.
+            data = b""
+        if data:
+            self._weaver.feed(source, source.tap.pass_on(data) if source.tap else data)
+            source.tail = (source.tail + data)[-_TAIL_BYTES:]
+        else:
+            self._selector.unregister(source.fd)
+            os.close(source.fd)
+            source.fd = None
+            self._sources.remove(source)
+            if source.tap:
+                source.tap.close()
+            self._weaver.close(source)
+        return bool(data)
+
+    def _drain(self, source: _Source) -> _Source:
+        # More reads than any pipe holds, yet bounded, in case something is still writing.
+        for _ in range(256):
+            if not self._read(source):
+                break
+        return source
+
+    def _finish(self) -> None:
+        for source in list(self._sources):
+            self._weaver.close(self._drain(source))
+        self._flush()
+
+    def _flush(self) -> None:
+        unwritten = memoryview(self._weaver.take(self._now()))
+        started = time.monotonic()
+        while unwritten:
+            try:
+                unwritten = unwritten[os.write(self._fd, unwritten) :]
+            except BlockingIOError:
+                select.select([], [self._fd], [])
+            except OSError:  # The reader has gone, or the disk is full. Training matters more.
+                break
+        self._seconds_blocked += time.monotonic() - started
+
+    def _now(self) -> float:
+        """A clock that stops while the reader holds us up, so that no line is cut for that."""
+        return time.monotonic() - self._seconds_blocked
+
+
+def _width() -> int:
+    """Of stderr's terminal, if we may draw on it. Otherwise 0."""
+    can_draw = _in_foreground(2) and os.environ.get("TERM") != "dumb"
+    return os.get_terminal_size(2).columns if can_draw else 0
+
+
+def _in_foreground(fd: int = 0) -> bool:
+    try:
+        return os.tcgetpgrp(fd) == os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""The I/O of running workers: their processes, sockets, step counters and stacks."""

@@ -1,0 +1,84 @@
+"""What the keeper is asked for, to start one generation's processes on this host."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from meshcoord_agent.config.options import Options
+from meshcoord_agent.config.worker_environment import (
+    runtime_variables,
+    with_virtual_local_rank,
+    worker_variables,
+)
+from meshcoord_agent.devices import numa
+from meshcoord_agent.network import interface_of
+from meshcoord_agent.output.log_files import ERROR_FILE, WorkerLogs
+from meshcoord_agent.template.channel import Message
+from meshcoord_agent.template.imports.variables import PER_WORKER
+from meshcoord_agent.template.keeper import STORE
+from meshcoord_protocol.job import Assignment, Mode, devices_of_worker
+
+
+class Place(NamedTuple):
+    """What sets one worker apart from the others on its host."""
+
+    variables: dict[str, str]
+    # Empty if it may use them all.
+    cpus: list[int]
+
+
+def spare_places(options: Options) -> list[Place]:
+    """The places of a host that has no assignment yet. What it can't know is there, but wrong."""
+    is_spmd = options.join.spec.mode is Mode.SPMD
+    workers = 1 if is_spmd else options.join.host.devices
+    unknown = dict.fromkeys(PER_WORKER, "0") | {"MESHCOORD_AGENT": ""}
+    local_ranks = (0 if options.virtual_local_rank else each for each in range(workers))
+    return [
+        Place(unknown | {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(workers)}, [])
+        for local_rank in local_ranks
+    ]
+
+
+class Requests:
+    def __init__(
+        self, options: Options, assignment: Assignment, run_id: str, socket_name: str
+    ) -> None:
+        self.run_name = options.join.job if options.job_is_explicit else run_id
+        self._options = options
+        self._assignment = assignment
+        self._socket_name = socket_name
+        self._interface = interface_of(assignment.address)
+        self.places = [self._place(local_rank) for local_rank in range(len(assignment.ranks))]
+
+    def store(self) -> Message:
+        there = self._assignment.rendezvous
+        expected = self._options.imports_torch
+        return {"child": STORE, "expected": expected, "address": there.address, "port": there.port}
+
+    def worker(self, local_rank: int, logs: WorkerLogs) -> Message:
+        variables, cpus = self.places[local_rank]
+        variables = variables | {ERROR_FILE: str(logs.error_file or "")}
+        return {"child": local_rank, "variables": variables, "cpus": cpus}
+
+    def _place(self, local_rank: int) -> Place:
+        options, assignment = self._options, self._assignment
+        variables = {
+            **worker_variables(
+                assignment, local_rank, self.run_name, self._socket_name, self._interface
+            ),
+            **runtime_variables(options.join.spec, assignment),
+            **options.inventory.variables(assignment, local_rank),
+        }
+        if options.virtual_local_rank:
+            variables = with_virtual_local_rank(variables, assignment)
+        return Place(variables, sorted(self._cpus(local_rank)))
+
+    def _cpus(self, local_rank: int) -> set[int]:
+        options, assignment = self._options, self._assignment
+        if not options.numa_binding or not assignment.accelerators:
+            return set()
+        nodes = [accelerator.numa_node for accelerator in options.join.host.accelerators]
+        owned = devices_of_worker(assignment.mode, local_rank, assignment.devices)
+        return numa.cpus_for(
+            options.numa_binding, nodes, [assignment.accelerators[d] for d in owned]
+        )

@@ -1,0 +1,98 @@
+"""Taking the stacks of this host's workers, through the hook in site/meshcoord_stacks.py."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+
+import psutil
+
+from meshcoord_agent.site.meshcoord_stacks import DYING, SIGNAL, SOCKET_SUFFIX
+from meshcoord_agent.template import linux
+from meshcoord_agent.workers.server import peer_of, unix_server
+from meshcoord_agent.workers.stack_parsing import classify, read_frames
+from meshcoord_common.condition import Watched
+from meshcoord_protocol.failure import Activity, Frame
+
+_ANSWER_SECONDS = 3.0
+_HEADING = b"Stack (most recent call first):\n"
+_MOST_BYTES = 2**20
+
+
+@dataclass(eq=False)
+class _Process:
+    pid: int
+    received: bytearray = field(default_factory=bytearray)
+
+
+class StackTaker:
+    def __init__(self, on_dying: Callable[[int], Awaitable[None]]) -> None:
+        """`on_dying` gets the local rank of a worker that has printed an uncaught exception."""
+        self._on_dying = on_dying
+        # By local rank, oldest first. Every Python that a worker starts offers its stack too.
+        self._processes: dict[int, list[_Process]] = {}
+        self._state = Watched()
+        self._one_at_a_time = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def listening(self, socket_name: str) -> AsyncIterator[None]:
+        async with unix_server(socket_name + SOCKET_SUFFIX, self._serve):
+            yield
+
+    async def take(self, pids: dict[int, int]) -> list[tuple[tuple[Frame, ...], Activity]]:
+        """`pids` are the workers' by local rank. Each may be a wrapper's, and not the script's."""
+        async with self._one_at_a_time:
+            return await asyncio.gather(*(self._take(*each) for each in pids.items()))
+
+    async def _take(self, local_rank: int, pid: int) -> tuple[tuple[Frame, ...], Activity]:
+        offered = self._processes.get(local_rank)
+        process = offered[0] if offered else _Process(pid)
+        # Before the signal, which wakes it.
+        state, channel = _kernels_view(process.pid)
+        dump = b""
+        if offered and state not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            dump = await self._dump(process)
+        frames = await asyncio.to_thread(read_frames, dump.decode(errors="replace"))
+        return frames, classify(frames, state, channel)
+
+    async def _dump(self, process: _Process) -> bytes:
+        """Nothing marks a dump's end, so we ask twice, and the second one's heading does."""
+        process.received.clear()
+        for headings in (1, 2):
+            linux.signal_main_thread(process.pid, SIGNAL)
+            if not await self._has_sent(process, headings):
+                break
+        return b"".join(process.received.split(_HEADING)[1:2])
+
+    async def _has_sent(self, process: _Process, headings: int) -> bool:
+        return await self._state.until(
+            lambda: process.received.count(_HEADING) >= headings, _ANSWER_SECONDS / headings
+        )
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        process = _Process(peer_of(writer)[0])
+        if not (local_rank := (await reader.readline()).strip()).isdigit() or not process.pid:
+            return
+        offered = self._processes.setdefault(int(local_rank), [])
+        offered.append(process)
+        try:
+            while data := await reader.read(2**16):
+                process.received += data
+                del process.received[:-_MOST_BYTES]
+                self._state.changed()
+                if DYING in data:
+                    await self._on_dying(int(local_rank))
+        finally:
+            offered.remove(process)
+
+
+def _kernels_view(pid: int) -> tuple[str, str]:
+    """The main thread's state, and the kernel function in which it sleeps."""
+    state = channel = ""
+    with contextlib.suppress(OSError, psutil.Error):
+        state = psutil.Process(pid).status()
+        with open(f"/proc/{pid}/wchan") as file:
+            channel = file.read()
+    return state, channel

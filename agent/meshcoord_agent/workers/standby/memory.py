@@ -1,0 +1,66 @@
+"""How near this host, and each cgroup that we are in, is to running out of memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from meshcoord_agent.workers.oom import memory_cgroups
+
+# A standby may use only what is free beyond this share of each limit.
+_RESERVE = 0.1
+_LEAST_RESERVE = 256 * 2**20
+# For cgroup v2 and v1: the files with limits, the one with the usage, and the prefix in the stats.
+_LAYOUTS = (
+    (("memory.max", "memory.high"), "memory.current", ""),
+    (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+)
+
+
+class Room(NamedTuple):
+    owner: str
+    free: int
+    limit: int
+
+    @property
+    def reserve(self) -> float:
+        return max(_RESERVE * self.limit, _LEAST_RESERVE)
+
+    def __str__(self) -> str:
+        return f"{self.owner} has {self.free / 2**30:.1f} of {self.limit / 2**30:.1f} GiB free"
+
+
+class Memory:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._meminfo = root / "proc/meminfo"
+        self._cgroups = [
+            (folder, layout)
+            for folder in memory_cgroups(root)
+            for layout in _LAYOUTS
+            if (folder / layout[1]).exists()
+        ]
+
+    def shortage(self, reserves: int = 1) -> Room | None:
+        """The first limit under which less than this many reserves are free."""
+        return next((room for room in self._rooms() if room.free < reserves * room.reserve), None)
+
+    def _rooms(self) -> Iterator[Room]:
+        host = _table(self._meminfo)
+        total = host["MemTotal:"] * 1024
+        yield Room("the host", host["MemAvailable:"] * 1024, total)
+        for folder, (limits, usage, prefix) in self._cgroups:
+            with contextlib.suppress(OSError):
+                texts = [(folder / name).read_text().strip() for name in limits]
+                limit = min((int(text) for text in texts if text.isdecimal()), default=total)
+                if limit < total:
+                    # The kernel drops cached files before it kills anything.
+                    stats = _table(folder / "memory.stat")
+                    cached = sum(stats.get(f"{prefix}{k}_file", 0) for k in ("active", "inactive"))
+                    used = int((folder / usage).read_text()) - cached
+                    yield Room("the cgroup", max(limit - used, 0), limit)
+
+
+def _table(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, file.read_text().splitlines())}

@@ -1,0 +1,221 @@
+"""This host's standbys: one for each local rank, made while the job trains or the spare waits."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import NoReturn
+
+from meshcoord_agent.config.options import Options
+from meshcoord_agent.output.agent_log import Say
+from meshcoord_agent.preload.script import Script
+from meshcoord_agent.preload.select import Preload
+from meshcoord_agent.template.imports.variables import PER_GENERATION, changes
+from meshcoord_agent.workers.spawn_requests import Place, spare_places
+from meshcoord_agent.workers.standby import plan
+from meshcoord_agent.workers.standby.memory import Memory
+from meshcoord_agent.workers.standby.plan import Refusal
+from meshcoord_agent.workers.standby.planner import Planner
+from meshcoord_agent.workers.standby.process import Died, StandbyProcess
+from meshcoord_agent.workers.template_process import KeeperProcess, Launcher
+from meshcoord_common.condition import Watched
+from meshcoord_protocol.errors import Error
+
+_POLL_SECONDS = 0.25
+
+Learn = Callable[[], Awaitable[None]]
+
+
+class Standbys:
+    def __init__(self, options: Options, launcher: Launcher, script: Script, say: Say) -> None:
+        self._options = options
+        self._launcher = launcher
+        self._script = script
+        self._say = say
+        self._said: set[str] = set()
+        self._planner = Planner(options.command, script)
+        self._plans_changed = Watched()
+        self._task: asyncio.Task[None] | None = None
+        self._keeper: KeeperProcess | None = None
+        self._processes: dict[int, StandbyProcess] = {}
+        self._refusals: dict[str, Refusal] = {}
+        self._job_began = math.inf
+
+    async def take_keeper(self, places: Sequence[Place]) -> KeeperProcess | None:
+        """The keeper that holds the standbys, less those that don't fit these places."""
+        try:
+            await self._stop_task()
+            if not self._keeper or not await self._check_all(self._keeper, places):
+                return None
+            for process in self._processes.values():
+                process.close()
+            keeper, self._keeper, self._processes = self._keeper, None, {}
+            return keeper
+        finally:
+            self._discard_all()
+
+    def follow_workers(self, places: Sequence[Place]) -> list[int]:
+        """Prepare to succeed workers that are about to start. It returns their import logs."""
+        self._refusals = {name: each for name, each in self._refusals.items() if each.is_lasting}
+        self._job_began = time.time()
+        logs = self._planner.new_logs(len(places))
+        self._task = asyncio.create_task(self._run(places, self._planner.learn_from_workers))
+        return logs
+
+    def wait_as_spare(self) -> None:
+        if not self._task:
+            places = spare_places(self._options)
+            learn = partial(self._planner.learn_as_spare, len(places))
+            self._task = asyncio.create_task(self._run(places, learn))
+
+    def on_mismatch(self, module: str, reason: str) -> None:
+        """A worker has found that an import that was made for it doesn't fit."""
+        self._planner.note_cold_worker()
+        if module and not self._launcher.preloads(module):
+            self._leave_out(module, Refusal(reason, is_lasting=True))
+
+    async def close(self) -> None:
+        await self._stop_task()
+        self._discard_all()
+        self._planner.close()
+
+    # Making and keeping them.
+
+    async def _run(self, places: Sequence[Place], learn: Learn) -> None:
+        """Whatever goes wrong here, the job goes on without standbys."""
+        memory = Memory()
+        try:
+            while True:
+                await asyncio.sleep(_POLL_SECONDS)
+                # Even with no standby, it saves the next start a fork.
+                self._keeper = await self._launcher.new_keeper()
+                await self._await_need(memory, learn)
+                await self._keep(self._keeper, places, memory, learn)
+                self._discard_all()
+        except (Died, Error, OSError) as why:
+            self._discard_all()
+            self._say(f"giving up the standbys, so the next restart is slower: {why}")
+
+    async def _await_need(self, memory: Memory, learn: Learn) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await learn()
+            modules = {
+                each.module for its in self._planner.plans for each in its if not each.within
+            }
+            if not self._launcher.forks_workers or all(map(self._launcher.preloads, modules)):
+                continue
+            # Starting needs twice the room, so that standbys don't come only to go.
+            if not (shortage := memory.shortage(reserves=2)):
+                return
+            self._say_once("memory", f"starting no standbys while {shortage}")
+
+    async def _keep(
+        self, keeper: KeeperProcess, places: Sequence[Place], memory: Memory, learn: Learn
+    ) -> None:
+        """It returns if the keeper's template has been replaced."""
+        if not self._launcher.is_current(keeper):
+            return
+        feeds = [asyncio.create_task(self._feed(keeper, *each)) for each in enumerate(places)]
+        report = asyncio.create_task(self._learn_on(learn))
+        try:
+            while self._launcher.is_current(keeper):
+                if shortage := memory.shortage():
+                    raise Error(str(shortage))
+                ended, _ = await asyncio.wait([*feeds, report], timeout=_POLL_SECONDS)
+                for task in ended:
+                    task.result()
+        finally:
+            for task in (*feeds, report):
+                task.cancel()
+            await asyncio.gather(*feeds, report, return_exceptions=True)
+
+    async def _learn_on(self, learn: Learn) -> NoReturn:
+        """A task of its own, so that a slow home folder doesn't keep us from watching memory."""
+        while True:
+            await asyncio.sleep(4 * _POLL_SECONDS)
+            before = self._planner.plans
+            await learn()
+            if self._planner.plans is not before:
+                self._plans_changed.changed()
+
+    async def _feed(self, keeper: KeeperProcess, local_rank: int, place: Place) -> NoReturn:
+        """Have one standby import all that its plan has, now and as the plan grows."""
+        while True:
+            process = StandbyProcess(keeper, local_rank, place, self._job_began)
+            self._processes[local_rank] = process
+            while await self._import_all(process, (plans := self._planner.plans)[local_rank]):
+                await self._rest(process, plans)
+            self._processes.pop(local_rank).discard()
+
+    async def _import_all(self, process: StandbyProcess, preloads: Sequence[Preload]) -> bool:
+        """False if the standby has refused one, and so must be made again without it."""
+        for preload in plan.without(preloads, self._refusals):
+            if preload.module not in process.loaded and (refusal := await process.load(preload)):
+                self._leave_out(preload.module, refusal)
+                return False
+        return True
+
+    async def _rest(self, process: StandbyProcess, plans: list[list[Preload]]) -> None:
+        process.rest()
+        while not await self._plans_changed.until(lambda: self._planner.plans is not plans, 1):
+            process.check_on()
+
+    def _leave_out(self, module: str, refusal: Refusal) -> None:
+        self._refusals[module] = refusal
+        self._say_once(module, f"not importing {module} ahead of a restart: {refusal.why}")
+
+    # Handing them over.
+
+    async def _check_all(self, keeper: KeeperProcess, places: Sequence[Place]) -> bool:
+        if await asyncio.to_thread(self._script.settings_have_changed):
+            self._say("not using the standbys: the script now sets other variables")
+            return False
+        checks = (self._check(local_rank, places) for local_rank in list(self._processes))
+        is_fresh, *reasons = await asyncio.gather(self._launcher.check(keeper), *checks)
+        if is_fresh and (reason := next(filter(None, reasons), None)):
+            self._say(f"not using a standby: {reason}", is_routine=True)
+        return bool(is_fresh)
+
+    async def _check(self, local_rank: int, places: Sequence[Place]) -> str | None:
+        process, why = self._processes[local_rank], None
+        if local_rank < len(places):
+            place = places[local_rank]
+            if not (why := self._why_unsure(process, place) or await process.why_stale(place)):
+                return None
+        self._processes.pop(local_rank).discard()
+        return why
+
+    def _why_unsure(self, process: StandbyProcess, place: Place) -> str | None:
+        """The script may work a value out from its rank, which no standby can see it do."""
+        moved = changes(process.place.variables, place.variables).keys() - PER_GENERATION
+        computed = {
+            name
+            for preload in process.loaded.values()
+            for name, _ in preload.settings.items() - self._script.constants
+            if name not in preload.uncertain
+        }
+        if moved and computed:
+            return f"{min(moved)} has changed, and the script works out {min(computed)}"
+        return None
+
+    async def _stop_task(self) -> None:
+        if task := self._task:
+            self._task = None
+            task.cancel()
+            await asyncio.wait([task])
+
+    def _discard_all(self) -> None:
+        while self._processes:
+            self._processes.popitem()[1].discard()
+        if self._keeper:
+            self._keeper.channel.close()  # It ends whatever is below it.
+            self._keeper = None
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._say(message)

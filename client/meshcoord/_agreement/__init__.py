@@ -1,0 +1,1 @@
+"""`agree()`, `decide()` and `pin_sharding()`."""

@@ -1,0 +1,1 @@
+"""`launch()`, and the script that its workers run."""

@@ -1,0 +1,53 @@
+"""What a session needs from a runtime, and how it gets one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Any, Protocol
+
+from meshcoord._agreement.sharding_pins import Shardings
+from meshcoord._group_options import Choices
+from meshcoord._identity import Place
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import GroupReport, Runtime
+from meshcoord_protocol.mesh import Mesh
+
+_PACKAGES = {Runtime.TORCH: "torch", Runtime.JAX: "jax", Runtime.XLA: "torch_xla"}
+
+
+class World(Protocol):
+    backend: str
+    # These two are the runtime's own objects.
+    devices: list[Any]
+    mesh: Any
+    # The mesh's axes with every size known, and where our devices really are on them.
+    axes: Mesh
+    positions: list[int]
+    reports: list[GroupReport]
+    shardings: Shardings
+
+    def group(self, axes: Sequence[str]) -> Any: ...
+
+    def new_group(self, ranks: list[int], choices: Choices) -> Any: ...
+
+    def new_mesh(self, axes: Mesh, choices: Choices) -> Any: ...
+
+    def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
+        """Lets ranks that wait for us to make a group see that we never will."""
+
+    def close(self) -> None: ...
+
+
+def start_world(place: Place, choices: Choices) -> World:
+    try:
+        module = import_module(f"meshcoord._runtimes.{place.runtime}.runtime")
+    except ModuleNotFoundError as error:
+        if error.name not in (_PACKAGES[place.runtime], "torch", "numpy"):
+            raise
+        raise UsageError(
+            f"runtime {place.runtime} is not installed: pip install 'meshcoord[{place.runtime}]'"
+        ) from None
+    world: World = module.start(place, choices)
+    return world

@@ -1,0 +1,136 @@
+"""`jax.distributed`, started from this worker's assignment."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from meshcoord._runtimes.jax import exit_hooks, private
+
+if TYPE_CHECKING:
+    from meshcoord._identity import Place
+    from meshcoord_protocol.address import Address
+
+_initialize: Callable[..., None] = jax.distributed.initialize
+_shutdown: Callable[[], None] = jax.distributed.shutdown
+_libc = ctypes.CDLL(None)
+_SIGACTION_BYTES = 256
+
+
+def wrap() -> None:
+    @functools.wraps(_initialize)
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        from meshcoord._agent_link import AgentLink
+        from meshcoord._identity import find_place
+
+        given = inspect.signature(_initialize).bind(*args, **kwargs).arguments
+        if agent := AgentLink.find():
+            start(find_place(agent, is_init=False), given)
+        else:
+            _initialize(**given)
+
+    @functools.wraps(_shutdown)
+    def shutdown() -> None:
+        # In a `finally`, this would wait for peers that know nothing of our exception.
+        if not exit_hooks.is_unwinding():
+            _shutdown()
+
+    jax.distributed.initialize, jax.distributed.shutdown = initialize, shutdown
+    exit_hooks.unless_failing(private.take_exit_handler())
+
+
+def start(place: Place, given: dict[str, Any]) -> None:
+    """Call `initialize`, with whatever arguments the script didn't give."""
+    arguments = _arguments(place) | {name: v for name, v in given.items() if v is not None}
+    if place.assignment and not private.backend_has_started():
+        _configure_devices(place)
+        private.bind_cpu_collectives_to(place.assignment.address)
+    if place.rendezvous and arguments["coordinator_address"] == str(place.rendezvous):
+        _bypass_proxy(place.rendezvous.host)
+        if arguments["process_id"]:
+            _await_service(place.rendezvous, arguments.get("initialization_timeout", 300))
+    else:
+        arguments["coordinator_bind_address"] = given.get("coordinator_bind_address")
+    with _sigterm_unswallowed():
+        _initialize(**arguments)
+
+
+def _arguments(place: Place) -> dict[str, Any]:
+    from meshcoord_protocol.address import is_loopback
+
+    address = place.rendezvous
+    is_local = address and is_loopback(address.host)
+    on_gpus = place.spec and place.spec.device == "cuda"
+    devices = list(place.local_devices or ()) if on_gpus else None
+    if (on_gpus or not place.spec) and place.mode == "per-device" and place.local_rank is not None:
+        # The launcher may have left each process with a single GPU of its own.
+        devices = [place.local_rank if "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",") else 0]
+    return {
+        "coordinator_address": address and str(address),
+        "coordinator_bind_address": str(address) if is_local else None,
+        "num_processes": place.world_size,
+        "process_id": place.rank,
+        "local_device_ids": devices,
+        # With no address, JAX can work one out from Slurm or Open MPI.
+        "cluster_detection_method": "deactivate" if address else None,
+    }
+
+
+def _configure_devices(place: Place) -> None:
+    if place.spec and place.spec.device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        is_set = "force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+        if not is_set and jax.config.values["jax_num_cpu_devices"] < 0:
+            jax.config.update("jax_num_cpu_devices", len(place.positions))
+
+
+def _bypass_proxy(host: str) -> None:
+    """gRPC sends even 127.0.0.1 to `http_proxy`, and then hangs."""
+    if not {"http_proxy", "https_proxy", "grpc_proxy"} & set(os.environ):
+        return
+    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, (exempt, host)))  # noqa: SIM112
+
+
+def _await_service(address: Address, timeout: float) -> None:
+    """If JAX's first try came before rank 0 listens, it would back off for a second or more."""
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < timeout:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection((address.host, address.port), 5),
+        ):
+            return
+        time.sleep(min(0.005 + waited / 10, 1.0))
+
+
+@contextlib.contextmanager
+def _sigterm_unswallowed() -> Iterator[None]:
+    """JAX takes SIGTERM as notice of preemption. That is only useful to a script that asks about
+    it, so until the script first does, the signal keeps its usual meaning."""
+    usual, scripts = _sigterm_action(), signal.getsignal(signal.SIGTERM)
+    yield
+    jaxs = _sigterm_action(replacement=usual)
+
+    def hand_to_jax() -> None:
+        if signal.getsignal(signal.SIGTERM) is scripts:
+            _sigterm_action(replacement=jaxs)
+
+    private.on_first_preemption_check(hand_to_jax)
+
+
+def _sigterm_action(replacement: object = None) -> object:
+    """The `signal` module can't save a handler that was installed from C++."""
+    current = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _libc.sigaction(int(signal.SIGTERM), replacement, current)
+    return current

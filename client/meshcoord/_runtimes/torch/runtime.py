@@ -1,0 +1,318 @@
+"""PyTorch: the device, the default process group, and meshes of proven groups."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshcoord._group_options import Choices
+from meshcoord._identity import Place
+from meshcoord._runtimes.torch import private
+from meshcoord._runtimes.torch.call_matching import Calls
+from meshcoord._runtimes.torch.device import Selection, identity, select_device
+from meshcoord._runtimes.torch.shardings import TorchShardings
+from meshcoord_protocol.errors import Error, UsageError
+from meshcoord_protocol.job import GroupReport
+from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.text import named_ranks
+
+# The launcher's store outlives a session, so each one keeps its keys under a prefix of its own.
+_session_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How one group is made, with nothing left to defaults."""
+
+    eager: bool
+    split: bool
+    backend: str
+    timeout: timedelta
+
+    def __str__(self) -> str:
+        return f"{'split' if self.split else 'eager' if self.eager else 'lazy'} {self.backend}"
+
+
+class TorchWorld:
+    def __init__(self, place: Place, choices: Choices) -> None:
+        started = time.monotonic()
+        self.axes = place.mesh.resolve(place.world_size)
+        self.positions = [place.rank]
+        self.reports: list[GroupReport] = []
+        self.shardings = TorchShardings()
+        self._place = place
+        self._choices = choices
+        self._made: list[dist.ProcessGroup] = []
+        self._times_made: Counter[tuple[Mesh, str]] = Counter()
+        self._owns_world = not dist.is_initialized()
+        self._pid = os.getpid()
+
+        _check_backend(choices.backend)
+        if not self._owns_world:
+            self._check_adopted_world()
+        selection = select_device(
+            place, choices.backend if self._owns_world else dist.get_backend()
+        )
+        self._device = selection.device
+        self.devices: list[Any] = [self._device]
+        usual = "nccl" if self._device.type == "cuda" else "gloo"
+        self.backend = (choices.backend or usual) if self._owns_world else _adopted_backend()
+
+        self._store = self._open_store()
+        self._calls = Calls(dist.PrefixStore("calls", self._store), place.rank, place.world_size)
+        self._meet_before_connecting(selection)
+        self._start_world(started)
+        self.mesh, groups = self._make_mesh(self.axes, choices)
+        self._groups = {frozenset([axis]): group for axis, group in groups.items()}
+        atexit.register(self._at_exit)
+
+    def group(self, axes: Sequence[str]) -> dist.ProcessGroup:
+        if (key := frozenset(axes)) not in self._groups:
+            members = self.axes.group(self._place.rank, axes)
+            label = ",".join(axis for axis in self.axes.names if axis in key)
+            recipe = self._recipe(self._choices, axes)
+            self._meet(f"group({label}) as {recipe}", None if recipe.split else members, recipe)
+            self._groups[key] = self._make_along(self.axes, axes, label, recipe)
+        return self._groups[key]
+
+    def new_group(self, ranks: list[int], choices: Choices) -> dist.ProcessGroup | None:
+        recipe = self._recipe(choices, [None])
+        label = named_ranks(ranks)
+        text = f"new_group({ranks if len(ranks) <= 8 else label}) as {recipe}"
+        if len(ranks) > 8:
+            # For a split the whole world meets, so the text alone must tell long lists apart.
+            text += f" #{hash(tuple(ranks)) % 2**32:x}"
+        name = self._meet(text, None if recipe.split else ranks, recipe)
+        return self._make([ranks], ranks, label, name, recipe)
+
+    def new_mesh(self, axes: Mesh, choices: Choices) -> DeviceMesh:
+        recipes = [self._recipe(choices, [axis]) for axis in axes.names]
+        text = f"new_mesh({axes}) as {', '.join(map(str, recipes))}"
+        self._meet(text, None, recipes[0])
+        return self._make_mesh(axes, choices)[0]
+
+    def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
+        return self._calls.elsewhere(call)
+
+    def close(self) -> None:
+        """Destroy what we made. A world that the script started stays the script's."""
+        atexit.unregister(self._at_exit)
+        self._calls.close()
+        if not dist.is_initialized():
+            return
+        for group in [None] if self._owns_world else filter(private.exists, self._made):
+            dist.destroy_process_group(group)
+
+    # The world.
+
+    def _check_adopted_world(self) -> None:
+        place, backend = self._place, self._choices.backend
+        if (dist.get_rank(), dist.get_world_size()) != (place.rank, place.world_size):
+            raise UsageError(
+                f"the script started torch.distributed as rank {dist.get_rank()} of "
+                f"{dist.get_world_size()}, but it was launched as rank {place.rank} of "
+                f"{place.world_size}. Leave out rank= and world_size=."
+            )
+        if backend and backend not in dist.get_backend_config():
+            raise UsageError(
+                f"init(backend={backend!r}) contradicts the script's own init_process_group, "
+                f"which chose {dist.get_backend_config()}."
+            )
+
+    def _open_store(self) -> dist.Store:
+        place = self._place
+        # A launcher's store may hold an earlier generation's keys, and rank 0's never does. There
+        # we leave the generation out, as torchrun's hosts can count it differently.
+        is_reused = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        prefix = f"meshcoord.{place.generation if is_reused else 0}.{next(_session_numbers)}"
+        store: dist.Store
+        if not self._owns_world:
+            store = private.world_store()
+        elif place.world_size == 1:
+            store = dist.HashStore()
+        elif place.rendezvous:
+            url, timeout = f"tcp://{place.rendezvous}", self._timeout(self._choices, self.backend)
+            store, *_ = next(dist.rendezvous(url, place.rank, place.world_size, timeout=timeout))
+        else:
+            raise UsageError(
+                f"a world of {place.world_size} needs MASTER_ADDR and MASTER_PORT. "
+                "Set them, or start the script with meshrun."
+            )
+        return dist.PrefixStore(prefix, store)
+
+    def _meet_before_connecting(self, selection: Selection) -> None:
+        """NCCL would meet these mistakes with a hang, or with an error that names no one."""
+        choices, rank = self._choices, self._place.rank
+        if self._device.type == "cuda":
+            gpu = identity(self._device)
+            if (first := self._calls.claim(gpu)) != rank:
+                clash = (
+                    f"ranks {min(first, rank)} and {max(first, rank)} both selected {gpu}. "
+                    "Each rank needs a GPU of its own."
+                )
+                self._calls.abandon(clash)
+                raise UsageError(clash)
+        settings = [f"mesh={self.axes}", f"backend={self.backend}"]
+        for name, switch in (("eager", choices.eager), ("split", choices.split)):
+            if switch is not None:
+                in_order = switch if isinstance(switch, bool) else dict(sorted(switch.items()))
+                settings.append(f"{name}={in_order}")
+        text = f"init({', '.join(settings)})"
+        if selection.assumed_per_host:
+            text += f" with no local rank, on a host of {selection.assumed_per_host} GPUs"
+        timeout = self._timeout(choices, self.backend).total_seconds()
+        self._calls.meet(text, None, timeout)
+
+    def _start_world(self, started: float) -> None:
+        place, choices = self._place, self._choices
+        self._world_is_eager = choices.is_eager()
+        if self._owns_world:
+            # Binding the world to its GPU makes the script's own new_group calls split, too.
+            bind = self.backend == "nccl" and choices.wants_split() is not False
+            with private.gloo_connecting(self._world_is_eager):
+                dist.init_process_group(
+                    self.backend,
+                    store=self._store,
+                    rank=place.rank,
+                    world_size=place.world_size,
+                    timeout=self._timeout(choices, self.backend),
+                    device_id=self._device if bind else None,
+                )
+        elif "gloo" in private.world_backends() and private.gloo_is_lazy():
+            self._world_is_eager = False
+        if self._world_is_eager:
+            self._prove("world", None, range(place.world_size), self.backend)
+        seconds = time.monotonic() - started
+        self.reports.append(
+            GroupReport("world", place.world_size, self._world_is_eager, False, seconds)
+        )
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        # Gloo's threads can abort an interpreter that is finalizing. NCCL's teardown can block.
+        if self._device.type == "cpu":
+            self.close()
+        else:
+            self._calls.close()
+
+    # Groups.
+
+    def _recipe(self, choices: Choices, axes: Sequence[str | None]) -> _Recipe:
+        _check_backend(choices.backend)
+        backend = choices.backend or self.backend
+        obstacle = self._obstacle_to_splitting(backend)
+        if (wish := choices.wants_split(axes)) and obstacle:
+            raise UsageError(f"split=True, but {obstacle}. Leave it out, or use split=False.")
+        split = wish is not False and not obstacle
+        return _Recipe(choices.is_eager(axes), split, backend, self._timeout(choices, backend))
+
+    def _obstacle_to_splitting(self, backend: str) -> str:
+        if not self._world_is_eager:
+            return "the world is lazy, so it has no communicator to split"
+        if backend != self.backend and {backend} != private.world_backends():
+            return f"a {backend} group can't be split from a {self.backend} world"
+        if not private.world_can_split(self._device):
+            return f"backend {self.backend} can't split on {self._device.type}"
+        return ""
+
+    def _timeout(self, choices: Choices, backend: str) -> timedelta:
+        if choices.timeout:
+            return timedelta(seconds=choices.timeout)
+        return private.default_timeout(backend)
+
+    def _meet(self, text: str, ranks: list[int] | None, recipe: _Recipe) -> str:
+        return self._calls.meet(text, ranks, recipe.timeout.total_seconds())
+
+    def _make_mesh(
+        self, axes: Mesh, choices: Choices
+    ) -> tuple[DeviceMesh, dict[str, dist.ProcessGroup]]:
+        recipes = {axis: self._recipe(choices, [axis]) for axis in axes.names}
+        groups = {
+            axis: self._make_along(axes, [axis], axis, recipe) for axis, recipe in recipes.items()
+        }
+        ranks = torch.arange(axes.size, dtype=torch.int, device="cpu").reshape(axes.shape)
+        mesh = DeviceMesh.from_group(
+            list(groups.values()), self._device.type, mesh=ranks, mesh_dim_names=axes.names
+        )
+        return mesh, groups
+
+    def _make_along(
+        self, mesh: Mesh, axes: Sequence[str], label: str, recipe: _Recipe
+    ) -> dist.ProcessGroup:
+        # DTensor caches meshes by shape, so a later session's groups must get the same names.
+        self._times_made[mesh, label] += 1
+        name = f"{mesh}.{label}.{self._times_made[mesh, label]}"
+        members = mesh.group(self._place.rank, axes)
+        group = self._make(mesh.groups(axes) if recipe.split else [], members, label, name, recipe)
+        assert group
+        return group
+
+    def _make(
+        self, parts: list[list[int]], members: list[int], label: str, name: str, recipe: _Recipe
+    ) -> dist.ProcessGroup | None:
+        """`parts` are all the groups of a split, and `members` is the one that may hold us."""
+        started, group = time.monotonic(), None
+        # It is the group's prefix in the store, so it differs between the parts of one call.
+        name = f"meshcoord.{name}.{members[0]}"
+        if recipe.split:
+            group = private.split_world(self._store, parts, name, recipe.timeout, self._device)
+        elif self._place.rank in members:
+            group = private.group_of_members(
+                self._store,
+                members,
+                name,
+                recipe.backend,
+                recipe.timeout,
+                self._device,
+                recipe.eager,
+            )
+        if group is not None:
+            self._made.append(group)
+            if recipe.eager:
+                self._prove(label, group, members, recipe.backend)
+            seconds = time.monotonic() - started
+            self.reports.append(
+                GroupReport(label, len(members), recipe.eager, recipe.split, seconds)
+            )
+        return group
+
+    def _prove(
+        self, label: str, group: dist.ProcessGroup | None, members: Sequence[int], backend: str
+    ) -> None:
+        """Run a collective whose answer shows that the right ranks took part."""
+        device = "cpu" if private.backend_names(backend) == {"gloo"} else self._device
+        probe = torch.tensor([1, self._place.rank], dtype=torch.int64, device=device)
+        dist.all_reduce(probe, group=group)
+        if (answer := probe.tolist()) != [len(members), sum(members)]:
+            raise Error(
+                f"group {label} should hold {named_ranks(members)}, but its probe found "
+                f"{answer[0]} ranks whose numbers add up to {answer[1]}."
+            )
+
+
+def _adopted_backend() -> str:
+    """A bare init_process_group() calls its backend "undefined"."""
+    only, *others = private.world_backends()
+    return dist.get_backend_config() if others else only
+
+
+def _check_backend(backend: str | None) -> None:
+    names = private.backend_names(str(backend))
+    if backend is not None and not all(map(dist.is_backend_available, names)):
+        raise UsageError(f"this build of torch has no backend {backend!r}.")
+
+
+start = TorchWorld

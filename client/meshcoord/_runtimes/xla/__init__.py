@@ -1,0 +1,1 @@
+"""The PyTorch/XLA runtime."""

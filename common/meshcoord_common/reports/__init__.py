@@ -1,0 +1,1 @@
+"""A job's status and verdict, as JSON and as text."""

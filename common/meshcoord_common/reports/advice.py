@@ -1,0 +1,50 @@
+"""What the person who looks at a job should do next. The terminal and the page say the same."""
+
+from __future__ import annotations
+
+import shlex
+
+from meshcoord_protocol.job import Phase, Progress
+from meshcoord_protocol.operator import JobStatus
+from meshcoord_protocol.text import duration
+
+# A step is overdue when it has taken this long, and this many steps' time.
+_QUIET_SECONDS, _QUIET_STEPS = 30, 10
+# The first may have to wait for a checkpoint and a compiler.
+_FIRST_STEP_SECONDS = 600
+
+
+def is_overdue(latest: Progress | None, age: float) -> bool:
+    if latest is None:
+        return age > _FIRST_STEP_SECONDS
+    rate = latest.steps_per_second
+    return age > max(_QUIET_SECONDS, _QUIET_STEPS / rate if rate > 0 else 0)
+
+
+def looks_stuck(status: JobStatus) -> bool:
+    return status.phase is Phase.RUNNING and is_overdue(status.progress, status.step_age or 0)
+
+
+def advice(status: JobStatus) -> str:
+    """Empty if all is well."""
+    job, verdict, age = shlex.quote(status.job), status.verdict, status.step_age or 0
+    stacks = f"`coordinator stacks {job}` shows where each rank is"
+    match status.phase:
+        case Phase.WAITING:
+            limit = f" It gives up in {duration(status.patience)}." if status.patience else ""
+            start = f"Start meshrun with --job {job} on the missing hosts"
+            return f"{start}, or see what it printed there.{limit}"
+        case Phase.STARTING:
+            return "If this lasts, see what meshrun has printed on those hosts."
+        case Phase.RUNNING if looks_stuck(status):
+            again = f"`coordinator restart {job}` starts them again"
+            return f"There has been no step for {duration(age)}. {stacks}, and {again}."
+        case Phase.RUNNING if not status.progress and age > _QUIET_SECONDS:
+            return f"There is no step yet, after {duration(age)}. If that is unusual, {stacks}."
+        case Phase.RUNNING if status.reason:
+            return f"If this lasts, {stacks}."
+        case Phase.RESTARTING:
+            return f"If this lasts, {stacks}. They are killed when their time to stop is up."
+        case Phase.FAILED if verdict and verdict.cause.rank is not None:
+            return f"`coordinator why {job}` has the whole verdict."
+    return ""

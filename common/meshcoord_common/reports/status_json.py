@@ -1,0 +1,123 @@
+"""A job's status as the JSON that `status` and `plan` print."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from itertools import zip_longest
+from typing import Any
+
+from meshcoord_common.reports.advice import advice, looks_stuck
+from meshcoord_common.reports.verdict_json import cause_json
+from meshcoord_protocol.job import Mode, Progress, Report, devices_of_worker, ranks_of_host
+from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.operator import HostState, HostView, JobStatus
+from meshcoord_protocol.text import folded
+
+Json = dict[str, Any]
+
+
+def describe(status: JobStatus, with_ranks: bool = True) -> Json:
+    hosts = status.hosts if with_ranks else ()
+    return {
+        **summarize(status),
+        "generations": list(_chapters(status)),
+        "hosts": [_host(host) for host in status.hosts],
+        "ranks": [rank for host in hosts for rank in ranks_json(host, status.mesh, status.mode)],
+    }
+
+
+def summarize(status: JobStatus) -> Json:
+    return {
+        "job": status.job,
+        "run_id": status.run_id,
+        "phase": status.phase.value,
+        "reason": status.reason,
+        "generation": status.generation,
+        "restarts": status.restarts,
+        "max_restarts": status.spec.max_restarts,
+        "runtime": status.spec.runtime.value,
+        "device": status.spec.device.value,
+        "mode": status.mode.value,
+        "mesh": {axis.name: axis.size for axis in status.mesh.axes},
+        "digest": status.digest or None,
+        "cause": status.verdict and cause_json(status.verdict),
+        "progress": status.progress and _progress(status.progress, status.step_age),
+        "looks_stuck": looks_stuck(status),
+        "advice": advice(status),
+    }
+
+
+def _progress(progress: Progress, age: float | None) -> Json:
+    return {
+        "step": progress.step,
+        "steps_per_second": progress.steps_per_second,
+        "seconds_ago": age,
+    }
+
+
+def _chapters(status: JobStatus) -> Iterator[Json]:
+    so_far = None if status.phase.is_final else status.time
+    for chapter, after in zip_longest(status.generations, status.generations[1:]):
+        back = (after and (after.initialized or after.started or after.ended)) or so_far
+        yield {
+            **asdict(chapter),
+            "ending": chapter.ending or None,
+            "seconds_lost": max(0.0, back - chapter.ended) if back and chapter.ended else None,
+        }
+
+
+def host_groups(hosts: Iterable[Json]) -> list[Json]:
+    """Hosts that are doing the same, with their names folded. The exceptions come first."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for host in hosts:
+        is_usual = host["state"] == HostState.ACTIVE and host["stage"]
+        names[host["stage"] if is_usual else host["state"]].append(host["id"])
+    in_order = sorted(names, key=lambda doing: (doing == HostState.SPARE, len(names[doing])))
+    return [{"doing": d, "count": len(names[d]), "names": folded(names[d])} for d in in_order]
+
+
+def ranks_json(host: HostView, mesh: Mesh, mode: Mode) -> Iterator[Json]:
+    if host.first_device is None:
+        return
+    workers = {worker.local_rank: worker for worker in host.workers}
+    indices = [each.index for each in host.accelerators] or range(host.devices)
+    for local_rank, rank in enumerate(
+        ranks_of_host(mode, host.host_rank, host.first_device, host.devices)
+    ):
+        worker = workers.get(local_rank)
+        report = worker.report if worker else None
+        owned = devices_of_worker(mode, local_rank, host.devices)
+        positions = report.positions if report else [host.first_device + each for each in owned]
+        yield {
+            "rank": rank,
+            "host": host.id,
+            "local_rank": local_rank,
+            "pid": worker and worker.pid,
+            "devices": [
+                {"index": indices[device], "coords": mesh.coords(position)}
+                for device, position in zip(owned, positions, strict=False)
+            ],
+            "report": report and _report(report),
+        }
+
+
+def _host(host: HostView) -> Json:
+    return {
+        "id": host.id,
+        "state": host.state.value,
+        "stage": host.stage and host.stage.value,
+        "topology": host.topology,
+        "devices": host.devices,
+        "accelerators": [dict(vars(accelerator)) for accelerator in host.accelerators],
+    }
+
+
+def _report(report: Report) -> Json:
+    return {
+        "runtime": report.runtime.value,
+        "backend": report.backend,
+        "seconds": report.seconds,
+        "groups": [dict(vars(group)) for group in report.groups],
+    }

@@ -1,0 +1,65 @@
+"""Verdicts and stacks as text. Every agent and `coordinator why` print the same."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from meshcoord_protocol.failure import Activity, FailureKind, Stack, Timings, Verdict
+from meshcoord_protocol.text import count, harmless, named_ranks
+
+_ACTIVITIES = {
+    Activity.DEBUGGED: "in a debugger",
+    Activity.FROZEN: "suspended, or held in the kernel",
+    Activity.UNKNOWN: "no answer",
+    Activity.BUSY: "busy",
+    Activity.BLOCKED: "blocked",
+    Activity.WAITING: "waiting for other ranks",
+    Activity.EXITED: "exited",
+}
+_STAGES = {
+    "detecting": "to notice",
+    "stopping": "to stop the workers",
+    "waiting": "waiting for hosts",
+    "starting": "to start the workers",
+    "initializing": "until all had come through init()",
+}
+
+
+def explain(verdict: Verdict) -> str:
+    cause = verdict.cause
+    why_victims = "waited for it" if cause.kind is FailureKind.HANG else "failed because of it"
+    coords = ",".join(f"{each.axis}={each.position}" for each in verdict.coords)
+    rows = {
+        "coords": coords,
+        "output": "\n".join(cause.output),
+        "suspects": verdict.suspects,
+        "victims": verdict.victims and f"{verdict.victims} {why_victims}",
+        "also failed": verdict.also_failed,
+        "stopped by us": verdict.stopped,
+        "stacks": explain_stacks(verdict.stacks),
+        "time": explain_timings(verdict.timings),
+    }
+    lines = [f"generation {cause.generation} failed: {verdict}"]
+    for heading, text in rows.items():
+        for number, line in enumerate(str(text or "").splitlines()):
+            lines.append(f"  {'' if number else heading:<13}  {line}".rstrip())
+    return harmless("\n".join(lines))
+
+
+def explain_timings(timings: Timings) -> str:
+    taken = {_STAGES[stage]: seconds for stage, seconds in vars(timings).items() if seconds}
+    parts = ", ".join(f"{seconds:.2f} s {stage}" for stage, seconds in taken.items())
+    return f"{sum(taken.values()):.2f} s: {parts}" if len(taken) > 1 else parts
+
+
+def explain_stacks(stacks: Sequence[Stack]) -> str:
+    return harmless("\n".join(line for stack in stacks for line in _stack_lines(stack)))
+
+
+def _stack_lines(stack: Stack) -> Iterator[str]:
+    after = f", after {count(stack.steps, 'step')}" if stack.steps else ""
+    yield f"{named_ranks(stack.ranks)}: {_ACTIVITIES[stack.activity]}{after}"
+    for frame in stack.frames:
+        yield f'  File "{frame.file}", line {frame.line}, in {frame.function}'
+        if frame.source:
+            yield f"    {frame.source}"

@@ -1,0 +1,1 @@
+"""How we use gRPC: channels, the token, TLS, and finding the leader."""

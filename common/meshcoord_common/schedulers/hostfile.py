@@ -1,0 +1,82 @@
+"""Hostfiles: ours, and those of Open MPI, MPICH and DeepSpeed."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import unicodedata
+from dataclasses import replace
+from pathlib import Path
+
+from meshcoord_common.schedulers.hostlist import expand
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import Host
+
+_FORM = "A line is: NAME slots=8 topology=zone/rack"
+_NAME = re.compile(r"(?:[\w.-]+@)?(?P<name>(?:[\w.-]|\[[0-9,-]*\])+)(?::(?P<slots>[0-9]+))?")
+_SLOTS = ("slots", "cpu", "count")
+# They mean something to MPI, and nothing to a plan.
+_IGNORED = ("max_slots", "max-slots", "port", "user", "username", "ifhn", "binding")
+
+
+def read_hostfile(path: Path, default_slots: int | None) -> list[Host]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"can't read the hostfile {path}: {error.strerror}.") from None
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+
+    hosts: dict[str, Host] = {}
+    counted: set[str] = set()
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
+        try:
+            for host, has_slots in _read_line(line):
+                _add(hosts, counted, host, has_slots, adds_up="=" not in line.partition("#")[0])
+        except UsageError as error:
+            raise UsageError(
+                f"{path}, line {number}: {error}\n  {line.strip()[:200]!r}\n{_FORM}"
+            ) from None
+    if not hosts:
+        raise UsageError(f"the hostfile {path} names no host.\n{_FORM}")
+    return [
+        replace(host, devices=default_slots) if default_slots and name not in counted else host
+        for name, host in hosts.items()
+    ]
+
+
+def _read_line(line: str) -> list[tuple[Host, bool]]:
+    content = unicodedata.normalize("NFKC", line).replace("\ufeff", "").partition("#")[0]
+    if not (words := re.sub(r"\s*=\s*", "=", content).split()):
+        return []
+    if not (first := _NAME.fullmatch(words[0])):
+        raise UsageError(f"{words[0]!r} is not a host's name.")
+    settings = {"slots": first["slots"]} if first["slots"] else {}
+    for word in words[1:]:
+        key, equals, value = word.partition("=")
+        key = "slots" if key.lower() in _SLOTS else key.lower()
+        if not equals or key not in ("slots", "topology", *_IGNORED):
+            raise UsageError(f"{word!r} is not slots=N or topology=ZONE/RACK.")
+        if key in settings:
+            raise UsageError(f"{key} is given twice.")
+        settings[key] = value.strip("\"'")
+    slots = settings.get("slots", settings.get("max_slots", settings.get("max-slots")))
+    if slots is not None and not re.fullmatch(r"0*[1-9][0-9]{0,5}", slots):
+        raise UsageError(f"slots is {slots!r}, but must be a whole number above 0.")
+    return [
+        (Host(name, name, int(slots or 1), topology=settings.get("topology", "")), bool(slots))
+        for name in expand(first["name"], "the name")
+    ]
+
+
+def _add(
+    hosts: dict[str, Host], counted: set[str], host: Host, has_slots: bool, adds_up: bool
+) -> None:
+    """In MPI's and PBS's files, NAME or NAME:N may stand several times, and the slots add up."""
+    if earlier := hosts.get(host.id):
+        if not adds_up or host.topology != earlier.topology:
+            raise UsageError(f"{host.id} is already listed.")
+        host = replace(earlier, devices=earlier.devices + host.devices)
+    if earlier or has_slots:
+        counted.add(host.id)
+    hosts[host.id] = host

@@ -1,0 +1,95 @@
+"""`coordinator status`, once or again and again."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from meshcoord import Client
+from meshcoord_common.reports.status_json import Json
+from meshcoord_coordinator.cli import render
+from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.job import Phase
+from meshcoord_protocol.text import harmless
+
+_EVERY_SECONDS = 1.0
+# In a pipe, how often a status is repeated in which only steps and times have moved.
+_REPEAT_SECONDS = 30.0
+
+
+def show(client: Client, job: str | None, as_json: bool) -> None:
+    status = _ask(client, job, ranks=as_json)
+    if job and not as_json and sum(h["devices"] for h in status["hosts"]) <= render.MOST_ROWS:
+        status = client.status(job)
+    _print(status, as_json)
+
+
+def watch(client: Client, job: str | None, as_json: bool) -> None:
+    """Until the job ends, or we are interrupted."""
+    console = render.open_console()
+    if as_json or not console.is_terminal or console.is_dumb_terminal:
+        return _watch_in_a_pipe(client, job, as_json)
+    with Live(console=console, auto_refresh=False) as live:
+        for status, trouble in _statuses(client, job):
+            warning = [Text(harmless(trouble), style="red")] if trouble else []
+            live.update(Group(*warning, _laid_out(status)), refresh=True)
+    return None
+
+
+def _watch_in_a_pipe(client: Client, job: str | None, as_json: bool) -> None:
+    shown, shown_at, told = None, 0.0, ""
+    for status, trouble in _statuses(client, job):
+        if trouble not in ("", told):
+            print(trouble, file=sys.stderr)
+        told = trouble
+        is_due = time.monotonic() - shown_at >= _REPEAT_SECONDS
+        if not trouble and (is_due or _gist(status) != shown):
+            if shown is not None and not as_json:
+                print()
+            _print(status, as_json)
+            shown, shown_at = _gist(status), time.monotonic()
+
+
+def _statuses(client: Client, job: str | None) -> Iterator[tuple[Json, str]]:
+    """Each with why it is out of date, if it is. Only the first question has to be answered."""
+    status = _ask(client, job)
+    yield status, ""
+    while job is None or not Phase(status["phase"]).is_final:
+        time.sleep(_EVERY_SECONDS)
+        try:
+            latest = _ask(client, job)
+        except Unavailable as error:
+            yield status, f"{error} This is the last status that we got; we keep trying."
+            continue
+        if latest.get("run_id") != status.get("run_id"):
+            yield status, "This run has ended since, and a new one has taken its name."
+            return
+        yield (status := latest), ""
+
+
+def _ask(client: Client, job: str | None, ranks: bool = False) -> Json:
+    return {"jobs": client.jobs()} if job is None else client.status(job, ranks=ranks)
+
+
+def _gist(status: Json) -> object:
+    if "jobs" in status:
+        return list(map(_gist, status["jobs"]))
+    moving = ("progress", "advice", "generations")
+    return status | {key: bool(status.get(key)) for key in moving}
+
+
+def _laid_out(status: Json) -> RenderableType:
+    return render.job_list(status["jobs"]) if "jobs" in status else render.job_summary(status)
+
+
+def _print(status: Json, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(status), flush=True)
+    else:
+        render.show(_laid_out(status))

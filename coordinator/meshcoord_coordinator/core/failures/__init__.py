@@ -1,0 +1,1 @@
+"""How a generation ends, and who is blamed."""

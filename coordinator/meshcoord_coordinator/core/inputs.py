@@ -1,0 +1,61 @@
+"""Everything that can happen to a job. `machine.advance` takes one of these at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from meshcoord_protocol.agent import News
+from meshcoord_protocol.job import Host, Layout
+
+
+@dataclass(frozen=True)
+class Attached:
+    host: Host
+
+
+@dataclass(frozen=True)
+class Detached:
+    host: str
+    # For how long it had been silent when we broke the stream. None if it closed that itself.
+    silent_for: float | None = None
+
+
+@dataclass(frozen=True)
+class Heard:
+    host: str
+    news: News
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    now: bool = False
+    why: str = "an operator stopped it"
+
+
+@dataclass(frozen=True)
+class DrainRequested:
+    host: str
+
+
+@dataclass(frozen=True)
+class StacksRequested:
+    pass
+
+
+@dataclass(frozen=True)
+class RestartRequested:
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """A coordinator has loaded the job from the store."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    pass
+
+
+Request = RestartRequested | DrainRequested | StacksRequested
+Input = Attached | Detached | Heard | StopRequested | Request | Recovered | Tick

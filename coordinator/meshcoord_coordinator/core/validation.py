@@ -1,0 +1,56 @@
+"""A stream may speak only for its own host, and what it says is made safe to keep and show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from meshcoord_protocol.agent import BarrierStatus, HostStatus
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.failure import Failure
+from meshcoord_protocol.job import Progress
+from meshcoord_protocol.limits import MAX_OUTPUT_LINES, check_name, check_range
+from meshcoord_protocol.mesh import INFERRED
+from meshcoord_protocol.storage import Plan
+from meshcoord_protocol.text import indented_line, named_ranks, one_line
+
+
+def vet(news: object, host: str, plan: Plan) -> None:
+    ours = plan.ranks_of(host)
+    match news:
+        case HostStatus(workers=workers, failure=failure, exits=exits):
+            named = (news.signalled, failure.rank if failure else None)
+            _check_ranks(host, ours, {rank for rank in named if rank is not None})
+            _check_ranks(host, ours, (*exits.clean, *exits.victims, *exits.failed))
+            _check_ranks(host, ours, (ours.start + worker.local_rank for worker in workers))
+            for report in filter(None, (worker.report for worker in workers)):
+                if INFERRED in report.mesh.shape or report.mesh.size != plan.mesh.size:
+                    raise UsageError(f"host {host} reports mesh {report.mesh}, not {plan.mesh}.")
+            if news.rendezvous:
+                check_name("the rendezvous address", news.rendezvous.address)
+        case Progress(steps_per_second=rate, age=age):
+            check_range("a rate of steps", rate, 0, 10**12)
+            check_range("the age of a step", age, 0, 10**12)
+        case BarrierStatus(arrivals=arrivals, exited=exited):
+            _check_ranks(host, ours, (rank for arrival in arrivals for rank in arrival.ranks))
+            _check_ranks(host, ours, exited)
+
+
+def tidied(failure: Failure, host: str, generation: int) -> Failure:
+    return replace(
+        failure,
+        host=host,
+        generation=generation,
+        detail=one_line(failure.detail),
+        exit_code=failure.exit_code % 256 or 1,
+        output=tuple(map(indented_line, failure.output[-MAX_OUTPUT_LINES:])),
+    )
+
+
+def _check_ranks(host: str, ours: range, named: Iterable[int]) -> None:
+    unnamed = set(ours)
+    for rank in named:
+        if rank not in unnamed:
+            how = "twice" if rank in ours else f"though it has {named_ranks(ours)}"
+            raise UsageError(f"host {host} speaks for rank {rank} {how}.")
+        unnamed.remove(rank)

@@ -1,0 +1,99 @@
+"""What a job waits for, in the words that agents, `status` and the log all use."""
+
+from meshcoord_coordinator.core.drift import drift
+from meshcoord_coordinator.core.state import Job
+from meshcoord_protocol.job import Host, Phase
+from meshcoord_protocol.text import count, folded, listed, named_ranks
+
+
+def reason(job: Job) -> str:
+    record = job.record
+    if record.outcome:
+        return record.outcome.message
+    if record.phase is Phase.WAITING:
+        return waiting_reason(job)
+    if record.halt and job.roll.unheld and job.roll.held_at is not None:
+        return f"waiting for {folded(job.roll.unheld)} to agree on a step at which to stop"
+    if record.halt:
+        return f"waiting for workers to exit on {folded(job.roll.unhalted)}"
+    if record.phase is Phase.STARTING:
+        return f"waiting for workers to start on {folded(job.roll.unstarted)}"
+    if absent := list(filter(job.is_active, job.absent)):
+        return f"waiting up to {job.host_timeout:g} s for {folded(absent)} to be in contact again"
+    if job.roll.stalled:
+        why = ", as a rank is in a debugger" if job.saw_debugger else ""
+        return f"waiting for a step on {folded(job.roll.stalled)}{why}"
+    if names := job.barrier.open_names:
+        late = _whom(job, job.barrier.latecomers)
+        return f"waiting at barrier {listed(list(map(repr, names)))} for {late}"
+    return _init_reason(job) if job.roll.uninitialized else ""
+
+
+def _init_reason(job: Job) -> str:
+    assert job.plan
+    inside: list[int] = []
+    outside: list[int] = []
+    for host, status in job.roll.statuses.items():
+        first = job.plan.ranks_of(host).start
+        for worker in (worker for worker in status.workers if not worker.report):
+            (inside if worker.called_init else outside).append(first + worker.local_rank)
+    if inside and outside:
+        return f"waiting in init() for {_whom(job, outside)} to call it"
+    return f"waiting for init() to return in {_whom(job, inside)}" if inside else ""
+
+
+def _whom(job: Job, ranks: list[int]) -> str:
+    assert job.plan
+    return f"{named_ranks(ranks)} on {folded(set(map(job.plan.host_of, ranks)))}"
+
+
+def waiting_reason(job: Job) -> str:
+    spec = job.record.spec
+    names = f" ({listed(job.hosts)})" if job.hosts else ""
+    joined = f"{len(job.hosts)} of {spec.nnodes + (0 if job.plan else spec.spares)} joined{names}"
+    if spec.is_elastic:
+        joined = f"{len(job.hosts)} joined{names}, and it takes {spec.min_nodes} to {spec.nnodes}"
+    if len(job.hosts) >= spec.nnodes and next(iter(job.hosts.values())).tpu:
+        return f"waiting for every host of each TPU slice, as a slice only works whole: {joined}"
+    enough = len(job.hosts) - len(job.absent) >= spec.fewest_hosts
+    if enough and job.gather_until is not None and (spec.is_elastic or not job.plan):
+        return f"waiting {spec.last_call:g} s in case more hosts join: {joined}"
+    if enough and spec.is_elastic:
+        return f"waiting for more hosts, as {job.record.wanted.mesh.need()}: {joined}"
+    if job.plan and not spec.is_elastic:
+        vacant = [s for s in job.plan.slots if s.host not in job.hosts or _resized(job, s.host)]
+        slots = listed([f"{s.host} with {count(s.devices, 'device')}" for s in vacant])
+        return f"waiting for {count(len(vacant), 'host')} to replace {slots}: {joined}"
+
+    missing = max(1, spec.fewest_hosts - len(job.hosts) + len(job.absent))
+    text = f"waiting for {count(missing, 'more host')}: {joined}"
+    if job.absent:
+        text += f", but {listed(job.absent)} can't be reached"
+    first = next(iter(job.hosts.values()), None)
+    if first and not spec.is_elastic and not spec.mesh.fits(even := first.devices * spec.nnodes):
+        text += f". Note that {spec.mesh.need()}, and hosts all like {first.id} would give {even}"
+    return text
+
+
+def spare_reason(job: Job, host: str) -> str:
+    name, spec = job.record.job, job.record.spec
+    if doubt := job.doubt_about(job.hosts[host]):
+        return f"{host} is set aside, as a spare of last resort: {doubt}"
+    text = f"job {name} has all its hosts; {host} waits as a spare"
+    if job.plan and len(job.plan.slots) < spec.nnodes:
+        text = f"{host} waits as a spare, until job {name} can grow to a size that its mesh allows"
+    if job.absent:
+        text += f". It will take over if {listed(job.absent)} can't be reached for much longer"
+    if text_of_drift := "; ".join(drift_from_plan(job, job.hosts[host])):
+        text += f". Note that {text_of_drift}"
+    return text
+
+
+def drift_from_plan(job: Job, host: Host) -> list[str]:
+    first = job.hosts.get(job.plan.slots[0].host) if job.plan else None
+    return drift([first, host]) if first else []
+
+
+def _resized(job: Job, host: str) -> bool:
+    assert job.plan
+    return job.hosts[host].devices != job.plan.slots[job.plan.host_ranks[host]].devices

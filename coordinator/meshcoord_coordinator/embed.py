@@ -1,0 +1,57 @@
+"""A coordinator inside another program's event loop. It is all that an agent may import."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from meshcoord_common.rpc.tls import Tls
+from meshcoord_coordinator.core.inputs import StopRequested
+from meshcoord_coordinator.jobs.registry import Registry
+from meshcoord_coordinator.rpc.server import CantListen, Settings, serving
+from meshcoord_coordinator.stores.memory import MemoryStore
+from meshcoord_protocol.address import Address
+
+__all__ = ["CantListen", "EmbeddedCoordinator", "start"]
+
+
+class EmbeddedCoordinator:
+    def __init__(self, port: int, registry: Registry) -> None:
+        self.port = port
+        self._registry = registry
+
+    @property
+    def running_jobs(self) -> list[str]:
+        """The names of the jobs that have neither ended nor been told to."""
+        records = (run.job.record for run in self._registry.latest_runs())
+        return [record.job for record in records if not record.outcome and not record.stopping]
+
+    def stop_jobs(self, why: str) -> None:
+        for run in self._registry.latest_runs():
+            run.apply(StopRequested(why=why))
+
+    async def wait_until_ended(self, job: str) -> None:
+        await self._registry.find(job).ended.wait()
+
+    async def wait_until_agents_have_left(self, to_end: float, to_leave: float) -> None:
+        """Give each job `to_end` seconds to end, and its agents `to_leave` more to hear of it."""
+        for run in self._registry.latest_runs():
+            await run.until(run.ended.is_set, to_end)
+            await run.until(run.has_no_streams, to_leave)
+
+    async def wait_for_extra_host(self) -> None:
+        """Return when the first job has more hosts than it needs."""
+        await self._registry.has_runs.wait()
+        run = self._registry.latest_runs()[0]
+        await run.until(lambda: len(run.job.hosts) > run.job.record.spec.fewest_hosts)
+
+
+@contextlib.asynccontextmanager
+async def start(
+    listen: Address, token: str | None, tls: Tls, host_timeout: float
+) -> AsyncIterator[EmbeddedCoordinator]:
+    """Serve from memory while the context lasts. Raises CantListen if the port can't be had."""
+    settings = Settings(listen, token, tls, host_timeout, embedded=True)
+    async with serving(settings, MemoryStore) as coordinator:
+        registry = coordinator.leadership.current().registry
+        yield EmbeddedCoordinator(coordinator.address.port, registry)

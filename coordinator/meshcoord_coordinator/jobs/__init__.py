@@ -1,0 +1,1 @@
+"""The shell around the core: it runs each job with a clock, a store and its agents' streams."""

@@ -1,0 +1,162 @@
+"""Leading whenever the store lets us, and standing by for the rest of the time."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from meshcoord_common.condition import Watched
+from meshcoord_common.rpc.credentials import HOW_TO_SHARE
+from meshcoord_common.rpc.transport import NotLeader
+from meshcoord_coordinator.jobs.commit_queue import Journal
+from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.jobs.registry import Registry
+from meshcoord_coordinator.jobs.runner import Run
+from meshcoord_coordinator.stores.interface import Deposed, Mandate, Standing, Store
+from meshcoord_coordinator.stores.schema import begin_term
+from meshcoord_coordinator.views.status import host_views
+from meshcoord_protocol.address import Address
+from meshcoord_protocol.errors import Unavailable, UsageError
+from meshcoord_protocol.operator import JobStatus
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Term:
+    number: int
+    registry: Registry
+    journal: Journal
+
+
+class Leadership:
+    def __init__(
+        self, store: Store, host_timeout: float, token: str | None, observer: Observer
+    ) -> None:
+        self.term: Term | None = None
+        # Why the store can't be used now.
+        self.trouble = ""
+        self.state = Watched()
+        self._store = store
+        self._observer = observer
+        self._host_timeout = host_timeout
+        self._standing = Standing()
+        # Enough to tell two tokens apart, and too little to help guess one.
+        self._token_mark = hashlib.sha256((token or "").encode()).hexdigest()[:4]
+        self._takeover_trouble = ""
+
+    @property
+    def is_settled(self) -> bool:
+        """We lead, or know why we don't."""
+        return bool(self.term or self._standing.leader or self.trouble)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Another coordinator may have taken over without our knowing."""
+        return bool(self._standing.trouble)
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.term) and not self.is_in_doubt
+
+    def current(self) -> Term:
+        if self.term:
+            return self.term
+        leader = None
+        with contextlib.suppress(UsageError):
+            leader = Address.parse(self._standing.leader.partition(" ")[0])
+        why = self.trouble or (f"{leader} leads" if leader else "no other leads yet")
+        raise NotLeader(f"stands by: {why}.", leader)
+
+    def check_same_token(self) -> None:
+        """Otherwise we would look like a standby, and on the day turn every agent away."""
+        leader, _, mark = self._standing.leader.partition(" ")
+        if leader and mark != self._token_mark:
+            raise UsageError(
+                f"the coordinator at {leader} leads with another token.\n{HOW_TO_SHARE}"
+            )
+
+    def check_can_decide(self) -> None:
+        if self.trouble:
+            raise Unavailable(f"the coordinator {self.trouble}.")
+
+    def summary(self, run: Run) -> JobStatus:
+        status = run.summary()
+        if self.trouble and not status.phase.is_final:
+            frozen = f"the coordinator {self.trouble}. Workers go on, but nothing new is decided"
+            return replace(status, reason=frozen)
+        return status
+
+    def status(self, run: Run, with_ranks: bool) -> JobStatus:
+        hosts, chapters = tuple(host_views(run.job, with_ranks)), tuple(run.timeline.chapters)
+        return replace(self.summary(run), hosts=hosts, generations=chapters)
+
+    async def run(self, address: Address) -> NoReturn:
+        """Raises UsageError if the store turns out to be one that we can't read."""
+        self._store.stand(f"{address} {self._token_mark}", self._hear)
+        while True:
+            await self.state.until(lambda: self._standing.mandate)
+            mandate = self._standing.mandate
+            assert mandate is not None
+            try:
+                await self._lead(mandate)
+            except Deposed:
+                log.warning("another coordinator may have taken over, so we stand by")
+                await self.state.until(self._mandate_is_not(mandate), _RETRY_SECONDS)
+            except Unavailable as error:
+                self._takeover_trouble = str(error)
+                self._review()
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _mandate_is_not(self, mandate: Mandate) -> Callable[[], bool]:
+        return lambda: self._standing.mandate != mandate
+
+    async def _lead(self, mandate: Mandate) -> NoReturn:
+        number, stored = await begin_term(self._store, mandate)
+        journal = Journal(self._store, mandate, self._review, self._observer)
+        registry = Registry(journal, stored, self._host_timeout, self._observer)
+        self.term = term = Term(number, registry, journal)
+        del stored  # It would keep every run of the last term alive.
+        self._takeover_trouble = ""
+        log.info("leading, in term %d", number)
+        self._review()
+        committing = asyncio.create_task(journal.run())
+        committing.add_done_callback(lambda _: self.state.changed())
+        try:
+            await self.state.until(lambda: committing.done() or self._standing.mandate != mandate)
+            if committing.done():
+                committing.result()
+            raise Deposed
+        finally:
+            committing.cancel()
+            self.term = None
+            term.registry.retire()
+            self._review()
+
+    def _hear(self, standing: Standing) -> None:
+        is_news, self._standing = standing.leader not in ("", self._standing.leader), standing
+        if is_news:
+            log.info("standing by, as %s leads", standing.leader.partition(" ")[0])
+        if standing.mandate is None:
+            self._takeover_trouble = ""
+        self._review()
+
+    def _review(self) -> None:
+        ours = self.term.journal.trouble if self.term else self._takeover_trouble
+        trouble = self._standing.trouble or ours
+        if trouble and not self.trouble:
+            effect = "Workers go on, but nothing new is decided" if self.term else "We can't lead"
+            log.error("%s. %s until we can, and we keep trying.", trouble, effect)
+        elif self.trouble and not trouble:
+            log.warning("%s can be used again", self._store)
+        if self.term and bool(trouble) != bool(self.trouble):
+            self.term.registry.tell_of_trouble(trouble)
+        self.trouble = trouble
+        self.state.changed()

@@ -1,0 +1,142 @@
+"""All the runs that one coordinator knows, by id and by job name."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections import deque
+from dataclasses import replace
+
+from meshcoord_coordinator.core.admission import admit, is_abandoned
+from meshcoord_coordinator.core.inputs import Recovered, StopRequested
+from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.jobs.commit_queue import Journal
+from meshcoord_coordinator.jobs.device_sharing import Holder, grant
+from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.jobs.runner import Run
+from meshcoord_coordinator.jobs.timeline import Timeline
+from meshcoord_coordinator.stores import schema
+from meshcoord_protocol.agent import Join, StoreTrouble
+from meshcoord_protocol.errors import NotFound, UsageError
+from meshcoord_protocol.job import Host
+from meshcoord_protocol.limits import MAX_LIVE_JOBS, check_name
+from meshcoord_protocol.operator import Chapter, Event
+from meshcoord_protocol.storage import Record
+from meshcoord_protocol.text import did_you_mean
+
+MAX_ENDED_RUNS = 200
+
+
+class Registry:
+    def __init__(
+        self,
+        journal: Journal,
+        stored: list[schema.StoredRun],
+        host_timeout: float,
+        observer: Observer,
+    ) -> None:
+        self.has_runs = asyncio.Event()
+        self._journal = journal
+        self._observer = observer
+        self._host_timeout = host_timeout
+        self._by_id: dict[str, Run] = {}
+        self._by_name: dict[str, Run] = {}
+        self._ended: deque[Run] = deque()
+        # Who was last given each accelerator, by run and host. They may have gone since.
+        self._granted: dict[str, tuple[str, str]] = {}
+        self._serial = stored[-1].record.serial if stored else 0
+        for old in stored:
+            job = Job(host_timeout, old.record, old.plan, old.hosts, old.values)
+            run = self._add(job, old.events, old.chapters)
+            if old.record.outcome:
+                self._ended.append(run)
+            else:
+                for host in old.hosts.values():
+                    self._note_grants(job, host)
+            run.apply(Recovered())
+
+    def latest_runs(self) -> list[Run]:
+        return sorted(self._by_name.values(), key=lambda run: run.job.record.serial)
+
+    def tell_of_trouble(self, why: str) -> None:
+        for run in self._by_name.values():
+            run.broadcast(StoreTrouble(why))
+
+    def retire(self) -> None:
+        """We no longer lead."""
+        for run in self._by_id.values():
+            run.retire()
+
+    def find(self, name: str) -> Run:
+        if run := self._by_name.get(name):
+            return run
+        check_name("the job name", name)
+        hint = did_you_mean(name, self._by_name, "`coordinator status` lists the jobs.")
+        raise NotFound(f"there is no job {name!r}. {hint}")
+
+    def join(self, join: Join) -> tuple[Run, Host]:
+        """The run that an agent belongs to, and the host that it is there."""
+        if join.run_id:
+            if not (run := self._by_id.get(join.run_id)) or run.job.record.job != join.job:
+                raise NotFound(f"the coordinator has no record of this run of job {join.job}.")
+            return run, self._admit(run.job, join)
+
+        run = self._by_name.get(join.job)
+        if run and not run.job.record.outcome:
+            if not (is_abandoned(run.job) and join.spec != run.job.record.spec):
+                return run, self._admit(run.job, join)
+            run.apply(StopRequested())
+
+        if len(self._by_id) - len(self._ended) >= MAX_LIVE_JOBS:
+            raise UsageError(f"this coordinator has {MAX_LIVE_JOBS} live jobs, which is the limit.")
+        self._serial += 1
+        job = Job(
+            self._host_timeout, Record(join.job, secrets.token_hex(8), self._serial, join.spec)
+        )
+        host = self._admit(job, join)
+        self._journal.submit(schema.writes(job.record.run_id, job.record))
+        return self._add(job, [], []), host
+
+    def _admit(self, job: Job, join: Join) -> Host:
+        host = admit(job, join)
+        known = job.hosts.get(host.id)
+        if job.record.outcome:
+            return host
+        if known and known.agent_id == host.agent_id:
+            return replace(host, accelerators=known.accelerators)
+        place = (job.record.run_id, host.id)
+        host = grant(host, lambda accelerator: self._holder(accelerator, unless=place))
+        self._note_grants(job, host)
+        return host
+
+    def _note_grants(self, job: Job, host: Host) -> None:
+        self._granted |= {each.id: (job.record.run_id, host.id) for each in host.accelerators}
+
+    def _holder(self, accelerator: str, unless: tuple[str, str]) -> Holder | None:
+        run_id, name = place = self._granted.get(accelerator, unless)
+        if place == unless or not (run := self._by_id.get(run_id)) or run.job.record.outcome:
+            return None
+        host = run.job.hosts.get(name)
+        if not host or all(each.id != accelerator for each in host.accelerators):
+            return None
+        return Holder(run.job.record.job, name, in_contact=name not in run.job.absent)
+
+    def _add(self, job: Job, events: list[Event], chapters: list[Chapter]) -> Run:
+        run = Run(job, events, Timeline(job, chapters, self._observer), self._journal, self._on_end)
+        self._by_id[job.record.run_id] = self._by_name[job.record.job] = run
+        self.has_runs.set()
+        return run
+
+    def _on_end(self, run: Run) -> None:
+        for host in run.job.hosts.values():
+            for accelerator in host.accelerators:
+                if self._granted.get(accelerator.id) == (run.job.record.run_id, host.id):
+                    del self._granted[accelerator.id]
+        self._ended.append(run)
+        while len(self._ended) > MAX_ENDED_RUNS:
+            oldest = self._ended.popleft()
+            record = oldest.job.record
+            del self._by_id[record.run_id]
+            if self._by_name.get(record.job) is oldest:
+                del self._by_name[record.job]
+            oldest.forget()

@@ -1,0 +1,222 @@
+"""One run of a job, alive: the pure machine wired to a clock, the journal and agents' streams."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from meshcoord_common.condition import Watched
+from meshcoord_common.rpc.transport import Unreachable
+from meshcoord_coordinator.core.inputs import Attached, Detached, Heard, Input, Tick
+from meshcoord_coordinator.core.machine import advance
+from meshcoord_coordinator.core.state import Change, Job, Note
+from meshcoord_coordinator.jobs.commit_queue import Journal
+from meshcoord_coordinator.jobs.outbox import Outbox
+from meshcoord_coordinator.jobs.timeline import Timeline
+from meshcoord_coordinator.stores import schema
+from meshcoord_coordinator.views.status import summary
+from meshcoord_protocol.agent import BarrierResult, Inspect, News, Order, Welcome
+from meshcoord_protocol.job import Decided, Host, Phase
+from meshcoord_protocol.operator import Event, JobStatus
+
+log = logging.getLogger(__name__)
+# An agent that embeds the coordinator sets up no logging, and tells the news itself.
+log.addHandler(logging.NullHandler())
+
+MAX_EVENTS = 1000
+_BAD_NEWS = ("failure", "failed", "lost", "refused", "warning")
+
+# These rest on nothing that is stored, bar decided values, so they need not wait for the store.
+_UNSTORED = (BarrierResult, Decided, Inspect)
+
+
+class Run:
+    def __init__(
+        self,
+        job: Job,
+        events: list[Event],
+        timeline: Timeline,
+        journal: Journal,
+        on_end: Callable[[Run], None],
+    ) -> None:
+        self.job = job
+        self.timeline = timeline
+        # Set once the outcome has been committed.
+        self.ended = asyncio.Event()
+        self._journal = journal
+        self._on_end = on_end
+        self._outboxes: dict[str, Outbox] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._events = deque(events)
+        self._committed_events = self._next_sequence()
+        self._state = Watched()
+        self._commits = self._uncommitted = self._uncommitted_values = 0
+        self._is_retired = False
+        if job.record.outcome:
+            self.ended.set()
+
+    def attach(
+        self, host: Host, term: int, embedded: bool = False, is_back: bool = False
+    ) -> Outbox:
+        """`is_back` if the agent has been welcomed before, so that a Welcome is no news to it."""
+        if (replaced := self._outboxes.get(host.id)) is not None:
+            replaced.close()
+        outbox = self._outboxes[host.id] = Outbox()
+        welcome = Welcome(self.job.record.run_id, host.id, term, embedded)
+        if is_back:
+            outbox.put(welcome)
+        self.apply(Attached(host), first=None if is_back else (host.id, welcome))
+        return outbox
+
+    def hear(self, host: str, outbox: Outbox, news: News) -> None:
+        if self._outboxes.get(host) is outbox:
+            self.apply(Heard(host, news))
+
+    def detach(self, host: str, outbox: Outbox, silent_for: float | None) -> None:
+        if self._outboxes.get(host) is outbox:
+            del self._outboxes[host]
+            self.apply(Detached(host, silent_for))
+
+    def apply(self, happened: Input, first: tuple[str, Order] | None = None) -> None:
+        if self._is_retired:
+            return
+        change = advance(self.job, happened, asyncio.get_running_loop().time())
+        run_id = self.job.record.run_id
+        events = [self._add_event(note) for note in change.notes]
+        dropped = [self._events.popleft() for _ in range(len(self._events) - MAX_EVENTS)]
+        chapters = self.timeline.follow(change)
+        writes = schema.writes(
+            run_id, change.record, change.plan, change.hosts, events, change.values, chapters
+        )
+        if dropped:
+            writes = {**writes, **schema.deletion(schema.writes(run_id, events=dropped))}
+        # Streams are chosen now. One that attaches during the commit gets orders of its own.
+        mail = [
+            (outbox, order)
+            for host, order in ([first] if first else []) + change.orders
+            if (outbox := self._outboxes.get(host)) is not None
+        ]
+        self._uncommitted_values += len(change.values)
+        if not self._uncommitted_values:
+            _post(letter for letter in mail if isinstance(letter[1], _UNSTORED))
+            mail = [letter for letter in mail if not isinstance(letter[1], _UNSTORED)]
+        if writes or (mail and self._uncommitted):
+            self._uncommitted += 1
+            announce = partial(self._announce, change, mail, events)
+            self._journal.submit(writes, announce, can_wait=change.can_wait and not change.record)
+        else:
+            _post(mail)
+        self._state.changed()
+        self._set_timer()
+
+    def summary(self) -> JobStatus:
+        record, chapters = self.job.record, self.timeline.chapters
+        status = replace(summary(self.job, asyncio.get_running_loop().time()), time=time.time())
+        should_step = record.phase is Phase.RUNNING and (
+            record.makes_steps or record.spec.hang_timeout
+        )
+        if should_step and not status.progress and (started := chapters and chapters[-1].started):
+            return replace(status, step_age=status.time - started)
+        return status
+
+    def broadcast(self, order: Order) -> None:
+        _post((outbox, order) for outbox in self._outboxes.values())
+        self._state.changed()
+
+    def retire(self) -> None:
+        """Another coordinator may have the job now. End every stream, and every wait."""
+        self._is_retired = True
+        self.timeline.count_time()
+        if self._timer:
+            self._timer.cancel()
+        for outbox in self._outboxes.values():
+            outbox.close()
+        self._state.changed()
+
+    async def committed(self, unless: Callable[[], object]) -> bool:
+        """Wait until the store has all that has happened so far. False if we gave up."""
+        submitted = self._commits + self._uncommitted
+        await self.until(lambda: self._commits >= submitted or unless())
+        return self._commits >= submitted
+
+    async def events(self, follow: bool) -> AsyncIterator[Event]:
+        wanted = 0
+        while True:
+            last_round = self.ended.is_set() or not follow
+            for event in [e for e in self._events if wanted <= e.sequence < self._committed_events]:
+                wanted = event.sequence + 1
+                yield event
+            if last_round:
+                return
+            wanted = max(wanted, self._events[0].sequence if self._events else 0)
+            await self.until(partial(self._has_news, wanted))
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        await self._state.until(lambda: condition() or self._is_retired, timeout)
+        if self._is_retired:
+            raise Unreachable("the coordinator lost the lead before it could answer.")
+        return bool(condition())
+
+    def has_no_streams(self) -> bool:
+        return not self._outboxes
+
+    def forget(self) -> None:
+        job, chapters = self.job, {each.generation: each for each in self.timeline.chapters}
+        stored = schema.writes(
+            job.record.run_id, job.record, job.plan, job.hosts, self._events, job.values, chapters
+        )
+        self._journal.submit(schema.deletion(stored))
+
+    def _announce(
+        self, change: Change, mail: list[tuple[Outbox, Order]], events: list[Event]
+    ) -> None:
+        self._commits += 1
+        self._uncommitted -= 1
+        self._uncommitted_values -= len(change.values)
+        _post(mail)
+        for event in events:
+            self._log(event)
+            self._committed_events = event.sequence + 1
+        if change.record and change.record.outcome:
+            self.ended.set()
+            self._on_end(self)
+        self._state.changed()
+
+    def _log(self, event: Event) -> None:
+        name = self.job.record.job
+        level = logging.WARNING if event.kind in _BAD_NEWS else logging.INFO
+        fields = {"job": name, "generation": event.generation, "event": event.kind}
+        log.log(level, "job %s: %s: %s", name, event.kind, event.message, extra={"fields": fields})
+
+    def _has_news(self, sequence: int) -> bool:
+        return self.ended.is_set() or self._committed_events > sequence
+
+    def _add_event(self, note: Note) -> Event:
+        event = Event(self._next_sequence(), time.time(), note.generation, note.kind, note.message)
+        self._events.append(event)
+        return event
+
+    def _next_sequence(self) -> int:
+        return self._events[-1].sequence + 1 if self._events else 0
+
+    def _set_timer(self) -> None:
+        deadline = self.job.deadline
+        if self._timer and self._timer.when() != deadline:
+            self._timer.cancel()
+            self._timer = None
+        if deadline is not None and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_at(deadline, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.apply(Tick())
+
+
+def _post(mail: Iterable[tuple[Outbox, Order]]) -> None:
+    for outbox, order in mail:
+        outbox.put(order)

@@ -1,0 +1,101 @@
+"""When each generation of a run began, came up and ended, and why."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from meshcoord_common.reports.advice import is_overdue
+from meshcoord_coordinator.core.state import Change, Job
+from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_protocol.job import Phase
+from meshcoord_protocol.operator import Chapter
+from meshcoord_protocol.text import one_line
+
+MAX_CHAPTERS = 100
+PLANNED = "planned"
+
+
+class Timeline:
+    def __init__(self, job: Job, stored: Iterable[Chapter], observer: Observer) -> None:
+        self.chapters = deque(stored)
+        self._job = job
+        self._observer = observer
+        self._phase, self._counted_until = job.record.phase, time.monotonic()
+        self._changed: dict[int, Chapter | None] = {}
+
+    def follow(self, change: Change) -> dict[int, Chapter | None]:
+        """Catch up with the job. It returns what to store, where None is to be deleted."""
+        record, roll, now = self._job.record, self._job.roll, time.time()
+        if record.phase is not self._phase:
+            self.count_time()
+            if record.outcome:
+                self._observer.ended(record.phase)
+        if not self.chapters:
+            self._begin(now)
+        is_over = record.generation > self.chapters[-1].generation
+        if change.record and (is_over or record.halt or record.outcome):
+            self._end(change, now)
+        if is_over:
+            self._observer.restarted(self.chapters[-1].ending)
+            self._begin(now)
+            if record.outcome:
+                self._end(change, now)
+
+        if not (record.halt or record.outcome or record.phase is Phase.WAITING):
+            self._reach("planned", now)
+            if record.phase is Phase.RUNNING:
+                self._reach("started", now)
+                if not roll.uninitialized:
+                    self._reach("initialized", now)
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def count_time(self) -> None:
+        """Tell the observer of the time that has passed in the job's phase."""
+        now = time.monotonic()
+        self._observer.time_passed(self._phase, now - self._counted_until)
+        self._phase, self._counted_until = self._job.record.phase, now
+
+    def _begin(self, now: float) -> None:
+        self.chapters.append(chapter := Chapter(self._job.record.generation, now))
+        self._changed[chapter.generation] = chapter
+        if len(self.chapters) > MAX_CHAPTERS:
+            self._changed[self.chapters.popleft().generation] = None
+
+    def _reach(self, stage: str, now: float) -> None:
+        if getattr(chapter := self.chapters[-1], stage) is not None:
+            return
+        self._update(**{stage: now})
+        if stage != "planned":
+            failed_at = self.chapters[-2].ended if len(self.chapters) > 1 else None
+            since = failed_at or chapter.began
+            self._observer.came_up(stage, max(0.0, now - since), is_restart=bool(failed_at))
+
+    def _end(self, change: Change, now: float) -> None:
+        record, chapter = self._job.record, self.chapters[-1]
+        verdict, ending, message = record.verdict, PLANNED, chapter.message
+        if verdict and verdict.cause.generation == chapter.generation:
+            ending, message = verdict.cause.kind.value, str(verdict)
+            now = max(chapter.started or chapter.began, now - (verdict.timings.detecting or 0))
+        elif record.outcome and record.generation == chapter.generation:
+            ending, message = record.phase.value, record.outcome.message
+        elif record.stopping:
+            ending, message = Phase.STOPPED.value, record.stopping
+        elif not message:
+            message = next((note.message for note in change.notes if note.kind == "restart"), "")
+        roll = self._job.roll
+        if (
+            ending == PLANNED
+            and roll.progress
+            and is_overdue(roll.progress, age := time.monotonic() - roll.progress_at)
+        ):
+            now -= age  # Someone has restarted a job that was stuck.
+        self._update(ended=chapter.ended or now, ending=ending, message=one_line(message))
+
+    def _update(self, **fields: Any) -> None:
+        if (chapter := replace(self.chapters[-1], **fields)) != self.chapters[-1]:
+            self.chapters[-1] = self._changed[chapter.generation] = chapter

@@ -1,0 +1,1 @@
+"""The gRPC server, and its services for agents and operators."""

@@ -1,0 +1,114 @@
+"""The agents' gRPC service. It translates, and leaves every decision to the registry and core."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+import grpc
+
+from meshcoord_coordinator.jobs.leadership import Leadership
+from meshcoord_coordinator.jobs.outbox import Outbox
+from meshcoord_coordinator.jobs.runner import Run
+from meshcoord_coordinator.rpc.disconnect_probe import Hangups
+from meshcoord_coordinator.rpc.errors import Context, errors_as_status
+from meshcoord_coordinator.rpc.throttle import Throttle
+from meshcoord_protocol import codec
+from meshcoord_protocol.agent import AgentMessage, CoordinatorMessage, Join, News, StoreTrouble
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.v1 import agent_pb2
+
+NAME = agent_pb2.DESCRIPTOR.services_by_name["AgentService"].full_name
+_JOIN_SECONDS = 60.0
+
+
+class AgentService:
+    def __init__(
+        self,
+        leadership: Leadership,
+        throttle: Throttle,
+        hangups: Hangups,
+        ping_timeout: float,
+        embedded: bool,
+    ) -> None:
+        self._leadership = leadership
+        self._throttle = throttle
+        self._hangups = hangups
+        self._ping_timeout = ping_timeout
+        self._embedded = embedded
+        self._farewells: set[asyncio.Task[None]] = set()
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """We read the bytes ourselves. gRPC would answer bad ones with a traceback."""
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            "Attach": grpc.stream_stream_rpc_method_handler(self._attach)
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(NAME, methods)])
+
+    async def _attach(self, _: object, context: Context) -> None:
+        async with errors_as_status(context):
+            peer, first = context.peer(), await _first(context)
+            await self._throttle.turn_of(peer)
+            with self._throttle.charging(peer):
+                run, host, outbox = self._join(_read(first) if first else None)
+            listening = asyncio.create_task(self._listen(context, peer, run, host, outbox))
+            # Not in the `finally` below, which a reader that has stalled would keep us from.
+            listening.add_done_callback(lambda _: self._see_off(peer, run, host, outbox))
+            try:
+                while order := await outbox.get():
+                    await context.write(codec.to_bytes(CoordinatorMessage(order)))
+                if listening.done():
+                    listening.result()
+            finally:
+                listening.cancel()
+
+    def _join(self, join: object) -> tuple[Run, str, Outbox]:
+        term, trouble = self._leadership.current(), self._leadership.trouble
+        if not isinstance(join, Join):
+            raise UsageError("a stream must begin with Join.")
+        if not join.run_id:
+            self._leadership.check_can_decide()
+        run, host = term.registry.join(join)
+        outbox = run.attach(host, term.number, self._embedded, is_back=bool(join.run_id))
+        if trouble:
+            outbox.put(StoreTrouble(trouble))
+        return run, host.id, outbox
+
+    async def _listen(
+        self, context: Context, peer: str, run: Run, host: str, outbox: Outbox
+    ) -> None:
+        try:
+            with contextlib.suppress(grpc.aio.BaseError):
+                while isinstance(message := await context.read(), bytes):
+                    if outbox.is_closed:
+                        return
+                    with self._throttle.charging(peer):
+                        if isinstance(news := _read(message), News):
+                            run.hear(host, outbox, news)
+                    await self._throttle.turn_of(peer)
+        finally:
+            outbox.close()
+
+    def _see_off(self, peer: str, run: Run, host: str, outbox: Outbox) -> None:
+        async def detach() -> None:
+            matters = host in run.job.hosts and not run.ended.is_set()
+            silent = matters and await self._hangups.was_silent(peer)
+            run.detach(host, outbox, self._ping_timeout if silent else None)
+
+        self._farewells.add(farewell := asyncio.create_task(detach()))
+        farewell.add_done_callback(self._farewells.discard)
+
+
+async def _first(context: Context) -> bytes | None:
+    """A stream that stays silent is ended."""
+    task = asyncio.current_task()
+    assert task
+    timer = asyncio.get_running_loop().call_later(_JOIN_SECONDS, task.cancel)
+    try:
+        return message if isinstance(message := await context.read(), bytes) else None
+    finally:
+        timer.cancel()
+
+
+def _read(message: bytes) -> object:
+    return codec.from_stranger(AgentMessage, message).body

@@ -1,0 +1,151 @@
+"""The operators' gRPC service."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from meshcoord_coordinator.core.failures.stack_requests import merged
+from meshcoord_coordinator.core.failures.verdicts import settled
+from meshcoord_coordinator.core.inputs import (
+    DrainRequested,
+    Input,
+    RestartRequested,
+    StacksRequested,
+    StopRequested,
+)
+from meshcoord_coordinator.jobs.leadership import Leadership
+from meshcoord_coordinator.jobs.runner import Run
+from meshcoord_coordinator.rpc.errors import Context, errors_as_status
+from meshcoord_coordinator.rpc.throttle import Throttle
+from meshcoord_protocol.codec import decode, encode
+from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.operator import HostView, RestartRequest
+from meshcoord_protocol.v1 import operator_pb2 as wire
+from meshcoord_protocol.v1 import operator_pb2_grpc
+
+_DEVICES_PER_PAGE = 1024
+# How long a reader waits for pending commits before it is shown what is still uncommitted.
+_CATCH_UP_SECONDS = 1.0
+_PATIENT_SECONDS = 3.0
+
+
+class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
+    def __init__(self, leadership: Leadership, throttle: Throttle) -> None:
+        self._leadership = leadership
+        self._throttle = throttle
+
+    async def Locate(self, request: wire.LocateRequest, context: Context) -> wire.Leader:
+        leadership = self._leadership
+        async with errors_as_status(context):
+            await leadership.state.until(
+                lambda: leadership.term and leadership.term.number >= request.least_term,
+                request.patient * _PATIENT_SECONDS,
+            )
+            return wire.Leader(term=leadership.current().number, in_doubt=leadership.is_in_doubt)
+
+    async def ListJobs(self, request: wire.ListJobsRequest, context: Context) -> AsyncIterator[Any]:
+        async with errors_as_status(context):
+            await self._throttle.turn_of(context.peer())
+            with self._throttle.charging(context.peer()):
+                runs = self._leadership.current().registry.latest_runs()
+                summaries = [encode(self._leadership.summary(run)) for run in runs]
+            await self._catch_up()
+            for status in summaries:
+                yield status
+
+    async def GetStatus(self, request: wire.StatusRequest, context: Context) -> AsyncIterator[Any]:
+        async with self._run(request.job, context) as run:
+            with self._throttle.charging(context.peer()):
+                status = self._leadership.status(run, with_ranks=not request.without_ranks)
+            await self._catch_up()
+            for page in _pages(status.hosts):
+                with self._throttle.charging(context.peer()):
+                    reply = encode(replace(status, hosts=page))
+                status = replace(status, generations=())
+                yield reply
+
+    async def GetEvents(self, request: wire.EventsRequest, context: Context) -> AsyncIterator[Any]:
+        async with self._run(request.job, context) as run:
+            await self._catch_up()
+            async for event in run.events(request.follow):
+                yield encode(event)
+
+    async def GetVerdict(self, request: wire.StatusRequest, context: Context) -> Any:
+        async with self._run(request.job, context) as run:
+            job, record = run.job, run.job.record
+            with self._throttle.charging(context.peer()):
+                verdict = settled(job) if record.cause and record.halt else record.verdict
+                status = encode(replace(self._leadership.summary(run), verdict=verdict))
+            await self._catch_up()
+            return status
+
+    async def GetStacks(self, request: wire.StatusRequest, context: Context) -> AsyncIterator[Any]:
+        async with self._run(request.job, context) as run:
+            run.apply(StacksRequested())
+            inquiry = run.job.inquiry
+            assert inquiry
+            await run.until(lambda: inquiry.deadline is None)
+            for stack in merged(inquiry.stacks):
+                yield encode(stack)
+
+    async def Stop(self, request: wire.StopRequest, context: Context) -> Any:
+        async with self._run(request.job, context) as run:
+            await self._decide(run, StopRequested(request.now))
+            await run.until(run.ended.is_set)
+            return encode(run.job.record.outcome)
+
+    async def Restart(self, request: wire.RestartRequest, context: Context) -> Any:
+        async with self._run(request.job, context) as run:
+            await self._decide(run, RestartRequested(decode(RestartRequest, request).layout))
+            return encode(self._leadership.summary(run))
+
+    async def Drain(self, request: wire.DrainRequest, context: Context) -> Any:
+        async with self._run(request.job, context) as run:
+            await self._decide(run, DrainRequested(request.host))
+            hosts, name, drained = run.job.hosts, request.host, run.job.record.drained
+            await run.until(
+                lambda: (
+                    run.ended.is_set() or name not in hosts or hosts[name].agent_id not in drained
+                )
+            )
+            await self._commit(run)
+            return encode(self._leadership.summary(run))
+
+    @contextlib.asynccontextmanager
+    async def _run(self, job: str, context: Context) -> AsyncIterator[Run]:
+        async with errors_as_status(context):
+            await self._throttle.turn_of(context.peer())
+            with self._throttle.charging(context.peer()):
+                run = self._leadership.current().registry.find(job)
+            yield run
+
+    async def _decide(self, run: Run, request: Input) -> None:
+        self._leadership.check_can_decide()
+        run.apply(request)
+        await self._commit(run)
+
+    async def _commit(self, run: Run) -> None:
+        if not await run.committed(unless=lambda: self._leadership.trouble):
+            raise Unavailable(
+                f"the coordinator {self._leadership.trouble}.\n"
+                "It has the request, and will carry it out if it still leads when it can write."
+            )
+
+    async def _catch_up(self) -> None:
+        if not self._leadership.trouble:
+            await self._leadership.current().journal.caught_up(_CATCH_UP_SECONDS)
+
+
+def _pages(hosts: Iterable[HostView]) -> Iterator[tuple[HostView, ...]]:
+    page: list[HostView] = []
+    devices = 0
+    for host in hosts:
+        if devices + host.devices > _DEVICES_PER_PAGE:
+            yield tuple(page)
+            page, devices = [], 0
+        page.append(host)
+        devices += host.devices
+    yield tuple(page)

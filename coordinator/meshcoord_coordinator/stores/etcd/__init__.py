@@ -1,0 +1,1 @@
+"""The store on etcd, which several coordinators can share."""

@@ -1,0 +1,1 @@
+"""A job's state as operators see it. No I/O, clock or randomness."""

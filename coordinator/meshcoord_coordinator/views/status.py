@@ -1,0 +1,108 @@
+"""A job as operators see it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from meshcoord_coordinator.core.failures.verdicts import brief
+from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.wait_reasons import reason
+from meshcoord_coordinator.placement.topology import natural
+from meshcoord_protocol.job import Phase
+from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.operator import HostStage, HostState, HostView, JobStatus
+
+
+def summary(job: Job, now: float) -> JobStatus:
+    record = job.record
+    progress = job.roll.progress if record.phase is not Phase.WAITING else None
+    return JobStatus(
+        job=record.job,
+        run_id=record.run_id,
+        phase=record.phase,
+        generation=record.generation,
+        restarts=record.restarts,
+        spec=record.spec,
+        mesh=_mesh(job),
+        digest=job.plan.digest if job.plan else "",
+        reason=reason(job),
+        verdict=record.verdict and brief(record.verdict),
+        progress=progress,
+        step_age=now - job.roll.progress_at if progress else None,
+        patience=None if job.give_up_at is None else max(0.0, job.give_up_at - now),
+        mode=job.plan.mode if job.plan else record.spec.mode,
+    )
+
+
+def host_views(job: Job, with_ranks: bool = True) -> Iterator[HostView]:
+    """The plan's hosts in rank order, then the others."""
+    planned = job.plan.host_ranks if job.plan else {}
+    for name in (*planned, *sorted(job.hosts.keys() - planned, key=natural)):
+        view = host_view(job, name)
+        yield view if with_ranks else replace(view, workers=(), accelerators=())
+
+
+def host_states(job: Job) -> Iterator[HostState]:
+    planned = job.plan.host_ranks if job.plan else {}
+    return (_state(job, name) for name in job.hosts.keys() | planned)
+
+
+def host_view(job: Job, name: str) -> HostView:
+    host, plan = job.hosts.get(name), job.plan
+    accelerators = host.accelerators if host else ()
+    if not plan or name not in plan.host_ranks:
+        assert host
+        state = _state(job, name)
+        return HostView(name, state, host.topology, host.devices, None, (), accelerators)
+
+    index, status = plan.host_ranks[name], job.roll.statuses.get(name)
+    is_current = status and status.generation == job.record.generation
+    return HostView(
+        id=name,
+        state=_state(job, name),
+        topology=host.topology if host else "",
+        devices=plan.slots[index].devices,
+        first_device=plan.first_devices[index],
+        workers=status.workers if status and is_current else (),
+        accelerators=accelerators,
+        host_rank=index,
+        stage=_stage(job, name),
+    )
+
+
+def _mesh(job: Job) -> Mesh:
+    if not job.plan:
+        return job.record.spec.mesh
+    # Workers know best: init(mesh=) may have replaced the default.
+    workers = (worker for status in job.roll.statuses.values() for worker in status.workers)
+    return next((worker.report.mesh for worker in workers if worker.report), job.plan.mesh)
+
+
+def _state(job: Job, host: str) -> HostState:
+    if host not in job.hosts:
+        return HostState.LOST
+    if host in job.absent:
+        return HostState.UNREACHABLE
+    if job.hosts[host].agent_id in job.record.drained:
+        return HostState.DRAINING
+    if not job.plan:
+        return HostState.WAITING
+    if host in job.plan.host_ranks:
+        return HostState.ACTIVE
+    return HostState.SET_ASIDE if job.doubt_about(job.hosts[host]) else HostState.SPARE
+
+
+def _stage(job: Job, host: str) -> HostStage | None:
+    roll, record = job.roll, job.record
+    if record.outcome:
+        return HostStage.FINISHED if record.phase is Phase.SUCCEEDED else HostStage.STOPPED
+    if not job.is_active(host):
+        return None
+    if host not in roll.unfinished:
+        return HostStage.FINISHED
+    if record.halt:
+        return HostStage.STOPPING if host in roll.unhalted else HostStage.STOPPED
+    if host in roll.unstarted:
+        return HostStage.STARTING
+    if host in roll.stalled:
+        return HostStage.STALLED
+    return HostStage.STARTED if host in roll.uninitialized else HostStage.INITIALIZED
