@@ -4,7 +4,7 @@ import random
 import statistics
 import timeit
 
-from meshcoord_coordinator.placement.axis_spans import reaches
+from meshcoord_coordinator.placement.axis_spans import axis_spans
 from meshcoord_coordinator.placement.plan import place
 from meshcoord_coordinator.placement.topology import natural
 from meshcoord_protocol.job import Host, JobSpec
@@ -21,7 +21,7 @@ def sort_names():
 
 def plan():
     made = place(SPEC, HOSTS)
-    return made.digest, reaches(made, {host.id: host for host in HOSTS})
+    return made.digest, axis_spans(made, {host.id: host for host in HOSTS})
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from meshcoord_agent.connection.stream import Link
+from meshcoord_agent.connection.stream import CoordinatorStream
 from meshcoord_protocol.agent import Halt, HostStatus, Join, Prepare, Stage, Start
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Host, JobSpec, Outcome, Rendezvous
@@ -11,7 +11,7 @@ from meshcoord_protocol.job import Host, JobSpec, Outcome, Rendezvous
 class PretendAgent:
     def __init__(self, coordinators, job, failures=0):
         join = Join(job, JobSpec(max_restarts=failures), Host("a", "agent", 8))
-        self._link = Link(coordinators, join, self)
+        self._link = CoordinatorStream(coordinators, join, self)
         self._failures = failures
         self._outcome = asyncio.get_running_loop().create_future()
 

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import replace
 
 from meshcoord_agent.connection.leader_lookup import Coordinators
-from meshcoord_agent.connection.stream import Link
-from meshcoord_common.condition import Watched
+from meshcoord_agent.connection.stream import CoordinatorStream
+from meshcoord_common.condition import Condition
 from meshcoord_protocol import agent as wire
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import HostStatus, Stage
@@ -36,7 +36,7 @@ class Swarm:
         self.spec = JobSpec(size, Mesh.parse("dp=-1,tp=8"), max_restarts=9, device=DeviceKind.CUDA)
         self.job, self.coordinators = job, Coordinators([Address.parse(address)], lambda: TOKEN)
         self.hosts = [SimulatedHost(self, n) for n in (range(size) if numbers is None else numbers)]
-        self.counts, self._state, self._links = Counter(), Watched(), []
+        self.counts, self._state, self._links = Counter(), Condition(), []
 
     async def join(self):
         for host in self.hosts:
@@ -66,7 +66,9 @@ class SimulatedHost:
             for index in range(DEVICES)
         )
         host = Host(name, name, DEVICES, topology=place, accelerators=gpus, traits=TRAITS)
-        self.link = Link(swarm.coordinators, wire.Join(swarm.job, swarm.spec, host), self)
+        self.link = CoordinatorStream(
+            swarm.coordinators, wire.Join(swarm.job, swarm.spec, host), self
+        )
         # Whether its workers ignore an order to halt.
         self.is_deaf = False
         self.status, self.assignment, self._swarm = HostStatus(0, Stage.IDLE), None, swarm

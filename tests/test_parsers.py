@@ -78,7 +78,7 @@ def test_numbers_on_the_command_line(text):
 
 @given(made_of(",", ":", "=", "auto", "SIGUSR1", "is_host", "join_timeout", " "))
 def test_torchruns_flags(text):
-    for name in ("device_count", "streams", "local_ranks", "needles", "signals"):
+    for name in ("device_count", "streams", "local_ranks", "filters", "signals"):
         with refusal_allowed():
             assert getattr(torchrun_flags, name)(text) is not None
     with refusal_allowed():

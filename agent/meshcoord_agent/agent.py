@@ -12,16 +12,16 @@ from dataclasses import replace
 from meshcoord_agent.config.drift_fingerprint import traits
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.connection.leader_lookup import Coordinators
-from meshcoord_agent.connection.stream import NO_NEWS, Link
+from meshcoord_agent.connection.stream import NO_NEWS, CoordinatorStream
 from meshcoord_agent.core.outage import Outage
 from meshcoord_agent.devices.health import Health
 from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_port
 from meshcoord_agent.output.console import Console
-from meshcoord_agent.output.log_files import Logs
+from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.preload.find_module import find_module
 from meshcoord_agent.workers.generation import Generation, Surroundings
 from meshcoord_agent.workers.standby.pool import Standbys
-from meshcoord_agent.workers.template_process import Launcher
+from meshcoord_agent.workers.template_process import TemplateProcess
 from meshcoord_common.reports.verdict_text import explain, explain_timings
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_protocol.address import Address
@@ -73,22 +73,22 @@ class Agent:
         self,
         options: Options,
         coordinators: Coordinators,
-        launcher: Launcher,
+        template: TemplateProcess,
         console: Console,
-        logs: Logs,
+        logs: LogFiles,
     ) -> None:
         self._options = options
         self._token = coordinators.token
         self._console, self._say = console, console.say
         join = replace(options.join, host=replace(options.join.host, traits=traits(options)))
-        self._link = Link(coordinators, join, self)
+        self._link = CoordinatorStream(coordinators, join, self)
         self._health = Health(options.inventory, self._publish)
         self._standbys: Standbys | None = None
-        if launcher.script and options.expects_restarts:
-            self._standbys = Standbys(options, launcher, launcher.script, console.say)
+        if template.script and options.expects_restarts:
+            self._standbys = Standbys(options, template, template.script, console.say)
         self._surroundings = Surroundings(
             options,
-            launcher,
+            template,
             self._standbys,
             console,
             logs,
@@ -207,7 +207,7 @@ class Agent:
         if self._run and self._outage.was_noticed:
             self._say("the coordinator is back", is_routine=True)
         self._run = run
-        self._console.voice.fields["host"] = run.host_id
+        self._console.log.fields["host"] = run.host_id
         self._outage = Outage(self._options.join.spec.join_timeout, self._say)
         if self._generation and not self._idle:
             self._generation.repeat()
@@ -268,7 +268,7 @@ class Agent:
             if warning not in self._warnings:
                 self._say(f"warning: {warning}")
         self._warnings = order.warnings
-        self._console.voice.fields["generation"] = assignment.generation
+        self._console.log.fields["generation"] = assignment.generation
         self._console.progress("all hosts are here; loading libraries", is_worth_a_line=False)
         store, self._store, self._idle = self._store, None, None
         self._generation = Generation(self._surroundings, self._run, assignment, store)

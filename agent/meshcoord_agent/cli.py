@@ -22,7 +22,7 @@ from meshcoord_common.cli.commandline import (
 from meshcoord_protocol.job import DeviceKind, Mode, Outcome, Phase, Runtime
 
 if TYPE_CHECKING:
-    from meshcoord_agent.output.agent_log import Voice
+    from meshcoord_agent.output.agent_log import AgentLog
 
 
 def _choice(words: Iterable[str]) -> Any:
@@ -30,7 +30,7 @@ def _choice(words: Iterable[str]) -> Any:
 
 
 @click.command(
-    cls=torchrun_flags.Command,
+    cls=torchrun_flags.AbbreviatingCommand,
     context_settings={
         "allow_interspersed_args": False,
         "help_option_names": ["-h", "--help"],
@@ -101,40 +101,40 @@ def meshrun(**flags: Any) -> int:
       meshrun --coordinator node1:29400 --job gpt --nnodes 2 \\
               --nproc-per-node 8 --mesh dp=-1,tp=4 train.py --lr 3e-4
     """
-    voice, outcome = run_job(flags)
-    job = voice.fields["job"]
+    log, outcome = run_job(flags)
+    job = log.fields["job"]
     if outcome.phase is Phase.FAILED:
         failed = f"job {job} failed: {outcome.message}"
-        click.echo(format_error(failed, flags["log_format"], **voice.fields), err=True)
+        click.echo(format_error(failed, flags["log_format"], **log.fields), err=True)
     elif outcome.phase is Phase.STOPPED:
-        voice.say(f"leaving job {job}: {outcome.message}", is_routine=True)
+        log.say(f"leaving job {job}: {outcome.message}", is_routine=True)
     return outcome.exit_code
 
 
-def run_job(flags: dict[str, Any]) -> tuple[Voice, Outcome]:
+def run_job(flags: dict[str, Any]) -> tuple[AgentLog, Outcome]:
     """How the job ended, and the voice in which to say so."""
     from meshcoord_agent.config.options import read_options
-    from meshcoord_agent.output.agent_log import Voice
+    from meshcoord_agent.output.agent_log import AgentLog
     from meshcoord_agent.output.console import Console
-    from meshcoord_agent.output.log_files import Logs, write_error_file
-    from meshcoord_agent.workers.template_process import Launcher
+    from meshcoord_agent.output.log_files import LogFiles, write_error_file
+    from meshcoord_agent.workers.template_process import TemplateProcess
 
-    voice = Voice(flags["log_format"])
-    options = read_options(flags, voice.say)
-    voice.fields.update(job=options.join.job, host=options.join.host.id)
+    log = AgentLog(flags["log_format"])
+    options = read_options(flags, log.say)
+    log.fields.update(job=options.join.job, host=options.join.host.id)
     with (
-        contextlib.closing(Logs(options.logging)) as logs,
-        contextlib.closing(Console(voice)) as console,
-        contextlib.closing(Launcher(options, console)) as launcher,
+        contextlib.closing(LogFiles(options.logging)) as logs,
+        contextlib.closing(Console(log)) as console,
+        contextlib.closing(TemplateProcess(options, console)) as template,
     ):
         commandline.silence_grpc()
         import asyncio
 
         from meshcoord_agent.main import serve
 
-        outcome = asyncio.run(serve(options, launcher, console, logs))
+        outcome = asyncio.run(serve(options, template, console, logs))
     write_error_file(outcome)
-    return voice, outcome
+    return log, outcome
 
 
 def prepare_process() -> None:

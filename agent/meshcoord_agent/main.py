@@ -10,13 +10,15 @@ from meshcoord_agent.agent import Agent
 from meshcoord_agent.config.options import ENDING_SIGNALS, Options
 from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.output.console import Console
-from meshcoord_agent.output.log_files import Logs
-from meshcoord_agent.workers.template_process import Launcher
+from meshcoord_agent.output.log_files import LogFiles
+from meshcoord_agent.workers.template_process import TemplateProcess
 from meshcoord_common.rpc.credentials import find_token
 from meshcoord_protocol.job import Outcome
 
 
-async def serve(options: Options, launcher: Launcher, console: Console, logs: Logs) -> Outcome:
+async def serve(
+    options: Options, template: TemplateProcess, console: Console, logs: LogFiles
+) -> Outcome:
     """Take part in the job until it ends, or we are told to leave."""
 
     def token() -> str | None:
@@ -30,14 +32,14 @@ async def serve(options: Options, launcher: Launcher, console: Console, logs: Lo
 
     async with contextlib.AsyncExitStack() as stack:
         embedded = None
-        if options.meeting.listen:
+        if options.coordinator_location.listen:
             from meshcoord_agent.connection.embedded_coordinator import embedded_coordinator
 
             embedded = await stack.enter_async_context(embedded_coordinator(options, console.say))
-        named = Coordinators(options.meeting.join, token, options.tls)
+        named = Coordinators(options.coordinator_location.join, token, options.tls)
         coordinators = embedded.as_coordinators if embedded else named
 
-        agent = Agent(options, coordinators, launcher, console, logs)
+        agent = Agent(options, coordinators, template, console, logs)
         ending = {*ENDING_SIGNALS, *options.ending_signals}
         signals.handle_in_loop(ending, leave, agent.forward, console.resize)
         outcome = await agent.run()

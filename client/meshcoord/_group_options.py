@@ -17,15 +17,15 @@ Switch = bool | Mapping[str, bool] | None
 
 
 @dataclass(frozen=True)
-class Choices:
+class GroupOptions:
     eager: Switch = None
     split: Switch = None
     backend: str | None = None
     timeout: float | None = None
     # What holds where these say nothing.
-    outer: Choices | None = None
+    outer: GroupOptions | None = None
 
-    def check(self, mesh: Mesh | None) -> Choices:
+    def check(self, mesh: Mesh | None) -> GroupOptions:
         """`mesh` has the axes that may be named; a single group has none."""
         for name, switch in (("eager", self.eager), ("split", self.split)):
             by_axis = switch if isinstance(switch, Mapping) and mesh else {}
@@ -52,15 +52,17 @@ class Choices:
         insists = any(_on(self.split, axis) for axis in axes) or not (self.outer and self.backend)
         return True if True in wishes and insists else None
 
-    def within(self, outer: Choices) -> Choices:
-        return Choices(self.eager, self.split, self.backend, self.timeout or outer.timeout, outer)
+    def within(self, outer: GroupOptions) -> GroupOptions:
+        return GroupOptions(
+            self.eager, self.split, self.backend, self.timeout or outer.timeout, outer
+        )
 
     def _look_up(self, name: str, axis: str | None) -> bool | None:
         own = _on(getattr(self, name), axis)
         return self.outer._look_up(name, axis) if own is None and self.outer else own
 
 
-def for_job(asked: Choices, spec: JobSpec | None, mesh: Mesh) -> Choices:
+def for_job(asked: GroupOptions, spec: JobSpec | None, mesh: Mesh) -> GroupOptions:
     """What `init()` was given, which may fill in for the job's flags but not contradict them."""
     if spec is None:
         return asked.check(mesh)
@@ -72,7 +74,7 @@ def for_job(asked: Choices, spec: JobSpec | None, mesh: Mesh) -> Choices:
         if flag is not None and any(_on(switch, axis) == (not flag) for axis in mesh.names):
             raise UsageError(f"init({name}={switch!r}) contradicts meshrun's {spellings[flag]}.")
     asked.check(mesh)
-    return Choices(merged["eager"], merged["split"], asked.backend, asked.timeout).check(mesh)
+    return GroupOptions(merged["eager"], merged["split"], asked.backend, asked.timeout).check(mesh)
 
 
 def seconds(timeout: Any) -> float | None:

@@ -24,7 +24,7 @@ _LAUNCHERS = (
 
 
 @dataclass(frozen=True)
-class Place:
+class WorkerIdentity:
     rank: int
     world_size: int
     # None if the launcher doesn't say.
@@ -55,20 +55,20 @@ class Place:
         return [self.rank]
 
 
-def find_place(
+def find_identity(
     agent: AgentLink | None,
     mesh: Mesh | None = None,
     runtime: Runtime | None = None,
     mode: Mode | None = None,
     is_init: bool = True,
-) -> Place:
+) -> WorkerIdentity:
     """From the agent; else from another launcher's variables; else a world of one."""
     if agent:
         return _from_agent(agent, mesh, is_init)
     return _from_variables(mesh or DEFAULT_MESH, runtime or _imported_runtime(), mode)
 
 
-def _from_agent(agent: AgentLink, asked: Mesh | None, is_init: bool) -> Place:
+def _from_agent(agent: AgentLink, asked: Mesh | None, is_init: bool) -> WorkerIdentity:
     briefing = agent.ask(Hello(is_init))
     assert isinstance(briefing, Briefing)
     assignment = briefing.assignment
@@ -79,7 +79,7 @@ def _from_agent(agent: AgentLink, asked: Mesh | None, is_init: bool) -> Place:
             f"init(mesh='{asked}') contradicts {source}, which gave {assignment.mesh}. "
             "Set the mesh in one place."
         )
-    return Place(
+    return WorkerIdentity(
         rank=assignment.ranks[agent.local_rank],
         world_size=assignment.world_size,
         local_rank=agent.local_rank,
@@ -94,7 +94,7 @@ def _from_agent(agent: AgentLink, asked: Mesh | None, is_init: bool) -> Place:
     )
 
 
-def _from_variables(mesh: Mesh, runtime: Runtime, mode: Mode | None) -> Place:
+def _from_variables(mesh: Mesh, runtime: Runtime, mode: Mode | None) -> WorkerIdentity:
     names = next((names for names in _LAUNCHERS if names[1] in os.environ), ("",) * 4)
     rank, world_size, local_rank, host_rank = map(_number, names)
     if world_size is None or (world_size == 1 and not rank):
@@ -102,7 +102,7 @@ def _from_variables(mesh: Mesh, runtime: Runtime, mode: Mode | None) -> Place:
     if rank is None or rank >= world_size:
         raise UsageError(f"{names[1]} is {world_size}, so {names[0]} must be a number below that.")
     host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
-    return Place(
+    return WorkerIdentity(
         rank=rank,
         world_size=world_size,
         local_rank=local_rank,

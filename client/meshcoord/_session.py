@@ -14,11 +14,11 @@ from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 from meshcoord._agent_link import AgentLink
-from meshcoord._agreement.agreement import Peers, no_coordinator
+from meshcoord._agreement.agreement import Agreement, no_coordinator
 from meshcoord._agreement.sharding_pins import pin
-from meshcoord._group_options import Choices, Switch, for_job, seconds
-from meshcoord._identity import Place, find_place
-from meshcoord._runtimes.interface import World, start_world
+from meshcoord._group_options import GroupOptions, Switch, for_job, seconds
+from meshcoord._identity import WorkerIdentity, find_identity
+from meshcoord._runtimes.interface import RuntimeAdapter, start_runtime
 from meshcoord._stepping import Stepper
 from meshcoord_protocol.compatibility import check_mode, mode_change
 from meshcoord_protocol.errors import BarrierTimeout, Unavailable, UsageError
@@ -66,33 +66,41 @@ def init(
     started = time.monotonic()
     layout = Layout.parse(mode, mesh)
     wanted = None if runtime is None else Runtime.parse(runtime)
-    asked = Choices(eager, split, backend, seconds(timeout))
+    asked = GroupOptions(eager, split, backend, seconds(timeout))
     agent = AgentLink.find()
-    place = _current._place if _current else find_place(agent, layout.mesh, wanted, layout.mode)
-    if wanted not in (None, place.runtime):
+    identity = (
+        _current._identity if _current else find_identity(agent, layout.mesh, wanted, layout.mode)
+    )
+    if wanted not in (None, identity.runtime):
         hint = f" Give meshrun --runtime {wanted}." if agent else ""
-        raise UsageError(f"init(runtime='{wanted}'), but this job's is {place.runtime}.{hint}")
-    if place.runtime is Runtime.TORCH and layout.mode is Mode.SPMD:
+        raise UsageError(f"init(runtime='{wanted}'), but this job's is {identity.runtime}.{hint}")
+    if identity.runtime is Runtime.TORCH and layout.mode is Mode.SPMD:
         raise UsageError("init(mode='spmd'), but torch only has mode per-device.")
-    if layout.mode and layout.mode is not place.mode:
-        raise UsageError(mode_change(place.mode, layout.mode))
+    if layout.mode and layout.mode is not identity.mode:
+        raise UsageError(mode_change(identity.mode, layout.mode))
     if _current:
         _current._check_is_as_asked(layout.mesh, asked)
         return _current
 
-    choices = for_job(asked, place.spec, place.mesh)
-    peers = Peers(agent, place.rank, place.world_size, choices.timeout or _BARRIER_SECONDS)
+    options = for_job(asked, identity.spec, identity.mesh)
+    agreement = Agreement(
+        agent, identity.rank, identity.world_size, options.timeout or _BARRIER_SECONDS
+    )
     if groups:
-        _check_all_alike("init()", place, peers, place.mesh, choices)
-    world = start_world(place, choices) if groups else None
-    _current = Session(place, agent, peers, world, choices, time.monotonic() - started)
+        _check_all_alike("init()", identity, agreement, identity.mesh, options)
+    adapter = start_runtime(identity, options) if groups else None
+    _current = Session(identity, agent, agreement, adapter, options, time.monotonic() - started)
     return _current
 
 
-def _check_all_alike(call: str, place: Place, peers: Peers, mesh: Mesh, choices: Choices) -> None:
+def _check_all_alike(
+    call: str, identity: WorkerIdentity, agreement: Agreement, mesh: Mesh, options: GroupOptions
+) -> None:
     """torch's ranks compare their calls in its store. The other runtimes have only us."""
-    if place.runtime is not Runtime.TORCH and place.assignment and place.world_size > 1:
-        peers.agree(call, {"mesh": str(mesh), "eager": [choices.is_eager([a]) for a in mesh.names]})
+    if identity.runtime is not Runtime.TORCH and identity.assignment and identity.world_size > 1:
+        agreement.agree(
+            call, {"mesh": str(mesh), "eager": [options.is_eager([a]) for a in mesh.names]}
+        )
 
 
 class Session:
@@ -100,32 +108,32 @@ class Session:
 
     def __init__(
         self,
-        place: Place,
+        identity: WorkerIdentity,
         agent: AgentLink | None,
-        peers: Peers,
-        world: World | None,
-        choices: Choices,
+        agreement: Agreement,
+        adapter: RuntimeAdapter | None,
+        options: GroupOptions,
         init_seconds: float,
     ) -> None:
-        self._place = place
+        self._identity = identity
         self._agent = agent
-        self._world = world
-        self._choices = choices
+        self._adapter = adapter
+        self._options = options
         self._init_seconds = init_seconds
-        self._peers = peers
-        self._stepper = Stepper(agent, place.world_size)
+        self._agreement = agreement
+        self._stepper = Stepper(agent, identity.world_size)
         self._pid = os.getpid()
         self._closed = False
-        devices = place.assignment.mesh.size if place.assignment else place.world_size
-        self._axes = world.axes if world else place.mesh.resolve(devices)
-        self._positions = world.positions if world else place.positions
+        devices = identity.assignment.mesh.size if identity.assignment else identity.world_size
+        self._axes = adapter.axes if adapter else identity.mesh.resolve(devices)
+        self._positions = adapter.positions if adapter else identity.positions
 
-        self.rank = place.rank
-        self.world_size = place.world_size
-        self.local_rank = place.local_rank or 0
-        self.host_rank = place.host_rank
-        self.generation = place.generation
-        self.mode: str = place.mode.value
+        self.rank = identity.rank
+        self.world_size = identity.world_size
+        self.local_rank = identity.local_rank or 0
+        self.host_rank = identity.host_rank
+        self.generation = identity.generation
+        self.mode: str = identity.mode.value
         self.coords = self._axes.coords(self._positions[0])
         self._report()
 
@@ -155,8 +163,8 @@ class Session:
         """
         if not axes or not all(isinstance(axis, str) for axis in axes):
             raise UsageError(f"group() takes the names of one or more axes of mesh {self._axes}.")
-        with self._making_groups("group()") as world:
-            return world.group(axes)
+        with self._making_groups("group()") as adapter:
+            return adapter.group(axes)
 
     def new_group(
         self,
@@ -172,9 +180,9 @@ class Session:
         For a split, every rank must call this. Otherwise only the members need to.
         """
         members = self._checked_ranks(ranks)
-        choices = Choices(eager, split, backend, seconds(timeout)).within(self._choices)
-        with self._making_groups("new_group()") as world:
-            return world.new_group(members, choices.check(None))
+        options = GroupOptions(eager, split, backend, seconds(timeout)).within(self._options)
+        with self._making_groups("new_group()") as adapter:
+            return adapter.new_group(members, options.check(None))
 
     def new_mesh(
         self,
@@ -187,10 +195,12 @@ class Session:
     ) -> Any:
         """Another view of the same devices, such as "edp=-1,ep=8". Every rank must call this."""
         axes = Mesh.parse(mesh).resolve(self._axes.size)
-        choices = Choices(eager, split, backend, seconds(timeout)).within(self._choices)
-        with self._making_groups("new_mesh()") as world:
-            _check_all_alike("new_mesh()", self._place, self._peers, axes, choices.check(axes))
-            return world.new_mesh(axes, choices)
+        options = GroupOptions(eager, split, backend, seconds(timeout)).within(self._options)
+        with self._making_groups("new_mesh()") as adapter:
+            _check_all_alike(
+                "new_mesh()", self._identity, self._agreement, axes, options.check(axes)
+            )
+            return adapter.new_mesh(axes, options)
 
     def step(self, step: int | None = None) -> None:
         """Call this once in each step, as often on every rank. `step` is only for show.
@@ -213,11 +223,11 @@ class Session:
         """
         self._check_name("barrier()", name)
         with (
-            self._world.waiting_for_all(f"barrier({name!r})")
-            if self._world
+            self._adapter.waiting_for_all(f"barrier({name!r})")
+            if self._adapter
             else contextlib.nullcontext()
         ):
-            self._peers.barrier(name, seconds(timeout))
+            self._agreement.barrier(name, seconds(timeout))
 
     def agree(self, name: str, value: Any) -> None:
         """Raise Disagreement on every rank, unless all have an equal value.
@@ -225,7 +235,7 @@ class Session:
         The order of dicts and sets doesn't matter. Only hashes and key names leave the process.
         """
         self._check_name("agree()", name)
-        self._peers.agree(name, value)
+        self._agreement.agree(name, value)
 
     def decide(self, name: str, pick: Callable[[], Any]) -> Any:
         """The run's one value of this name, on every rank and in every later generation.
@@ -235,7 +245,7 @@ class Session:
         self._check_name("decide()", name)
         if not callable(pick):
             raise UsageError(f"decide() takes a function that makes the value, not {pick!r}.")
-        return self._peers.decide(name, pick)
+        return self._agreement.decide(name, pick)
 
     def pin_sharding(
         self, state: T, path: str | os.PathLike[str] | None = None, *, name: str = "state"
@@ -248,7 +258,9 @@ class Session:
         self._check_name("pin_sharding()", name)
         shardings = self._runtime("pin_sharding()").shardings
         key = f"{name}, mesh {self._axes}, {self.mode}"
-        pinned: T = pin(state, shardings, self._peers, key, None if path is None else Path(path))
+        pinned: T = pin(
+            state, shardings, self._agreement, key, None if path is None else Path(path)
+        )
         return pinned
 
     def restart(self, *, mode: str | None = None, mesh: str | None = None) -> NoReturn:
@@ -257,18 +269,20 @@ class Session:
         It spends none of --max-restarts. It raises SystemExit, so `finally` blocks and exit
         handlers run. If some rank hasn't called it within ten seconds, all are stopped instead.
         """
-        agent, place = self._need_agent("restart()"), self._place
-        assert place.spec
-        assert place.assignment
+        agent, identity = self._need_agent("restart()"), self._identity
+        assert identity.spec
+        assert identity.assignment
         layout = Layout.parse(mode, mesh)
         if layout.mode:
-            check_mode(place.spec, layout.mode, self._axes.size, place.assignment.not_per_device)
+            check_mode(
+                identity.spec, layout.mode, self._axes.size, identity.assignment.not_per_device
+            )
         if layout.mesh:
             layout.mesh.resolve(self._axes.size)
-        peers = Peers(agent, self.rank, self.world_size, _RESTART_SECONDS)
+        agreement = Agreement(agent, self.rank, self.world_size, _RESTART_SECONDS)
         try:
             with self._stepper.leaving():
-                peers.agree("restart()", layout)
+                agreement.agree("restart()", layout)
         except BarrierTimeout:
             self._stepper.give_sigterm_back()
             agent.ask(layout)
@@ -286,8 +300,8 @@ class Session:
         self._closed = True
         _current = None
         self._stepper.close()
-        if self._world:
-            self._world.close()
+        if self._adapter:
+            self._adapter.close()
 
     def __enter__(self) -> Session:
         return self
@@ -302,29 +316,33 @@ class Session:
         self.close()
 
     @contextlib.contextmanager
-    def _making_groups(self, call: str) -> Iterator[World]:
+    def _making_groups(self, call: str) -> Iterator[RuntimeAdapter]:
         self._check_open(call)
-        world = self._runtime(call)
-        known = len(world.reports)
-        yield world
-        if known < min(len(world.reports), _MOST_REPORTED_GROUPS):
+        adapter = self._runtime(call)
+        known = len(adapter.reports)
+        yield adapter
+        if known < min(len(adapter.reports), _MOST_REPORTED_GROUPS):
             self._report()
 
-    def _check_is_as_asked(self, mesh: Mesh | None, asked: Choices) -> None:
+    def _check_is_as_asked(self, mesh: Mesh | None, asked: GroupOptions) -> None:
         if mesh and mesh.resolve(self._axes.size) != self._axes:
             raise UsageError(f"init(mesh='{mesh}'), but the open session has {self._axes}.")
-        defaults = {"eager": True, "split": True, "backend": self._world and self._world.backend}
+        defaults = {
+            "eager": True,
+            "split": True,
+            "backend": self._adapter and self._adapter.backend,
+        }
         for name, value in vars(asked).items():
-            given = getattr(self._choices, name)
+            given = getattr(self._options, name)
             if value not in (None, defaults.get(name) if given is None else given):
                 raise UsageError(
                     f"init({name}={value!r}), but the open session was made otherwise."
                 )
 
-    def _runtime(self, wanted: str) -> World:
-        if self._world is None:
+    def _runtime(self, wanted: str) -> RuntimeAdapter:
+        if self._adapter is None:
             raise UsageError(f"session.{wanted} isn't available after init(groups=False).")
-        return self._world
+        return self._adapter
 
     def _need_agent(self, call: str) -> AgentLink:
         if self._agent is None:
@@ -353,12 +371,12 @@ class Session:
 
     def _report(self) -> None:
         if self._agent:
-            world = self._world
+            adapter = self._adapter
             report = Report(
-                runtime=self._place.runtime,
-                backend=world.backend if world else "",
+                runtime=self._identity.runtime,
+                backend=adapter.backend if adapter else "",
                 seconds=self._init_seconds,
-                groups=tuple(world.reports[:_MOST_REPORTED_GROUPS]) if world else (),
+                groups=tuple(adapter.reports[:_MOST_REPORTED_GROUPS]) if adapter else (),
                 mesh=self._axes,
                 positions=tuple(self._positions),
             )

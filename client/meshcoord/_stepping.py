@@ -14,20 +14,20 @@ from typing import Any
 from meshcoord._agent_link import AgentLink
 from meshcoord_protocol import step_memory
 from meshcoord_protocol.errors import Unavailable, UsageError
-from meshcoord_protocol.step_memory import CALLS, ORDER, STEP, Board
+from meshcoord_protocol.step_memory import CALLS, ORDER, STEP, StepMemory
 from meshcoord_protocol.worker import Signalled
 
 # Our agent lets go well before this, unless it has frozen.
 _LONGEST_HOLD = 60.0
 # For a script that reads should_stop only now and then, and has yet to do so.
-_UNHEEDED_SECONDS = 2.0
+_UNREAD_STOP_SECONDS = 2.0
 
 
 class Stepper:
     def __init__(self, agent: AgentLink | None, world_size: int) -> None:
-        fd = agent.board() if agent else Board.allocate(1)
+        fd = agent.board() if agent else StepMemory.allocate(1)
         try:
-            shared = Board(fd)
+            shared = StepMemory(fd)
         finally:
             os.close(fd)
         self._orders, self._row = shared.agent, shared.worker(agent.local_rank if agent else 0)
@@ -40,7 +40,7 @@ class Stepper:
         self._got_sigterm = False
         self._scripts_handler: Any = None
         self._gave_up_holding = False
-        self._heed_by = 0.0
+        self._emulate_after = 0.0
 
     def step(self, step: int | None) -> None:
         row = self._row
@@ -53,7 +53,7 @@ class Stepper:
         if self._is_new:
             self._begin()
         if self._orders[ORDER]:
-            self._heed(calls)
+            self._apply_stop_order(calls)
 
     @property
     def should_stop(self) -> bool:
@@ -89,7 +89,7 @@ class Stepper:
             self._scripts_handler = signal.getsignal(signal.SIGTERM)
         self._row[step_memory.HANDLES_SIGTERM] = callable(self._scripts_handler)
 
-    def _heed(self, calls: int) -> None:
+    def _apply_stop_order(self, calls: int) -> None:
         deadline = time.monotonic() + _LONGEST_HOLD
         while (stop_at := self._orders[ORDER]) == step_memory.HELD and not self._gave_up_holding:
             self._gave_up_holding = time.monotonic() > deadline
@@ -98,18 +98,18 @@ class Stepper:
             return
         is_news, self._should_stop = not self._should_stop, True
         if is_news:
-            self._heed_by = time.monotonic() + _UNHEEDED_SECONDS
+            self._emulate_after = time.monotonic() + _UNREAD_STOP_SECONDS
         if not self._has_been_asked:
-            self._stop_the_old_way(is_news, is_overdue=calls > stop_at + 1)
+            self._emulate_sigterm(is_news, is_overdue=calls > stop_at + 1)
 
-    def _stop_the_old_way(self, is_news: bool, is_overdue: bool) -> None:
+    def _emulate_sigterm(self, is_news: bool, is_overdue: bool) -> None:
         """A script that has never looked at should_stop gets what SIGTERM would have brought."""
         handler = signal.getsignal(signal.SIGTERM)
         handler = self._scripts_handler if handler == self._on_sigterm else handler
         if is_news and callable(handler) and not self._got_sigterm:
             self._row[step_memory.SAW_STOP] = True
             handler(signal.SIGTERM, None)
-        elif handler is signal.SIG_DFL and is_overdue and time.monotonic() > self._heed_by:
+        elif handler is signal.SIG_DFL and is_overdue and time.monotonic() > self._emulate_after:
             self.give_sigterm_back()
             os.kill(os.getpid(), signal.SIGTERM)
 

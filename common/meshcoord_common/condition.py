@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 
 
-class Watched:
+class Condition:
     def __init__(self) -> None:
         self._waiters: set[asyncio.Future[None]] = set()
 

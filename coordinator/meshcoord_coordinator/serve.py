@@ -30,7 +30,7 @@ async def serve_until_signalled(
         from meshcoord_coordinator import web
         from meshcoord_coordinator.web.metrics import Metrics
 
-        settings = replace(settings, observer=(metrics := Metrics()))
+        settings = replace(settings, hooks=(metrics := Metrics()))
     tune_for_many_hosts()
 
     signalled = asyncio.Event()

@@ -101,12 +101,12 @@ class Recall:
         limits.check_range("the number of values asked for", len(self.names), 0, limits.MAX_VALUES)
 
 
-News = HostStatus | BarrierStatus | Recall | Stacks | Progress
+AgentUpdate = HostStatus | BarrierStatus | Recall | Stacks | Progress
 
 
 @dataclass(frozen=True)
 class AgentMessage:
-    body: Join | News | None
+    body: Join | AgentUpdate | None
 
 
 @dataclass(frozen=True)

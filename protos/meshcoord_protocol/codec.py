@@ -49,7 +49,7 @@ def from_bytes(cls: type[T], data: bytes) -> T:
     return decode(cls, _parse(cls, data))
 
 
-def from_stranger(cls: type[T], data: bytes) -> T:
+def from_untrusted_bytes(cls: type[T], data: bytes) -> T:
     """`from_bytes`, refusing at little cost a message that would take long to decode."""
     message = _parse(cls, data)
     if len(data) > MAX_MESSAGE_PARTS:

@@ -6,12 +6,12 @@ import heapq
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from meshcoord_protocol.text import Word, named_ranks
+from meshcoord_protocol.text import TextEnum, named_ranks
 
 _MOST_RANKS = 1024
 
 
-class FailureKind(Word):
+class FailureKind(TextEnum):
     EXCEPTION = "exception"
     EXIT = "exit"
     SIGNAL = "signal"
@@ -80,7 +80,7 @@ class Frame:
     source: str = ""
 
 
-class Activity(Word):
+class Activity(TextEnum):
     DEBUGGED = "debugged"
     FROZEN = "frozen"
     UNKNOWN = "unknown"

@@ -9,21 +9,21 @@ from meshcoord_protocol import limits
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
-from meshcoord_protocol.text import Word
+from meshcoord_protocol.text import TextEnum
 
 
-class Runtime(Word):
+class Runtime(TextEnum):
     TORCH = "torch"
     JAX = "jax"
     XLA = "xla"
 
 
-class Mode(Word):
+class Mode(TextEnum):
     PER_DEVICE = "per-device"
     SPMD = "spmd"
 
 
-class DeviceKind(Word):
+class DeviceKind(TextEnum):
     CPU = "cpu"
     CUDA = "cuda"
     TPU = "tpu"
@@ -44,7 +44,7 @@ class Layout:
         return ", ".join(f"{name} {value}" for name, value in vars(self).items() if value)
 
 
-class Phase(Word):
+class Phase(TextEnum):
     WAITING = "waiting"
     STARTING = "starting"
     RUNNING = "running"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.job import Accelerator, JobSpec, Layout, Mode, Phase, Progress, Worker
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.text import Word
+from meshcoord_protocol.text import TextEnum
 
 
-class HostState(Word):
+class HostState(TextEnum):
     ACTIVE = "active"
     SPARE = "spare"
     WAITING = "waiting"
@@ -20,7 +20,7 @@ class HostState(Word):
     DRAINING = "draining"
 
 
-class HostStage(Word):
+class HostStage(TextEnum):
     STARTING = "starting"
     STARTED = "started"
     INITIALIZED = "initialized"

@@ -28,7 +28,7 @@ HANDLES_SIGTERM = 4
 LEAVING = 5
 
 
-class Board:
+class StepMemory:
     def __init__(self, fd: int) -> None:
         self._words = memoryview(mmap.mmap(fd, 0)).cast("q")
         self.agent = self._words[:_ROW]

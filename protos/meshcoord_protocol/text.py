@@ -14,10 +14,10 @@ _MOST_LISTED = 8
 # Around the last number in a name.
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
-W = TypeVar("W", bound="Word")
+W = TypeVar("W", bound="TextEnum")
 
 
-class Word(str, Enum):
+class TextEnum(str, Enum):
     """An enum whose values are the words that users see."""
 
     def __str__(self) -> str:
@@ -97,7 +97,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def harmless(text: str) -> str:
+def strip_control_characters(text: str) -> str:
     """Text from other machines must not drive this terminal."""
     if text.replace("\n", "").isprintable():
         return text

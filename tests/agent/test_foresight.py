@@ -1,7 +1,7 @@
 import pytest
 
 from meshcoord_agent.preload import command
-from meshcoord_agent.preload.implied import foresee
+from meshcoord_agent.preload.implied import implied_preloads
 from meshcoord_agent.preload.script import Script
 from meshcoord_agent.preload.select import plan_preloads
 from meshcoord_protocol.job import Runtime
@@ -19,7 +19,7 @@ def foreseen(tmp_path, monkeypatch):
         (path := tmp_path / "train.py").write_text(f"import os, torch\n{source}")
         given = command.script(str(path), [])
         planned = plan_preloads(given, Runtime.TORCH, {})
-        preloads = foresee(Script(given, {}, ["torch"]).actions, Runtime.TORCH, planned)
+        preloads = implied_preloads(Script(given, {}, ["torch"]).actions, Runtime.TORCH, planned)
         return {preload.module: preload for preload in preloads}
 
     return foreseen

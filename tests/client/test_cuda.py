@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from meshcoord._identity import find_place
+from meshcoord._identity import find_identity
 from meshcoord._runtimes.torch import private
 from meshcoord._runtimes.torch.device import select_device
 from meshcoord_protocol.errors import UsageError
@@ -24,7 +24,7 @@ def select(monkeypatch):
     def select(variables, count=4, **cuda):
         fake_cuda(lambda *what: monkeypatch.setattr(*what, raising=False), count, **cuda)
         monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
-        device = select_device(find_place(None, runtime=Runtime.TORCH), None).device
+        device = select_device(find_identity(None, runtime=Runtime.TORCH), None).device
         assert device == torch.device("cuda", torch.cuda.current_device())
         return device.index
 

@@ -77,7 +77,7 @@ def test_the_example_learns_the_same_on_four_devices_as_on_one(lab):
 def test_the_private_start_for_other_launchers_is_still_there(lab):
     script = lab.script("""
         import os
-        from meshcoord._runtimes import xla_private
+        from meshcoord._runtimes.xla import private as xla_private
         xla_private.start_one_of_several(0, 1)
         print(os.environ["PJRT_LOCAL_PROCESS_COUNT"], xla_private.local_device_names())
     """)

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 from meshcoord_coordinator.core.admission import admit
-from meshcoord_coordinator.core.inputs import Attached, Detached, Heard, Recovered, Tick
+from meshcoord_coordinator.core.inputs import Attached, Detached, Received, Recovered, Tick
 from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.agent import Halt, HostStatus, Inspect, Join, Prepare, Stacks, Stage, Start
@@ -74,7 +74,7 @@ class Cluster:
         generation = self.record.generation if generation is None else generation
         earlier = self._statuses.get((name, generation), HostStatus(generation, stage))
         status = self._statuses[name, generation] = replace(earlier, stage=stage, **more)
-        self.apply(Heard(name, status))
+        self.apply(Received(name, status))
 
     def fail(self, name, kind=FailureKind.EXIT, code=1, lost_peer=False, generation=None):
         generation = self.record.generation if generation is None else generation
@@ -114,6 +114,6 @@ class Cluster:
                 workers = tuple(Worker(local, 1) for local in range(len(assignment.ranks)))
                 self.report(name, Stage.RUNNING, assignment.generation, workers=workers)
             case Inspect(generation, number) if name in self.stacks:
-                self.apply(Heard(name, Stacks(generation, number, self.stacks[name])))
+                self.apply(Received(name, Stacks(generation, number, self.stacks[name])))
             case Halt(generation) if name not in self.slow:
                 self.report(name, Stage.HALTED, generation)

@@ -157,7 +157,7 @@ class Simulation:
             if agent.inbox and (not agent.outbox or self.random.random() < 0.5):
                 agent.obey(agent.inbox.popleft())
             else:
-                self.apply(inputs.Heard(agent.host.id, agent.outbox.popleft()))
+                self.apply(inputs.Received(agent.host.id, agent.outbox.popleft()))
             is_leaving = agent.status.leaving and not agent.has_workers and not agent.outbox
             if agent.outcome or is_leaving:
                 self.kill_host(agent)
@@ -265,7 +265,7 @@ class Simulation:
             if is_stale and not getattr(news, "leaving", False):
                 self.pass_time(0.001)
                 if news.generation < self.job.record.generation:
-                    change = self.apply(inputs.Heard(agent.host.id, news))
+                    change = self.apply(inputs.Received(agent.host.id, news))
                     assert change == state.Change(), f"stale {news} led to {change}"
 
     def settle(self):

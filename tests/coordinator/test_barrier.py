@@ -1,6 +1,6 @@
 import pytest
 
-from meshcoord_coordinator.core.inputs import Heard
+from meshcoord_coordinator.core.inputs import Received
 from meshcoord_protocol.agent import Arrival, BarrierResult, BarrierStatus
 from tests.coordinator.cluster import Cluster
 
@@ -14,7 +14,7 @@ def cluster():
 
 def arrive(cluster, host, *ranks, name="x", expired=False, ended=0, passed=0, exited=(), gen=0):
     arrivals = (Arrival(name, ranks, expired),) if ranks else ()
-    cluster.apply(Heard(host, BarrierStatus(gen, ended, passed, arrivals, exited)))
+    cluster.apply(Received(host, BarrierStatus(gen, ended, passed, arrivals, exited)))
 
 
 def results(cluster, host):
@@ -73,7 +73,7 @@ def test_a_host_that_missed_an_exchange_gets_its_payloads_from_the_next_coordina
     for host, ranks, payload in (("a", (0, 1), b"1"), ("b", (2, 3), b"")):
         arrival = Arrival("x", ranks, payload=payload, store_as="seed" if payload else "")
         assert not cluster.job.values
-        cluster.apply(Heard(host, BarrierStatus(0, 0, 0, (arrival,))))
+        cluster.apply(Received(host, BarrierStatus(0, 0, 0, (arrival,))))
     [result] = results(cluster, "a")
     assert cluster.job.values == {"seed": b"1"}
 
@@ -81,5 +81,5 @@ def test_a_host_that_missed_an_exchange_gets_its_payloads_from_the_next_coordina
     cluster.orders.clear()
     cluster.join("a", "b")
     arrive(cluster, "b", 2, 3)
-    cluster.apply(Heard("a", BarrierStatus(0, 1, 1, variants=result.variants)))
+    cluster.apply(Received("a", BarrierStatus(0, 1, 1, variants=result.variants)))
     assert results(cluster, "b") == [result]

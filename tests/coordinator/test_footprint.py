@@ -28,7 +28,7 @@ def test_objects_and_stored_keys_stay_level(monkeypatch, caplog, jobs, failures)
                     await PretendAgent(
                         where, f"job-{batch}-{number}", failures=batch * failures
                     ).run()
-                await coordinator.leadership.term.journal.caught_up(timeout=60)
+                await coordinator.leadership.term.commits.caught_up(timeout=60)
                 gc.collect()
                 counts.append((len(gc.get_objects()), len(await coordinator.store.load())))
         return counts

@@ -308,7 +308,7 @@ def test_a_status_that_leaves_out_its_workers_keeps_the_last_ones():
     cluster = Cluster()
     cluster.join("a", "b")
     cluster.report("a", Stage.RUNNING, workers=(), same_workers=True, stalled=False)
-    assert len(cluster.job.roll.statuses["a"].workers) == 2
+    assert len(cluster.job.host_progress.statuses["a"].workers) == 2
 
 
 def test_the_words_that_a_join_costs_do_not_grow_with_the_job():

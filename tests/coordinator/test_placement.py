@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshcoord_coordinator.placement.axis_spans import reaches
+from meshcoord_coordinator.placement.axis_spans import axis_spans
 from meshcoord_coordinator.placement.plan import explain_misfit, place
 from meshcoord_protocol.job import Accelerator, Host, JobSpec
 from meshcoord_protocol.mesh import Axis, Mesh
@@ -32,7 +32,7 @@ def order(mesh, hosts, nnodes=None, previous=None):
 
 def explain(mesh, hosts):
     plan = place(JobSpec(len(hosts), Mesh.parse(mesh)), hosts)
-    return {reach.axis: reach for reach in reaches(plan, {host.id: host for host in hosts})}
+    return {span.axis: span for span in axis_spans(plan, {host.id: host for host in hosts})}
 
 
 @st.composite
@@ -159,8 +159,8 @@ def test_among_uneven_hosts_the_tightest_set_that_fits_is_chosen():
 
 def test_each_axis_says_what_it_crosses():
     axes = explain("pp=2,dp=2,cp=2,tp=2", hosts_at(*["y/a", "y/b", "z/c", "z/d"] * 2))
-    assert [reach.crosses for reach in axes.values()] == ["zone", "rack", "host", None]
-    assert not any(reach.warning for reach in axes.values())
+    assert [span.crosses for span in axes.values()] == ["zone", "rack", "host", None]
+    assert not any(span.warning for span in axes.values())
 
 
 @pytest.mark.parametrize(

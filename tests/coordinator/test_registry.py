@@ -5,8 +5,8 @@ import pytest
 
 from meshcoord_coordinator.core.inputs import StopRequested
 from meshcoord_coordinator.jobs import registry, runner
-from meshcoord_coordinator.jobs.commit_queue import Journal
-from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.jobs.commit_queue import CommitQueue
+from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_protocol.agent import Join, Welcome
 from meshcoord_protocol.errors import NotFound, Unavailable
@@ -16,17 +16,17 @@ from meshcoord_protocol.job import Host, JobSpec
 class FullDisk(MemoryStore):
     full = False
 
-    async def commit(self, writes, mandate):
+    async def commit(self, writes, fencing_token):
         if self.full:
             raise Unavailable("the disk is full")
-        await super().commit(writes, mandate)
+        await super().commit(writes, fencing_token)
 
 
 @contextlib.asynccontextmanager
 async def coordinator():
-    journal = Journal(store := FullDisk(), (1,), lambda: None, Observer())
-    committing = asyncio.create_task(journal.run())
-    yield registry.Registry(journal, [], 10, Observer()), journal, store
+    commits = CommitQueue(store := FullDisk(), (1,), lambda: None, MetricsHooks())
+    committing = asyncio.create_task(commits.run())
+    yield registry.Registry(commits, [], 10, MetricsHooks()), commits, store
     committing.cancel()
 
 
@@ -37,10 +37,10 @@ def join(jobs, job, host="a", nnodes=100):
 
 def test_nothing_is_announced_until_it_is_committed():
     async def story():
-        async with coordinator() as (jobs, journal, store):
+        async with coordinator() as (jobs, commits, store):
             store.full = True
             _, outbox = join(jobs, "job")
-            while not journal.trouble:
+            while not commits.trouble:
                 await asyncio.sleep(0)
             assert len(outbox) == 0
             store.full = False
@@ -55,13 +55,13 @@ def test_old_events_and_runs_leave_the_store(monkeypatch):
     monkeypatch.setattr(registry, "MAX_ENDED_RUNS", 1)
 
     async def story():
-        async with coordinator() as (jobs, journal, store):
+        async with coordinator() as (jobs, commits, store):
             for name in ("old", "new"):
                 for host in "abcde":
                     latest, _ = join(jobs, name, host)
                 latest.apply(StopRequested())
                 await latest.ended.wait()
-            await journal.caught_up(timeout=60)
+            await commits.caught_up(timeout=60)
             with pytest.raises(NotFound):
                 jobs.find("old")
             keys = await store.load()

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from meshcoord_coordinator.stores import open_store, schema
-from meshcoord_coordinator.stores.interface import Deposed
+from meshcoord_coordinator.stores.interface import LeadershipLost
 from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.job import Host, JobSpec, Mode
 from meshcoord_protocol.limits import MAX_HOSTS, MAX_VALUE_BYTES
@@ -23,33 +23,35 @@ class Candidate:
     """A store as one coordinator has it, with calls that block."""
 
     def __init__(self, loop, url, name):
-        self.store, self.run, self._standings = open_store(url), loop.run_until_complete, []
+        self.store, self.run, self._election_states = open_store(url), loop.run_until_complete, []
 
-        async def stand():
-            self.store.stand(name, self._standings.append)
+        async def campaign():
+            self.store.campaign(name, self._election_states.append)
 
-        self.run(stand())
+        self.run(campaign())
 
     def until(self, condition):
         async def wait():
-            while not (self._standings and condition(self._standings[-1])):
+            while not (self._election_states and condition(self._election_states[-1])):
                 await asyncio.sleep(0.01)
 
         self.run(asyncio.wait_for(wait(), 60))
         return self
 
     def leading(self):
-        self.mandate = self.until(lambda standing: standing.mandate)._standings[-1].mandate
+        self.fencing_token = (
+            self.until(lambda election: election.fencing_token)._election_states[-1].fencing_token
+        )
         return self
 
     def commit(self, writes):
-        self.run(self.store.commit(writes, self.mandate))
+        self.run(self.store.commit(writes, self.fencing_token))
 
     def load(self):
         return self.run(self.store.load())
 
     def begin_term(self):
-        return self.run(schema.begin_term(self.store, self.mandate))
+        return self.run(schema.begin_term(self.store, self.fencing_token))
 
     def close(self):
         if store := vars(self).pop("store", None):
@@ -152,7 +154,7 @@ def test_one_leads_on_etcd_and_its_writes_are_fenced_once_another_does(lab, cand
     first.store._election.resign()
     second.leading()
     for writes in ({"a": b"2"}, {f"k{number}": b"" for number in range(1000)}):
-        with pytest.raises(Deposed):
+        with pytest.raises(LeadershipLost):
             first.commit(writes)
     assert second.load() == {"a": b"1"}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from meshcoord_common.reports.verdict_text import explain
-from meshcoord_coordinator.core.failures.verdicts import brief
+from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_protocol import codec
 from meshcoord_protocol.agent import Inspect, Stage, Start
 from meshcoord_protocol.failure import Activity, Exits, FailureKind, Frame, Stack, Timings
@@ -127,6 +127,6 @@ def test_what_every_host_is_sent_of_a_verdict_stays_small():
     cluster = Cluster(nnodes=40)
     cluster.join(*(f"n{number}" for number in range(40)), devices=256)
     cluster.fail("n7")
-    sent = brief(cluster.record.verdict)
+    sent = truncate(cluster.record.verdict)
     assert (sent.stopped.count, len(codec.to_bytes(sent)) < 300) == (40 * 256 - 1, True)
     assert "10239 ranks, such as ranks 0-63" in explain(sent)

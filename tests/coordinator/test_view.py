@@ -7,9 +7,9 @@ import pytest
 from meshcoord_common.reports.advice import advice
 from meshcoord_common.reports.status_json import describe
 from meshcoord_coordinator.cli import render
-from meshcoord_coordinator.core.inputs import Heard, RestartRequested, StopRequested
+from meshcoord_coordinator.core.inputs import Received, RestartRequested, StopRequested
 from meshcoord_coordinator.jobs import timeline
-from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.views.mesh_grid import cells
 from meshcoord_coordinator.views.status import host_views, summary
 from meshcoord_protocol.agent import Arrival, BarrierStatus
@@ -44,7 +44,7 @@ def test_a_job_that_has_stopped_making_steps_is_pointed_out(rate, quiet, is_stuc
     cluster = Cluster()
     cluster.join("a", "b")
     cluster.wait(100)
-    cluster.apply(Heard("a", Progress(0, 7, rate)))
+    cluster.apply(Received("a", Progress(0, 7, rate)))
     cluster.wait(quiet)
     status = status_of(cluster)
     assert status["progress"]["seconds_ago"] == quiet
@@ -67,7 +67,7 @@ def test_the_grid_has_every_devices_rank_and_state():
 
 def test_the_timeline_has_each_generations_ending_and_the_time_that_it_cost(monkeypatch):
     cluster, advance = Cluster(max_restarts=1), clusters.advance
-    story = timeline.Timeline(cluster.job, [], Observer())
+    story = timeline.Timeline(cluster.job, [], MetricsHooks())
 
     def followed(*given):
         story.follow(change := advance(*given))
@@ -97,7 +97,7 @@ def test_a_running_job_says_whom_a_barrier_or_a_broken_stream_is_waiting_for():
     cluster = Cluster(nnodes=3)
     cluster.join("n1", "n2", "n3")
     for host, ranks in (("n1", (0, 1)), ("n2", (2,))):
-        cluster.apply(Heard(host, BarrierStatus(0, 0, 0, (Arrival("saved", ranks),))))
+        cluster.apply(Received(host, BarrierStatus(0, 0, 0, (Arrival("saved", ranks),))))
     assert status_of(cluster)["reason"] == "waiting at barrier 'saved' for ranks 3-5 on n[2-3]"
     cluster.disconnect("n3")
     assert status_of(cluster)["reason"] == "waiting up to 10 s for n3 to be in contact again"

@@ -112,12 +112,12 @@ def test_each_worker_selects_its_assigned_gpu_whatever_its_variables_say(lab):
     script = lab.script("""
         import os, cues, fake
         from meshcoord._agent_link import AgentLink
-        from meshcoord._place import find_place
-        from meshcoord._runtimes.torch_device import select_device
+        from meshcoord._identity import find_identity
+        from meshcoord._runtimes.torch.device import select_device
 
         os.environ["LOCAL_RANK"] = "3"
         fake.fake_cuda(setattr, 4)
-        cues.tell(device=str(select_device(find_place(AgentLink.find()), None).device))
+        cues.tell(device=str(select_device(find_identity(AgentLink.find()), None).device))
     """)
     facts = lab.meshrun("--nproc-per-node", 2, script).exits(0).facts
     assert [told["device"] for told in facts] == ["cuda:0", "cuda:1"]

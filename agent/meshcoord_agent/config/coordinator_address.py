@@ -26,7 +26,7 @@ _EVERYWHERE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Meeting:
+class CoordinatorLocation:
     """With both, we run the coordinator unless another agent here is quicker to the port."""
 
     join: tuple[Address, ...] = ()
@@ -58,7 +58,7 @@ def endpoint_of(flags: Flags, say: Callable[[str], None]) -> Address | None:
     return None
 
 
-def find_meeting(
+def locate_coordinator(
     flags: Flags,
     endpoint: Address | None,
     is_host: bool | None,
@@ -66,12 +66,12 @@ def find_meeting(
     hosts: int,
     job: str,
     variables: Mapping[str, str],
-) -> Meeting:
+) -> CoordinatorLocation:
     if flags["coordinator"] is not None:
-        return Meeting(parse_addresses(flags["coordinator"]))
+        return CoordinatorLocation(parse_addresses(flags["coordinator"]))
     # A c10d endpoint on another machine may be a coordinator that is there for its own sake.
     if hosts == 1 and (not endpoint or is_static(flags) or _is_this_machine(endpoint.host)):
-        return Meeting(listen=Address(_LOOPBACK, 0))
+        return CoordinatorLocation(listen=Address(_LOOPBACK, 0))
     if endpoint:
         return _at_endpoint(flags, endpoint, is_host, cluster)
     return _on_first_host(flags, is_host, cluster, job, variables)
@@ -79,19 +79,25 @@ def find_meeting(
 
 def _at_endpoint(
     flags: Flags, endpoint: Address, is_host: bool | None, cluster: Cluster
-) -> Meeting:
+) -> CoordinatorLocation:
     # Even for localhost: the other hosts may have been given this machine's real name.
     listen = Address(_EVERYWHERE, endpoint.port)
     if is_host is None and is_static(flags) and not (cluster.source and flags["node_rank"] is None):
         is_host = not flags["node_rank"]
     if is_host is not None:
-        return Meeting((), listen, endpoint.host) if is_host else Meeting((endpoint,))
-    return Meeting((endpoint,), listen if _is_this_machine(endpoint.host) else None, endpoint.host)
+        return (
+            CoordinatorLocation((), listen, endpoint.host)
+            if is_host
+            else CoordinatorLocation((endpoint,))
+        )
+    return CoordinatorLocation(
+        (endpoint,), listen if _is_this_machine(endpoint.host) else None, endpoint.host
+    )
 
 
 def _on_first_host(
     flags: Flags, is_host: bool | None, cluster: Cluster, job: str, variables: Mapping[str, str]
-) -> Meeting:
+) -> CoordinatorLocation:
     """On a port that all can work out."""
     node_rank = flags["node_rank"]
     machine = variables.get("MASTER_ADDR") or cluster.first_machine
@@ -108,7 +114,7 @@ def _on_first_host(
         if flags["rdzv_backend"] == "c10d":
             return _at_endpoint(flags, Address(_LOOPBACK), is_host, cluster)
         if index is None and not port:
-            return Meeting(listen=Address(_EVERYWHERE, 0))
+            return CoordinatorLocation(listen=Address(_EVERYWHERE, 0))
         return _at_endpoint(flags, Address(_LOOPBACK, port or _MASTER_PORT), is_host, cluster)
     if not machine or index is None:
         advice = cluster.advice or "Set MASTER_ADDR to the first host."
@@ -118,10 +124,12 @@ def _on_first_host(
     port = port or _PORTS[zlib.crc32(job.encode(errors="replace")) % len(_PORTS)]
     is_local = machine == "localhost" or is_loopback(machine)
     if index == 0:
-        return Meeting((), Address(_LOOPBACK if is_local else _EVERYWHERE, port), machine)
+        return CoordinatorLocation(
+            (), Address(_LOOPBACK if is_local else _EVERYWHERE, port), machine
+        )
     if "SLURM_JOB_ID" in variables and not is_local and not ips_of(machine):
         machine = _slurms_address_for(machine)
-    return Meeting((Address(_LOOPBACK if is_local else machine, port),))
+    return CoordinatorLocation((Address(_LOOPBACK if is_local else machine, port),))
 
 
 def ips_of(host: str) -> list[str]:

@@ -9,8 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from meshcoord_agent.config.coordinator_address import Meeting, endpoint_of, find_meeting, is_static
-from meshcoord_agent.output.agent_log import Say
+from meshcoord_agent.config.coordinator_address import (
+    CoordinatorLocation,
+    endpoint_of,
+    is_static,
+    locate_coordinator,
+)
+from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_common.schedulers import detect
 from meshcoord_common.schedulers.cluster import Cluster
 from meshcoord_protocol.errors import UsageError
@@ -19,7 +24,7 @@ from meshcoord_protocol.text import count
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class JobIdentity:
     job: str
     min_nodes: int
     nnodes: int
@@ -27,14 +32,14 @@ class Whereabouts:
     # What the scheduler has given this host.
     devices: int | None
     topology: str
-    meeting: Meeting
+    coordinator_location: CoordinatorLocation
     node_rank: int | None
     job_is_explicit: bool
 
 
-def find_whereabouts(
-    flags: Mapping[str, Any], script: str, is_host: bool | None, say: Say
-) -> Whereabouts:
+def find_job_identity(
+    flags: Mapping[str, Any], script: str, is_host: bool | None, say: LogFunction
+) -> JobIdentity:
     variables = {"HOSTNAME": socket.gethostname(), **os.environ}
     found = _detect(flags, variables, say)
     if found and not found.runs_everywhere:
@@ -62,7 +67,9 @@ def find_whereabouts(
         # As under torchrun, whoever comes to the endpoint belongs, whatever its user or script.
         derived = f"port-{endpoint.port}"
     job = _first(named, derived)
-    meeting = find_meeting(flags, endpoint, is_host, cluster, nnodes + spares, job, variables)
+    coordinator_location = locate_coordinator(
+        flags, endpoint, is_host, cluster, nnodes + spares, job, variables
+    )
 
     if found:
         which = "" if listed is None else f", of which this is number {listed}"
@@ -71,14 +78,14 @@ def find_whereabouts(
             is_routine=True,
         )
     known_id = cluster.host_id or "".join(cluster.hosts[ours]) or socket.gethostname()
-    return Whereabouts(
+    return JobIdentity(
         job=job,
         min_nodes=min_nodes,
         nnodes=nnodes,
         host_id=_first(flags["host_id"], known_id),
         devices=_first(*cluster.devices[ours], None),
         topology=flags["topology"] or cluster.topology,
-        meeting=meeting,
+        coordinator_location=coordinator_location,
         node_rank=flags["node_rank"] if min_nodes == nnodes else None,
         job_is_explicit=named is not None,
     )
@@ -93,7 +100,9 @@ def _hosts_to_use(cluster: Cluster, spares: int) -> int:
     return len(cluster.hosts) - max(0, spares)
 
 
-def _detect(flags: Mapping[str, Any], variables: Mapping[str, str], say: Say) -> Cluster | None:
+def _detect(
+    flags: Mapping[str, Any], variables: Mapping[str, str], say: LogFunction
+) -> Cluster | None:
     try:
         return None if flags["standalone"] else detect(variables)
     except UsageError as error:

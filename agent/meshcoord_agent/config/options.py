@@ -9,15 +9,15 @@ import sys
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from meshcoord_agent.config.coordinator_address import Flags, Meeting, ips_of, is_static
-from meshcoord_agent.config.job_identity import Whereabouts, find_whereabouts
+from meshcoord_agent.config.coordinator_address import CoordinatorLocation, Flags, ips_of, is_static
+from meshcoord_agent.config.job_identity import JobIdentity, find_job_identity
 from meshcoord_agent.config.rdzv_conf import RdzvConf, read_rdzv_conf
 from meshcoord_agent.config.torchrun_flags import mention_meaningless
 from meshcoord_agent.config.worker_environment import common_environment
 from meshcoord_agent.devices import take_inventory
 from meshcoord_agent.devices.interface import Inventory
-from meshcoord_agent.output.agent_log import Say
-from meshcoord_agent.output.log_files import Logging
+from meshcoord_agent.output.agent_log import LogFunction
+from meshcoord_agent.output.log_files import LogFlags
 from meshcoord_agent.preload import command as commands
 from meshcoord_agent.preload.command import Command
 from meshcoord_agent.preload.detect_runtime import detect_runtime
@@ -45,7 +45,7 @@ class Options:
     # What all workers share.
     environment: dict[str, str]
     preloads: list[Preload]
-    meeting: Meeting
+    coordinator_location: CoordinatorLocation
     rdzv: RdzvConf
     # For the TCPStore or JAX's service. 0 takes a free one.
     rendezvous_port: int
@@ -58,7 +58,7 @@ class Options:
     token_file: Path | None
     insecure: bool
     tls: Tls
-    logging: Logging
+    logging: LogFlags
     numa_binding: str | None
     virtual_local_rank: bool
     ending_signals: tuple[signal.Signals, ...]
@@ -71,7 +71,7 @@ class Options:
         return spec.max_restarts > 0 or not is_fixed
 
 
-def read_options(flags: Flags, say: Say) -> Options:
+def read_options(flags: Flags, say: LogFunction) -> Options:
     mention_meaningless(flags, say)
     flags = _in_our_terms(flags)
     rdzv = read_rdzv_conf(flags["rdzv_conf"], say)
@@ -79,12 +79,12 @@ def read_options(flags: Flags, say: Say) -> Options:
         _not_both(flags, one, other)
     command = _command(flags)
     kind = None if flags["device"] == "auto" else DeviceKind(flags["device"])
-    where = find_whereabouts(flags, command.name, rdzv.is_host, say)
-    inventory = take_inventory(kind, where.nnodes, say)
-    spec = _spec(flags, where, rdzv, _runtime(flags, command, inventory.kind), inventory.kind)
+    identity = find_job_identity(flags, command.name, rdzv.is_host, say)
+    inventory = take_inventory(kind, identity.nnodes, say)
+    spec = _spec(flags, identity, rdzv, _runtime(flags, command, inventory.kind), inventory.kind)
 
     command = _under_python_exec(flags, command)
-    host = _host(flags, where, inventory)
+    host = _host(flags, identity, inventory)
     check_spec(spec)
     xla_on_gpus = spec.runtime is Runtime.XLA and spec.device is DeviceKind.CUDA
     if xla_on_gpus and not find_module("torch_xla_cuda_plugin"):
@@ -109,22 +109,22 @@ def read_options(flags: Flags, say: Say) -> Options:
     preloads = plan_preloads(command, spec.runtime, environment, extra)
     return Options(
         command=command,
-        join=Join(where.job, spec, host, id_is_explicit=flags["host_id"] is not None),
+        join=Join(identity.job, spec, host, id_is_explicit=flags["host_id"] is not None),
         inventory=inventory,
         environment=environment,
         preloads=[] if flags["no_warm"] else preloads,
-        meeting=where.meeting,
+        coordinator_location=identity.coordinator_location,
         rdzv=rdzv,
         rendezvous_port=flags["rendezvous_port"] or master_port or 0,
         names_coordinator=bool(flags["coordinator"]),
-        job_is_explicit=where.job_is_explicit,
+        job_is_explicit=identity.job_is_explicit,
         mesh_is_explicit=flags["mesh"] is not None,
         imports_torch=spec.runtime is Runtime.TORCH and any(p.module == "torch" for p in preloads),
         shutdown_timeout=flags["shutdown_timeout"],
         token_file=flags["token_file"],
         insecure=flags["insecure"],
         tls=Tls(flags["tls_cert"], flags["tls_key"], flags["tls_ca"]),
-        logging=Logging(**{field.name: flags[field.name] for field in fields(Logging)}),
+        logging=LogFlags(**{field.name: flags[field.name] for field in fields(LogFlags)}),
         numa_binding=flags["numa_binding"],
         virtual_local_rank=flags["virtual_local_rank"],
         ending_signals=ending_signals,
@@ -161,11 +161,13 @@ def _under_python_exec(flags: Flags, command: Command) -> Command:
     return replace(commands.program(python, command.argv[1:]), name=command.name)
 
 
-def _host(flags: Flags, where: Whereabouts, inventory: Inventory) -> Host:
-    node_rank, wanted = where.node_rank, flags["devices"]
+def _host(flags: Flags, identity: JobIdentity, inventory: Inventory) -> Host:
+    node_rank, wanted = identity.node_rank, flags["devices"]
     if wanted == "auto":
         wanted = len(os.sched_getaffinity(0)) if inventory.kind is DeviceKind.CPU else None
-    host = Host(where.host_id, secrets.token_hex(8), 1, topology=where.topology, role=flags["role"])
+    host = Host(
+        identity.host_id, secrets.token_hex(8), 1, topology=identity.topology, role=flags["role"]
+    )
     if name := flags["local_addr"]:
         if not (ips := ips_of(name)):
             raise UsageError(f"--local-addr {name} is neither an IP nor a name that resolves.")
@@ -175,12 +177,12 @@ def _host(flags: Flags, where: Whereabouts, inventory: Inventory) -> Host:
     host = replace(inventory.offer(host, wanted), node_rank=node_rank, strict=flags["strict"])
 
     # The user may have hidden some of the accelerators that the scheduler gave, or want none.
-    given = None if wanted is not None or flags["device"] == "cpu" else where.devices
+    given = None if wanted is not None or flags["device"] == "cpu" else identity.devices
     if given and (given < host.devices or not host.accelerators):
         host = inventory.offer(host, given)
 
     if node_rank is not None:
-        check_range("--node-rank", node_rank, 0, where.nnodes - 1)
+        check_range("--node-rank", node_rank, 0, identity.nnodes - 1)
         fixed = host.tpu.slice_index * host.tpu.hosts + host.tpu.worker_id if host.tpu else None
         if fixed not in (None, node_rank):
             raise UsageError(f"--node-rank is {node_rank}, but the TPU makes this host {fixed}.")
@@ -199,11 +201,11 @@ def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:
 
 
 def _spec(
-    flags: Flags, where: Whereabouts, rdzv: RdzvConf, runtime: Runtime, device: DeviceKind
+    flags: Flags, identity: JobIdentity, rdzv: RdzvConf, runtime: Runtime, device: DeviceKind
 ) -> JobSpec:
     return JobSpec(
-        nnodes=where.nnodes,
-        min_nodes=None if where.min_nodes == where.nnodes else where.min_nodes,
+        nnodes=identity.nnodes,
+        min_nodes=None if identity.min_nodes == identity.nnodes else identity.min_nodes,
         spares=flags["spares"],
         hang_timeout=flags["hang_timeout"],
         mesh=DEFAULT_MESH if flags["mesh"] is None else Mesh.parse(flags["mesh"]),

@@ -20,7 +20,7 @@ _MEANINGLESS = {
 }
 
 
-class Command(click.Command):
+class AbbreviatingCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """argparse takes any unambiguous beginning of a flag, and people write --nnode."""
         try:
@@ -74,7 +74,7 @@ def local_ranks(text: str) -> frozenset[int]:
     return frozenset(int(rank) for rank in match[0].split(",") if rank)
 
 
-def needles(text: str) -> tuple[str, ...]:
+def filters(text: str) -> tuple[str, ...]:
     """Two commas stand for one that is part of the text."""
     return tuple(part.replace(",,", ",") for part in re.findall(r"(?:,,|[^,])+", text))
 
@@ -150,12 +150,12 @@ _FLAGS: list[Callable[[Any], Any]] = [
     ),
     _flag(
         "--duplicate-stdout-filters",
-        type=needles,
+        type=filters,
         metavar="TEXT,...",
         help="Collect teed lines that have one of these.",
     ),
     _flag(
-        "--duplicate-stderr-filters", type=needles, metavar="TEXT,...", help="The same for stderr."
+        "--duplicate-stderr-filters", type=filters, metavar="TEXT,...", help="The same for stderr."
     ),
     _flag(
         "--numa-binding",

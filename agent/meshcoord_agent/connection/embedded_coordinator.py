@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.connection.leader_lookup import Coordinators
-from meshcoord_agent.output.agent_log import Say
+from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_agent.workers.stop_sequence import SAVE_SECONDS
 from meshcoord_common.rpc.credentials import ensure_token, new_token
 from meshcoord_common.rpc.tls import PLAIN
@@ -24,7 +24,7 @@ class Embedded:
 
     as_coordinators: Coordinators
     _coordinator: embed.EmbeddedCoordinator
-    _say: Say
+    _say: LogFunction
 
     def stop_job(self, why: str) -> None:
         self._coordinator.stop_jobs(f"the agent that runs the coordinator {why}")
@@ -37,12 +37,14 @@ class Embedded:
 
 
 @contextlib.asynccontextmanager
-async def embedded_coordinator(options: Options, say: Say) -> AsyncIterator[Embedded | None]:
+async def embedded_coordinator(
+    options: Options, say: LogFunction
+) -> AsyncIterator[Embedded | None]:
     """Run the coordinator, or give None if another agent on this machine was quicker to the port.
 
     For a job of one host, it opens no outside port and needs no token file.
     """
-    location, spec = options.meeting, options.join.spec
+    location, spec = options.coordinator_location, options.join.spec
     assert location.listen
     has_other_hosts = spec.nnodes + spec.spares > 1
     token: str | None = new_token()
@@ -87,7 +89,7 @@ async def embedded_coordinator(options: Options, say: Say) -> AsyncIterator[Embe
         )
 
 
-async def _warn_of_spares(coordinator: embed.EmbeddedCoordinator, say: Say) -> None:
+async def _warn_of_spares(coordinator: embed.EmbeddedCoordinator, say: LogFunction) -> None:
     await coordinator.wait_for_extra_host()
     say(
         "warning: the job can survive the loss of another host, but not of this one, which runs "

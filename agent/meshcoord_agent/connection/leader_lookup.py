@@ -32,7 +32,7 @@ class Coordinators:
     tls: Tls = PLAIN
 
 
-class Finder:
+class LeaderLookup:
     """It asks all of them at once, since one that has frozen would keep us waiting."""
 
     def __init__(self, coordinators: Coordinators) -> None:

@@ -11,19 +11,19 @@ from typing import Any, NoReturn, Protocol
 
 import grpc
 
-from meshcoord_agent.connection.leader_lookup import Coordinators, Finder, outdated
+from meshcoord_agent.connection.leader_lookup import Coordinators, LeaderLookup, outdated
 from meshcoord_agent.network import dial
-from meshcoord_common.condition import Watched
+from meshcoord_common.condition import Condition
 from meshcoord_common.rpc import transport
 from meshcoord_common.rpc.routes import routes_to
 from meshcoord_common.rpc.transport import NotLeader, Unreachable
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
     AgentMessage,
+    AgentUpdate,
     CoordinatorMessage,
     HostStatus,
     Join,
-    News,
     Order,
     Stage,
     StoreTrouble,
@@ -47,10 +47,10 @@ class Listener(Protocol):
         """A stream has broken, or couldn't be made. Unless this raises, the link tries again."""
 
 
-class Link:
+class CoordinatorStream:
     def __init__(self, coordinators: Coordinators, join: Join, listener: Listener) -> None:
         self._coordinators = coordinators
-        self._finder = Finder(coordinators)
+        self._lookup = LeaderLookup(coordinators)
         self._join = join
         self._listener = listener
         self._dial_seconds = max(1.0, min(_DIAL_SECONDS, join.spec.join_timeout))
@@ -61,10 +61,10 @@ class Link:
         # While our coordinator can't use its store, the search for one that has replaced it.
         self._search: asyncio.Task[Address] | None = None
         # Messages carry state, so a newer one replaces an unsent one of its type.
-        self._unsent: dict[type, News] = {}
-        self._state = Watched()
+        self._unsent: dict[type, AgentUpdate] = {}
+        self._state = Condition()
 
-    def send(self, news: News) -> None:
+    def send(self, news: AgentUpdate) -> None:
         if self._attached and news != NO_NEWS:
             self._unsent[type(news)] = news
             self._state.changed()
@@ -82,8 +82,8 @@ class Link:
     async def run(self) -> NoReturn:
         pause, on_trouble = _FIRST_PAUSE, self._listener.on_trouble
         while True:
-            first, *others = self._finder.candidates
-            address = await self._finder.find(self._term, on_trouble) if others else first
+            first, *others = self._lookup.candidates
+            address = await self._lookup.find(self._term, on_trouble) if others else first
             began = time.monotonic()
             try:
                 while True:
@@ -92,7 +92,7 @@ class Link:
                 pause = _FIRST_PAUSE if self._attached else min(2 * pause, _LONGEST_PAUSE)
                 self._attached = False
                 self._state.changed()
-                self._finder.learn_from(error)
+                self._lookup.learn_from(error)
                 if self._closing:
                     await asyncio.Future()
                 if self._is_worth_telling(error, time.monotonic() - began):
@@ -102,7 +102,7 @@ class Link:
 
     def _is_worth_telling(self, error: Error, took: float) -> bool:
         if isinstance(error, NotLeader):
-            return len(self._finder.candidates) == 1
+            return len(self._lookup.candidates) == 1
         # The second try will say why in plainer words.
         return not (self._is_first_try and isinstance(error, Unreachable) and took < _LONGEST_PAUSE)
 
@@ -190,7 +190,7 @@ class Link:
             self._end_search()
             if order.why:
                 self._search = asyncio.create_task(
-                    self._finder.find(self._term + 1, lambda _: None)
+                    self._lookup.find(self._term + 1, lambda _: None)
                 )
                 self._search.add_done_callback(lambda _: self._state.changed())
         self._listener.on_order(order)

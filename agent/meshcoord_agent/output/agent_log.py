@@ -7,15 +7,15 @@ from typing import Protocol
 import click
 
 from meshcoord_common.cli.json_log import json_line
-from meshcoord_protocol.text import harmless
+from meshcoord_protocol.text import strip_control_characters
 
 
-class Say(Protocol):
+class LogFunction(Protocol):
     def __call__(self, message: str, is_routine: bool = False) -> None:
         """We are quiet while all is well, so most of what we say is a warning."""
 
 
-class Voice:
+class AgentLog:
     def __init__(self, log_format: str) -> None:
         self.is_json = log_format == "json"
         # What is known so far of the job, the host and the generation.
@@ -23,7 +23,7 @@ class Voice:
 
     def line(self, message: str, is_routine: bool = False) -> str:
         if not self.is_json:
-            return f"meshrun: {harmless(message)}"
+            return f"meshrun: {strip_control_characters(message)}"
         return json_line("info" if is_routine else "warning", message, **self.fields)
 
     def say(self, message: str, is_routine: bool = False) -> None:

@@ -16,9 +16,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from meshcoord_agent.output.agent_log import Voice
-from meshcoord_agent.output.line_merger import Weaver
-from meshcoord_agent.output.tee import Tap
+from meshcoord_agent.output.agent_log import AgentLog
+from meshcoord_agent.output.line_merger import LineMerger
+from meshcoord_agent.output.tee import StreamTee
 
 _TAIL_BYTES = 2**16
 _CHUNK_BYTES = 2**16
@@ -27,7 +27,7 @@ _CHUNK_BYTES = 2**16
 @dataclass(eq=False)
 class _Source:
     fd: int | None
-    tap: Tap | None
+    tee: StreamTee | None
     tail: bytes = b""
 
 
@@ -36,7 +36,7 @@ class Streams:
     """For one child: the descriptors to write to, and a way to ask what it last wrote to each."""
 
     fds: list[int]
-    last_words: Callable[[], list[Future[bytes]]]
+    output_tail: Callable[[], list[Future[bytes]]]
 
     def close(self) -> None:
         """Call this once the child has its copies."""
@@ -45,25 +45,25 @@ class Streams:
 
 
 class Console:
-    def __init__(self, voice: Voice) -> None:
-        self.voice = voice
+    def __init__(self, log: AgentLog) -> None:
+        self.log = log
         self._shows_progress = False
         # With one file behind both, one pipe keeps a worker's stdout and stderr in order.
         self._sinks = [_Sink(2)] if os.path.sameopenfile(1, 2) else [_Sink(1), _Sink(2)]
         self._terminal = termios.tcgetattr(0) if _in_foreground() else None
 
-    def open_streams(self, taps: Sequence[Tap] = ()) -> Streams:
-        """`taps` are for stdout and stderr, which then each need a pipe."""
-        sinks = [self._sinks[0], self._sinks[-1]] if taps else self._sinks
-        fds, sources = zip(*map(_Sink.open, sinks, taps or (None, None)), strict=True)
-        return Streams(list(fds), lambda: list(map(_Sink.last_words, sinks, sources)))
+    def open_streams(self, tees: Sequence[StreamTee] = ()) -> Streams:
+        """`tees` are for stdout and stderr, which then each need a pipe."""
+        sinks = [self._sinks[0], self._sinks[-1]] if tees else self._sinks
+        fds, sources = zip(*map(_Sink.open, sinks, tees or (None, None)), strict=True)
+        return Streams(list(fds), lambda: list(map(_Sink.output_tail, sinks, sources)))
 
     def say(self, message: str, is_routine: bool = False) -> None:
-        self._write(self.voice.line(message, is_routine) + "\n")
+        self._write(self.log.line(message, is_routine) + "\n")
 
     def progress(self, message: str, is_worth_a_line: bool = True) -> None:
         """On a terminal that is ours alone, the next message takes this one's place."""
-        line, width = self.voice.line(message), 0 if self.voice.is_json else _width()
+        line, width = self.log.line(message), 0 if self.log.is_json else _width()
         if len(line) >= width > 0 and line.endswith(")"):
             line = line.rpartition(" (")[0]
         if len(line) < width:
@@ -96,7 +96,7 @@ class _Sink:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._weaver = Weaver()
+        self._merger = LineMerger()
         self._sources: set[_Source] = set()
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._wake = os.eventfd(0)
@@ -106,17 +106,17 @@ class _Sink:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def open(self, tap: Tap | None) -> tuple[int, _Source]:
-        ours, theirs = os.pipe() if tap and not tap.is_plain else self._pipe()
+    def open(self, tee: StreamTee | None) -> tuple[int, _Source]:
+        ours, theirs = os.pipe() if tee and not tee.is_plain else self._pipe()
         os.set_blocking(ours, False)
-        source = _Source(ours, tap)
+        source = _Source(ours, tee)
         self._do(lambda: self._add(source, ours))
         return theirs, source
 
     def write(self, line: bytes) -> None:
-        self._do(lambda: self._weaver.feed(self, line))
+        self._do(lambda: self._merger.feed(self, line))
 
-    def last_words(self, source: _Source) -> Future[bytes]:
+    def output_tail(self, source: _Source) -> Future[bytes]:
         words: Future[bytes] = Future()
         words.set_running_or_notify_cancel()
         self._do(lambda: words.set_result(self._drain(source).tail))
@@ -153,7 +153,7 @@ class _Sink:
 
     def _run(self) -> None:
         while True:
-            deadline = self._weaver.deadline
+            deadline = self._merger.deadline
             ready = self._selector.select(None if deadline is None else deadline - self._now())
             for source in [key.data for key, _ in ready if key.data]:
                 self._read(source)
@@ -179,16 +179,16 @@ class _Sink:
         except OSError:  # How a terminal says that its last writer has gone.
             data = b""
         if data:
-            self._weaver.feed(source, source.tap.pass_on(data) if source.tap else data)
+            self._merger.feed(source, source.tee.pass_on(data) if source.tee else data)
             source.tail = (source.tail + data)[-_TAIL_BYTES:]
         else:
             self._selector.unregister(source.fd)
             os.close(source.fd)
             source.fd = None
             self._sources.remove(source)
-            if source.tap:
-                source.tap.close()
-            self._weaver.close(source)
+            if source.tee:
+                source.tee.close()
+            self._merger.close(source)
         return bool(data)
 
     def _drain(self, source: _Source) -> _Source:
@@ -200,11 +200,11 @@ class _Sink:
 
     def _finish(self) -> None:
         for source in list(self._sources):
-            self._weaver.close(self._drain(source))
+            self._merger.close(self._drain(source))
         self._flush()
 
     def _flush(self) -> None:
-        unwritten = memoryview(self._weaver.take(self._now()))
+        unwritten = memoryview(self._merger.take(self._now()))
         started = time.monotonic()
         while unwritten:
             try:

@@ -14,12 +14,12 @@ _PATIENCE_WITH_BARS = 0.05
 _MOST_HELD_BYTES = 2**26
 
 
-class Weaver:
+class LineMerger:
     def __init__(self) -> None:
         self._held: dict[Hashable, bytearray] = {}
         self._closed: set[Hashable] = set()
-        self._floor: Hashable | None = None
-        self._floor_is_bar = False
+        self._current_writer: Hashable | None = None
+        self._is_drawing_bar = False
         self._held_since: float | None = None
 
     @property
@@ -27,7 +27,7 @@ class Weaver:
         """When `take` will have more to give, even if nothing is fed."""
         if self._held_since is None:
             return None
-        return self._held_since + (_PATIENCE_WITH_BARS if self._floor_is_bar else _PATIENCE)
+        return self._held_since + (_PATIENCE_WITH_BARS if self._is_drawing_bar else _PATIENCE)
 
     def feed(self, writer: Hashable, data: bytes) -> None:
         if data:
@@ -40,30 +40,30 @@ class Weaver:
     def take(self, now: float) -> bytes:
         """What can be written now."""
         out = bytearray()
-        if self._floor in self._held:
+        if self._current_writer in self._held:
             self._continue_line(out)
-        while self._held and (self._floor is None or self._out_of_patience(now)):
-            if self._floor is not None and not self._next_draws_over_it():
+        while self._held and (self._current_writer is None or self._out_of_patience(now)):
+            if self._current_writer is not None and not self._next_draws_over_it():
                 out += b"\n"
-            self._floor = self._held_since = None
+            self._current_writer = self._held_since = None
             for writer in list(self._held):
                 out += self._pop_lines(writer)
             if self._held:
-                self._floor = next(iter(self._held))
+                self._current_writer = next(iter(self._held))
                 self._continue_line(out)
-        self._closed &= {self._floor, *self._held}
+        self._closed &= {self._current_writer, *self._held}
         return bytes(out)
 
     def _continue_line(self, out: bytearray) -> None:
-        if lines := self._pop_lines(self._floor):
+        if lines := self._pop_lines(self._current_writer):
             out += lines
             # The start of its next line goes to the back of the queue.
-            if self._floor in self._held:
-                self._held[self._floor] = self._held.pop(self._floor)
-            self._floor = self._held_since = None
+            if self._current_writer in self._held:
+                self._held[self._current_writer] = self._held.pop(self._current_writer)
+            self._current_writer = self._held_since = None
         else:
-            part = self._held.pop(self._floor)
-            self._floor_is_bar = _is_bar(part)
+            part = self._held.pop(self._current_writer)
+            self._is_drawing_bar = _is_bar(part)
             out += part
 
     def _pop_lines(self, writer: Hashable) -> bytearray:
@@ -80,11 +80,11 @@ class Weaver:
             self._held_since = now
         assert self.deadline is not None
         too_much = sum(map(len, self._held.values())) > _MOST_HELD_BYTES
-        return self._floor in self._closed or now >= self.deadline or too_much
+        return self._current_writer in self._closed or now >= self.deadline or too_much
 
     def _next_draws_over_it(self) -> bool:
         """Several workers' bars share one line, as they would on a terminal that they all had."""
-        if not self._floor_is_bar or self._floor in self._closed:
+        if not self._is_drawing_bar or self._current_writer in self._closed:
             return False
         return all(held.startswith(b"\r") and b"\n" not in held for held in self._held.values())
 

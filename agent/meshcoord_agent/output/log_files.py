@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from meshcoord_agent.output.agent_log import Say
-from meshcoord_agent.output.tee import Tap
+from meshcoord_agent.output.agent_log import LogFunction
+from meshcoord_agent.output.tee import StreamTee
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Outcome, Phase
 from meshcoord_protocol.text import one_line
@@ -29,7 +29,7 @@ _STREAMS = {"stdout": 1, "stderr": 2}
 
 
 @dataclass(frozen=True)
-class Logging:
+class LogFlags:
     """The flags of these names."""
 
     log_dir: str | None
@@ -45,11 +45,11 @@ class Logging:
 class WorkerLogs:
     error_file: Path | None = None
     # For stdout and stderr, unless both just go to the console.
-    taps: Sequence[Tap] = ()
+    tees: Sequence[StreamTee] = ()
 
 
-class Logs:
-    def __init__(self, flags: Logging) -> None:
+class LogFiles:
+    def __init__(self, flags: LogFlags) -> None:
         self._flags = flags
         self._root: Path | None = None
         self._run: Path | None = None
@@ -72,7 +72,7 @@ class Logs:
                 ) from None
 
     def for_worker(
-        self, run: str, generation: int, rank: int, local_rank: int, say: Say
+        self, run: str, generation: int, rank: int, local_rank: int, say: LogFunction
     ) -> WorkerLogs:
         flags, folder = self._flags, self._folder(run, generation, local_rank, say)
         template = Template(os.environ.get(_PREFIX_TEMPLATE) or "[${role_name}${local_rank}]:")
@@ -82,24 +82,24 @@ class Logs:
             given.get(local_rank, given.get(None, 0)) if given else 0
             for given in (flags.redirects, flags.tee)
         )
-        taps = [
-            Tap(
+        tees = [
+            StreamTee(
                 file=folder / f"{name}.log" if folder and (redirected | teed) & bit else None,
                 is_shown=is_wanted and bool(teed & bit or not redirected & bit),
                 prefix=os.fsencode(prefix) if teed & bit else b"",
-                needles=getattr(flags, f"duplicate_{name}_filters") if teed & bit else None,
+                filters=getattr(flags, f"duplicate_{name}_filters") if teed & bit else None,
                 matches=folder and folder.parent / f"filtered_{name}.log",
             )
             for name, bit in _STREAMS.items()
             if redirected or teed or not is_wanted
         ]
-        return WorkerLogs(folder and folder / "error.json", taps)
+        return WorkerLogs(folder and folder / "error.json", tees)
 
     def close(self) -> None:
         if self._root and self._is_scratch:
             shutil.rmtree(self._root, ignore_errors=True)
 
-    def _folder(self, run: str, generation: int, local_rank: int, say: Say) -> Path | None:
+    def _folder(self, run: str, generation: int, local_rank: int, say: LogFunction) -> Path | None:
         if not self._root:
             return None
         try:

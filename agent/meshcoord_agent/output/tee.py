@@ -10,22 +10,22 @@ from pathlib import Path
 _LONGEST_LINE = 2**20
 
 
-class Tap:
+class StreamTee:
     def __init__(
         self,
         file: Path | None,
         is_shown: bool,
         prefix: bytes,
-        needles: Sequence[str] | None,
+        filters: Sequence[str] | None,
         matches: Path | None,
     ) -> None:
-        """Lines that are shown, and have one of the `needles`, are also added to `matches`."""
+        """Lines that are shown, and have one of the `filters`, are also added to `matches`."""
         self.is_plain = is_shown and not file
         self._is_shown = is_shown
         self._prefix = prefix
-        self._needles = [os.fsencode(needle) for needle in needles or ()]
+        self._filters = [os.fsencode(needle) for needle in filters or ()]
         self._file = _open(file)
-        self._matches = _open(matches if needles else None)
+        self._matches = _open(matches if filters else None)
         self._unfinished = b""
 
     def pass_on(self, data: bytes) -> bytes:
@@ -50,7 +50,7 @@ class Tap:
 
     def _end_line(self) -> None:
         line, self._unfinished = self._unfinished, b""
-        if any(needle in line for needle in self._needles):
+        if any(needle in line for needle in self._filters):
             _write(self._matches, self._prefix + line)
 
 

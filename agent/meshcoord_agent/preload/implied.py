@@ -33,7 +33,7 @@ _PREFIXES = ("torch", "torchdynamo", "torchinductor", "triton")
 _OURS = ("meshcoord", "meshcoord._session", "meshcoord_protocol.v1.worker_pb2")
 
 
-def foresee(
+def implied_preloads(
     actions: Sequence[Action], runtime: Runtime, planned: Sequence[Preload]
 ) -> list[Preload]:
     """What to preload after `planned`."""
@@ -50,7 +50,7 @@ def foresee(
 
     modules = dict.fromkeys(module for module in wanted if module not in taken)
     preloads = (
-        replace(preload_for(module, [module], actions, planned), is_foreseen=True)
+        replace(preload_for(module, [module], actions, planned), is_implied=True)
         for module in modules
     )
     return [preload for preload in preloads if not _is_in_doubt(preload)]

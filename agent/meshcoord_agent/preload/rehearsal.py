@@ -33,7 +33,7 @@ class Rehearsal:
 
 def plan_rehearsal(actions: Sequence[Action], preloads: Sequence[Preload]) -> Rehearsal | None:
     preloaded = {package_of(preload.module) for preload in preloads}
-    required = [preload.module for preload in preloads if not preload.is_foreseen]
+    required = [preload.module for preload in preloads if not preload.is_implied]
     # Importing a framework imports numpy too.
     awaited = set(required) - ({"numpy"} if FRAMEWORKS.keys() & set(required) else set())
     has_acted, others = False, set[str]()

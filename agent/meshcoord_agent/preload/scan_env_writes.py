@@ -30,7 +30,7 @@ class MaySet:
     name: str
 
 
-class Writes:
+class EnvWriteScanner:
     def __init__(self, environment: Mapping[str, str], home: Path) -> None:
         self._environment: dict[str, str | None] = dict(environment)
         self._home = home

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from meshcoord_agent.preload.command import Command
 from meshcoord_agent.preload.find_module import find_module, is_installed
-from meshcoord_agent.preload.scan_env_writes import MaySet, Sets, Writes, last_name
+from meshcoord_agent.preload.scan_env_writes import EnvWriteScanner, MaySet, Sets, last_name
 from meshcoord_agent.template.imports.origin import STARTUP_MODULES, package_of
 from meshcoord_agent.template.imports.variables import PER_GENERATION
 
@@ -128,7 +128,7 @@ class _Reader:
         self._names = names
         self._home = home
         self._libraries = libraries
-        self._writes = Writes(environment, home)
+        self._writes = EnvWriteScanner(environment, home)
         self._modules: set[str] = set()
         # What each imported name stands for, in any of the files.
         self._aliases: dict[str, str] = {}

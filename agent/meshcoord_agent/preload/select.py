@@ -30,7 +30,7 @@ class Preload:
     # Variables that it may have set by then, to values that we can't know.
     uncertain: tuple[str, ...]
     # The user didn't ask for it. It is Python code that we know, whose reads we can all see.
-    is_foreseen: bool = False
+    is_implied: bool = False
     # Earlier preloads that the script will have imported by then.
     after: tuple[str, ...] = ()
     # The entries that it will have put on sys.path, each with its position.

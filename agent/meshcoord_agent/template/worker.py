@@ -150,7 +150,7 @@ class WarmWorker:
             and linux.open_files().get(fd) == self._open_at_start[fd]
         ):
             with contextlib.suppress(OSError):
-                os.write(fd, meshcoord_stacks.DYING)
+                os.write(fd, meshcoord_stacks.UNCAUGHT_EXCEPTION)
 
     def _start_again(self, mismatch: Mismatch) -> None:
         module, reason = mismatch.item.wanted, mismatch.reason

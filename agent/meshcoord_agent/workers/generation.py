@@ -14,22 +14,22 @@ from meshcoord_agent.core.exit_diagnosis import Diagnosis
 from meshcoord_agent.devices.health import Health
 from meshcoord_agent.network import check_reachable
 from meshcoord_agent.output.console import Console
-from meshcoord_agent.output.log_files import Logs
+from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.template import channel
 from meshcoord_agent.workers.barrier import HostBarrier
 from meshcoord_agent.workers.decided_values import Recaller
 from meshcoord_agent.workers.forward_signal import forward
 from meshcoord_agent.workers.group import Crew
 from meshcoord_agent.workers.server import worker_socket
-from meshcoord_agent.workers.spawn_requests import Requests
+from meshcoord_agent.workers.spawn_requests import SpawnRequests
 from meshcoord_agent.workers.standby.pool import Standbys
 from meshcoord_agent.workers.step_counters import Steps
 from meshcoord_agent.workers.step_monitor import Lookout
 from meshcoord_agent.workers.stop_sequence import Stopper
-from meshcoord_agent.workers.template_process import KeeperProcess, Launcher
-from meshcoord_common.condition import Watched
+from meshcoord_agent.workers.template_process import KeeperProcess, TemplateProcess
+from meshcoord_common.condition import Condition
 from meshcoord_protocol import step_memory
-from meshcoord_protocol.agent import HostStatus, News, Stage, Urgency, Welcome
+from meshcoord_protocol.agent import AgentUpdate, HostStatus, Stage, Urgency, Welcome
 from meshcoord_protocol.errors import EXIT_FAILED, Error, UsageError, exit_code_for_signal
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.job import Assignment, Layout, Report, Worker
@@ -61,14 +61,14 @@ class Surroundings:
     """What a generation uses that lasts longer than it does."""
 
     options: Options
-    launcher: Launcher
+    template: TemplateProcess
     # None if the workers start cold, or are unlikely to start again.
     standbys: Standbys | None
     console: Console
-    logs: Logs
+    logs: LogFiles
     health: Health
     on_status: Callable[[], None]
-    send: Callable[[News], None]
+    send: Callable[[AgentUpdate], None]
     # Rendezvous addresses that we know we can dial.
     reachable: set[str] = field(default_factory=set)
 
@@ -89,7 +89,7 @@ class Generation:
         # Workers that someone else has sent SIGTERM, and that ask for a stop.
         self._got_sigterm: set[int] = set()
         self._asks_for_stop: int | None = None
-        self._state = Watched()
+        self._state = Condition()
 
         options, say = host.options, host.console.say
         self._crew = crew = Crew(assignment, run.host_id, host.on_status)
@@ -149,7 +149,7 @@ class Generation:
                 worker_socket(self._answer, self._steps.fd) as socket_name,
                 self.lookout.watching(socket_name),
             ):
-                requests = Requests(options, self._assignment, self._run.run_id, socket_name)
+                requests = SpawnRequests(options, self._assignment, self._run.run_id, socket_name)
                 getting_ready = asyncio.create_task(self._get_ready(requests))
                 if keeper := await self._unless_halted(getting_ready):
                     await self._run_workers(keeper, requests)
@@ -165,14 +165,14 @@ class Generation:
         self._stage = Stage.HALTED
         self._host.on_status()
 
-    async def _get_ready(self, requests: Requests) -> KeeperProcess:
+    async def _get_ready(self, requests: SpawnRequests) -> KeeperProcess:
         there = self._assignment.rendezvous.address
         if there != self._assignment.address and there not in self._host.reachable:
             await check_reachable(self._assignment)
             self._host.reachable.add(there)
         standbys = self._host.standbys
         ahead = await standbys.take_keeper(requests.places) if standbys else None
-        return ahead or await self._host.launcher.checked_keeper()
+        return ahead or await self._host.template.checked_keeper()
 
     async def _unless_halted(self, task: asyncio.Task[KeeperProcess]) -> KeeperProcess | None:
         task.add_done_callback(lambda _: self._state.changed())
@@ -182,7 +182,7 @@ class Generation:
             return None
         return task.result()
 
-    async def _run_workers(self, process: KeeperProcess, requests: Requests) -> None:
+    async def _run_workers(self, process: KeeperProcess, requests: SpawnRequests) -> None:
         keeper, listening = process.channel, asyncio.create_task(self._listen(process))
         try:
             await self._start_children(keeper, requests)
@@ -191,14 +191,14 @@ class Generation:
                 lambda signum, pids: channel.send(keeper, {"signal": signum, "leaders": pids})
             )
         finally:
-            self._crew.signalled.update(self._crew.last_words)
+            self._crew.signalled.update(self._crew.output_tail)
             keeper.shutdown(socket.SHUT_WR)
             while not (await asyncio.wait([listening], timeout=10))[0]:
                 self._host.console.say("still waiting for killed workers to leave the kernel")
             keeper.close()
             listening.result()
 
-    async def _start_children(self, keeper: socket.socket, requests: Requests) -> None:
+    async def _start_children(self, keeper: socket.socket, requests: SpawnRequests) -> None:
         host, crew = self._host, self._crew
         self._say_we_are_up()
         import_logs = host.standbys.follow_workers(requests.places) if host.standbys else []
@@ -210,13 +210,13 @@ class Generation:
                 requests.run_name, self.number, rank, local_rank, host.console.say
             )
             crew.error_files[local_rank] = logs.error_file
-            with contextlib.closing(host.console.open_streams(logs.taps)) as streams:
-                crew.last_words[local_rank] = streams.last_words
+            with contextlib.closing(host.console.open_streams(logs.tees)) as streams:
+                crew.output_tail[local_rank] = streams.output_tail
                 request = requests.worker(local_rank, logs) | {"streams": len(streams.fds)}
                 channel.send(keeper, request, [*streams.fds, *import_logs[local_rank:][:1]])
             # One at a time, so that neither side's buffer fills while the other is writing.
             await self._state.until(
-                lambda: len(crew.workers) == len(crew.last_words) or self._stopper.urgency
+                lambda: len(crew.workers) == len(crew.output_tail) or self._stopper.urgency
             )
             if self._stopper.urgency:
                 return
@@ -259,7 +259,7 @@ class Generation:
                     return self._crew.blame_those_who_raised()
             self._state.changed()
         self._break("the keeper process died")
-        self._host.launcher.sweep_after(keeper)
+        self._host.template.sweep_after(keeper)
         return None
 
     def _on_start(self, worker: Worker) -> None:
@@ -299,7 +299,7 @@ class Generation:
 
     async def _answer(self, request: WorkerRequest) -> Reply:
         local_rank, options, crew = request.local_rank, self._host.options, self._crew
-        if local_rank not in crew.last_words:
+        if local_rank not in crew.output_tail:
             raise UsageError(f"there is no local rank {local_rank}.")
         await self._state.until(lambda: local_rank in crew.workers)
         match request.body:
@@ -325,7 +325,7 @@ class Generation:
             case WentCold(module, reason, needs_restart):
                 if self._host.standbys:
                     self._host.standbys.on_mismatch(module, reason)
-                self._host.launcher.preload_less(module, reason)
+                self._host.template.preload_less(module, reason)
                 if needs_restart:
                     await self._state.until(lambda: self._stopper.urgency, _PEERS_SPREAD)
                     await self._ask_for_restart(Layout())

@@ -22,7 +22,7 @@ class Crew:
     def __init__(self, assignment: Assignment, host: str, on_change: Callable[[], None]) -> None:
         self.ranks = assignment.ranks
         self.workers: dict[int, Worker] = {}
-        self.last_words: dict[int, Callable[[], list[Future[bytes]]]] = {}
+        self.output_tail: dict[int, Callable[[], list[Future[bytes]]]] = {}
         self.error_files: dict[int, Path | None] = {}
         self.raised: dict[int, Raised] = {}
         # We have signalled these, so however they end, it is neither a failure nor a finish.
@@ -75,14 +75,14 @@ class Crew:
 
     async def on_dying(self, local_rank: int) -> None:
         """Python takes a while to exit. A worker that has lost a peer needn't be waited for."""
-        if local_rank in self.last_words:
+        if local_rank in self.output_tail:
             stdout, stderr = await self._tails(local_rank)
             how = diagnose(1, stderr, self.raised.get(local_rank))
             if how.lost_peer and local_rank not in self.signalled | self._exited:
                 self.fail(local_rank, how, last_lines(stdout, stderr, how.kind))
 
     async def _tails(self, local_rank: int) -> tuple[bytes, bytes]:
-        words = [asyncio.wrap_future(tail) for tail in self.last_words[local_rank]()]
+        words = [asyncio.wrap_future(tail) for tail in self.output_tail[local_rank]()]
         await asyncio.wait(words, timeout=1)  # The console may be stuck behind its reader.
         *stdout, stderr = (tail.result() if tail.done() else b"" for tail in words)
         return b"".join(stdout), stderr

@@ -19,7 +19,7 @@ from meshcoord_agent.template.keeper import STORE
 from meshcoord_protocol.job import Assignment, Mode, devices_of_worker
 
 
-class Place(NamedTuple):
+class WorkerSettings(NamedTuple):
     """What sets one worker apart from the others on its host."""
 
     variables: dict[str, str]
@@ -27,19 +27,21 @@ class Place(NamedTuple):
     cpus: list[int]
 
 
-def spare_places(options: Options) -> list[Place]:
+def spare_settings(options: Options) -> list[WorkerSettings]:
     """The places of a host that has no assignment yet. What it can't know is there, but wrong."""
     is_spmd = options.join.spec.mode is Mode.SPMD
     workers = 1 if is_spmd else options.join.host.devices
     unknown = dict.fromkeys(PER_WORKER, "0") | {"MESHCOORD_AGENT": ""}
     local_ranks = (0 if options.virtual_local_rank else each for each in range(workers))
     return [
-        Place(unknown | {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(workers)}, [])
+        WorkerSettings(
+            unknown | {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(workers)}, []
+        )
         for local_rank in local_ranks
     ]
 
 
-class Requests:
+class SpawnRequests:
     def __init__(
         self, options: Options, assignment: Assignment, run_id: str, socket_name: str
     ) -> None:
@@ -60,7 +62,7 @@ class Requests:
         variables = variables | {ERROR_FILE: str(logs.error_file or "")}
         return {"child": local_rank, "variables": variables, "cpus": cpus}
 
-    def _place(self, local_rank: int) -> Place:
+    def _place(self, local_rank: int) -> WorkerSettings:
         options, assignment = self._options, self._assignment
         variables = {
             **worker_variables(
@@ -71,7 +73,7 @@ class Requests:
         }
         if options.virtual_local_rank:
             variables = with_virtual_local_rank(variables, assignment)
-        return Place(variables, sorted(self._cpus(local_rank)))
+        return WorkerSettings(variables, sorted(self._cpus(local_rank)))
 
     def _cpus(self, local_rank: int) -> set[int]:
         options, assignment = self._options, self._assignment

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from meshcoord_agent.site.meshcoord_stacks import DYING, SIGNAL, SOCKET_SUFFIX
+from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX, UNCAUGHT_EXCEPTION
 from meshcoord_agent.template import linux
 from meshcoord_agent.workers.server import peer_of, unix_server
 from meshcoord_agent.workers.stack_parsing import classify, read_frames
-from meshcoord_common.condition import Watched
+from meshcoord_common.condition import Condition
 from meshcoord_protocol.failure import Activity, Frame
 
 _ANSWER_SECONDS = 3.0
@@ -33,7 +33,7 @@ class StackTaker:
         self._on_dying = on_dying
         # By local rank, oldest first. Every Python that a worker starts offers its stack too.
         self._processes: dict[int, list[_Process]] = {}
-        self._state = Watched()
+        self._state = Condition()
         self._one_at_a_time = asyncio.Lock()
 
     @contextlib.asynccontextmanager
@@ -82,7 +82,7 @@ class StackTaker:
                 process.received += data
                 del process.received[:-_MOST_BYTES]
                 self._state.changed()
-                if DYING in data:
+                if UNCAUGHT_EXCEPTION in data:
                     await self._on_dying(int(local_rank))
         finally:
             offered.remove(process)

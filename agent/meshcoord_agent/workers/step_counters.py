@@ -8,17 +8,17 @@ from collections import deque
 from collections.abc import Iterable
 
 from meshcoord_protocol import step_memory
-from meshcoord_protocol.step_memory import Board
+from meshcoord_protocol.step_memory import StepMemory
 
 _RATE_SAMPLES = 10
 
 
 class Steps:
     def __init__(self, workers: int) -> None:
-        self.fd = Board.allocate(workers)
+        self.fd = StepMemory.allocate(workers)
         # In seconds, between two steps of any one worker.
         self.longest_gap = 0.0
-        self._board = Board(self.fd)
+        self._board = StepMemory(self.fd)
         self._rows = [self._board.worker(local_rank) for local_rank in range(workers)]
         self._calls = [0] * workers
         self._quiet_for = [0.0] * workers

@@ -12,7 +12,7 @@ from typing import NoReturn
 from meshcoord_agent.workers.group import Crew
 from meshcoord_agent.workers.stacks import StackTaker
 from meshcoord_agent.workers.step_counters import Steps
-from meshcoord_protocol.agent import Inspect, News, Stacks
+from meshcoord_protocol.agent import AgentUpdate, Inspect, Stacks
 from meshcoord_protocol.failure import Activity, Stack
 from meshcoord_protocol.job import Assignment, Progress
 
@@ -27,7 +27,7 @@ class Lookout:
         crew: Crew,
         steps: Steps,
         hang_timeout: float | None,
-        send: Callable[[News], None],
+        send: Callable[[AgentUpdate], None],
         on_change: Callable[[], None],
     ) -> None:
         self.stalled = False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from meshcoord_agent.core.exit_diagnosis import Diagnosis
 from meshcoord_agent.workers.group import Crew
 from meshcoord_agent.workers.step_counters import Steps
-from meshcoord_common.condition import Watched
+from meshcoord_common.condition import Condition
 from meshcoord_protocol import step_memory
 from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.errors import EXIT_FAILED
@@ -35,7 +35,7 @@ class Stopper:
         self,
         crew: Crew,
         steps: Steps,
-        state: Watched,
+        state: Condition,
         timeout: float | None,
         is_only_host: bool,
         say: Callable[[str], None],

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from meshcoord_agent import site
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.output.console import Console
-from meshcoord_agent.preload.implied import foresee
+from meshcoord_agent.preload.implied import implied_preloads
 from meshcoord_agent.preload.rehearsal import Rehearsal, plan_rehearsal
 from meshcoord_agent.preload.script import Script
 from meshcoord_agent.preload.select import FRAMEWORKS, Preload
@@ -36,7 +36,7 @@ class KeeperProcess(NamedTuple):
     template_pid: int
 
 
-class Launcher:
+class TemplateProcess:
     _channel: socket.socket
     _preloads: Sequence[Preload]
     _process: subprocess.Popen[bytes]
@@ -56,7 +56,9 @@ class Launcher:
             # The template is busy with the framework meanwhile.
             libraries = {package_of(preload.module) for preload in options.preloads}
             self.script = Script(options.command, options.environment, libraries)
-            more = foresee(self.script.actions, options.join.spec.runtime, options.preloads)
+            more = implied_preloads(
+                self.script.actions, options.join.spec.runtime, options.preloads
+            )
             self._preloads = [*options.preloads, *more]
             self._send_preloads(more, plan_rehearsal(self.script.actions, self._preloads))
 

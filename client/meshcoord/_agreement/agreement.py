@@ -29,7 +29,7 @@ UNDECIDED = object()
 _decided_here: dict[str, bytes] = {}
 
 
-class Peers:
+class Agreement:
     """All the ranks, as reached through the coordinator."""
 
     def __init__(self, agent: AgentLink | None, rank: int, world_size: int, timeout: float) -> None:

@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Any, Protocol
 
-from meshcoord._agreement.agreement import UNDECIDED, Peers
+from meshcoord._agreement.agreement import UNDECIDED, Agreement
 from meshcoord._agreement.hashing import digest
 from meshcoord_protocol.errors import ShardingMismatch, UsageError
 
@@ -35,14 +35,14 @@ class Shardings(Protocol):
     def rebuild(self, state: Any, tensors: dict[str, Any]) -> Any: ...
 
 
-def pin(state: Any, shardings: Shardings, peers: Peers, key: str, path: Path | None) -> Any:
+def pin(state: Any, shardings: Shardings, agreement: Agreement, key: str, path: Path | None) -> Any:
     """Decided values never change, so pins that are recorded later go into further ones."""
     tensors = shardings.tensors(state)
     if not tensors:
         raise UsageError(f"pin_sharding() found no tensor in this {type(state).__name__}.")
     pins: Pins = {}
     parts = 0
-    while (part := peers.recall(name := f"pins {digest(key)} {parts}")) is not UNDECIDED:
+    while (part := agreement.recall(name := f"pins {digest(key)} {parts}")) is not UNDECIDED:
         pins, parts = pins | _unpack(part), parts + 1
 
     def record() -> str:
@@ -64,7 +64,7 @@ def pin(state: Any, shardings: Shardings, peers: Peers, key: str, path: Path | N
             _write_file(path, saved | {key: merged})
         return _pack({label: entry for label, entry in merged.items() if label not in pins})
 
-    pins |= _unpack(peers.hear_rank_zero(name, record, keep=bool))
+    pins |= _unpack(agreement.hear_rank_zero(name, record, keep=bool))
     pinned = {label: tensor for label, tensor in tensors.items() if label in pins}
     for label, tensor in pinned.items():
         if list(tensor.shape) != pins[label]["shape"]:
@@ -78,7 +78,7 @@ def pin(state: Any, shardings: Shardings, peers: Peers, key: str, path: Path | N
         for n, t in pinned.items()
         if not getattr(t, "is_fully_addressable", True)
     }
-    peers.agree("shardings before pinning", spanning)
+    agreement.agree("shardings before pinning", spanning)
     imposed = {n: shardings.impose(n, tensor, pins[n]["sharding"]) for n, tensor in pinned.items()}
     return shardings.rebuild(state, tensors | imposed)
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypeVar
 
-from meshcoord._operator.leader_rpc import Calls
+from meshcoord._operator.leader_rpc import LeaderRpc
 from meshcoord_common.reports.status_json import Json, describe, summarize
 from meshcoord_common.reports.verdict_json import cause_json, stack_json, why_json
 from meshcoord_common.rpc.credentials import find_token
@@ -49,7 +49,7 @@ class Client:
         token = None if insecure else find_token(Path(token_file) if token_file else None)
         if token_file and not token and not insecure:
             raise UsageError(f"there is no token file {token_file}.")
-        self._calls = Calls(addresses, token, Tls(tls_cert, tls_key, tls_ca))
+        self._rpc = LeaderRpc(addresses, token, Tls(tls_cert, tls_key, tls_ca))
 
     def jobs(self) -> list[Json]:
         """The latest run of every job: its status, less `generations`, `hosts` and `ranks`."""
@@ -65,7 +65,7 @@ class Client:
     def events(self, job: str, *, follow: bool = False) -> Iterator[Json]:
         """The job's events, oldest first. With `follow`, they keep coming until it ends."""
         request, latest = wire.EventsRequest(job=_named(job), follow=follow), -1
-        for reply in self._calls.make("GetEvents", request, None if follow else _ANSWER_SECONDS):
+        for reply in self._rpc.make("GetEvents", request, None if follow else _ANSWER_SECONDS):
             if reply is not None and reply.sequence > latest:
                 latest = reply.sequence
                 yield asdict(decode(Event, reply))
@@ -98,7 +98,7 @@ class Client:
 
     def close(self) -> None:
         """Close the connection, as leaving a `with` block does."""
-        self._calls.close()
+        self._rpc.close()
 
     def __enter__(self) -> Client:
         return self
@@ -115,7 +115,7 @@ class Client:
         repeatable: bool = True,
     ) -> list[T]:
         replies: list[T] = []
-        for reply in self._calls.make(method, request, timeout, repeatable):
+        for reply in self._rpc.make(method, request, timeout, repeatable):
             if reply is None:
                 replies.clear()
             else:

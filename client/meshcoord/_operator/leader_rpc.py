@@ -22,7 +22,7 @@ _LOCATE_SECONDS = 5.0
 _FAILOVER_SECONDS = 8.0
 
 
-class Calls:
+class LeaderRpc:
     def __init__(self, addresses: Sequence[Address], token: str | None, tls: Tls) -> None:
         self._candidates = list(addresses)
         self._metadata = transport.metadata(token)

@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Any, Protocol
 
 from meshcoord._agreement.sharding_pins import Shardings
-from meshcoord._group_options import Choices
-from meshcoord._identity import Place
+from meshcoord._group_options import GroupOptions
+from meshcoord._identity import WorkerIdentity
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import GroupReport, Runtime
 from meshcoord_protocol.mesh import Mesh
@@ -17,7 +17,7 @@ from meshcoord_protocol.mesh import Mesh
 _PACKAGES = {Runtime.TORCH: "torch", Runtime.JAX: "jax", Runtime.XLA: "torch_xla"}
 
 
-class World(Protocol):
+class RuntimeAdapter(Protocol):
     backend: str
     # These two are the runtime's own objects.
     devices: list[Any]
@@ -30,9 +30,9 @@ class World(Protocol):
 
     def group(self, axes: Sequence[str]) -> Any: ...
 
-    def new_group(self, ranks: list[int], choices: Choices) -> Any: ...
+    def new_group(self, ranks: list[int], options: GroupOptions) -> Any: ...
 
-    def new_mesh(self, axes: Mesh, choices: Choices) -> Any: ...
+    def new_mesh(self, axes: Mesh, options: GroupOptions) -> Any: ...
 
     def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
         """Lets ranks that wait for us to make a group see that we never will."""
@@ -40,14 +40,15 @@ class World(Protocol):
     def close(self) -> None: ...
 
 
-def start_world(place: Place, choices: Choices) -> World:
+def start_runtime(identity: WorkerIdentity, options: GroupOptions) -> RuntimeAdapter:
+    runtime = identity.runtime
     try:
-        module = import_module(f"meshcoord._runtimes.{place.runtime}.runtime")
+        module = import_module(f"meshcoord._runtimes.{runtime}.runtime")
     except ModuleNotFoundError as error:
-        if error.name not in (_PACKAGES[place.runtime], "torch", "numpy"):
+        if error.name not in (_PACKAGES[runtime], "torch", "numpy"):
             raise
         raise UsageError(
-            f"runtime {place.runtime} is not installed: pip install 'meshcoord[{place.runtime}]'"
+            f"runtime {runtime} is not installed: pip install 'meshcoord[{runtime}]'"
         ) from None
-    world: World = module.start(place, choices)
-    return world
+    adapter: RuntimeAdapter = module.start(identity, options)
+    return adapter

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from meshcoord_protocol.errors import Error, UsageError, exit_code_for_signal
-from meshcoord_protocol.text import harmless
+from meshcoord_protocol.text import strip_control_characters
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -98,7 +98,10 @@ def format_error(message: str, log_format: str = "text", **fields: object) -> st
         from meshcoord_common.cli.json_log import json_line
 
         return json_line("error", message, **fields)
-    return "error: " + textwrap.indent(harmless(message), " " * len("error: ")).lstrip()
+    return (
+        "error: "
+        + textwrap.indent(strip_control_characters(message), " " * len("error: ")).lstrip()
+    )
 
 
 def run(command: click.Command) -> NoReturn:

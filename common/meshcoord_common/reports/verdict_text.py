@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from meshcoord_protocol.failure import Activity, FailureKind, Stack, Timings, Verdict
-from meshcoord_protocol.text import count, harmless, named_ranks
+from meshcoord_protocol.text import count, named_ranks, strip_control_characters
 
 _ACTIVITIES = {
     Activity.DEBUGGED: "in a debugger",
@@ -43,7 +43,7 @@ def explain(verdict: Verdict) -> str:
     for heading, text in rows.items():
         for number, line in enumerate(str(text or "").splitlines()):
             lines.append(f"  {'' if number else heading:<13}  {line}".rstrip())
-    return harmless("\n".join(lines))
+    return strip_control_characters("\n".join(lines))
 
 
 def explain_timings(timings: Timings) -> str:
@@ -53,7 +53,9 @@ def explain_timings(timings: Timings) -> str:
 
 
 def explain_stacks(stacks: Sequence[Stack]) -> str:
-    return harmless("\n".join(line for stack in stacks for line in _stack_lines(stack)))
+    return strip_control_characters(
+        "\n".join(line for stack in stacks for line in _stack_lines(stack))
+    )
 
 
 def _stack_lines(stack: Stack) -> Iterator[str]:

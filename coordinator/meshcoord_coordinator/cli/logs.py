@@ -3,12 +3,13 @@
 import logging
 
 from meshcoord_common.cli.json_log import json_line
-from meshcoord_protocol.text import harmless
+from meshcoord_protocol.text import strip_control_characters
 
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {harmless(super().format(record))}"
+        message = strip_control_characters(super().format(record))
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {message}"
 
 
 class _Json(logging.Formatter):

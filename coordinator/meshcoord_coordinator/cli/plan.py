@@ -14,7 +14,7 @@ from meshcoord_common.schedulers import detect
 from meshcoord_common.schedulers.hostfile import read_hostfile
 from meshcoord_common.schedulers.hostlist import expand
 from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.placement.axis_spans import reaches
+from meshcoord_coordinator.placement.axis_spans import axis_spans
 from meshcoord_coordinator.placement.plan import place
 from meshcoord_coordinator.views.status import host_views, summary
 from meshcoord_protocol.errors import UsageError
@@ -63,10 +63,10 @@ def plan_json(hosts: list[Host], mesh: Mesh, mode: Mode, nnodes: int | None) -> 
         raise UsageError(f"--nnodes is {nnodes}, but only {len(hosts)} hosts were given.")
     job = Job(0, Record("plan", "", 0, spec), plan, {host.id: host for host in hosts})
     status = describe(replace(summary(job, 0), hosts=tuple(host_views(job))))
-    found = reaches(plan, job.hosts)
+    found = axis_spans(plan, job.hosts)
     return {key: status[key] for key in ("mesh", "mode", "digest", "hosts", "ranks")} | {
-        "axes": {reach.axis: {"within": reach.within, "crosses": reach.crosses} for reach in found},
-        "warnings": [reach.warning for reach in found if reach.warning],
+        "axes": {span.axis: {"within": span.within, "crosses": span.crosses} for span in found},
+        "warnings": [span.warning for span in found if span.warning],
     }
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from meshcoord_common.reports.status_json import Json, host_groups
 from meshcoord_protocol.job import Phase
-from meshcoord_protocol.text import count, duration, harmless, listed
+from meshcoord_protocol.text import count, duration, listed, strip_control_characters
 
 MOST_ROWS = 64
 _GENERATIONS_SHOWN = 3
@@ -63,7 +63,7 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
     if job["reason"]:
         yield "now", job["reason"]
     if job["advice"]:
-        yield "to do", Text(harmless(job["advice"]), style="bold")
+        yield "to do", Text(strip_control_characters(job["advice"]), style="bold")
     plan = f", plan {job['digest'][:12]}" if job["digest"] else ""
     yield "mesh", f"{_axes(job['mesh'])}, {job['mode']}, {job['runtime']} on {job['device']}{plan}"
     if job["progress"] or job["phase"] == "running":
@@ -164,7 +164,7 @@ def _span(first: int, last: int) -> str:
 
 def event_line(event: Json) -> str:
     time = datetime.fromtimestamp(event["time"]).isoformat(" ", "milliseconds")
-    message = harmless(_first_line(event["message"]))
+    message = strip_control_characters(_first_line(event["message"]))
     return f"{time}  gen {event['generation']}  {event['kind']:<9}  {message}"
 
 
@@ -203,7 +203,7 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def _text(value: object) -> Text:
-    return value if isinstance(value, Text) else Text(harmless(str(value)))
+    return value if isinstance(value, Text) else Text(strip_control_characters(str(value)))
 
 
 def _phase(job: Json) -> Text:

@@ -16,7 +16,7 @@ from meshcoord_common.reports.status_json import Json
 from meshcoord_coordinator.cli import render
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Phase
-from meshcoord_protocol.text import harmless
+from meshcoord_protocol.text import strip_control_characters
 
 _EVERY_SECONDS = 1.0
 # In a pipe, how often a status is repeated in which only steps and times have moved.
@@ -37,7 +37,7 @@ def watch(client: Client, job: str | None, as_json: bool) -> None:
         return _watch_in_a_pipe(client, job, as_json)
     with Live(console=console, auto_refresh=False) as live:
         for status, trouble in _statuses(client, job):
-            warning = [Text(harmless(trouble), style="red")] if trouble else []
+            warning = [Text(strip_control_characters(trouble), style="red")] if trouble else []
             live.update(Group(*warning, _laid_out(status)), refresh=True)
     return None
 

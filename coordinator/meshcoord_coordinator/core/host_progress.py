@@ -6,7 +6,7 @@ from meshcoord_protocol.agent import HostStatus, Stage
 from meshcoord_protocol.job import Progress
 
 
-class Roll:
+class HostProgress:
     """It isn't stored. Agents repeat their status when they attach to a new coordinator."""
 
     def __init__(self, hosts: Iterable[str] = ()) -> None:
@@ -35,9 +35,9 @@ class Roll:
             self.held_at = max(status.held_at, self.held_at or 0)
         (self.stalled.add if status.stalled else self.stalled.discard)(host)
         if status.stage is Stage.HALTED:
-            self.excuse(host)
+            self.stop_waiting_for(host)
 
-    def excuse(self, host: str) -> None:
+    def stop_waiting_for(self, host: str) -> None:
         """Stop waiting for a host that has halted or gone. It will never finish."""
         for waited_for in (self.unheld, self.unhalted, self.stalled):
             waited_for.discard(host)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshcoord_protocol.agent import News
+from meshcoord_protocol.agent import AgentUpdate
 from meshcoord_protocol.job import Host, Layout
 
 
@@ -21,9 +21,9 @@ class Detached:
 
 
 @dataclass(frozen=True)
-class Heard:
+class Received:
     host: str
-    news: News
+    news: AgentUpdate
 
 
 @dataclass(frozen=True)
@@ -57,5 +57,5 @@ class Tick:
     pass
 
 
-Request = RestartRequested | DrainRequested | StacksRequested
-Input = Attached | Detached | Heard | StopRequested | Request | Recovered | Tick
+OperatorRequest = RestartRequested | DrainRequested | StacksRequested
+Input = Attached | Detached | Received | StopRequested | OperatorRequest | Recovered | Tick

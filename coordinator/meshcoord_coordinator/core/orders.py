@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from meshcoord_coordinator.core.failures.verdicts import brief
+from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.wait_reasons import spare_reason, waiting_reason
 from meshcoord_protocol.address import is_loopback
@@ -24,7 +24,7 @@ def orders_for(job: Job, hosts: Sequence[str]) -> list[tuple[str, Order]]:
         return [(host, record.outcome) for host in hosts]
     verdict = record.verdict
     is_recent = verdict and verdict.cause.generation == record.generation - 1
-    after = brief(verdict) if verdict and is_recent else None
+    after = truncate(verdict) if verdict and is_recent else None
     if plan is None or record.phase is Phase.WAITING:
         # Made once for all, since finding the vacant slots goes through the whole plan.
         wait = Wait(waiting_reason(job), after)

@@ -6,8 +6,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from meshcoord_coordinator.core.barrier import Barrier
-from meshcoord_coordinator.core.failures.stack_requests import Inquiry
-from meshcoord_coordinator.core.host_progress import Roll
+from meshcoord_coordinator.core.failures.stack_requests import StackRequest
+from meshcoord_coordinator.core.host_progress import HostProgress
 from meshcoord_protocol.agent import Order
 from meshcoord_protocol.job import Host, Phase
 from meshcoord_protocol.storage import Plan, Record
@@ -28,7 +28,7 @@ class Job:
     values: dict[str, bytes] = field(default_factory=dict)
 
     # Rebuilt by a new coordinator.
-    roll: Roll = field(default_factory=Roll)
+    host_progress: HostProgress = field(default_factory=HostProgress)
     barrier: Barrier = field(default_factory=Barrier)
     # When each host whose stream is broken will be lost, soonest first.
     absent: OrderedDict[str, float] = field(default_factory=OrderedDict)
@@ -38,7 +38,7 @@ class Job:
     # While hosts keep joining: when the first did, and when we stop waiting for another.
     gathering_since: float = 0.0
     gather_until: float | None = None
-    inquiry: Inquiry | None = None
+    stack_request: StackRequest | None = None
     # The open inquiry was begun because workers had stalled.
     suspects_hang: bool = False
     # When to look again at stalled workers that were let off, and whether a debugger was why.
@@ -68,7 +68,7 @@ class Job:
             self.announce_at,
             self.gather_until,
             self.recheck_at,
-            self.inquiry.deadline if self.inquiry else None,
+            self.stack_request.deadline if self.stack_request else None,
         )
         return min((time for time in times if time is not None), default=None)
 
@@ -82,7 +82,7 @@ class Job:
             and host not in self.record.retired
         )
 
-    def doubt_about(self, host: Host) -> str:
+    def why_set_aside(self, host: Host) -> str:
         """Why the host should be used only if no other will do; empty if it is sound."""
         for accelerator in host.accelerators:
             if accelerator.fault:
@@ -92,7 +92,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Note:
+class PendingEvent:
     """An event, before it is given a time and a number."""
 
     generation: int
@@ -108,7 +108,7 @@ class Change:
     plan: Plan | None = None
     hosts: dict[str, Host | None] = field(default_factory=dict)
     values: dict[str, bytes] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
+    notes: list[PendingEvent] = field(default_factory=list)
     orders: list[tuple[str, Order]] = field(default_factory=list)
     # More like it are coming, and nothing waits for this one alone.
     can_wait: bool = False

@@ -7,18 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from meshcoord_coordinator.core.orders import orders_for
-from meshcoord_coordinator.core.state import Change, Job, Note
+from meshcoord_coordinator.core.state import Change, Job, PendingEvent
 from meshcoord_protocol.agent import Order
 from meshcoord_protocol.job import Host
 
 
-class Turn:
+class Transition:
     def __init__(self, job: Job, now: float) -> None:
         self.job = job
         self.now = now
         self.change = Change()
         self.is_deserted = False
-        self._to_tell: dict[str, None] = {}
+        self._to_resend: dict[str, None] = {}
 
     def update(self, **fields: Any) -> None:
         self.job.record = self.change.record = replace(self.job.record, **fields)
@@ -28,19 +28,19 @@ class Turn:
             self.job.hosts[host.id] = self.change.hosts[host.id] = host
 
     def note(self, kind: str, message: str) -> None:
-        self.change.notes.append(Note(self.job.record.generation, kind, message))
+        self.change.notes.append(PendingEvent(self.job.record.generation, kind, message))
 
     def send(self, hosts: Iterable[str], order: Order) -> None:
         self.change.orders += [(host, order) for host in hosts]
 
-    def tell(self, hosts: Iterable[str]) -> None:
+    def resend_orders(self, hosts: Iterable[str]) -> None:
         """They will be sent what they should be doing when the turn is over."""
-        self._to_tell.update(dict.fromkeys(hosts))
+        self._to_resend.update(dict.fromkeys(hosts))
 
-    def tell_active(self) -> None:
-        self.tell(filter(self.job.is_active, self.job.hosts))
+    def resend_to_active(self) -> None:
+        self.resend_orders(filter(self.job.is_active, self.job.hosts))
 
-    def lap(self, stage: str) -> None:
+    def record_timing(self, stage: str) -> None:
         """Note how long a part of the restart after a failure took."""
         job, verdict = self.job, self.job.record.verdict
         if verdict and job.lap_began is not None:
@@ -49,6 +49,6 @@ class Turn:
             job.lap_began = self.now
 
     def close(self) -> Change:
-        hosts = [host for host in self._to_tell if host in self.job.hosts]
+        hosts = [host for host in self._to_resend if host in self.job.hosts]
         self.change.orders += orders_for(self.job, hosts)
         return self.change

@@ -15,7 +15,7 @@ from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import indented_line, named_ranks, one_line
 
 
-def vet(news: object, host: str, plan: Plan) -> None:
+def validate(news: object, host: str, plan: Plan) -> None:
     ours = plan.ranks_of(host)
     match news:
         case HostStatus(workers=workers, failure=failure, exits=exits):
@@ -36,7 +36,7 @@ def vet(news: object, host: str, plan: Plan) -> None:
             _check_ranks(host, ours, exited)
 
 
-def tidied(failure: Failure, host: str, generation: int) -> Failure:
+def sanitize_failure(failure: Failure, host: str, generation: int) -> Failure:
     return replace(
         failure,
         host=host,

@@ -12,28 +12,28 @@ def reason(job: Job) -> str:
         return record.outcome.message
     if record.phase is Phase.WAITING:
         return waiting_reason(job)
-    if record.halt and job.roll.unheld and job.roll.held_at is not None:
-        return f"waiting for {folded(job.roll.unheld)} to agree on a step at which to stop"
+    if record.halt and job.host_progress.unheld and job.host_progress.held_at is not None:
+        return f"waiting for {folded(job.host_progress.unheld)} to agree on a step at which to stop"
     if record.halt:
-        return f"waiting for workers to exit on {folded(job.roll.unhalted)}"
+        return f"waiting for workers to exit on {folded(job.host_progress.unhalted)}"
     if record.phase is Phase.STARTING:
-        return f"waiting for workers to start on {folded(job.roll.unstarted)}"
+        return f"waiting for workers to start on {folded(job.host_progress.unstarted)}"
     if absent := list(filter(job.is_active, job.absent)):
         return f"waiting up to {job.host_timeout:g} s for {folded(absent)} to be in contact again"
-    if job.roll.stalled:
+    if job.host_progress.stalled:
         why = ", as a rank is in a debugger" if job.saw_debugger else ""
-        return f"waiting for a step on {folded(job.roll.stalled)}{why}"
+        return f"waiting for a step on {folded(job.host_progress.stalled)}{why}"
     if names := job.barrier.open_names:
         late = _whom(job, job.barrier.latecomers)
         return f"waiting at barrier {listed(list(map(repr, names)))} for {late}"
-    return _init_reason(job) if job.roll.uninitialized else ""
+    return _init_reason(job) if job.host_progress.uninitialized else ""
 
 
 def _init_reason(job: Job) -> str:
     assert job.plan
     inside: list[int] = []
     outside: list[int] = []
-    for host, status in job.roll.statuses.items():
+    for host, status in job.host_progress.statuses.items():
         first = job.plan.ranks_of(host).start
         for worker in (worker for worker in status.workers if not worker.report):
             (inside if worker.called_init else outside).append(first + worker.local_rank)
@@ -77,8 +77,8 @@ def waiting_reason(job: Job) -> str:
 
 def spare_reason(job: Job, host: str) -> str:
     name, spec = job.record.job, job.record.spec
-    if doubt := job.doubt_about(job.hosts[host]):
-        return f"{host} is set aside, as a spare of last resort: {doubt}"
+    if why := job.why_set_aside(job.hosts[host]):
+        return f"{host} is set aside, as a spare of last resort: {why}"
     text = f"job {name} has all its hosts; {host} waits as a spare"
     if job.plan and len(job.plan.slots) < spec.nnodes:
         text = f"{host} waits as a spare, until job {name} can grow to a size that its mesh allows"

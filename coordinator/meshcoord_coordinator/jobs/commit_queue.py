@@ -7,24 +7,28 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from meshcoord_coordinator.jobs.metrics_hooks import Observer
-from meshcoord_coordinator.stores.interface import Mandate, Store, Writes
+from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
+from meshcoord_coordinator.stores.interface import FencingToken, Store, Writes
 from meshcoord_protocol.errors import Unavailable
 
 _RETRY_SECONDS = 0.5
 _GATHER_SECONDS = 0.1
 
 
-class Journal:
+class CommitQueue:
     """Whatever is submitted during one commit goes into the next, so a burst costs few fsyncs."""
 
     def __init__(
-        self, store: Store, mandate: Mandate, on_trouble: Callable[[], None], observer: Observer
+        self,
+        store: Store,
+        fencing_token: FencingToken,
+        on_trouble: Callable[[], None],
+        hooks: MetricsHooks,
     ) -> None:
-        self._observer = observer
+        self._hooks = hooks
         self.trouble = ""
         self._store = store
-        self._mandate = mandate
+        self._fencing_token = fencing_token
         self._on_trouble = on_trouble
         self._writes: dict[str, bytes | None] = {}
         self._announcements: list[Callable[[], object]] = []
@@ -56,14 +60,14 @@ class Journal:
             if writes:
                 began = time.monotonic()
                 await self._commit(writes)
-                self._observer.committed(time.monotonic() - began)
+                self._hooks.committed(time.monotonic() - began)
             for announce in announcements:
                 announce()
 
     async def _commit(self, writes: Writes) -> None:
         while True:
             try:
-                await self._store.commit(writes, self._mandate)
+                await self._store.commit(writes, self._fencing_token)
             except Unavailable as error:
                 self._set_trouble(self.trouble or str(error))
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -10,14 +10,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from meshcoord_common.condition import Watched
+from meshcoord_common.condition import Condition
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_common.rpc.transport import NotLeader
-from meshcoord_coordinator.jobs.commit_queue import Journal
-from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.jobs.commit_queue import CommitQueue
+from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.jobs.registry import Registry
-from meshcoord_coordinator.jobs.runner import Run
-from meshcoord_coordinator.stores.interface import Deposed, Mandate, Standing, Store
+from meshcoord_coordinator.jobs.runner import JobRunner
+from meshcoord_coordinator.stores.interface import (
+    ElectionState,
+    FencingToken,
+    LeadershipLost,
+    Store,
+)
 from meshcoord_coordinator.stores.schema import begin_term
 from meshcoord_coordinator.views.status import host_views
 from meshcoord_protocol.address import Address
@@ -33,21 +38,21 @@ _RETRY_SECONDS = 0.5
 class Term:
     number: int
     registry: Registry
-    journal: Journal
+    commits: CommitQueue
 
 
 class Leadership:
     def __init__(
-        self, store: Store, host_timeout: float, token: str | None, observer: Observer
+        self, store: Store, host_timeout: float, token: str | None, hooks: MetricsHooks
     ) -> None:
         self.term: Term | None = None
         # Why the store can't be used now.
         self.trouble = ""
-        self.state = Watched()
+        self.state = Condition()
         self._store = store
-        self._observer = observer
+        self._hooks = hooks
         self._host_timeout = host_timeout
-        self._standing = Standing()
+        self._election_state = ElectionState()
         # Enough to tell two tokens apart, and too little to help guess one.
         self._token_mark = hashlib.sha256((token or "").encode()).hexdigest()[:4]
         self._takeover_trouble = ""
@@ -55,12 +60,12 @@ class Leadership:
     @property
     def is_settled(self) -> bool:
         """We lead, or know why we don't."""
-        return bool(self.term or self._standing.leader or self.trouble)
+        return bool(self.term or self._election_state.leader or self.trouble)
 
     @property
     def is_in_doubt(self) -> bool:
         """Another coordinator may have taken over without our knowing."""
-        return bool(self._standing.trouble)
+        return bool(self._election_state.trouble)
 
     @property
     def is_ready(self) -> bool:
@@ -71,13 +76,13 @@ class Leadership:
             return self.term
         leader = None
         with contextlib.suppress(UsageError):
-            leader = Address.parse(self._standing.leader.partition(" ")[0])
+            leader = Address.parse(self._election_state.leader.partition(" ")[0])
         why = self.trouble or (f"{leader} leads" if leader else "no other leads yet")
         raise NotLeader(f"stands by: {why}.", leader)
 
     def check_same_token(self) -> None:
         """Otherwise we would look like a standby, and on the day turn every agent away."""
-        leader, _, mark = self._standing.leader.partition(" ")
+        leader, _, mark = self._election_state.leader.partition(" ")
         if leader and mark != self._token_mark:
             raise UsageError(
                 f"the coordinator at {leader} leads with another token.\n{HOW_TO_SHARE}"
@@ -87,70 +92,75 @@ class Leadership:
         if self.trouble:
             raise Unavailable(f"the coordinator {self.trouble}.")
 
-    def summary(self, run: Run) -> JobStatus:
+    def summary(self, run: JobRunner) -> JobStatus:
         status = run.summary()
         if self.trouble and not status.phase.is_final:
             frozen = f"the coordinator {self.trouble}. Workers go on, but nothing new is decided"
             return replace(status, reason=frozen)
         return status
 
-    def status(self, run: Run, with_ranks: bool) -> JobStatus:
+    def status(self, run: JobRunner, with_ranks: bool) -> JobStatus:
         hosts, chapters = tuple(host_views(run.job, with_ranks)), tuple(run.timeline.chapters)
         return replace(self.summary(run), hosts=hosts, generations=chapters)
 
     async def run(self, address: Address) -> NoReturn:
         """Raises UsageError if the store turns out to be one that we can't read."""
-        self._store.stand(f"{address} {self._token_mark}", self._hear)
+        self._store.campaign(f"{address} {self._token_mark}", self._hear)
         while True:
-            await self.state.until(lambda: self._standing.mandate)
-            mandate = self._standing.mandate
-            assert mandate is not None
+            await self.state.until(lambda: self._election_state.fencing_token)
+            fencing_token = self._election_state.fencing_token
+            assert fencing_token is not None
             try:
-                await self._lead(mandate)
-            except Deposed:
+                await self._lead(fencing_token)
+            except LeadershipLost:
                 log.warning("another coordinator may have taken over, so we stand by")
-                await self.state.until(self._mandate_is_not(mandate), _RETRY_SECONDS)
+                await self.state.until(self._fencing_token_is_not(fencing_token), _RETRY_SECONDS)
             except Unavailable as error:
                 self._takeover_trouble = str(error)
                 self._review()
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    def _mandate_is_not(self, mandate: Mandate) -> Callable[[], bool]:
-        return lambda: self._standing.mandate != mandate
+    def _fencing_token_is_not(self, fencing_token: FencingToken) -> Callable[[], bool]:
+        return lambda: self._election_state.fencing_token != fencing_token
 
-    async def _lead(self, mandate: Mandate) -> NoReturn:
-        number, stored = await begin_term(self._store, mandate)
-        journal = Journal(self._store, mandate, self._review, self._observer)
-        registry = Registry(journal, stored, self._host_timeout, self._observer)
-        self.term = term = Term(number, registry, journal)
+    async def _lead(self, fencing_token: FencingToken) -> NoReturn:
+        number, stored = await begin_term(self._store, fencing_token)
+        commits = CommitQueue(self._store, fencing_token, self._review, self._hooks)
+        registry = Registry(commits, stored, self._host_timeout, self._hooks)
+        self.term = term = Term(number, registry, commits)
         del stored  # It would keep every run of the last term alive.
         self._takeover_trouble = ""
         log.info("leading, in term %d", number)
         self._review()
-        committing = asyncio.create_task(journal.run())
+        committing = asyncio.create_task(commits.run())
         committing.add_done_callback(lambda _: self.state.changed())
         try:
-            await self.state.until(lambda: committing.done() or self._standing.mandate != mandate)
+            await self.state.until(
+                lambda: committing.done() or self._election_state.fencing_token != fencing_token
+            )
             if committing.done():
                 committing.result()
-            raise Deposed
+            raise LeadershipLost
         finally:
             committing.cancel()
             self.term = None
             term.registry.retire()
             self._review()
 
-    def _hear(self, standing: Standing) -> None:
-        is_news, self._standing = standing.leader not in ("", self._standing.leader), standing
+    def _hear(self, election: ElectionState) -> None:
+        is_news, self._election_state = (
+            election.leader not in ("", self._election_state.leader),
+            election,
+        )
         if is_news:
-            log.info("standing by, as %s leads", standing.leader.partition(" ")[0])
-        if standing.mandate is None:
+            log.info("standing by, as %s leads", election.leader.partition(" ")[0])
+        if election.fencing_token is None:
             self._takeover_trouble = ""
         self._review()
 
     def _review(self) -> None:
-        ours = self.term.journal.trouble if self.term else self._takeover_trouble
-        trouble = self._standing.trouble or ours
+        ours = self.term.commits.trouble if self.term else self._takeover_trouble
+        trouble = self._election_state.trouble or ours
         if trouble and not self.trouble:
             effect = "Workers go on, but nothing new is decided" if self.term else "We can't lead"
             log.error("%s. %s until we can, and we keep trying.", trouble, effect)

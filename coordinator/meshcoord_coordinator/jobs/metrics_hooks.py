@@ -3,7 +3,7 @@
 from meshcoord_protocol.job import Phase
 
 
-class Observer:
+class MetricsHooks:
     def time_passed(self, phase: Phase, seconds: float) -> None:
         """One job has spent this long in that phase."""
 

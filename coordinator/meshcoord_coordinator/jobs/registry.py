@@ -10,10 +10,10 @@ from dataclasses import replace
 from meshcoord_coordinator.core.admission import admit, is_abandoned
 from meshcoord_coordinator.core.inputs import Recovered, StopRequested
 from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.jobs.commit_queue import Journal
+from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.device_sharing import Holder, grant
-from meshcoord_coordinator.jobs.metrics_hooks import Observer
-from meshcoord_coordinator.jobs.runner import Run
+from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
+from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.jobs.timeline import Timeline
 from meshcoord_coordinator.stores import schema
 from meshcoord_protocol.agent import Join, StoreTrouble
@@ -30,18 +30,18 @@ MAX_ENDED_RUNS = 200
 class Registry:
     def __init__(
         self,
-        journal: Journal,
+        commits: CommitQueue,
         stored: list[schema.StoredRun],
         host_timeout: float,
-        observer: Observer,
+        hooks: MetricsHooks,
     ) -> None:
         self.has_runs = asyncio.Event()
-        self._journal = journal
-        self._observer = observer
+        self._commit_queue = commits
+        self._hooks = hooks
         self._host_timeout = host_timeout
-        self._by_id: dict[str, Run] = {}
-        self._by_name: dict[str, Run] = {}
-        self._ended: deque[Run] = deque()
+        self._by_id: dict[str, JobRunner] = {}
+        self._by_name: dict[str, JobRunner] = {}
+        self._ended: deque[JobRunner] = deque()
         # Who was last given each accelerator, by run and host. They may have gone since.
         self._granted: dict[str, tuple[str, str]] = {}
         self._serial = stored[-1].record.serial if stored else 0
@@ -55,7 +55,7 @@ class Registry:
                     self._note_grants(job, host)
             run.apply(Recovered())
 
-    def latest_runs(self) -> list[Run]:
+    def latest_runs(self) -> list[JobRunner]:
         return sorted(self._by_name.values(), key=lambda run: run.job.record.serial)
 
     def tell_of_trouble(self, why: str) -> None:
@@ -67,14 +67,14 @@ class Registry:
         for run in self._by_id.values():
             run.retire()
 
-    def find(self, name: str) -> Run:
+    def find(self, name: str) -> JobRunner:
         if run := self._by_name.get(name):
             return run
         check_name("the job name", name)
         hint = did_you_mean(name, self._by_name, "`coordinator status` lists the jobs.")
         raise NotFound(f"there is no job {name!r}. {hint}")
 
-    def join(self, join: Join) -> tuple[Run, Host]:
+    def join(self, join: Join) -> tuple[JobRunner, Host]:
         """The run that an agent belongs to, and the host that it is there."""
         if join.run_id:
             if not (run := self._by_id.get(join.run_id)) or run.job.record.job != join.job:
@@ -94,7 +94,7 @@ class Registry:
             self._host_timeout, Record(join.job, secrets.token_hex(8), self._serial, join.spec)
         )
         host = self._admit(job, join)
-        self._journal.submit(schema.writes(job.record.run_id, job.record))
+        self._commit_queue.submit(schema.writes(job.record.run_id, job.record))
         return self._add(job, [], []), host
 
     def _admit(self, job: Job, join: Join) -> Host:
@@ -121,13 +121,15 @@ class Registry:
             return None
         return Holder(run.job.record.job, name, in_contact=name not in run.job.absent)
 
-    def _add(self, job: Job, events: list[Event], chapters: list[Chapter]) -> Run:
-        run = Run(job, events, Timeline(job, chapters, self._observer), self._journal, self._on_end)
+    def _add(self, job: Job, events: list[Event], chapters: list[Chapter]) -> JobRunner:
+        run = JobRunner(
+            job, events, Timeline(job, chapters, self._hooks), self._commit_queue, self._on_end
+        )
         self._by_id[job.record.run_id] = self._by_name[job.record.job] = run
         self.has_runs.set()
         return run
 
-    def _on_end(self, run: Run) -> None:
+    def _on_end(self, run: JobRunner) -> None:
         for host in run.job.hosts.values():
             for accelerator in host.accelerators:
                 if self._granted.get(accelerator.id) == (run.job.record.run_id, host.id):

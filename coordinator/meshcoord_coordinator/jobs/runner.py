@@ -10,17 +10,17 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
-from meshcoord_common.condition import Watched
+from meshcoord_common.condition import Condition
 from meshcoord_common.rpc.transport import Unreachable
-from meshcoord_coordinator.core.inputs import Attached, Detached, Heard, Input, Tick
+from meshcoord_coordinator.core.inputs import Attached, Detached, Input, Received, Tick
 from meshcoord_coordinator.core.machine import advance
-from meshcoord_coordinator.core.state import Change, Job, Note
-from meshcoord_coordinator.jobs.commit_queue import Journal
+from meshcoord_coordinator.core.state import Change, Job, PendingEvent
+from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.outbox import Outbox
 from meshcoord_coordinator.jobs.timeline import Timeline
 from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.views.status import summary
-from meshcoord_protocol.agent import BarrierResult, Inspect, News, Order, Welcome
+from meshcoord_protocol.agent import AgentUpdate, BarrierResult, Inspect, Order, Welcome
 from meshcoord_protocol.job import Decided, Host, Phase
 from meshcoord_protocol.operator import Event, JobStatus
 
@@ -35,27 +35,27 @@ _BAD_NEWS = ("failure", "failed", "lost", "refused", "warning")
 _UNSTORED = (BarrierResult, Decided, Inspect)
 
 
-class Run:
+class JobRunner:
     def __init__(
         self,
         job: Job,
         events: list[Event],
         timeline: Timeline,
-        journal: Journal,
-        on_end: Callable[[Run], None],
+        commits: CommitQueue,
+        on_end: Callable[[JobRunner], None],
     ) -> None:
         self.job = job
         self.timeline = timeline
         # Set once the outcome has been committed.
         self.ended = asyncio.Event()
-        self._journal = journal
+        self._commit_queue = commits
         self._on_end = on_end
         self._outboxes: dict[str, Outbox] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._events = deque(events)
         self._committed_events = self._next_sequence()
-        self._state = Watched()
-        self._commits = self._uncommitted = self._uncommitted_values = 0
+        self._state = Condition()
+        self._committed = self._uncommitted = self._uncommitted_values = 0
         self._is_retired = False
         if job.record.outcome:
             self.ended.set()
@@ -73,9 +73,9 @@ class Run:
         self.apply(Attached(host), first=None if is_back else (host.id, welcome))
         return outbox
 
-    def hear(self, host: str, outbox: Outbox, news: News) -> None:
+    def hear(self, host: str, outbox: Outbox, news: AgentUpdate) -> None:
         if self._outboxes.get(host) is outbox:
-            self.apply(Heard(host, news))
+            self.apply(Received(host, news))
 
     def detach(self, host: str, outbox: Outbox, silent_for: float | None) -> None:
         if self._outboxes.get(host) is outbox:
@@ -96,21 +96,23 @@ class Run:
         if dropped:
             writes = {**writes, **schema.deletion(schema.writes(run_id, events=dropped))}
         # Streams are chosen now. One that attaches during the commit gets orders of its own.
-        mail = [
+        outgoing = [
             (outbox, order)
             for host, order in ([first] if first else []) + change.orders
             if (outbox := self._outboxes.get(host)) is not None
         ]
         self._uncommitted_values += len(change.values)
         if not self._uncommitted_values:
-            _post(letter for letter in mail if isinstance(letter[1], _UNSTORED))
-            mail = [letter for letter in mail if not isinstance(letter[1], _UNSTORED)]
-        if writes or (mail and self._uncommitted):
+            _deliver(entry for entry in outgoing if isinstance(entry[1], _UNSTORED))
+            outgoing = [entry for entry in outgoing if not isinstance(entry[1], _UNSTORED)]
+        if writes or (outgoing and self._uncommitted):
             self._uncommitted += 1
-            announce = partial(self._announce, change, mail, events)
-            self._journal.submit(writes, announce, can_wait=change.can_wait and not change.record)
+            announce = partial(self._announce, change, outgoing, events)
+            self._commit_queue.submit(
+                writes, announce, can_wait=change.can_wait and not change.record
+            )
         else:
-            _post(mail)
+            _deliver(outgoing)
         self._state.changed()
         self._set_timer()
 
@@ -125,7 +127,7 @@ class Run:
         return status
 
     def broadcast(self, order: Order) -> None:
-        _post((outbox, order) for outbox in self._outboxes.values())
+        _deliver((outbox, order) for outbox in self._outboxes.values())
         self._state.changed()
 
     def retire(self) -> None:
@@ -140,9 +142,9 @@ class Run:
 
     async def committed(self, unless: Callable[[], object]) -> bool:
         """Wait until the store has all that has happened so far. False if we gave up."""
-        submitted = self._commits + self._uncommitted
-        await self.until(lambda: self._commits >= submitted or unless())
-        return self._commits >= submitted
+        submitted = self._committed + self._uncommitted
+        await self.until(lambda: self._committed >= submitted or unless())
+        return self._committed >= submitted
 
     async def events(self, follow: bool) -> AsyncIterator[Event]:
         wanted = 0
@@ -170,15 +172,15 @@ class Run:
         stored = schema.writes(
             job.record.run_id, job.record, job.plan, job.hosts, self._events, job.values, chapters
         )
-        self._journal.submit(schema.deletion(stored))
+        self._commit_queue.submit(schema.deletion(stored))
 
     def _announce(
-        self, change: Change, mail: list[tuple[Outbox, Order]], events: list[Event]
+        self, change: Change, outgoing: list[tuple[Outbox, Order]], events: list[Event]
     ) -> None:
-        self._commits += 1
+        self._committed += 1
         self._uncommitted -= 1
         self._uncommitted_values -= len(change.values)
-        _post(mail)
+        _deliver(outgoing)
         for event in events:
             self._log(event)
             self._committed_events = event.sequence + 1
@@ -196,7 +198,7 @@ class Run:
     def _has_news(self, sequence: int) -> bool:
         return self.ended.is_set() or self._committed_events > sequence
 
-    def _add_event(self, note: Note) -> Event:
+    def _add_event(self, note: PendingEvent) -> Event:
         event = Event(self._next_sequence(), time.time(), note.generation, note.kind, note.message)
         self._events.append(event)
         return event
@@ -217,6 +219,6 @@ class Run:
         self.apply(Tick())
 
 
-def _post(mail: Iterable[tuple[Outbox, Order]]) -> None:
-    for outbox, order in mail:
+def _deliver(outgoing: Iterable[tuple[Outbox, Order]]) -> None:
+    for outbox, order in outgoing:
         outbox.put(order)

@@ -10,7 +10,7 @@ from typing import Any
 
 from meshcoord_common.reports.advice import is_overdue
 from meshcoord_coordinator.core.state import Change, Job
-from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import Chapter
 from meshcoord_protocol.text import one_line
@@ -20,27 +20,27 @@ PLANNED = "planned"
 
 
 class Timeline:
-    def __init__(self, job: Job, stored: Iterable[Chapter], observer: Observer) -> None:
+    def __init__(self, job: Job, stored: Iterable[Chapter], hooks: MetricsHooks) -> None:
         self.chapters = deque(stored)
         self._job = job
-        self._observer = observer
+        self._hooks = hooks
         self._phase, self._counted_until = job.record.phase, time.monotonic()
         self._changed: dict[int, Chapter | None] = {}
 
     def follow(self, change: Change) -> dict[int, Chapter | None]:
         """Catch up with the job. It returns what to store, where None is to be deleted."""
-        record, roll, now = self._job.record, self._job.roll, time.time()
+        record, host_progress, now = self._job.record, self._job.host_progress, time.time()
         if record.phase is not self._phase:
             self.count_time()
             if record.outcome:
-                self._observer.ended(record.phase)
+                self._hooks.ended(record.phase)
         if not self.chapters:
             self._begin(now)
         is_over = record.generation > self.chapters[-1].generation
         if change.record and (is_over or record.halt or record.outcome):
             self._end(change, now)
         if is_over:
-            self._observer.restarted(self.chapters[-1].ending)
+            self._hooks.restarted(self.chapters[-1].ending)
             self._begin(now)
             if record.outcome:
                 self._end(change, now)
@@ -49,7 +49,7 @@ class Timeline:
             self._reach("planned", now)
             if record.phase is Phase.RUNNING:
                 self._reach("started", now)
-                if not roll.uninitialized:
+                if not host_progress.uninitialized:
                     self._reach("initialized", now)
         changed, self._changed = self._changed, {}
         return changed
@@ -57,7 +57,7 @@ class Timeline:
     def count_time(self) -> None:
         """Tell the observer of the time that has passed in the job's phase."""
         now = time.monotonic()
-        self._observer.time_passed(self._phase, now - self._counted_until)
+        self._hooks.time_passed(self._phase, now - self._counted_until)
         self._phase, self._counted_until = self._job.record.phase, now
 
     def _begin(self, now: float) -> None:
@@ -73,7 +73,7 @@ class Timeline:
         if stage != "planned":
             failed_at = self.chapters[-2].ended if len(self.chapters) > 1 else None
             since = failed_at or chapter.began
-            self._observer.came_up(stage, max(0.0, now - since), is_restart=bool(failed_at))
+            self._hooks.came_up(stage, max(0.0, now - since), is_restart=bool(failed_at))
 
     def _end(self, change: Change, now: float) -> None:
         record, chapter = self._job.record, self.chapters[-1]
@@ -87,11 +87,13 @@ class Timeline:
             ending, message = Phase.STOPPED.value, record.stopping
         elif not message:
             message = next((note.message for note in change.notes if note.kind == "restart"), "")
-        roll = self._job.roll
+        host_progress = self._job.host_progress
         if (
             ending == PLANNED
-            and roll.progress
-            and is_overdue(roll.progress, age := time.monotonic() - roll.progress_at)
+            and host_progress.progress
+            and is_overdue(
+                host_progress.progress, age := time.monotonic() - host_progress.progress_at
+            )
         ):
             now -= age  # Someone has restarted a job that was stuck.
         self._update(ended=chapter.ended or now, ending=ending, message=one_line(message))

@@ -13,7 +13,7 @@ from meshcoord_protocol.storage import Plan
 
 
 @dataclass(frozen=True)
-class Reach:
+class AxisSpan:
     axis: str
     # Every group along the axis lies within one of these: host, rack, ... or cluster.
     within: str
@@ -22,7 +22,7 @@ class Reach:
     warning: str | None
 
 
-def reaches(plan: Plan, hosts: Mapping[str, Host]) -> list[Reach]:
+def axis_spans(plan: Plan, hosts: Mapping[str, Host]) -> list[AxisSpan]:
     tree = Tree([hosts.get(slot.host) or Host(slot.host, "", slot.devices) for slot in plan.slots])
     # By depth: for each device, the node of the tree that holds it.
     nodes: list[list[Path]] = [[] for _ in tree.levels]
@@ -46,7 +46,7 @@ def reaches(plan: Plan, hosts: Mapping[str, Host]) -> list[Reach]:
                     f"axis {axis.name}={axis.size} crosses {crosses}s. A size that divides "
                     f"{room // stride} would keep it within one {crosses}."
                 )
-        found.append(Reach(axis.name, tree.levels[depth], crosses, warning))
+        found.append(AxisSpan(axis.name, tree.levels[depth], crosses, warning))
         stride = block
     return found[::-1]
 

@@ -9,7 +9,7 @@ from itertools import accumulate, combinations
 from operator import mul
 
 from meshcoord_coordinator.placement.packing import hosts_per_block, pack
-from meshcoord_coordinator.placement.spares import refill
+from meshcoord_coordinator.placement.spares import fill_vacant_slots
 from meshcoord_coordinator.placement.topology import Path, Tree, domain_of
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host, JobSpec
@@ -22,17 +22,17 @@ def place(
     spec: JobSpec,
     hosts: Iterable[Host],
     previous: Plan | None = None,
-    doubtful: Set[str] = frozenset(),
+    set_aside: Set[str] = frozenset(),
 ) -> Plan | None:
     """The largest plan, or None while hosts are missing. Raises UsageError if the mesh doesn't fit.
 
-    `doubtful` hosts are used only where no other would do.
+    `set_aside` hosts are used only where no other would do.
     """
     hosts = list(hosts)
     for size in _sizes(spec, hosts):
-        chosen = _fill(replace(spec, nnodes=size, min_nodes=None), hosts, previous, doubtful)
+        chosen = _fill(replace(spec, nnodes=size, min_nodes=None), hosts, previous, set_aside)
         if not chosen and previous and spec.is_elastic:
-            chosen = refill(previous, hosts, size, doubtful, any_size=True)
+            chosen = fill_vacant_slots(previous, hosts, size, set_aside, any_size=True)
         devices = [host.devices for host in chosen]
         if chosen and spec.mesh.fits(sum(devices)):
             slots = tuple(Slot(h.id, h.devices, h.topology, domain_of(h)) for h in chosen)
@@ -53,19 +53,19 @@ def _sizes(spec: JobSpec, hosts: list[Host]) -> Iterable[int]:
 
 
 def _fill(
-    spec: JobSpec, hosts: list[Host], previous: Plan | None, doubtful: Set[str]
+    spec: JobSpec, hosts: list[Host], previous: Plan | None, set_aside: Set[str]
 ) -> list[Host]:
     on_tpus = any(host.tpu for host in hosts)
     if previous and not on_tpus:
-        return refill(previous, hosts, spec.nnodes, doubtful)
+        return fill_vacant_slots(previous, hosts, spec.nnodes, set_aside)
 
     def choose(pool: list[Host]) -> list[Host]:
         if on_tpus:
             return _whole_slices(Tree(pool).hosts, spec.nnodes, previous)
         return _choose(spec, pool)
 
-    if others := Tree([host for host in hosts if host.id in doubtful]).hosts:
-        sound = [host for host in hosts if host.id not in doubtful]
+    if others := Tree([host for host in hosts if host.id in set_aside]).hosts:
+        sound = [host for host in hosts if host.id not in set_aside]
         best = choose(sound + others[: max(0, spec.nnodes - len(sound))])
         if best and spec.mesh.fits(sum(host.devices for host in best)):
             return best

@@ -11,8 +11,8 @@ from meshcoord_protocol.job import Host
 from meshcoord_protocol.storage import Plan, Slot
 
 
-def refill(
-    previous: Plan, hosts: list[Host], size: int, doubtful: Set[str], any_size: bool = False
+def fill_vacant_slots(
+    previous: Plan, hosts: list[Host], size: int, set_aside: Set[str], any_size: bool = False
 ) -> list[Host]:
     """`size` hosts in rank order, or none if some slot can't be filled.
 
@@ -20,15 +20,19 @@ def refill(
     """
     slots = previous.slots[:size]
     chosen: dict[int, Host] = {}
-    bench: dict[str, Host] = {}
+    unplaced: dict[str, Host] = {}
     for host in hosts:
         index = previous.host_ranks.get(host.id, size)
         if index < size and host.devices == slots[index].devices and _may_take(host, index):
             chosen[index] = host
         else:
-            bench[host.id] = host
+            unplaced[host.id] = host
     sound, last_resort = (
-        {host.id: host for host in Tree(bench.values()).hosts if (host.id in doubtful) is wanted}
+        {
+            host.id: host
+            for host in Tree(unplaced.values()).hosts
+            if (host.id in set_aside) is wanted
+        }
         for wanted in (False, True)
     )
 
@@ -39,8 +43,8 @@ def refill(
         while len(sound) < wanted and last_resort:
             sound.setdefault(name := next(iter(last_resort)), last_resort.pop(name))
         chosen |= dict(enumerate(_newcomers(previous, sound, wanted), start=len(slots)))
-    held_by_doubtful = (i for i in sorted(chosen) if i < len(slots) and chosen[i].id in doubtful)
-    chosen |= _closest({index: slots[index] for index in held_by_doubtful}, sound)
+    held_by_set_aside = (i for i in sorted(chosen) if i < len(slots) and chosen[i].id in set_aside)
+    chosen |= _closest({index: slots[index] for index in held_by_set_aside}, sound)
     if any_size:
         vacant = [index for index in range(size) if index not in chosen]
         chosen |= dict(zip(vacant, [*sound.values(), *last_resort.values()], strict=False))
@@ -62,9 +66,9 @@ def _closest(vacancies: dict[int, Slot], pool: dict[str, Host]) -> dict[int, Hos
             nearby[host.devices, host.node_rank, place].append(host)
         for index, slot in vacancies.items():
             place = _place(slot.topology, slot.domain, depth)
-            heirs = nearby[slot.devices, index, place] or nearby[slot.devices, None, place]
-            if heirs and place is not None and index not in found:
-                found[index] = pool.pop(heirs.popleft().id)
+            candidates = nearby[slot.devices, index, place] or nearby[slot.devices, None, place]
+            if candidates and place is not None and index not in found:
+                found[index] = pool.pop(candidates.popleft().id)
     return found
 
 

@@ -9,12 +9,18 @@ import grpc
 
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.outbox import Outbox
-from meshcoord_coordinator.jobs.runner import Run
-from meshcoord_coordinator.rpc.disconnect_probe import Hangups
+from meshcoord_coordinator.jobs.runner import JobRunner
+from meshcoord_coordinator.rpc.disconnect_probe import DisconnectProbe
 from meshcoord_coordinator.rpc.errors import Context, errors_as_status
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_protocol import codec
-from meshcoord_protocol.agent import AgentMessage, CoordinatorMessage, Join, News, StoreTrouble
+from meshcoord_protocol.agent import (
+    AgentMessage,
+    AgentUpdate,
+    CoordinatorMessage,
+    Join,
+    StoreTrouble,
+)
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.v1 import agent_pb2
 
@@ -27,16 +33,16 @@ class AgentService:
         self,
         leadership: Leadership,
         throttle: Throttle,
-        hangups: Hangups,
+        disconnect_probe: DisconnectProbe,
         ping_timeout: float,
         embedded: bool,
     ) -> None:
         self._leadership = leadership
         self._throttle = throttle
-        self._hangups = hangups
+        self._disconnect_probe = disconnect_probe
         self._ping_timeout = ping_timeout
         self._embedded = embedded
-        self._farewells: set[asyncio.Task[None]] = set()
+        self._detach_tasks: set[asyncio.Task[None]] = set()
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """We read the bytes ourselves. gRPC would answer bad ones with a traceback."""
@@ -53,7 +59,7 @@ class AgentService:
                 run, host, outbox = self._join(_read(first) if first else None)
             listening = asyncio.create_task(self._listen(context, peer, run, host, outbox))
             # Not in the `finally` below, which a reader that has stalled would keep us from.
-            listening.add_done_callback(lambda _: self._see_off(peer, run, host, outbox))
+            listening.add_done_callback(lambda _: self._detach_later(peer, run, host, outbox))
             try:
                 while order := await outbox.get():
                     await context.write(codec.to_bytes(CoordinatorMessage(order)))
@@ -62,7 +68,7 @@ class AgentService:
             finally:
                 listening.cancel()
 
-    def _join(self, join: object) -> tuple[Run, str, Outbox]:
+    def _join(self, join: object) -> tuple[JobRunner, str, Outbox]:
         term, trouble = self._leadership.current(), self._leadership.trouble
         if not isinstance(join, Join):
             raise UsageError("a stream must begin with Join.")
@@ -75,7 +81,7 @@ class AgentService:
         return run, host.id, outbox
 
     async def _listen(
-        self, context: Context, peer: str, run: Run, host: str, outbox: Outbox
+        self, context: Context, peer: str, run: JobRunner, host: str, outbox: Outbox
     ) -> None:
         try:
             with contextlib.suppress(grpc.aio.BaseError):
@@ -83,20 +89,20 @@ class AgentService:
                     if outbox.is_closed:
                         return
                     with self._throttle.charging(peer):
-                        if isinstance(news := _read(message), News):
+                        if isinstance(news := _read(message), AgentUpdate):
                             run.hear(host, outbox, news)
                     await self._throttle.turn_of(peer)
         finally:
             outbox.close()
 
-    def _see_off(self, peer: str, run: Run, host: str, outbox: Outbox) -> None:
+    def _detach_later(self, peer: str, run: JobRunner, host: str, outbox: Outbox) -> None:
         async def detach() -> None:
             matters = host in run.job.hosts and not run.ended.is_set()
-            silent = matters and await self._hangups.was_silent(peer)
+            silent = matters and await self._disconnect_probe.was_silent(peer)
             run.detach(host, outbox, self._ping_timeout if silent else None)
 
-        self._farewells.add(farewell := asyncio.create_task(detach()))
-        farewell.add_done_callback(self._farewells.discard)
+        self._detach_tasks.add(task := asyncio.create_task(detach()))
+        task.add_done_callback(self._detach_tasks.discard)
 
 
 async def _first(context: Context) -> bytes | None:
@@ -111,4 +117,4 @@ async def _first(context: Context) -> bytes | None:
 
 
 def _read(message: bytes) -> object:
-    return codec.from_stranger(AgentMessage, message).body
+    return codec.from_untrusted_bytes(AgentMessage, message).body

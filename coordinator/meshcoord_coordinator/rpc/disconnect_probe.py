@@ -15,7 +15,7 @@ _TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 _SETTLE_SECONDS = 0.002
 
 
-class Hangups:
+class DisconnectProbe:
     def __init__(self, port: int) -> None:
         self._closed_by_us = re.compile(rf":{port:04X} [0-9A-F]+:([0-9A-F]{{4}}) 0[45] ")
         self._next_reading: asyncio.Task[set[int]] | None = None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from meshcoord_coordinator.core.failures.stack_requests import merged
-from meshcoord_coordinator.core.failures.verdicts import settled
+from meshcoord_coordinator.core.failures.verdicts import final_verdict
 from meshcoord_coordinator.core.inputs import (
     DrainRequested,
     Input,
@@ -17,7 +17,7 @@ from meshcoord_coordinator.core.inputs import (
     StopRequested,
 )
 from meshcoord_coordinator.jobs.leadership import Leadership
-from meshcoord_coordinator.jobs.runner import Run
+from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.rpc.errors import Context, errors_as_status
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_protocol.codec import decode, encode
@@ -77,7 +77,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
         async with self._run(request.job, context) as run:
             job, record = run.job, run.job.record
             with self._throttle.charging(context.peer()):
-                verdict = settled(job) if record.cause and record.halt else record.verdict
+                verdict = final_verdict(job) if record.cause and record.halt else record.verdict
                 status = encode(replace(self._leadership.summary(run), verdict=verdict))
             await self._catch_up()
             return status
@@ -85,10 +85,10 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     async def GetStacks(self, request: wire.StatusRequest, context: Context) -> AsyncIterator[Any]:
         async with self._run(request.job, context) as run:
             run.apply(StacksRequested())
-            inquiry = run.job.inquiry
-            assert inquiry
-            await run.until(lambda: inquiry.deadline is None)
-            for stack in merged(inquiry.stacks):
+            stack_request = run.job.stack_request
+            assert stack_request
+            await run.until(lambda: stack_request.deadline is None)
+            for stack in merged(stack_request.stacks):
                 yield encode(stack)
 
     async def Stop(self, request: wire.StopRequest, context: Context) -> Any:
@@ -115,19 +115,19 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             return encode(self._leadership.summary(run))
 
     @contextlib.asynccontextmanager
-    async def _run(self, job: str, context: Context) -> AsyncIterator[Run]:
+    async def _run(self, job: str, context: Context) -> AsyncIterator[JobRunner]:
         async with errors_as_status(context):
             await self._throttle.turn_of(context.peer())
             with self._throttle.charging(context.peer()):
                 run = self._leadership.current().registry.find(job)
             yield run
 
-    async def _decide(self, run: Run, request: Input) -> None:
+    async def _decide(self, run: JobRunner, request: Input) -> None:
         self._leadership.check_can_decide()
         run.apply(request)
         await self._commit(run)
 
-    async def _commit(self, run: Run) -> None:
+    async def _commit(self, run: JobRunner) -> None:
         if not await run.committed(unless=lambda: self._leadership.trouble):
             raise Unavailable(
                 f"the coordinator {self._leadership.trouble}.\n"
@@ -136,7 +136,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
 
     async def _catch_up(self) -> None:
         if not self._leadership.trouble:
-            await self._leadership.current().journal.caught_up(_CATCH_UP_SECONDS)
+            await self._leadership.current().commits.caught_up(_CATCH_UP_SECONDS)
 
 
 def _pages(hosts: Iterable[HostView]) -> Iterator[tuple[HostView, ...]]:

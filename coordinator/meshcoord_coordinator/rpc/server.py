@@ -17,10 +17,10 @@ from grpc_reflection.v1alpha import reflection
 from meshcoord_common.rpc.tls import PLAIN, Tls
 from meshcoord_common.rpc.transport import COMMON_OPTIONS, keepalive_options
 from meshcoord_coordinator.jobs.leadership import Leadership
-from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.rpc.agent_service import AgentService
 from meshcoord_coordinator.rpc.auth import TokenInterceptor
-from meshcoord_coordinator.rpc.disconnect_probe import Hangups
+from meshcoord_coordinator.rpc.disconnect_probe import DisconnectProbe
 from meshcoord_coordinator.rpc.operator_service import OperatorService
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_coordinator.stores import schema
@@ -61,7 +61,7 @@ class Settings:
     # Where a standby should send callers, given the address that we listen on.
     advertise: Callable[[Address], Address] = lambda listening: listening
     embedded: bool = False
-    observer: Observer = field(default_factory=Observer)
+    hooks: MetricsHooks = field(default_factory=MetricsHooks)
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,11 @@ async def serving(
         with contextlib.suppress(Unavailable):
             await schema.read(store)
 
-        leadership = Leadership(store, settings.host_timeout, settings.token, settings.observer)
-        throttle, hangups = Throttle(), Hangups(address.port)
-        agents = AgentService(leadership, throttle, hangups, ping_timeout, settings.embedded)
+        leadership = Leadership(store, settings.host_timeout, settings.token, settings.hooks)
+        throttle, disconnect_probe = Throttle(), DisconnectProbe(address.port)
+        agents = AgentService(
+            leadership, throttle, disconnect_probe, ping_timeout, settings.embedded
+        )
         agents.add_to(server)
         operators = OperatorService(leadership, throttle)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operators, server)
@@ -115,7 +117,7 @@ async def serving(
 async def _step_down(leadership: Leadership, task: asyncio.Task[NoReturn]) -> None:
     """Before the streams are closed, so that their ends are held against no host."""
     if leadership.term:
-        await leadership.term.journal.caught_up(timeout=2)
+        await leadership.term.commits.caught_up(timeout=2)
     task.cancel()
     await asyncio.wait([task])
 

@@ -11,42 +11,42 @@ from meshcoord_protocol.errors import Error
 # None deletes the key.
 Writes = Mapping[str, bytes | None]
 # The right to write. Only the store that gave it knows what its numbers mean.
-Mandate = tuple[int, ...]
+FencingToken = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Standing:
+class ElectionState:
     """What a coordinator knows of who leads."""
 
     # Ours, if we do. It is never the same for two times of leading.
-    mandate: Mandate | None = None
+    fencing_token: FencingToken | None = None
     # What another said of itself, if it does.
     leader: str = ""
     # The store can't be reached, so the rest may be out of date.
     trouble: str = ""
 
 
-class Deposed(Error):
+class LeadershipLost(Error):
     """The mandate is over, and nothing was written."""
 
 
 class Store(Protocol):
     """Its str() names it for people. It raises UsageError if it can never be used."""
 
-    def stand(self, name: str, hear: Callable[[Standing], None]) -> None:
+    def campaign(self, name: str, hear: Callable[[ElectionState], None]) -> None:
         """Seek to lead until closed. `hear` is called in the event loop, at each change."""
 
     async def load(self) -> dict[str, bytes]:
         """Everything in the store. It writes nothing."""
 
-    async def commit(self, writes: Writes, mandate: Mandate) -> None:
+    async def commit(self, writes: Writes, fencing_token: FencingToken) -> None:
         """Make all the writes durable. After Unavailable, either all of them are or none is."""
 
     async def close(self) -> None: ...
 
 
-class Unopposed:
+class SingleWriterStore:
     """For a store that only one coordinator can have open."""
 
-    def stand(self, name: str, hear: Callable[[Standing], None]) -> None:
-        hear(Standing(mandate=(1,)))
+    def campaign(self, name: str, hear: Callable[[ElectionState], None]) -> None:
+        hear(ElectionState(fencing_token=(1,)))

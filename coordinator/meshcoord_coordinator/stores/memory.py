@@ -1,9 +1,9 @@
 """A store that ends with its process."""
 
-from meshcoord_coordinator.stores.interface import Mandate, Unopposed, Writes
+from meshcoord_coordinator.stores.interface import FencingToken, SingleWriterStore, Writes
 
 
-class MemoryStore(Unopposed):
+class MemoryStore(SingleWriterStore):
     def __init__(self) -> None:
         self._entries: dict[str, bytes] = {}
 
@@ -13,7 +13,7 @@ class MemoryStore(Unopposed):
     async def load(self) -> dict[str, bytes]:
         return dict(self._entries)
 
-    async def commit(self, writes: Writes, mandate: Mandate) -> None:
+    async def commit(self, writes: Writes, fencing_token: FencingToken) -> None:
         for key, value in writes.items():
             if value is None:
                 self._entries.pop(key, None)

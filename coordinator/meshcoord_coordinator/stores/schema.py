@@ -19,7 +19,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from meshcoord_coordinator.stores.interface import Mandate, Store, Writes
+from meshcoord_coordinator.stores.interface import FencingToken, Store, Writes
 from meshcoord_protocol import codec
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host
@@ -55,10 +55,12 @@ async def read(store: Store) -> tuple[int, list[StoredRun]]:
     raise UsageError(f"can't use the store {store}: {why}, or choose another with --store.")
 
 
-async def begin_term(store: Store, mandate: Mandate) -> tuple[int, list[StoredRun]]:
+async def begin_term(store: Store, fencing_token: FencingToken) -> tuple[int, list[StoredRun]]:
     """Take over a store: the new term, and its runs. A refusal writes nothing."""
     term, runs = await read(store)
-    await store.commit({"format": b"%d" % FORMAT_VERSION, "term": b"%d" % (term + 1)}, mandate)
+    await store.commit(
+        {"format": b"%d" % FORMAT_VERSION, "term": b"%d" % (term + 1)}, fencing_token
+    )
     return term + 1, runs
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from meshcoord_coordinator.stores.interface import Mandate, Unopposed, Writes
+from meshcoord_coordinator.stores.interface import FencingToken, SingleWriterStore, Writes
 from meshcoord_protocol.errors import Unavailable, UsageError
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _APPLICATION_ID = int.from_bytes(b"mesh", "big")
 
 
-class SqliteStore(Unopposed):
+class SqliteStore(SingleWriterStore):
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -41,7 +41,7 @@ class SqliteStore(Unopposed):
         except sqlite3.Error as error:
             raise self._refusal(str(error)) from None
 
-    async def commit(self, writes: Writes, mandate: Mandate) -> None:
+    async def commit(self, writes: Writes, fencing_token: FencingToken) -> None:
         def transaction() -> None:
             with self._db:
                 deleted = [(key,) for key, value in writes.items() if value is None]

@@ -27,7 +27,7 @@ class Cell(NamedTuple):
 def cells(job: Job) -> Iterator[Cell]:
     if not (plan := job.plan):
         return
-    fates = _fates(job)
+    endings = _endings(job)
     for name in plan.host_ranks:
         host = host_view(job, name)
         reports = {worker.local_rank: worker.report for worker in host.workers}
@@ -35,7 +35,7 @@ def cells(job: Job) -> Iterator[Cell]:
         is_gone = host.state in (HostState.LOST, HostState.UNREACHABLE)
         usual = str(host.state if is_gone else host.stage or "waiting")
         for local_rank, rank in enumerate(plan.ranks_of(name)):
-            report, state = reports.get(local_rank), usual if is_gone else fates.get(rank, usual)
+            report, state = reports.get(local_rank), usual if is_gone else endings.get(rank, usual)
             if state == HostStage.STARTED and (report or local_rank in called):
                 state = "initialized" if report else "initializing"
             owned = devices_of_worker(plan.mode, local_rank, host.devices)
@@ -45,17 +45,17 @@ def cells(job: Job) -> Iterator[Cell]:
                     yield Cell(position, rank, host, state)
 
 
-def _fates(job: Job) -> dict[int, str]:
+def _endings(job: Job) -> dict[int, str]:
     """For the ranks that have ended otherwise than their hosts' other ones."""
-    fates: dict[int, str] = {}
-    for status in job.roll.statuses.values():
+    endings: dict[int, str] = {}
+    for status in job.host_progress.statuses.values():
         exits = status.exits
-        for ranks, fate in ((exits.clean, "finished"), (exits.victims, "victim")):
-            fates.update(dict.fromkeys(ranks, fate))
-        fates.update(dict.fromkeys(exits.failed, "failed"))
+        for ranks, ending in ((exits.clean, "finished"), (exits.victims, "victim")):
+            endings.update(dict.fromkeys(ranks, ending))
+        endings.update(dict.fromkeys(exits.failed, "failed"))
     if (cause := job.record.cause) and (verdict := job.record.verdict):
-        fates.update(dict.fromkeys(verdict.victims.first, "victim"))
-        fates.update(dict.fromkeys(verdict.suspects.first, "suspect"))
+        endings.update(dict.fromkeys(verdict.victims.first, "victim"))
+        endings.update(dict.fromkeys(verdict.suspects.first, "suspect"))
         if cause.rank is not None and not (verdict.suspects or cause.lost_peer):
-            fates[cause.rank] = "failed"
-    return fates
+            endings[cause.rank] = "failed"
+    return endings

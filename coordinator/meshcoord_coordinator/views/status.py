@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshcoord_coordinator.core.failures.verdicts import brief
+from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_coordinator.placement.topology import natural
@@ -14,7 +14,7 @@ from meshcoord_protocol.operator import HostStage, HostState, HostView, JobStatu
 
 def summary(job: Job, now: float) -> JobStatus:
     record = job.record
-    progress = job.roll.progress if record.phase is not Phase.WAITING else None
+    progress = job.host_progress.progress if record.phase is not Phase.WAITING else None
     return JobStatus(
         job=record.job,
         run_id=record.run_id,
@@ -25,9 +25,9 @@ def summary(job: Job, now: float) -> JobStatus:
         mesh=_mesh(job),
         digest=job.plan.digest if job.plan else "",
         reason=reason(job),
-        verdict=record.verdict and brief(record.verdict),
+        verdict=record.verdict and truncate(record.verdict),
         progress=progress,
-        step_age=now - job.roll.progress_at if progress else None,
+        step_age=now - job.host_progress.progress_at if progress else None,
         patience=None if job.give_up_at is None else max(0.0, job.give_up_at - now),
         mode=job.plan.mode if job.plan else record.spec.mode,
     )
@@ -54,7 +54,7 @@ def host_view(job: Job, name: str) -> HostView:
         state = _state(job, name)
         return HostView(name, state, host.topology, host.devices, None, (), accelerators)
 
-    index, status = plan.host_ranks[name], job.roll.statuses.get(name)
+    index, status = plan.host_ranks[name], job.host_progress.statuses.get(name)
     is_current = status and status.generation == job.record.generation
     return HostView(
         id=name,
@@ -73,7 +73,9 @@ def _mesh(job: Job) -> Mesh:
     if not job.plan:
         return job.record.spec.mesh
     # Workers know best: init(mesh=) may have replaced the default.
-    workers = (worker for status in job.roll.statuses.values() for worker in status.workers)
+    workers = (
+        worker for status in job.host_progress.statuses.values() for worker in status.workers
+    )
     return next((worker.report.mesh for worker in workers if worker.report), job.plan.mesh)
 
 
@@ -88,21 +90,21 @@ def _state(job: Job, host: str) -> HostState:
         return HostState.WAITING
     if host in job.plan.host_ranks:
         return HostState.ACTIVE
-    return HostState.SET_ASIDE if job.doubt_about(job.hosts[host]) else HostState.SPARE
+    return HostState.SET_ASIDE if job.why_set_aside(job.hosts[host]) else HostState.SPARE
 
 
 def _stage(job: Job, host: str) -> HostStage | None:
-    roll, record = job.roll, job.record
+    host_progress, record = job.host_progress, job.record
     if record.outcome:
         return HostStage.FINISHED if record.phase is Phase.SUCCEEDED else HostStage.STOPPED
     if not job.is_active(host):
         return None
-    if host not in roll.unfinished:
+    if host not in host_progress.unfinished:
         return HostStage.FINISHED
     if record.halt:
-        return HostStage.STOPPING if host in roll.unhalted else HostStage.STOPPED
-    if host in roll.unstarted:
+        return HostStage.STOPPING if host in host_progress.unhalted else HostStage.STOPPED
+    if host in host_progress.unstarted:
         return HostStage.STARTING
-    if host in roll.stalled:
+    if host in host_progress.stalled:
         return HostStage.STALLED
-    return HostStage.STARTED if host in roll.uninitialized else HostStage.INITIALIZED
+    return HostStage.STARTED if host in host_progress.uninitialized else HostStage.INITIALIZED

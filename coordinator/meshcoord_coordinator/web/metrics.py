@@ -15,7 +15,7 @@ from prometheus_client import (
 from prometheus_client.exposition import generate_latest
 
 from meshcoord_coordinator.jobs.leadership import Leadership
-from meshcoord_coordinator.jobs.metrics_hooks import Observer
+from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.jobs.timeline import PLANNED
 from meshcoord_coordinator.views.status import host_states
 from meshcoord_protocol.failure import FailureKind
@@ -27,7 +27,7 @@ _LIVE = tuple(phase for phase in Phase if not phase.is_final)
 _START_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 
-class Metrics(Observer):
+class Metrics(MetricsHooks):
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         disable_created_metrics()

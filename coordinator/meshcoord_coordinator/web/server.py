@@ -14,7 +14,7 @@ from meshcoord_common.reports.status_json import describe, summarize
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.rpc.transport import NotLeader
 from meshcoord_coordinator.jobs.leadership import Leadership
-from meshcoord_coordinator.jobs.runner import Run
+from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_coordinator.web import access, page_data
 from meshcoord_coordinator.web.metrics import Metrics
@@ -63,7 +63,7 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
 
-    def find(name: str) -> Run:
+    def find(name: str) -> JobRunner:
         return leadership.current().registry.find(name)
 
     async def health(request: web.Request) -> web.Response:

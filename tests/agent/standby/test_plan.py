@@ -5,7 +5,7 @@ from meshcoord_agent.preload.certain_imports import certain_imports
 from meshcoord_agent.preload.script import Script
 from meshcoord_agent.workers.standby import plan
 from meshcoord_agent.workers.standby.history import History, Seen, value_digests
-from meshcoord_agent.workers.standby.plan import Refusal
+from meshcoord_agent.workers.standby.plan import ImportRefusal
 
 
 def record(module, within="", **settings):
@@ -62,13 +62,13 @@ def test_a_value_is_trusted_if_it_is_a_constant_or_that_rank_had_it_before():
 def test_later_imports_must_not_depend_on_what_follows_a_refused_one():
     records = [record("a"), record("b"), record("c", LATE="1")]
     whole = plan.from_worker(records, 0, constants(LATE="1"), ())
-    rest = plan.without(whole, {"b": Refusal("no", writes=("EARLY_IN_B",))})
+    rest = plan.without(whole, {"b": ImportRefusal("no", writes=("EARLY_IN_B",))})
     assert uncertain(rest) == {"a": set(), "c": {"EARLY_IN_B", "LATE"}}
 
 
 def test_what_a_refused_module_imports_takes_its_place():
     records = [record("a"), record("x", within="a"), record("b"), record("y", within="b")]
-    rest = plan.without(plan.from_worker(records, 0, constants(), ()), {"b": Refusal("no")})
+    rest = plan.without(plan.from_worker(records, 0, constants(), ()), {"b": ImportRefusal("no")})
     assert list(uncertain(rest)) == ["a", "y"]
 
 
@@ -84,7 +84,7 @@ def test_an_import_is_unsure_of_the_patches_that_may_precede_it(train):
 
 def test_a_plan_ends_at_its_fourth_refusal():
     whole = plan.from_worker(map(record, "abcdef"), 0, constants(), ())
-    assert list(uncertain(plan.without(whole, dict.fromkeys("abce", Refusal("no"))))) == ["d"]
+    assert list(uncertain(plan.without(whole, dict.fromkeys("abce", ImportRefusal("no"))))) == ["d"]
 
 
 def test_the_history_serves_only_the_same_script_and_arguments(train):

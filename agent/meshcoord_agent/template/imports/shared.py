@@ -34,7 +34,7 @@ def preload(
     It returns the earlier preloads that this one imported, and that didn't fit.
     """
     name, original = request["module"], variables.snapshot()
-    if not request["is_foreseen"]:
+    if not request["is_implied"]:
         _check_foreseeable(request, Reads(packages=[name], native=[package_of(name)]))
     for earlier in request["after"]:
         importlib.import_module(earlier)
@@ -75,12 +75,12 @@ def _split_by_package(trace: Trace, request: ImportRequest) -> list[Preloaded]:
 
     A script that imports tqdm hasn't imported torch, though torch brought it in.
     """
-    own, is_foreseen = package_of(request["module"]), request["is_foreseen"]
+    own, is_implied = package_of(request["module"]), request["is_implied"]
     packages = set(map(package_of, trace.modules))
-    by_prefix = packages - {own, *_PREFIX_MEANS_NOTHING} if is_foreseen else packages | {own}
+    by_prefix = packages - {own, *_PREFIX_MEANS_NOTHING} if is_implied else packages | {own}
     # A package may load compiled code with ctypes, which leaves no module.
-    native = set() if is_foreseen else {own, *trace.native_packages()}
-    whole = trace.item(Reads(trace.read_by_anyone(), by_prefix, native), is_foreseen)
+    native = set() if is_implied else {own, *trace.native_packages()}
+    whole = trace.item(Reads(trace.read_by_anyone(), by_prefix, native), is_implied)
     pieces = []
     for package in sorted(packages - {own}):
         modules = {n: whole.modules.pop(n) for n in trace.modules if package_of(n) == package}
@@ -90,7 +90,7 @@ def _split_by_package(trace: Trace, request: ImportRequest) -> list[Preloaded]:
             Preloaded(
                 name=package,
                 wanted=whole.name,
-                is_optional=is_foreseen,
+                is_optional=is_implied,
                 modules=modules,
                 needs=[need for need in whole.needs if package_of(need.item.name) == package],
                 environment=whole.environment,

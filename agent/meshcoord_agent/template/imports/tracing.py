@@ -31,7 +31,7 @@ class ImportRequest(TypedDict):
     module: str
     settings: dict[str, str | None]
     uncertain: list[str]
-    is_foreseen: bool
+    is_implied: bool
     after: list[str]
     path: dict[str, int]
     set_by_imports: list[str]

@@ -83,7 +83,7 @@ def watching_reads(on_read: Callable[[str | None, FrameType], None]) -> Iterator
     # `dict(os.environ)` asks for the keys and then for every value, all in one instruction.
     copying: tuple[int, int] | None = None
 
-    class Watched(plain):  # type: ignore[misc,valid-type]
+    class Condition(plain):  # type: ignore[misc,valid-type]
         def __iter__(self) -> Any:
             frame = sys._getframe(1)
             on_read(None, frame)
@@ -108,7 +108,7 @@ def watching_reads(on_read: Callable[[str | None, FrameType], None]) -> Iterator
     # Changing the class reaches modules that already hold a reference to the mapping.
     mappings: tuple[object, ...] = (os.environ, os.environb)
     for mapping in mappings:
-        mapping.__class__ = Watched
+        mapping.__class__ = Condition
     try:
         yield
     finally:

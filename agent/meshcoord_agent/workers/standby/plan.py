@@ -18,10 +18,10 @@ from meshcoord_agent.workers.standby.history import digest
 _MOST_REFUSALS = 4
 
 Constants = Collection[tuple[str, str | None]]
-Foreseen = Callable[[str, str | None], bool]
+IsPredictable = Callable[[str, str | None], bool]
 
 
-class Refusal(NamedTuple):
+class ImportRefusal(NamedTuple):
     """Why a standby can't import a module. The standby has ended."""
 
     why: str
@@ -32,7 +32,10 @@ class Refusal(NamedTuple):
 
 
 def from_worker(
-    records: Iterable[ImportRecord], local_rank: int, is_foreseen: Foreseen, seen: Collection[str]
+    records: Iterable[ImportRecord],
+    local_rank: int,
+    is_predictable: IsPredictable,
+    seen: Collection[str],
 ) -> list[Preload]:
     """A value is expected again if the source shows that it will repeat, or it already has.
 
@@ -43,7 +46,7 @@ def from_worker(
         unsure = [
             name
             for name, value in record["settings"].items()
-            if not is_foreseen(name, value) and digest(local_rank, name, value) not in seen
+            if not is_predictable(name, value) and digest(local_rank, name, value) not in seen
         ]
         plan.append(_preload(record, record["settings"], unsure))
     return plan
@@ -74,7 +77,7 @@ def with_patches(plan: Iterable[Preload], actions: Iterable[Action]) -> Iterator
         yield preload.unsure_of(patches[: preceding.get(preload.within or preload.module)])
 
 
-def without(plan: Sequence[Preload], refusals: Mapping[str, Refusal]) -> Iterator[Preload]:
+def without(plan: Sequence[Preload], refusals: Mapping[str, ImportRefusal]) -> Iterator[Preload]:
     """The plan, with the other libraries that a refused module imports in that module's place.
 
     The script will import a refused module itself, and that may import any later one. So a later

@@ -10,18 +10,18 @@ from functools import partial
 from typing import NoReturn
 
 from meshcoord_agent.config.options import Options
-from meshcoord_agent.output.agent_log import Say
+from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_agent.preload.script import Script
 from meshcoord_agent.preload.select import Preload
 from meshcoord_agent.template.imports.variables import PER_GENERATION, changes
-from meshcoord_agent.workers.spawn_requests import Place, spare_places
+from meshcoord_agent.workers.spawn_requests import WorkerSettings, spare_settings
 from meshcoord_agent.workers.standby import plan
 from meshcoord_agent.workers.standby.memory import Memory
-from meshcoord_agent.workers.standby.plan import Refusal
+from meshcoord_agent.workers.standby.plan import ImportRefusal
 from meshcoord_agent.workers.standby.planner import Planner
 from meshcoord_agent.workers.standby.process import Died, StandbyProcess
-from meshcoord_agent.workers.template_process import KeeperProcess, Launcher
-from meshcoord_common.condition import Watched
+from meshcoord_agent.workers.template_process import KeeperProcess, TemplateProcess
+from meshcoord_common.condition import Condition
 from meshcoord_protocol.errors import Error
 
 _POLL_SECONDS = 0.25
@@ -30,21 +30,23 @@ Learn = Callable[[], Awaitable[None]]
 
 
 class Standbys:
-    def __init__(self, options: Options, launcher: Launcher, script: Script, say: Say) -> None:
+    def __init__(
+        self, options: Options, template: TemplateProcess, script: Script, say: LogFunction
+    ) -> None:
         self._options = options
-        self._launcher = launcher
+        self._template = template
         self._script = script
         self._say = say
         self._said: set[str] = set()
         self._planner = Planner(options.command, script)
-        self._plans_changed = Watched()
+        self._plans_changed = Condition()
         self._task: asyncio.Task[None] | None = None
         self._keeper: KeeperProcess | None = None
         self._processes: dict[int, StandbyProcess] = {}
-        self._refusals: dict[str, Refusal] = {}
+        self._refusals: dict[str, ImportRefusal] = {}
         self._job_began = math.inf
 
-    async def take_keeper(self, places: Sequence[Place]) -> KeeperProcess | None:
+    async def take_keeper(self, places: Sequence[WorkerSettings]) -> KeeperProcess | None:
         """The keeper that holds the standbys, less those that don't fit these places."""
         try:
             await self._stop_task()
@@ -57,7 +59,7 @@ class Standbys:
         finally:
             self._discard_all()
 
-    def follow_workers(self, places: Sequence[Place]) -> list[int]:
+    def follow_workers(self, places: Sequence[WorkerSettings]) -> list[int]:
         """Prepare to succeed workers that are about to start. It returns their import logs."""
         self._refusals = {name: each for name, each in self._refusals.items() if each.is_lasting}
         self._job_began = time.time()
@@ -67,15 +69,15 @@ class Standbys:
 
     def wait_as_spare(self) -> None:
         if not self._task:
-            places = spare_places(self._options)
+            places = spare_settings(self._options)
             learn = partial(self._planner.learn_as_spare, len(places))
             self._task = asyncio.create_task(self._run(places, learn))
 
     def on_mismatch(self, module: str, reason: str) -> None:
         """A worker has found that an import that was made for it doesn't fit."""
         self._planner.note_cold_worker()
-        if module and not self._launcher.preloads(module):
-            self._leave_out(module, Refusal(reason, is_lasting=True))
+        if module and not self._template.preloads(module):
+            self._leave_out(module, ImportRefusal(reason, is_lasting=True))
 
     async def close(self) -> None:
         await self._stop_task()
@@ -84,14 +86,14 @@ class Standbys:
 
     # Making and keeping them.
 
-    async def _run(self, places: Sequence[Place], learn: Learn) -> None:
+    async def _run(self, places: Sequence[WorkerSettings], learn: Learn) -> None:
         """Whatever goes wrong here, the job goes on without standbys."""
         memory = Memory()
         try:
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
                 # Even with no standby, it saves the next start a fork.
-                self._keeper = await self._launcher.new_keeper()
+                self._keeper = await self._template.new_keeper()
                 await self._await_need(memory, learn)
                 await self._keep(self._keeper, places, memory, learn)
                 self._discard_all()
@@ -106,7 +108,7 @@ class Standbys:
             modules = {
                 each.module for its in self._planner.plans for each in its if not each.within
             }
-            if not self._launcher.forks_workers or all(map(self._launcher.preloads, modules)):
+            if not self._template.forks_workers or all(map(self._template.preloads, modules)):
                 continue
             # Starting needs twice the room, so that standbys don't come only to go.
             if not (shortage := memory.shortage(reserves=2)):
@@ -114,15 +116,15 @@ class Standbys:
             self._say_once("memory", f"starting no standbys while {shortage}")
 
     async def _keep(
-        self, keeper: KeeperProcess, places: Sequence[Place], memory: Memory, learn: Learn
+        self, keeper: KeeperProcess, places: Sequence[WorkerSettings], memory: Memory, learn: Learn
     ) -> None:
         """It returns if the keeper's template has been replaced."""
-        if not self._launcher.is_current(keeper):
+        if not self._template.is_current(keeper):
             return
         feeds = [asyncio.create_task(self._feed(keeper, *each)) for each in enumerate(places)]
         report = asyncio.create_task(self._learn_on(learn))
         try:
-            while self._launcher.is_current(keeper):
+            while self._template.is_current(keeper):
                 if shortage := memory.shortage():
                     raise Error(str(shortage))
                 ended, _ = await asyncio.wait([*feeds, report], timeout=_POLL_SECONDS)
@@ -142,7 +144,9 @@ class Standbys:
             if self._planner.plans is not before:
                 self._plans_changed.changed()
 
-    async def _feed(self, keeper: KeeperProcess, local_rank: int, place: Place) -> NoReturn:
+    async def _feed(
+        self, keeper: KeeperProcess, local_rank: int, place: WorkerSettings
+    ) -> NoReturn:
         """Have one standby import all that its plan has, now and as the plan grows."""
         while True:
             process = StandbyProcess(keeper, local_rank, place, self._job_began)
@@ -164,23 +168,23 @@ class Standbys:
         while not await self._plans_changed.until(lambda: self._planner.plans is not plans, 1):
             process.check_on()
 
-    def _leave_out(self, module: str, refusal: Refusal) -> None:
+    def _leave_out(self, module: str, refusal: ImportRefusal) -> None:
         self._refusals[module] = refusal
         self._say_once(module, f"not importing {module} ahead of a restart: {refusal.why}")
 
     # Handing them over.
 
-    async def _check_all(self, keeper: KeeperProcess, places: Sequence[Place]) -> bool:
+    async def _check_all(self, keeper: KeeperProcess, places: Sequence[WorkerSettings]) -> bool:
         if await asyncio.to_thread(self._script.settings_have_changed):
             self._say("not using the standbys: the script now sets other variables")
             return False
         checks = (self._check(local_rank, places) for local_rank in list(self._processes))
-        is_fresh, *reasons = await asyncio.gather(self._launcher.check(keeper), *checks)
+        is_fresh, *reasons = await asyncio.gather(self._template.check(keeper), *checks)
         if is_fresh and (reason := next(filter(None, reasons), None)):
             self._say(f"not using a standby: {reason}", is_routine=True)
         return bool(is_fresh)
 
-    async def _check(self, local_rank: int, places: Sequence[Place]) -> str | None:
+    async def _check(self, local_rank: int, places: Sequence[WorkerSettings]) -> str | None:
         process, why = self._processes[local_rank], None
         if local_rank < len(places):
             place = places[local_rank]
@@ -189,7 +193,7 @@ class Standbys:
         self._processes.pop(local_rank).discard()
         return why
 
-    def _why_unsure(self, process: StandbyProcess, place: Place) -> str | None:
+    def _why_unsure(self, process: StandbyProcess, place: WorkerSettings) -> str | None:
         """The script may work a value out from its rank, which no standby can see it do."""
         moved = changes(process.place.variables, place.variables).keys() - PER_GENERATION
         computed = {

@@ -13,8 +13,8 @@ from meshcoord_agent.template.channel import Message
 from meshcoord_agent.template.fork_safety import open_accelerator
 from meshcoord_agent.template.imports.audit import remove_all
 from meshcoord_agent.workers.oom import OomKills
-from meshcoord_agent.workers.spawn_requests import Place
-from meshcoord_agent.workers.standby.plan import Refusal
+from meshcoord_agent.workers.spawn_requests import WorkerSettings
+from meshcoord_agent.workers.standby.plan import ImportRefusal
 from meshcoord_agent.workers.template_process import KeeperProcess
 
 # A driver opens its device well before it takes any of the device's memory.
@@ -30,7 +30,7 @@ class Died(Exception):
 
 class StandbyProcess:
     def __init__(
-        self, keeper: KeeperProcess, local_rank: int, place: Place, job_began: float
+        self, keeper: KeeperProcess, local_rank: int, place: WorkerSettings, job_began: float
     ) -> None:
         self.place = place
         self.loaded: dict[str, Preload] = {}
@@ -44,17 +44,19 @@ class StandbyProcess:
             request = {"standby": local_rank, "job_began": job_began, **place._asdict()}
             channel.send(keeper.channel, request, [theirs.fileno(), self._channel.fileno()])
 
-    async def load(self, preload: Preload) -> Refusal | None:
+    async def load(self, preload: Preload) -> ImportRefusal | None:
         self.loaded[preload.module] = preload
         channel.send(self._channel, {"import": asdict(preload)})
         match await self._reply(("imported", "refused"), _MOST_IMPORT_SECONDS):
             case {"event": "refused", "why": why, "writes": writes}:
-                return Refusal(why, tuple(writes), is_lasting=why.startswith("it opened /dev/"))
+                return ImportRefusal(
+                    why, tuple(writes), is_lasting=why.startswith("it opened /dev/")
+                )
             case {"event": "imported"}:
                 return None
         if self._oom_kills.lately():
             raise Died("one of them was killed for its memory")
-        return Refusal("it ended the process")
+        return ImportRefusal("it ended the process")
 
     def rest(self) -> None:
         """It has nothing more to import for now, which it shows in `ps`."""
@@ -69,7 +71,7 @@ class StandbyProcess:
         if hangups.poll(0):
             raise Died("one of them was killed")
 
-    async def why_stale(self, place: Place) -> str | None:
+    async def why_stale(self, place: WorkerSettings) -> str | None:
         """None if it can be the worker in this place. It imports no more after this."""
         channel.send(self._channel, {"check": place.variables})
         match await self._reply(("checked", "refused"), _MOST_WAIT_SECONDS):

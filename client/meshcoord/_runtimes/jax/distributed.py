@@ -18,7 +18,7 @@ import jax
 from meshcoord._runtimes.jax import exit_hooks, private
 
 if TYPE_CHECKING:
-    from meshcoord._identity import Place
+    from meshcoord._identity import WorkerIdentity
     from meshcoord_protocol.address import Address
 
 _initialize: Callable[..., None] = jax.distributed.initialize
@@ -31,11 +31,11 @@ def wrap() -> None:
     @functools.wraps(_initialize)
     def initialize(*args: Any, **kwargs: Any) -> None:
         from meshcoord._agent_link import AgentLink
-        from meshcoord._identity import find_place
+        from meshcoord._identity import find_identity
 
         given = inspect.signature(_initialize).bind(*args, **kwargs).arguments
         if agent := AgentLink.find():
-            start(find_place(agent, is_init=False), given)
+            start(find_identity(agent, is_init=False), given)
         else:
             _initialize(**given)
 
@@ -49,49 +49,53 @@ def wrap() -> None:
     exit_hooks.unless_failing(private.take_exit_handler())
 
 
-def start(place: Place, given: dict[str, Any]) -> None:
+def start(identity: WorkerIdentity, given: dict[str, Any]) -> None:
     """Call `initialize`, with whatever arguments the script didn't give."""
-    arguments = _arguments(place) | {name: v for name, v in given.items() if v is not None}
-    if place.assignment and not private.backend_has_started():
-        _configure_devices(place)
-        private.bind_cpu_collectives_to(place.assignment.address)
-    if place.rendezvous and arguments["coordinator_address"] == str(place.rendezvous):
-        _bypass_proxy(place.rendezvous.host)
+    arguments = _arguments(identity) | {name: v for name, v in given.items() if v is not None}
+    if identity.assignment and not private.backend_has_started():
+        _configure_devices(identity)
+        private.bind_cpu_collectives_to(identity.assignment.address)
+    if identity.rendezvous and arguments["coordinator_address"] == str(identity.rendezvous):
+        _bypass_proxy(identity.rendezvous.host)
         if arguments["process_id"]:
-            _await_service(place.rendezvous, arguments.get("initialization_timeout", 300))
+            _await_service(identity.rendezvous, arguments.get("initialization_timeout", 300))
     else:
         arguments["coordinator_bind_address"] = given.get("coordinator_bind_address")
     with _sigterm_unswallowed():
         _initialize(**arguments)
 
 
-def _arguments(place: Place) -> dict[str, Any]:
+def _arguments(identity: WorkerIdentity) -> dict[str, Any]:
     from meshcoord_protocol.address import is_loopback
 
-    address = place.rendezvous
+    address = identity.rendezvous
     is_local = address and is_loopback(address.host)
-    on_gpus = place.spec and place.spec.device == "cuda"
-    devices = list(place.local_devices or ()) if on_gpus else None
-    if (on_gpus or not place.spec) and place.mode == "per-device" and place.local_rank is not None:
+    on_gpus = identity.spec and identity.spec.device == "cuda"
+    devices = list(identity.local_devices or ()) if on_gpus else None
+    if (
+        (on_gpus or not identity.spec)
+        and identity.mode == "per-device"
+        and identity.local_rank is not None
+    ):
         # The launcher may have left each process with a single GPU of its own.
-        devices = [place.local_rank if "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",") else 0]
+        devices = [identity.local_rank if "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",") else 0]
     return {
         "coordinator_address": address and str(address),
         "coordinator_bind_address": str(address) if is_local else None,
-        "num_processes": place.world_size,
-        "process_id": place.rank,
+        "num_processes": identity.world_size,
+        "process_id": identity.rank,
         "local_device_ids": devices,
         # With no address, JAX can work one out from Slurm or Open MPI.
         "cluster_detection_method": "deactivate" if address else None,
     }
 
 
-def _configure_devices(place: Place) -> None:
-    if place.spec and place.spec.device == "cpu":
+def _configure_devices(identity: WorkerIdentity) -> None:
+    if identity.spec and identity.spec.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
         is_set = "force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
         if not is_set and jax.config.values["jax_num_cpu_devices"] < 0:
-            jax.config.update("jax_num_cpu_devices", len(place.positions))
+            jax.config.update("jax_num_cpu_devices", len(identity.positions))
 
 
 def _bypass_proxy(host: str) -> None:

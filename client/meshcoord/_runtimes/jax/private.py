@@ -31,12 +31,12 @@ def bind_cpu_collectives_to(address: str) -> None:
 def on_first_preemption_check(callback: Callable[[], None]) -> None:
     state: Any = distributed.global_state
     if state.preemption_sync_manager:
-        state.preemption_sync_manager = _Watched(
+        state.preemption_sync_manager = _PreemptionManagerProxy(
             state.preemption_sync_manager, functools.cache(callback)
         )
 
 
-class _Watched:
+class _PreemptionManagerProxy:
     def __init__(self, manager: Any, callback: Callable[[], None]) -> None:
         self._manager = manager
         self._callback = callback

@@ -13,12 +13,12 @@ import numpy
 from jax.experimental import mesh_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshcoord._group_options import Choices
-from meshcoord._identity import Place
+from meshcoord._group_options import GroupOptions
+from meshcoord._identity import WorkerIdentity
 from meshcoord._runtimes import torus
 from meshcoord._runtimes.jax import distributed, hooks, private
 from meshcoord._runtimes.jax.shardings import JaxShardings
-from meshcoord._runtimes.no_groups import WithoutGroups, refuse_torchs_choices
+from meshcoord._runtimes.no_groups import WithoutGroups, refuse_torchs_options
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport
@@ -26,26 +26,26 @@ from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.text import count
 
 
-class JaxWorld(WithoutGroups):
-    def __init__(self, place: Place, choices: Choices) -> None:
-        refuse_torchs_choices(choices, place.mesh)
-        _join(place, choices.timeout)
+class JaxAdapter(WithoutGroups):
+    def __init__(self, identity: WorkerIdentity, options: GroupOptions) -> None:
+        refuse_torchs_options(options, identity.mesh)
+        _join(identity, options.timeout)
         self.backend = jax.default_backend()
         self.devices: list[Any] = sorted(jax.local_devices(), key=lambda device: device.id)
         self.reports: list[GroupReport] = []
-        _check_against_plan(place, len(self.devices))
+        _check_against_plan(identity, len(self.devices))
 
-        self.axes = place.mesh.resolve(jax.device_count())
-        self.mesh = self.new_mesh(self.axes, choices)
+        self.axes = identity.mesh.resolve(jax.device_count())
+        self.mesh = self.new_mesh(self.axes, options)
         self.shardings = JaxShardings(self.mesh)
         position_of = {device: position for position, device in enumerate(self.mesh.devices.flat)}
         self.positions = [position_of[device] for device in self.devices]
 
-    def new_mesh(self, axes: Mesh, choices: Choices) -> jax.sharding.Mesh:
-        refuse_torchs_choices(choices, axes)
+    def new_mesh(self, axes: Mesh, options: GroupOptions) -> jax.sharding.Mesh:
+        refuse_torchs_options(options, axes)
         started = time.monotonic()
         mesh = jax.sharding.Mesh(arrange_devices(axes, jax.devices()), axes.names)
-        if eager := [axis for axis in axes.names if choices.is_eager([axis])]:
+        if eager := [axis for axis in axes.names if options.is_eager([axis])]:
             _prove(mesh, axes, eager)
         seconds = time.monotonic() - started
         self.reports += [
@@ -70,9 +70,9 @@ def arrange_devices(axes: Mesh, devices: Sequence[Any]) -> Any:
     return torus.lay_out(axes, [list(each) for _, each in groupby(by_slice, slice_of)], arrange)
 
 
-def _join(place: Place, timeout: float | None) -> None:
-    alone = place.world_size == 1
-    if jax.distributed.is_initialized() or (alone and not place.assignment):
+def _join(identity: WorkerIdentity, timeout: float | None) -> None:
+    alone = identity.world_size == 1
+    if jax.distributed.is_initialized() or (alone and not identity.assignment):
         return
     if private.backend_has_started():
         if alone:
@@ -82,16 +82,18 @@ def _join(place: Place, timeout: float | None) -> None:
             "Call meshcoord.init() before jax.devices() and before any computation."
         )
     hooks.install()
-    if place.rendezvous and not place.assignment:
+    if identity.rendezvous and not identity.assignment:
         # torchrun's own store has the port that it names.
-        place = replace(place, rendezvous=Address(place.rendezvous.host, place.rendezvous.port + 1))
-    distributed.start(place, {"initialization_timeout": timeout and max(1, round(timeout))})
+        identity = replace(
+            identity, rendezvous=Address(identity.rendezvous.host, identity.rendezvous.port + 1)
+        )
+    distributed.start(identity, {"initialization_timeout": timeout and max(1, round(timeout))})
 
 
-def _check_against_plan(place: Place, local_devices: int) -> None:
-    if not place.spec:
+def _check_against_plan(identity: WorkerIdentity, local_devices: int) -> None:
+    if not identity.spec:
         return
-    planned = (place.spec.device.value, len(place.positions), place.world_size)
+    planned = (identity.spec.device.value, len(identity.positions), identity.world_size)
     platform = jax.default_backend().replace("gpu", "cuda")
     if (platform, local_devices, jax.process_count()) != planned:
         raise UsageError(
@@ -100,10 +102,10 @@ def _check_against_plan(place: Place, local_devices: int) -> None:
             "Call meshcoord.init() before any other JAX call, and check --device."
         )
     # On TPU the hardware numbers the processes.
-    if platform != "tpu" and jax.process_index() != place.rank:
+    if platform != "tpu" and jax.process_index() != identity.rank:
         raise UsageError(
             f"the script started jax.distributed as process {jax.process_index()}, but it was "
-            f"launched as rank {place.rank}. Leave out process_id=."
+            f"launched as rank {identity.rank}. Leave out process_id=."
         )
 
 
@@ -128,4 +130,4 @@ def _prove(mesh: jax.sharding.Mesh, axes: Mesh, names: Sequence[str]) -> None:
                 raise Error(f"the probe of axis {name} should give {expected}, but gave {found}.")
 
 
-start = JaxWorld
+start = JaxAdapter

@@ -35,7 +35,7 @@ class _Call(NamedTuple):
     closed: bool = False
 
 
-class Calls:
+class CallMatcher:
     def __init__(self, store: Store, rank: int, world_size: int) -> None:
         self._store = store
         self._rank = rank
@@ -48,7 +48,7 @@ class Calls:
         digest = hashlib.sha256(f"{text} {ranks}".encode()).hexdigest()[:16]
         self._made[digest] += 1
         call = _Call(f"{digest}.{self._made[digest]}", text, ranks)
-        self._post(call)
+        self._deliver(call)
         if self._rank not in self._members(call):
             return call.key
         arrived = self._store.add(f"arrived/{call.key}", 1)
@@ -68,12 +68,12 @@ class Calls:
         """Show that we are waiting for every rank, in a call that doesn't meet here."""
         before = self._latest
         self._made[text] += 1
-        self._post(_Call(f"{text}.{self._made[text]}", text, None))
+        self._deliver(_Call(f"{text}.{self._made[text]}", text, None))
         try:
             yield
         finally:
             with contextlib.suppress(RuntimeError):
-                self._post(before)
+                self._deliver(before)
 
     def claim(self, thing: str) -> int:
         """The rank that claimed it first."""
@@ -85,7 +85,7 @@ class Calls:
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # Rank 0 may have taken the store with it.
-            self._post(self._latest._replace(closed=True))
+            self._deliver(self._latest._replace(closed=True))
 
     def _await_outcome(self, call: _Call, timeout: float, on_watch: bool) -> None:
         # Store.wait() logs an error each time that it times out, so we ask again and again.
@@ -141,7 +141,7 @@ class Calls:
     def _members(self, call: _Call) -> Sequence[int]:
         return range(self._world_size) if call.ranks is None else call.ranks
 
-    def _post(self, call: _Call) -> None:
+    def _deliver(self, call: _Call) -> None:
         self._latest = call
         # A rank that is no member waits for no one, so it must not seem to.
         posted = call if self._rank in self._members(call) else call._replace(key="")

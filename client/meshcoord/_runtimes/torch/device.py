@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from meshcoord._identity import Place
+from meshcoord._identity import WorkerIdentity
 from meshcoord._runtimes.torch import private
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind
@@ -21,11 +21,11 @@ class Selection:
     assumed_per_host: int | None = None
 
 
-def select_device(place: Place, backend: str | None) -> Selection:
+def select_device(identity: WorkerIdentity, backend: str | None) -> Selection:
     """The script's choice; else the assignment; else the launcher's local rank; else a guess."""
-    if not _uses_cuda(place, backend):
+    if not _uses_cuda(identity, backend):
         return Selection(torch.device("cpu"))
-    visible, expected = torch.cuda.device_count(), place.local_rank
+    visible, expected = torch.cuda.device_count(), identity.local_rank
     # A wrapper, or the scheduler, may have left each worker with a single GPU of its own.
     if expected is not None and visible == 1:
         expected = 0
@@ -34,47 +34,47 @@ def select_device(place: Place, backend: str | None) -> Selection:
     if (index := private.gpu_selected_by_script()) is not None:
         if expected not in (None, index):
             warnings.warn(
-                f"rank {place.rank} keeps cuda:{index}, which the script selected, "
+                f"rank {identity.rank} keeps cuda:{index}, which the script selected, "
                 f"though its launcher meant it to use cuda:{expected}.",
                 stacklevel=2,
             )
     elif expected is not None:
         if (index := expected) >= visible:
             raise UsageError(
-                f"rank {place.rank} is to use cuda:{index}, but it sees {count(visible, 'GPU')}."
+                f"rank {identity.rank} is to use cuda:{index}, but it sees {count(visible, 'GPU')}."
             )
     else:
-        index, assumed = _guess(place, visible), visible
+        index, assumed = _guess(identity, visible), visible
     torch.cuda.set_device(index)
     return Selection(torch.device("cuda", index), assumed)
 
 
-def identity(device: torch.device) -> str:
+def device_identity(device: torch.device) -> str:
     """The same in every process that can see this GPU, whatever its number is there."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
 
-def _uses_cuda(place: Place, backend: str | None) -> bool:
-    if place.spec is None:
+def _uses_cuda(identity: WorkerIdentity, backend: str | None) -> bool:
+    if identity.spec is None:
         in_use = backend != "gloo" or torch.cuda.is_initialized()
         return in_use and torch.cuda.is_available()
-    if place.spec.device is DeviceKind.CUDA and not torch.cuda.is_available():
+    if identity.spec.device is DeviceKind.CUDA and not torch.cuda.is_available():
         raise UsageError(
             "this host has GPUs, but torch can't use them. Install a CUDA build of torch, "
             "or run with --device cpu."
         )
-    return place.spec.device is DeviceKind.CUDA
+    return identity.spec.device is DeviceKind.CUDA
 
 
-def _guess(place: Place, visible: int) -> int:
-    if place.world_size > visible and place.world_size % visible:
+def _guess(identity: WorkerIdentity, visible: int) -> int:
+    if identity.world_size > visible and identity.world_size % visible:
         raise UsageError(
-            f"{place.world_size} ranks don't fill hosts of {count(visible, 'GPU')} evenly, so we "
-            "can't tell which is ours. Set LOCAL_RANK, or call torch.cuda.set_device() first."
+            f"{identity.world_size} ranks don't fill hosts of {count(visible, 'GPU')} evenly, so "
+            "we can't tell which is ours. Set LOCAL_RANK, or call torch.cuda.set_device() first."
         )
     warnings.warn(
-        f"nothing says which GPU rank {place.rank} should use, so it takes "
-        f"cuda:{place.rank % visible}, its rank modulo {visible}. Set LOCAL_RANK to be sure.",
+        f"nothing says which GPU rank {identity.rank} should use, so it takes "
+        f"cuda:{identity.rank % visible}, its rank modulo {visible}. Set LOCAL_RANK to be sure.",
         stacklevel=2,
     )
-    return place.rank % visible
+    return identity.rank % visible

@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshcoord._group_options import Choices
-from meshcoord._identity import Place
+from meshcoord._group_options import GroupOptions
+from meshcoord._identity import WorkerIdentity
 from meshcoord._runtimes.torch import private
-from meshcoord._runtimes.torch.call_matching import Calls
-from meshcoord._runtimes.torch.device import Selection, identity, select_device
+from meshcoord._runtimes.torch.call_matching import CallMatcher
+from meshcoord._runtimes.torch.device import Selection, device_identity, select_device
 from meshcoord._runtimes.torch.shardings import TorchShardings
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport
@@ -33,7 +33,7 @@ _session_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _ResolvedOptions:
     """How one group is made, with nothing left to defaults."""
 
     eager: bool
@@ -45,50 +45,52 @@ class _Recipe:
         return f"{'split' if self.split else 'eager' if self.eager else 'lazy'} {self.backend}"
 
 
-class TorchWorld:
-    def __init__(self, place: Place, choices: Choices) -> None:
+class TorchAdapter:
+    def __init__(self, identity: WorkerIdentity, options: GroupOptions) -> None:
         started = time.monotonic()
-        self.axes = place.mesh.resolve(place.world_size)
-        self.positions = [place.rank]
+        self.axes = identity.mesh.resolve(identity.world_size)
+        self.positions = [identity.rank]
         self.reports: list[GroupReport] = []
         self.shardings = TorchShardings()
-        self._place = place
-        self._choices = choices
+        self._identity = identity
+        self._options = options
         self._made: list[dist.ProcessGroup] = []
         self._times_made: Counter[tuple[Mesh, str]] = Counter()
         self._owns_world = not dist.is_initialized()
         self._pid = os.getpid()
 
-        _check_backend(choices.backend)
+        _check_backend(options.backend)
         if not self._owns_world:
             self._check_adopted_world()
         selection = select_device(
-            place, choices.backend if self._owns_world else dist.get_backend()
+            identity, options.backend if self._owns_world else dist.get_backend()
         )
         self._device = selection.device
         self.devices: list[Any] = [self._device]
         usual = "nccl" if self._device.type == "cuda" else "gloo"
-        self.backend = (choices.backend or usual) if self._owns_world else _adopted_backend()
+        self.backend = (options.backend or usual) if self._owns_world else _adopted_backend()
 
         self._store = self._open_store()
-        self._calls = Calls(dist.PrefixStore("calls", self._store), place.rank, place.world_size)
+        self._calls = CallMatcher(
+            dist.PrefixStore("calls", self._store), identity.rank, identity.world_size
+        )
         self._meet_before_connecting(selection)
         self._start_world(started)
-        self.mesh, groups = self._make_mesh(self.axes, choices)
+        self.mesh, groups = self._make_mesh(self.axes, options)
         self._groups = {frozenset([axis]): group for axis, group in groups.items()}
         atexit.register(self._at_exit)
 
     def group(self, axes: Sequence[str]) -> dist.ProcessGroup:
         if (key := frozenset(axes)) not in self._groups:
-            members = self.axes.group(self._place.rank, axes)
+            members = self.axes.group(self._identity.rank, axes)
             label = ",".join(axis for axis in self.axes.names if axis in key)
-            recipe = self._recipe(self._choices, axes)
+            recipe = self._recipe(self._options, axes)
             self._meet(f"group({label}) as {recipe}", None if recipe.split else members, recipe)
             self._groups[key] = self._make_along(self.axes, axes, label, recipe)
         return self._groups[key]
 
-    def new_group(self, ranks: list[int], choices: Choices) -> dist.ProcessGroup | None:
-        recipe = self._recipe(choices, [None])
+    def new_group(self, ranks: list[int], options: GroupOptions) -> dist.ProcessGroup | None:
+        recipe = self._recipe(options, [None])
         label = named_ranks(ranks)
         text = f"new_group({ranks if len(ranks) <= 8 else label}) as {recipe}"
         if len(ranks) > 8:
@@ -97,11 +99,11 @@ class TorchWorld:
         name = self._meet(text, None if recipe.split else ranks, recipe)
         return self._make([ranks], ranks, label, name, recipe)
 
-    def new_mesh(self, axes: Mesh, choices: Choices) -> DeviceMesh:
-        recipes = [self._recipe(choices, [axis]) for axis in axes.names]
+    def new_mesh(self, axes: Mesh, options: GroupOptions) -> DeviceMesh:
+        recipes = [self._recipe(options, [axis]) for axis in axes.names]
         text = f"new_mesh({axes}) as {', '.join(map(str, recipes))}"
         self._meet(text, None, recipes[0])
-        return self._make_mesh(axes, choices)[0]
+        return self._make_mesh(axes, options)[0]
 
     def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
         return self._calls.elsewhere(call)
@@ -118,12 +120,12 @@ class TorchWorld:
     # The world.
 
     def _check_adopted_world(self) -> None:
-        place, backend = self._place, self._choices.backend
-        if (dist.get_rank(), dist.get_world_size()) != (place.rank, place.world_size):
+        identity, backend = self._identity, self._options.backend
+        if (dist.get_rank(), dist.get_world_size()) != (identity.rank, identity.world_size):
             raise UsageError(
                 f"the script started torch.distributed as rank {dist.get_rank()} of "
-                f"{dist.get_world_size()}, but it was launched as rank {place.rank} of "
-                f"{place.world_size}. Leave out rank= and world_size=."
+                f"{dist.get_world_size()}, but it was launched as rank {identity.rank} of "
+                f"{identity.world_size}. Leave out rank= and world_size=."
             )
         if backend and backend not in dist.get_backend_config():
             raise UsageError(
@@ -132,31 +134,36 @@ class TorchWorld:
             )
 
     def _open_store(self) -> dist.Store:
-        place = self._place
+        identity = self._identity
         # A launcher's store may hold an earlier generation's keys, and rank 0's never does. There
         # we leave the generation out, as torchrun's hosts can count it differently.
         is_reused = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        prefix = f"meshcoord.{place.generation if is_reused else 0}.{next(_session_numbers)}"
+        prefix = f"meshcoord.{identity.generation if is_reused else 0}.{next(_session_numbers)}"
         store: dist.Store
         if not self._owns_world:
             store = private.world_store()
-        elif place.world_size == 1:
+        elif identity.world_size == 1:
             store = dist.HashStore()
-        elif place.rendezvous:
-            url, timeout = f"tcp://{place.rendezvous}", self._timeout(self._choices, self.backend)
-            store, *_ = next(dist.rendezvous(url, place.rank, place.world_size, timeout=timeout))
+        elif identity.rendezvous:
+            url, timeout = (
+                f"tcp://{identity.rendezvous}",
+                self._timeout(self._options, self.backend),
+            )
+            store, *_ = next(
+                dist.rendezvous(url, identity.rank, identity.world_size, timeout=timeout)
+            )
         else:
             raise UsageError(
-                f"a world of {place.world_size} needs MASTER_ADDR and MASTER_PORT. "
+                f"a world of {identity.world_size} needs MASTER_ADDR and MASTER_PORT. "
                 "Set them, or start the script with meshrun."
             )
         return dist.PrefixStore(prefix, store)
 
     def _meet_before_connecting(self, selection: Selection) -> None:
         """NCCL would meet these mistakes with a hang, or with an error that names no one."""
-        choices, rank = self._choices, self._place.rank
+        options, rank = self._options, self._identity.rank
         if self._device.type == "cuda":
-            gpu = identity(self._device)
+            gpu = device_identity(self._device)
             if (first := self._calls.claim(gpu)) != rank:
                 clash = (
                     f"ranks {min(first, rank)} and {max(first, rank)} both selected {gpu}. "
@@ -165,38 +172,38 @@ class TorchWorld:
                 self._calls.abandon(clash)
                 raise UsageError(clash)
         settings = [f"mesh={self.axes}", f"backend={self.backend}"]
-        for name, switch in (("eager", choices.eager), ("split", choices.split)):
+        for name, switch in (("eager", options.eager), ("split", options.split)):
             if switch is not None:
                 in_order = switch if isinstance(switch, bool) else dict(sorted(switch.items()))
                 settings.append(f"{name}={in_order}")
         text = f"init({', '.join(settings)})"
         if selection.assumed_per_host:
             text += f" with no local rank, on a host of {selection.assumed_per_host} GPUs"
-        timeout = self._timeout(choices, self.backend).total_seconds()
+        timeout = self._timeout(options, self.backend).total_seconds()
         self._calls.meet(text, None, timeout)
 
     def _start_world(self, started: float) -> None:
-        place, choices = self._place, self._choices
-        self._world_is_eager = choices.is_eager()
+        identity, options = self._identity, self._options
+        self._world_is_eager = options.is_eager()
         if self._owns_world:
             # Binding the world to its GPU makes the script's own new_group calls split, too.
-            bind = self.backend == "nccl" and choices.wants_split() is not False
+            bind = self.backend == "nccl" and options.wants_split() is not False
             with private.gloo_connecting(self._world_is_eager):
                 dist.init_process_group(
                     self.backend,
                     store=self._store,
-                    rank=place.rank,
-                    world_size=place.world_size,
-                    timeout=self._timeout(choices, self.backend),
+                    rank=identity.rank,
+                    world_size=identity.world_size,
+                    timeout=self._timeout(options, self.backend),
                     device_id=self._device if bind else None,
                 )
         elif "gloo" in private.world_backends() and private.gloo_is_lazy():
             self._world_is_eager = False
         if self._world_is_eager:
-            self._prove("world", None, range(place.world_size), self.backend)
+            self._prove("world", None, range(identity.world_size), self.backend)
         seconds = time.monotonic() - started
         self.reports.append(
-            GroupReport("world", place.world_size, self._world_is_eager, False, seconds)
+            GroupReport("world", identity.world_size, self._world_is_eager, False, seconds)
         )
 
     def _at_exit(self) -> None:
@@ -210,14 +217,16 @@ class TorchWorld:
 
     # Groups.
 
-    def _recipe(self, choices: Choices, axes: Sequence[str | None]) -> _Recipe:
-        _check_backend(choices.backend)
-        backend = choices.backend or self.backend
+    def _recipe(self, options: GroupOptions, axes: Sequence[str | None]) -> _ResolvedOptions:
+        _check_backend(options.backend)
+        backend = options.backend or self.backend
         obstacle = self._obstacle_to_splitting(backend)
-        if (wish := choices.wants_split(axes)) and obstacle:
+        if (wish := options.wants_split(axes)) and obstacle:
             raise UsageError(f"split=True, but {obstacle}. Leave it out, or use split=False.")
         split = wish is not False and not obstacle
-        return _Recipe(choices.is_eager(axes), split, backend, self._timeout(choices, backend))
+        return _ResolvedOptions(
+            options.is_eager(axes), split, backend, self._timeout(options, backend)
+        )
 
     def _obstacle_to_splitting(self, backend: str) -> str:
         if not self._world_is_eager:
@@ -228,18 +237,18 @@ class TorchWorld:
             return f"backend {self.backend} can't split on {self._device.type}"
         return ""
 
-    def _timeout(self, choices: Choices, backend: str) -> timedelta:
-        if choices.timeout:
-            return timedelta(seconds=choices.timeout)
+    def _timeout(self, options: GroupOptions, backend: str) -> timedelta:
+        if options.timeout:
+            return timedelta(seconds=options.timeout)
         return private.default_timeout(backend)
 
-    def _meet(self, text: str, ranks: list[int] | None, recipe: _Recipe) -> str:
+    def _meet(self, text: str, ranks: list[int] | None, recipe: _ResolvedOptions) -> str:
         return self._calls.meet(text, ranks, recipe.timeout.total_seconds())
 
     def _make_mesh(
-        self, axes: Mesh, choices: Choices
+        self, axes: Mesh, options: GroupOptions
     ) -> tuple[DeviceMesh, dict[str, dist.ProcessGroup]]:
-        recipes = {axis: self._recipe(choices, [axis]) for axis in axes.names}
+        recipes = {axis: self._recipe(options, [axis]) for axis in axes.names}
         groups = {
             axis: self._make_along(axes, [axis], axis, recipe) for axis, recipe in recipes.items()
         }
@@ -250,18 +259,23 @@ class TorchWorld:
         return mesh, groups
 
     def _make_along(
-        self, mesh: Mesh, axes: Sequence[str], label: str, recipe: _Recipe
+        self, mesh: Mesh, axes: Sequence[str], label: str, recipe: _ResolvedOptions
     ) -> dist.ProcessGroup:
         # DTensor caches meshes by shape, so a later session's groups must get the same names.
         self._times_made[mesh, label] += 1
         name = f"{mesh}.{label}.{self._times_made[mesh, label]}"
-        members = mesh.group(self._place.rank, axes)
+        members = mesh.group(self._identity.rank, axes)
         group = self._make(mesh.groups(axes) if recipe.split else [], members, label, name, recipe)
         assert group
         return group
 
     def _make(
-        self, parts: list[list[int]], members: list[int], label: str, name: str, recipe: _Recipe
+        self,
+        parts: list[list[int]],
+        members: list[int],
+        label: str,
+        name: str,
+        recipe: _ResolvedOptions,
     ) -> dist.ProcessGroup | None:
         """`parts` are all the groups of a split, and `members` is the one that may hold us."""
         started, group = time.monotonic(), None
@@ -269,7 +283,7 @@ class TorchWorld:
         name = f"meshcoord.{name}.{members[0]}"
         if recipe.split:
             group = private.split_world(self._store, parts, name, recipe.timeout, self._device)
-        elif self._place.rank in members:
+        elif self._identity.rank in members:
             group = private.group_of_members(
                 self._store,
                 members,
@@ -294,7 +308,7 @@ class TorchWorld:
     ) -> None:
         """Run a collective whose answer shows that the right ranks took part."""
         device = "cpu" if private.backend_names(backend) == {"gloo"} else self._device
-        probe = torch.tensor([1, self._place.rank], dtype=torch.int64, device=device)
+        probe = torch.tensor([1, self._identity.rank], dtype=torch.int64, device=device)
         dist.all_reduce(probe, group=group)
         if (answer := probe.tolist()) != [len(members), sum(members)]:
             raise Error(
@@ -315,4 +329,4 @@ def _check_backend(backend: str | None) -> None:
         raise UsageError(f"this build of torch has no backend {backend!r}.")
 
 
-start = TorchWorld
+start = TorchAdapter

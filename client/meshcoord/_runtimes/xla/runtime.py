@@ -14,10 +14,10 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from meshcoord._group_options import Choices
-from meshcoord._identity import Place
+from meshcoord._group_options import GroupOptions
+from meshcoord._identity import WorkerIdentity
 from meshcoord._runtimes import torus
-from meshcoord._runtimes.no_groups import WithoutGroups, refuse_torchs_choices
+from meshcoord._runtimes.no_groups import WithoutGroups, refuse_torchs_options
 from meshcoord._runtimes.xla import private
 from meshcoord._runtimes.xla.shardings import XlaShardings
 from meshcoord_protocol.compatibility import XLA_ON_CPU, mode_change
@@ -26,38 +26,38 @@ from meshcoord_protocol.job import GroupReport, Mode
 from meshcoord_protocol.mesh import Mesh
 
 
-class XlaWorld(WithoutGroups):
-    def __init__(self, place: Place, choices: Choices) -> None:
-        refuse_torchs_choices(choices, place.mesh)
+class XlaAdapter(WithoutGroups):
+    def __init__(self, identity: WorkerIdentity, options: GroupOptions) -> None:
+        refuse_torchs_options(options, identity.mesh)
         self.backend = str(xr.device_type()).lower()
-        if self.backend == "cpu" and place.world_size > 1:
-            raise UsageError(XLA_ON_CPU.format(processes=place.world_size))
-        self._mode = place.mode
-        _start_pjrt(place)
+        if self.backend == "cpu" and identity.world_size > 1:
+            raise UsageError(XLA_ON_CPU.format(processes=identity.world_size))
+        self._mode = identity.mode
+        _start_pjrt(identity)
         self.reports: list[GroupReport] = []
 
         # The runtime numbers the devices. A mesh holds their indices in this order.
         self._attributes = sorted(xr.global_runtime_device_attributes(), key=_ordinal)
         names = [device["name"] for device in self._attributes]
         self._ours = [names.index(name) for name in private.local_device_names()]
-        if place.assignment and len(self._ours) != len(place.positions):
+        if identity.assignment and len(self._ours) != len(identity.positions):
             raise UsageError(
-                f"the plan has {len(place.positions)} devices here, but PJRT has "
+                f"the plan has {len(identity.positions)} devices here, but PJRT has "
                 f"{len(self._ours)}. Call meshcoord.init() before any tensor is on an XLA device."
             )
         # In SPMD mode, one virtual device stands for all of them.
         self.devices: list[Any] = [torch_xla.device()]
-        self.axes = place.mesh.resolve(len(names))
-        self.mesh = self.new_mesh(self.axes, choices)
+        self.axes = identity.mesh.resolve(len(names))
+        self.mesh = self.new_mesh(self.axes, options)
         self.shardings = XlaShardings(self.mesh)
         self.positions = [list(self.mesh.device_ids).index(index) for index in self._ours]
 
-    def new_mesh(self, axes: Mesh, choices: Choices) -> Any:
-        refuse_torchs_choices(choices, axes)
+    def new_mesh(self, axes: Mesh, options: GroupOptions) -> Any:
+        refuse_torchs_options(options, axes)
         started = time.monotonic()
         mesh = xs.Mesh(arrange_devices(axes, self._attributes).flatten(), axes.shape, axes.names)
         for axis in axes.axes:
-            if eager := choices.is_eager([axis.name]):
+            if eager := options.is_eager([axis.name]):
                 self._prove(mesh, axes, axis.name)
             self.reports.append(
                 GroupReport(axis.name, axis.size, eager, False, time.monotonic() - started)
@@ -107,21 +107,23 @@ def arrange_devices(axes: Mesh, attributes: Sequence[dict[str, Any]]) -> Any:
     return torus.lay_out(axes, [slices[number] for number in sorted(slices)], arrange)
 
 
-def _start_pjrt(place: Place) -> None:
-    if place.mode is Mode.PER_DEVICE and xr.is_spmd():
+def _start_pjrt(identity: WorkerIdentity) -> None:
+    if identity.mode is Mode.PER_DEVICE and xr.is_spmd():
         raise UsageError(mode_change(Mode.SPMD, Mode.PER_DEVICE))
     workers_here = (
-        len(place.assignment.ranks) if place.assignment else os.environ.get("LOCAL_WORLD_SIZE", 1)
+        len(identity.assignment.ranks)
+        if identity.assignment
+        else os.environ.get("LOCAL_WORLD_SIZE", 1)
     )
-    os.environ.setdefault("PJRT_LOCAL_PROCESS_RANK", str(place.local_rank or 0))
+    os.environ.setdefault("PJRT_LOCAL_PROCESS_RANK", str(identity.local_rank or 0))
     os.environ.setdefault("PJRT_LOCAL_PROCESS_COUNT", str(workers_here))
-    if place.mode is Mode.SPMD:
-        auto = bool(place.spec and place.spec.auto_sharding)
+    if identity.mode is Mode.SPMD:
+        auto = bool(identity.spec and identity.spec.auto_sharding)
         if auto or not xr.is_spmd():
             xr.use_spmd(auto=auto)
-    elif not place.assignment and place.world_size > 1:
+    elif not identity.assignment and identity.world_size > 1:
         # No agent has set the per-chip variables.
-        private.start_one_of_several(place.local_rank or 0, int(workers_here))
+        private.start_one_of_several(identity.local_rank or 0, int(workers_here))
     else:
         xm.set_replication(torch_xla.device(), xm.get_xla_supported_devices())
 
@@ -130,4 +132,4 @@ def _ordinal(device: dict[str, Any]) -> int:
     return int(device["name"].rpartition(":")[2])
 
 
-start = XlaWorld
+start = XlaAdapter

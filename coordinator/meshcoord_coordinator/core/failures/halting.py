@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from meshcoord_coordinator.core.failures.verdicts import brief, settled
+from meshcoord_coordinator.core.failures.verdicts import final_verdict, truncate
 from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.core.transition import Turn
+from meshcoord_coordinator.core.transition import Transition
 from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_SUCCEEDED
 from meshcoord_protocol.failure import Failure, FailureKind, Timings, Verdict
@@ -24,129 +24,141 @@ def loss(job: Job, host: str, why: str) -> Failure:
     return Failure(job.record.generation, FailureKind.HOST_LOST, host, None, why, EXIT_FAILED)
 
 
-def fail(turn: Turn, failure: Failure, urgency: Urgency, unnoticed_for: float = 0.0) -> None:
-    record = turn.job.record
+def fail(
+    transition: Transition, failure: Failure, urgency: Urgency, unnoticed_for: float = 0.0
+) -> None:
+    record = transition.job.record
     if not (record.stopping or record.planned):
-        _blame(turn, likelier_cause(record.cause, failure), unnoticed_for)
+        _blame(transition, likelier_cause(record.cause, failure), unnoticed_for)
     elif not failure.lost_peer:
         # Ranks that stop on request may well lose each other. But a failed save must be told.
         earlier = None if record.cause and record.cause.detail == SIGNALLED else record.cause
-        _blame(turn, likelier_cause(earlier, failure), unnoticed_for)
-    _halt(turn, urgency)
+        _blame(transition, likelier_cause(earlier, failure), unnoticed_for)
+    _halt(transition, urgency)
 
 
-def preempt(turn: Turn, host: str) -> None:
+def preempt(transition: Transition, host: str) -> None:
     """The host's agent has been signalled, and will leave when its workers have."""
-    job, cause = turn.job, loss(turn.job, host, SIGNALLED)
+    job, cause = transition.job, loss(transition.job, host, SIGNALLED)
     if not job.record.halt:
-        _blame(turn, cause, 0.0)
-        turn.update(planned=True)
-        _halt(turn, Urgency.GRACEFUL)
+        _blame(transition, cause, 0.0)
+        transition.update(planned=True)
+        _halt(transition, Urgency.GRACEFUL)
     elif not (job.record.stopping or job.record.planned):
-        _blame(turn, likelier_cause(job.record.cause, cause), 0.0)
+        _blame(transition, likelier_cause(job.record.cause, cause), 0.0)
 
 
-def restart(turn: Turn, why: str) -> None:
+def restart(transition: Transition, why: str) -> None:
     """A planned restart. A generation that is ending anyway needs none."""
-    turn.note("restart", why)
-    if turn.job.record.phase is not Phase.WAITING and not turn.job.record.halt:
-        turn.job.lap_began = None
-        turn.update(planned=True, phase=Phase.RESTARTING)
-        _halt(turn, Urgency.GRACEFUL)
+    transition.note("restart", why)
+    if transition.job.record.phase is not Phase.WAITING and not transition.job.record.halt:
+        transition.job.lap_began = None
+        transition.update(planned=True, phase=Phase.RESTARTING)
+        _halt(transition, Urgency.GRACEFUL)
 
 
-def stop(turn: Turn, at_once: bool, why: str) -> None:
-    if not turn.job.record.stopping:
-        turn.update(stopping=why)
-        turn.note("stopping", why)
-    if turn.job.record.phase is not Phase.WAITING:
-        _halt(turn, Urgency.NOW if at_once else Urgency.GRACEFUL)
+def stop(transition: Transition, at_once: bool, why: str) -> None:
+    if not transition.job.record.stopping:
+        transition.update(stopping=why)
+        transition.note("stopping", why)
+    if transition.job.record.phase is not Phase.WAITING:
+        _halt(transition, Urgency.NOW if at_once else Urgency.GRACEFUL)
 
 
-def proceed(turn: Turn) -> bool:
+def proceed(transition: Transition) -> bool:
     """For a generation that is halting. True if it has given way to the next."""
-    job, roll = turn.job, turn.job.roll
-    if not roll.unhalted:
-        _conclude(turn)
-    elif job.record.stop_at is None and roll.held_at is not None and not roll.unheld:
+    job, host_progress = transition.job, transition.job.host_progress
+    if not host_progress.unhalted:
+        _conclude(transition)
+    elif (
+        job.record.stop_at is None
+        and host_progress.held_at is not None
+        and not host_progress.unheld
+    ):
         # No rank has made this step yet, and none can until it has heard.
-        turn.update(stop_at=roll.held_at + 1 if roll.held_at else 0)
-        turn.tell_active()
+        transition.update(stop_at=host_progress.held_at + 1 if host_progress.held_at else 0)
+        transition.resend_to_active()
     return job.record.phase is Phase.WAITING
 
 
-def end_as_succeeded(turn: Turn) -> None:
-    end(turn, Phase.SUCCEEDED, EXIT_SUCCEEDED, "every worker exited with 0")
+def end_as_succeeded(transition: Transition) -> None:
+    end(transition, Phase.SUCCEEDED, EXIT_SUCCEEDED, "every worker exited with 0")
 
 
-def end_as_stopped(turn: Turn) -> None:
-    end(turn, Phase.STOPPED, EXIT_STOPPED, turn.job.record.stopping)
+def end_as_stopped(transition: Transition) -> None:
+    end(transition, Phase.STOPPED, EXIT_STOPPED, transition.job.record.stopping)
 
 
-def end(turn: Turn, phase: Phase, code: int, message: str, verdict: Verdict | None = None) -> None:
-    job = turn.job
-    turn.update(phase=phase, halt=None, outcome=Outcome(phase, code, message, verdict))
-    turn.note(phase.value, message)
+def end(
+    transition: Transition, phase: Phase, code: int, message: str, verdict: Verdict | None = None
+) -> None:
+    job = transition.job
+    transition.update(phase=phase, halt=None, outcome=Outcome(phase, code, message, verdict))
+    transition.note(phase.value, message)
     job.absent.clear()
     job.hung_up.clear()
     job.give_up_at = job.announce_at = job.gather_until = None
     _forget_stalls(job)
-    turn.tell(job.hosts)
+    transition.resend_orders(job.hosts)
 
 
-def _blame(turn: Turn, cause: Failure, unnoticed_for: float) -> None:
-    job, record = turn.job, turn.job.record
+def _blame(transition: Transition, cause: Failure, unnoticed_for: float) -> None:
+    job, record = transition.job, transition.job.record
     if cause == record.cause:
         return
     timings = Timings(detecting=unnoticed_for)
     if record.verdict and record.cause:
         timings = record.verdict.timings
     else:
-        job.lap_began = turn.now
-    turn.update(verdict=Verdict(cause, timings=timings))
+        job.lap_began = transition.now
+    transition.update(verdict=Verdict(cause, timings=timings))
     if _may_restart(job, cause) and not record.stopping:
-        turn.update(phase=Phase.RESTARTING)
+        transition.update(phase=Phase.RESTARTING)
 
 
-def _halt(turn: Turn, urgency: Urgency) -> None:
-    job = turn.job
+def _halt(transition: Transition, urgency: Urgency) -> None:
+    job = transition.job
     if job.record.halt is None or urgency > job.record.halt:
-        turn.update(halt=urgency)
-        turn.tell_active()
+        transition.update(halt=urgency)
+        transition.resend_to_active()
 
 
-def _conclude(turn: Turn) -> None:
+def _conclude(transition: Transition) -> None:
     """Every host has halted or gone, so no likelier cause can turn up."""
-    job = turn.job
-    if not job.roll.unfinished:
-        return end_as_succeeded(turn)
+    job = transition.job
+    if not job.host_progress.unfinished:
+        return end_as_succeeded(transition)
     if not job.record.cause:
-        return end_as_stopped(turn) if job.record.stopping else _next_generation(turn, spent=False)
+        return (
+            end_as_stopped(transition)
+            if job.record.stopping
+            else _next_generation(transition, spent=False)
+        )
 
-    turn.lap("stopping")
-    verdict = settled(job)
+    transition.record_timing("stopping")
+    verdict = final_verdict(job)
     if verdict.cause.detail == SIGNALLED and job.record.stop_at:
         detail = f"{SIGNALLED}, so all ranks were stopped at one step"
         verdict = replace(verdict, cause=replace(verdict.cause, detail=detail))
     cause = verdict.cause
     blamed = job.record.blamed if verdict.suspects else (*job.record.blamed, cause.host)
-    turn.update(verdict=verdict, blamed=blamed[-_BLAME_REMEMBERED:])
-    turn.note("failure", str(verdict))
+    transition.update(verdict=verdict, blamed=blamed[-_BLAME_REMEMBERED:])
+    transition.note("failure", str(verdict))
     if job.record.stopping:
         message = f"{job.record.stopping}, but not cleanly: {verdict}"
-        return end(turn, Phase.STOPPED, EXIT_STOPPED, message, brief(verdict))
+        return end(transition, Phase.STOPPED, EXIT_STOPPED, message, truncate(verdict))
     if _may_restart(job, cause):
-        return _next_generation(turn, spent=not _is_free(job, cause))
+        return _next_generation(transition, spent=not _is_free(job, cause))
     allowed = job.record.spec.max_restarts
     spent = f"\nThat was after {count(allowed, 'restart')}, all that --max-restarts allows."
     message = f"{verdict}{spent if allowed else ''}"
-    return end(turn, Phase.FAILED, cause.exit_code, message, brief(verdict))
+    return end(transition, Phase.FAILED, cause.exit_code, message, truncate(verdict))
 
 
-def _next_generation(turn: Turn, spent: bool) -> None:
-    record = turn.job.record
-    _forget_stalls(turn.job)
-    turn.update(
+def _next_generation(transition: Transition, spent: bool) -> None:
+    record = transition.job.record
+    _forget_stalls(transition.job)
+    transition.update(
         phase=Phase.WAITING,
         generation=record.generation + 1,
         restarts=record.restarts + spent,
@@ -168,5 +180,5 @@ def _is_free(job: Job, cause: Failure) -> bool:
 
 def _forget_stalls(job: Job) -> None:
     job.recheck_at, job.saw_debugger, job.suspects_hang = None, False, False
-    if job.inquiry:
-        job.inquiry.deadline = None
+    if job.stack_request:
+        job.stack_request.deadline = None

@@ -9,7 +9,7 @@ from dataclasses import replace
 from meshcoord_protocol.failure import Activity, Stack
 
 
-class Inquiry:
+class StackRequest:
     def __init__(
         self, number: int, ranks: Mapping[str, range], asked: Iterable[str], deadline: float
     ) -> None:

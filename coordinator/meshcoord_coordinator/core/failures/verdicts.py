@@ -12,7 +12,7 @@ from meshcoord_protocol.job import devices_of_worker
 _BRIEF_RANKS = 64
 
 
-def settled(job: Job) -> Verdict:
+def final_verdict(job: Job) -> Verdict:
     verdict, plan = job.record.verdict, job.plan
     assert verdict
     assert plan
@@ -21,7 +21,7 @@ def settled(job: Job) -> Verdict:
 
     cause = verdict.cause
     clean, victims, failed, stopped = set[int](), set[int](), set[int](), set[int]()
-    for host, status in job.roll.statuses.items():
+    for host, status in job.host_progress.statuses.items():
         ranks, exits = plan.ranks_of(host), status.exits
         clean.update(rank for rank in ranks if rank in exits.clean or status.finished)
         victims.update(rank for rank in ranks if rank in exits.victims)
@@ -57,7 +57,7 @@ def early_exit(job: Job, rank: int) -> Failure:
     return Failure(job.record.generation, FailureKind.EXIT, host, rank, detail, EXIT_FAILED)
 
 
-def brief(verdict: Verdict) -> Verdict:
+def truncate(verdict: Verdict) -> Verdict:
     """Small enough to send to every host of any job."""
 
     def cut(ranks: Ranks) -> Ranks:
@@ -83,7 +83,7 @@ def _located(job: Job, verdict: Verdict) -> Verdict:
     device = devices_of_worker(plan.mode, local_rank, plan.slots[index].devices)[0]
     coords = plan.mesh.coords(plan.first_devices[index] + device)
     # The worker knows best: init() may have chosen the mesh, and a TPU the positions.
-    status = job.roll.statuses.get(cause.host)
+    status = job.host_progress.statuses.get(cause.host)
     for worker in status.workers if status else ():
         if worker.local_rank == local_rank and worker.report and worker.report.positions:
             coords = worker.report.mesh.coords(worker.report.positions[0])

@@ -15,7 +15,7 @@ from dataclasses import replace
 from aetcd import rpc
 
 from meshcoord_coordinator.stores.etcd.client import EtcdClient
-from meshcoord_coordinator.stores.interface import Standing
+from meshcoord_coordinator.stores.interface import ElectionState
 from meshcoord_protocol.errors import Error
 
 LEASE_SECONDS = 3
@@ -31,7 +31,7 @@ _STUCK_SECONDS = 30.0
 
 class Election:
     def __init__(
-        self, etcd: EtcdClient, key: bytes, name: str, hear: Callable[[Standing], None]
+        self, etcd: EtcdClient, key: bytes, name: str, hear: Callable[[ElectionState], None]
     ) -> None:
         self._etcd = etcd
         self._key = key
@@ -40,7 +40,7 @@ class Election:
         self._lease = 0
         self._loop = asyncio.get_running_loop()
         self._loop_seen_at = time.monotonic()
-        self._heard: Standing | None = None
+        self._heard: ElectionState | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -54,25 +54,25 @@ class Election:
                 self._etcd.revoke(_CALL_SECONDS, self._lease)
 
     def _run(self) -> None:
-        standing, confirmed_at = Standing(), 0.0
+        election, confirmed_at = ElectionState(), 0.0
         while not self._closing.is_set():
             try:
                 if time.monotonic() - self._loop_seen_at < _STUCK_SECONDS:
-                    standing, confirmed_at = self._round(), time.monotonic()
+                    election, confirmed_at = self._round(), time.monotonic()
             except Error as error:
                 # Not being able to see the key is not the same as having lost it.
                 if time.monotonic() - confirmed_at > _DOUBT_SECONDS:
-                    standing = replace(standing, trouble=standing.trouble or str(error))
-            self._loop.call_soon_threadsafe(self._deliver, standing)
+                    election = replace(election, trouble=election.trouble or str(error))
+            self._loop.call_soon_threadsafe(self._deliver, election)
             self._closing.wait(_ROUND_SECONDS)
 
-    def _deliver(self, standing: Standing) -> None:
+    def _deliver(self, election: ElectionState) -> None:
         self._loop_seen_at = time.monotonic()
-        if standing != self._heard:
-            self._heard = standing
-            self._hear(standing)
+        if election != self._heard:
+            self._heard = election
+            self._hear(election)
 
-    def _round(self) -> Standing:
+    def _round(self) -> ElectionState:
         etcd, key = self._etcd, self._key
         if self._lease and not etcd.refresh(_CALL_SECONDS, self._lease):
             self._lease = 0
@@ -88,5 +88,5 @@ class Election:
             )
             found = reply.responses[-1].response_range.kvs
         if self._lease and found[0].lease == self._lease:
-            return Standing(mandate=(found[0].create_revision, self._lease))
-        return Standing(leader=found[0].value.decode(errors="replace"))
+            return ElectionState(fencing_token=(found[0].create_revision, self._lease))
+        return ElectionState(leader=found[0].value.decode(errors="replace"))

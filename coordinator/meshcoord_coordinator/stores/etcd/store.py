@@ -23,7 +23,12 @@ from meshcoord_common.rpc.tls import Tls
 from meshcoord_coordinator.stores.etcd.client import EtcdClient
 from meshcoord_coordinator.stores.etcd.leader_election import Election
 from meshcoord_coordinator.stores.etcd.url import EtcdUrl
-from meshcoord_coordinator.stores.interface import Deposed, Mandate, Standing, Writes
+from meshcoord_coordinator.stores.interface import (
+    ElectionState,
+    FencingToken,
+    LeadershipLost,
+    Writes,
+)
 from meshcoord_protocol.errors import Unavailable, UsageError
 
 T = TypeVar("T")
@@ -54,15 +59,15 @@ class EtcdStore:
     def __str__(self) -> str:
         return str(self._url)
 
-    def stand(self, name: str, hear: Callable[[Standing], None]) -> None:
+    def campaign(self, name: str, hear: Callable[[ElectionState], None]) -> None:
         self._election = Election(self._etcd, self._leader, name, hear)
 
     async def load(self) -> dict[str, bytes]:
         return await self._in_thread(self._load)
 
-    async def commit(self, writes: Writes, mandate: Mandate) -> None:
+    async def commit(self, writes: Writes, fencing_token: FencingToken) -> None:
         try:
-            await self._in_thread(lambda: self._commit(writes, mandate))
+            await self._in_thread(lambda: self._commit(writes, fencing_token))
         except UsageError as refusal:  # It worked before, so someone may yet put it right.
             raise Unavailable(str(refusal).partition(".\n")[0]) from None
 
@@ -112,23 +117,23 @@ class EtcdStore:
         except (zlib.error, DecodeError):
             raise UsageError(f"can't use the store {self}: it is damaged.") from None
 
-    def _commit(self, writes: Writes, mandate: Mandate) -> None:
-        self._apply_batch(mandate)
+    def _commit(self, writes: Writes, fencing_token: FencingToken) -> None:
+        self._apply_batch(fencing_token)
         ops = [op for name, value in writes.items() for op in self._ops_for(name, value)]
         if len(list(_in_transactions(ops))) <= 1:
-            self._transact(ops, mandate)
+            self._transact(ops, fencing_token)
         else:
             packed = zlib.compress(rpc.TxnRequest(success=ops).SerializeToString(), 1)
-            self._transact([_delete_all(self._batch)], mandate)
+            self._transact([_delete_all(self._batch)], fencing_token)
             for number, piece in enumerate(_split(packed)):
-                self._transact([_put(self._batch + b"%06d" % number, piece)], mandate)
+                self._transact([_put(self._batch + b"%06d" % number, piece)], fencing_token)
             # From here on we may not know whether it is committed, so we must see to it that it is.
             self._unapplied = ops
-            self._apply_batch(mandate)
+            self._apply_batch(fencing_token)
         for name in [name for name in self._pieces if writes.get(name, b"") is None]:
             del self._pieces[name]
 
-    def _apply_batch(self, mandate: Mandate) -> None:
+    def _apply_batch(self, fencing_token: FencingToken) -> None:
         if self._unapplied:
             ready = _put(self._batch + b"ready", b"")
             # If this batch has gone, an earlier try got to its end and we didn't hear.
@@ -138,7 +143,7 @@ class EtcdStore:
                     *_in_transactions(self._unapplied),
                     [_delete_all(self._batch)],
                 ):
-                    self._transact(ops, mandate)
+                    self._transact(ops, fencing_token)
             self._unapplied = ()
 
     def _ops_for(self, name: str, value: bytes | None) -> Iterator[Op]:
@@ -154,10 +159,10 @@ class EtcdStore:
                 else rpc.RequestOp(request_delete_range={"key": key})
             )
 
-    def _transact(self, ops: Sequence[Op], mandate: Mandate) -> None:
+    def _transact(self, ops: Sequence[Op], fencing_token: FencingToken) -> None:
         """The leader's key fences off an earlier leader. The serial fences off an earlier try of
         our own, which timed out and may still be on its way."""
-        created, lease = mandate
+        created, lease = fencing_token
         while True:
             reply = self._etcd.transact(
                 _CALL_SECONDS,
@@ -177,10 +182,10 @@ class EtcdStore:
                 self._last_revision = reply.header.revision
                 return
             leader, serial = (each.response_range.kvs for each in reply.responses)
-            if not leader or (leader[0].create_revision, leader[0].lease) != mandate:
-                raise Deposed(f"we no longer lead on {self}")
+            if not leader or (leader[0].create_revision, leader[0].lease) != fencing_token:
+                raise LeadershipLost(f"we no longer lead on {self}")
             if not serial or serial[0].mod_revision < self._last_revision:
-                raise Deposed(f"{self} has lost some of what we wrote")
+                raise LeadershipLost(f"{self} has lost some of what we wrote")
             self._last_revision = serial[0].mod_revision
 
 
