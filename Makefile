@@ -31,14 +31,14 @@ test-ecosystem: install ## Test with torchrun, Accelerate, Lightning, Slurm and 
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem
 
 test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
-	PYTHON=$(BIN)/python tests/install_environments.sh
+	PYTHON=$(BIN)/python tests/packaging/install_environments.sh
 	$(BIN)/pytest --numprocesses 2 -m packaging
 
 test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
 	.venv-xla/bin/pytest --numprocesses 2 --dist worksteal -m 'xla or torch'
 
 chaos: install ## Simulate 10,000 fault schedules, then inject 100 faults into real training
-	$(BIN)/python -m tests.coordinator.simulation 10000
+	$(BIN)/python -m tests.simulation.schedules 10000
 	$(BIN)/python -m tests.chaos.run 100
 
 demo: install ## Train on two agents, kill a worker, and resume
@@ -52,7 +52,7 @@ bench: install build/torchtitan ## Measure all that docs/performance.md reports
 	$(BIN)/python -m benchmarks.chart docs/restarts.svg
 
 reference: install ## Write docs/cli.md and docs/api.md from the code
-	$(BIN)/python -m tests.reference
+	$(BIN)/python -m tests.docs.reference
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*

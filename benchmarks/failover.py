@@ -11,8 +11,8 @@ from random import Random
 
 from benchmarks.figures import measure
 from meshcoord_coordinator.stores.etcd.leader_election import LEASE_SECONDS
-from tests.etcd import Etcd
-from tests.harness import free_port, scratch_lab
+from tests.support.etcd import Etcd
+from tests.support.harness import free_port, scratch_lab
 
 CHANCE = Random(0)
 FAULTS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "terminated": signal.SIGTERM}

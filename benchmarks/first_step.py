@@ -7,7 +7,7 @@ import psutil
 
 from benchmarks.figures import measure
 from benchmarks.launchers import DEVICES, HOSTS, meshrun, torchrun
-from tests.harness import QUOTED, ROOT, scratch_lab, wait_until
+from tests.support.harness import QUOTED, ROOT, scratch_lab, wait_until
 
 COMMAND = (ROOT / "examples/transformer.py", "--steps=10000", "--log-every=1")
 

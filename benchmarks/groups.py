@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks.figures import measure
 from benchmarks.launchers import HERE
-from tests.harness import scratch_lab
+from tests.support.harness import scratch_lab
 
 WORKERS = 16
 

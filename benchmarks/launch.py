@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.figures import measure
 from benchmarks.launchers import DEVICES, HERE, HOSTS, Log, floor, meshrun, torchrun
-from tests.harness import kill_all, scratch_lab
+from tests.support.harness import kill_all, scratch_lab
 
 # Enough for a spare to import torch and join, under either launcher.
 SPARE_SECONDS = 8

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.figures import measure
 from benchmarks.launchers import DEVICES, HERE, HOSTS, Log, meshrun
-from tests.harness import scratch_lab
+from tests.support.harness import scratch_lab
 
 
 def trial(*flags):

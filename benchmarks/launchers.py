@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from tests.harness import BIN, free_port, wait_until
+from tests.support.harness import BIN, free_port, wait_until
 
 HERE = Path(__file__).parent
 HOSTS, DEVICES = 2, 4

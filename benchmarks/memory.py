@@ -6,8 +6,8 @@ import psutil
 
 from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_protocol.address import Address
-from tests import harness
-from tests.pretend_agent import PretendAgent
+from tests.support import harness
+from tests.support.pretend_agent import PretendAgent
 
 # By the first mark, the bounds on events and on ended jobs have been reached.
 MARKS = (300, 1300)

@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.figures import measure
 from benchmarks.launchers import HOSTS, meshrun, torchrun
-from tests.harness import BIN, scratch_lab, wait_until
+from tests.support.harness import BIN, scratch_lab, wait_until
 
 WATCHED_SECONDS = 10
 SCRIPT = """

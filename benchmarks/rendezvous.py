@@ -3,8 +3,8 @@
 from functools import partial
 
 from benchmarks.figures import measure
-from tests.harness import ROOT, scratch_lab
-from tests.swarm import TOKEN
+from tests.support.harness import ROOT, scratch_lab
+from tests.support.swarm import TOKEN
 
 VARIABLES = {"PYTHONPATH": str(ROOT), "MESHCOORD_TOKEN": TOKEN, "OMP_NUM_THREADS": "1"}
 

@@ -10,9 +10,9 @@ from functools import partial
 import psutil
 
 from benchmarks.figures import measure
-from tests.etcd import Etcd
-from tests.harness import ROOT, scratch_lab
-from tests.swarm import TOKEN, Swarm
+from tests.support.etcd import Etcd
+from tests.support.harness import ROOT, scratch_lab
+from tests.support.swarm import TOKEN, Swarm
 
 IDLE_SECONDS = 10
 VARIABLES = {"MESHCOORD_TOKEN": TOKEN}

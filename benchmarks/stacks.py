@@ -15,8 +15,8 @@ import psutil
 
 from benchmarks.figures import measure
 from benchmarks.launchers import HERE, HOSTS, meshrun, torchrun
-from tests import harness
-from tests.harness import ROOT, kill_all, scratch_lab, wait_until
+from tests.support import harness
+from tests.support.harness import ROOT, kill_all, scratch_lab, wait_until
 
 TRAINING_SECONDS = 20
 TORCHTITAN = ROOT / "build/torchtitan/site-packages"

@@ -1,10 +1,10 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.support.harness")
 
-from tests.harness import Lab  # noqa: E402
-from tests.network import Network, why_unavailable  # noqa: E402
+from tests.support.harness import Lab  # noqa: E402
+from tests.support.network import Network, why_unavailable  # noqa: E402
 
 settings.register_profile(
     "untimed", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow]

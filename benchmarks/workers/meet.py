@@ -24,7 +24,7 @@ def c10d():
 
 
 def meshcoord():
-    from tests.swarm import Swarm
+    from tests.support.swarm import Swarm
 
     async def meet(number):
         swarm = Swarm(address, hosts, [number])

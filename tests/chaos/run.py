@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 import meshcoord
-from tests.harness import Lab, wait_until
+from tests.support.harness import Lab, wait_until
 
 # What each fault should be called.
 KINDS = {

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.chaos.run import storm
-from tests.harness import needs_jax
+from tests.support.harness import needs_jax
 
 pytestmark = pytest.mark.faults
 

@@ -3,7 +3,7 @@
 import signal
 
 from meshcoord._launch.launch import _runtime_of
-from tests.harness import needs_jax, wait_until
+from tests.support.harness import needs_jax, wait_until
 
 
 @needs_jax

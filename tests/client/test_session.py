@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import BIN, free_port
+from tests.support.harness import BIN, free_port
 
 pytestmark = pytest.mark.torch
 

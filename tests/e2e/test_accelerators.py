@@ -6,7 +6,7 @@ import signal
 import pynvml
 import pytest
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 SHOWS = """
     import os, cues
@@ -23,7 +23,7 @@ def gpus(lab):
         f"""
         import os, runpy, sys
         exec(open({pynvml.__file__!r}).read())
-        fake = runpy.run_path({str(ROOT / "tests/fake_nvml.py")!r})
+        fake = runpy.run_path({str(ROOT / "tests/support/fake_nvml.py")!r})
         gpus = fake["machine"](g0={{"ecc": int(os.environ.get("ECC_ERRORS", 0))}})
         globals().update(fake["functions"](sys.modules[__name__], gpus))
 
@@ -108,7 +108,7 @@ def test_a_host_that_shows_fewer_gpus_is_refused_unless_that_is_meant(lab):
 
 
 def test_each_worker_selects_its_assigned_gpu_whatever_its_variables_say(lab):
-    lab.library("fake", (ROOT / "tests/fake_cuda.py").read_text())
+    lab.library("fake", (ROOT / "tests/support/fake_cuda.py").read_text())
     script = lab.script("""
         import os, cues, fake
         from meshcoord._agent_link import AgentLink

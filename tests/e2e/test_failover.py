@@ -9,9 +9,9 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.certificates import Authority
-from tests.etcd import Etcd, need_etcd
-from tests.harness import free_port
+from tests.support.certificates import Authority
+from tests.support.etcd import Etcd, need_etcd
+from tests.support.harness import free_port
 
 pytestmark = pytest.mark.faults
 

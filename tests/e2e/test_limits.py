@@ -12,7 +12,7 @@ from meshcoord_protocol import agent as orders
 from meshcoord_protocol import codec
 from meshcoord_protocol.job import Host, JobSpec
 from meshcoord_protocol.v1.agent_pb2 import AgentMessage
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 pytestmark = pytest.mark.faults
 

@@ -7,7 +7,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness import ROOT, wait_until
+from tests.support.harness import ROOT, wait_until
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.etcd import Etcd
-from tests.harness import is_alive, needs_jax, wait_until
+from tests.support.etcd import Etcd
+from tests.support.harness import is_alive, needs_jax, wait_until
 
 pytestmark = pytest.mark.faults
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.harness import is_alive, wait_until
+from tests.support.harness import is_alive, wait_until
 
 # A child, and a daemon that has left its session and its parent, and ignores SIGTERM.
 BREEDS = """

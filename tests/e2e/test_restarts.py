@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.harness import is_alive
+from tests.support.harness import is_alive
 
 pytestmark = pytest.mark.faults
 

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 pytestmark = pytest.mark.faults
 

@@ -8,7 +8,7 @@ import urllib.request
 import psutil
 import pytest
 
-from tests.certificates import Authority
+from tests.support.certificates import Authority
 
 
 @pytest.fixture

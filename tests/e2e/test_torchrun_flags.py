@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import free_port
+from tests.support.harness import free_port
 
 TELLS = "import os, cues; cues.tell(**os.environ)"
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 pytestmark = pytest.mark.torch
 

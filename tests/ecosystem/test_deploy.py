@@ -13,7 +13,7 @@ from meshcoord_coordinator.cli.main import coordinator
 from meshcoord_coordinator.stores.etcd.url import EtcdUrl
 from meshcoord_protocol.address import parse_addresses
 from meshcoord_protocol.mesh import Mesh
-from tests.harness import BIN, ROOT
+from tests.support.harness import BIN, ROOT
 
 pytestmark = pytest.mark.ecosystem
 yaml = pytest.importorskip("yaml")

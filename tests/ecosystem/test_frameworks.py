@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.harness import BIN, ROOT
+from tests.support.harness import BIN, ROOT
 
 pytestmark = pytest.mark.ecosystem
 

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.harness import PATIENCE, ROOT
+from tests.support.harness import PATIENCE, ROOT
 
 pytestmark = pytest.mark.ecosystem
 playwright = pytest.importorskip("playwright.sync_api")
@@ -140,7 +140,7 @@ def test_one_rank_in_32768_can_be_seen_and_pointed_at(lab, page):
     coordinator = lab.serve("--http", "127.0.0.1:0", "--host-timeout", 600, env=variables)
     script = lab.script("""
         import asyncio, gc, resource, sys, cues
-        from tests.swarm import Swarm
+        from tests.support.swarm import Swarm
 
         async def main():
             await (swarm := Swarm(sys.argv[1], 4096)).join()

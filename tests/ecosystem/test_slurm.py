@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.harness import ROOT, wait_until
+from tests.support.harness import ROOT, wait_until
 
 pytestmark = pytest.mark.ecosystem
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.harness import needs_jax
+from tests.support.harness import needs_jax
 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.timeout(400)]
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.harness import BIN, free_port
+from tests.support.harness import BIN, free_port
 
 pytestmark = pytest.mark.ecosystem
 

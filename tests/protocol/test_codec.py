@@ -9,10 +9,14 @@ from google.protobuf import descriptor_pool
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from meshcoord_protocol import agent, codec, failure, job, operator, storage, worker
+from meshcoord_protocol import agent, codec, failure, framing, job, operator, storage, worker
+from meshcoord_protocol.agent import AgentMessage
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.storage import Record
 from meshcoord_protocol.v1 import job_pb2
+from meshcoord_protocol.worker import WorkerRequest
+from tests.support.fuzzing import refusal_allowed
 
 TYPES = [
     value
@@ -86,3 +90,12 @@ def test_specs_that_compare_as_equal_are_not_mistaken_for_each_other():
     for spares in (1, 2):
         join = agent.Join("job", job.JobSpec(spares=spares), job.Host("a", "a", 1))
         assert codec.from_bytes(agent.Join, codec.to_bytes(join)).spec.spares == spares
+
+
+@pytest.mark.parametrize("kind", [AgentMessage, WorkerRequest, Record])
+@given(data=st.binary(max_size=40))
+def test_bytes_from_the_wire_or_a_store(kind, data):
+    with refusal_allowed():
+        assert framing.body_length(data[:4]) <= 2**22
+    with refusal_allowed():
+        assert isinstance(codec.from_bytes(kind, data), kind)

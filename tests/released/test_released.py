@@ -8,7 +8,7 @@ import sqlite3
 from pathlib import Path
 
 import meshcoord
-from tests.reference import COMMANDS
+from tests.docs.reference import COMMANDS
 
 HERE = Path(__file__).parent
 

@@ -1,0 +1,160 @@
+"""Device selection and NCCL. Without a GPU, torch's CUDA calls are faked, and nothing else."""
+
+import os
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from meshcoord._identity import find_identity
+from meshcoord._runtimes.torch import private
+from meshcoord._runtimes.torch.device import select_device
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import Runtime
+from tests.support.fake_cuda import fake_cuda
+from tests.support.harness import ROOT, free_port
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.fixture
+def select(monkeypatch):
+    def select(variables, count=4, **cuda):
+        fake_cuda(lambda *what: monkeypatch.setattr(*what, raising=False), count, **cuda)
+        monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+        device = select_device(find_identity(None, runtime=Runtime.TORCH), None).device
+        assert device == torch.device("cuda", torch.cuda.current_device())
+        return device.index
+
+    return select
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("variables", "cuda", "index"),
+    [
+        ("", {}, 0),
+        ("RANK=7 WORLD_SIZE=8 LOCAL_RANK=2", {}, 2),
+        ("SLURM_PROCID=7 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1", {}, 1),
+        ("OMPI_COMM_WORLD_RANK=7 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=2", {}, 2),
+        ("RANK=7 WORLD_SIZE=8 LOCAL_RANK=2", {"count": 1}, 0),
+        # CUDA was started by a query, and nothing was selected.
+        ("RANK=7 WORLD_SIZE=8 LOCAL_RANK=2", {"initialized": True}, 2),
+        ("RANK=7 WORLD_SIZE=8", {"initialized": True, "current": 1}, 1),
+    ],
+)
+def test_the_launchers_local_rank_selects_the_device(select, variables, cuda, index):
+    assert select(variables, **cuda) == index
+
+
+@pytest.mark.parametrize("index", [0, 3])
+def test_the_scripts_own_choice_is_kept_with_a_warning(select, index):
+    with pytest.warns(UserWarning, match=f"keeps cuda:{index}.* meant it to use cuda:2"):
+        chosen = select(
+            "RANK=2 WORLD_SIZE=4 LOCAL_RANK=2", initialized=True, current=index, contexts=[index]
+        )
+    assert chosen == index
+
+
+def test_the_last_resort_is_rank_modulo_device_count(select):
+    with pytest.warns(UserWarning, match="its rank modulo 4"):
+        assert select("RANK=6 WORLD_SIZE=8") == 2
+    with pytest.raises(UsageError, match="6 ranks don't fill hosts of 4 GPUs evenly"):
+        select("RANK=5 WORLD_SIZE=6")
+
+
+def two_ranks(lab, body):
+    lab.library("fake", (ROOT / "tests/support/fake_cuda.py").read_text())
+    script = lab.script(f"import os, meshcoord, torch; from fake import fake_cuda\n{body}")
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    world["GLOO_SOCKET_IFNAME"] = "lo"
+    return [lab.python(script, env=world | {"RANK": str(rank)}) for rank in range(2)]
+
+
+@pytest.mark.parametrize("first", ["", "torch.distributed.init_process_group('gloo')"])
+def test_two_ranks_on_one_gpu_are_both_named_before_nccl_starts(lab, first):
+    body = f"""{first}
+fake_cuda(setattr, 4, current=3, initialized=True)
+try:
+    meshcoord.init()
+except meshcoord.UsageError as error:
+    import cues; print(error); cues.give(os.environ["RANK"]); cues.wait("0"); cues.wait("1")
+"""
+    for rank in two_ranks(lab, body):
+        assert "ranks 0 and 1 both selected GPU-3" in rank.exits(0).out
+
+
+def test_a_guess_is_refused_if_hosts_turn_out_to_be_uneven(lab):
+    first, second = two_ranks(
+        lab, "fake_cuda(setattr, 2 + int(os.environ['RANK'])); meshcoord.init()"
+    )
+    told = first.exits(1).err + second.exits(1).err
+    assert "on a host of 2 GPUs; rank 1: init(" in told
+
+
+@pytest.fixture
+def world_of_one():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("eager", [True, False])
+def test_an_nccl_group_of_members_is_made_under_an_unbound_world(world_of_one, monkeypatch, eager):
+    gpu, seen = torch.device("cuda", 1), []
+
+    def helper(*_, device_id, **__):
+        seen.append((world_of_one.bound_device_id, device_id))
+        return "group", None
+
+    monkeypatch.setattr(dist.distributed_c10d, "_new_process_group_helper", helper)
+    world_of_one.bound_device_id = gpu
+    private.group_of_members(None, [0], "name", "nccl", timedelta(1), gpu, eager)
+    assert seen == [(None, gpu if eager else None)]
+    assert world_of_one.bound_device_id == gpu
+
+
+def test_an_nccl_split_is_one_split_group_call_under_a_bound_world(world_of_one, monkeypatch):
+    gpu, seen = torch.device("cuda", 1), []
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", SimpleNamespace(Options=object), raising=False)
+    monkeypatch.setattr(
+        dist,
+        "split_group",
+        lambda split_ranks, **_: seen.append((world_of_one.bound_device_id, split_ranks)),
+    )
+    assert private.split_world(None, [[1, 2], [3, 4]], "name", timedelta(1), gpu) is None
+    assert seen == [(gpu, [[1, 2], [3, 4]])]
+    assert world_of_one.bound_device_id is None
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize(
+    ("flag", "splits", "connected"),
+    [("--split", 2, True), ("--no-split", 0, True), ("--lazy", 0, False)],
+)
+def test_real_nccl_groups_on_whatever_gpus_there_are(lab, flag, splits, connected):
+    del lab.environment["CUDA_VISIBLE_DEVICES"]
+    lab.environment |= {k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"}
+    script = lab.script("""
+        import cues, meshcoord, torch, torch.distributed as dist
+
+        with meshcoord.init() as s:
+            groups = [s.group("dp"), s.new_group(range(s.world_size))]
+            connected = [group._get_backend(s.device)._is_initialized() for group in groups]
+            ones = torch.ones(1, device=s.device)
+            for group in groups:
+                dist.all_reduce(ones, group=group)
+            splits = dist.group.WORLD._get_backend(s.device).comm_split_count()
+            cues.tell(splits=splits, connected=connected, total=ones.item(), gpu=s.device.index)
+    """)
+    facts = (
+        lab.meshrun("--device", "cuda", flag, script, env={"NCCL_SOCKET_IFNAME": "lo"})
+        .exits(0)
+        .facts
+    )
+    gpus = torch.cuda.device_count()
+    expected = {"splits": splits, "connected": [connected] * 2, "total": gpus**2}
+    assert facts == [{"rank": rank, "gpu": rank, **expected} for rank in range(gpus)]

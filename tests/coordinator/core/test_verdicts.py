@@ -1,0 +1,132 @@
+"""Who is blamed for a failure or a hang, on the pure core."""
+
+import pytest
+
+from meshcoord_common.reports.verdict_text import explain
+from meshcoord_coordinator.core.failures.verdicts import truncate
+from meshcoord_protocol import codec
+from meshcoord_protocol.agent import Inspect, Stage, Start
+from meshcoord_protocol.failure import Activity, Exits, FailureKind, Frame, Stack, Timings
+from meshcoord_protocol.job import Phase
+from tests.support.fake_cluster import Cluster
+
+TIMEOUT = 60
+
+
+def running(hosts="ab", **spec):
+    cluster = Cluster(nnodes=len(hosts), hang_timeout=TIMEOUT, **spec)
+    cluster.join(*hosts)
+    return cluster
+
+
+def stall(cluster, *ranks):
+    """Each rank is (activity, line, steps)."""
+    stacks = [
+        Stack((rank,), (Frame("t.py", line, "f"),) if line else (), Activity(activity), steps)
+        for rank, (activity, line, steps) in enumerate(ranks)
+    ]
+    cluster.stacks = {"a": tuple(stacks[:2]), "b": tuple(stacks[2:])}
+    cluster.report("a", Stage.RUNNING, stalled=True)
+
+
+def test_a_verdict_sets_the_cause_apart_and_says_where_the_time_went():
+    cluster = running("abc", mesh="dp=-1,tp=2", max_restarts=1)
+    cluster.slow = {"a", "b", "c"}
+    cluster.fail("a", FailureKind.EXCEPTION, lost_peer=True)
+    cluster.fail("c", FailureKind.EXIT)
+    cluster.fail("b", FailureKind.SIGNAL)
+    cluster.wait(0.25)
+    for host in "abc":
+        cluster.report(host, Stage.HALTED)
+    assert explain(cluster.last("c", Start).after).splitlines() == [
+        "generation 0 failed: rank 2 on host b was killed by it",
+        "  coords         dp=1,tp=0",
+        "  victims        rank 0 failed because of it",
+        "  also failed    rank 4",
+        "  stopped by us  ranks 1, 3, 5",
+        "  time           0.25 s to stop the workers",
+    ]
+    assert cluster.record.verdict.timings == Timings(0, 0.25, 0, 0)
+
+
+def test_a_rank_that_exits_early_is_the_cause_of_those_that_lose_it():
+    cluster = running()
+    cluster.report("b", Stage.RUNNING, exits=Exits(clean=(3,)))
+    cluster.fail("a", lost_peer=True)
+    assert str(cluster.record.verdict).startswith("rank 3 on host b exited with code 0")
+
+
+def test_where_only_victims_were_seen_the_quiet_ranks_are_suspects():
+    cluster = running()
+    cluster.report("b", Stage.RUNNING, exits=Exits(victims=(2,)))
+    cluster.fail("a", lost_peer=True)
+    verdict = cluster.record.verdict
+    assert (verdict.suspects.first, verdict.victims.first) == ((1, 3), (0, 2))
+    assert cluster.record.blamed == ()
+
+
+WAITS = ("waiting", 1, 5)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "blamed"),
+    [
+        ([WAITS, WAITS, ("busy", 2, 5), WAITS], [2]),
+        ([WAITS, ("frozen", None, 5), ("busy", 2, 4), WAITS], [1]),
+        # Waits that weren't recognized: the rank that is behind, or else the odd one.
+        ([("blocked", 1, 6), ("blocked", 1, 5), ("busy", 2, 6), ("blocked", 1, 6)], [1]),
+        ([("busy", 1, 5), ("busy", 1, 5), ("busy", 1, 5), ("blocked", 2, 5)], [3]),
+        # One rank made another collective than the rest.
+        ([("waiting", 2, 5), WAITS, WAITS, WAITS], [0]),
+        ([WAITS, ("exited", None, 5), WAITS, WAITS], [1]),
+        ([("blocked", 1, 5), ("exited", 7, 5), ("blocked", 1, 5), ("blocked", 1, 5)], [1]),
+        ([("busy", 2, 5), ("exited", None, 5), ("exited", None, 5), WAITS], [0]),
+        ([WAITS, ("busy", 2, 5), WAITS, ("busy", 2, 5)], [1, 3]),
+        ([WAITS, WAITS, WAITS], [3]),
+        ([WAITS] * 4, [0, 1, 2, 3]),
+    ],
+)
+def test_the_rank_that_is_stuck_is_the_cause_of_a_hang(ranks, blamed):
+    cluster = running()
+    stall(cluster, *ranks)
+    verdict = cluster.record.verdict
+    assert list(verdict.suspects.first or [verdict.cause.rank]) == blamed
+    assert blamed[0] in verdict.stacks[0].ranks
+    assert not set(blamed) & set(verdict.victims.first)
+
+
+def test_a_debugger_is_no_hang_and_nor_is_the_step_after_it():
+    cluster = running()
+    stall(cluster, WAITS, WAITS, ("debugged", 9, 5), WAITS)
+    cluster.wait(10 * TIMEOUT)
+    stall(cluster, WAITS, WAITS, ("busy", 2, 5), WAITS)
+    cluster.wait(2 * TIMEOUT - 1)
+    assert (cluster.record.phase, cluster.events.count("warning")) == (Phase.RUNNING, 1)
+    cluster.wait(1)
+    assert cluster.record.verdict.cause.rank == 2
+
+
+def test_a_stall_that_ends_while_stacks_are_taken_is_no_hang():
+    cluster = running()
+    cluster.report("a", Stage.RUNNING, stalled=True)
+    assert cluster.last("b", Inspect)
+    cluster.report("a", Stage.RUNNING, stalled=False)
+    cluster.wait(1000)
+    assert (cluster.record.phase, cluster.record.verdict) == (Phase.RUNNING, None)
+
+
+def test_a_stall_that_a_missing_host_explains_is_blamed_on_that_host():
+    cluster = running()
+    cluster.disconnect("b")
+    stall(cluster, WAITS, WAITS)
+    cluster.wait(10)
+    assert cluster.record.verdict.cause.kind is FailureKind.HOST_LOST
+
+
+def test_what_every_host_is_sent_of_a_verdict_stays_small():
+    cluster = Cluster(nnodes=40)
+    cluster.join(*(f"n{number}" for number in range(40)), devices=256)
+    cluster.fail("n7")
+    sent = truncate(cluster.record.verdict)
+    assert (sent.stopped.count, len(codec.to_bytes(sent)) < 300) == (40 * 256 - 1, True)
+    assert "10239 ranks, such as ranks 0-63" in explain(sent)

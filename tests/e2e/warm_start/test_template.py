@@ -1,0 +1,356 @@
+"""A warm worker against plain `python -u`. Most cases preload a small library in torch's place."""
+
+import os
+import re
+import signal
+import zipfile
+
+import pytest
+
+from tests.e2e.warm_start.comparison import LIBRARY, PROOF, TORCH_IS_WARM, WARM, compare, was_warm
+from tests.support.harness import is_alive, needs_jax, wait_until
+
+
+@pytest.fixture(autouse=True)
+def library(lab):
+    lab.library("library", LIBRARY)
+
+
+INTROSPECTION = """
+import __main__, gc, signal, sys, threading
+print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__)
+print(sorted(name for name in vars(__main__) if name.startswith("__")), vars(__main__) is globals())
+print(sys.argv, sys.orig_argv, sys.path, sys.flags, gc.isenabled(), threading.active_count())
+print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
+print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201"}))
+print([signal.getsignal(s) for s in range(1, 32)], signal.pthread_sigmask(signal.SIG_BLOCK, []))
+print(signal.set_wakeup_fd(-1), sys.stdout.write_through, sys.stdin.read())
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sub/train.py", "--mesh", "", "-m", "é"],
+        ["link.py"],
+        ["-m", "sub.train", "x"],
+        ["-m", "sub"],
+    ],
+    ids=" ".join,
+)
+def test_the_script_sees_the_same_process(lab, command):
+    for name in ("sub/train.py", "sub/__main__.py"):
+        lab.write(name, PROOF + INTROSPECTION)
+    (lab.folder / "link.py").symlink_to("sub/train.py")
+    compare(lab, *command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    assert was_warm(lab)
+
+
+ENDINGS = {
+    "code": "raise SystemExit(42)",
+    "message": "import sys; sys.exit('giving up')",
+    "exception": "def f(): raise ValueError('x') from KeyError('y')\nf()",
+    "interrupt": "raise KeyboardInterrupt",
+    "signal": "os.kill(os.getpid(), 15)",
+    "own hook": "import sys; sys.excepthook = lambda k, e, t: print(t.tb_lineno, t.tb_next)\n1/0",
+    "atexit": "import atexit; atexit.register(print, 'bye'); raise OSError(2, 'x')",
+    "thread": "import threading; threading.Timer(0.1, print, ['late']).start()",
+    "unflushed": "f = open(os.dup(1), 'w'); f.write('kept')",
+    "finalizer": "class A:\n def __del__(self): print('gone')\na = A()",
+    "spawn": (
+        "import multiprocessing as mp\nclass Result: pass\ndef work(_): return Result()\n"
+        "if __name__ == '__main__':\n with mp.get_context('spawn').Pool(1) as pool:\n"
+        "  print(type(pool.map(work, [0])[0]) is Result)\n os.remove('cold'); " + PROOF
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_script_ends_the_same_way(lab, ending):
+    compare(lab, lab.write("train.py", PROOF + ENDINGS[ending]))
+    assert was_warm(lab)
+
+
+def test_a_preloaded_module_is_out_of_sight_until_it_is_imported(lab):
+    source = """
+import importlib.util, os, sys
+def look(): print("library" in sys.modules, os.environ.get("SET_BY_LIBRARY"))
+print(importlib.util.find_spec("library").origin)
+look()
+"""
+    compare(lab, lab.script(source + PROOF + "look()"))
+    assert was_warm(lab)
+
+
+def test_warning_filters_end_up_in_the_same_order(lab):
+    source = "import warnings; warnings.simplefilter('error'); import torch\n"
+    compare(lab, lab.script(source + PROOF + "print(*warnings.filters, sep='\\n')"))
+    assert was_warm(lab)
+
+
+@pytest.mark.parametrize("entry", ["'{}'", "os.path.join('{}')"], ids=["constant", "computed"])
+@pytest.mark.parametrize("where", [".", "vendored", "vendor.zip", "vendor.zip/inner"])
+def test_the_users_own_module_of_the_same_name_wins(lab, where, entry):
+    if where.startswith("vendor.zip"):
+        with zipfile.ZipFile(lab.folder / "vendor.zip", "w") as archive:
+            archive.writestr(f"{where}/library.py".partition("/")[2], "print('mine')")
+    else:
+        lab.write(f"{where}/library.py", "print('mine')")
+    added = entry.format("vendored" if where == "." else where)
+    # A constant is seen coming, so not even a line with an effect runs twice.
+    top = "print('once')" if entry == "'{}'" else ""
+    script = lab.script(f"import os, sys; sys.path.insert(0, {added}); {top}\nimport library")
+    agent = compare(lab, script)
+    assert agent.out.endswith("mine\n")
+    assert "hides a module" in agent.err
+
+
+def test_the_users_own_module_wins_over_one_of_the_standard_library(lab):
+    lab.write("queue.py", "print('mine')")
+    script = lab.script("import queue\nif 0: import torch")
+    agent = compare(lab, script, flags=())
+    assert agent.out == "mine\n"
+    assert "queue.py hides a module that is already loaded" in agent.err
+
+
+def test_a_stand_in_that_the_script_puts_in_sys_modules_wins(lab):
+    lab.library("big", "import library")
+    script = lab.script("import sys; sys.modules['library'] = sys; import big; print(big.library)")
+    assert compare(lab, script, flags=["--preload", "big"]).out == "<module 'sys' (built-in)>\n"
+
+
+def test_user_code_is_read_afresh_and_libraries_are_not(lab):
+    lab.write("model.py", "VERSION = 1")
+    script = lab.script("""
+        import cues, library, model
+        cues.tell(versions=[1, model.VERSION], template=library.IMPORTED_IN)
+        if model.VERSION == 1:
+            cues.wait("edited")
+            raise SystemExit(1)
+    """)
+    agent = lab.meshrun(*WARM, "--max-restarts", 1, script)
+    agent.wait_for_facts(1)
+    lab.write("model.py", "VERSION = 22")
+    lab.script((lab.folder / script).read_text().replace("[1, ", "[2, "))
+    lab.cue("edited")
+    first, second = agent.exits(0).facts
+    assert (first["versions"], second["versions"]) == ([1, 1], [2, 22])
+    assert first["template"] == second["template"]
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        (
+            "import threading, time;"
+            "threading.Thread(None, time.sleep, 'uploader', [99], daemon=True).start()",
+            "a thread, uploader, that",
+        ),
+        (
+            "import ctypes, faulthandler; ctypes.CDLL(None).prctl(15, b'allocator');"
+            "faulthandler.dump_traceback_later(99)",
+            "a thread, allocator, that",
+        ),
+        ("os.environ.get('RANK')", "reads RANK"),
+        ("'RANK' in dict(os.environ) or os.abort()", "the template process died"),
+        ("assert 'RANK' in dict(os.environ), 'no'", "raised AssertionError: no"),
+    ],
+)
+def test_an_unfit_template_means_a_cold_start_and_one_line(lab, code, why):
+    lab.library("library", f"{LIBRARY}\n    {code}")
+    agent = lab.meshrun(*WARM, "--nproc-per-node", 2, lab.script(PROOF)).exits(0)
+    [line] = re.findall("(?:starting cold|not preloading library): .*", agent.err)
+    assert why in line
+    assert not was_warm(lab)
+
+
+def test_a_template_that_dies_later_harms_no_worker_and_the_next_generation_is_cold(lab):
+    script = lab.script("""
+        import os, cues, library
+        cues.tell(warm=library.IMPORTED_IN != os.getpid(), template=library.IMPORTED_IN)
+        cues.wait("go")
+        raise SystemExit(5 * (os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"))
+    """)
+    agent = lab.meshrun(*WARM, "--max-restarts", 1, script)
+    [first] = agent.wait_for_facts(1)
+    os.kill(first["template"], signal.SIGKILL)
+    wait_until(lambda: not is_alive(first["template"]))
+    lab.cue("go")
+    assert [facts["warm"] for facts in agent.exits(0).facts] == [True, False]
+    assert "exited with code 5" in agent.err
+    assert agent.err.count("starting cold: the template process died") == 1
+
+
+def test_no_warm_starts_a_new_interpreter(lab):
+    script = lab.script("import sys, torch; print('meshcoord_agent' in sys.modules)")
+    assert lab.meshrun("--no-warm", script).exits(0).out == "False\n"
+
+
+DICE = """
+    import random, numpy
+    pythons, numpys = random.Random(), numpy.random.default_rng()
+    seeded = random.Random(1), numpy.random.default_rng(1)
+"""
+
+
+def test_every_worker_of_every_generation_has_its_own_random_streams(lab):
+    script = lab.script(f"""
+        import os, random, cues, meshcoord, numpy.random, torch, dice
+        {TORCH_IS_WARM}
+        import multiprocessing, threading, sympy.core.random
+        assert threading.main_thread().native_id == os.getpid()
+        draws = [random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item()]
+        draws += [sympy.core.random.random(), dice.pythons.random(), dice.numpys.random()]
+        draws += [multiprocessing.current_process().authkey.hex()]
+        cues.tell(draws=draws, seeded=[each.random() for each in dice.seeded])
+        session = meshcoord.init(groups=False)
+        session.barrier()
+        raise SystemExit(session.generation == 0)
+    """)
+    lab.library("dice", DICE)
+    flags = ("--preload", "numpy.random,sympy,dice", "--nproc-per-node", 2, "--max-restarts", 1)
+    facts = lab.meshrun(*flags, script).exits(0).facts
+    assert len({draw for told in facts for draw in told["draws"]}) == 4 * 7
+    assert len({tuple(told["seeded"]) for told in facts}) == 1
+
+
+def test_data_loaders_fork_and_spawn(lab):
+    script = lab.script(f"""
+        import os, meshcoord, torch
+        from torch.utils.data import DataLoader
+
+        class Squares:
+            def __len__(self): return 4
+            def __getitem__(self, index): return torch.tensor(index) ** 2
+
+        if __name__ == "__main__":
+            {TORCH_IS_WARM}
+            with meshcoord.init() as session:
+                for how in ("fork", "spawn"):
+                    loader = DataLoader(Squares(), 4, num_workers=1, multiprocessing_context=how)
+                    print(list(loader))
+                session.barrier()
+    """)
+    assert lab.meshrun(script).exits(0).out == "[tensor([0, 1, 4, 9])]\n" * 2
+
+
+def test_what_an_optimizer_loads_is_preloaded_and_out_of_sight_until_then(lab):
+    script = lab.script("""
+        import os, sys, torch
+        parsed = []
+        sys.addaudithook(lambda event, args: event == "exec" and parsed.append(args[0]))
+        print("torch._dynamo" in sys.modules)
+        torch.optim.SGD([torch.ones(1)], lr=1).step()
+        print("torch._dynamo" in sys.modules, torch._dynamo.config.disable)
+        loaded_here = any("_dynamo" in getattr(code, "co_filename", "") for code in parsed)
+        open("cold" if loaded_here else "warm", "w").close()
+    """)
+    assert compare(lab, script, flags=()).out == "False\nTrue False\n"
+    assert was_warm(lab)
+
+
+def test_a_victim_that_is_slow_to_exit_does_not_hold_up_the_restart(lab):
+    script = lab.script("""
+        import atexit, os, cues, library
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            atexit.register(cues.wait, "never")
+            raise RuntimeError("Connection closed by peer [127.0.0.1]:1")
+    """)
+    lab.serve()
+    agent = lab.agent("a", *WARM, "--max-restarts", 1, script, nnodes=1)
+    lab.status(until=lambda status: status["cause"])
+    assert "Connection closed by peer" in agent.exits(0).err
+
+
+def test_seeding_does_not_fix_the_compilers_settings_or_the_temporary_folder(lab):
+    lab.library("tuner", "import os; os.environ['TORCHDYNAMO_SUPPRESS_ERRORS'] = '1'")
+    script = lab.script("""
+        import os, pickle, tempfile, torch
+        torch.manual_seed(0), pickle.dumps(torch.manual_seed), torch.optim
+        print(tempfile.tempdir)
+        import tuner
+        print(torch._dynamo.config.suppress_errors)
+    """)
+    assert compare(lab, script, flags=()).out.endswith("\nTrue\n")
+
+
+def both_ways(lab, *arguments, **settings):
+    """What the workers tell, which must be the same warm and cold."""
+    cold = lab.meshrun("--no-warm", *arguments, **settings).exits(0).facts
+    assert lab.meshrun(*WARM, *arguments, **settings).exits(0).facts == cold
+    return cold
+
+
+@pytest.mark.parametrize("runtime", ["torch", pytest.param("jax", marks=needs_jax)])
+def test_the_users_sitecustomize_runs_in_each_worker_and_in_no_template(lab, runtime):
+    source = """
+        import builtins, os, sys
+        if sys.orig_argv[1] == "-u":
+            with open("ran", "a") as log:
+                print(os.environ.get("LOCAL_RANK"), file=log)
+            builtins.SAW = [os.environ.get("LOCAL_RANK"), sys.argv, os.getcwd() in sys.path]
+    """
+    lab.library("sitecustomize", source)
+    script = lab.script(f"import cues\n{PROOF}cues.tell(saw=SAW)")
+    facts = both_ways(lab, "--runtime", runtime, "--nproc-per-node", 2, script)
+    assert [told["saw"] for told in facts] == [[rank, [script], False] for rank in "01"]
+    assert sorted((lab.folder / "ran").read_text().split()) == ["0", "0", "1", "1"]
+    assert (lab.folder / "warm").exists()
+
+
+def test_log_lines_follow_a_stream_that_was_replaced_before_the_import(lab):
+    lab.library("chatty", "import sys\ndef say(text, file=sys.stderr): print(text, file=file)")
+    script = lab.script(f"""
+        import io, logging, os, sys
+        sys.stderr = mine = io.StringIO()
+        import torch, chatty
+        logging.getLogger("torch.distributed").warning("from torch")
+        chatty.say("from chatty")
+        print([line[-11:] for line in mine.getvalue().splitlines()])
+        {TORCH_IS_WARM}
+    """)
+    agent = compare(lab, script, flags=["--preload", "chatty"])
+    assert agent.out == "[' from torch', 'from chatty']\n"
+
+
+# The first generation runs CHANGE and fails. The second tells what it finds.
+BETWEEN_GENERATIONS = """
+import os, pathlib, cues, library
+site = pathlib.Path(library.__file__).parent
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    {change}
+    raise SystemExit(1)
+{then}
+"""
+CHANGES = {
+    "a new PYTHONPATH folder": (
+        "os.mkdir('late'); pathlib.Path('late/extra.py').write_text('VERSION = 2')",
+        "import extra; cues.tell(found=extra.VERSION)",
+    ),
+    "a new namesake earlier on the path": (
+        "os.mkdir('late'); pathlib.Path('late/halves.py').write_text('VERSION = 2')",
+        "import halves; cues.tell(found=halves.VERSION)",
+    ),
+    "an upgrade": (
+        "for name in ('__init__', 'lazy'): (site / f'halves/{name}.py').write_text('VERSION=1')",
+        "import halves.lazy; cues.tell(found=halves.VERSION + halves.lazy.VERSION)",
+    ),
+    "an optional dependency": (
+        "(site / 'optional.py').write_text('VERSION = 2')",
+        "import halves; cues.tell(found=halves.VERSION)",
+    ),
+}
+
+
+@pytest.mark.parametrize("flag", ["--preload=library,halves", "--no-warm"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_next_generation_sees_what_was_installed_meanwhile(lab, change, flag):
+    optional = "try: from optional import VERSION\nexcept ImportError: VERSION = 0"
+    lab.library("halves/__init__", optional)
+    lab.library("halves/lazy", "VERSION = 0")
+    change, then = CHANGES[change]
+    script = lab.script(BETWEEN_GENERATIONS.format(change=change, then=then))
+    path = {"PYTHONPATH": f"{lab.folder}/late:{lab.environment['PYTHONPATH']}"}
+    agent = lab.meshrun(flag, "--max-restarts", 1, script, env=path).exits(0)
+    assert agent.facts == [{"rank": 0, "found": 2}]
+    assert "run again" not in agent.err

@@ -1,0 +1,57 @@
+"""Real etcd members, as processes of a lab."""
+
+import importlib.util
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.support.harness import free_port
+
+
+def need_etcd():
+    if not (shutil.which("etcd") and importlib.util.find_spec("aetcd")):
+        give_up = pytest.fail if os.environ.get("TESTS_NEED_ETCD") else pytest.skip
+        give_up("etcd or aetcd isn't installed")
+
+
+class Etcd:
+    def __init__(self, lab, machines=(None,), flags=(), scheme="http"):
+        """A member on each machine, where None is this one's loopback."""
+        need_etcd()
+        self._lab, self._machines, self._flags, self._scheme = lab, machines, flags, scheme
+
+        def address(machine):
+            return machine.at(free_port()) if machine else f"127.0.0.1:{free_port()}"
+
+        self.endpoints = [address(machine) for machine in machines]
+        self._peers = [f"http://{address(machine)}" for machine in machines]
+        self.members = [None] * len(machines)
+        self.start(*range(len(machines)))
+
+    def url(self, prefix="test", login=""):
+        return f"etcd://{login}{','.join(self.endpoints)}/{prefix}"
+
+    def start(self, *numbers):
+        for number in numbers:
+            client, peer = f"{self._scheme}://{self.endpoints[number]}", self._peers[number]
+            settings = {
+                "name": f"m{number}",
+                "listen-client-urls": client,
+                "advertise-client-urls": client,
+                "listen-peer-urls": peer,
+                "initial-advertise-peer-urls": peer,
+                "initial-cluster": ",".join(f"m{n}={url}" for n, url in enumerate(self._peers)),
+            }
+            flags = [f"--{name}={value}" for name, value in settings.items()]
+            self.members[number] = self._lab.start(
+                "etcd", *flags, *self._flags, inside=self._machines[number]
+            )
+        for number in numbers:
+            self.members[number].wait_for("ready to serve client requests")
+
+    def kill(self, *numbers):
+        for number in numbers:
+            self.members[number].signal(signal.SIGKILL)
+            self.members[number].exits(-signal.SIGKILL)
