@@ -11,6 +11,7 @@ import click
 
 from meshcoord_agent import signals
 from meshcoord_agent.config import torchrun_flags
+from meshcoord_agent.config.flags import Flags
 from meshcoord_common.cli import commandline
 from meshcoord_common.cli.commandline import (
     client_tls_options,
@@ -90,7 +91,7 @@ def _choice(words: Iterable[str]) -> Any:
 @click.version_option(package_name="meshcoord")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def meshrun(**flags: Any) -> int:
+def meshrun(**given: Any) -> int:
     """Run SCRIPT on this host's devices, as part of a job. What follows SCRIPT is the script's.
 
     The flags from --nnodes on are torchrun's.
@@ -101,25 +102,26 @@ def meshrun(**flags: Any) -> int:
       meshrun --coordinator node1:29400 --job gpt --nnodes 2 \\
               --nproc-per-node 8 --mesh dp=-1,tp=4 train.py --lr 3e-4
     """
+    flags = Flags(**given)
     log, outcome = run_job(flags)
     job = log.fields["job"]
     if outcome.phase is Phase.FAILED:
         failed = f"job {job} failed: {outcome.message}"
-        click.echo(format_error(failed, flags["log_format"], **log.fields), err=True)
+        click.echo(format_error(failed, flags.log_format, **log.fields), err=True)
     elif outcome.phase is Phase.STOPPED:
         log.say(f"leaving job {job}: {outcome.message}", is_routine=True)
     return outcome.exit_code
 
 
-def run_job(flags: dict[str, Any]) -> tuple[AgentLog, Outcome]:
-    """How the job ended, and the voice in which to say so."""
+def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
+    """Take part in a job. Returns the agent's log, and how the job ended."""
     from meshcoord_agent.config.options import read_options
     from meshcoord_agent.output.agent_log import AgentLog
     from meshcoord_agent.output.console import Console
     from meshcoord_agent.output.log_files import LogFiles, write_error_file
     from meshcoord_agent.workers.template_process import TemplateProcess
 
-    log = AgentLog(flags["log_format"])
+    log = AgentLog(flags.log_format)
     options = read_options(flags, log.say)
     log.fields.update(job=options.join.job, host=options.join.host.id)
     with (

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from meshcoord_agent import cli
+from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.template import linux
 from meshcoord_protocol.errors import Error
 
@@ -14,7 +15,8 @@ def main() -> None:
     linux.die_with(int(caller))
     cli.prepare_process()
     try:
-        _, outcome = cli.run_job(cli.meshrun.make_context("meshrun", arguments).params)
+        flags = Flags(**cli.meshrun.make_context("meshrun", arguments).params)
+        _, outcome = cli.run_job(flags)
         code, message, verdict = outcome.exit_code, outcome.message, outcome.verdict
     except Error as error:
         code, message, verdict = error.exit_code, str(error), None

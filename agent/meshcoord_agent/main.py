@@ -9,6 +9,7 @@ from meshcoord_agent import signals
 from meshcoord_agent.agent import Agent
 from meshcoord_agent.config.options import ENDING_SIGNALS, Options
 from meshcoord_agent.connection.leader_lookup import Coordinators
+from meshcoord_agent.core.events import EndingSignal, SignalForWorkers
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.workers.template_process import TemplateProcess
@@ -26,9 +27,12 @@ async def serve(
         return None if options.insecure else find_token(options.token_file)
 
     def leave(signum: signal.Signals) -> None:
-        agent.leave(signum)
+        agent.handle(EndingSignal(signum))
         if embedded:
             embedded.stop_job(f"got {signum.name}")
+
+    def forward(signum: signal.Signals) -> None:
+        agent.handle(SignalForWorkers(signum))
 
     async with contextlib.AsyncExitStack() as stack:
         embedded = None
@@ -41,10 +45,10 @@ async def serve(
 
         agent = Agent(options, coordinators, template, console, logs)
         ending = {*ENDING_SIGNALS, *options.ending_signals}
-        signals.handle_in_loop(ending, leave, agent.forward, console.resize)
+        signals.handle_in_loop(ending, leave, forward, console.resize)
         outcome = await agent.run()
         if embedded:
             await embedded.serve_remaining_jobs()
-    if agent.leaving:
+    if agent.is_leaving:
         signals.ignore_sigterm()
     return outcome

@@ -20,7 +20,10 @@ from meshcoord_protocol.worker import (
 
 
 class AgentLink:
-    """Each request has a connection of its own, so threads, forks and interrupts can't cross."""
+    """A worker's way to ask its agent.
+
+    Each request has a connection of its own, so threads, forks and interrupts can't cross.
+    """
 
     def __init__(self, name: str, local_rank: int) -> None:
         self._name = name
@@ -28,7 +31,7 @@ class AgentLink:
 
     @classmethod
     def find(cls, environment: Mapping[str, str] = os.environ) -> AgentLink | None:
-        """None in a process that no agent started."""
+        """The link to our agent, or None in a process that no agent started."""
         name, _, local_rank = environment.get(AGENT_VARIABLE, "").rpartition(":")
         return cls(name, int(local_rank)) if name and local_rank.isdecimal() else None
 
@@ -38,8 +41,8 @@ class AgentLink:
             reply = _receive(connection, framing.body_length(header))
         return codec.from_bytes(WorkerReply, reply).body
 
-    def board(self) -> int:
-        """A descriptor of the host's board."""
+    def step_memory(self) -> int:
+        """A descriptor of the host's step memory."""
         with self._sent(GetBoard()) as connection:
             _, fds, *_ = socket.recv_fds(connection, 1024, 1)
             if not fds:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshcoord_protocol.compatibility import LAZY_WITH_SPLIT
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import JobSpec
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.rules.compatibility import LAZY_WITH_SPLIT
 
 # For every axis, for some axes by name, or left to the default.
 Switch = bool | Mapping[str, bool] | None
@@ -26,7 +26,7 @@ class GroupOptions:
     outer: GroupOptions | None = None
 
     def check(self, mesh: Mesh | None) -> GroupOptions:
-        """`mesh` has the axes that may be named; a single group has none."""
+        """Refuse options that can't be met. `mesh` has the axes that may be named, if any."""
         for name, switch in (("eager", self.eager), ("split", self.split)):
             by_axis = switch if isinstance(switch, Mapping) and mesh else {}
             values = by_axis.values() if switch is by_axis else [switch]
@@ -44,7 +44,7 @@ class GroupOptions:
         return all(self._look_up("eager", axis) is not False for axis in axes)
 
     def wants_split(self, axes: Sequence[str | None] = (None,)) -> bool | None:
-        """None leaves it to what the backend can do."""
+        """Whether to split this group. None leaves it to what the backend can do."""
         wishes = {self._look_up("split", axis) for axis in axes}
         if not self.is_eager(axes) or False in wishes:
             return False
@@ -78,7 +78,7 @@ def for_job(asked: GroupOptions, spec: JobSpec | None, mesh: Mesh) -> GroupOptio
 
 
 def seconds(timeout: Any) -> float | None:
-    """From a number, or from a timedelta as torch takes."""
+    """A timeout in seconds, from a number or from a timedelta as torch takes."""
     value = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
     if value is None:
         return None

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from meshcoord._agent_link import AgentLink
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.compatibility import default_mode
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Assignment, JobSpec, Mode, Runtime, devices_of_worker
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
+from meshcoord_protocol.rules.compatibility import default_mode
+from meshcoord_protocol.rules.runtime_detection import runtime_of
 from meshcoord_protocol.worker import Briefing, Hello
 
 # Each launcher's names for the rank, the world size, the local rank and the host's rank.
@@ -62,7 +63,7 @@ def find_identity(
     mode: Mode | None = None,
     is_init: bool = True,
 ) -> WorkerIdentity:
-    """From the agent; else from another launcher's variables; else a world of one."""
+    """This worker's identity: from the agent, another launcher's variables, or a world of one."""
     if agent:
         return _from_agent(agent, mesh, is_init)
     return _from_variables(mesh or DEFAULT_MESH, runtime or _imported_runtime(), mode)
@@ -117,13 +118,8 @@ def _from_variables(mesh: Mesh, runtime: Runtime, mode: Mode | None) -> WorkerId
 
 
 def _imported_runtime() -> Runtime:
-    if "torch_xla" in sys.modules:
-        return Runtime.XLA
-    if "jax" in sys.modules and "torch" in sys.modules:
-        raise UsageError(
-            "both jax and torch are imported. Say which: init(runtime='jax') or 'torch'."
-        )
-    return Runtime.JAX if "jax" in sys.modules else Runtime.TORCH
+    ambiguous = "both jax and torch are imported. Say which: init(runtime='jax') or 'torch'."
+    return runtime_of(list(sys.modules), ambiguous) or Runtime.TORCH
 
 
 def _number(variable: str) -> int | None:

@@ -20,11 +20,11 @@ from meshcoord._group_options import GroupOptions, Switch, for_job, seconds
 from meshcoord._identity import WorkerIdentity, find_identity
 from meshcoord._runtimes.interface import RuntimeAdapter, start_runtime
 from meshcoord._stepping import Stepper
-from meshcoord_protocol.compatibility import check_mode, mode_change
 from meshcoord_protocol.errors import BarrierTimeout, Unavailable, UsageError
 from meshcoord_protocol.job import Layout, Mode, Report, Runtime
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.rules.compatibility import check_mode, mode_change
 from meshcoord_protocol.worker import Raised
 
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""`step()` and `should_stop`: the worker's side of the board."""
+"""`step()` and `should_stop`: the worker's side of the step memory."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from meshcoord._agent_link import AgentLink
+from meshcoord._sigterm_watch import SigtermWatch
 from meshcoord_protocol import step_memory
 from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.step_memory import CALLS, ORDER, STEP, StepMemory
@@ -25,7 +26,7 @@ _UNREAD_STOP_SECONDS = 2.0
 
 class Stepper:
     def __init__(self, agent: AgentLink | None, world_size: int) -> None:
-        fd = agent.board() if agent else StepMemory.allocate(1)
+        fd = agent.step_memory() if agent else StepMemory.allocate(1)
         try:
             shared = StepMemory(fd)
         finally:
@@ -39,6 +40,7 @@ class Stepper:
         self._has_been_asked = False
         self._got_sigterm = False
         self._scripts_handler: Any = None
+        self._sigterm_watch: SigtermWatch | None = None
         self._gave_up_holding = False
         self._emulate_after = 0.0
 
@@ -64,8 +66,10 @@ class Stepper:
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
-        """Another rank's call of restart() may halt this host before ours has been heard. So the
-        agent must know first that we need no signal."""
+        """Tell the agent that we will exit by ourselves, and need no signal.
+
+        Another rank's call of restart() may halt this host before our own call has been heard.
+        """
         self._row[step_memory.LEAVING] = True
         try:
             yield
@@ -75,6 +79,8 @@ class Stepper:
 
     def close(self) -> None:
         self._row[step_memory.STEPPING] = self._is_new = False
+        if self._sigterm_watch:
+            self._sigterm_watch.close()
         # The script may save after this, and a scheduler may signal it again meanwhile.
         if not self._should_stop:
             self.give_sigterm_back()
@@ -87,7 +93,14 @@ class Stepper:
             os.register_at_fork(after_in_child=self.give_sigterm_back)
         else:
             self._scripts_handler = signal.getsignal(signal.SIGTERM)
-        self._row[step_memory.HANDLES_SIGTERM] = callable(self._scripts_handler)
+        self._note_handler(self._scripts_handler)
+        self._sigterm_watch = SigtermWatch(self._note_handler)
+
+    def _note_handler(self, handler: object) -> None:
+        """Tell the agent whether the script handles SIGTERM. If not, it may as well be killed."""
+        if handler == self._on_sigterm:
+            handler = self._scripts_handler
+        self._row[step_memory.HANDLES_SIGTERM] = callable(handler)
 
     def _apply_stop_order(self, calls: int) -> None:
         deadline = time.monotonic() + _LONGEST_HOLD
@@ -103,7 +116,7 @@ class Stepper:
             self._emulate_sigterm(is_news, is_overdue=calls > stop_at + 1)
 
     def _emulate_sigterm(self, is_news: bool, is_overdue: bool) -> None:
-        """A script that has never looked at should_stop gets what SIGTERM would have brought."""
+        """Do what SIGTERM would have done, for a script that has never looked at should_stop."""
         handler = signal.getsignal(signal.SIGTERM)
         handler = self._scripts_handler if handler == self._on_sigterm else handler
         if is_news and callable(handler) and not self._got_sigterm:

@@ -67,7 +67,7 @@ def tune_for_many_hosts() -> None:
 
 
 def advertised(listening: Address, given: Address | None, store: str | None) -> Address:
-    """If we listen on every interface, callers get the IP from which we reach etcd."""
+    """Our address for callers. If we listen everywhere, it is the IP from which we reach etcd."""
     if given:
         return Address(given.host, given.port or listening.port)
     if listening.host not in ("0.0.0.0", "::") or not (store or "").startswith("etcd://"):

@@ -58,6 +58,7 @@ class HostStatus:
     stalled: bool = False
     unhealthy: tuple[Accelerator, ...] = ()
     same_workers: bool = False
+    others_are_healthy: bool = False
 
 
 @dataclass(frozen=True)

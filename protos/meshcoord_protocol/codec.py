@@ -89,7 +89,7 @@ def _message_class(cls: type) -> type[Message]:
 
 
 def _fields(cls: type) -> list[tuple[str, Any, Any]]:
-    """Each one's name, type, and descriptor as a field or a oneof."""
+    """Each field's name, type, and descriptor as a field or a oneof."""
     message, hints = _message_class(cls).DESCRIPTOR, get_type_hints(cls)
     descriptors = {**message.fields_by_name, **message.oneofs_by_name}
     return [(f.name, hints[f.name], descriptors[f.name]) for f in dataclasses.fields(cls)]
@@ -138,7 +138,7 @@ def _field_reader(name: str, hint: Any, descriptor: Any) -> _Convert:
 
 
 def _loader(hint: Any, field: Any) -> _Convert | None:
-    """None where protobuf's value is ours already."""
+    """The conversion from protobuf's value, or None if it needs none."""
     if get_origin(hint) is tuple:
         load = _loader(_inner(hint), field)
         # A slice is much quicker than protobuf's iterator.
@@ -200,7 +200,7 @@ def _writer(cls: type) -> Callable[[Any], dict[str, Any]]:
 
 
 def _dumper(hint: Any, field: Any) -> _Convert | None:
-    """None where our value is protobuf's already."""
+    """The conversion to protobuf's value, or None if it needs none."""
     if isinstance(hint, UnionType):
         return _dumper(_inner(hint), field)
     if get_origin(hint) is tuple:

@@ -31,6 +31,7 @@ class Failure:
     exit_code: int
     lost_peer: bool = False
     output: tuple[str, ...] = ()
+    preempted: bool = False
 
     def __str__(self) -> str:
         who = f"host {self.host}" if self.rank is None else f"rank {self.rank} on host {self.host}"

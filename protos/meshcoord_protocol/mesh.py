@@ -87,6 +87,10 @@ class Mesh:
         inferred = devices // self.size
         return Mesh(tuple(Axis(a.name, inferred) if a.size == INFERRED else a for a in self.axes))
 
+    def with_inferred(self, name: str) -> Mesh:
+        """This mesh with -1 as the size of the named axis."""
+        return Mesh(tuple(Axis(name, INFERRED) if a.name == name else a for a in self.axes))
+
     def need(self) -> str:
         multiple = "a multiple of " if INFERRED in self.shape else ""
         return f"mesh {self} needs {multiple}{count(self.size, 'device')}"

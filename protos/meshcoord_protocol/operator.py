@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from meshcoord_protocol.failure import Verdict
+from meshcoord_protocol.failure import Exits, Verdict
 from meshcoord_protocol.job import Accelerator, JobSpec, Layout, Mode, Phase, Progress, Worker
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.text import TextEnum
@@ -41,6 +41,7 @@ class HostView:
     accelerators: tuple[Accelerator, ...]
     host_rank: int = 0
     stage: HostStage | None = None
+    exits: Exits = field(default_factory=Exits)
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,9 @@ class StepMemory:
 
     @staticmethod
     def allocate(workers: int) -> int:
-        """A descriptor for a new board. No file is left behind, however we end."""
+        """A descriptor for a new step memory. No file is left behind, however we end."""
         if hasattr(os, "memfd_create"):
-            fd = os.memfd_create("meshcoord board")
+            fd = os.memfd_create("meshcoord steps")
         else:  # conda's Python is built for a C library that is too old to have it.
             with tempfile.TemporaryFile(
                 dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None

@@ -12,7 +12,7 @@ from itertools import accumulate
 from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.failure import Failure, Verdict
 from meshcoord_protocol.job import JobSpec, Layout, Mode, Outcome, Phase, Rendezvous, ranks_of_host
-from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.mesh import INFERRED, Mesh
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Plan:
 
     @cached_property
     def first_devices(self) -> list[int]:
-        """By host rank: the mesh position of the host's first device."""
+        """The mesh position of each host's first device, by host rank."""
         return list(accumulate((slot.devices for slot in self.slots[:-1]), initial=0))
 
     def ranks_of(self, host: str) -> range:
@@ -78,10 +78,11 @@ class Record:
     drained: tuple[str, ...] = ()
     blamed: tuple[str, ...] = ()
     makes_steps: bool = False
+    strict: bool = False
 
     @property
     def cause(self) -> Failure | None:
-        """Of this generation's failure, if it has one."""
+        """The cause of this generation's failure, if it has had one."""
         current = self.verdict and self.verdict.cause.generation == self.generation
         return self.verdict.cause if self.verdict and current else None
 
@@ -89,4 +90,8 @@ class Record:
     def wanted(self) -> JobSpec:
         """The spec, as planned restarts have changed it."""
         mode, mesh = self.layout.mode or self.spec.mode, self.layout.mesh or self.spec.mesh
+        if self.spec.is_elastic and INFERRED not in mesh.shape:
+            # It must go on growing and shrinking: along the same axis, or else the outermost.
+            elastic = [a.name for a in self.spec.mesh.axes if a.size == INFERRED]
+            mesh = mesh.with_inferred(next((n for n in elastic if n in mesh.names), mesh.names[0]))
         return replace(self.spec, mode=mode, mesh=mesh)

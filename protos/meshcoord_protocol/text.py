@@ -66,8 +66,11 @@ def folded(names: Iterable[str]) -> str:
         if not (spans := _spans(sorted(numbers), max(width, 0))[:room]):
             break
         text, members = ",".join(span for span, _ in spans), sum(size for _, size in spans)
-        middle = "" if width < 0 else text if members == 1 else f"[{text}]"
-        shown.append(before + middle + after)
+        if width < 0:  # The name has no number.
+            text = ""
+        elif members > 1:
+            text = f"[{text}]"
+        shown.append(before + text + after)
         room, hidden = room - len(spans), hidden - members
     return ", ".join(shown) + (f" and {hidden} more" if hidden else "")
 

@@ -59,7 +59,7 @@ class Raised:
 
     @classmethod
     def of(cls, error: BaseException | None) -> Raised | None:
-        """None for what is no failure of the worker's own, such as an interrupt."""
+        """The report of an exception, or None if it is no failure, such as an interrupt."""
         if isinstance(error, SystemExit):
             code = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
             return cls(f"code {code}", code, is_exit=True) if code else None

@@ -4,7 +4,7 @@ from collections import defaultdict
 from copy import deepcopy
 from dataclasses import replace
 
-from meshcoord_coordinator.core.admission import admit
+from meshcoord_coordinator.core.hosts.admission import admit
 from meshcoord_coordinator.core.inputs import (
     Attached,
     Detached,
@@ -108,7 +108,7 @@ class Cluster:
     def apply(self, happened):
         change = advance(self.job, happened, self.now)
         self._commit(change)
-        self.events += [note.kind for note in change.notes]
+        self.events += [note.kind for note in change.events]
         delivered = [(name, order) for name, order in change.orders if name in self._attached]
         for name, order in delivered:
             self.orders[name].append(order)

@@ -11,7 +11,7 @@ from meshcoord_protocol.job import Host, JobSpec, Outcome, Rendezvous
 class PretendAgent:
     def __init__(self, coordinators, job, failures=0):
         join = Join(job, JobSpec(max_restarts=failures), Host("a", "agent", 8))
-        self._link = CoordinatorStream(coordinators, join, self)
+        self._link = CoordinatorStream(coordinators, join, self.on_order, self.on_error)
         self._failures = failures
         self._outcome = asyncio.get_running_loop().create_future()
 
@@ -39,5 +39,5 @@ class PretendAgent:
             case Outcome():
                 self._outcome.set_result(order)
 
-    def on_trouble(self, error):
+    def on_error(self, error):
         raise error

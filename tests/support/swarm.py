@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.connection.stream import CoordinatorStream
+from meshcoord_agent.core.status_updates import NO_STATUS
 from meshcoord_common.condition import Condition
 from meshcoord_protocol import agent as wire
 from meshcoord_protocol.address import Address
@@ -66,12 +67,11 @@ class SimulatedHost:
             for index in range(DEVICES)
         )
         host = Host(name, name, DEVICES, topology=place, accelerators=gpus, traits=TRAITS)
-        self.link = CoordinatorStream(
-            swarm.coordinators, wire.Join(swarm.job, swarm.spec, host), self
-        )
+        join = wire.Join(swarm.job, swarm.spec, host)
+        self.link = CoordinatorStream(swarm.coordinators, join, self.on_order, self.on_error)
         # Whether its workers ignore an order to halt.
         self.is_deaf = False
-        self.status, self.assignment, self._swarm = HostStatus(0, Stage.IDLE), None, swarm
+        self.status, self.assignment, self._swarm = NO_STATUS, None, swarm
 
     def come_through_init(self):
         mesh, workers = self.assignment.mesh, []
@@ -96,7 +96,7 @@ class SimulatedHost:
 
     def on_order(self, order):
         match order:
-            case wire.Welcome():
+            case wire.Welcome() if self.status != NO_STATUS:
                 self.link.send(self.status)
             case wire.Prepare(generation, address):
                 self._say(HostStatus(generation, Stage.IDLE, Rendezvous(address, 1, True)))
@@ -109,7 +109,7 @@ class SimulatedHost:
             case wire.BarrierResult(_, ended):
                 self._swarm.count(f"barrier {ended}")
 
-    def on_trouble(self, error):
+    def on_error(self, error):
         self._swarm.counts["broken streams"] += 1
 
     def _say(self, status):

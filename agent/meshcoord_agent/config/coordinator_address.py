@@ -9,14 +9,12 @@ import subprocess
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from meshcoord_agent.config.flags import Flags
 from meshcoord_common.schedulers.cluster import Cluster
 from meshcoord_common.schedulers.variables import number
 from meshcoord_protocol.address import DEFAULT_PORT, Address, is_loopback, parse_addresses
 from meshcoord_protocol.errors import UsageError
-
-Flags = Mapping[str, Any]
 
 _BACKENDS = (None, "static", "c10d")
 _MASTER_PORT = 29500
@@ -27,7 +25,10 @@ _EVERYWHERE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
 
 @dataclass(frozen=True)
 class CoordinatorLocation:
-    """With both, we run the coordinator unless another agent here is quicker to the port."""
+    """The coordinators to join, and the address at which to run one.
+
+    With both, we run the coordinator unless another agent here is quicker to the port.
+    """
 
     join: tuple[Address, ...] = ()
     listen: Address | None = None
@@ -37,24 +38,24 @@ class CoordinatorLocation:
 
 def is_static(flags: Flags) -> bool:
     """Whether --node-rank and --master-port count, as torchrun has it."""
-    is_alone = flags["standalone"] and flags["nnodes"] in (None, (1, 1))
-    return flags["rdzv_backend"] in (None, "static") and not is_alone
+    is_alone = flags.standalone and flags.nnodes in (None, (1, 1))
+    return flags.rdzv_backend in (None, "static") and not is_alone
 
 
 def endpoint_of(flags: Flags, say: Callable[[str], None]) -> Address | None:
     """Where torchrun's flags put the rendezvous, if they do."""
-    if flags["standalone"]:
+    if flags.standalone:
         return None
-    if flags["rdzv_backend"] not in _BACKENDS:
-        say(f"--rdzv-backend {flags['rdzv_backend']} has no effect: we have static and c10d")
+    if flags.rdzv_backend not in _BACKENDS:
+        say(f"--rdzv-backend {flags.rdzv_backend} has no effect: we have static and c10d")
         return None
-    if flags["rdzv_endpoint"]:
+    if flags.rdzv_endpoint:
         return Address.parse(
-            flags["rdzv_endpoint"], _MASTER_PORT if is_static(flags) else DEFAULT_PORT
+            flags.rdzv_endpoint, _MASTER_PORT if is_static(flags) else DEFAULT_PORT
         )
-    if flags["master_addr"]:
-        host = flags["master_addr"].strip("[]")
-        return Address.parse(str(Address(host, flags["master_port"] or _MASTER_PORT)))
+    if flags.master_addr:
+        host = flags.master_addr.strip("[]")
+        return Address.parse(str(Address(host, flags.master_port or _MASTER_PORT)))
     return None
 
 
@@ -67,8 +68,8 @@ def locate_coordinator(
     job: str,
     variables: Mapping[str, str],
 ) -> CoordinatorLocation:
-    if flags["coordinator"] is not None:
-        return CoordinatorLocation(parse_addresses(flags["coordinator"]))
+    if flags.coordinator is not None:
+        return CoordinatorLocation(parse_addresses(flags.coordinator))
     # A c10d endpoint on another machine may be a coordinator that is there for its own sake.
     if hosts == 1 and (not endpoint or is_static(flags) or _is_this_machine(endpoint.host)):
         return CoordinatorLocation(listen=Address(_LOOPBACK, 0))
@@ -82,8 +83,8 @@ def _at_endpoint(
 ) -> CoordinatorLocation:
     # Even for localhost: the other hosts may have been given this machine's real name.
     listen = Address(_EVERYWHERE, endpoint.port)
-    if is_host is None and is_static(flags) and not (cluster.source and flags["node_rank"] is None):
-        is_host = not flags["node_rank"]
+    if is_host is None and is_static(flags) and not (cluster.source and flags.node_rank is None):
+        is_host = not flags.node_rank
     if is_host is not None:
         return (
             CoordinatorLocation((), listen, endpoint.host)
@@ -98,20 +99,20 @@ def _at_endpoint(
 def _on_first_host(
     flags: Flags, is_host: bool | None, cluster: Cluster, job: str, variables: Mapping[str, str]
 ) -> CoordinatorLocation:
-    """On a port that all can work out."""
-    node_rank = flags["node_rank"]
+    """A coordinator on the scheduler's first host, at a port that every agent can work out."""
+    node_rank = flags.node_rank
     machine = variables.get("MASTER_ADDR") or cluster.first_machine
-    port = flags["master_port"] or number(variables, "MASTER_PORT", 1, 2**16 - 1)
+    port = flags.master_port or number(variables, "MASTER_PORT", 1, 2**16 - 1)
     # Who embeds the coordinator must follow from whatever named its machine.
     indices = (
         (node_rank, cluster.index) if "MASTER_ADDR" in variables else (cluster.index, node_rank)
     )
     index = next((index for index in indices if index is not None), None)
 
-    if not cluster.source and flags["rdzv_backend"] not in _BACKENDS:
+    if not cluster.source and flags.rdzv_backend not in _BACKENDS:
         raise UsageError("we can't tell where the coordinator is. Give --coordinator.")
     if not cluster.source and (index is None or not machine):
-        if flags["rdzv_backend"] == "c10d":
+        if flags.rdzv_backend == "c10d":
             return _at_endpoint(flags, Address(_LOOPBACK), is_host, cluster)
         if index is None and not port:
             return CoordinatorLocation(listen=Address(_EVERYWHERE, 0))

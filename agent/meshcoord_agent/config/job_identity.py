@@ -15,6 +15,7 @@ from meshcoord_agent.config.coordinator_address import (
     is_static,
     locate_coordinator,
 )
+from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_common.schedulers import detect
 from meshcoord_common.schedulers.cluster import Cluster
@@ -38,7 +39,7 @@ class JobIdentity:
 
 
 def find_job_identity(
-    flags: Mapping[str, Any], script: str, is_host: bool | None, say: LogFunction
+    flags: Flags, script: str, is_host: bool | None, say: LogFunction
 ) -> JobIdentity:
     variables = {"HOSTNAME": socket.gethostname(), **os.environ}
     found = _detect(flags, variables, say)
@@ -47,23 +48,23 @@ def find_job_identity(
         found = replace(found, hosts=("",), index=0, job="", devices=found.devices[:1])
     cluster = found or Cluster("", ("",), index=None)
 
-    if not cluster.hosts and flags["nnodes"] is None:
+    if not cluster.hosts and flags.nnodes is None:
         raise UsageError(
             f"{cluster.source} doesn't say how many hosts there are.\n"
             f"{cluster.advice} Or give --nnodes."
         )
-    spares = flags["spares"]
-    min_nodes, nnodes = flags["nnodes"] or (_hosts_to_use(cluster, spares),) * 2
-    if flags["node_rank"] is not None and not is_static(flags):
+    spares = flags.spares
+    min_nodes, nnodes = flags.nnodes or (_hosts_to_use(cluster, spares),) * 2
+    if flags.node_rank is not None and not is_static(flags):
         say("--node-rank has no effect: it is for a static rendezvous")
-        flags = {**flags, "node_rank": None}
-    listed = _first(cluster.index, flags["node_rank"])
+        flags = replace(flags, node_rank=None)
+    listed = _first(cluster.index, flags.node_rank)
     ours = slice(0, 0) if listed is None or listed < 0 else slice(listed, listed + 1)
 
     endpoint = endpoint_of(flags, say)
-    named = _first(flags["job"], None if flags["standalone"] else flags["rdzv_id"] or None)
+    named = _first(flags.job, None if flags.standalone else flags.rdzv_id or None)
     derived = f"{_user()}-{cluster.job or script}"[:MAX_NAME_LENGTH]
-    if endpoint and flags["coordinator"] is None and nnodes + spares > 1:
+    if endpoint and flags.coordinator is None and nnodes + spares > 1:
         # As under torchrun, whoever comes to the endpoint belongs, whatever its user or script.
         derived = f"port-{endpoint.port}"
     job = _first(named, derived)
@@ -82,11 +83,11 @@ def find_job_identity(
         job=job,
         min_nodes=min_nodes,
         nnodes=nnodes,
-        host_id=_first(flags["host_id"], known_id),
+        host_id=_first(flags.host_id, known_id),
         devices=_first(*cluster.devices[ours], None),
-        topology=flags["topology"] or cluster.topology,
+        topology=flags.topology or cluster.topology,
         coordinator_location=coordinator_location,
-        node_rank=flags["node_rank"] if min_nodes == nnodes else None,
+        node_rank=flags.node_rank if min_nodes == nnodes else None,
         job_is_explicit=named is not None,
     )
 
@@ -100,14 +101,12 @@ def _hosts_to_use(cluster: Cluster, spares: int) -> int:
     return len(cluster.hosts) - max(0, spares)
 
 
-def _detect(
-    flags: Mapping[str, Any], variables: Mapping[str, str], say: LogFunction
-) -> Cluster | None:
+def _detect(flags: Flags, variables: Mapping[str, str], say: LogFunction) -> Cluster | None:
     try:
-        return None if flags["standalone"] else detect(variables)
+        return None if flags.standalone else detect(variables)
     except UsageError as error:
-        says_where = flags["coordinator"] or flags["rdzv_endpoint"] or flags["master_addr"]
-        if flags["nnodes"] == (1, 1) or (flags["nnodes"] and says_where):
+        says_where = flags.coordinator or flags.rdzv_endpoint or flags.master_addr
+        if flags.nnodes == (1, 1) or (flags.nnodes and says_where):
             say(f"going by the flags alone: {error}")
             return None
         raise UsageError(f"{error}\n--standalone ignores the scheduler's variables.") from None

@@ -9,7 +9,8 @@ import sys
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from meshcoord_agent.config.coordinator_address import CoordinatorLocation, Flags, ips_of, is_static
+from meshcoord_agent.config.coordinator_address import CoordinatorLocation, ips_of, is_static
+from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.config.job_identity import JobIdentity, find_job_identity
 from meshcoord_agent.config.rdzv_conf import RdzvConf, read_rdzv_conf
 from meshcoord_agent.config.torchrun_flags import mention_meaningless
@@ -27,11 +28,11 @@ from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.schedulers.variables import number
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Join
-from meshcoord_protocol.compatibility import check_mode, check_spec, default_mode
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
 from meshcoord_protocol.limits import check_range
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
+from meshcoord_protocol.rules.compatibility import check_mode, check_spec, default_mode
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _TORCHRUNS_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -74,11 +75,11 @@ class Options:
 def read_options(flags: Flags, say: LogFunction) -> Options:
     mention_meaningless(flags, say)
     flags = _in_our_terms(flags)
-    rdzv = read_rdzv_conf(flags["rdzv_conf"], say)
+    rdzv = read_rdzv_conf(flags.rdzv_conf, say)
     for one, other in (("preload", "no_warm"), ("preload", "no_python"), ("module", "no_python")):
         _not_both(flags, one, other)
     command = _command(flags)
-    kind = None if flags["device"] == "auto" else DeviceKind(flags["device"])
+    kind = None if flags.device == "auto" else DeviceKind(flags.device)
     identity = find_job_identity(flags, command.name, rdzv.is_host, say)
     inventory = take_inventory(kind, identity.nnodes, say)
     spec = _spec(flags, identity, rdzv, _runtime(flags, command, inventory.kind), inventory.kind)
@@ -97,87 +98,91 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         if accelerator.fault:
             say(f"device {accelerator.index} ({accelerator.id}) is unhealthy: {accelerator.fault}")
 
-    if flags["numa_binding"] and all(each.numa_node is None for each in host.accelerators):
+    if flags.numa_binding and all(each.numa_node is None for each in host.accelerators):
         say("--numa-binding has no effect: this host has no accelerator with a NUMA node")
 
-    ending_signals = flags["signals_to_handle"] or ENDING_SIGNALS
+    ending_signals = flags.signals_to_handle or ENDING_SIGNALS
     environment = inventory.defaults | common_environment(spec, host, ending_signals)
     # An embedded coordinator of several hosts has --master-port for itself.
-    is_free = spec.nnodes + spec.spares == 1 or flags["coordinator"]
-    master_port = flags["master_port"] if is_free and is_static(flags) else None
-    extra = [name for name in map(str.strip, flags["preload"].split(",")) if name]
+    is_free = spec.nnodes + spec.spares == 1 or flags.coordinator
+    master_port = flags.master_port if is_free and is_static(flags) else None
+    extra = [name for name in map(str.strip, flags.preload.split(",")) if name]
     preloads = plan_preloads(command, spec.runtime, environment, extra)
     return Options(
         command=command,
-        join=Join(identity.job, spec, host, id_is_explicit=flags["host_id"] is not None),
+        join=Join(identity.job, spec, host, id_is_explicit=flags.host_id is not None),
         inventory=inventory,
         environment=environment,
-        preloads=[] if flags["no_warm"] else preloads,
+        preloads=[] if flags.no_warm else preloads,
         coordinator_location=identity.coordinator_location,
         rdzv=rdzv,
-        rendezvous_port=flags["rendezvous_port"] or master_port or 0,
-        names_coordinator=bool(flags["coordinator"]),
+        rendezvous_port=flags.rendezvous_port or master_port or 0,
+        names_coordinator=bool(flags.coordinator),
         job_is_explicit=identity.job_is_explicit,
-        mesh_is_explicit=flags["mesh"] is not None,
+        mesh_is_explicit=flags.mesh is not None,
         imports_torch=spec.runtime is Runtime.TORCH and any(p.module == "torch" for p in preloads),
-        shutdown_timeout=flags["shutdown_timeout"],
-        token_file=flags["token_file"],
-        insecure=flags["insecure"],
-        tls=Tls(flags["tls_cert"], flags["tls_key"], flags["tls_ca"]),
-        logging=LogFlags(**{field.name: flags[field.name] for field in fields(LogFlags)}),
-        numa_binding=flags["numa_binding"],
-        virtual_local_rank=flags["virtual_local_rank"],
+        shutdown_timeout=flags.shutdown_timeout,
+        token_file=flags.token_file,
+        insecure=flags.insecure,
+        tls=Tls(flags.tls_cert, flags.tls_key, flags.tls_ca),
+        logging=LogFlags(**{field.name: getattr(flags, field.name) for field in fields(LogFlags)}),
+        numa_binding=flags.numa_binding,
+        virtual_local_rank=flags.virtual_local_rank,
         ending_signals=ending_signals,
     )
 
 
-def _in_our_terms(given: Flags) -> Flags:
-    """Where torchrun has another way to say something, ours wins."""
-    flags = dict(given)
-    if flags["run_path"]:
-        flags.update(module=False, no_python=False)
-    if flags["shutdown_timeout"] is None and os.environ.get(_TORCHRUNS_TIMEOUT):
-        flags["shutdown_timeout"] = number(os.environ, _TORCHRUNS_TIMEOUT, 0, 10**9)
-    if flags["devices"] is None and (wanted := flags["nproc_per_node"]) != "gpu":
-        flags["devices"] = len(os.sched_getaffinity(0)) if wanted == "cpu" else wanted
-    if given["devices"] is None and flags["nproc_per_node"] is not None:
-        flags["mode"] = flags["mode"] or Mode.PER_DEVICE
-    if flags["device"] == "auto" and given["devices"] is None:
-        flags["device"] = {"cpu": "cpu", "gpu": "cuda"}.get(flags["nproc_per_node"], "auto")
+def _in_our_terms(flags: Flags) -> Flags:
+    """The flags with torchrun's translated into ours. Where both are given, ours win."""
+    if flags.run_path:
+        flags = replace(flags, module=False, no_python=False)
+    if flags.shutdown_timeout is None and os.environ.get(_TORCHRUNS_TIMEOUT):
+        flags = replace(flags, shutdown_timeout=number(os.environ, _TORCHRUNS_TIMEOUT, 0, 10**9))
+    if flags.devices is None and flags.nproc_per_node is not None:
+        flags = replace(flags, mode=flags.mode or Mode.PER_DEVICE)
+        if flags.device == "auto":
+            kinds: dict[object, str] = {"cpu": "cpu", "gpu": "cuda"}
+            flags = replace(flags, device=kinds.get(flags.nproc_per_node, "auto"))
     return flags
 
 
+def _devices_wanted(flags: Flags, kind: DeviceKind) -> int | None:
+    """How many devices this host should bring, or None for all that it has."""
+    wanted = flags.nproc_per_node if flags.devices is None else flags.devices
+    if wanted == "cpu" or (wanted == "auto" and kind is DeviceKind.CPU):
+        return len(os.sched_getaffinity(0))
+    return wanted if isinstance(wanted, int) else None
+
+
 def _command(flags: Flags) -> Command:
-    if flags["module"]:
-        return commands.module(flags["script"], flags["args"])
-    make = commands.program if flags["no_python"] else commands.script
-    return make(flags["script"], flags["args"])
+    if flags.module:
+        return commands.module(flags.script, flags.args)
+    make = commands.program if flags.no_python else commands.script
+    return make(flags.script, flags.args)
 
 
 def _under_python_exec(flags: Flags, command: Command) -> Command:
     python = os.environ.get("PYTHON_EXEC", sys.executable)
-    if python == sys.executable or flags["no_python"] or flags["run_path"]:
+    if python == sys.executable or flags.no_python or flags.run_path:
         return command
     return replace(commands.program(python, command.argv[1:]), name=command.name)
 
 
 def _host(flags: Flags, identity: JobIdentity, inventory: Inventory) -> Host:
-    node_rank, wanted = identity.node_rank, flags["devices"]
-    if wanted == "auto":
-        wanted = len(os.sched_getaffinity(0)) if inventory.kind is DeviceKind.CPU else None
+    node_rank, wanted = identity.node_rank, _devices_wanted(flags, inventory.kind)
     host = Host(
-        identity.host_id, secrets.token_hex(8), 1, topology=identity.topology, role=flags["role"]
+        identity.host_id, secrets.token_hex(8), 1, topology=identity.topology, role=flags.role
     )
-    if name := flags["local_addr"]:
+    if name := flags.local_addr:
         if not (ips := ips_of(name)):
             raise UsageError(f"--local-addr {name} is neither an IP nor a name that resolves.")
         # A machine's own name often resolves to loopback, which would tell others nothing.
         is_useless = is_loopback(ips[0]) and name not in ("localhost", ips[0])
         host = replace(host, address="" if is_useless else ips[0])
-    host = replace(inventory.offer(host, wanted), node_rank=node_rank, strict=flags["strict"])
+    host = replace(inventory.offer(host, wanted), node_rank=node_rank, strict=flags.strict)
 
     # The user may have hidden some of the accelerators that the scheduler gave, or want none.
-    given = None if wanted is not None or flags["device"] == "cpu" else identity.devices
+    given = None if wanted is not None or flags.device == "cpu" else identity.devices
     if given and (given < host.devices or not host.accelerators):
         host = inventory.offer(host, given)
 
@@ -190,7 +195,7 @@ def _host(flags: Flags, identity: JobIdentity, inventory: Inventory) -> Host:
 
 
 def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:
-    if runtime := Runtime(flags["runtime"]) if flags["runtime"] else detect_runtime(command):
+    if runtime := Runtime(flags.runtime) if flags.runtime else detect_runtime(command):
         return runtime
     if device is DeviceKind.TPU:
         raise UsageError(
@@ -206,26 +211,29 @@ def _spec(
     return JobSpec(
         nnodes=identity.nnodes,
         min_nodes=None if identity.min_nodes == identity.nnodes else identity.min_nodes,
-        spares=flags["spares"],
-        hang_timeout=flags["hang_timeout"],
-        mesh=DEFAULT_MESH if flags["mesh"] is None else Mesh.parse(flags["mesh"]),
+        spares=flags.spares,
+        hang_timeout=flags.hang_timeout,
+        mesh=DEFAULT_MESH if flags.mesh is None else Mesh.parse(flags.mesh),
         runtime=runtime,
-        mode=Mode(flags["mode"]) if flags["mode"] else default_mode(runtime),
-        max_restarts=flags["max_restarts"],
-        join_timeout=flags["join_timeout"] or rdzv.join_timeout,
+        mode=Mode(flags.mode) if flags.mode else default_mode(runtime),
+        max_restarts=flags.max_restarts,
+        join_timeout=flags.join_timeout or rdzv.join_timeout,
         last_call=rdzv.last_call,
         device=device,
         eager=_either(flags, "eager", "lazy"),
         split=_either(flags, "split", "no_split"),
-        auto_sharding=flags["auto_sharding"],
+        auto_sharding=flags.auto_sharding,
     )
 
 
 def _not_both(flags: Flags, one: str, other: str) -> None:
-    if flags[one] and flags[other]:
+    if getattr(flags, one) and getattr(flags, other):
         raise UsageError(f"--{one} and --{other.replace('_', '-')} can't be used together.")
 
 
 def _either(flags: Flags, yes: str, no: str) -> bool | None:
+    """True or False for whichever of two opposite flags is given, and None for neither."""
     _not_both(flags, yes, no)
-    return True if flags[yes] else False if flags[no] else None
+    if getattr(flags, no):
+        return False
+    return True if getattr(flags, yes) else None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from meshcoord_agent.config.flags import Flags
 from meshcoord_common.cli.commandline import VARIABLE_PREFIX, F, option, seconds
 
 _NAMES: set[str] = set()
@@ -61,7 +62,7 @@ def device_count(text: str) -> int | str:
 
 
 def streams(text: str) -> dict[int | None, int]:
-    """By local rank, where None is every rank: 1 for stdout, 2 for stderr, 3 for both."""
+    """The streams for each local rank: 1 is stdout, 2 stderr and 3 both. None is every rank."""
     pair = r"\d{1,9}:[0-3]"
     match = _matching(rf"([0-3])|{pair}(,{pair})*", text, "not 0, 1, 2, 3, or a list like 0:1,1:3")
     if match[1]:
@@ -179,7 +180,7 @@ def torchrun_options(command: F) -> F:
     return command
 
 
-def mention_meaningless(flags: Mapping[str, Any], say: Callable[[str], None]) -> None:
+def mention_meaningless(flags: Flags, say: Callable[[str], None]) -> None:
     for name, why in _MEANINGLESS.items():
-        if flags[name] is not None:
+        if getattr(flags, name) is not None:
             say(f"--{name.replace('_', '-')} has no effect: {why}")

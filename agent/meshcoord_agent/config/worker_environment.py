@@ -79,7 +79,7 @@ def worker_variables(
 
 
 def with_virtual_local_rank(variables: dict[str, str], assignment: Assignment) -> dict[str, str]:
-    """For scripts that were written to be cuda:0."""
+    """The variables for a script that was written to use cuda:0."""
     local_rank, virtual = int(variables["LOCAL_RANK"]), {"LOCAL_RANK": "0"}
     if assignment.accelerators and assignment.mode is Mode.PER_DEVICE:
         listed = variables.get(_VISIBLE) or os.environ.get(_VISIBLE)

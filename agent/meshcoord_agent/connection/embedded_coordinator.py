@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator
@@ -10,8 +9,9 @@ from dataclasses import dataclass
 
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.connection.leader_lookup import Coordinators
+from meshcoord_agent.core.stop_sequence import SAVE_SECONDS
 from meshcoord_agent.output.agent_log import LogFunction
-from meshcoord_agent.workers.stop_sequence import SAVE_SECONDS
+from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_common.rpc.credentials import ensure_token, new_token
 from meshcoord_common.rpc.tls import PLAIN
 from meshcoord_coordinator import embed
@@ -75,7 +75,8 @@ async def embedded_coordinator(
         name = (location.known_as or socket.gethostname()) if tls else "127.0.0.1"
         ourselves = Coordinators([Address(name, coordinator.port)], lambda: token, tls)
         embedded = Embedded(ourselves, coordinator, say)
-        warning = asyncio.create_task(_warn_of_spares(coordinator, say))
+        warning = BackgroundTasks(log_crash)
+        warning.start(_warn_of_spares(coordinator, say))
         try:
             yield embedded
         finally:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import grpc
 
-from meshcoord_agent.connection.leader_lookup import Coordinators, LeaderLookup, outdated
+from meshcoord_agent.connection.leader_lookup import Coordinators, LeaderLookup
+from meshcoord_agent.core.outage import is_refusal
 from meshcoord_agent.network import dial
+from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.condition import Condition
 from meshcoord_common.rpc import transport
+from meshcoord_common.rpc.leader_search import outdated
 from meshcoord_common.rpc.routes import routes_to
-from meshcoord_common.rpc.transport import NotLeader, Unreachable
+from meshcoord_common.rpc.transport import NotACoordinator, NotLeader, Unreachable
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import (
     AgentMessage,
@@ -25,7 +28,6 @@ from meshcoord_protocol.agent import (
     HostStatus,
     Join,
     Order,
-    Stage,
     StoreTrouble,
     Welcome,
 )
@@ -35,38 +37,41 @@ from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
 
 _DIAL_SECONDS = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
-# What the coordinator assumes of a host that has said nothing.
-NO_NEWS = HostStatus(0, Stage.IDLE)
-
-
-class Listener(Protocol):
-    def on_order(self, order: Order) -> None:
-        """Each stream begins with a Welcome, after which the host should send its state again."""
-
-    def on_trouble(self, error: Error) -> None:
-        """A stream has broken, or couldn't be made. Unless this raises, the link tries again."""
 
 
 class CoordinatorStream:
-    def __init__(self, coordinators: Coordinators, join: Join, listener: Listener) -> None:
+    def __init__(
+        self,
+        coordinators: Coordinators,
+        join: Join,
+        on_order: Callable[[Order], None],
+        on_error: Callable[[Error], None],
+    ) -> None:
+        """`on_order` gets each order, and `on_error` each failure, after which we try again.
+
+        Each stream begins with a Welcome, after which the host should send its state again.
+        """
         self._coordinators = coordinators
         self._lookup = LeaderLookup(coordinators)
         self._join = join
-        self._listener = listener
+        self._on_order = on_order
+        self._on_error = on_error
         self._dial_seconds = max(1.0, min(_DIAL_SECONDS, join.spec.join_timeout))
         self._term = 0
         self._attached = False
         self._is_first_try = True
         self._closing = False
         # While our coordinator can't use its store, the search for one that has replaced it.
-        self._search: asyncio.Task[Address] | None = None
+        self._search = BackgroundTasks(on_crash=self._end_stream)
+        # How the current stream ends: with an error, or with the address of such a replacement.
+        self._ending: asyncio.Future[Address] | None = None
         # Messages carry state, so a newer one replaces an unsent one of its type.
         self._unsent: dict[type, AgentUpdate] = {}
         self._state = Condition()
 
-    def send(self, news: AgentUpdate) -> None:
-        if self._attached and news != NO_NEWS:
-            self._unsent[type(news)] = news
+    def send(self, update: AgentUpdate) -> None:
+        if self._attached:
+            self._unsent[type(update)] = update
             self._state.changed()
 
     def forget_run(self) -> None:
@@ -80,29 +85,37 @@ class CoordinatorStream:
         await self._state.until(lambda: not self._attached, timeout)
 
     async def run(self) -> NoReturn:
-        pause, on_trouble = _FIRST_PAUSE, self._listener.on_trouble
+        pause = _FIRST_PAUSE
         while True:
-            first, *others = self._lookup.candidates
-            address = await self._lookup.find(self._term, on_trouble) if others else first
+            first, *others = self._lookup.candidates.addresses
+            address = await self._lookup.find(self._term, self._report) if others else first
             began = time.monotonic()
             try:
                 while True:
                     address = await self._attach(address)
             except Error as error:
                 pause = _FIRST_PAUSE if self._attached else min(2 * pause, _LONGEST_PAUSE)
+                if is_refusal(error):
+                    pause = _LONGEST_PAUSE
                 self._attached = False
                 self._state.changed()
-                self._lookup.learn_from(error)
+                self._lookup.candidates.learn_from(error)
                 if self._closing:
                     await asyncio.Future()
                 if self._is_worth_telling(error, time.monotonic() - began):
-                    on_trouble(await self._explained(error, address))
+                    self._report(await self._explained(error, address))
                 self._is_first_try = False
             await asyncio.sleep(pause)
 
+    def _report(self, error: Error) -> None:
+        if isinstance(error, NotACoordinator) and self._term:
+            # A coordinator was there before, so this is a load balancer that has none for now.
+            error = Unavailable(str(error))
+        self._on_error(error)
+
     def _is_worth_telling(self, error: Error, took: float) -> bool:
         if isinstance(error, NotLeader):
-            return len(self._lookup.candidates) == 1
+            return len(self._lookup.candidates.addresses) == 1
         # The second try will say why in plainer words.
         return not (self._is_first_try and isinstance(error, Unreachable) and took < _LONGEST_PAUSE)
 
@@ -113,7 +126,7 @@ class CoordinatorStream:
         return await asyncio.to_thread(transport.with_tls_in_mind, error, address, tls)
 
     async def _ips(self, address: Address) -> tuple[str, str]:
-        """Ours and the coordinator's. gRPC doesn't tell them, nor quite why it can't connect."""
+        """Our IP and the coordinator's. gRPC doesn't tell them, nor quite why it can't connect."""
         # When thousands join at once, a second connection from each would be a quarter of the cost.
         if self._is_first_try and len(routes := await asyncio.to_thread(routes_to, address)) == 1:
             return routes[0]
@@ -123,7 +136,7 @@ class CoordinatorStream:
             raise type(error)(f"can't reach a coordinator at {address}: {error}.") from None
 
     async def _attach(self, address: Address) -> Address:
-        """It returns only if another coordinator has taken over from this one, with its address."""
+        """Run one stream until it breaks. If another coordinator takes over, return its address."""
         self._attached = False
         ours, theirs = await self._ips(address)
         host = self._join.host
@@ -138,24 +151,30 @@ class CoordinatorStream:
         async with transport.open_channel(grpc.aio, address, tls, options, theirs) as channel:
             stub: Any = agent_pb2_grpc.AgentServiceStub(channel)
             call = stub.Attach(metadata=transport.metadata(token))
-            writing = asyncio.create_task(self._write(call, replace(self._join, host=host)))
-            reading = asyncio.create_task(self._read(call, address))
-            reading.add_done_callback(lambda _: self._state.changed())
+            ending: asyncio.Future[Address] = asyncio.get_running_loop().create_future()
+            self._ending = ending
+            tasks = BackgroundTasks(on_crash=self._end_stream)
+            tasks.start(self._write(call, replace(self._join, host=host)))
+            tasks.start(self._read(call, address))
             try:
-                await self._state.until(
-                    lambda: reading.done() or (self._search and self._search.done())
-                )
-                return (self._search if self._search and not reading.done() else reading).result()
+                return await ending
             finally:
-                writing.cancel()
-                reading.cancel()
-                self._end_search()
+                tasks.cancel()
+                self._search.cancel()
 
-    async def _read(self, call: grpc.aio.StreamStreamCall[Any, Any], address: Address) -> Address:
+    def _end_stream(self, result: Address | BaseException) -> None:
+        if not self._ending or self._ending.done():
+            return
+        if isinstance(result, BaseException):
+            self._ending.set_exception(result)
+        else:
+            self._ending.set_result(result)
+
+    async def _read(self, call: grpc.aio.StreamStreamCall[Any, Any], address: Address) -> None:
         try:
             async for message in call:
                 if order := decode(CoordinatorMessage, message).body:
-                    self._hear(order, address)
+                    self._receive(order, address)
         except grpc.aio.AioRpcError as error:
             raise transport.error_for(error, address) from None
         raise Unavailable(f"the coordinator at {address} closed the stream.")
@@ -171,15 +190,15 @@ class CoordinatorStream:
         yield encode(AgentMessage(join))
         told = None
         while await self._state.until(lambda: self._unsent or self._closing) and self._unsent:
-            news = self._unsent.pop(next(iter(self._unsent)))
-            if isinstance(news, HostStatus):
+            update = self._unsent.pop(next(iter(self._unsent)))
+            if isinstance(update, HostStatus):
                 # The workers' reports are most of a status, and would be most of a restart's cost.
-                earlier, told = told, (news.generation, news.workers)
+                earlier, told = told, (update.generation, update.workers)
                 if told == earlier:
-                    news = replace(news, workers=(), same_workers=True)
-            yield encode(AgentMessage(news))
+                    update = replace(update, workers=(), same_workers=True)
+            yield encode(AgentMessage(update))
 
-    def _hear(self, order: Order, address: Address) -> None:
+    def _receive(self, order: Order, address: Address) -> None:
         if isinstance(order, Welcome):
             if order.term < self._term:
                 raise outdated(address, order.term, self._term)
@@ -187,15 +206,10 @@ class CoordinatorStream:
             self._join = replace(self._join, run_id=order.run_id, host=host)
             self._term, self._attached, self._is_first_try = order.term, True, False
         elif isinstance(order, StoreTrouble):
-            self._end_search()
-            if order.why:
-                self._search = asyncio.create_task(
-                    self._lookup.find(self._term + 1, lambda _: None)
-                )
-                self._search.add_done_callback(lambda _: self._state.changed())
-        self._listener.on_order(order)
-
-    def _end_search(self) -> None:
-        if self._search:
             self._search.cancel()
-        self._search = None
+            if order.why:
+                self._search.start(self._find_successor())
+        self._on_order(order)
+
+    async def _find_successor(self) -> None:
+        self._end_stream(await self._lookup.find(self._term + 1, lambda _: None))

@@ -1,1 +1,1 @@
-"""The agent's decisions, with no I/O, clock or randomness."""
+"""The agent's decisions, with no I/O, clock or randomness. `machine.AgentCore` is the way in."""

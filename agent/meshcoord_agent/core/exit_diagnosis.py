@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from meshcoord_agent.core.events import OutputCollected
 from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.text import indented_line, one_line
@@ -28,6 +29,8 @@ _LOST_PEER = re.compile(
 _MOST_LINES_AFTER = 30
 _KILLED_CHILD = re.compile(r"DataLoader worker .* (killed by signal: Killed|exited unexpectedly)")
 _MOST_STDOUT_LINES, _MOST_STDERR_LINES, _MOST_TRACEBACK_LINES = 5, 10, 24
+# An exception's message may go on for several lines.
+_MOST_LINES_FOLLOWING = 3
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,37 @@ class Diagnosis:
     detail: str
     exit_code: int
     lost_peer: bool = False
+    # The worker's last lines.
+    output: tuple[str, ...] = ()
 
     @property
     def could_be_oom(self) -> bool:
-        """The kernel kills with SIGKILL. That may have hit a wrapper's child, or a data loader."""
+        """Whether SIGKILL ended the worker, a wrapper's child or a data loader's process."""
         killed = self.exit_code == exit_code_for_signal(signal.SIGKILL)
         return killed or bool(_KILLED_CHILD.search(self.detail))
 
 
-def diagnose(status: int, last_words: bytes, raised: Raised | None = None) -> Diagnosis:
-    """`status` is an exit code, or minus the number of a signal."""
-    text = _plain(last_words)
+def explain_exit(status: int, output: OutputCollected, raised: Raised | None) -> Diagnosis:
+    """A diagnosis with the lines that show it. `raised` is what the worker itself reported."""
+    raised, stderr = raised or output.recorded, output.stderr
+    how = diagnose(status, stderr, raised)
+    if raised and how.kind is FailureKind.EXCEPTION and b"Traceback" not in stderr:
+        stderr = raised.traceback.encode()
+    lines = last_lines(output.stdout, stderr, how.kind)
+    if how.could_be_oom and output.saw_oom_kill:
+        how = Diagnosis(FailureKind.OOM, "the kernel killed it", how.exit_code)
+    return replace(how, output=lines)
+
+
+def explain_raised(raised: Raised) -> Diagnosis:
+    """The diagnosis of a worker that had reported an exception, and that we then killed."""
+    how = from_report(raised)
+    return replace(how, output=last_lines(b"", raised.traceback.encode(), how.kind))
+
+
+def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagnosis:
+    """How a worker failed. `status` is an exit code, or minus the number of a signal."""
+    text = _plain(stderr)
     # C++ that loses a peer in a thread of its own ends the process, with no traceback.
     ended_by_peer = status in (1, -signal.SIGABRT) and bool(_LOST_PEER.search(text[-16384:]))
     if status < 0:
@@ -54,7 +77,7 @@ def diagnose(status: int, last_words: bytes, raised: Raised | None = None) -> Di
         return Diagnosis(FailureKind.SIGNAL, name, code, ended_by_peer)
     if raised and raised.exit_code == status:
         return from_report(raised)
-    *_, last = None, *_EXCEPTION.finditer(_IGNORED.sub("", text))
+    last = _last_traceback(text)
     if status == 1 and last and last.string.count("\n", last.end()) <= _MOST_LINES_AFTER:
         return _exception(last[1])
     return Diagnosis(FailureKind.EXIT, f"code {status}", status, ended_by_peer)
@@ -69,13 +92,19 @@ def from_report(raised: Raised) -> Diagnosis:
 def last_lines(stdout: bytes, stderr: bytes, kind: FailureKind) -> tuple[str, ...]:
     """The end of each stream, with as much of a traceback as fits on a screen."""
     errors = _plain(stderr)
-    *_, last = None, *_EXCEPTION.finditer(_IGNORED.sub("", errors))
+    last = _last_traceback(errors)
     if kind is FailureKind.EXCEPTION and last:
-        told = _lines(last.string[last.start() :])
-        shown = _lines(last[0])[-_MOST_TRACEBACK_LINES:] + told[len(_lines(last[0])) :][:3]
+        traceback = _lines(last[0])
+        following = _lines(last.string[last.start() :])[len(traceback) :]
+        shown = traceback[-_MOST_TRACEBACK_LINES:] + following[:_MOST_LINES_FOLLOWING]
     else:
         shown = _lines(errors)[-_MOST_STDERR_LINES:]
     return (*_lines(_plain(stdout))[-_MOST_STDOUT_LINES:], *shown)
+
+
+def _last_traceback(text: str) -> re.Match[str] | None:
+    found = list(_EXCEPTION.finditer(_IGNORED.sub("", text)))
+    return found[-1] if found else None
 
 
 def _lines(text: str) -> list[str]:

@@ -1,10 +1,8 @@
-"""What an agent does while it has no coordinator. Its workers don't need one."""
+"""How long an agent goes on without a coordinator, and what it says meanwhile."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-
+from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavailable
 
 # For a token that the coordinator has just made to show up in a shared home directory.
@@ -12,55 +10,75 @@ _TOKEN_SECONDS = 3.0
 # For a coordinator to come back, when all that we want is to tell it how our workers ended.
 _REPORT_SECONDS = 20.0
 _REMINDER_SECONDS = 30.0
+# A coordinator that welcomes us and then refuses what we say isn't back. This long a stream is.
+_PROOF_SECONDS = 2.0
+
+
+def is_refusal(error: Error) -> bool:
+    """Whether one side won't take what the other sends, so that waiting is unlikely to help."""
+    return not isinstance(error, Unavailable | Unauthenticated | NotFound)
 
 
 class Outage:
-    def __init__(self, join_timeout: float, say: Callable[[str], None]) -> None:
+    def __init__(self, join_timeout: float) -> None:
+        # When it is over, if the stream that we have now lasts until then.
+        self.deadline = NEVER
         self._join_timeout = join_timeout
-        self._say = say
         self._began_while_working = False
-        self._needed_since: float | None = None
-        self._refused_since: float | None = None
+        self._was_refused = False
+        self._needed_since = self._unauthenticated_since = NEVER
         self._said_at: dict[str, float] = {}
 
     @property
-    def was_noticed(self) -> bool:
+    def was_mentioned(self) -> bool:
         return bool(self._said_at)
 
-    def while_working(self, error: Error) -> None:
-        self._began_while_working = True
-        self._remind(error, "The workers go on, and we keep trying.")
+    def on_welcome(self, now: float) -> None:
+        self.deadline = now + (_PROOF_SECONDS if self._was_refused else 0)
 
-    def after_working(self, error: Error, may_restart: bool) -> bool:
+    def on_error(self, error: Error) -> None:
+        self.deadline, self._was_refused = NEVER, is_refusal(error)
+
+    def while_working(self, transition: Transition, error: Error) -> None:
+        """Workers don't need a coordinator, so no error ends them."""
+        self._began_while_working = True
+        self._remind(transition, error, "The workers go on, and we keep trying.")
+
+    def after_working(self, transition: Transition, error: Error, may_restart: bool) -> bool:
         """Whether it is still worth waiting, now that the workers have ended."""
         limit = self._join_timeout
-        if self._began_while_working and not may_restart:
+        if is_refusal(error) or (self._began_while_working and not may_restart):
             limit = min(limit, _REPORT_SECONDS)
-        if isinstance(error, NotFound) or self._waited() >= limit:
+        if isinstance(error, NotFound) or self._waited(transition.now) >= limit:
             return False
-        self._remind(error, f"The workers have ended; waiting up to {limit:g} s for it.")
+        self._remind(
+            transition, error, f"The workers have ended; waiting up to {limit:g} s for it."
+        )
         return True
 
-    def before_working(self, error: Error, has_token: bool) -> None:
-        """Raises if there is no point in waiting."""
+    def before_working(self, transition: Transition, error: Error, has_token: bool) -> Error | None:
+        """The error with which to give up, or None while it is worth waiting."""
+        now, limit = transition.now, self._join_timeout
+        if is_refusal(error):
+            return error
         if isinstance(error, Unauthenticated):
-            self._refused_since = self._refused_since or time.monotonic()
-            if has_token or time.monotonic() - self._refused_since >= _TOKEN_SECONDS:
-                raise error
-        elif self._waited() >= self._join_timeout:
-            raise Unavailable(
-                f"{error}\nGave up after {self._join_timeout:g} s. Start one with "
+            self._unauthenticated_since = min(self._unauthenticated_since, now)
+            token_is_late = now - self._unauthenticated_since >= _TOKEN_SECONDS
+            return error if has_token or token_is_late else None
+        if self._waited(now) >= limit:
+            return Unavailable(
+                f"{error}\nGave up after {limit:g} s. Start one with "
                 "`coordinator serve`, check --coordinator, or raise --join-timeout."
             )
-        else:
-            self._remind(error, f"Waiting up to {self._join_timeout:g} s for it.")
+        self._remind(transition, error, f"Waiting up to {limit:g} s for it.")
+        return None
 
-    def _waited(self) -> float:
-        self._needed_since = self._needed_since or time.monotonic()
-        return time.monotonic() - self._needed_since
+    def _waited(self, now: float) -> float:
+        self._needed_since = min(self._needed_since, now)
+        return now - self._needed_since
 
-    def _remind(self, error: Error, consequence: str) -> None:
-        now, news = time.monotonic(), f"{error} {consequence}"
-        if news not in self._said_at or now - self._said_at[news] >= _REMINDER_SECONDS:
-            self._said_at[news] = now
-            self._say(news)
+    def _remind(self, transition: Transition, error: Error, consequence: str) -> None:
+        message = f"{error} {consequence}"
+        if transition.now - self._said_at.get(message, -NEVER) >= _REMINDER_SECONDS:
+            self._said_at[message] = transition.now
+            transition.say(message)

@@ -11,7 +11,10 @@ from meshcoord_protocol.job import DeviceKind
 
 
 def take_inventory(kind: DeviceKind | None, nnodes: int, say: Callable[[str], None]) -> Inventory:
-    """With no `kind`: TPUs if there are any, else GPUs, else the CPU."""
+    """The host's devices of this kind.
+
+    With no kind: TPUs if there are any, else GPUs or the CPU.
+    """
     searches: dict[DeviceKind, Callable[[], Inventory | str]] = {
         DeviceKind.TPU: lambda: tpu.find(nnodes),
         DeviceKind.CUDA: lambda: cuda.find(say),

@@ -102,13 +102,13 @@ class Gpus:
             host, devices=devices, accelerators=accelerators, devices_are_detected=wanted is None
         )
 
-    def unhealthy(self) -> tuple[Accelerator, ...]:
+    def unhealthy(self) -> tuple[Accelerator, ...] | None:
         from meshcoord_agent.devices.nvml import list_gpus
 
         try:
             faults = {gpu.bus_id: gpu.fault for gpu in list_gpus(lambda _: None)[0]}
         except Unavailable:
-            return ()
+            return None
         return tuple(
             Accelerator(index, gpu.uuid, fault=fault)
             for index, (_, gpu) in enumerate(self._visible)

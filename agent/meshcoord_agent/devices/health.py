@@ -1,4 +1,4 @@
-"""Accelerators that fail after the agent has joined."""
+"""Asks the accelerators' driver for faults, without ever waiting for its answer."""
 
 from __future__ import annotations
 
@@ -6,44 +6,26 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import NoReturn
 
+from meshcoord_agent.core.events import HealthChecked
 from meshcoord_agent.devices.interface import Inventory
-from meshcoord_protocol.job import Accelerator, DeviceKind
-
-_EVERY_SECONDS = 60.0
-_ANSWER_SECONDS = 1.0
 
 
-class Health:
-    def __init__(self, inventory: Inventory, on_change: Callable[[], None]) -> None:
-        self.unhealthy: tuple[Accelerator, ...] = ()
+class HealthProbe:
+    def __init__(self, inventory: Inventory, emit: Callable[[HealthChecked], None]) -> None:
         self._inventory = inventory
-        self._on_change = on_change
-        self._answered = asyncio.Event()
-        self._answered.set()
+        self._emit = emit
+        self._loop = asyncio.get_running_loop()
+        self._thread: threading.Thread | None = None
 
-    async def watch(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(_EVERY_SECONDS)
-            await self.check()
-
-    async def check(self) -> None:
-        if self._answered.is_set() and self._inventory.kind is DeviceKind.CUDA:
-            self._answered.clear()
+    def check(self) -> None:
+        """Start a check, unless one is under way."""
+        if not (self._thread and self._thread.is_alive()):
             # Not the loop's executor: a sick driver may never answer, and we must still exit.
-            loop = asyncio.get_running_loop()
-            threading.Thread(target=self._ask, args=[loop], daemon=True).start()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._answered.wait(), _ANSWER_SECONDS)
+            self._thread = threading.Thread(target=self._ask, daemon=True)
+            self._thread.start()
 
-    def _ask(self, loop: asyncio.AbstractEventLoop) -> None:
-        unhealthy = self._inventory.unhealthy()
+    def _ask(self) -> None:
+        answer = HealthChecked(self._inventory.unhealthy())
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(self._hear, unhealthy)
-
-    def _hear(self, unhealthy: tuple[Accelerator, ...]) -> None:
-        self._answered.set()
-        if unhealthy != self.unhealthy:
-            self.unhealthy = unhealthy
-            self._on_change()
+            self._loop.call_soon_threadsafe(self._emit, answer)

@@ -24,8 +24,8 @@ class Inventory(Protocol):
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
         """What makes a worker use the devices that it was given."""
 
-    def unhealthy(self) -> tuple[Accelerator, ...]:
-        """Look again for faults. It may block."""
+    def unhealthy(self) -> tuple[Accelerator, ...] | None:
+        """Every device that has a fault now, or None if the driver won't say. It may block."""
 
 
 class Cpus:

@@ -15,8 +15,11 @@ _SHARED = {
 
 
 def cpus_for(mode: str, nodes: Sequence[int | None], ours: Sequence[int]) -> set[int]:
-    """`nodes` has the NUMA node of each of the host's accelerators, and `ours` says which the
-    worker owns. It is empty if the machine doesn't tell."""
+    """The CPUs near a worker's accelerators, or none if the machine doesn't tell.
+
+    `nodes` has the NUMA node of each of the host's accelerators, and `ours` says which the worker
+    owns.
+    """
     return {cpu for index in ours for cpu in _near(mode, nodes, index)}
 
 

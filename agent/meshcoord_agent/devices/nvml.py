@@ -27,7 +27,7 @@ class Gpu:
 
 
 def list_gpus(say: Callable[[str], None]) -> tuple[list[Gpu], str]:
-    """They, and the driver's version. Raises Unavailable if NVML can't be used."""
+    """The machine's GPUs, and the driver's version. Raises Unavailable if NVML can't be used."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -60,7 +60,7 @@ def _describe(handle: Any) -> Gpu:
 
 
 def _domain(handle: Any) -> str:
-    """By NCCL's rule: the same cluster and the same clique, once the fabric is up."""
+    """The GPU's NVLink domain, by NCCL's rule: its cluster and clique, once the fabric is up."""
     fabric = pynvml.c_nvmlGpuFabricInfoV_t()
     _if_supported(pynvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.byref(fabric))
     cluster = bytes(fabric.clusterUuid)
@@ -87,7 +87,7 @@ def _instances(handle: Any, uuid: str) -> Iterator[tuple[str, str]]:
 
 
 def _if_supported(query: Callable[..., Any], *arguments: object) -> Any:
-    """Most queries need some generation of GPU, some driver, or some privilege."""
+    """A query's answer, or None if this GPU, driver or user doesn't allow the query."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:

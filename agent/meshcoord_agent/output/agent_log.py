@@ -12,7 +12,7 @@ from meshcoord_protocol.text import strip_control_characters
 
 class LogFunction(Protocol):
     def __call__(self, message: str, is_routine: bool = False) -> None:
-        """We are quiet while all is well, so most of what we say is a warning."""
+        """Tell the user something. Unless it is routine, it counts as a warning."""
 
 
 class AgentLog:
@@ -27,5 +27,5 @@ class AgentLog:
         return json_line("info" if is_routine else "warning", message, **self.fields)
 
     def say(self, message: str, is_routine: bool = False) -> None:
-        """For before there is a Console, and after."""
+        """Write a message straight to stderr, for when there is no Console."""
         click.echo(self.line(message, is_routine), err=True)

@@ -33,7 +33,7 @@ class _Source:
 
 @dataclass(frozen=True)
 class Streams:
-    """For one child: the descriptors to write to, and a way to ask what it last wrote to each."""
+    """One child's output: the descriptors to write to, and a way to ask what it last wrote."""
 
     fds: list[int]
     output_tail: Callable[[], list[Future[bytes]]]
@@ -53,7 +53,7 @@ class Console:
         self._terminal = termios.tcgetattr(0) if _in_foreground() else None
 
     def open_streams(self, tees: Sequence[StreamTee] = ()) -> Streams:
-        """`tees` are for stdout and stderr, which then each need a pipe."""
+        """Open the output of a new child. With `tees`, stdout and stderr each get a pipe."""
         sinks = [self._sinks[0], self._sinks[-1]] if tees else self._sinks
         fds, sources = zip(*map(_Sink.open, sinks, tees or (None, None)), strict=True)
         return Streams(list(fds), lambda: list(map(_Sink.output_tail, sinks, sources)))
@@ -62,7 +62,7 @@ class Console:
         self._write(self.log.line(message, is_routine) + "\n")
 
     def progress(self, message: str, is_worth_a_line: bool = True) -> None:
-        """On a terminal that is ours alone, the next message takes this one's place."""
+        """Show a message that, on a terminal that is ours alone, the next one replaces."""
         line, width = self.log.line(message), 0 if self.log.is_json else _width()
         if len(line) >= width > 0 and line.endswith(")"):
             line = line.rpartition(" (")[0]
@@ -161,7 +161,8 @@ class _Sink:
                 os.eventfd_read(self._wake)
             while not self._tasks.empty():
                 if (task := self._tasks.get()) is None:
-                    return self._finish()
+                    self._finish()
+                    return
                 task()
             self._flush()
 
@@ -221,7 +222,7 @@ class _Sink:
 
 
 def _width() -> int:
-    """Of stderr's terminal, if we may draw on it. Otherwise 0."""
+    """The width of stderr's terminal, or 0 if we may not draw on it."""
     can_draw = _in_foreground(2) and os.environ.get("TERM") != "dumb"
     return os.get_terminal_size(2).columns if can_draw else 0
 

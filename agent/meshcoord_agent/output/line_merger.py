@@ -1,7 +1,7 @@
 """Many streams of bytes made into one, line by line, without making anyone wait for a newline.
 
-An unfinished line is shown at once, since it may be a prompt or a progress bar. Its writer then
-has the floor, and others are held back until the line ends or they have waited too long.
+An unfinished line is shown at once, since it may be a prompt or a progress bar. Other writers
+are then held back until the line ends or they have waited too long.
 """
 
 from __future__ import annotations

@@ -25,9 +25,10 @@ class Command:
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        """Those that follow the script's name."""
-        is_python = self.argv[:2] == (sys.executable, "-u")
-        return self.argv[4 if self.module else 3 if is_python else 1 :]
+        """The arguments that follow the script's name."""
+        if self.argv[:2] != (sys.executable, "-u"):
+            return self.argv[1:]
+        return self.argv[4:] if self.module else self.argv[3:]
 
     @property
     def home(self) -> Path:

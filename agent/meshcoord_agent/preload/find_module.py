@@ -10,7 +10,7 @@ from meshcoord_agent.template.imports.origin import is_library
 
 
 def find_module(name: str, home: Path | None = None) -> ModuleSpec | None:
-    """`home` is the folder that will be first on the worker's sys.path."""
+    """Where a module would be found, if `home` is first on the worker's sys.path."""
     parts = name.split(".")
     if not all(parts):
         return None

@@ -15,9 +15,10 @@ from itertools import takewhile
 from meshcoord_agent.preload.find_module import find_module
 from meshcoord_agent.preload.scan_imports import Action, Imports, Mentions, is_repeatable
 from meshcoord_agent.preload.script import NEED_DYNAMO
-from meshcoord_agent.preload.select import FRAMEWORKS, Preload, preload_for
+from meshcoord_agent.preload.select import Preload, preload_for
 from meshcoord_agent.template.imports.variables import Reads
 from meshcoord_protocol.job import Runtime
+from meshcoord_protocol.rules.runtime_detection import FRAMEWORKS
 
 _SAFE = tuple(
     f"torch.{part}."
@@ -77,9 +78,9 @@ def _needs_dynamo(action: Action) -> bool:
 
 
 def _opens_with_torch_library(actions: Sequence[Action]) -> bool:
-    """A library that is built on torch makes the optimizer for the script, or loads dynamo anyway.
+    """Whether the script begins by importing a library that is built on torch.
 
-    Only the opening imports count, as a wrong guess there can't run anything twice but imports.
+    Such a library makes the optimizer for the script, or loads dynamo anyway.
     """
     opening = takewhile(is_repeatable, actions)
     packages = {_package(a) for a in opening if isinstance(a, Imports) and a.is_certain}

@@ -15,9 +15,10 @@ from pathlib import Path
 from meshcoord_agent.preload.certain_imports import certain_imports
 from meshcoord_agent.preload.find_module import find_module
 from meshcoord_agent.preload.scan_imports import Action, Calls, Imports, Uses
-from meshcoord_agent.preload.select import FRAMEWORKS, Preload
+from meshcoord_agent.preload.select import Preload
 from meshcoord_agent.template.imports.origin import OUR_PACKAGES, package_of
 from meshcoord_agent.template.imports.variables import PER_WORKER
+from meshcoord_protocol.rules.runtime_detection import FRAMEWORKS
 
 _WRITES_VARIABLE = re.compile(rb"environ\[[^]]*\] *=[^=]|environ\.(setdefault|update)\(|putenv\(")
 # They must fit in one message.
@@ -60,7 +61,7 @@ def plan_rehearsal(actions: Sequence[Action], preloads: Sequence[Preload]) -> Re
 
 
 def _sets_variables(package: str) -> bool:
-    """As far as its first file shows."""
+    """Whether a library sets variables on import, as far as its first file shows."""
     with contextlib.suppress(OSError):
         if (spec := find_module(package)) and spec.origin and spec.origin.endswith(".py"):
             return bool(_WRITES_VARIABLE.search(Path(spec.origin).read_bytes()))

@@ -37,7 +37,7 @@ class EnvWriteScanner:
         self._aliases = {"environ", "environb"}
 
     def of(self, node: ast.AST, certain: bool) -> Iterator[Sets | MaySet]:
-        """`certain` is false for a node that may not run."""
+        """The writes to the environment in one node. `certain` is false if it may not run."""
         for key, value in self._pairs(node):
             match key, value:
                 case ast.Constant(str(name)), ast.Constant(str() | None as text) if certain:

@@ -33,7 +33,7 @@ _REPEATABLE = frozenset(
 
 @dataclass(frozen=True)
 class Imports:
-    """Of a library: not of the standard library, nor of the user's own code."""
+    """An import of a library, which is neither the standard library nor the user's own code."""
 
     module: str
     # It is under no condition.
@@ -42,14 +42,14 @@ class Imports:
 
 @dataclass(frozen=True)
 class Uses:
-    """Of a name in a library, such as `transformers.Trainer`, which a lazy package then loads."""
+    """A use of a name in a library, such as `transformers.Trainer`, which a lazy package loads."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Patches:
-    """Of a name in something imported, as in `torch.load = ...`, or of an entry of sys.modules."""
+    """An assignment to an imported thing, as in `torch.load = ...`, or to sys.modules."""
 
     name: str
 
@@ -63,21 +63,21 @@ class Calls:
 
 @dataclass(frozen=True)
 class AddsPath:
-    """To the front of sys.path."""
+    """An insertion at the front of sys.path."""
 
     entry: str
 
 
 @dataclass(frozen=True)
 class Opens:
-    """Of one of the user's source files."""
+    """The start of one of the user's source files."""
 
     file: Path
 
 
 @dataclass(frozen=True)
 class Mentions:
-    """Of one of the names that the caller asked about, such as `torch.compile`."""
+    """A mention of a name that the caller asked about, such as `torch.compile`."""
 
     name: str
 
@@ -95,7 +95,7 @@ def read_script(
     libraries: Collection[str],
     names: Collection[str] = (),
 ) -> Iterator[Action]:
-    """`libraries` are packages that count as such wherever they are installed.
+    """What a script does, in order. `libraries` count as such wherever they are installed.
 
     It is lazy, so that a caller who has seen enough doesn't pay for the rest of a large project.
     """
@@ -217,7 +217,10 @@ class _Reader:
             yield Calls(name, name in _REPEATABLE)
 
     def _is_in_library(self, node: ast.AST) -> bool:
-        """Of `sys`, the streams and hooks are seen to when the module is imported."""
+        """Whether a patch of this name could matter to a library's import.
+
+        The streams and hooks of `sys` don't: they are seen to when the module is imported.
+        """
         return (dotted := self._dotted(node)) is not None and dotted != "sys"
 
     def _dotted(self, node: ast.AST) -> str | None:

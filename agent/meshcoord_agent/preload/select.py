@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
+from typing import cast
 
 from meshcoord_agent.preload.command import Command
 from meshcoord_agent.preload.find_module import find_module
 from meshcoord_agent.preload.scan_env_writes import MaySet, Sets
 from meshcoord_agent.preload.scan_imports import Action, AddsPath, Imports, read_script
+from meshcoord_agent.template.imports.tracing import ImportRequest
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Runtime
 
@@ -19,7 +21,6 @@ _STACKS = {
     Runtime.JAX: ("numpy", "jax"),
     Runtime.XLA: ("numpy", "torch", "torch_xla"),
 }
-FRAMEWORKS = {stack[-1]: runtime for runtime, stack in _STACKS.items()}
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Preload:
     set_by_imports: tuple[str, ...] = ()
     # The script's import that brings it in. It needs one of its own only if that is left out.
     within: str = ""
+
+    def as_request(self) -> ImportRequest:
+        """The form in which it is sent to a template or a standby."""
+        return cast(ImportRequest, asdict(self))
 
     def unsure_of(self, variables: Iterable[str]) -> Preload:
         return replace(self, uncertain=tuple(sorted({*self.uncertain, *variables})))
@@ -93,5 +98,5 @@ def _imports(action: Action, module: str) -> bool:
 
 
 def _lineage(module: str) -> Iterable[str]:
-    """A submodule comes after its package, so that importing the package alone doesn't bring it."""
+    """A module's packages and then itself, so that importing a package alone doesn't bring it."""
     return (module.partition(".")[0], module)

@@ -19,7 +19,7 @@ UNCAUGHT_EXCEPTION = b"\0"
 
 
 def offer() -> "int | None":
-    """It returns the descriptor on which the agent listens."""
+    """Let the agent ask for this process's stack. Returns the descriptor of that connection."""
     name, _, local_rank = os.environ.get("MESHCOORD_AGENT", "").rpartition(":")
     if not name:
         return None

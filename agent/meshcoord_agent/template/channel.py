@@ -1,4 +1,4 @@
-"""JSON messages, with file descriptors, between the agent and its template or keeper."""
+"""The sockets that carry `messages`, as JSON with file descriptors attached."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import contextlib
 import json
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import get_args
 
-Message = dict[str, Any]
+from meshcoord_agent.template.messages import Message
 
+_TYPES = {kind.__name__: kind for kind in get_args(Message)}
 _MOST_BYTES = 2**18
 _MOST_FDS = 3
 
@@ -19,22 +20,35 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 
 def send(channel: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
-    """Nothing happens if the other side has gone. That is learnt from `receive`."""
+    """Send a message. If the other side has gone, nothing happens, and `receive` will tell."""
+    data = json.dumps([type(message).__name__, *message]).encode()
     with contextlib.suppress(ConnectionError):
-        socket.send_fds(channel, [json.dumps(message).encode()], fds)
+        socket.send_fds(channel, [data], fds)
 
 
 def receive(channel: socket.socket) -> tuple[Message | None, list[int]]:
-    """The message is None when the other side has gone."""
+    """The next message and its descriptors. The message is None if the other side has gone."""
     try:
         data, fds, *_ = socket.recv_fds(channel, _MOST_BYTES, _MOST_FDS)
     except ConnectionError:
         return None, []
-    return json.loads(data) if data else None, fds
+    if not data:
+        return None, fds
+    kind, *fields = json.loads(data)
+    return _TYPES[kind](*fields), fds
+
+
+def discard_until_closed(channel: socket.socket) -> None:
+    """Read and drop messages until the channel ends. A process does this before it exits.
+
+    If it left a message unread, the other side would get a reset in place of its last message.
+    """
+    while receive(channel)[0] is not None:
+        pass
 
 
 async def next_message(channel: socket.socket, timeout: float | None = None) -> Message | None:
-    """`receive`, for the agent. If it is cancelled or times out, no message is lost."""
+    """Await the next message. If this is cancelled or times out, no message is lost."""
     import asyncio  # Not at the top, where every template would pay for it.
 
     loop = asyncio.get_running_loop()

@@ -27,7 +27,10 @@ def fork_hazard() -> str | None:
 
 
 def _threads_that_ignore_forks() -> list[str]:
-    """A pool that knows about forks, such as OpenBLAS's, winds down as one begins. So try it."""
+    """The threads that are still there after a trial fork.
+
+    A pool that knows about forks, such as OpenBLAS's, winds down as one begins.
+    """
     if not (before := _other_threads()):
         return []
     with warnings.catch_warnings():

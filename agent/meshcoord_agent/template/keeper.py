@@ -15,12 +15,9 @@ import selectors
 import signal
 import socket
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from meshcoord_agent.template import channel, linux
-from meshcoord_agent.template.channel import Message
-
-STORE = "store"
+from meshcoord_agent.template import channel, linux, messages
 
 
 class _Standby(NamedTuple):
@@ -35,19 +32,21 @@ class Keeper:
         self._agent = agent
         self._why_stale = why_stale
         self._standbys: dict[int, _Standby] = {}
-        self._children: dict[int, int | str] = {}
+        # Local ranks by pid.
+        self._workers: dict[int, int] = {}
+        self._store: int | None = None
         # Each worker leads a process group, which may outlast it if it was a wrapper.
         self._groups: set[int] = set()
         self._woken, self._wake = socket.socketpair()
 
-    def run(self) -> tuple[Message, list[int]]:
-        """Returns only in a new child, with the request that it is to carry out."""
+    def run(self) -> tuple[messages.Spawn, list[int]]:
+        """Serve the agent. Returns only in a new child, with the request that made it."""
         linux.set_title(["meshcoord next keeper"])
         linux.adopt_orphans()
         self._wake.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
-        channel.send(self._agent, {"event": "ready", "pid": os.getpid()})
+        channel.send(self._agent, messages.Forked(os.getpid()))
 
         with selectors.PollSelector() as selector:
             selector.register(self._agent, selectors.EVENT_READ)
@@ -60,26 +59,29 @@ class Keeper:
                 request, fds = channel.receive(self._agent)
                 if request is None:
                     self._clean_up()
-                elif self._obey(request, fds):
+                if self._obey(request, fds):
+                    assert isinstance(request, messages.Spawn)
                     return request, fds
                 for fd in fds:
                     os.close(fd)
 
-    def _obey(self, request: Message, fds: list[int]) -> bool:
-        """True in a new child."""
+    def _obey(self, request: messages.Message, fds: list[int]) -> bool:
+        """Carry out one request. Returns True in a new child."""
         match request:
-            case {"signal": signum, "leaders": leaders}:
-                self._signal(signum, leaders)
-            case {"check": _}:
+            case messages.SignalGroup(leader, signum):
+                self._signal(signum, [leader])
+            case messages.CheckTemplate(files):
                 linux.set_title(["meshcoord keeper"])
-                stale = self._why_stale() if request["check"] else None
-                channel.send(self._agent, {"event": "checked", "stale": stale})
-            case {"discard": local_rank}:
+                channel.send(self._agent, messages.Checked(self._why_stale() if files else None))
+            case messages.DiscardStandby(local_rank):
                 self._discard(local_rank)
-            case {"standby": local_rank}:
+            case messages.StartStandby(local_rank):
                 return self._start_standby(local_rank, socket.socket(fileno=fds.pop()))
-            case {"child": child}:
-                return self._start_child(child, request, fds)
+            case messages.StartStore():
+                self._store = self._fork_or_tell()
+                return self._store == 0
+            case messages.StartWorker():
+                return self._start_worker(request, fds)
         return False
 
     def _start_standby(self, local_rank: int, agents_end: socket.socket) -> bool:
@@ -100,25 +102,27 @@ class Keeper:
             if not _signalled(-standby.pid, signal.SIGKILL):
                 _signalled(standby.pid, signal.SIGKILL)
 
-    def _start_child(self, child: int | str, request: Message, fds: list[int]) -> bool:
-        if isinstance(child, int) and (standby := self._standbys.pop(child, None)):
+    def _start_worker(self, request: messages.StartWorker, fds: list[int]) -> bool:
+        pid: int | None
+        if standby := self._standbys.pop(request.local_rank, None):
             with standby.channel:
                 channel.send(standby.channel, request, fds)
             pid = standby.pid
         else:
-            try:
-                pid = self._fork()
-            except OSError as error:
-                why = f"fork failed: {error.strerror}"
-                channel.send(self._agent, {"event": "failed", "why": why})
-                return False
-        if pid == 0:
-            return True
-        self._children[pid] = child
-        if child != STORE:
+            pid = self._fork_or_tell()
+        if pid:
+            self._workers[pid] = request.local_rank
             self._groups.add(pid)
-            channel.send(self._agent, {"event": "started", "child": child, "pid": pid})
-        return False
+            channel.send(self._agent, messages.WorkerStarted(request.local_rank, pid))
+        return pid == 0
+
+    def _fork_or_tell(self) -> int | None:
+        """Fork. If that fails, tell the agent and return None."""
+        try:
+            return self._fork()
+        except OSError as error:
+            channel.send(self._agent, messages.ForkFailed(str(error.strerror)))
+            return None
 
     def _fork(self) -> int:
         keeper = os.getpid()
@@ -135,28 +139,36 @@ class Keeper:
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                for local_rank, standby in list(self._standbys.items()):
-                    if standby.pid == reaped[0]:
-                        self._standbys.pop(local_rank).channel.close()
-                if (child := self._children.pop(reaped[0], None)) is not None:
-                    code = os.waitstatus_to_exitcode(reaped[1])
-                    channel.send(self._agent, {"event": "exited", "child": child, "code": code})
+            while True:
+                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                self._on_exit(pid, os.waitstatus_to_exitcode(wait_status))
         if self._groups:
-            self._groups = {g for g in self._groups if g in self._children or _signalled(-g, 0)}
+            self._groups = {g for g in self._groups if g in self._workers or _signalled(-g, 0)}
             if not self._groups:
-                channel.send(self._agent, {"event": "quiet"})
+                channel.send(self._agent, messages.GroupsEmpty())
+
+    def _on_exit(self, pid: int, status: int) -> None:
+        if pid in self._workers:
+            channel.send(self._agent, messages.WorkerExited(self._workers.pop(pid), status))
+        elif pid == self._store:
+            self._store = None
+            channel.send(self._agent, messages.StoreExited())
+        for local_rank, standby in list(self._standbys.items()):
+            if standby.pid == pid:
+                self._standbys.pop(local_rank).channel.close()
 
     def _signal(self, signum: int, leaders: Iterable[int]) -> None:
         for leader in self._groups.intersection(leaders):
             # A worker that was forked a moment ago may not lead its group yet.
-            if not _signalled(-leader, signum) and leader in self._children:
+            if not _signalled(-leader, signum) and leader in self._workers:
                 _signalled(leader, signum)
 
-    def _clean_up(self) -> None:
+    def _clean_up(self) -> NoReturn:
         self._signal(signal.SIGKILL, self._groups)
         linux.kill_descendants()
-        channel.send(self._agent, {"event": "clean"})
+        channel.send(self._agent, messages.CleanedUp())
         os._exit(0)
 
 

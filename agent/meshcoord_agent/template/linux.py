@@ -54,7 +54,7 @@ def memory_file() -> int:
 
 
 def set_affinity(cpus: Collection[int]) -> None:
-    """For every thread, as a standby's imports may have started some."""
+    """Bind every thread to these CPUs, since a standby's imports may have started some."""
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread), cpus)
@@ -65,19 +65,29 @@ def kill_descendants(spare: Collection[int] = ()) -> None:
 
     Only our own children are signalled, so no pid can have been reused in the meantime.
     """
-    untouchable = set(spare)
-    while layer := children() - untouchable:
-        for pid in layer:
-            try:
-                os.kill(pid, signal.SIGKILL)
-            except PermissionError:  # It has become another user, as under sudo.
-                untouchable.add(pid)
-        for pid in layer - untouchable:
+    while killed := kill_children(spare):
+        reap(killed)
+
+
+def kill_children(spare: Collection[int]) -> list[int]:
+    """Send SIGKILL to all but `spare`, and return those that got it."""
+    killed = []
+    for pid in children().difference(spare):
+        # It may have become another user, as under sudo, or another thread may have reaped it.
+        with contextlib.suppress(PermissionError, ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+            killed.append(pid)
+    return killed
+
+
+def reap(pids: Collection[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ChildProcessError):
             os.waitpid(pid, 0)
 
 
 def await_end(pid: int, timeout: float = 5.0) -> None:
-    """A dying process closes its sockets first, and only later hands over its children."""
+    """Wait until a dying process has handed over its children. It closes its sockets sooner."""
     deadline = time.monotonic() + timeout
     with contextlib.suppress(OSError):
         while _field(str(pid), _STATE) not in (b"Z", b"X") and time.monotonic() < deadline:
@@ -90,7 +100,7 @@ def reset_signal(signum: int) -> None:
 
 
 def signal_main_thread(pid: int, signum: int) -> None:
-    """`kill` picks another thread if the main one is still handling this signal."""
+    """Signal a process's main thread. `kill` picks another if that one is in its handler."""
     if hasattr(_libc, "tgkill"):  # From glibc 2.30 on.
         _libc.tgkill(pid, pid, signum)
     else:

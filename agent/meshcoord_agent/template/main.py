@@ -14,13 +14,12 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from meshcoord_agent.template import channel, linux, tcp_store, worker
-from meshcoord_agent.template.channel import Message
+from meshcoord_agent.template import channel, linux, messages, tcp_store, worker
 from meshcoord_agent.template.imports import origin, sources, variables
 from meshcoord_agent.template.imports.hidden import HiddenModules
 from meshcoord_agent.template.imports.shared import Unfit, preload
-from meshcoord_agent.template.keeper import STORE, Keeper
-from meshcoord_agent.template.rehearsal import Corrections, corrections_for, rehearse
+from meshcoord_agent.template.keeper import Keeper
+from meshcoord_agent.template.rehearsal import corrections_for, rehearse
 from meshcoord_agent.template.reseeding import Generators, renew_identity
 from meshcoord_agent.template.standby import Standby
 
@@ -49,43 +48,42 @@ def main(loaded_at_start: set[str]) -> None:
         sys.modules.pop(name, None)  # These are our stand-ins. Each worker runs the user's.
 
     setup, _ = channel.receive(agent)
-    if setup is None:
+    if not isinstance(setup, messages.SetUp):
         return
-    variables.apply(setup["variables"])
+    variables.apply(setup.variables)
     path_files = _path_files()
     hidden = HiddenModules()
     generators = Generators(hidden)
-    _load(agent, hidden, generators, {*variables.PER_WORKER, *setup["per_worker"]})
+    _load(agent, hidden, generators, {*variables.PER_WORKER, *setup.per_worker})
 
     def why_stale() -> str | None:
-        if not setup["exec"] and _path_files() != path_files:
+        if not setup.runs_cold and _path_files() != path_files:
             return "a .pth file has changed"
         return next(filter(None, (item.sources.change() for item in hidden.items)), None)
 
     request, fds = Keeper(_fork_keepers(agent), why_stale).run()
-    if request.get("child") == STORE:
+    if isinstance(request, messages.StartStore):
         linux.set_title(["meshcoord TCPStore"])
-        tcp_store.serve(fds[0], request["address"], request["port"], request["expected"])
+        tcp_store.serve(fds[0], request.address, request.port, request.is_expected)
 
-    local_rank = request.get("standby", request.get("child"))
-    argv = [_LOCAL_RANK.sub(str(local_rank), word) for word in argv]
+    argv = [_LOCAL_RANK.sub(str(request.local_rank), word) for word in argv]
     warm = worker.WarmWorker(argv, hidden, loaded_at_start)
-    if not setup["exec"]:
+    if not setup.runs_cold:
         generators.reseed()
         renew_identity(hidden)
         warm.set_up_interpreter()
-    if "standby" in request:
+    if isinstance(request, messages.StartStandby):
         linux.set_title(["meshcoord standby"])
         shared = dict(os.environ)
-        _take_place(request, hidden)
+        _apply_settings(request, hidden)
         request, fds = Standby(socket.socket(fileno=fds[0]), hidden, request).run()
         variables.apply(variables.changes(os.environ, shared))
 
-    worker.take_streams(fds[: request["streams"]])
-    import_log = fds[-1] if len(fds) > request["streams"] else None
-    _take_place(request, hidden)
+    worker.take_streams(fds[: request.streams])
+    import_log = fds[-1] if len(fds) > request.streams else None
+    _apply_settings(request, hidden)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if setup["exec"]:
+    if setup.runs_cold:
         if import_log is not None:
             os.close(import_log)
         worker.run_cold(argv, os.environ)
@@ -97,38 +95,37 @@ def _load(
 ) -> None:
     """Import what the agent asks for. It returns only if workers can be forked from the result."""
     gc.disable()  # An import makes many objects and little garbage.
-    corrections: Corrections = {}
+    corrections: messages.Corrections = {}
     try:
         for order in _orders(agent):
-            for request in order["preloads"]:
+            for request in order.preloads:
                 corrections |= corrections_for(preload(request, hidden, per_worker))
-            if rehearsal := order["rehearsal"]:
-                corrections |= rehearse(rehearsal["imports"], rehearsal["until"], hidden)
+            if order.rehearse:
+                corrections |= rehearse(order.rehearse, order.rehearse_until, hidden)
     except Unfit as unfit:
-        _give_up(agent, {"event": "unfit", "why": unfit.why, "module": unfit.module})
+        _give_up(agent, messages.CantPreload(unfit.module, unfit.why))
     if corrections:
-        _give_up(agent, {"event": "corrections", "corrections": corrections})
+        _give_up(agent, messages.NeedsCorrections(corrections))
     generators.stop_watching()
     # A collection in a worker would write to every object, and so copy every shared page.
     gc.freeze()
     gc.enable()
-    channel.send(agent, {"event": "ready"})
+    channel.send(agent, messages.Loaded())
 
 
-def _orders(agent: socket.socket) -> Iterator[Message]:
+def _orders(agent: socket.socket) -> Iterator[messages.Load]:
     while True:
-        if (order := channel.receive(agent)[0]) is None:
+        order, _ = channel.receive(agent)
+        if not isinstance(order, messages.Load):
             os._exit(0)
         yield order
-        if order["is_all"]:
+        if order.is_last:
             return
 
 
-def _give_up(agent: socket.socket, message: Message) -> None:
+def _give_up(agent: socket.socket, message: messages.Message) -> None:
     channel.send(agent, message)
-    # If we left with a message unread, the agent would get a reset in place of ours.
-    while channel.receive(agent)[0]:
-        pass
+    channel.discard_until_closed(agent)
     os._exit(0)
 
 
@@ -138,15 +135,17 @@ def _path_files() -> object:
     return sources.stamps(users), sources.path_files([*site.getsitepackages(), *users])
 
 
-def _take_place(request: Message, hidden: HiddenModules) -> None:
-    variables.apply(request["variables"])
-    if request["cpus"]:
-        linux.set_affinity(request["cpus"])
+def _apply_settings(
+    request: messages.StartWorker | messages.StartStandby, hidden: HiddenModules
+) -> None:
+    variables.apply(request.variables)
+    if request.cpus:
+        linux.set_affinity(request.cpus)
         hidden.accept_affinity()
 
 
 def _fork_keepers(agent: socket.socket) -> socket.socket:
-    """Returns only in a new keeper, with its channel to the agent."""
+    """Fork a keeper for each request. Returns only in a keeper, with its channel to the agent."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So keepers need no reaping.
     while True:
         request, fds = channel.receive(agent)

@@ -19,10 +19,8 @@ from meshcoord_agent.template.imports.ahead import ImportsAhead
 from meshcoord_agent.template.imports.audit import remove_all
 from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch, Preloaded
 from meshcoord_agent.template.imports.tracing import ImportRequest
+from meshcoord_agent.template.messages import Corrections, NeedsCorrections
 from meshcoord_agent.template.standby import no_terminal
-
-# For each preloaded module, more variables under which it must be imported.
-Corrections = dict[str, dict[str, str | None]]
 
 _MOST_SECONDS = 60
 
@@ -38,7 +36,7 @@ def corrections_for(mismatches: Iterable[Mismatch]) -> Corrections:
 def rehearse(
     requests: Sequence[ImportRequest], until: Sequence[str], hidden: HiddenModules
 ) -> Corrections:
-    """`until` names the preloaded modules after whose import the rest needn't be tried."""
+    """Try the imports in a child. It ends early once the modules in `until` have been imported."""
     template = os.getpid()
     ours, theirs = channel.pair()
     with ours, theirs:
@@ -46,8 +44,10 @@ def rehearse(
             linux.die_with(template)
             _run(requests, until, hidden, theirs)
         os.waitpid(child, 0)
-        channel.send(theirs, {})  # For if it has died without an answer.
-        return channel.receive(ours)[0] or {}
+        channel.send(theirs, NeedsCorrections({}))  # For if it has died without an answer.
+        answer, _ = channel.receive(ours)
+    assert isinstance(answer, NeedsCorrections)
+    return answer.corrections
 
 
 def _run(
@@ -61,7 +61,7 @@ def _run(
     def finish(why: str = "") -> NoReturn:
         with contextlib.suppress(BaseException):
             hidden.check_hidden()
-            channel.send(template, corrections_for(mismatches))
+            channel.send(template, NeedsCorrections(corrections_for(mismatches)))
             remove_all(imports.temporary_files)
         os._exit(0)
 

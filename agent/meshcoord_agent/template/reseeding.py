@@ -26,7 +26,10 @@ class Generators:
 
         def noting_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
             seed(generator, a, version)
-            (self._pythons.add if a is None else self._pythons.discard)(generator)
+            if a is None:
+                self._pythons.add(generator)
+            else:
+                self._pythons.discard(generator)
 
         random.Random.seed = noting_seed  # type: ignore[method-assign,assignment]
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from meshcoord_agent.template import channel, linux
-from meshcoord_agent.template.channel import Message
+from meshcoord_agent.template import channel, linux, messages
+from meshcoord_agent.template.fork_safety import open_accelerator
 from meshcoord_agent.template.imports import variables
 from meshcoord_agent.template.imports.ahead import ImportsAhead
 from meshcoord_agent.template.imports.hidden import HiddenModules
@@ -23,34 +23,36 @@ _KILL_ME_FIRST = "1000"
 
 
 class Standby:
-    def __init__(self, agent: socket.socket, hidden: HiddenModules, request: Message) -> None:
+    def __init__(
+        self, agent: socket.socket, hidden: HiddenModules, request: messages.StartStandby
+    ) -> None:
         self._agent = agent
         self._hidden = hidden
-        self._variables = request["variables"]
-        self._imports = ImportsAhead(hidden, self._refuse, request["job_began"])
+        self._variables = request.variables
+        self._imports = ImportsAhead(hidden, self._refuse, request.job_began)
         agent.set_inheritable(False)
 
-    def run(self) -> tuple[Message, list[int]]:
-        """It returns the request to become a worker, with its descriptors."""
+    def run(self) -> tuple[messages.StartWorker, list[int]]:
+        """Serve the agent until told to become a worker. Returns that order and its files."""
         self._hidden.on_mismatch = lambda mismatch: self._refuse(mismatch.reason)
-        channel.send(self._agent, {"event": "started", "pid": os.getpid()})
+        channel.send(self._agent, messages.Forked(os.getpid()))
         with self._agent, _first_to_be_killed(), no_terminal():
             while True:
                 request, fds = channel.receive(self._agent)
                 match request:
-                    case {"import": module}:
+                    case messages.ImportAhead(module):
                         self._import(module)
-                    case {"rest": _}:
+                    case messages.Rest():
                         linux.set_title(["meshcoord standby", "ready"])
-                    case {"check": new_variables}:
+                    case messages.CheckStandby(new_variables):
                         self._imports.hide()
                         stale = self._why_stale(new_variables)
-                        channel.send(self._agent, {"event": "checked", "stale": stale})
-                    case {"child": _}:
+                        channel.send(self._agent, messages.Checked(stale))
+                    case messages.StartWorker():
                         break
                     case _:
                         os._exit(0)
-        assert request
+        assert isinstance(request, messages.StartWorker)
         # What a scheduler has sent to every process so far was meant for the earlier workers.
         while signal.sigtimedwait(signal.sigpending(), 0):
             pass
@@ -62,7 +64,7 @@ class Standby:
         self._imports.load(request)
         gc.freeze()
         gc.enable()
-        channel.send(self._agent, {"event": "imported", "temporary": self._imports.temporary_files})
+        channel.send(self._agent, messages.Imported(self._imports.temporary_files))
 
     def _why_stale(self, new_variables: Mapping[str, str]) -> str | None:
         changed = variables.changes(self._variables, new_variables).keys()
@@ -74,18 +76,24 @@ class Standby:
         return None
 
     def _refuse(self, why: str) -> NoReturn:
-        left = {"writes": list(self._hidden.writes), "temporary": self._imports.temporary_files}
-        channel.send(self._agent, {"event": "refused", "why": why[:500], **left})
-        # If we left with a message unread, the agent would get a reset in place of ours.
+        refusal = messages.Refused(
+            why[:500],
+            opened_accelerator=bool(open_accelerator()),
+            writes=list(self._hidden.writes),
+            temporary_files=self._imports.temporary_files,
+        )
+        channel.send(self._agent, refusal)
         self._agent.shutdown(socket.SHUT_RD)
-        while channel.receive(self._agent)[0]:
-            pass
+        channel.discard_until_closed(self._agent)
         os._exit(0)
 
 
 @contextlib.contextmanager
 def _first_to_be_killed() -> Iterator[None]:
-    """For when memory runs out before the agent sees it. Unlike `nice`, any user can undo this."""
+    """Have the kernel kill this process first, if memory runs out before the agent sees it.
+
+    Unlike `nice`, any user can undo this.
+    """
     usual = ""
     with contextlib.suppress(OSError):
         usual = _OOM_SCORE.read_text()

@@ -48,8 +48,11 @@ def run_cold(argv: list[str], environment: Mapping[str, str]) -> NoReturn:
 
 
 class WarmWorker:
-    """`run` returns, or raises, into the top of this process, so the interpreter itself joins
-    threads, runs atexit handlers, flushes files and chooses the exit code."""
+    """A forked process that runs the script as `python script.py` would.
+
+    `run` returns, or raises, into the top of this process. So the interpreter itself joins threads,
+    runs atexit handlers, flushes files and chooses the exit code.
+    """
 
     def __init__(self, argv: list[str], hidden: HiddenModules, loaded_at_start: set[str]) -> None:
         self._argv = argv
@@ -158,10 +161,12 @@ class WarmWorker:
             self._go_cold(module, reason)
         if os.getpid() != self._pid:
             late = f"{reason}, too late for a child that it had forked"
-            return self._tell_agent("WentCold", module, late)
+            self._tell_agent("WentCold", module, late)
+            return
         if mismatch.item.is_optional and time.monotonic() - self._began > _WORTH_KEEPING_SECONDS:
             late = f"{reason}, too late: this generation goes on as if it hadn't"
-            return self._tell_agent("WentCold", module, late)
+            self._tell_agent("WentCold", module, late)
+            return
         opened = set(linux.open_files().values()) - set(self._open_at_start.values())
         if not any(file.startswith(_SIGNS_OF_PEERS) for file in opened):
             self._go_cold(module, f"{reason}, so the script's lines up to there run again")

@@ -10,12 +10,13 @@ import psutil
 
 
 def forward(signum: int, pid: int) -> bool:
-    """To the process if it has a handler, or else to those below it, as it may be a wrapper."""
+    """Signal the process if it has a handler, or else its children. True if any was signalled."""
     with contextlib.suppress(OSError, psutil.Error):
         process = psutil.Process(pid)
         caught = re.search(r"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(), re.M)
         if caught and int(caught[1], 16) >> (signum - 1) & 1:
             process.send_signal(signum)
             return True
-        return sum(forward(signum, child.pid) for child in process.children()) > 0
+        reached = [child for child in process.children() if forward(signum, child.pid)]
+        return bool(reached)
     return False

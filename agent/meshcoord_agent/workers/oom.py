@@ -34,7 +34,7 @@ def _candidates(root: Path) -> Iterator[Path]:
 
 
 def memory_cgroups(root: Path) -> Iterator[Path]:
-    """Our own cgroup first. A container's view may begin at any of those above it."""
+    """The folders of our memory cgroup and those above it. A container may see any as its root."""
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

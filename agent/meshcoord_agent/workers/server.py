@@ -4,33 +4,80 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 import secrets
 import socket
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
+from typing import Any
 
+from meshcoord_agent.core.events import GenerationEvent, WorkerAsked, WorkerHungUp
+from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol import codec, framing
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.worker import GetBoard, Reply, WorkerReply, WorkerRequest
 
-Answer = Callable[[WorkerRequest], Awaitable[Reply]]
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
-@contextlib.asynccontextmanager
-async def worker_socket(answer: Answer, board_fd: int) -> AsyncIterator[str]:
-    """Serve requests, and give the socket's name."""
-    name = f"meshcoord-{secrets.token_hex(8)}"
-    async with unix_server(name, partial(_serve, answer, board_fd)):
-        yield name
+class WorkerServer:
+    """Takes one request on each connection, and holds the connection until the core answers."""
+
+    def __init__(self, emit: Callable[[GenerationEvent], None], step_memory_fd: int) -> None:
+        self._emit = emit
+        self._step_memory_fd = step_memory_fd
+        self._numbers = itertools.count()
+        self._replies: dict[int, asyncio.Future[Reply | None]] = {}
+
+    @contextlib.asynccontextmanager
+    async def listening(self) -> AsyncIterator[str]:
+        """Serve requests, and give the socket's name."""
+        name = f"meshcoord-{secrets.token_hex(8)}"
+        async with unix_server(name, self._serve):
+            yield name
+
+    def answer(self, number: int, reply: Reply | None) -> None:
+        if waiting := self._replies.pop(number, None):
+            waiting.set_result(reply)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        length = framing.body_length(await reader.readexactly(framing.HEADER_BYTES))
+        request = codec.from_bytes(WorkerRequest, await reader.readexactly(length))
+        reply = await self._ask_core(request, reader)
+        if reply is None:
+            return
+        frame = framing.frame(WorkerReply(reply))
+        if isinstance(request.body, GetBoard):
+            with writer.get_extra_info("socket").dup() as worker:
+                socket.send_fds(worker, [frame], [self._step_memory_fd])
+        else:
+            writer.write(frame)
+
+    async def _ask_core(self, request: WorkerRequest, reader: asyncio.StreamReader) -> Reply | None:
+        number = next(self._numbers)
+        self._replies[number] = asyncio.get_running_loop().create_future()
+        reply = self._replies[number]
+        self._emit(WorkerAsked(number, request))
+        if not reply.done():
+            # A worker that is interrupted at a barrier hangs up, and so has left it.
+            hung_up = asyncio.create_task(_until_closed(reader))
+            try:
+                either: list[asyncio.Future[Any]] = [reply, hung_up]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                hung_up.cancel()
+        if reply.done():
+            return reply.result()
+        del self._replies[number]
+        self._emit(WorkerHungUp(number))
+        return None
 
 
 @contextlib.asynccontextmanager
 async def unix_server(name: str, handle: Handler) -> AsyncIterator[None]:
-    """For our own user only. The name is abstract, so not even SIGKILL leaves a file."""
-    connections: set[asyncio.Task[None]] = set()
+    """Serve our own user only. The name is abstract, so not even SIGKILL leaves a file."""
+    connections = BackgroundTasks(log_crash)
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with (
@@ -41,43 +88,24 @@ async def unix_server(name: str, handle: Handler) -> AsyncIterator[None]:
                 await handle(reader, writer)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connections.add(task := asyncio.create_task(serve(reader, writer)))
-        task.add_done_callback(connections.discard)
+        connections.start(serve(reader, writer))
 
     server = await asyncio.start_unix_server(accept, "\0" + name, backlog=1024)
     try:
         yield
     finally:
         server.close()
-        for connection in connections:
-            connection.cancel()
+        connections.cancel()
 
 
 def peer_of(writer: asyncio.StreamWriter) -> tuple[int, int]:
-    """Its process and user."""
+    """The pid and the uid at the other end."""
     layout = struct.Struct("iII")
     peer = writer.get_extra_info("socket")
     pid, uid, _ = layout.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
     return pid, uid
 
 
-async def _serve(
-    answer: Answer, board_fd: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-) -> None:
-    header = await reader.readexactly(framing.HEADER_BYTES)
-    request = codec.from_bytes(WorkerRequest, await reader.readexactly(framing.body_length(header)))
-    reply = asyncio.ensure_future(answer(request))
-    # A worker that is interrupted at a barrier hangs up, and so has left it.
-    hung_up = asyncio.ensure_future(reader.read(1))
-    try:
-        await asyncio.wait([reply, hung_up], return_when=asyncio.FIRST_COMPLETED)
-        if not reply.done():
-            hung_up.result()
-        elif isinstance(request.body, GetBoard):
-            with writer.get_extra_info("socket").dup() as worker:
-                socket.send_fds(worker, [framing.frame(WorkerReply(reply.result()))], [board_fd])
-        else:
-            writer.write(framing.frame(WorkerReply(reply.result())))
-    finally:
-        reply.cancel()
-        hung_up.cancel()
+async def _until_closed(reader: asyncio.StreamReader) -> None:
+    with contextlib.suppress(OSError):
+        await reader.read(1)

@@ -13,9 +13,8 @@ from meshcoord_agent.config.worker_environment import (
 from meshcoord_agent.devices import numa
 from meshcoord_agent.network import interface_of
 from meshcoord_agent.output.log_files import ERROR_FILE, WorkerLogs
-from meshcoord_agent.template.channel import Message
 from meshcoord_agent.template.imports.variables import PER_WORKER
-from meshcoord_agent.template.keeper import STORE
+from meshcoord_agent.template.messages import StartStore, StartWorker
 from meshcoord_protocol.job import Assignment, Mode, devices_of_worker
 
 
@@ -28,7 +27,7 @@ class WorkerSettings(NamedTuple):
 
 
 def spare_settings(options: Options) -> list[WorkerSettings]:
-    """The places of a host that has no assignment yet. What it can't know is there, but wrong."""
+    """Settings for a host with no assignment yet. Variables that it can't know are set to 0."""
     is_spmd = options.join.spec.mode is Mode.SPMD
     workers = 1 if is_spmd else options.join.host.devices
     unknown = dict.fromkeys(PER_WORKER, "0") | {"MESHCOORD_AGENT": ""}
@@ -50,19 +49,20 @@ class SpawnRequests:
         self._assignment = assignment
         self._socket_name = socket_name
         self._interface = interface_of(assignment.address)
-        self.places = [self._place(local_rank) for local_rank in range(len(assignment.ranks))]
+        self.settings = [
+            self._settings_of(local_rank) for local_rank in range(len(assignment.ranks))
+        ]
 
-    def store(self) -> Message:
+    def store(self) -> StartStore:
         there = self._assignment.rendezvous
-        expected = self._options.imports_torch
-        return {"child": STORE, "expected": expected, "address": there.address, "port": there.port}
+        return StartStore(there.address, there.port, is_expected=self._options.imports_torch)
 
-    def worker(self, local_rank: int, logs: WorkerLogs) -> Message:
-        variables, cpus = self.places[local_rank]
+    def worker(self, local_rank: int, logs: WorkerLogs, streams: int) -> StartWorker:
+        variables, cpus = self.settings[local_rank]
         variables = variables | {ERROR_FILE: str(logs.error_file or "")}
-        return {"child": local_rank, "variables": variables, "cpus": cpus}
+        return StartWorker(local_rank, variables, cpus, streams)
 
-    def _place(self, local_rank: int) -> WorkerSettings:
+    def _settings_of(self, local_rank: int) -> WorkerSettings:
         options, assignment = self._options, self._assignment
         variables = {
             **worker_variables(

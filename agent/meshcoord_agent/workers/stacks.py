@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 import psutil
 
+from meshcoord_agent.core.effects import TakeStacks
+from meshcoord_agent.core.events import Event, StacksTaken, WorkerPrintedTraceback
 from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX, UNCAUGHT_EXCEPTION
 from meshcoord_agent.template import linux
 from meshcoord_agent.workers.server import peer_of, unix_server
@@ -28,9 +30,8 @@ class _Process:
 
 
 class StackTaker:
-    def __init__(self, on_dying: Callable[[int], Awaitable[None]]) -> None:
-        """`on_dying` gets the local rank of a worker that has printed an uncaught exception."""
-        self._on_dying = on_dying
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
         # By local rank, oldest first. Every Python that a worker starts offers its stack too.
         self._processes: dict[int, list[_Process]] = {}
         self._state = Condition()
@@ -41,12 +42,13 @@ class StackTaker:
         async with unix_server(socket_name + SOCKET_SUFFIX, self._serve):
             yield
 
-    async def take(self, pids: dict[int, int]) -> list[tuple[tuple[Frame, ...], Activity]]:
-        """`pids` are the workers' by local rank. Each may be a wrapper's, and not the script's."""
+    async def take(self, order: TakeStacks) -> None:
         async with self._one_at_a_time:
-            return await asyncio.gather(*(self._take(*each) for each in pids.items()))
+            stacks = await asyncio.gather(*(self._take(*each) for each in order.pids.items()))
+        self._emit(StacksTaken(order.order, dict(zip(order.pids, stacks, strict=True))))
 
     async def _take(self, local_rank: int, pid: int) -> tuple[tuple[Frame, ...], Activity]:
+        # The worker's own pid may be a wrapper's, and not the script's.
         offered = self._processes.get(local_rank)
         process = offered[0] if offered else _Process(pid)
         # Before the signal, which wakes it.
@@ -58,7 +60,7 @@ class StackTaker:
         return frames, classify(frames, state, channel)
 
     async def _dump(self, process: _Process) -> bytes:
-        """Nothing marks a dump's end, so we ask twice, and the second one's heading does."""
+        """A process's stack as text. We ask twice, as only a second heading marks the end."""
         process.received.clear()
         for headings in (1, 2):
             linux.signal_main_thread(process.pid, SIGNAL)
@@ -83,7 +85,7 @@ class StackTaker:
                 del process.received[:-_MOST_BYTES]
                 self._state.changed()
                 if UNCAUGHT_EXCEPTION in data:
-                    await self._on_dying(int(local_rank))
+                    self._emit(WorkerPrintedTraceback(int(local_rank)))
         finally:
             offered.remove(process)
 

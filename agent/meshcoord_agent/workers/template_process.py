@@ -1,4 +1,4 @@
-"""The agent's hold on its template: start it, replace it if need be, and get keepers from it."""
+"""The agent's handle on its template: it starts it, replaces it, and gets keepers from it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from meshcoord_agent import site
@@ -16,12 +17,13 @@ from meshcoord_agent.output.console import Console
 from meshcoord_agent.preload.implied import implied_preloads
 from meshcoord_agent.preload.rehearsal import Rehearsal, plan_rehearsal
 from meshcoord_agent.preload.script import Script
-from meshcoord_agent.preload.select import FRAMEWORKS, Preload
-from meshcoord_agent.template import channel, linux
+from meshcoord_agent.preload.select import Preload
+from meshcoord_agent.template import channel, linux, messages
 from meshcoord_agent.template.imports.origin import package_of
 from meshcoord_agent.template.imports.variables import Settings
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.job import Runtime
+from meshcoord_protocol.rules.runtime_detection import FRAMEWORKS
 
 # The working directory must not be on the path while libraries are imported.
 _BOOT = (
@@ -51,7 +53,7 @@ class TemplateProcess:
         # Such as the `tee` of a shell that then replaced itself with us.
         self._inherited = linux.children()
         linux.adopt_orphans()
-        self._start(options.preloads, is_all=not options.preloads)
+        self._start(options.preloads, is_last=not options.preloads)
         if options.preloads:
             # The template is busy with the framework meanwhile.
             libraries = {package_of(preload.module) for preload in options.preloads}
@@ -87,15 +89,17 @@ class TemplateProcess:
         """Whether it can start a generation. If the template is out of date, it is replaced."""
         if not self.is_current(keeper):
             return False
-        channel.send(keeper.channel, {"check": files})
+        channel.send(keeper.channel, messages.CheckTemplate(files))
         reply = await channel.next_message(keeper.channel)
-        if reply and reply["stale"]:
-            self._console.say(f"importing the libraries again: {reply['stale']}")
+        if not isinstance(reply, messages.Checked):
+            return False
+        if reply.why_stale:
+            self._console.say(f"importing the libraries again: {reply.why_stale}")
             self._replace(self._preloads)
-        return bool(reply and not reply["stale"])
+        return not reply.why_stale
 
     async def new_keeper(self) -> KeeperProcess:
-        """It waits for the template's imports."""
+        """A new keeper, as soon as the template has made its imports."""
         while True:
             if not self._ready:
                 await self._await_imports()
@@ -103,10 +107,10 @@ class TemplateProcess:
             ours, theirs = channel.pair()
             template_pid = self._process.pid
             with theirs:
-                channel.send(self._channel, {}, [theirs.fileno()])
+                channel.send(self._channel, messages.ForkKeeper(), [theirs.fileno()])
             try:
-                if greeting := await channel.next_message(ours):
-                    return KeeperProcess(ours, greeting["pid"], template_pid)
+                if isinstance(greeting := await channel.next_message(ours), messages.Forked):
+                    return KeeperProcess(ours, greeting.pid, template_pid)
             except BaseException:
                 ours.close()
                 raise
@@ -128,18 +132,19 @@ class TemplateProcess:
                 kept = []
             self._replace(kept)
 
-    def sweep(self) -> None:
-        """Between generations: end whatever a killed keeper or template has left to us."""
-        linux.kill_descendants(spare={self._process.pid, *self._inherited})
+    async def sweep_after(self, keeper: KeeperProcess) -> None:
+        """Kill the processes that a keeper has left to us by dying before it had cleaned up."""
+        import asyncio  # Not at the top: the template is started first, so that the two overlap.
 
-    def sweep_after(self, keeper: KeeperProcess) -> None:
-        """For when a keeper's channel has ended before it had cleaned up."""
-        linux.await_end(keeper.pid)
-        self.sweep()
+        await asyncio.to_thread(linux.await_end, keeper.pid)
+        while killed := linux.kill_children(spare={self._process.pid, *self._inherited}):
+            await asyncio.to_thread(linux.reap, killed)
 
     def close(self) -> None:
-        self._stop()
-        self.sweep()
+        """Kill the template and all that is left below us, and wait until they have gone."""
+        self._kill()
+        self._process.wait()
+        linux.kill_descendants(spare=self._inherited)
 
     async def _await_imports(self) -> None:
         process = self._process
@@ -148,11 +153,11 @@ class TemplateProcess:
         match message:
             case _ if process is not self._process:
                 pass
-            case {"event": "ready"}:
+            case messages.Loaded():
                 self._ready = True
-            case {"event": "unfit", "module": module, "why": why}:
+            case messages.CantPreload(module, why):
                 self.preload_less(module, why)
-            case {"event": "corrections", "corrections": corrections}:
+            case messages.NeedsCorrections(corrections):
                 self._correct(corrections)
             case _ if self.forks_workers:
                 self._start_cold("the template process died")
@@ -180,10 +185,12 @@ class TemplateProcess:
         self._replace([])
 
     def _replace(self, preloads: Sequence[Preload]) -> None:
-        self._stop()
+        self._kill()
+        # A large process takes a while to die, and the event loop must not wait for that.
+        threading.Thread(target=self._process.wait, daemon=True).start()
         self._start(preloads)
 
-    def _start(self, preloads: Sequence[Preload], is_all: bool = True) -> None:
+    def _start(self, preloads: Sequence[Preload], is_last: bool = True) -> None:
         options = self._options
         self._preloads, self._ready = preloads, False
         self._channel, theirs = channel.pair()
@@ -201,25 +208,26 @@ class TemplateProcess:
         streams.close()
         # JAX's hooks must see how a script exits, and only the code that runs it can see every way.
         watched = options.join.spec.runtime is Runtime.JAX and options.command.source is not None
-        setup = {
-            "variables": {"PYTHONPATH": options.environment.get("PYTHONPATH")},
-            "per_worker": list(options.inventory.per_worker),
-            "exec": not self.forks_workers and not watched,
-        }
+        setup = messages.SetUp(
+            variables={"PYTHONPATH": options.environment.get("PYTHONPATH")},
+            per_worker=list(options.inventory.per_worker),
+            runs_cold=not self.forks_workers and not watched,
+        )
         channel.send(self._channel, setup)
-        self._send_preloads(preloads, is_all=is_all)
+        self._send_preloads(preloads, is_last=is_last)
 
     def _send_preloads(
-        self, preloads: Sequence[Preload], rehearsal: Rehearsal | None = None, is_all: bool = True
+        self, preloads: Sequence[Preload], rehearsal: Rehearsal | None = None, is_last: bool = True
     ) -> None:
-        order = {
-            "preloads": list(map(asdict, preloads)),
-            "rehearsal": rehearsal and asdict(rehearsal),
-            "is_all": is_all,
-        }
+        rehearsal = rehearsal or Rehearsal(imports=[], until=[])
+        order = messages.Load(
+            preloads=[preload.as_request() for preload in preloads],
+            rehearse=[preload.as_request() for preload in rehearsal.imports],
+            rehearse_until=rehearsal.until,
+            is_last=is_last,
+        )
         channel.send(self._channel, order)
 
-    def _stop(self) -> None:
+    def _kill(self) -> None:
         self._channel.close()
         self._process.kill()
-        self._process.wait()

@@ -30,7 +30,7 @@ _decided_here: dict[str, bytes] = {}
 
 
 class Agreement:
-    """All the ranks, as reached through the coordinator."""
+    """Comparisons and decisions among all ranks, made through the coordinator."""
 
     def __init__(self, agent: AgentLink | None, rank: int, world_size: int, timeout: float) -> None:
         self._agent = agent
@@ -78,9 +78,9 @@ class Agreement:
     def decide(self, name: str, pick: Callable[[], Any]) -> Any:
         # A value is stored only as the barrier below is passed, so all ranks get one answer here.
         value = self.recall(name)
-        return self.hear_rank_zero(name, pick, keep=lambda _: True) if value is UNDECIDED else value
+        return self.from_rank_zero(name, pick, keep=lambda _: True) if value is UNDECIDED else value
 
-    def hear_rank_zero(
+    def from_rank_zero(
         self, name: str, pick: Callable[[], Any], keep: Callable[[Any], bool]
     ) -> Any:
         """Rank 0 picks, and every rank gets the value. It is stored if `keep` says so."""

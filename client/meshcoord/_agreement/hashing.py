@@ -27,7 +27,7 @@ _DEEPEST = 64
 
 
 def key_hashes(value: Any, depth: int = _DEEPEST) -> dict[str, str]:
-    """By path, such as `optimizer.betas[0]`. Anything below `depth` is hashed as one key."""
+    """A hash for each path, such as `optimizer.betas[0]`. All below `depth` is one key."""
     hashes: dict[str, str] = {}
 
     def walk(value: Any, path: str, level: int) -> None:

@@ -24,10 +24,10 @@ class Shardings(Protocol):
     """One runtime's way with tensors."""
 
     def tensors(self, state: Any) -> dict[str, Any]:
-        """By name."""
+        """The tensors in a model or a tree, by name."""
 
     def read(self, tensor: Any) -> Any:
-        """Its sharding as JSON, or None if it has none yet."""
+        """A tensor's sharding as JSON, or None if it has none yet."""
 
     def impose(self, name: str, tensor: Any, sharding: Any) -> Any:
         """The tensor with that sharding: itself, or a new one."""
@@ -64,7 +64,7 @@ def pin(state: Any, shardings: Shardings, agreement: Agreement, key: str, path: 
             _write_file(path, saved | {key: merged})
         return _pack({label: entry for label, entry in merged.items() if label not in pins})
 
-    pins |= _unpack(agreement.hear_rank_zero(name, record, keep=bool))
+    pins |= _unpack(agreement.from_rank_zero(name, record, keep=bool))
     pinned = {label: tensor for label, tensor in tensors.items() if label in pins}
     for label, tensor in pinned.items():
         if list(tensor.shape) != pins[label]["shape"]:

@@ -23,6 +23,7 @@ import cloudpickle
 from meshcoord_protocol.errors import EXIT_USAGE, UsageError, WorkerFailed
 from meshcoord_protocol.job import Layout, Runtime
 from meshcoord_protocol.mesh import INFERRED
+from meshcoord_protocol.rules.runtime_detection import runtime_of
 
 T = TypeVar("T")
 
@@ -114,7 +115,7 @@ def _run_agent(arguments: list[str]) -> None:
 
 
 def _relay(agent: subprocess.Popen[bytes]) -> None:
-    """In a notebook, only what goes through sys.stdout reaches the cell."""
+    """Copy the workers' output to ours. In a notebook, only sys.stdout reaches the cell."""
     with selectors.DefaultSelector() as selector:
         for pipe, stream in ((agent.stdout, sys.stdout), (agent.stderr, sys.stderr)):
             assert pipe
@@ -145,11 +146,8 @@ def _collect(folder: Path) -> list[Any]:
 
 def _runtime_of(fn: Callable[..., Any]) -> Runtime:
     packages = {name.partition(".")[0] for name in _names(getattr(fn, "func", fn), set())}
-    if "torch_xla" in packages:
-        return Runtime.XLA
-    if {"jax", "torch"} <= packages:
-        raise UsageError("the function uses both jax and torch. Say which runs it with runtime=.")
-    return Runtime.JAX if "jax" in packages else Runtime.TORCH
+    ambiguous = "the function uses both jax and torch. Say which runs it with runtime=."
+    return runtime_of(packages, ambiguous) or Runtime.TORCH
 
 
 def _names(fn: Any, seen: set[CodeType]) -> Iterator[str]:

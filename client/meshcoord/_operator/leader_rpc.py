@@ -10,10 +10,11 @@ from typing import Any
 import grpc
 
 from meshcoord_common.rpc import transport
+from meshcoord_common.rpc.leader_search import Candidates, LeaderSearch
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.rpc.transport import NotLeader, Unreachable
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.errors import Error, UsageError
+from meshcoord_protocol.errors import Error
 from meshcoord_protocol.v1.operator_pb2 import LocateRequest
 from meshcoord_protocol.v1.operator_pb2_grpc import OperatorServiceStub
 
@@ -24,7 +25,7 @@ _FAILOVER_SECONDS = 8.0
 
 class LeaderRpc:
     def __init__(self, addresses: Sequence[Address], token: str | None, tls: Tls) -> None:
-        self._candidates = list(addresses)
+        self._candidates = Candidates(addresses)
         self._metadata = transport.metadata(token)
         self._tls = tls
         self._channels: dict[Address, grpc.Channel] = {}
@@ -33,7 +34,7 @@ class LeaderRpc:
     def make(
         self, method: str, request: object, timeout: float | None, repeatable: bool = True
     ) -> Iterator[Any]:
-        """The replies. None among them means that a new leader is about to give them all again."""
+        """Call a method, and yield its replies. None means that a new leader will repeat them."""
         deadline = None
         while True:
             address = self._leader = self._leader or self._find_leader()
@@ -46,7 +47,7 @@ class LeaderRpc:
             except grpc.RpcError as failed:
                 error = self._error(failed, address)
             self._leader = None
-            may_have_moved = isinstance(error, Unreachable) and len(self._candidates) > 1
+            may_have_moved = isinstance(error, Unreachable) and len(self._candidates.addresses) > 1
             deadline = deadline or time.monotonic() + _FAILOVER_SECONDS
             is_worth_it = isinstance(error, NotLeader) or (may_have_moved and repeatable)
             if not is_worth_it or time.monotonic() > deadline:
@@ -59,26 +60,33 @@ class LeaderRpc:
             self._channels.popitem()[1].close()
 
     def _find_leader(self) -> Address:
+        first, *others = self._candidates.addresses
+        if not others:
+            return first
         deadline = time.monotonic() + _FAILOVER_SECONDS
-        while len(self._candidates) > 1:
-            answers: queue.SimpleQueue[tuple[Address, Any]] = queue.SimpleQueue()
-            asked = [self._locate(address, answers) for address in self._candidates]
-            errors, doubtful = [], []
-            for address, answer in (answers.get() for _ in asked):
-                if answer.exception():
-                    errors.append(self._error(answer.exception(), address))
-                elif answer.result().in_doubt:
-                    doubtful.append((answer.result().term, address))
-                else:
-                    return address
-            if doubtful:
-                return max(doubtful, key=lambda found: found[0])[1]
-            stands_by = any(isinstance(error, NotLeader) for error in errors)
-            is_refused = any(isinstance(error, UsageError) for error in errors)
-            if is_refused or not stands_by or time.monotonic() > deadline:
-                raise transport.most_telling(errors)
+        while True:
+            search = self._ask_all()
+            if search.leader:
+                return search.leader
+            if not search.expects_failover or time.monotonic() > deadline:
+                raise search.why_none
             time.sleep(0.2)
-        return self._candidates[0]
+
+    def _ask_all(self) -> LeaderSearch:
+        """Ask each candidate once, and those that they name, until one is known to lead."""
+        search = LeaderSearch(self._candidates)
+        answers: queue.SimpleQueue[tuple[Address, Any]] = queue.SimpleQueue()
+        calls: dict[Address, Any] = {}
+        while search.unheard and not search.leader:
+            calls |= {
+                each: self._locate(each, answers) for each in search.unheard if each not in calls
+            }
+            address, call = answers.get()
+            if failed := call.exception():
+                search.on_error(address, self._error(failed, address))
+            else:
+                search.on_answer(address, call.result().term, call.result().in_doubt)
+        return search
 
     def _locate(self, address: Address, answers: queue.SimpleQueue[tuple[Address, Any]]) -> Any:
         call = self._stub(address).Locate.future(LocateRequest(), _LOCATE_SECONDS, self._metadata)
@@ -93,9 +101,7 @@ class LeaderRpc:
 
     def _error(self, failed: object, address: Address) -> Error:
         error = transport.error_for(failed, address)
-        if isinstance(error, NotLeader) and error.leader not in (None, *self._candidates):
-            assert error.leader
-            self._candidates.append(error.leader)
+        self._candidates.learn_from(error)
         if isinstance(error, Unreachable):
             # A new channel dials at once, where this one would back off.
             self._channels.pop(address).close()

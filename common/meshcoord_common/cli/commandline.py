@@ -88,7 +88,7 @@ def seconds(text: str) -> float:
 
 
 def silence_grpc() -> None:
-    """We explain failures ourselves. Call this before gRPC is imported."""
+    """Turn off gRPC's own log, since we explain failures. Call it before gRPC is imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 

@@ -26,7 +26,7 @@ def looks_stuck(status: JobStatus) -> bool:
 
 
 def advice(status: JobStatus) -> str:
-    """Empty if all is well."""
+    """What to do next about a job. It is empty if all is well."""
     job, verdict, age = shlex.quote(status.job), status.verdict, status.step_age or 0
     stacks = f"`coordinator stacks {job}` shows where each rank is"
     match status.phase:

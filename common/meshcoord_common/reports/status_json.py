@@ -9,8 +9,9 @@ from itertools import zip_longest
 from typing import Any
 
 from meshcoord_common.reports.advice import advice, looks_stuck
+from meshcoord_common.reports.ranks import RankView, RankViews
 from meshcoord_common.reports.verdict_json import cause_json
-from meshcoord_protocol.job import Mode, Progress, Report, devices_of_worker, ranks_of_host
+from meshcoord_protocol.job import Progress, Report
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.operator import HostState, HostView, JobStatus
 from meshcoord_protocol.text import folded
@@ -20,11 +21,12 @@ Json = dict[str, Any]
 
 def describe(status: JobStatus, with_ranks: bool = True) -> Json:
     hosts = status.hosts if with_ranks else ()
+    ranks = RankViews(status.mode, status.generation, status.verdict)
     return {
         **summarize(status),
         "generations": list(_chapters(status)),
         "hosts": [_host(host) for host in status.hosts],
-        "ranks": [rank for host in hosts for rank in ranks_json(host, status.mesh, status.mode)],
+        "ranks": [rank_json(host, rank, status.mesh) for host in hosts for rank in ranks.of(host)],
     }
 
 
@@ -78,29 +80,21 @@ def host_groups(hosts: Iterable[Json]) -> list[Json]:
     return [{"doing": d, "count": len(names[d]), "names": folded(names[d])} for d in in_order]
 
 
-def ranks_json(host: HostView, mesh: Mesh, mode: Mode) -> Iterator[Json]:
-    if host.first_device is None:
-        return
-    workers = {worker.local_rank: worker for worker in host.workers}
+def rank_json(host: HostView, rank: RankView, mesh: Mesh) -> Json:
     indices = [each.index for each in host.accelerators] or range(host.devices)
-    for local_rank, rank in enumerate(
-        ranks_of_host(mode, host.host_rank, host.first_device, host.devices)
-    ):
-        worker = workers.get(local_rank)
-        report = worker.report if worker else None
-        owned = devices_of_worker(mode, local_rank, host.devices)
-        positions = report.positions if report else [host.first_device + each for each in owned]
-        yield {
-            "rank": rank,
-            "host": host.id,
-            "local_rank": local_rank,
-            "pid": worker and worker.pid,
-            "devices": [
-                {"index": indices[device], "coords": mesh.coords(position)}
-                for device, position in zip(owned, positions, strict=False)
-            ],
-            "report": report and _report(report),
-        }
+    worker = rank.worker
+    return {
+        "rank": rank.rank,
+        "host": host.id,
+        "local_rank": rank.local_rank,
+        "state": rank.state.value,
+        "pid": worker and worker.pid,
+        "devices": [
+            {"index": indices[device], "coords": mesh.coords(position)}
+            for device, position in zip(rank.devices, rank.positions, strict=False)
+        ],
+        "report": _report(worker.report) if worker and worker.report else None,
+    }
 
 
 def _host(host: HostView) -> Json:

@@ -20,7 +20,7 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 
 @dataclass(frozen=True)
 class Tls:
-    """With no files, it stands for a plain connection."""
+    """The files for TLS. With none, it stands for a plain connection."""
 
     cert: File = None
     key: File = None
@@ -103,7 +103,7 @@ class Tls:
 
 
 def _answers(server: ssl.SSLSocket) -> bool:
-    """In TLS 1.3 a client learns only after the handshake that it has been turned away."""
+    """Whether the server talks to us. In TLS 1.3, a refusal comes only after the handshake."""
     with contextlib.suppress(ssl.SSLError, ConnectionError):
         server.sendall(_HTTP2_GREETING)
         return bool(server.recv(1))

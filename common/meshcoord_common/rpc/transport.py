@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
@@ -47,8 +47,12 @@ class NotLeader(Unavailable):
         self.leader = leader
 
 
+class NotACoordinator(UsageError):
+    """A gRPC server answers at the address, but doesn't have our services."""
+
+
 def open_channel(api: Any, address: Address, tls: Tls, options: Options, ip: str = "") -> Any:
-    """`api` is `grpc` or `grpc.aio`. With an `ip`, the address's name is only for TLS."""
+    """A channel of `api`, which is `grpc` or `grpc.aio`. With an `ip`, the name is only for TLS."""
     target = str(Address(ip, address.port)) if ip else f"dns:///{address}"
     settings = dict((*_CHANNEL_OPTIONS, *options))
     if not tls:
@@ -114,7 +118,7 @@ def error_for(failed: Any, address: Address) -> Error:
                 f"the coordinator at {address} refused us: {details}.\n{HOW_TO_SHARE}"
             )
         case grpc.StatusCode.UNIMPLEMENTED:
-            return UsageError(f"the server at {address} is not a meshcoord coordinator.")
+            return NotACoordinator(f"the server at {address} is not a meshcoord coordinator.")
         case grpc.StatusCode.INTERNAL:
             return Unreachable(f"the connection to the coordinator at {address} broke.")
         case grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -127,12 +131,3 @@ def with_tls_in_mind(error: Error, address: Address, tls: Tls) -> Error:
     """A refusal in place of the error, if it is TLS that keeps us out. It blocks."""
     why = tls.mismatch_with(address) if isinstance(error, Unreachable) else None
     return UsageError(f"can't use the coordinator at {address}: {why}") if why else error
-
-
-def most_telling(errors: Collection[Error]) -> Error:
-    """Of those from several coordinators, none of which leads."""
-    if refusals := [error for error in errors if isinstance(error, UsageError)]:
-        return refusals[0]
-    return Unavailable(
-        "no coordinator leads: " + "; ".join(str(e).rstrip(".") for e in errors) + "."
-    )

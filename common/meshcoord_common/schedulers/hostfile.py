@@ -72,7 +72,7 @@ def _read_line(line: str) -> list[tuple[Host, bool]]:
 def _add(
     hosts: dict[str, Host], counted: set[str], host: Host, has_slots: bool, adds_up: bool
 ) -> None:
-    """In MPI's and PBS's files, NAME or NAME:N may stand several times, and the slots add up."""
+    """Add one line's host. In MPI's and PBS's files a name may repeat, and its slots add up."""
     if earlier := hosts.get(host.id):
         if not adds_up or host.topology != earlier.topology:
             raise UsageError(f"{host.id} is already listed.")

@@ -133,7 +133,10 @@ def status(client: Client, job: str | None, watch: bool, as_json: bool) -> None:
     """
     from meshcoord_coordinator.cli import status
 
-    (status.watch if watch else status.show)(client, job, as_json)
+    if watch:
+        status.watch(client, job, as_json)
+    else:
+        status.show(client, job, as_json)
 
 
 @_operator_command
@@ -175,6 +178,8 @@ def stop(client: Client, job: str, now: bool, as_json: bool) -> None:
 @option("--mesh", metavar="AXES", help="The next generation's mesh, over the same devices.")
 def restart(client: Client, job: str, mode: str | None, mesh: str | None, as_json: bool) -> None:
     """Start a job's next generation. This doesn't spend --max-restarts.
+
+    An elastic job goes on adapting along one axis, even if --mesh gives every size.
 
     \b
     Example:

@@ -31,7 +31,7 @@ def list_hosts(
     devices: int | None,
     say: Callable[[str], None],
 ) -> list[Host]:
-    if (hostfile is not None) + (hostlist is not None) + from_env != 1:
+    if [hostfile is not None, hostlist is not None, from_env].count(True) != 1:
         raise UsageError("give one of --hostfile, --hosts and --from-env.")
     if hostfile:
         return read_hostfile(hostfile, devices)
@@ -71,7 +71,7 @@ def plan_json(hosts: list[Host], mesh: Mesh, mode: Mode, nnodes: int | None) -> 
 
 
 def _hosts_needed(hosts: list[Host], mesh: Mesh) -> int:
-    """All of them, unless a mesh of fixed size takes only some of a set of equal hosts."""
+    """How many hosts to plan: all, unless a fixed mesh takes only some of a set of equal ones."""
     sizes = {host.devices for host in hosts}
     if INFERRED not in mesh.shape and len(sizes) == 1 and mesh.size % (each := sizes.pop()) == 0:
         return min(len(hosts), mesh.size // each)

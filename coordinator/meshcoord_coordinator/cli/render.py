@@ -40,7 +40,7 @@ def job_list(jobs: Sequence[Json]) -> RenderableType:
 
 
 def job_summary(job: Json) -> RenderableType:
-    """What is wrong and what to do come first. It is about as long for a job of any size."""
+    """One job, with what is wrong and what to do first. Its length hardly grows with the job."""
     restarts = f"{job['restarts']} of {job['max_restarts']} --max-restarts used"
     heading = Text.assemble(
         _text(f"job {job['job']}: "),
@@ -54,7 +54,7 @@ def job_summary(job: Json) -> RenderableType:
         facts.add_row(label, _text(fact))
     parts: list[RenderableType] = [heading, facts]
     if job["ranks"]:
-        columns = ("RANK", "HOST", "LOCAL", "COORDS", "PID", "INIT")
+        columns = ("RANK", "HOST", "LOCAL", "COORDS", "PID", "STATE", "INIT")
         parts += ["", _table(columns, map(_rank_row, job["ranks"]))]
     return Group(*parts)
 
@@ -98,11 +98,14 @@ def _pace(job: Json) -> str:
     if job["phase"] != "running":
         return f"step {progress['step']}"
     rate, age = progress["steps_per_second"], progress["seconds_ago"]
-    pace = (
-        f"{rate:.3g} steps a second" if rate >= 1 else rate and f"a step every {duration(1 / rate)}"
-    )
-    parts = (f"step {progress['step']}", pace, age > 5 and f"the last one {duration(age)} ago")
-    return ", ".join(str(part) for part in parts if part)
+    parts = [f"step {progress['step']}"]
+    if rate >= 1:
+        parts.append(f"{rate:.3g} steps a second")
+    elif rate:
+        parts.append(f"a step every {duration(1 / rate)}")
+    if age > 5:
+        parts.append(f"the last one {duration(age)} ago")
+    return ", ".join(parts)
 
 
 def _since(job: Json) -> str:
@@ -173,7 +176,8 @@ def _rank_row(rank: Json) -> tuple[object, ...]:
     init = f"{report['backend'] or 'no groups'}, {report['seconds']:.2f} s" if report else "-"
     first, *others = (_axes(device["coords"]) for device in rank["devices"])
     coords = f"{first} ... {others[-1]}" if len(others) > 1 else " ".join([first, *others])
-    return rank["rank"], rank["host"], rank["local_rank"], coords, rank["pid"] or "-", init
+    pid, state = rank["pid"] or "-", _coloured(rank["state"])
+    return rank["rank"], rank["host"], rank["local_rank"], coords, pid, state, init
 
 
 def open_console() -> Console:
@@ -185,12 +189,13 @@ def open_console() -> Console:
 
 
 def show(content: RenderableType) -> None:
-    """A pipe gets no padding at the ends of its lines."""
+    """Print it. A pipe gets no padding at the ends of its lines."""
     if (console := open_console()).is_terminal:
-        return console.print(content)
+        console.print(content)
+        return
     with console.capture() as captured:
         console.print(content)
-    return print(*map(str.rstrip, captured.get().splitlines()), sep="\n", flush=True)
+    print(*map(str.rstrip, captured.get().splitlines()), sep="\n", flush=True)
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -31,15 +31,15 @@ def show(client: Client, job: str | None, as_json: bool) -> None:
 
 
 def watch(client: Client, job: str | None, as_json: bool) -> None:
-    """Until the job ends, or we are interrupted."""
+    """Show the status again and again, until the job ends or we are interrupted."""
     console = render.open_console()
     if as_json or not console.is_terminal or console.is_dumb_terminal:
-        return _watch_in_a_pipe(client, job, as_json)
+        _watch_in_a_pipe(client, job, as_json)
+        return
     with Live(console=console, auto_refresh=False) as live:
         for status, trouble in _statuses(client, job):
             warning = [Text(strip_control_characters(trouble), style="red")] if trouble else []
             live.update(Group(*warning, _laid_out(status)), refresh=True)
-    return None
 
 
 def _watch_in_a_pipe(client: Client, job: str | None, as_json: bool) -> None:
@@ -57,7 +57,7 @@ def _watch_in_a_pipe(client: Client, job: str | None, as_json: bool) -> None:
 
 
 def _statuses(client: Client, job: str | None) -> Iterator[tuple[Json, str]]:
-    """Each with why it is out of date, if it is. Only the first question has to be answered."""
+    """Each new status, with why it is out of date if it is. Only the first call must succeed."""
     status = _ask(client, job)
     yield status, ""
     while job is None or not Phase(status["phase"]).is_final:

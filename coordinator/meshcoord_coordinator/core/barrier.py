@@ -26,8 +26,8 @@ class Barrier:
         self._arrived: Counter[str] = Counter()
         self._exited: set[int] = set()
 
-    def hear(self, host: str, status: BarrierStatus) -> bool:
-        """Take a host's news. True if `latest` has changed, and every host should be told."""
+    def update(self, host: str, status: BarrierStatus) -> bool:
+        """Take a host's status. True if `latest` has changed, and every host should be told."""
         before = self.latest
         self._exited.update(status.exited)
         if status.ended > before.ended:

@@ -1,4 +1,4 @@
-"""The roll call of one generation: how far each host has got."""
+"""How far each host has got in one generation."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from meshcoord_protocol.job import Progress
 
 
 class HostProgress:
-    """It isn't stored. Agents repeat their status when they attach to a new coordinator."""
+    """The hosts that have yet to reach each stage. Agents resend that, so it isn't stored."""
 
     def __init__(self, hosts: Iterable[str] = ()) -> None:
         self.statuses: dict[str, HostStatus] = {}
@@ -22,7 +22,7 @@ class HostProgress:
         self.progress: Progress | None = None
         self.progress_at = 0.0
 
-    def hear(self, host: str, status: HostStatus) -> None:
+    def update(self, host: str, status: HostStatus) -> None:
         self.statuses[host] = status
         if status.stage in (Stage.RUNNING, Stage.FINISHED):
             self.unstarted.discard(host)
@@ -33,7 +33,10 @@ class HostProgress:
         if status.held_at is not None:
             self.unheld.discard(host)
             self.held_at = max(status.held_at, self.held_at or 0)
-        (self.stalled.add if status.stalled else self.stalled.discard)(host)
+        if status.stalled:
+            self.stalled.add(host)
+        else:
+            self.stalled.discard(host)
         if status.stage is Stage.HALTED:
             self.stop_waiting_for(host)
 

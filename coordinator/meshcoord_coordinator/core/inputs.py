@@ -23,7 +23,7 @@ class Detached:
 @dataclass(frozen=True)
 class Received:
     host: str
-    news: AgentUpdate
+    update: AgentUpdate
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,19 @@
 """Every input to a job, and what follows from it.
 
-    waiting -> starting -> running -> succeeded
-       ^          ^           |
-       +----------+------ (halting) -> failed, stopped
-
 A generation that doesn't succeed is halted: every host ends its processes and says so. Only then
 are the verdict and the next step settled, so generations never overlap on hosts that are in
-contact. The transitions themselves are in `membership`, `starting`, `hangs` and `halting`.
+contact. `phases` has the table of phases. The steps themselves are in `membership`, `starting`,
+`hangs` and `halting`.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from meshcoord_coordinator.core import membership, starting
+from meshcoord_coordinator.core import starting
+from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting, hangs
+from meshcoord_coordinator.core.hosts import membership
 from meshcoord_coordinator.core.inputs import (
     Attached,
     Detached,
@@ -30,8 +29,8 @@ from meshcoord_coordinator.core.inputs import (
 )
 from meshcoord_coordinator.core.orders import answer_for
 from meshcoord_coordinator.core.restart_requests import changed_layout, check_alive
-from meshcoord_coordinator.core.state import Change, Job
-from meshcoord_coordinator.core.transition import Transition
+from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.transition import Change, EventKind, Transition
 from meshcoord_coordinator.core.validation import sanitize_failure, validate
 from meshcoord_protocol.agent import (
     AgentUpdate,
@@ -64,8 +63,8 @@ def advance(job: Job, happened: Input, now: float) -> Change:
             membership.attach(transition, host)
         case Detached(host, silent_for) if host in job.hosts:
             membership.detach(transition, host, silent_for)
-        case Received(host, news) if host in job.hosts:
-            _hear(transition, host, news)
+        case Received(host, update) if host in job.hosts:
+            _on_update(transition, host, update)
         case StopRequested(at_once, why):
             halting.stop(transition, at_once, why)
         case RestartRequested(layout):
@@ -84,9 +83,10 @@ def advance(job: Job, happened: Input, now: float) -> Change:
 
 def _follow_through(transition: Transition) -> None:
     job = transition.job
-    gathered = job.gather_until is not None and job.gather_until <= transition.now
-    if gathered:
-        job.gather_until = None
+    last_call_ends = job.gathering.last_call_ends
+    last_call_has_ended = last_call_ends is not None and last_call_ends <= transition.now
+    if last_call_has_ended:
+        job.gathering.last_call_ends = None
     hangs.watch(transition)
     if job.record.cause and job.record.halt is not Urgency.GRACEFUL:
         membership.remove_dead_hosts(transition)
@@ -95,44 +95,43 @@ def _follow_through(transition: Transition) -> None:
     if job.record.phase is Phase.WAITING:
         starting.start_or_wait(transition)
     elif not job.record.halt and not job.record.outcome:
-        starting.proceed(transition, gathered)
+        starting.proceed(transition, last_call_has_ended)
 
 
-def _hear(transition: Transition, host: str, news: AgentUpdate) -> None:
+def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
     job = transition.job
-    if isinstance(news, Recall):
-        transition.change.orders += [(host, answer_for(job, name)) for name in news.names]
+    if isinstance(update, Recall):
+        transition.change.orders += [(host, answer_for(job, name)) for name in update.names]
         return
-    current = job.is_active(host) and news.generation == job.record.generation
+    current = job.is_active(host) and update.generation == job.record.generation
     if current and job.plan:
-        validate(news, host, job.plan)
-    match news:
+        validate(update, host, job.plan)
+    match update:
         case HostStatus():
-            if news.unhealthy:
-                membership.note_health(transition, host, news.unhealthy)
+            if update.unhealthy or update.others_are_healthy:
+                membership.update_health(transition, host, update)
             if current:
-                _hear_status(transition, host, news)
-            if news.leaving and not (current and news.stage is Stage.RUNNING):
+                _on_status(transition, host, update)
+            if update.leaving and not (current and update.stage is Stage.RUNNING):
                 membership.leave(transition, host)
         case BarrierStatus() if current:
-            _hear_barrier(transition, host, news)
-        case Stacks() if current and job.stack_request and job.stack_request.number == news.number:
-            job.stack_request.hear(host, news.stacks)
+            _on_barrier(transition, host, update)
+        case Stacks() if current and (request := job.hang_check.stack_request):
+            if request.number == update.number:
+                request.add_answer(host, update.stacks)
         case Progress() if current and job.plan and job.plan.slots[0].host == host:
-            job.host_progress.progress, job.host_progress.progress_at = (
-                news,
-                transition.now - news.age,
-            )
+            job.host_progress.progress = update
+            job.host_progress.progress_at = transition.now - update.age
             if not job.record.makes_steps:
                 transition.update(makes_steps=True)
 
 
-def _hear_status(transition: Transition, host: str, status: HostStatus) -> None:
+def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     job, record = transition.job, transition.job.record
     earlier = job.host_progress.statuses.get(host)
     if status.same_workers and earlier:
         status = replace(status, workers=earlier.workers)
-    job.host_progress.hear(host, status)
+    job.host_progress.update(host, status)
     if host not in job.host_progress.unfinished:
         transition.store(replace(job.hosts[host], finished=status.generation))
     elif status.leaving:
@@ -157,9 +156,9 @@ def _hear_status(transition: Transition, host: str, status: HostStatus) -> None:
         transition.resend_to_active()
 
 
-def _hear_barrier(transition: Transition, host: str, status: BarrierStatus) -> None:
+def _on_barrier(transition: Transition, host: str, status: BarrierStatus) -> None:
     job = transition.job
-    if job.barrier.hear(host, status):
+    if job.barrier.update(host, status):
         for name, value in job.barrier.to_store.items():
             if name not in job.values and not answer_for(job, name).refusal:
                 job.values[name] = transition.change.values[name] = value
@@ -170,13 +169,16 @@ def _hear_barrier(transition: Transition, host: str, status: BarrierStatus) -> N
 
 def _restart(transition: Transition, asked: Layout, who: str) -> None:
     transition.update(layout=changed_layout(transition.job, asked))
-    halting.restart(transition, f"{who} asked for {asked}" if str(asked) else f"{who} asked")
+    why = f"{who} asked for {asked}" if str(asked) else f"{who} asked"
+    mesh = transition.job.record.wanted.mesh
+    if asked.mesh and asked.mesh != mesh:
+        why += f", taken as {mesh} since the job is elastic"
+    halting.restart(transition, why)
 
 
 def _recover(transition: Transition) -> None:
     job = transition.job
-    transition.note("recovered", "a new coordinator took over the job")
+    transition.log(EventKind.RECOVERED, "a new coordinator took over the job")
     # Our own downtime counts against no one.
-    job.absent.update(dict.fromkeys(job.hosts, transition.now + job.host_timeout))
-    if job.plan and job.record.phase is not Phase.WAITING:
-        starting.call_roll(job, job.plan)
+    job.contact.absent.update(dict.fromkeys(job.hosts, transition.now + job.host_timeout))
+    derive(job)

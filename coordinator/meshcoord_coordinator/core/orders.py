@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
@@ -11,7 +10,7 @@ from meshcoord_coordinator.core.wait_reasons import spare_reason, waiting_reason
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
 from meshcoord_protocol.failure import Verdict
-from meshcoord_protocol.job import Assignment, Decided, Host, Phase
+from meshcoord_protocol.job import Assignment, Decided, Phase
 from meshcoord_protocol.limits import MAX_TOTAL_VALUE_BYTES, MAX_VALUES
 from meshcoord_protocol.storage import Plan
 
@@ -42,10 +41,10 @@ def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order
     host_rank = plan.host_ranks[host]
     address = job.hosts[host].address
     if is_loopback(address):
-        address = job.outside_address or address
+        address = job.facts.outside_address or address
     if record.rendezvous is None:
         return Prepare(record.generation, address) if host_rank == 0 else None
-    before, in_all = job.other_roles.get(host, (0, 0))
+    before, in_all = job.facts.other_roles.get(host, (0, 0))
     assignment = Assignment(
         generation=record.generation,
         mesh=plan.mesh,
@@ -59,11 +58,11 @@ def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order
         restarts=record.restarts,
         accelerators=tuple(accelerator.index for accelerator in job.hosts[host].accelerators),
         mesh_was_replaced=record.layout.mesh is not None,
-        not_per_device=job.not_per_device,
+        not_per_device=job.facts.not_per_device,
         other_roles_before=before,
         other_roles=in_all,
     )
-    return Start(assignment, after, job.warnings)
+    return Start(assignment, after, job.facts.warnings)
 
 
 def answer_for(job: Job, name: str) -> Decided:
@@ -73,20 +72,3 @@ def answer_for(job: Job, name: str) -> Decided:
         most = f"{MAX_VALUES} values or {MAX_TOTAL_VALUE_BYTES // 2**20} MiB"
         return Decided(name, refusal=f"a run can decide at most {most}", is_final=True)
     return Decided(name)
-
-
-def other_roles(plan: Plan, planned: Sequence[Host]) -> dict[str, tuple[int, int]]:
-    if len({host.role for host in planned}) <= 1:
-        return {}
-    ranks: Counter[str] = Counter()
-    before = {}
-    for host in planned:
-        before[host.id] = plan.ranks_of(host.id).start - ranks[host.role]
-        ranks[host.role] += len(plan.ranks_of(host.id))
-    return {host.id: (before[host.id], plan.world_size - ranks[host.role]) for host in planned}
-
-
-def outside_address(planned: Iterable[Host]) -> str:
-    """An agent that reached us over loopback is on our machine, so remote hosts can reach it at
-    the address where they reach us."""
-    return next((h.coordinator_address for h in planned if not is_loopback(h.address)), "")

@@ -2,9 +2,9 @@
 
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.placement.plan import explain_misfit
-from meshcoord_protocol.compatibility import check_mode
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Layout
+from meshcoord_protocol.rules.compatibility import check_mode
 
 
 def check_alive(job: Job) -> None:
@@ -23,7 +23,7 @@ def changed_layout(job: Job, asked: Layout) -> Layout:
     if job.plan is None:
         raise UsageError(f"job {record.job} hasn't started yet, so it can't be restarted.")
     if asked.mode:
-        check_mode(record.spec, asked.mode, job.plan.mesh.size, job.not_per_device)
+        check_mode(record.spec, asked.mode, job.plan.mesh.size, job.facts.not_per_device)
     if asked.mesh and not asked.mesh.fits(job.plan.mesh.size):
         misfit = explain_misfit(asked.mesh, [slot.devices for slot in job.plan.slots])
         raise UsageError(misfit.splitlines()[0])

@@ -1,20 +1,15 @@
-"""From enough hosts to a running generation, and on to a larger one if more hosts come."""
+"""When a job starts a generation, and when it restarts to take in more hosts."""
 
 from __future__ import annotations
 
-from meshcoord_coordinator.core import membership
-from meshcoord_coordinator.core.admission import odd_hosts
-from meshcoord_coordinator.core.barrier import Barrier
-from meshcoord_coordinator.core.drift import drift
+from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting
-from meshcoord_coordinator.core.host_progress import HostProgress
-from meshcoord_coordinator.core.orders import other_roles, outside_address
-from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.core.transition import Transition
+from meshcoord_coordinator.core.hosts import membership
+from meshcoord_coordinator.core.hosts.admission import odd_hosts
+from meshcoord_coordinator.core.state import Gathering, Job, WaitingFor
+from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.core.wait_reasons import waiting_reason
-from meshcoord_coordinator.placement.axis_spans import axis_spans
 from meshcoord_coordinator.placement.plan import place
-from meshcoord_protocol.agent import HostStatus, Stage
 from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, UsageError
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.storage import Plan
@@ -22,92 +17,104 @@ from meshcoord_protocol.text import count
 
 
 def start_or_wait(transition: Transition) -> None:
-    job, spec = transition.job, transition.job.record.spec
+    """Move on a job that is waiting: start it, end it, or note what it waits for."""
+    job = transition.job
     if job.record.stopping:
-        return halting.end_as_stopped(transition)
-    if transition.is_deserted and not job.plan:
-        return halting.end(
-            transition, Phase.STOPPED, EXIT_STOPPED, "every host left before it had started"
-        )
-    if transition.is_deserted or not (job.hosts or job.plan):
-        return halting.end(transition, Phase.FAILED, EXIT_FAILED, "every host has gone")
-    out_of_time = job.give_up_at is not None and job.give_up_at <= transition.now
-    if out_of_time:
-        job.gather_until = None
-    try:
-        plan = _plan_worth_starting(transition)
-    except UsageError as misfit:
-        return halting.end(transition, Phase.FAILED, misfit.exit_code, str(misfit))
-    if plan:
-        _start(transition, plan)
-    elif job.give_up_at is None:
-        job.give_up_at = transition.now + spec.join_timeout
-        transition.note("waiting", waiting_reason(job))
-        transition.resend_orders(job.hosts)
-    elif out_of_time:
-        halting.end(
-            transition,
-            Phase.FAILED,
-            EXIT_FAILED,
-            f"gave up after {spec.join_timeout:g} s of {waiting_reason(job)}.\n"
-            "Start the missing agents sooner, or raise --join-timeout.",
-        )
-    return None
+        halting.end_as_stopped(transition)
+    elif transition.is_deserted and not job.plan:
+        why = "every host left before it had started"
+        halting.end(transition, Phase.STOPPED, EXIT_STOPPED, why)
+    elif transition.is_deserted or not (job.hosts or job.plan):
+        halting.end(transition, Phase.FAILED, EXIT_FAILED, "every host has gone")
+    else:
+        _try_to_start(transition)
 
 
-def proceed(transition: Transition, hosts_have_gathered: bool) -> None:
-    """For a generation that has a plan, and isn't halting."""
+def proceed(transition: Transition, last_call_has_ended: bool) -> None:
+    """Move on a generation that has a plan, and isn't halting."""
     job = transition.job
     if job.record.phase is Phase.STARTING and not job.host_progress.unstarted:
-        transition.update(phase=Phase.RUNNING)
-        transition.note("running", "every host has started its workers")
+        transition.enter(Phase.RUNNING)
+        transition.log(EventKind.RUNNING, "every host has started its workers")
         transition.record_timing("starting")
     if not job.host_progress.uninitialized:
         transition.record_timing("initializing")
-        job.lap_began = None
+        job.timed_since = None
     if not job.host_progress.unfinished:
         halting.end_as_succeeded(transition)
-    elif hosts_have_gathered:
+    elif last_call_has_ended:
         _grow(transition)
 
 
-def call_roll(job: Job, plan: Plan) -> None:
-    job.host_progress = HostProgress(filter(job.is_active, plan.host_ranks))
-    for host in job.hosts.values():
-        if host.finished == job.record.generation:
-            job.host_progress.hear(host.id, HostStatus(host.finished, Stage.FINISHED))
-    if job.record.halt:
-        # Without a halt, they can only have gone after finishing.
-        job.host_progress.unfinished.update(job.record.retired)
-    job.barrier = Barrier(job.record.generation, plan.world_size)
-    planned = [job.hosts[host] for host in plan.host_ranks if host in job.hosts]
-    job.warnings = (*(r.warning for r in axis_spans(plan, job.hosts) if r.warning), *drift(planned))
-    job.other_roles = other_roles(plan, planned)
-    job.is_strict = any(host.strict for host in planned)
-    job.outside_address = outside_address(planned)
-    job.not_per_device = max((host.not_per_device for host in job.hosts.values()), default="")
+def _try_to_start(transition: Transition) -> None:
+    job, gathering = transition.job, transition.job.gathering
+    timeout = job.record.spec.join_timeout
+    is_out_of_time = gathering.give_up_at is not None and gathering.give_up_at <= transition.now
+    if is_out_of_time:
+        gathering.last_call_ends = None
+    try:
+        decision = _decide(transition)
+    except UsageError as misfit:
+        halting.end(transition, Phase.FAILED, misfit.exit_code, str(misfit))
+        return
+    if isinstance(decision, Plan):
+        _start(transition, decision)
+        return
+
+    gathering.waiting_for = decision
+    if gathering.give_up_at is None:
+        gathering.give_up_at = transition.now + timeout
+        transition.log(EventKind.WAITING, waiting_reason(job))
+        transition.resend_orders(job.hosts)
+    elif is_out_of_time:
+        why = (
+            f"gave up after {timeout:g} s of {waiting_reason(job)}.\n"
+            "Start the missing agents sooner, or raise --join-timeout."
+        )
+        halting.end(transition, Phase.FAILED, EXIT_FAILED, why)
 
 
-def _plan_worth_starting(transition: Transition) -> Plan | None:
-    """While hosts are still joining, one that a further host could not improve."""
+def _decide(transition: Transition) -> Plan | WaitingFor:
+    """The plan to start, or why there is none. Raises UsageError if the mesh can never fit."""
     job, spec = transition.job, transition.job.record.spec
-    gathering = job.gather_until is not None
-    expected = spec.nnodes + (0 if job.plan else spec.spares)
-    if len(job.hosts) < (expected if gathering else spec.fewest_hosts):
-        return None
-    if job.plan is None:
+    is_first_plan = job.plan is None
+    more_may_join = job.gathering.last_call_ends is not None
+    if len(job.hosts) < spec.fewest_hosts:
+        return _what_is_missing(job)
+    if more_may_join and len(job.hosts) < spec.nnodes + (spec.spares if is_first_plan else 0):
+        return WaitingFor.LAST_CALL if _has_enough_in_contact(job) else _what_is_missing(job)
+
+    if is_first_plan:
         for host, why in odd_hosts(job):
             membership.refuse(transition, host, why)
-    plan = _plan(job)
-    if plan and gathering and job.plan is None:
-        return None if any(job.why_set_aside(job.hosts[host]) for host in plan.host_ranks) else plan
+    if not (plan := _best_plan(job)):
+        return _what_is_missing(job)
+    if more_may_join and is_first_plan and _uses_host_set_aside(job, plan):
+        return WaitingFor.LAST_CALL
     return plan
 
 
-def _plan(job: Job) -> Plan | None:
+def _what_is_missing(job: Job) -> WaitingFor:
+    spec = job.record.spec
+    if len(job.hosts) >= spec.nnodes and next(iter(job.hosts.values())).tpu:
+        return WaitingFor.WHOLE_TPU_SLICES
+    if spec.is_elastic:
+        return WaitingFor.SIZE_THAT_FITS if _has_enough_in_contact(job) else WaitingFor.MORE_HOSTS
+    return WaitingFor.REPLACEMENTS if job.plan else WaitingFor.MORE_HOSTS
+
+
+def _has_enough_in_contact(job: Job) -> bool:
+    return len(job.hosts) - len(job.contact.absent) >= job.record.spec.fewest_hosts
+
+
+def _uses_host_set_aside(job: Job, plan: Plan) -> bool:
+    return any(job.why_set_aside(job.hosts[host]) for host in plan.host_ranks)
+
+
+def _best_plan(job: Job) -> Plan | None:
     # A host keeps its slot while it has time to come back, but isn't given one while away.
     planned = job.plan.host_ranks if job.plan else {}
-    eligible = [h for h in job.hosts.values() if h.id not in job.absent or h.id in planned]
+    eligible = [h for h in job.hosts.values() if h.id not in job.contact.absent or h.id in planned]
     set_aside = {host.id for host in eligible if job.why_set_aside(host)}
     return place(job.record.wanted, eligible, job.plan, set_aside)
 
@@ -115,23 +122,24 @@ def _plan(job: Job) -> Plan | None:
 def _start(transition: Transition, plan: Plan) -> None:
     job = transition.job
     for name in job.plan.host_ranks if job.plan else ():
-        benched = name in job.hosts and name not in plan.host_ranks
-        if benched and (why := job.why_set_aside(job.hosts[name])):
-            transition.note("warning", f"{name} is set aside: {why}")
+        is_left_out = name in job.hosts and name not in plan.host_ranks
+        if is_left_out and (why := job.why_set_aside(job.hosts[name])):
+            transition.log(EventKind.WARNING, f"{name} is set aside: {why}")
     if plan != job.plan:
         job.plan = transition.change.plan = plan
-    job.give_up_at = job.announce_at = job.gather_until = None
-    transition.update(phase=Phase.STARTING)
+    job.gathering = Gathering()
+    transition.enter(Phase.STARTING)
+    transition.update(strict=any(job.hosts[host].strict for host in plan.host_ranks))
     transition.record_timing("waiting")
-    known = job.warnings
-    call_roll(job, plan)
-    for warning in job.warnings:
-        if warning not in known:
-            transition.note("warning", warning)
+
+    earlier_warnings = job.facts.warnings
+    derive(job)
+    for warning in job.facts.warnings:
+        if warning not in earlier_warnings:
+            transition.log(EventKind.WARNING, warning)
     hosts = count(len(plan.slots), "host")
-    transition.note(
-        "starting", f"mesh {plan.mesh}, {plan.mode}, on {hosts}, plan {plan.digest[:12]}"
-    )
+    summary = f"mesh {plan.mesh}, {plan.mode}, on {hosts}, plan {plan.digest[:12]}"
+    transition.log(EventKind.STARTING, summary)
     transition.resend_orders(job.hosts)
 
 
@@ -141,6 +149,6 @@ def _grow(transition: Transition) -> None:
     size = len(job.plan.slots)
     # Once a host has finished, the job is too near its end to be worth a restart.
     if size < job.record.spec.nnodes and len(job.host_progress.unfinished) == size:
-        larger = _plan(job)
+        larger = _best_plan(job)
         if larger and len(larger.slots) > size:
             halting.restart(transition, f"to grow from {size} to {len(larger.slots)} hosts")

@@ -1,4 +1,4 @@
-"""A stream may speak only for its own host, and what it says is made safe to keep and show."""
+"""Checks that a stream speaks only for its own host, and that its text is safe to show."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import indented_line, named_ranks, one_line
 
 
-def validate(news: object, host: str, plan: Plan) -> None:
+def validate(update: object, host: str, plan: Plan) -> None:
     ours = plan.ranks_of(host)
-    match news:
+    match update:
         case HostStatus(workers=workers, failure=failure, exits=exits):
-            named = (news.signalled, failure.rank if failure else None)
+            named = (update.signalled, failure.rank if failure else None)
             _check_ranks(host, ours, {rank for rank in named if rank is not None})
             _check_ranks(host, ours, (*exits.clean, *exits.victims, *exits.failed))
             _check_ranks(host, ours, (ours.start + worker.local_rank for worker in workers))
             for report in filter(None, (worker.report for worker in workers)):
                 if INFERRED in report.mesh.shape or report.mesh.size != plan.mesh.size:
                     raise UsageError(f"host {host} reports mesh {report.mesh}, not {plan.mesh}.")
-            if news.rendezvous:
-                check_name("the rendezvous address", news.rendezvous.address)
+            if update.rendezvous:
+                check_name("the rendezvous address", update.rendezvous.address)
         case Progress(steps_per_second=rate, age=age):
             check_range("a rate of steps", rate, 0, 10**12)
             check_range("the age of a step", age, 0, 10**12)
@@ -41,6 +41,7 @@ def sanitize_failure(failure: Failure, host: str, generation: int) -> Failure:
         failure,
         host=host,
         generation=generation,
+        preempted=False,
         detail=one_line(failure.detail),
         exit_code=failure.exit_code % 256 or 1,
         output=tuple(map(indented_line, failure.output[-MAX_OUTPUT_LINES:])),

@@ -1,7 +1,7 @@
 """What a job waits for, in the words that agents, `status` and the log all use."""
 
-from meshcoord_coordinator.core.drift import drift
-from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.hosts.drift import drift
+from meshcoord_coordinator.core.state import Job, WaitingFor
 from meshcoord_protocol.job import Host, Phase
 from meshcoord_protocol.text import count, folded, listed, named_ranks
 
@@ -18,10 +18,10 @@ def reason(job: Job) -> str:
         return f"waiting for workers to exit on {folded(job.host_progress.unhalted)}"
     if record.phase is Phase.STARTING:
         return f"waiting for workers to start on {folded(job.host_progress.unstarted)}"
-    if absent := list(filter(job.is_active, job.absent)):
+    if absent := list(filter(job.is_active, job.contact.absent)):
         return f"waiting up to {job.host_timeout:g} s for {folded(absent)} to be in contact again"
     if job.host_progress.stalled:
-        why = ", as a rank is in a debugger" if job.saw_debugger else ""
+        why = ", as a rank is in a debugger" if job.hang_check.saw_debugger else ""
         return f"waiting for a step on {folded(job.host_progress.stalled)}{why}"
     if names := job.barrier.open_names:
         late = _whom(job, job.barrier.latecomers)
@@ -48,27 +48,39 @@ def _whom(job: Job, ranks: list[int]) -> str:
 
 
 def waiting_reason(job: Job) -> str:
+    """The text for why the latest decision was not to start."""
     spec = job.record.spec
     names = f" ({listed(job.hosts)})" if job.hosts else ""
     joined = f"{len(job.hosts)} of {spec.nnodes + (0 if job.plan else spec.spares)} joined{names}"
     if spec.is_elastic:
         joined = f"{len(job.hosts)} joined{names}, and it takes {spec.min_nodes} to {spec.nnodes}"
-    if len(job.hosts) >= spec.nnodes and next(iter(job.hosts.values())).tpu:
-        return f"waiting for every host of each TPU slice, as a slice only works whole: {joined}"
-    enough = len(job.hosts) - len(job.absent) >= spec.fewest_hosts
-    if enough and job.gather_until is not None and (spec.is_elastic or not job.plan):
-        return f"waiting {spec.last_call:g} s in case more hosts join: {joined}"
-    if enough and spec.is_elastic:
-        return f"waiting for more hosts, as {job.record.wanted.mesh.need()}: {joined}"
-    if job.plan and not spec.is_elastic:
-        vacant = [s for s in job.plan.slots if s.host not in job.hosts or _resized(job, s.host)]
-        slots = listed([f"{s.host} with {count(s.devices, 'device')}" for s in vacant])
-        return f"waiting for {count(len(vacant), 'host')} to replace {slots}: {joined}"
+    match job.gathering.waiting_for:
+        case WaitingFor.WHOLE_TPU_SLICES:
+            what = "for every host of each TPU slice, as a slice only works whole"
+        case WaitingFor.LAST_CALL:
+            what = f"{spec.last_call:g} s in case more hosts join"
+        case WaitingFor.SIZE_THAT_FITS:
+            what = f"for more hosts, as {job.record.wanted.mesh.need()}"
+        case WaitingFor.REPLACEMENTS:
+            what = _replacements(job)
+        case WaitingFor.MORE_HOSTS:
+            missing = max(1, spec.fewest_hosts - len(job.hosts) + len(job.contact.absent))
+            what = f"for {count(missing, 'more host')}"
+            joined += _obstacles(job)
+    return f"waiting {what}: {joined}"
 
-    missing = max(1, spec.fewest_hosts - len(job.hosts) + len(job.absent))
-    text = f"waiting for {count(missing, 'more host')}: {joined}"
-    if job.absent:
-        text += f", but {listed(job.absent)} can't be reached"
+
+def _replacements(job: Job) -> str:
+    assert job.plan
+    vacant = [s for s in job.plan.slots if s.host not in job.hosts or _resized(job, s.host)]
+    slots = listed([f"{slot.host} with {count(slot.devices, 'device')}" for slot in vacant])
+    return f"for {count(len(vacant), 'host')} to replace {slots}"
+
+
+def _obstacles(job: Job) -> str:
+    spec, text = job.record.spec, ""
+    if job.contact.absent:
+        text += f", but {listed(job.contact.absent)} can't be reached"
     first = next(iter(job.hosts.values()), None)
     if first and not spec.is_elastic and not spec.mesh.fits(even := first.devices * spec.nnodes):
         text += f". Note that {spec.mesh.need()}, and hosts all like {first.id} would give {even}"
@@ -82,8 +94,10 @@ def spare_reason(job: Job, host: str) -> str:
     text = f"job {name} has all its hosts; {host} waits as a spare"
     if job.plan and len(job.plan.slots) < spec.nnodes:
         text = f"{host} waits as a spare, until job {name} can grow to a size that its mesh allows"
-    if job.absent:
-        text += f". It will take over if {listed(job.absent)} can't be reached for much longer"
+    if job.contact.absent:
+        text += (
+            f". It will take over if {listed(job.contact.absent)} can't be reached for much longer"
+        )
     if text_of_drift := "; ".join(drift_from_plan(job, job.hosts[host])):
         text += f". Note that {text_of_drift}"
     return text

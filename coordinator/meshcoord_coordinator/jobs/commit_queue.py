@@ -51,7 +51,7 @@ class CommitQueue:
         await asyncio.wait([done], timeout=timeout)
 
     async def run(self) -> NoReturn:
-        """Raises Deposed, having announced nothing more, if another coordinator takes over."""
+        """Commit changes for ever. Raises LeadershipLost if another coordinator takes over."""
         while True:
             await self._work.wait()
             self._work.clear()
@@ -72,7 +72,8 @@ class CommitQueue:
                 self._set_trouble(self.trouble or str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
-                return self._set_trouble("")
+                self._set_trouble("")
+                return
 
     def _set_trouble(self, trouble: str) -> None:
         if trouble != self.trouble:

@@ -59,7 +59,7 @@ class Leadership:
 
     @property
     def is_settled(self) -> bool:
-        """We lead, or know why we don't."""
+        """Whether we lead, or know why we don't."""
         return bool(self.term or self._election_state.leader or self.trouble)
 
     @property
@@ -104,8 +104,8 @@ class Leadership:
         return replace(self.summary(run), hosts=hosts, generations=chapters)
 
     async def run(self, address: Address) -> NoReturn:
-        """Raises UsageError if the store turns out to be one that we can't read."""
-        self._store.campaign(f"{address} {self._token_mark}", self._hear)
+        """Lead whenever we can. Raises UsageError if the store turns out to be unreadable."""
+        self._store.campaign(f"{address} {self._token_mark}", self._on_election)
         while True:
             await self.state.until(lambda: self._election_state.fencing_token)
             fencing_token = self._election_state.fencing_token
@@ -147,12 +147,10 @@ class Leadership:
             term.registry.retire()
             self._review()
 
-    def _hear(self, election: ElectionState) -> None:
-        is_news, self._election_state = (
-            election.leader not in ("", self._election_state.leader),
-            election,
-        )
-        if is_news:
+    def _on_election(self, election: ElectionState) -> None:
+        has_new_leader = election.leader not in ("", self._election_state.leader)
+        self._election_state = election
+        if has_new_leader:
             log.info("standing by, as %s leads", election.leader.partition(" ")[0])
         if election.fencing_token is None:
             self._takeover_trouble = ""

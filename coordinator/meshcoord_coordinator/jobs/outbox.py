@@ -14,27 +14,30 @@ class Outbox:
     def __init__(self) -> None:
         self.is_closed = False
         self._orders: deque[Order] = deque()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._orders)
 
     def put(self, order: Order) -> None:
-        """A reader that falls far behind loses its stream. On a new one it hears the latest."""
+        """Queue an order.
+
+        A reader that is far behind loses its stream, and gets the latest anew.
+        """
         if len(self._orders) >= MAX_UNSENT:
             self._orders.clear()
             self.close()
         elif not self.is_closed:
             self._orders.append(order)
-            self._news.set()
+            self._changed.set()
 
     def close(self) -> None:
         self.is_closed = True
-        self._news.set()
+        self._changed.set()
 
     async def get(self) -> Order | None:
-        """None once it is closed and empty."""
+        """The next order, or None once the outbox is closed and empty."""
         while not self._orders and not self.is_closed:
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         return self._orders.popleft() if self._orders else None

@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections import deque
-from dataclasses import replace
 
-from meshcoord_coordinator.core.admission import admit, is_abandoned
+from meshcoord_coordinator.core.hosts.admission import admit, is_abandoned
 from meshcoord_coordinator.core.inputs import Recovered, StopRequested
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
@@ -63,7 +62,7 @@ class Registry:
             run.broadcast(StoreTrouble(why))
 
     def retire(self) -> None:
-        """We no longer lead."""
+        """End every run's streams and timers, since we no longer lead."""
         for run in self._by_id.values():
             run.retire()
 
@@ -85,7 +84,7 @@ class Registry:
         if run and not run.job.record.outcome:
             if not (is_abandoned(run.job) and join.spec != run.job.record.spec):
                 return run, self._admit(run.job, join)
-            run.apply(StopRequested())
+            run.apply(StopRequested(why="its agents had gone, and a new job took its name"))
 
         if len(self._by_id) - len(self._ended) >= MAX_LIVE_JOBS:
             raise UsageError(f"this coordinator has {MAX_LIVE_JOBS} live jobs, which is the limit.")
@@ -99,11 +98,8 @@ class Registry:
 
     def _admit(self, job: Job, join: Join) -> Host:
         host = admit(job, join)
-        known = job.hosts.get(host.id)
-        if job.record.outcome:
+        if job.record.outcome or job.is_member(host):
             return host
-        if known and known.agent_id == host.agent_id:
-            return replace(host, accelerators=known.accelerators)
         place = (job.record.run_id, host.id)
         host = grant(host, lambda accelerator: self._holder(accelerator, unless=place))
         self._note_grants(job, host)
@@ -119,7 +115,7 @@ class Registry:
         host = run.job.hosts.get(name)
         if not host or all(each.id != accelerator for each in host.accelerators):
             return None
-        return Holder(run.job.record.job, name, in_contact=name not in run.job.absent)
+        return Holder(run.job.record.job, name, in_contact=name not in run.job.contact.absent)
 
     def _add(self, job: Job, events: list[Event], chapters: list[Chapter]) -> JobRunner:
         run = JobRunner(

@@ -1,4 +1,4 @@
-"""One run of a job, alive: the pure machine wired to a clock, the journal and agents' streams."""
+"""The shell around one job's core: it connects it to a clock, the store and agents' streams."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from meshcoord_common.condition import Condition
 from meshcoord_common.rpc.transport import Unreachable
 from meshcoord_coordinator.core.inputs import Attached, Detached, Input, Received, Tick
 from meshcoord_coordinator.core.machine import advance
-from meshcoord_coordinator.core.state import Change, Job, PendingEvent
+from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.transition import Change, EventKind, PendingEvent
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.outbox import Outbox
 from meshcoord_coordinator.jobs.timeline import Timeline
@@ -29,7 +30,13 @@ log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())
 
 MAX_EVENTS = 1000
-_BAD_NEWS = ("failure", "failed", "lost", "refused", "warning")
+_BAD_NEWS = (
+    EventKind.FAILURE,
+    EventKind.FAILED,
+    EventKind.LOST,
+    EventKind.REFUSED,
+    EventKind.WARNING,
+)
 
 # These rest on nothing that is stored, bar decided values, so they need not wait for the store.
 _UNSTORED = (BarrierResult, Decided, Inspect)
@@ -63,7 +70,7 @@ class JobRunner:
     def attach(
         self, host: Host, term: int, embedded: bool = False, is_back: bool = False
     ) -> Outbox:
-        """`is_back` if the agent has been welcomed before, so that a Welcome is no news to it."""
+        """Take a new stream. An agent that `is_back` is welcomed before the store is written."""
         if (replaced := self._outboxes.get(host.id)) is not None:
             replaced.close()
         outbox = self._outboxes[host.id] = Outbox()
@@ -73,9 +80,9 @@ class JobRunner:
         self.apply(Attached(host), first=None if is_back else (host.id, welcome))
         return outbox
 
-    def hear(self, host: str, outbox: Outbox, news: AgentUpdate) -> None:
+    def receive(self, host: str, outbox: Outbox, update: AgentUpdate) -> None:
         if self._outboxes.get(host) is outbox:
-            self.apply(Received(host, news))
+            self.apply(Received(host, update))
 
     def detach(self, host: str, outbox: Outbox, silent_for: float | None) -> None:
         if self._outboxes.get(host) is outbox:
@@ -87,7 +94,7 @@ class JobRunner:
             return
         change = advance(self.job, happened, asyncio.get_running_loop().time())
         run_id = self.job.record.run_id
-        events = [self._add_event(note) for note in change.notes]
+        events = [self._add_event(pending) for pending in change.events]
         dropped = [self._events.popleft() for _ in range(len(self._events) - MAX_EVENTS)]
         chapters = self.timeline.follow(change)
         writes = schema.writes(
@@ -131,7 +138,7 @@ class JobRunner:
         self._state.changed()
 
     def retire(self) -> None:
-        """Another coordinator may have the job now. End every stream, and every wait."""
+        """End every stream and every wait, since another coordinator may have the job now."""
         self._is_retired = True
         self.timeline.count_time()
         if self._timer:
@@ -198,8 +205,9 @@ class JobRunner:
     def _has_news(self, sequence: int) -> bool:
         return self.ended.is_set() or self._committed_events > sequence
 
-    def _add_event(self, note: PendingEvent) -> Event:
-        event = Event(self._next_sequence(), time.time(), note.generation, note.kind, note.message)
+    def _add_event(self, pending: PendingEvent) -> Event:
+        sequence, kind = self._next_sequence(), pending.kind.value
+        event = Event(sequence, time.time(), pending.generation, kind, pending.message)
         self._events.append(event)
         return event
 

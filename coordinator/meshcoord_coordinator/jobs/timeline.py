@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from meshcoord_common.reports.advice import is_overdue
-from meshcoord_coordinator.core.state import Change, Job
+from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.transition import Change, EventKind
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import Chapter
@@ -86,15 +87,11 @@ class Timeline:
         elif record.stopping:
             ending, message = Phase.STOPPED.value, record.stopping
         elif not message:
-            message = next((note.message for note in change.notes if note.kind == "restart"), "")
-        host_progress = self._job.host_progress
-        if (
-            ending == PLANNED
-            and host_progress.progress
-            and is_overdue(
-                host_progress.progress, age := time.monotonic() - host_progress.progress_at
-            )
-        ):
+            restarts = (event for event in change.events if event.kind is EventKind.RESTART)
+            message = next((event.message for event in restarts), "")
+        progress = self._job.host_progress.progress
+        age = time.monotonic() - self._job.host_progress.progress_at
+        if ending == PLANNED and progress and is_overdue(progress, age):
             now -= age  # Someone has restarted a job that was stuck.
         self._update(ended=chapter.ended or now, ending=ending, message=one_line(message))
 

@@ -26,13 +26,16 @@ class _Block(NamedTuple):
 
 
 def hosts_per_block(shape: tuple[int, ...], devices_per_host: int) -> list[int]:
-    """From the inside out. Blocks that straddle hosts chain them, until the two line up again."""
+    """How many hosts each block of the mesh takes, innermost first.
+
+    Blocks that straddle hosts chain them, until the two line up again.
+    """
     sizes = accumulate(reversed(shape), mul)
     return [math.lcm(size, devices_per_host) // devices_per_host for size in sizes]
 
 
 def pack(tree: Tree, block_sizes: list[int]) -> list[Host]:
-    """As many hosts as the last block takes, in rank order."""
+    """The closest hosts for these blocks, in rank order. There are as many as the last takes."""
     blocks = [_Block((index,), tree.paths[host.id]) for index, host in enumerate(tree.hosts)]
     for size in sorted(set(block_sizes) - {1}):
         blocks = _merge(blocks, size // len(blocks[0].hosts), block_sizes[-1] // size)

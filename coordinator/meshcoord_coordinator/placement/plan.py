@@ -13,7 +13,7 @@ from meshcoord_coordinator.placement.spares import fill_vacant_slots
 from meshcoord_coordinator.placement.topology import Path, Tree, domain_of
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host, JobSpec
-from meshcoord_protocol.mesh import INFERRED, Axis, Mesh
+from meshcoord_protocol.mesh import INFERRED, Mesh
 from meshcoord_protocol.storage import Plan, Slot
 from meshcoord_protocol.text import count
 
@@ -102,10 +102,7 @@ def explain_misfit(mesh: Mesh, devices: Sequence[int]) -> str:
 def _adapted(mesh: Mesh, devices: int) -> Mesh | None:
     if INFERRED in mesh.shape:
         return None
-    candidates = (
-        Mesh(tuple(Axis(a.name, INFERRED) if a == free else a for a in mesh.axes))
-        for free in mesh.axes
-    )
+    candidates = map(mesh.with_inferred, mesh.names)
     return next((candidate for candidate in candidates if candidate.fits(devices)), None)
 
 

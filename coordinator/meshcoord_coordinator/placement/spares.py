@@ -1,4 +1,4 @@
-"""From one plan to the next. Survivors keep their slots, so that as few ranks move as can be."""
+"""The hosts of the next plan. Survivors keep their slots, so that few ranks move."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ class Tree:
 
     @cached_property
     def hosts(self) -> list[Host]:
-        """By place, then by name. Domains have random names, so they go by their first hosts."""
+        """The hosts by place, then by name. Domains have random names, so they go by first host."""
         paths, depth = self.paths, self._depth
         places = sorted({path[:depth] for path in paths.values()}, key=lambda p: [*map(natural, p)])
         position = {place: index for index, place in enumerate(places)}
@@ -64,4 +64,7 @@ class Tree:
 
 
 def domain_of(host: Host) -> str:
-    return host.tpu.slice if host.tpu else host.accelerators[0].domain if host.accelerators else ""
+    """The host's TPU slice or NVLink domain. It is empty if it has neither."""
+    if host.tpu:
+        return host.tpu.slice
+    return host.accelerators[0].domain if host.accelerators else ""

@@ -7,6 +7,7 @@ import contextlib
 
 import grpc
 
+from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.outbox import Outbox
 from meshcoord_coordinator.jobs.runner import JobRunner
@@ -19,9 +20,10 @@ from meshcoord_protocol.agent import (
     AgentUpdate,
     CoordinatorMessage,
     Join,
+    Refusal,
     StoreTrouble,
 )
-from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.errors import NotFound, UsageError
 from meshcoord_protocol.v1 import agent_pb2
 
 NAME = agent_pb2.DESCRIPTOR.services_by_name["AgentService"].full_name
@@ -42,10 +44,10 @@ class AgentService:
         self._disconnect_probe = disconnect_probe
         self._ping_timeout = ping_timeout
         self._embedded = embedded
-        self._detach_tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks(log_crash)
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """We read the bytes ourselves. gRPC would answer bad ones with a traceback."""
+        """Register the service. It takes raw bytes: gRPC would answer bad ones with a traceback."""
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             "Attach": grpc.stream_stream_rpc_method_handler(self._attach)
         }
@@ -55,8 +57,19 @@ class AgentService:
         async with errors_as_status(context):
             peer, first = context.peer(), await _first(context)
             await self._throttle.turn_of(peer)
-            with self._throttle.charging(peer):
-                run, host, outbox = self._join(_read(first) if first else None)
+            join = None
+            try:
+                with self._throttle.charging(peer):
+                    join = _read(first) if first else None
+                    run, host, outbox = self._join(join)
+            except NotFound:
+                raise  # We know nothing of its job, so its workers may as well go on.
+            except UsageError as refusal:
+                if isinstance(join, Join) and join.run_id:
+                    # The job has gone on without this host. It may still have workers, and an
+                    # agent ends those for an order, but not for an error.
+                    await context.write(codec.to_bytes(CoordinatorMessage(Refusal(str(refusal)))))
+                raise
             listening = asyncio.create_task(self._listen(context, peer, run, host, outbox))
             # Not in the `finally` below, which a reader that has stalled would keep us from.
             listening.add_done_callback(lambda _: self._detach_later(peer, run, host, outbox))
@@ -89,8 +102,8 @@ class AgentService:
                     if outbox.is_closed:
                         return
                     with self._throttle.charging(peer):
-                        if isinstance(news := _read(message), AgentUpdate):
-                            run.hear(host, outbox, news)
+                        if isinstance(update := _read(message), AgentUpdate):
+                            run.receive(host, outbox, update)
                     await self._throttle.turn_of(peer)
         finally:
             outbox.close()
@@ -101,12 +114,11 @@ class AgentService:
             silent = matters and await self._disconnect_probe.was_silent(peer)
             run.detach(host, outbox, self._ping_timeout if silent else None)
 
-        self._detach_tasks.add(task := asyncio.create_task(detach()))
-        task.add_done_callback(self._detach_tasks.discard)
+        self._tasks.start(detach())
 
 
 async def _first(context: Context) -> bytes | None:
-    """A stream that stays silent is ended."""
+    """A stream's first message. A stream that stays silent is ended."""
     task = asyncio.current_task()
     assert task
     timer = asyncio.get_running_loop().call_later(_JOIN_SECONDS, task.cancel)

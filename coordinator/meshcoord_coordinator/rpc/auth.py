@@ -1,4 +1,4 @@
-"""Every RPC needs the token, bar health checks. An interceptor can't be forgotten on a new one."""
+"""The token check for every RPC but health checks. As an interceptor, it can't be forgotten."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _OPEN_TO_ALL = "/grpc.health.v1.Health/"
 
 
 def has_token(header: str, token: str) -> bool:
-    """In constant time. Hashing first hides the token's length too."""
+    """Whether the caller has the token. It takes constant time, and hides the length too."""
     given, expected = (
         hashlib.sha256(text.encode(errors="replace")).digest() for text in (header, bearer(token))
     )

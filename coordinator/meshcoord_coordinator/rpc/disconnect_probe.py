@@ -9,32 +9,55 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
+import struct
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
+from urllib.parse import unquote
 
 _TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 _SETTLE_SECONDS = 0.002
+# As gRPC gives it, once unquoted. An IPv6 address is in brackets, and may have a zone.
+_PEER = re.compile(r"ipv[46]:\[?([0-9a-f.:]+)(?:%.*)?\]?:([0-9]+)")
+
+_Endpoint = tuple[IPv4Address | IPv6Address, int]
 
 
 class DisconnectProbe:
     def __init__(self, port: int) -> None:
-        self._closed_by_us = re.compile(rf":{port:04X} [0-9A-F]+:([0-9A-F]{{4}}) 0[45] ")
-        self._next_reading: asyncio.Task[set[int]] | None = None
+        self._closed_by_us = re.compile(rf":{port:04X} ([0-9A-F]+):([0-9A-F]{{4}}) 0[45] ")
+        self._next_reading: asyncio.Task[set[_Endpoint]] | None = None
 
     async def was_silent(self, peer: str) -> bool:
-        """For a stream that has just ended. `peer` is as gRPC gives it: ipv4:ADDRESS:PORT."""
+        """Whether it was we who closed this peer's stream, which has just ended."""
+        if not (match := _PEER.fullmatch(unquote(peer))):
+            return False
         # Reading takes milliseconds, so streams that end together share one.
         self._next_reading = self._next_reading or asyncio.create_task(self._read_soon())
-        port = peer.rpartition(":")[2]
-        return port.isdecimal() and int(port) in await asyncio.shield(self._next_reading)
+        return _endpoint(match[1], int(match[2])) in await asyncio.shield(self._next_reading)
 
-    async def _read_soon(self) -> set[int]:
+    async def _read_soon(self) -> set[_Endpoint]:
         await asyncio.sleep(_SETTLE_SECONDS)
         self._next_reading = None
         return await asyncio.to_thread(self._read)
 
-    def _read(self) -> set[int]:
-        ports: set[int] = set()
+    def _read(self) -> set[_Endpoint]:
+        found = set()
         for table in _TABLES:
             with contextlib.suppress(OSError):
-                ports.update(int(p, 16) for p in self._closed_by_us.findall(table.read_text()))
-        return ports
+                for address, port in self._closed_by_us.findall(table.read_text()):
+                    found.add(_endpoint(_in_network_order(address), int(port, 16)))
+        return found
+
+
+def _in_network_order(address: str) -> bytes:
+    """The bytes of an address that the kernel has printed as 32-bit words of this machine's."""
+    words = [int(address[at : at + 8], 16) for at in range(0, len(address), 8)]
+    return struct.pack(f"={len(words)}I", *words)
+
+
+def _endpoint(address: str | bytes, port: int) -> _Endpoint:
+    ip = ip_address(address)
+    # A socket that listens on both families lists IPv4 peers as IPv6 addresses.
+    if isinstance(ip, IPv6Address) and ip.ipv4_mapped:
+        return ip.ipv4_mapped, port
+    return ip, port

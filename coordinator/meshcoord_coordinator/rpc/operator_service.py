@@ -42,7 +42,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
         async with errors_as_status(context):
             await leadership.state.until(
                 lambda: leadership.term and leadership.term.number >= request.least_term,
-                request.patient * _PATIENT_SECONDS,
+                _PATIENT_SECONDS if request.patient else 0,
             )
             return wire.Leader(term=leadership.current().number, in_doubt=leadership.is_in_doubt)
 
@@ -85,7 +85,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     async def GetStacks(self, request: wire.StatusRequest, context: Context) -> AsyncIterator[Any]:
         async with self._run(request.job, context) as run:
             run.apply(StacksRequested())
-            stack_request = run.job.stack_request
+            stack_request = run.job.hang_check.stack_request
             assert stack_request
             await run.until(lambda: stack_request.deadline is None)
             for stack in merged(stack_request.stacks):

@@ -14,6 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_common.rpc.tls import PLAIN, Tls
 from meshcoord_common.rpc.transport import COMMON_OPTIONS, keepalive_options
 from meshcoord_coordinator.jobs.leadership import Leadership
@@ -100,7 +101,9 @@ async def serving(
         agents.add_to(server)
         operators = OperatorService(leadership, throttle)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operators, server)
-        stack.callback(asyncio.create_task(_report_health(_add_extras(server), leadership)).cancel)
+        background = BackgroundTasks(log_crash)
+        background.start(_report_health(_add_extras(server), leadership))
+        stack.callback(background.cancel)
 
         task = asyncio.create_task(leadership.run(settings.advertise(address)))
         task.add_done_callback(lambda _: leadership.state.changed())
@@ -115,7 +118,7 @@ async def serving(
 
 
 async def _step_down(leadership: Leadership, task: asyncio.Task[NoReturn]) -> None:
-    """Before the streams are closed, so that their ends are held against no host."""
+    """Give up the lead before the streams are closed, so that no host is blamed for that."""
     if leadership.term:
         await leadership.term.commits.caught_up(timeout=2)
     task.cancel()

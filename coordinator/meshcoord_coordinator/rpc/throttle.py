@@ -1,4 +1,4 @@
-"""No one connection may take more than its share of the coordinator's time."""
+"""A limit on the share of the coordinator's time that any one connection can take."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Throttle:
 
     @contextlib.contextmanager
     def charging(self, peer: str) -> Iterator[None]:
-        """For work that doesn't await."""
+        """Count the time of some work against a peer. The work must not await."""
         began = time.monotonic()
         try:
             yield

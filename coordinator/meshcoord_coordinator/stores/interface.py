@@ -31,7 +31,10 @@ class LeadershipLost(Error):
 
 
 class Store(Protocol):
-    """Its str() names it for people. It raises UsageError if it can never be used."""
+    """Bytes under keys, changed in atomic commits.
+
+    Its str() names it for people. It raises UsageError if it can never be used.
+    """
 
     def campaign(self, name: str, hear: Callable[[ElectionState], None]) -> None:
         """Seek to lead until closed. `hear` is called in the event loop, at each change."""
@@ -46,7 +49,7 @@ class Store(Protocol):
 
 
 class SingleWriterStore:
-    """For a store that only one coordinator can have open."""
+    """The base of stores that only one coordinator can have open, and so need no election."""
 
     def campaign(self, name: str, hear: Callable[[ElectionState], None]) -> None:
         hear(ElectionState(fencing_token=(1,)))

@@ -17,11 +17,12 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from meshcoord_coordinator.stores.interface import FencingToken, Store, Writes
 from meshcoord_protocol import codec
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.operator import Chapter, Event
 from meshcoord_protocol.storage import Plan, Record
@@ -45,7 +46,7 @@ async def read(store: Store) -> tuple[int, list[StoredRun]]:
     try:
         version = int(entries["format"]) if entries else FORMAT_VERSION
         if version <= FORMAT_VERSION:
-            return int(entries.get("term", 0)), _read_runs(entries)
+            return int(entries.get("term", 0)), read_runs(entries)
         why = f"it has format {version}, and this meshcoord reads up to {FORMAT_VERSION}.\nUpgrade"
     except (UsageError, KeyError, ValueError) as error:
         what = (
@@ -92,7 +93,8 @@ def _sealed(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4, "big") + data
 
 
-def _read_runs(entries: Mapping[str, bytes]) -> list[StoredRun]:
+def read_runs(entries: Mapping[str, bytes]) -> list[StoredRun]:
+    """The runs among a store's entries, oldest first. The entries may come in any order."""
     by_run: dict[str, dict[str, bytes]] = defaultdict(dict)
     for key, value in entries.items():
         if key.startswith("run/"):
@@ -104,7 +106,7 @@ def _read_runs(entries: Mapping[str, bytes]) -> list[StoredRun]:
 
 
 def _read_run(entries: Mapping[str, bytes]) -> StoredRun:
-    run = StoredRun(codec.from_bytes(Record, entries["record"]))
+    run = StoredRun(_with_preemption_marked(codec.from_bytes(Record, entries["record"])))
     for name, value in entries.items():
         if name == "plan":
             run.plan = codec.from_bytes(Plan, value)
@@ -119,3 +121,12 @@ def _read_run(entries: Mapping[str, bytes]) -> StoredRun:
     run.chapters.sort(key=lambda chapter: chapter.generation)
     run.events.sort(key=lambda event: event.sequence)
     return run
+
+
+def _with_preemption_marked(record: Record) -> Record:
+    """The record with `Failure.preempted` set where the first release had only this text."""
+    verdict, cause = record.verdict, record.cause
+    is_lost = cause and cause.kind is FailureKind.HOST_LOST
+    if verdict and cause and is_lost and cause.detail == "its agent was signalled":
+        return replace(record, verdict=replace(verdict, cause=replace(cause, preempted=True)))
+    return record

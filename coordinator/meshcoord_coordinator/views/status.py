@@ -7,6 +7,7 @@ from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_coordinator.placement.topology import natural
+from meshcoord_protocol.failure import Exits
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.operator import HostStage, HostState, HostView, JobStatus
@@ -28,7 +29,9 @@ def summary(job: Job, now: float) -> JobStatus:
         verdict=record.verdict and truncate(record.verdict),
         progress=progress,
         step_age=now - job.host_progress.progress_at if progress else None,
-        patience=None if job.give_up_at is None else max(0.0, job.give_up_at - now),
+        patience=None
+        if job.gathering.give_up_at is None
+        else max(0.0, job.gathering.give_up_at - now),
         mode=job.plan.mode if job.plan else record.spec.mode,
     )
 
@@ -38,7 +41,7 @@ def host_views(job: Job, with_ranks: bool = True) -> Iterator[HostView]:
     planned = job.plan.host_ranks if job.plan else {}
     for name in (*planned, *sorted(job.hosts.keys() - planned, key=natural)):
         view = host_view(job, name)
-        yield view if with_ranks else replace(view, workers=(), accelerators=())
+        yield view if with_ranks else replace(view, workers=(), accelerators=(), exits=Exits())
 
 
 def host_states(job: Job) -> Iterator[HostState]:
@@ -66,6 +69,7 @@ def host_view(job: Job, name: str) -> HostView:
         accelerators=accelerators,
         host_rank=index,
         stage=_stage(job, name),
+        exits=status.exits if status else Exits(),
     )
 
 
@@ -82,7 +86,7 @@ def _mesh(job: Job) -> Mesh:
 def _state(job: Job, host: str) -> HostState:
     if host not in job.hosts:
         return HostState.LOST
-    if host in job.absent:
+    if host in job.contact.absent:
         return HostState.UNREACHABLE
     if job.hosts[host].agent_id in job.record.drained:
         return HostState.DRAINING

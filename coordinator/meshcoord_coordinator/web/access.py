@@ -24,7 +24,7 @@ def may_look(request: web.Request, token: str) -> bool:
 
 
 def sign_in(request: web.Request, token: str) -> web.Response | None:
-    """If the request is our link: keep its key in a cookie, and take it out of the address bar."""
+    """Answer our own link: keep its key in a cookie, and take it out of the address bar."""
     if request.path != "/" or not _is_key(request.query.get("key", ""), token):
         return None
     response = web.Response(status=303, headers={"Location": "./"})

@@ -71,7 +71,8 @@ class Metrics(MetricsHooks):
         if phase in _LIVE:
             self._seconds.labels(phase).inc(seconds)
             self._all_seconds += seconds
-            self._running_seconds += seconds * (phase is Phase.RUNNING)
+            if phase is Phase.RUNNING:
+                self._running_seconds += seconds
 
     def restarted(self, cause: str) -> None:
         self._restarts.labels(cause).inc()

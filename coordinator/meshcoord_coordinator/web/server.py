@@ -43,7 +43,7 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A middleware can't be forgotten on a new route."""
+        """Check every request's access. As a middleware, it can't be forgotten on a new route."""
         if request.path in _HEALTH:
             return await handler(request)
         if token and request.path != "/metrics":

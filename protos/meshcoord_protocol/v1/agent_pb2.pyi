@@ -174,6 +174,7 @@ class HostStatus(google.protobuf.message.Message):
     STALLED_FIELD_NUMBER: builtins.int
     UNHEALTHY_FIELD_NUMBER: builtins.int
     SAME_WORKERS_FIELD_NUMBER: builtins.int
+    OTHERS_ARE_HEALTHY_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stage: global___Stage.ValueType
     leaving: builtins.bool
@@ -188,6 +189,8 @@ class HostStatus(google.protobuf.message.Message):
     """A worker has made no step for the hang timeout."""
     same_workers: builtins.bool
     """`workers` is left out, being as in the status before this one on this stream."""
+    others_are_healthy: builtins.bool
+    """`unhealthy` is complete, so any other fault has cleared. Agents of the first release don't say."""
     @property
     def rendezvous(self) -> meshcoord_protocol.v1.job_pb2.Rendezvous:
         """The first host's answer to Prepare."""
@@ -206,7 +209,7 @@ class HostStatus(google.protobuf.message.Message):
     def exits(self) -> meshcoord_protocol.v1.failure_pb2.Exits: ...
     @property
     def unhealthy(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Accelerator]:
-        """Its accelerators that have become unhealthy since it joined."""
+        """Its accelerators that have a fault now. It may be left out while Join has said it all."""
 
     def __init__(
         self,
@@ -225,9 +228,10 @@ class HostStatus(google.protobuf.message.Message):
         stalled: builtins.bool = ...,
         unhealthy: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Accelerator] | None = ...,
         same_workers: builtins.bool = ...,
+        others_are_healthy: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "leaving", b"leaving", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_held_at", b"_held_at"]) -> typing.Literal["held_at"] | None: ...
     @typing.overload

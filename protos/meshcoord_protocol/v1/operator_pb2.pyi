@@ -252,6 +252,7 @@ class HostView(google.protobuf.message.Message):
     ACCELERATORS_FIELD_NUMBER: builtins.int
     HOST_RANK_FIELD_NUMBER: builtins.int
     STAGE_FIELD_NUMBER: builtins.int
+    EXITS_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: global___HostState.ValueType
     topology: builtins.str
@@ -265,6 +266,10 @@ class HostView(google.protobuf.message.Message):
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Worker]: ...
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Accelerator]: ...
+    @property
+    def exits(self) -> meshcoord_protocol.v1.failure_pb2.Exits:
+        """How its workers have ended so far, in the latest generation that was started."""
+
     def __init__(
         self,
         *,
@@ -277,9 +282,10 @@ class HostView(google.protobuf.message.Message):
         accelerators: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Accelerator] | None = ...,
         host_rank: builtins.int = ...,
         stage: global___HostStage.ValueType | None = ...,
+        exits: meshcoord_protocol.v1.failure_pb2.Exits | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_first_device", b"_first_device", "_stage", b"_stage", "first_device", b"first_device", "stage", b"stage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_first_device", b"_first_device", "_stage", b"_stage", "accelerators", b"accelerators", "devices", b"devices", "first_device", b"first_device", "host_rank", b"host_rank", "id", b"id", "stage", b"stage", "state", b"state", "topology", b"topology", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_first_device", b"_first_device", "_stage", b"_stage", "exits", b"exits", "first_device", b"first_device", "stage", b"stage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_first_device", b"_first_device", "_stage", b"_stage", "accelerators", b"accelerators", "devices", b"devices", "exits", b"exits", "first_device", b"first_device", "host_rank", b"host_rank", "id", b"id", "stage", b"stage", "state", b"state", "topology", b"topology", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_first_device", b"_first_device"]) -> typing.Literal["first_device"] | None: ...
     @typing.overload

@@ -91,6 +91,7 @@ class Record(google.protobuf.message.Message):
     DRAINED_FIELD_NUMBER: builtins.int
     BLAMED_FIELD_NUMBER: builtins.int
     MAKES_STEPS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     serial: builtins.int
@@ -108,6 +109,8 @@ class Record(google.protobuf.message.Message):
     """As in Halt."""
     makes_steps: builtins.bool
     """Its script has been seen to call step()."""
+    strict: builtins.bool
+    """Some host of the latest plan had --strict, even if that host has since gone."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -156,9 +159,10 @@ class Record(google.protobuf.message.Message):
         drained: collections.abc.Iterable[builtins.str] | None = ...,
         blamed: collections.abc.Iterable[builtins.str] | None = ...,
         makes_steps: builtins.bool = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_halt", b"_halt", "_stop_at", b"_stop_at", "halt", b"halt", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "spec", b"spec", "stop_at", b"stop_at", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "generation", b"generation", "halt", b"halt", "job", b"job", "layout", b"layout", "makes_steps", b"makes_steps", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "generation", b"generation", "halt", b"halt", "job", b"job", "layout", b"layout", "makes_steps", b"makes_steps", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "strict", b"strict", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_halt", b"_halt"]) -> typing.Literal["halt"] | None: ...
     @typing.overload

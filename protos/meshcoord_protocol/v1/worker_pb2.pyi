@@ -59,7 +59,7 @@ class WorkerRequest(google.protobuf.message.Message):
 
     @property
     def board(self) -> global___GetBoard:
-        """The answer comes with the descriptor of the shared memory that board.py lays out."""
+        """The answer comes with the descriptor of the shared memory that step_memory.py lays out."""
 
     @property
     def signalled(self) -> global___Signalled: ...

@@ -25,7 +25,7 @@ VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: [/gloo/tran
 
 
 @pytest.mark.parametrize(
-    ("status", "last_words", "expected"),
+    ("status", "stderr", "expected"),
     [
         (1, CHAINED, ("exception", "ValueError: bad batch", 1, False)),
         (1, VICTIM, ("exception", "RuntimeError: [/gloo/transport/]", 1, True)),
@@ -38,8 +38,9 @@ VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: [/gloo/tran
         (-6, b"what(): NCCL: remote process exited", ("signal", "SIGABRT", 134, True)),
     ],
 )
-def test_a_failure_is_read_from_the_status_and_the_last_output(status, last_words, expected):
-    assert tuple(vars(diagnose(status, last_words)).values()) == expected
+def test_a_failure_is_read_from_the_status_and_the_last_output(status, stderr, expected):
+    how = diagnose(status, stderr)
+    assert (how.kind, how.detail, how.exit_code, how.lost_peer) == expected
 
 
 @given(made_of("Traceback (most recent call last):\n", "  File", "\n", "\r", "E: x", "\x1b[1m"))

@@ -80,3 +80,14 @@ def test_an_abandoned_job_does_not_hold_its_name_against_a_new_spec():
             assert jobs.find("job") is second is not first
 
     asyncio.run(story())
+
+
+def test_an_abandoned_job_says_that_a_new_one_took_its_name():
+    async def story():
+        async with coordinator() as (jobs, _, _):
+            abandoned, outbox = join(jobs, "job")
+            abandoned.detach("a", outbox, silent_for=None)
+            join(jobs, "job", nnodes=3)
+            return abandoned.job.record.outcome.message
+
+    assert asyncio.run(story()) == "its agents had gone, and a new job took its name"

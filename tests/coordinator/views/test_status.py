@@ -58,11 +58,13 @@ def test_the_grid_has_every_devices_rank_and_state():
     cluster.fail("a", lost_peer=True)
     cluster.fail("b")
     states = ["victim", "stopping", "failed", "stopping", "stopped", "stopped"]
-    assert [(cell.position, cell.state) for cell in cells(cluster.job)] == list(enumerate(states))
+    assert [(cell.position, cell.owner.state) for cell in cells(cluster.job)] == list(
+        enumerate(states)
+    )
 
     spmd = Cluster(runtime=Runtime.JAX, mode=Mode.SPMD)
     spmd.join("a", "b")
-    assert [cell.rank for cell in cells(spmd.job)] == [0, 0, 1, 1]
+    assert [cell.owner.rank for cell in cells(spmd.job)] == [0, 0, 1, 1]
 
 
 def test_the_timeline_has_each_generations_ending_and_the_time_that_it_cost(monkeypatch):

@@ -44,7 +44,7 @@ class ImportsAhead:
         self._providers: dict[str, list[Preloaded]] = defaultdict(list)
 
     def load(self, request: ImportRequest) -> Preloaded | None:
-        """None if the import did nothing."""
+        """Make one import, and return its record, or None if it did nothing."""
         name, uncertain = request["module"], set(request["uncertain"])
         parent, _, last = name.rpartition(".")
         if name in sys.modules or (parent and parent not in sys.modules):

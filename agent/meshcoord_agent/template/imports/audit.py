@@ -126,5 +126,5 @@ def remove_all(temporary_files: Iterable[str]) -> None:
 
 
 def _absolute(path: Any) -> str:
-    """Empty for a descriptor."""
+    """The absolute form of a path. It is empty for a descriptor."""
     return "" if isinstance(path, int) else os.path.abspath(os.fsdecode(path))

@@ -98,7 +98,7 @@ class HiddenModules:
         sys.meta_path.insert(0, self)
 
     def add(self, items: list[Preloaded], order: list[str]) -> None:
-        """They have just been imported, and stay in sight until `hide`."""
+        """Take modules that have just been imported. They stay in sight until `hide`."""
         self.items += items
         self._visible |= dict.fromkeys(items)
         self._positions |= dict.fromkeys(items, len(self._order))
@@ -266,7 +266,10 @@ class _RevealingLoader:
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """`vars`, which doesn't make a lazy module load. sys.modules can hold any kind of object."""
+    """A module's attributes, read without making a lazy module load.
+
+    sys.modules can hold any kind of object.
+    """
     try:
         found = object.__getattribute__(module, "__dict__")
     except AttributeError:

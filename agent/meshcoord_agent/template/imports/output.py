@@ -109,12 +109,13 @@ class Output:
 
     @contextlib.contextmanager
     def _keeping_warnings(self) -> Iterator[None]:
-        """They are raised again on release, under the filters that the script has by then."""
+        """Hold back warnings. They are raised on release, under the script's filters by then."""
         show = warnings.showwarning
 
         def keep(message: Any, category: Any, file: str, line: int, *rest: Any) -> None:
             if not self._hold:
-                return show(message, category, file, line, *rest)
+                show(message, category, file, line, *rest)
+                return
             frame = sys._getframe()
             while frame.f_back and frame.f_code.co_filename != file:
                 frame = frame.f_back
@@ -122,7 +123,6 @@ class Output:
             self._held.append(
                 partial(warnings.warn_explicit, message, category, file, line, module)
             )
-            return None
 
         vars(warnings)["showwarning"] = keep
         try:
@@ -133,7 +133,7 @@ class Output:
 
     @contextlib.contextmanager
     def _keeping_bytes(self, fd: int) -> Iterator[None]:
-        """For compiled code and subprocesses, which write to the descriptor itself."""
+        """Hold back what compiled code and subprocesses write to the descriptor itself."""
         with open(linux.memory_file(), "rb") as file:
             original = os.dup(fd)
             os.dup2(file.fileno(), fd)

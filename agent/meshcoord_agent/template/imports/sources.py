@@ -59,7 +59,7 @@ def path_files(path: Iterable[str]) -> dict[str, Stamp]:
 
 
 def may_hold(entry: str, modules: Set[str]) -> Set[str]:
-    """A listing is far quicker than a search for each."""
+    """Those of the modules that a folder may have. One listing is quicker than many searches."""
     try:
         return modules & {name.partition(".")[0] for name in os.listdir(entry or ".")}
     except NotADirectoryError:  # A zip file, or a folder in one.

@@ -28,7 +28,7 @@ def digest(*parts: object) -> str:
 
 
 def value_digests(records: Sequence[Sequence[ImportRecord]]) -> set[str]:
-    """For every variable that each local rank had set before any of its imports."""
+    """A digest of every variable that each local rank had set before any of its imports."""
     return {
         digest(local_rank, name, value)
         for local_rank, its in enumerate(records)

@@ -37,8 +37,9 @@ def from_worker(
     is_predictable: IsPredictable,
     seen: Collection[str],
 ) -> list[Preload]:
-    """A value is expected again if the source shows that it will repeat, or it already has.
+    """A standby's imports, from the record of the worker that it is to succeed.
 
+    A variable's value is expected again if the source shows that it will repeat, or it already has.
     Any other may be a time or a random name, and a wrong guess would run the script's top twice.
     """
     plan = []
@@ -53,7 +54,10 @@ def from_worker(
 
 
 def from_history(records: Iterable[ImportRecord], constants: Constants) -> list[Preload]:
-    """Only the source can say what a value was."""
+    """A spare's imports, from the history.
+
+    That has only digests, so values come from the source.
+    """
     known = {digest(name, value): value for name, value in constants}
     plan = []
     for record in records:
@@ -64,7 +68,7 @@ def from_history(records: Iterable[ImportRecord], constants: Constants) -> list[
 
 
 def with_patches(plan: Iterable[Preload], actions: Iterable[Action]) -> Iterator[Preload]:
-    """Each import gets the patches that precede it in the source; a lazy one gets them all."""
+    """The plan, with the script's patches that precede each import. A lazy import gets all."""
     patches: list[str] = []
     preceding: dict[str, int] = {}
     for action in actions:

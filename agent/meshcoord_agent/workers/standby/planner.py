@@ -50,7 +50,7 @@ class Planner:
         return self._logs.fds
 
     def note_cold_worker(self) -> None:
-        """It has become a plain Python process, which logs nothing."""
+        """Note that a worker has become a plain Python process, which logs nothing."""
         self._workers_went_cold, self._logged = True, -1
 
     async def learn_from_workers(self) -> None:

@@ -21,6 +21,7 @@ from meshcoord_agent.workers.standby.plan import ImportRefusal
 from meshcoord_agent.workers.standby.planner import Planner
 from meshcoord_agent.workers.standby.process import Died, StandbyProcess
 from meshcoord_agent.workers.template_process import KeeperProcess, TemplateProcess
+from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_common.condition import Condition
 from meshcoord_protocol.errors import Error
 
@@ -40,17 +41,18 @@ class Standbys:
         self._said: set[str] = set()
         self._planner = Planner(options.command, script)
         self._plans_changed = Condition()
-        self._task: asyncio.Task[None] | None = None
+        self._tasks = BackgroundTasks(self._on_crash)
+        self._has_begun = False
         self._keeper: KeeperProcess | None = None
         self._processes: dict[int, StandbyProcess] = {}
         self._refusals: dict[str, ImportRefusal] = {}
         self._job_began = math.inf
 
-    async def take_keeper(self, places: Sequence[WorkerSettings]) -> KeeperProcess | None:
-        """The keeper that holds the standbys, less those that don't fit these places."""
+    async def take_keeper(self, workers: Sequence[WorkerSettings]) -> KeeperProcess | None:
+        """The keeper that holds the standbys, less those that don't fit these workers."""
         try:
             await self._stop_task()
-            if not self._keeper or not await self._check_all(self._keeper, places):
+            if not self._keeper or not await self._check_all(self._keeper, workers):
                 return None
             for process in self._processes.values():
                 process.close()
@@ -59,22 +61,22 @@ class Standbys:
         finally:
             self._discard_all()
 
-    def follow_workers(self, places: Sequence[WorkerSettings]) -> list[int]:
+    def follow_workers(self, workers: Sequence[WorkerSettings]) -> list[int]:
         """Prepare to succeed workers that are about to start. It returns their import logs."""
         self._refusals = {name: each for name, each in self._refusals.items() if each.is_lasting}
         self._job_began = time.time()
-        logs = self._planner.new_logs(len(places))
-        self._task = asyncio.create_task(self._run(places, self._planner.learn_from_workers))
+        logs = self._planner.new_logs(len(workers))
+        self._begin(workers, self._planner.learn_from_workers)
         return logs
 
     def wait_as_spare(self) -> None:
-        if not self._task:
-            places = spare_settings(self._options)
-            learn = partial(self._planner.learn_as_spare, len(places))
-            self._task = asyncio.create_task(self._run(places, learn))
+        if not self._has_begun:
+            workers = spare_settings(self._options)
+            learn = partial(self._planner.learn_as_spare, len(workers))
+            self._begin(workers, learn)
 
     def on_mismatch(self, module: str, reason: str) -> None:
-        """A worker has found that an import that was made for it doesn't fit."""
+        """Leave out an import that was made ahead, and that a worker has found not to fit."""
         self._planner.note_cold_worker()
         if module and not self._template.preloads(module):
             self._leave_out(module, ImportRefusal(reason, is_lasting=True))
@@ -86,8 +88,16 @@ class Standbys:
 
     # Making and keeping them.
 
-    async def _run(self, places: Sequence[WorkerSettings], learn: Learn) -> None:
-        """Whatever goes wrong here, the job goes on without standbys."""
+    def _begin(self, workers: Sequence[WorkerSettings], learn: Learn) -> None:
+        self._has_begun = True
+        self._tasks.start(self._run(workers, learn))
+
+    def _on_crash(self, error: BaseException) -> None:
+        self._discard_all()
+        log_crash(error)
+
+    async def _run(self, workers: Sequence[WorkerSettings], learn: Learn) -> None:
+        """Keep standbys ready. Whatever goes wrong here, the job goes on without them."""
         memory = Memory()
         try:
             while True:
@@ -95,7 +105,7 @@ class Standbys:
                 # Even with no standby, it saves the next start a fork.
                 self._keeper = await self._template.new_keeper()
                 await self._await_need(memory, learn)
-                await self._keep(self._keeper, places, memory, learn)
+                await self._keep(self._keeper, workers, memory, learn)
                 self._discard_all()
         except (Died, Error, OSError) as why:
             self._discard_all()
@@ -116,12 +126,12 @@ class Standbys:
             self._say_once("memory", f"starting no standbys while {shortage}")
 
     async def _keep(
-        self, keeper: KeeperProcess, places: Sequence[WorkerSettings], memory: Memory, learn: Learn
+        self, keeper: KeeperProcess, workers: Sequence[WorkerSettings], memory: Memory, learn: Learn
     ) -> None:
-        """It returns if the keeper's template has been replaced."""
+        """Feed the standbys and watch the memory, until the keeper's template is replaced."""
         if not self._template.is_current(keeper):
             return
-        feeds = [asyncio.create_task(self._feed(keeper, *each)) for each in enumerate(places)]
+        feeds = [asyncio.create_task(self._feed(keeper, *each)) for each in enumerate(workers)]
         report = asyncio.create_task(self._learn_on(learn))
         try:
             while self._template.is_current(keeper):
@@ -136,7 +146,7 @@ class Standbys:
             await asyncio.gather(*feeds, report, return_exceptions=True)
 
     async def _learn_on(self, learn: Learn) -> NoReturn:
-        """A task of its own, so that a slow home folder doesn't keep us from watching memory."""
+        """Update the plans. It runs apart, so a slow home folder can't delay the memory check."""
         while True:
             await asyncio.sleep(4 * _POLL_SECONDS)
             before = self._planner.plans
@@ -145,18 +155,18 @@ class Standbys:
                 self._plans_changed.changed()
 
     async def _feed(
-        self, keeper: KeeperProcess, local_rank: int, place: WorkerSettings
+        self, keeper: KeeperProcess, local_rank: int, settings: WorkerSettings
     ) -> NoReturn:
         """Have one standby import all that its plan has, now and as the plan grows."""
         while True:
-            process = StandbyProcess(keeper, local_rank, place, self._job_began)
+            process = StandbyProcess(keeper, local_rank, settings, self._job_began)
             self._processes[local_rank] = process
             while await self._import_all(process, (plans := self._planner.plans)[local_rank]):
                 await self._rest(process, plans)
             self._processes.pop(local_rank).discard()
 
     async def _import_all(self, process: StandbyProcess, preloads: Sequence[Preload]) -> bool:
-        """False if the standby has refused one, and so must be made again without it."""
+        """Make a standby's imports. False if it refused one, and must be made again without it."""
         for preload in plan.without(preloads, self._refusals):
             if preload.module not in process.loaded and (refusal := await process.load(preload)):
                 self._leave_out(preload.module, refusal)
@@ -174,28 +184,30 @@ class Standbys:
 
     # Handing them over.
 
-    async def _check_all(self, keeper: KeeperProcess, places: Sequence[WorkerSettings]) -> bool:
+    async def _check_all(self, keeper: KeeperProcess, workers: Sequence[WorkerSettings]) -> bool:
         if await asyncio.to_thread(self._script.settings_have_changed):
             self._say("not using the standbys: the script now sets other variables")
             return False
-        checks = (self._check(local_rank, places) for local_rank in list(self._processes))
+        checks = (self._check(local_rank, workers) for local_rank in list(self._processes))
         is_fresh, *reasons = await asyncio.gather(self._template.check(keeper), *checks)
         if is_fresh and (reason := next(filter(None, reasons), None)):
             self._say(f"not using a standby: {reason}", is_routine=True)
         return bool(is_fresh)
 
-    async def _check(self, local_rank: int, places: Sequence[WorkerSettings]) -> str | None:
+    async def _check(self, local_rank: int, workers: Sequence[WorkerSettings]) -> str | None:
         process, why = self._processes[local_rank], None
-        if local_rank < len(places):
-            place = places[local_rank]
-            if not (why := self._why_unsure(process, place) or await process.why_stale(place)):
+        if local_rank < len(workers):
+            settings = workers[local_rank]
+            if not (
+                why := self._why_unsure(process, settings) or await process.why_stale(settings)
+            ):
                 return None
         self._processes.pop(local_rank).discard()
         return why
 
-    def _why_unsure(self, process: StandbyProcess, place: WorkerSettings) -> str | None:
+    def _why_unsure(self, process: StandbyProcess, settings: WorkerSettings) -> str | None:
         """The script may work a value out from its rank, which no standby can see it do."""
-        moved = changes(process.place.variables, place.variables).keys() - PER_GENERATION
+        moved = changes(process.settings.variables, settings.variables).keys() - PER_GENERATION
         computed = {
             name
             for preload in process.loaded.values()
@@ -207,10 +219,8 @@ class Standbys:
         return None
 
     async def _stop_task(self) -> None:
-        if task := self._task:
-            self._task = None
-            task.cancel()
-            await asyncio.wait([task])
+        self._has_begun = False
+        await self._tasks.cancel_and_wait()
 
     def _discard_all(self) -> None:
         while self._processes:

@@ -1,15 +1,13 @@
-"""The agent's hold on one standby process."""
+"""The agent's handle on one standby process."""
 
 from __future__ import annotations
 
 import contextlib
 import select
 import time
-from dataclasses import asdict
 
 from meshcoord_agent.preload.select import Preload
-from meshcoord_agent.template import channel
-from meshcoord_agent.template.channel import Message
+from meshcoord_agent.template import channel, messages
 from meshcoord_agent.template.fork_safety import open_accelerator
 from meshcoord_agent.template.imports.audit import remove_all
 from meshcoord_agent.workers.oom import OomKills
@@ -30,9 +28,9 @@ class Died(Exception):
 
 class StandbyProcess:
     def __init__(
-        self, keeper: KeeperProcess, local_rank: int, place: WorkerSettings, job_began: float
+        self, keeper: KeeperProcess, local_rank: int, settings: WorkerSettings, job_began: float
     ) -> None:
-        self.place = place
+        self.settings = settings
         self.loaded: dict[str, Preload] = {}
         self._keeper = keeper.channel
         self._local_rank = local_rank
@@ -41,29 +39,29 @@ class StandbyProcess:
         self._oom_kills = OomKills()
         self._channel, theirs = channel.pair()
         with theirs:
-            request = {"standby": local_rank, "job_began": job_began, **place._asdict()}
+            request = messages.StartStandby(
+                local_rank, settings.variables, settings.cpus, job_began
+            )
             channel.send(keeper.channel, request, [theirs.fileno(), self._channel.fileno()])
 
     async def load(self, preload: Preload) -> ImportRefusal | None:
         self.loaded[preload.module] = preload
-        channel.send(self._channel, {"import": asdict(preload)})
-        match await self._reply(("imported", "refused"), _MOST_IMPORT_SECONDS):
-            case {"event": "refused", "why": why, "writes": writes}:
-                return ImportRefusal(
-                    why, tuple(writes), is_lasting=why.startswith("it opened /dev/")
-                )
-            case {"event": "imported"}:
+        channel.send(self._channel, messages.ImportAhead(preload.as_request()))
+        match await self._reply(messages.Imported, _MOST_IMPORT_SECONDS):
+            case messages.Refused(why, opened_accelerator, writes):
+                return ImportRefusal(why, tuple(writes), is_lasting=opened_accelerator)
+            case messages.Imported():
                 return None
         if self._oom_kills.lately():
             raise Died("one of them was killed for its memory")
         return ImportRefusal("it ended the process")
 
     def rest(self) -> None:
-        """It has nothing more to import for now, which it shows in `ps`."""
-        channel.send(self._channel, {"rest": True})
+        """Tell it that there is nothing more to import for now, which it shows in `ps`."""
+        channel.send(self._channel, messages.Rest())
 
     def check_on(self) -> None:
-        """For while it rests, when only a library's thread can do anything in it."""
+        """Raise Died if a resting standby has gone, or a library's thread has opened a device."""
         if self._pid and (device := open_accelerator(self._pid)):
             raise Died(f"one of them opened {device}")
         hangups = select.poll()
@@ -71,35 +69,37 @@ class StandbyProcess:
         if hangups.poll(0):
             raise Died("one of them was killed")
 
-    async def why_stale(self, place: WorkerSettings) -> str | None:
-        """None if it can be the worker in this place. It imports no more after this."""
-        channel.send(self._channel, {"check": place.variables})
-        match await self._reply(("checked", "refused"), _MOST_WAIT_SECONDS):
-            case {"event": "checked", "stale": stale}:
-                return str(stale) if stale else None
-            case {"event": "refused", "why": why}:
-                return str(why)
+    async def why_stale(self, settings: WorkerSettings) -> str | None:
+        """Why it can't be the worker with these settings, or None. This ends its imports."""
+        channel.send(self._channel, messages.CheckStandby(settings.variables))
+        match await self._reply(messages.Checked, _MOST_WAIT_SECONDS):
+            case messages.Checked(why_stale):
+                return why_stale
+            case messages.Refused(why):
+                return why
         return "it has died"
 
     def close(self) -> None:
-        """The keeper has a copy of the channel, through which it hands the standby its job."""
+        """Close our end of the channel. The keeper has a copy, to hand the standby its job."""
         self._channel.close()
 
     def discard(self) -> None:
         self.close()
-        channel.send(self._keeper, {"discard": self._local_rank})
+        channel.send(self._keeper, messages.DiscardStandby(self._local_rank))
         remove_all(self._temporary_files)
 
-    async def _reply(self, events: tuple[str, ...], seconds: float) -> Message | None:
+    async def _reply(self, wanted: type, seconds: float) -> messages.Message | None:
+        """The next message of this type, or a refusal, or None if the standby has died."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 message = await channel.next_message(self._channel, _ACCELERATOR_POLL_SECONDS)
-                if message:
-                    self._pid = message.get("pid", self._pid)
-                    self._temporary_files = message.get("temporary", self._temporary_files)
-                if message is None or message["event"] in events:
+                if isinstance(message, messages.Forked):
+                    self._pid = message.pid
+                if isinstance(message, messages.Imported | messages.Refused):
+                    self._temporary_files = list(message.temporary_files)
+                if message is None or isinstance(message, (wanted, messages.Refused)):
                     return message
             if self._pid and (device := open_accelerator(self._pid)):
-                return {"event": "refused", "why": f"it opened {device}", "writes": []}
-        return {"event": "refused", "why": f"its import took more than {seconds:g} s", "writes": []}
+                return messages.Refused(f"it opened {device}", opened_accelerator=True)
+        return messages.Refused(f"its import took more than {seconds:g} s")

@@ -107,7 +107,7 @@ def _bypass_proxy(host: str) -> None:
 
 
 def _await_service(address: Address, timeout: float) -> None:
-    """If JAX's first try came before rank 0 listens, it would back off for a second or more."""
+    """Wait until rank 0 listens. If JAX tried sooner, it would back off for a second or more."""
     started = time.monotonic()
     while (waited := time.monotonic() - started) < timeout:
         with (

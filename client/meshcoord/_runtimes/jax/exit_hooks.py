@@ -1,4 +1,4 @@
-"""A JAX process that fails must exit, and not wait five minutes for its peers to exit too."""
+"""Hooks that make a failed JAX process exit, and not wait five minutes for its peers."""
 
 from __future__ import annotations
 

@@ -21,7 +21,10 @@ def take_exit_handler() -> Callable[[], None]:
 
 
 def bind_cpu_collectives_to(address: str) -> None:
-    """They would bind whatever the hostname resolves to, and they ignore GLOO_SOCKET_IFNAME."""
+    """Make JAX's CPU collectives use this address.
+
+    They would bind whatever the hostname resolves to, and they ignore GLOO_SOCKET_IFNAME.
+    """
     module = vars(xla_bridge)["_jax"]
     module.make_gloo_tcp_collectives = functools.partial(
         module.make_gloo_tcp_collectives, hostname=address

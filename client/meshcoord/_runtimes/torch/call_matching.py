@@ -104,7 +104,8 @@ class CallMatcher:
 
     def _look_for_deadlock(self, call: _Call) -> None:
         if self._store.check(["abandoned"]):
-            return self._settle(call, "error " + self._store.get("abandoned").decode())
+            self._settle(call, "error " + self._store.get("abandoned").decode())
+            return
         chain = [call]
         seen: dict[int, _Call] = {}
         while True:
@@ -114,13 +115,12 @@ class CallMatcher:
             if any(other.closed for other in missing) or any(other in chain for other in blocked):
                 break
             if not blocked:
-                return None
+                return
             chain.append(blocked[0])
         # What we read may be stale, but no rank can have left a call that is still unsettled.
         if not any(map(self._is_settled, chain)):
             for stuck in chain:
                 self._settle(stuck, f"error ranks made different calls: {_sides(seen)}.")
-        return None
 
     def _absentees(self, call: _Call) -> str:
         calls = self._calls_of(self._members(call))

@@ -30,7 +30,7 @@ def gpu_selected_by_script() -> int | None:
 
 
 def exists(group: dist.ProcessGroup) -> bool:
-    """False once the script has destroyed it."""
+    """Whether a group is still there. The script may have destroyed it."""
     return group in c10d._world.pg_map
 
 
@@ -45,7 +45,7 @@ def default_timeout(backend: str) -> timedelta:
 
 
 def backend_names(backend: str) -> set[str]:
-    """From one name, or from a list such as cpu:gloo,cuda:nccl."""
+    """The backends in one name, or in a list such as cpu:gloo,cuda:nccl."""
     return {pair.rpartition(":")[2] for pair in backend.split(",")}
 
 
@@ -157,8 +157,11 @@ def _split_gloo(
 
 
 class _SharedStore(dist.Store):
-    """A split clones its store twice, and each clone of a TCPStore is a new connection and a DNS
-    query. Gloo uses the store only while it connects, so it can share ours."""
+    """A store whose clones are itself.
+
+    A split clones its store twice, and each clone of a TCPStore is a new connection and a DNS
+    query. Gloo uses the store only while it connects, so it can share ours.
+    """
 
     _latest: _SharedStore | None = None
 

@@ -42,7 +42,9 @@ class _ResolvedOptions:
     timeout: timedelta
 
     def __str__(self) -> str:
-        return f"{'split' if self.split else 'eager' if self.eager else 'lazy'} {self.backend}"
+        if self.split:
+            return f"split {self.backend}"
+        return f"{'eager' if self.eager else 'lazy'} {self.backend}"
 
 
 class TorchAdapter:
@@ -277,7 +279,7 @@ class TorchAdapter:
         name: str,
         recipe: _ResolvedOptions,
     ) -> dist.ProcessGroup | None:
-        """`parts` are all the groups of a split, and `members` is the one that may hold us."""
+        """Make one group. `parts` are all the groups of a split, and `members` may hold us."""
         started, group = time.monotonic(), None
         # It is the group's prefix in the store, so it differs between the parts of one call.
         name = f"meshcoord.{name}.{members[0]}"

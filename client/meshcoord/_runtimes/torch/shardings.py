@@ -37,7 +37,7 @@ class TorchShardings:
 
 
 def _placement(placement: Any) -> str:
-    """Not its repr, which is free to change between the versions of torch that read one file."""
+    """A placement as text. Its repr may differ between versions of torch that read one file."""
     if hasattr(placement, "split_factor"):
         return f"StridedShard({placement.dim}, {placement.split_factor})"
     if hasattr(placement, "dim"):

@@ -26,12 +26,12 @@ def fit_to_torus(grid: Any, shape: tuple[int, ...], may_split: bool) -> Any:
 
 
 def sharding_of(tensor: Any) -> str:
-    """In XLA's notation; empty if it has none."""
+    """A tensor's sharding in XLA's notation. It is empty if it has none."""
     return str(torch_xla._XLAC._get_xla_sharding_spec(tensor))
 
 
 def make_whole(tensor: Any) -> None:
-    """`mark_sharding` refuses a tensor whose data is already spread another way."""
+    """Gather a tensor's data, since `mark_sharding` refuses one that is spread another way."""
     whole = tensor.detach().cpu()
     xla_sharding.clear_sharding(tensor)
     tensor.data = whole.to(tensor.device)

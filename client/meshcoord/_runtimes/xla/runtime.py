@@ -20,10 +20,10 @@ from meshcoord._runtimes import torus
 from meshcoord._runtimes.no_groups import WithoutGroups, refuse_torchs_options
 from meshcoord._runtimes.xla import private
 from meshcoord._runtimes.xla.shardings import XlaShardings
-from meshcoord_protocol.compatibility import XLA_ON_CPU, mode_change
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport, Mode
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.rules.compatibility import XLA_ON_CPU, mode_change
 
 
 class XlaAdapter(WithoutGroups):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from enum import Enum, auto
 
 from meshcoord_coordinator.core.failures.verdicts import final_verdict, truncate
-from meshcoord_coordinator.core.state import Job
-from meshcoord_coordinator.core.transition import Transition
+from meshcoord_coordinator.core.state import Gathering, HangCheck, Job
+from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_SUCCEEDED
 from meshcoord_protocol.failure import Failure, FailureKind, Timings, Verdict
-from meshcoord_protocol.failure_priority import likelier_cause
 from meshcoord_protocol.job import Outcome, Phase
+from meshcoord_protocol.rules.failure_priority import likelier_cause
 from meshcoord_protocol.text import count
 
 SIGNALLED = "its agent was signalled"
@@ -20,53 +21,66 @@ SIGNALLED = "its agent was signalled"
 _BLAME_REMEMBERED = 8
 
 
-def loss(job: Job, host: str, why: str) -> Failure:
-    return Failure(job.record.generation, FailureKind.HOST_LOST, host, None, why, EXIT_FAILED)
+class _Restart(Enum):
+    """Whether a failure is followed by another generation, and at what cost."""
+
+    # It was asked for, or a host was lost. --max-restarts doesn't count these.
+    FREE = auto()
+    COUNTED = auto()
+    NONE_LEFT = auto()
+
+
+def loss(job: Job, host: str, why: str, preempted: bool) -> Failure:
+    """The failure that stands for a host's going."""
+    generation, kind = job.record.generation, FailureKind.HOST_LOST
+    return Failure(generation, kind, host, None, why, EXIT_FAILED, preempted=preempted)
 
 
 def fail(
     transition: Transition, failure: Failure, urgency: Urgency, unnoticed_for: float = 0.0
 ) -> None:
+    """Weigh a failure against those already known, and halt the generation."""
     record = transition.job.record
     if not (record.stopping or record.planned):
         _blame(transition, likelier_cause(record.cause, failure), unnoticed_for)
     elif not failure.lost_peer:
         # Ranks that stop on request may well lose each other. But a failed save must be told.
-        earlier = None if record.cause and record.cause.detail == SIGNALLED else record.cause
+        earlier = None if record.cause and record.cause.preempted else record.cause
         _blame(transition, likelier_cause(earlier, failure), unnoticed_for)
     _halt(transition, urgency)
 
 
 def preempt(transition: Transition, host: str) -> None:
-    """The host's agent has been signalled, and will leave when its workers have."""
-    job, cause = transition.job, loss(transition.job, host, SIGNALLED)
+    """Stop all ranks gracefully, since this host's agent has been signalled and will leave."""
+    job, cause = transition.job, loss(transition.job, host, SIGNALLED, preempted=True)
     if not job.record.halt:
-        _blame(transition, cause, 0.0)
         transition.update(planned=True)
+        _blame(transition, cause, 0.0)
         _halt(transition, Urgency.GRACEFUL)
     elif not (job.record.stopping or job.record.planned):
         _blame(transition, likelier_cause(job.record.cause, cause), 0.0)
 
 
 def restart(transition: Transition, why: str) -> None:
-    """A planned restart. A generation that is ending anyway needs none."""
-    transition.note("restart", why)
+    """Begin a planned restart, unless the generation is ending anyway."""
+    transition.log(EventKind.RESTART, why)
     if transition.job.record.phase is not Phase.WAITING and not transition.job.record.halt:
-        transition.job.lap_began = None
-        transition.update(planned=True, phase=Phase.RESTARTING)
+        transition.job.timed_since = None
+        transition.update(planned=True)
+        transition.enter(Phase.RESTARTING)
         _halt(transition, Urgency.GRACEFUL)
 
 
 def stop(transition: Transition, at_once: bool, why: str) -> None:
     if not transition.job.record.stopping:
         transition.update(stopping=why)
-        transition.note("stopping", why)
+        transition.log(EventKind.STOPPING, why)
     if transition.job.record.phase is not Phase.WAITING:
         _halt(transition, Urgency.NOW if at_once else Urgency.GRACEFUL)
 
 
 def proceed(transition: Transition) -> bool:
-    """For a generation that is halting. True if it has given way to the next."""
+    """Move on a generation that is halting. Returns whether it has given way to the next."""
     job, host_progress = transition.job, transition.job.host_progress
     if not host_progress.unhalted:
         _conclude(transition)
@@ -93,11 +107,12 @@ def end(
     transition: Transition, phase: Phase, code: int, message: str, verdict: Verdict | None = None
 ) -> None:
     job = transition.job
-    transition.update(phase=phase, halt=None, outcome=Outcome(phase, code, message, verdict))
-    transition.note(phase.value, message)
-    job.absent.clear()
-    job.hung_up.clear()
-    job.give_up_at = job.announce_at = job.gather_until = None
+    transition.enter(phase)
+    transition.update(halt=None, outcome=Outcome(phase, code, message, verdict))
+    transition.log(EventKind(phase.value), message)
+    job.contact.absent.clear()
+    job.contact.hung_up.clear()
+    job.gathering = Gathering()
     _forget_stalls(job)
     transition.resend_orders(job.hosts)
 
@@ -110,10 +125,10 @@ def _blame(transition: Transition, cause: Failure, unnoticed_for: float) -> None
     if record.verdict and record.cause:
         timings = record.verdict.timings
     else:
-        job.lap_began = transition.now
+        job.timed_since = transition.now
     transition.update(verdict=Verdict(cause, timings=timings))
-    if _may_restart(job, cause) and not record.stopping:
-        transition.update(phase=Phase.RESTARTING)
+    if _restart_after(job, cause) is not _Restart.NONE_LEFT and not record.stopping:
+        transition.enter(Phase.RESTARTING)
 
 
 def _halt(transition: Transition, urgency: Urgency) -> None:
@@ -124,44 +139,61 @@ def _halt(transition: Transition, urgency: Urgency) -> None:
 
 
 def _conclude(transition: Transition) -> None:
-    """Every host has halted or gone, so no likelier cause can turn up."""
+    """Settle what comes next, now that every host has halted or gone."""
     job = transition.job
     if not job.host_progress.unfinished:
-        return end_as_succeeded(transition)
-    if not job.record.cause:
-        return (
-            end_as_stopped(transition)
-            if job.record.stopping
-            else _next_generation(transition, spent=False)
-        )
+        end_as_succeeded(transition)
+    elif job.record.cause:
+        _conclude_failure(transition)
+    elif job.record.stopping:
+        end_as_stopped(transition)
+    else:
+        _next_generation(transition)
 
+
+def _conclude_failure(transition: Transition) -> None:
+    job = transition.job
     transition.record_timing("stopping")
     verdict = final_verdict(job)
-    if verdict.cause.detail == SIGNALLED and job.record.stop_at:
+    if verdict.cause.preempted and job.record.stop_at:
         detail = f"{SIGNALLED}, so all ranks were stopped at one step"
         verdict = replace(verdict, cause=replace(verdict.cause, detail=detail))
     cause = verdict.cause
     blamed = job.record.blamed if verdict.suspects else (*job.record.blamed, cause.host)
     transition.update(verdict=verdict, blamed=blamed[-_BLAME_REMEMBERED:])
-    transition.note("failure", str(verdict))
+    transition.log(EventKind.FAILURE, str(verdict))
     if job.record.stopping:
         message = f"{job.record.stopping}, but not cleanly: {verdict}"
-        return end(transition, Phase.STOPPED, EXIT_STOPPED, message, truncate(verdict))
-    if _may_restart(job, cause):
-        return _next_generation(transition, spent=not _is_free(job, cause))
-    allowed = job.record.spec.max_restarts
-    spent = f"\nThat was after {count(allowed, 'restart')}, all that --max-restarts allows."
-    message = f"{verdict}{spent if allowed else ''}"
-    return end(transition, Phase.FAILED, cause.exit_code, message, truncate(verdict))
+        end(transition, Phase.STOPPED, EXIT_STOPPED, message, truncate(verdict))
+        return
+
+    match _restart_after(job, cause):
+        case _Restart.FREE:
+            _next_generation(transition)
+        case _Restart.COUNTED:
+            transition.update(restarts=job.record.restarts + 1)
+            _next_generation(transition)
+        case _Restart.NONE_LEFT:
+            message = str(verdict)
+            if allowed := job.record.spec.max_restarts:
+                used = count(allowed, "restart")
+                message += f"\nThat was after {used}, all that --max-restarts allows."
+            end(transition, Phase.FAILED, cause.exit_code, message, truncate(verdict))
 
 
-def _next_generation(transition: Transition, spent: bool) -> None:
-    record = transition.job.record
+def _restart_after(job: Job, cause: Failure) -> _Restart:
+    if job.record.planned or cause.kind is FailureKind.HOST_LOST:
+        return _Restart.FREE
+    if job.record.restarts < job.record.spec.max_restarts:
+        return _Restart.COUNTED
+    return _Restart.NONE_LEFT
+
+
+def _next_generation(transition: Transition) -> None:
     _forget_stalls(transition.job)
+    transition.enter(Phase.WAITING)
     transition.update(
-        phase=Phase.WAITING,
-        generation=record.generation + 1,
-        restarts=record.restarts + spent,
+        generation=transition.job.record.generation + 1,
         rendezvous=None,
         halt=None,
         stop_at=None,
@@ -170,15 +202,8 @@ def _next_generation(transition: Transition, spent: bool) -> None:
     )
 
 
-def _may_restart(job: Job, cause: Failure) -> bool:
-    return _is_free(job, cause) or job.record.restarts < job.record.spec.max_restarts
-
-
-def _is_free(job: Job, cause: Failure) -> bool:
-    return job.record.planned or cause.kind is FailureKind.HOST_LOST
-
-
 def _forget_stalls(job: Job) -> None:
-    job.recheck_at, job.saw_debugger, job.suspects_hang = None, False, False
-    if job.stack_request:
-        job.stack_request.deadline = None
+    request = job.hang_check.stack_request
+    if request:
+        request.deadline = None
+    job.hang_check = HangCheck(request)

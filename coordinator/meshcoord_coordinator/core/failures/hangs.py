@@ -1,4 +1,4 @@
-"""When workers stall: take every rank's stack, then find the one that the others wait for."""
+"""Hang detection: it takes every rank's stack, and finds the one that the others wait for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import replace
 from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.failures.stack_requests import StackRequest, merged
 from meshcoord_coordinator.core.failures.verdicts import early_exit
-from meshcoord_coordinator.core.transition import Transition
+from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Inspect, Urgency
 from meshcoord_protocol.errors import EXIT_FAILED, UsageError
 from meshcoord_protocol.failure import Activity, Failure, FailureKind, Ranks, Stack
@@ -35,41 +35,43 @@ _TIE_BREAK = {Activity.EXITED: 1, Activity.BLOCKED: 2}
 
 def request_stacks(transition: Transition) -> None:
     """Ask for stacks, unless we are already doing so."""
-    job, plan = transition.job, transition.job.plan
+    job, plan, check = transition.job, transition.job.plan, transition.job.hang_check
     if plan is None or job.record.phase is Phase.WAITING:
         raise UsageError(f"job {job.record.job} has no workers now: it is waiting for hosts.")
-    if job.stack_request and job.stack_request.deadline is not None:
+    if check.stack_request and check.stack_request.deadline is not None:
         return
     ranks = {host: plan.ranks_of(host) for host in plan.host_ranks}
-    asked = [host for host in ranks if job.is_active(host) and host not in job.absent]
-    number = job.stack_request.number + 1 if job.stack_request else 1
-    job.stack_request = StackRequest(number, ranks, asked, transition.now + _ANSWER_SECONDS)
+    asked = [host for host in ranks if job.is_active(host) and host not in job.contact.absent]
+    number = check.stack_request.number + 1 if check.stack_request else 1
+    check.stack_request = StackRequest(number, ranks, asked, transition.now + _ANSWER_SECONDS)
     transition.send(asked, Inspect(job.record.generation, number))
 
 
 def watch(transition: Transition) -> None:
-    job, stack_request = transition.job, transition.job.stack_request
-    running = job.record.phase in (Phase.STARTING, Phase.RUNNING) and not job.record.halt
+    """Ask for the stacks of workers that have stalled, and judge them once they are in."""
+    job, check = transition.job, transition.job.hang_check
+    is_running = job.record.phase in (Phase.STARTING, Phase.RUNNING) and not job.record.halt
+    stalled = job.host_progress.stalled
     # A host that is out of contact will explain the stall, one way or the other.
-    stalled = running and job.host_progress.stalled and not any(map(job.is_active, job.absent))
-    if not job.host_progress.stalled:
-        job.saw_debugger = False
-    if not stalled or (job.recheck_at is not None and job.recheck_at <= transition.now):
-        job.recheck_at = None
+    may_hang = is_running and stalled and not any(map(job.is_active, job.contact.absent))
     if not stalled:
-        job.suspects_hang = False
+        check.saw_debugger = False
+    if not may_hang or (check.recheck_at is not None and check.recheck_at <= transition.now):
+        check.recheck_at = None
+    if not may_hang:
+        check.suspects_hang = False
 
-    if stack_request and stack_request.deadline is not None:
-        if stack_request.unanswered and stack_request.deadline > transition.now:
-            return None
-        stack_request.deadline = None
-        if job.suspects_hang:
-            job.suspects_hang = False
-            return _judge(transition, stack_request.stacks)
-    if stalled and job.recheck_at is None:
-        job.suspects_hang = True
+    if (request := check.stack_request) and request.deadline is not None:
+        if request.unanswered and request.deadline > transition.now:
+            return
+        request.deadline = None
+        if check.suspects_hang:
+            check.suspects_hang = False
+            _judge(transition, request.stacks)
+            return
+    if may_hang and check.recheck_at is None:
+        check.suspects_hang = True
         request_stacks(transition)
-    return None
 
 
 def _judge(transition: Transition, stacks: list[Stack]) -> None:
@@ -77,12 +79,12 @@ def _judge(transition: Transition, stacks: list[Stack]) -> None:
     assert job.plan
     debugged = [rank for s in stacks if s.activity is Activity.DEBUGGED for rank in s.ranks]
     # A rank that has just left its debugger gets a whole timeout for its next step.
-    if debugged or job.saw_debugger:
-        if not job.saw_debugger:
-            transition.note(
-                "warning", f"no progress, but no hang: a debugger has {named_ranks(debugged)}"
-            )
-        job.saw_debugger, job.recheck_at = bool(debugged), transition.now + timeout
+    check = job.hang_check
+    if debugged or check.saw_debugger:
+        if not check.saw_debugger:
+            why = f"no progress, but no hang: a debugger has {named_ranks(debugged)}"
+            transition.log(EventKind.WARNING, why)
+        check.saw_debugger, check.recheck_at = bool(debugged), transition.now + timeout
         return
 
     culprits = _stuck(stacks)
@@ -109,8 +111,11 @@ def _judge(transition: Transition, stacks: list[Stack]) -> None:
 
 
 def _stuck(stacks: list[Stack]) -> list[Stack]:
-    """Not every wait for a peer can be recognized. So among the ranks that aren't known to wait,
-    take those that are furthest behind, and of them those that are where the fewest others are."""
+    """The stacks of the ranks that the others most likely wait for.
+
+    Not every wait for a peer can be recognized. So among the ranks that aren't known to wait, we
+    take those that are furthest behind, and of them those that are where the fewest others are.
+    """
     company: Counter[object] = Counter()
     for stack in stacks:
         company[stack.frames or stack.activity] += len(stack.ranks)
@@ -131,7 +136,7 @@ def _location(stack: Stack) -> str:
 
 
 def _abridged(stack: Stack) -> Stack:
-    """The innermost frames, and the innermost of the user's own."""
+    """The stack with only its innermost frames, and the innermost of the user's own."""
     frames, everywhere = stack.frames, range(len(stack.frames))
     users = [index for index in everywhere if not _LIBRARY.search(frames[index].file)]
     kept = sorted({*users[-_FRAMES_KEPT:], *everywhere[-_FRAMES_KEPT:]})

@@ -21,7 +21,7 @@ class StackRequest:
         # The keys have no ranks.
         self._ranks: dict[Stack, list[int]] = defaultdict(list)
 
-    def hear(self, host: str, stacks: Iterable[Stack]) -> None:
+    def add_answer(self, host: str, stacks: Iterable[Stack]) -> None:
         if self.deadline is not None and host in self.unanswered:
             self.unanswered.remove(host)
             for stack in stacks:
@@ -31,14 +31,14 @@ class StackRequest:
 
     @property
     def stacks(self) -> list[Stack]:
-        """Ranks share one only if they are alike in everything."""
+        """A stack for each set of ranks that are alike in everything."""
         found = [replace(stack, ranks=tuple(ranks)) for stack, ranks in self._ranks.items()]
         silent = tuple(rank for ranks in self._unknown.values() for rank in ranks)
         return [stack for stack in (*found, Stack(silent, (), Activity.UNKNOWN)) if stack.ranks]
 
 
 def merged(stacks: Iterable[Stack]) -> list[Stack]:
-    """One for each place in the code, the rarest first."""
+    """A stack for each place in the code, the rarest first."""
     alike: dict[object, list[Stack]] = defaultdict(list)
     for stack in stacks:
         alike[stack.frames or stack.activity, stack.activity is Activity.FROZEN].append(stack)

@@ -58,7 +58,7 @@ def early_exit(job: Job, rank: int) -> Failure:
 
 
 def truncate(verdict: Verdict) -> Verdict:
-    """Small enough to send to every host of any job."""
+    """The verdict, cut down so that it can be sent to every host of any job."""
 
     def cut(ranks: Ranks) -> Ranks:
         return replace(ranks, first=ranks.first[:_BRIEF_RANKS])

@@ -50,7 +50,7 @@ class EtcdClient:
         return int(self._call(rpc.LeaseStub, "LeaseGrant", request, timeout).ID)
 
     def refresh(self, timeout: float, lease: int) -> bool:
-        """False if etcd says that the lease has run out."""
+        """Renew a lease. Returns False if etcd says that it has run out."""
         request = rpc.LeaseKeepAliveRequest(ID=lease)
         reply = self._call(rpc.LeaseStub, "LeaseKeepAlive", request, timeout)
         return reply is None or reply.TTL > 0
@@ -63,7 +63,10 @@ class EtcdClient:
             channel.close()
 
     def _call(self, service: Any, method: str, request: object, timeout: float) -> Any:
-        """`timeout` is for each member. A call that timed out may still take effect."""
+        """Try each member in turn, each for `timeout`.
+
+        A call that timed out may still take effect.
+        """
         first, members, why = self._favourite, len(self._channels), ""
         for index in (each % members for each in range(first, first + members)):
             try:

@@ -46,7 +46,7 @@ class Election:
         self._thread.start()
 
     def resign(self) -> None:
-        """It blocks. A standby need not wait for our lease to run out."""
+        """Give up the lease, so that a standby needn't wait for it to run out. It blocks."""
         self._closing.set()
         self._thread.join()
         with contextlib.suppress(Error):

@@ -5,19 +5,32 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshcoord_coordinator.core.drift import drift
+from meshcoord_coordinator.core.hosts.drift import drift
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.placement.plan import could_fit, explain_misfit
 from meshcoord_protocol.agent import Join
-from meshcoord_protocol.compatibility import check_mode, check_spec
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.limits import MAX_HOSTS, MAX_NAME_LENGTH, check_range
+from meshcoord_protocol.rules.compatibility import check_mode, check_spec
 from meshcoord_protocol.text import count
 
 
 def admit(job: Job, join: Join) -> Host:
     """The host as the job will know it. Raises UsageError to refuse it."""
+    host = join.host
+    if host.id in job.hosts and not job.is_member(host) and not join.id_is_explicit:
+        host = _with_suffix(job, host)
+    # A member may have workers. Whatever has changed since it joined is no reason to end them.
+    if not job.is_member(host):
+        _check_settings(job, join)
+        _check_devices(job, host)
+        _check_identity(job, host)
+        _check_traits(job, host)
+    return host
+
+
+def _check_settings(job: Job, join: Join) -> None:
     name, host = job.record.job, join.host
     if join.spec != job.record.spec and (differences := join.spec.differences(job.record.spec)):
         lines = (
@@ -29,39 +42,52 @@ def admit(job: Job, join: Join) -> Host:
         )
     if not could_fit(join.spec, host.devices):
         raise UsageError(explain_misfit(join.spec.mesh, [host.devices] * join.spec.nnodes))
-
     check_spec(join.spec)
     check_mode(join.spec, job.record.wanted.mode, host.devices, host.not_per_device)
-    peer = next(detected_hosts(job), None) if host.devices_are_detected else None
+
+
+def _check_devices(job: Job, host: Host) -> None:
+    """Refuse a host that shows fewer devices than its peers, since one may have failed."""
+    if not host.devices_are_detected:
+        return
+    if job.plan and any(slot.devices == host.devices for slot in job.plan.slots):
+        return
+    # Before there is a plan, all hosts whose devices were detected show as many.
+    peers = _planned_hosts(job) if job.plan else job.hosts.values()
+    peer = next((each for each in peers if each.devices_are_detected), None)
     if peer and host.devices < peer.devices:
         raise UsageError(shortfall(host, peer))
 
-    holder = job.hosts.get(host.id)
-    if holder and holder.agent_id != host.agent_id:
-        if not join.id_is_explicit:
-            host = _with_suffix(job, host)
-        elif holder.id not in job.absent:
-            raise UsageError(
-                f"host id {host.id} is held in job {name} by a live agent at {holder.address}.\n"
-                "Stop that agent, or choose another --host-id."
-            )
-    if host.id not in job.hosts or job.hosts[host.id].agent_id != host.agent_id:
-        _check_newcomer(job, host)
-    if host.id not in job.hosts and len(job.hosts) >= MAX_HOSTS:
+
+def _check_identity(job: Job, host: Host) -> None:
+    name, absent = job.record.job, job.contact.absent
+    if (holder := job.hosts.get(host.id)) and holder.id not in absent:
+        raise UsageError(
+            f"host id {host.id} is held in job {name} by a live agent at {holder.address}.\n"
+            "Stop that agent, or choose another --host-id."
+        )
+    if not holder and len(job.hosts) >= MAX_HOSTS:
         raise UsageError(f"job {name} already has {MAX_HOSTS} hosts, which is the limit.")
-    return host
-
-
-def _check_newcomer(job: Job, host: Host) -> None:
     if host.node_rank is not None:
         check_range("--node-rank", host.node_rank, 0, job.record.spec.nnodes - 1)
-        holder = job.hosts.get(job.node_ranks.get(host.node_rank, ""))
-        if holder and holder.node_rank == host.node_rank and holder.id not in job.absent:
+        holder = job.hosts.get(job.contact.node_ranks.get(host.node_rank, ""))
+        if holder and holder.node_rank == host.node_rank and holder.id not in absent:
             raise UsageError(f"--node-rank {host.node_rank} is taken by host {holder.id}.")
+
+
+def _check_traits(job: Job, host: Host) -> None:
     # Until the job starts it can't be told who is odd. See `odd_hosts`.
-    peer = next((other for other in job.hosts.values() if other.id != host.id), None)
-    if job.plan and peer and (host.strict or job.is_strict) and host.traits != peer.traits:
-        raise UsageError(_unlike(host, peer))
+    if job.plan and (host.strict or job.facts.is_strict):
+        peers = itertools.chain(_planned_hosts(job), job.hosts.values())
+        peer = next((each for each in peers if each.id != host.id), None)
+        if peer and host.traits != peer.traits:
+            raise UsageError(_unlike(host, peer))
+
+
+def _planned_hosts(job: Job) -> Iterator[Host]:
+    """The plan's hosts that are still here, in rank order, which a new coordinator knows too."""
+    assert job.plan
+    return (job.hosts[name] for name in job.plan.host_ranks if name in job.hosts)
 
 
 def odd_hosts(job: Job) -> Iterator[tuple[str, str]]:
@@ -91,8 +117,8 @@ def shortfall(host: Host, peer: Host) -> str:
 
 
 def is_abandoned(job: Job) -> bool:
-    """A job with no workers and no agent left shouldn't hold its name against a new one."""
-    return not job.hosts or (job.plan is None and len(job.absent) == len(job.hosts))
+    """Whether the job has no workers and no agent left, so that a new one may take its name."""
+    return not job.hosts or (job.plan is None and len(job.contact.absent) == len(job.hosts))
 
 
 def _with_suffix(job: Job, host: Host) -> Host:

@@ -1,0 +1,41 @@
+"""When the accelerators are checked for faults, and what the coordinator is told of those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from meshcoord_agent.core.effects import CheckHealth
+from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_protocol.agent import HostStatus
+from meshcoord_protocol.job import Accelerator
+
+_EVERY_SECONDS = 60.0
+
+
+class DeviceHealth:
+    def __init__(self, offered: tuple[Accelerator, ...], now: float) -> None:
+        self.deadline = now + _EVERY_SECONDS if offered else NEVER
+        self._faults_at_join = _faults(offered)
+        # None for as long as Join has said it all, which saves most hosts a message.
+        self._unhealthy: tuple[Accelerator, ...] | None = None
+
+    def proceed(self, transition: Transition) -> None:
+        if transition.now >= self.deadline:
+            self.deadline = transition.now + _EVERY_SECONDS
+            transition.do(CheckHealth())
+
+    def on_checked(self, unhealthy: tuple[Accelerator, ...] | None) -> None:
+        if unhealthy is None:
+            return
+        if self._unhealthy is not None or _faults(unhealthy) != self._faults_at_join:
+            self._unhealthy = unhealthy
+
+    def add_to(self, status: HostStatus) -> HostStatus:
+        if self._unhealthy is None:
+            return status
+        return replace(status, unhealthy=self._unhealthy, others_are_healthy=True)
+
+
+def _faults(accelerators: Iterable[Accelerator]) -> dict[str, str]:
+    return {each.id: each.fault for each in accelerators if each.fault}

@@ -1,0 +1,185 @@
+"""Everything that can happen to an agent. `AgentCore.advance` takes one of these at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from signal import Signals
+from typing import NamedTuple
+
+from meshcoord_protocol.agent import Inspect, Order, Prepare
+from meshcoord_protocol.errors import Error
+from meshcoord_protocol.failure import Activity, Frame
+from meshcoord_protocol.job import Accelerator
+from meshcoord_protocol.worker import Raised, WorkerRequest
+
+
+class StepCounter(NamedTuple):
+    """One worker's row of the step memory. Like the time, it is read afresh for every event."""
+
+    calls: int = 0
+    step: int = 0
+    is_stepping: bool = False
+    saw_stop: bool = False
+    handles_sigterm: bool = False
+    is_leaving: bool = False
+
+
+# From the coordinator.
+
+
+@dataclass(frozen=True)
+class OrderReceived:
+    order: Order
+
+
+@dataclass(frozen=True)
+class StreamFailed:
+    """The stream to the coordinator has broken, or couldn't be made. It will be tried again."""
+
+    error: Error
+    has_token: bool = True
+    # The coordinator's machine answered, and nothing listens on its port.
+    nobody_listens: bool = False
+
+
+# From this host.
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The core's deadline has come."""
+
+
+@dataclass(frozen=True)
+class EndingSignal:
+    signum: Signals
+
+
+@dataclass(frozen=True)
+class SignalForWorkers:
+    signum: Signals
+
+
+@dataclass(frozen=True)
+class HealthChecked:
+    # None if the driver wouldn't say.
+    unhealthy: tuple[Accelerator, ...] | None
+
+
+@dataclass(frozen=True)
+class RendezvousOpened:
+    order: Prepare
+    port: int
+    # We will run a TCPStore on it. Otherwise the port is only reserved for rank 0.
+    hosted: bool
+
+
+@dataclass(frozen=True)
+class RendezvousFailed:
+    order: Prepare
+    why: str
+
+
+@dataclass(frozen=True)
+class StacksTaken:
+    order: Inspect
+    by_local_rank: Mapping[int, tuple[tuple[Frame, ...], Activity]]
+
+
+# From the current generation's processes.
+
+
+@dataclass(frozen=True)
+class KeeperReady:
+    """Workers can be started now."""
+
+
+@dataclass(frozen=True)
+class WorkerStarted:
+    local_rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class WorkerAsked:
+    # The `Answer` to it will carry this number.
+    number: int
+    request: WorkerRequest
+
+
+@dataclass(frozen=True)
+class WorkerHungUp:
+    """A worker no longer waits for the answer to this request."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class WorkerPrintedTraceback:
+    """A worker has an uncaught exception. Python may still take long to exit."""
+
+    local_rank: int
+
+
+@dataclass(frozen=True)
+class WorkerExited:
+    local_rank: int
+    # An exit code, or minus the number of a signal.
+    status: int
+
+
+@dataclass(frozen=True)
+class OutputCollected:
+    local_rank: int
+    # As in the `CollectOutput` that this answers.
+    status: int | None
+    stdout: bytes = b""
+    stderr: bytes = b""
+    # What torch's `@record` wrote to the worker's error file.
+    recorded: Raised | None = None
+    # The kernel has lately killed a process of ours for want of memory.
+    saw_oom_kill: bool = False
+
+
+@dataclass(frozen=True)
+class ProcessGroupsEmpty:
+    """No process is left in any worker's process group."""
+
+
+@dataclass(frozen=True)
+class GenerationBroke:
+    """Something that the workers need has failed, such as the keeper or the TCPStore."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class GenerationClosed:
+    """No process of the generation is left."""
+
+
+GenerationEvent = (
+    KeeperReady
+    | WorkerStarted
+    | WorkerAsked
+    | WorkerHungUp
+    | WorkerPrintedTraceback
+    | WorkerExited
+    | OutputCollected
+    | ProcessGroupsEmpty
+    | GenerationBroke
+    | GenerationClosed
+)
+Event = (
+    OrderReceived
+    | StreamFailed
+    | Tick
+    | EndingSignal
+    | SignalForWorkers
+    | HealthChecked
+    | RendezvousOpened
+    | RendezvousFailed
+    | StacksTaken
+    | GenerationEvent
+)

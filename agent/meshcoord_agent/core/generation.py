@@ -1,0 +1,243 @@
+"""One generation on this host, from the order to start it until none of its processes is left."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from enum import Enum, auto
+from signal import Signals
+
+from meshcoord_agent.core import events
+from meshcoord_agent.core.effects import CheckHealth, CloseGeneration
+from meshcoord_agent.core.requests.worker_requests import WorkerRequests
+from meshcoord_agent.core.settings import Settings
+from meshcoord_agent.core.step_monitor import StepMonitor
+from meshcoord_agent.core.stop_sequence import StopSequence, StopState
+from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.workers import SIGTERM_SPREAD, WorkerGroup, WorkerState
+from meshcoord_protocol.agent import HostStatus, Stage, Urgency
+from meshcoord_protocol.failure import Activity, FailureKind, Stack
+from meshcoord_protocol.job import Assignment
+from meshcoord_protocol.text import named_ranks
+
+_FINISHED_NOTICE_SECONDS = 2.0
+_KILL_REMINDER_SECONDS = 10.0
+_HEALTH_SECONDS = 1.0
+
+
+class GenerationState(Enum):
+    # It waits for a keeper.
+    OPENING = auto()
+    # Its workers are being started, or run, or have failed and wait for the coordinator's order.
+    RUNNING = auto()
+    # All have exited with 0, perhaps from a handler of a SIGTERM that is about to reach us too.
+    FINISHING = auto()
+    # It waits for the other hosts to finish.
+    FINISHED = auto()
+    # The stop sequence is under way.
+    STOPPING = auto()
+    # What is left is being killed.
+    CLOSING = auto()
+    # No process is left. It waits for the last workers' output.
+    CLOSED = auto()
+    # Something has failed, so the accelerators are checked in time for the next plan.
+    CHECKING_HEALTH = auto()
+    HALTED = auto()
+
+
+_S = GenerationState
+
+
+class Generation:
+    def __init__(self, settings: Settings, assignment: Assignment, host: str) -> None:
+        self.number = assignment.generation
+        self.state = _S.OPENING
+        self.workers = WorkerGroup(assignment, host)
+        self.requests = WorkerRequests(settings, assignment, self.workers)
+        self._settings = settings
+        self._assignment = assignment
+        self._host = host
+        self._steps = StepMonitor(assignment, settings.spec.hang_timeout)
+        self._stop = StopSequence(
+            self.workers, self._steps, settings.shutdown_timeout, assignment.hosts == 1
+        )
+        # Of the current state.
+        self._deadline = NEVER
+        self._has_finished = False
+        # The agent was signalled just after the workers had exited, so they didn't finish.
+        self._was_cut_short = False
+
+    @property
+    def deadline(self) -> float:
+        if self.state is _S.HALTED:
+            return NEVER
+        parts = (self.workers, self.requests, self._steps, self._stop)
+        return min(self._deadline, *(part.deadline for part in parts))
+
+    @property
+    def is_working(self) -> bool:
+        """Whether any worker is yet to start, or runs, or has only just exited."""
+        return self.state is not _S.HALTED and not all(w.has_ended for w in self.workers.all)
+
+    @property
+    def status(self) -> HostStatus:
+        return HostStatus(
+            self.number,
+            self._stage(),
+            workers=self.workers.for_status,
+            failure=self.workers.failure,
+            restart=self.requests.restart,
+            exits=self.workers.exits,
+            finished=self._has_finished,
+            signalled=self.requests.rank_asking_for_stop,
+            held_at=self._stop.held_at,
+            stalled=self._steps.is_stalled,
+        )
+
+    def halt(self, now: float, urgency: Urgency, stop_at: int | None = None) -> None:
+        """Begin to end it, or hurry that along."""
+        self._stop.ask(now, urgency, stop_at=stop_at)
+
+    def leave(self, now: float, urgency: Urgency, signum: Signals) -> None:
+        """Halt because the agent has got this signal, and pass that on to the workers."""
+        self._stop.ask(now, urgency, signum)
+        if self.state is _S.FINISHING:
+            self._was_cut_short = True
+            self._enter(_S.STOPPING)
+
+    def resend(self, transition: Transition) -> None:
+        """Repeat all but the status, for a new stream whose coordinator may know none of it."""
+        self.requests.resend(transition)
+        self._steps.reset_for_new_stream()
+
+    def on_event(self, transition: Transition, event: events.GenerationEvent) -> None:
+        workers = self.workers
+        match event:
+            case events.KeeperReady() if self.state is _S.OPENING:
+                self._announce(transition)
+                self._steps.start(transition.now)
+                self._enter(_S.RUNNING)
+            case events.WorkerStarted(local_rank, pid):
+                workers.on_start(workers.all[local_rank], pid)
+            case events.WorkerAsked(number, request):
+                self.requests.on_request(transition, number, request)
+            case events.WorkerHungUp(number):
+                self.requests.on_hang_up(transition, number)
+            case events.WorkerPrintedTraceback(local_rank) if local_rank < len(workers.all):
+                workers.on_traceback(transition, workers.all[local_rank])
+            case events.WorkerExited(local_rank, status):
+                if status == 0:
+                    self.requests.barrier.on_clean_exit(transition, workers.all[local_rank].rank)
+                workers.on_exit(transition, workers.all[local_rank], status)
+            case events.OutputCollected():
+                workers.on_output(transition, event)
+            case events.ProcessGroupsEmpty():
+                workers.process_groups_are_empty = True
+            case events.GenerationBroke(why):
+                if not workers.any_was_signalled:
+                    workers.blame_host(FailureKind.INIT, why)
+                self.halt(transition.now, Urgency.NOW)
+            case events.GenerationClosed():
+                workers.on_all_killed()
+                self._enter(_S.CLOSED)
+
+    def on_health_checked(self) -> None:
+        if self.state is _S.CHECKING_HEALTH:
+            self._enter(_S.HALTED)
+
+    def stacks(self, transition: Transition, taken: events.StacksTaken) -> tuple[Stack, ...]:
+        """One for each set of workers that are alike in everything."""
+        ranks: dict[Stack, list[int]] = defaultdict(list)
+        for worker in self.workers.all:
+            no_stack = ((), Activity.EXITED if worker.pid else Activity.UNKNOWN)
+            frames, activity = taken.by_local_rank.get(worker.local_rank, no_stack)
+            steps = transition.counters[worker.local_rank].calls
+            ranks[Stack((), frames, activity, steps)].append(worker.rank)
+        return tuple(replace(stack, ranks=tuple(alike)) for stack, alike in ranks.items())
+
+    def proceed(self, transition: Transition) -> None:
+        """Do all that the latest event, or the passing of time, has made possible."""
+        if self.state is _S.HALTED:
+            return
+        is_halting = self._stop.urgency is not None
+        self.requests.proceed(transition, is_halting)
+        self.workers.settle_terminated(transition, is_halting, self._stop.began_gracefully)
+        if transition.now >= self._steps.deadline:
+            self._steps.sample(transition, self.workers.alive)
+        if is_halting and self.state is not _S.FINISHING and not self._was_cut_short:
+            self._has_finished = self._all_have_finished()
+
+        before = None
+        while self.state is not before:
+            before = self.state
+            self._move_on(transition, is_halting)
+
+    def _move_on(self, transition: Transition, is_halting: bool) -> None:
+        now, workers = transition.now, self.workers
+        is_due = now >= self._deadline
+        match self.state:
+            case _S.OPENING if is_halting:
+                self._close(transition)
+            case _S.RUNNING if is_halting:
+                # A worker that is on its way must get the signal too.
+                if self._stop.urgency is Urgency.NOW or not workers.in_state(WorkerState.STARTING):
+                    self._enter(_S.STOPPING)
+            case _S.RUNNING if self._all_have_finished():
+                self._enter(_S.FINISHING, now + SIGTERM_SPREAD)
+            case _S.RUNNING:
+                workers.start_next(transition)
+            case _S.FINISHING if is_due or self._stop.urgency is Urgency.NOW:
+                self._has_finished = True
+                has_peers = self._assignment.hosts > 1
+                self._enter(_S.FINISHED, now + _FINISHED_NOTICE_SECONDS if has_peers else NEVER)
+            case _S.FINISHED if is_halting:
+                self._enter(_S.STOPPING)
+            case _S.FINISHED if is_due:
+                notice = "this host's workers have finished; waiting for the other hosts"
+                transition.say(notice, is_routine=True)
+                self._deadline = NEVER
+            case _S.STOPPING:
+                self._stop.proceed(transition)
+                if self._stop.state is StopState.OVER:
+                    self._close(transition)
+            case _S.CLOSING if is_due:
+                transition.say("still waiting for killed workers to leave the kernel")
+                self._deadline = now + _KILL_REMINDER_SECONDS
+            case _S.CLOSED if not workers.in_state(WorkerState.DIAGNOSING):
+                if workers.failure and self._settings.accelerators:
+                    transition.do(CheckHealth())
+                    self._enter(_S.CHECKING_HEALTH, now + _HEALTH_SECONDS)
+                else:
+                    self._enter(_S.HALTED)
+            case _S.CHECKING_HEALTH if is_due:
+                self._enter(_S.HALTED)
+
+    def _enter(self, state: GenerationState, deadline: float = NEVER) -> None:
+        self.state, self._deadline = state, deadline
+
+    def _close(self, transition: Transition) -> None:
+        for worker in self.workers.all:
+            if worker.state is not WorkerState.NOT_STARTED:
+                worker.expect_exit()
+        transition.do(CloseGeneration())
+        self._enter(_S.CLOSING, transition.now + _KILL_REMINDER_SECONDS)
+
+    def _all_have_finished(self) -> bool:
+        return all(worker.state is WorkerState.FINISHED for worker in self.workers.all)
+
+    def _stage(self) -> Stage:
+        if self.state is _S.HALTED:
+            return Stage.HALTED
+        if self._has_finished:
+            return Stage.FINISHED
+        return Stage.RUNNING if self.workers.all[-1].pid else Stage.IDLE
+
+    def _announce(self, transition: Transition) -> None:
+        """Say which ranks we run, before the first worker can print anything."""
+        ours = self._assignment
+        others = f", one of {ours.hosts}" if ours.hosts > 1 else ""
+        transition.say(
+            f"job {self._settings.job}, generation {self.number}: mesh {ours.mesh}, {ours.mode}, "
+            f"{named_ranks(ours.ranks)} on host {self._host}{others}",
+            is_routine=True,
+        )

@@ -1,0 +1,54 @@
+"""What the agent tells its user of the coordinator's orders. Orders repeat; messages don't."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from meshcoord_agent.core.effects import ShowProgress
+from meshcoord_agent.core.transition import Transition
+from meshcoord_common.reports.verdict_text import explain, explain_timings
+from meshcoord_protocol.agent import HostStatus, Stage, Start, Wait
+from meshcoord_protocol.failure import Timings, Verdict
+
+
+class JobMessages:
+    def __init__(self) -> None:
+        self._wait_reason = ""
+        self._warnings: tuple[str, ...] = ()
+        self._explained_generation = -1
+        # Where the time of a restart has gone so far, until our workers have started.
+        self._restart_timings: Timings | None = None
+        self._started_at = 0.0
+
+    def explain(self, transition: Transition, verdict: Verdict | None) -> None:
+        if verdict and verdict.cause.generation != self._explained_generation:
+            self._explained_generation = verdict.cause.generation
+            transition.say(explain(replace(verdict, timings=Timings())))
+
+    def on_wait(self, transition: Transition, order: Wait) -> None:
+        self.explain(transition, order.after)
+        if order.reason != self._wait_reason:
+            self._wait_reason = order.reason
+            transition.do(ShowProgress(order.reason))
+
+    def on_start(self, transition: Transition, order: Start) -> None:
+        self.explain(transition, order.after)
+        for warning in order.warnings:
+            if warning not in self._warnings:
+                transition.say(f"warning: {warning}")
+        self._warnings = order.warnings
+        self._restart_timings = order.after.timings if order.after else None
+        self._started_at = transition.now
+
+    def on_status(self, transition: Transition, status: HostStatus) -> None:
+        if self._restart_timings and status.stage is Stage.RUNNING:
+            starting = transition.now - self._started_at
+            timings = replace(self._restart_timings, starting=starting, initializing=None)
+            self._restart_timings = None
+            transition.say(f"the restart took {explain_timings(timings)}", is_routine=True)
+
+    def on_store_trouble(self, transition: Transition, why: str) -> None:
+        if why:
+            transition.say(f"the coordinator {why}. The workers go on, but nothing new is decided.")
+        else:
+            transition.say("the coordinator can use its store again")

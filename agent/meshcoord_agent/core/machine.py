@@ -1,0 +1,301 @@
+"""The agent's decisions: every event, and the effects that follow from it.
+
+The coordinator says what this host should be doing, and the core makes it so. An order for the
+current generation is passed on at once. An order for any other waits until the current generation
+has halted, so that two never overlap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from signal import SIGINT, Signals
+
+from meshcoord_agent.core import effects, events
+from meshcoord_agent.core.device_health import DeviceHealth
+from meshcoord_agent.core.generation import Generation, GenerationState
+from meshcoord_agent.core.job_messages import JobMessages
+from meshcoord_agent.core.outage import Outage
+from meshcoord_agent.core.settings import Settings
+from meshcoord_agent.core.status_updates import NO_STATUS, StatusUpdates
+from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_protocol.agent import (
+    BarrierResult,
+    Halt,
+    HostStatus,
+    Inspect,
+    Order,
+    Prepare,
+    Refusal,
+    Stacks,
+    Stage,
+    Start,
+    StoreTrouble,
+    Urgency,
+    Wait,
+    Welcome,
+)
+from meshcoord_protocol.errors import (
+    EXIT_FAILED,
+    EXIT_SUCCEEDED,
+    Error,
+    NotFound,
+    Unavailable,
+    UsageError,
+    exit_code_for_signal,
+)
+from meshcoord_protocol.failure import Failure, FailureKind
+from meshcoord_protocol.job import Decided, Outcome, Phase, Rendezvous
+
+_ORPHANED = Outcome(
+    Phase.FAILED,
+    EXIT_FAILED,
+    "the agent that ran its coordinator has gone.\n"
+    "To survive the loss of any host, use `coordinator serve`.",
+)
+
+
+class AgentCore:
+    def __init__(self, settings: Settings, now: float) -> None:
+        # The latest one that was started here. It may have halted.
+        self.generation: Generation | None = None
+        # The agent was signalled, and will exit as soon as its workers have.
+        self.is_leaving = False
+        self._settings = settings
+        self._welcome: Welcome | None = None
+        # Our status, unless that is the generation's.
+        self._idle: HostStatus | None = NO_STATUS
+        # The latest order that waits for the generation to halt.
+        self._pending: Wait | Prepare | Start | Halt | None = None
+        # Set once we are to exit, which we do when the generation has halted.
+        self._ending: Outcome | Error | None = None
+        self._has_exited = False
+        self._outage = Outage(settings.spec.join_timeout)
+        self._health = DeviceHealth(settings.accelerators, now)
+        self._updates = StatusUpdates()
+        self._messages = JobMessages()
+
+    @property
+    def deadline(self) -> float:
+        """When the core next needs a `Tick`."""
+        if self._has_exited:
+            return NEVER
+        of_generation = self.generation.deadline if self.generation else NEVER
+        return min(
+            of_generation, self._outage.deadline, self._health.deadline, self._updates.deadline
+        )
+
+    def advance(
+        self, event: events.Event, now: float, counters: Sequence[events.StepCounter]
+    ) -> list[effects.Effect]:
+        """Apply one event. `now` is monotonic, and `counters` are the latest generation's."""
+        transition = Transition(now, counters)
+        if not self._has_exited:
+            self._on_event(transition, event)
+            self._proceed(transition)
+        return transition.effects
+
+    def _on_event(self, transition: Transition, event: events.Event) -> None:
+        generation = self.generation
+        match event:
+            case events.Tick():
+                pass
+            case events.OrderReceived(order):
+                self._on_order(transition, order)
+            case events.StreamFailed():
+                self._on_stream_failed(transition, event)
+            case events.EndingSignal(signum):
+                self._leave(transition, signum)
+            case events.SignalForWorkers(signum):
+                if generation:
+                    pids = tuple(worker.pid for worker in generation.workers.alive)
+                    transition.do(effects.ForwardSignal(pids, signum))
+            case events.HealthChecked(unhealthy):
+                self._health.on_checked(unhealthy)
+                if generation:
+                    generation.on_health_checked()
+            case events.RendezvousOpened(order, port, hosted):
+                assert self._welcome
+                rendezvous = Rendezvous(order.address, port, hosted, self._welcome.host_id)
+                self._idle = HostStatus(order.generation, Stage.IDLE, rendezvous)
+            case events.RendezvousFailed(order, why):
+                failure = Failure(order.generation, FailureKind.INIT, "", None, why, EXIT_FAILED)
+                self._idle = HostStatus(order.generation, Stage.IDLE, failure=failure)
+            case events.StacksTaken(order):
+                current = self._if_current(order.generation)
+                stacks = current.stacks(transition, event) if current else ()
+                transition.send(Stacks(order.generation, order.number, stacks))
+            case _:
+                assert generation
+                generation.on_event(transition, event)
+
+    def _proceed(self, transition: Transition) -> None:
+        """Do all that the event, or the passing of time, has made possible."""
+        if transition.now >= self._outage.deadline:
+            self._end_outage(transition)
+        self._health.proceed(transition)
+        if self.generation:
+            self.generation.proceed(transition)
+
+        is_busy = self.generation and self.generation.state is not GenerationState.HALTED
+        if self._pending and not is_busy:
+            order, self._pending = self._pending, None
+            self._obey(transition, order)
+        status = self._status()
+        self._updates.proceed(transition, status)
+        self._messages.on_status(transition, status)
+        if self._ending and not is_busy:
+            self._has_exited = True
+            transition.do(effects.Exit(self._ending))
+
+    def _status(self) -> HostStatus:
+        status = self._idle or (self.generation and self.generation.status)
+        assert status
+        return self._health.add_to(replace(status, leaving=True) if self.is_leaving else status)
+
+    def _if_current(self, number: int) -> Generation | None:
+        return self.generation if self.generation and self.generation.number == number else None
+
+    # Orders.
+
+    def _on_order(self, transition: Transition, order: Order) -> None:
+        match order:
+            case Welcome():
+                self._on_welcome(transition, order)
+            case StoreTrouble(why):
+                self._messages.on_store_trouble(transition, why)
+            case Refusal(message):
+                self._end(transition, UsageError(message))
+            case Outcome():
+                self._messages.explain(transition, order.verdict)
+                self._end(transition, order)
+
+            # Workers that are saving need these even after the agent has been told to leave.
+            case Halt(number, urgency, stop_at) if current := self._if_current(number):
+                current.halt(transition.now, urgency, stop_at)
+            case Inspect(number) if current := self._if_current(number):
+                pids = {worker.local_rank: worker.pid for worker in current.workers.alive}
+                transition.do(effects.TakeStacks(order, pids))
+            case Inspect():
+                transition.send(Stacks(order.generation, order.number, ()))
+            case BarrierResult() if self.generation:
+                self.generation.requests.barrier.on_result(transition, order)
+            case Decided() if self.generation:
+                self.generation.requests.decided_values.on_answer(transition, order)
+
+            case Prepare() if self._if_current(order.generation):
+                pass  # A repeat, on a new stream.
+            case Start() if self._if_current(order.assignment.generation):
+                pass
+            case Wait() | Prepare() | Start() | Halt() if not self._ending:
+                self._pending = order
+                if self.generation:
+                    self.generation.halt(transition.now, Urgency.NOW)
+
+    def _obey(self, transition: Transition, order: Wait | Prepare | Start | Halt) -> None:
+        """Carry out an order that needs this host to have no workers."""
+        match order:
+            case Wait():
+                self._close_rendezvous(transition)
+                self._messages.on_wait(transition, order)
+                if order.is_spare:
+                    transition.do(effects.PrepareAsSpare())
+            case Prepare() if not self._rendezvous_of(order.generation):
+                self._close_rendezvous(transition)
+                transition.do(effects.OpenRendezvous(order))
+            case Start():
+                self._start(transition, order)
+            case Halt():
+                self._close_rendezvous(transition)
+                self._idle = HostStatus(order.generation, Stage.HALTED)
+
+    def _start(self, transition: Transition, order: Start) -> None:
+        assert self._welcome
+        assignment = order.assignment
+        if self._rendezvous_of(assignment.generation) != assignment.rendezvous:
+            self._close_rendezvous(transition)
+        self._messages.on_start(transition, order)
+        self.generation = Generation(self._settings, assignment, self._welcome.host_id)
+        self._idle = None
+        self._updates.assume_known(self._status())
+        transition.do(effects.OpenGeneration(self._welcome, assignment))
+        loading = "all hosts are here; loading libraries"
+        transition.do(effects.ShowProgress(loading, is_worth_a_line=False))
+
+    def _rendezvous_of(self, generation: int) -> Rendezvous | None:
+        """The one that we have open for this generation, if any."""
+        return self._idle.rendezvous if self._idle and self._idle.generation == generation else None
+
+    def _close_rendezvous(self, transition: Transition) -> None:
+        if self._idle and self._idle.rendezvous:
+            self._idle = replace(self._idle, rendezvous=None)
+            transition.do(effects.CloseRendezvous())
+
+    # The stream.
+
+    def _on_welcome(self, transition: Transition, welcome: Welcome) -> None:
+        if not self._welcome:
+            self._outage = Outage(self._settings.spec.join_timeout)
+        self._welcome = welcome
+        self._outage.on_welcome(transition.now)
+        self._updates.assume_known(NO_STATUS)
+        if self.generation and not self._idle:
+            self.generation.resend(transition)
+
+    def _end_outage(self, transition: Transition) -> None:
+        if self._outage.was_mentioned:
+            transition.say("the coordinator is back", is_routine=True)
+        self._outage = Outage(self._settings.spec.join_timeout)
+
+    def _on_stream_failed(self, transition: Transition, event: events.StreamFailed) -> None:
+        if self._ending:
+            return
+        error, generation = event.error, self.generation
+        self._outage.on_error(error)
+        status = generation.status if generation else NO_STATUS
+        if generation and status.failure:
+            generation.halt(transition.now, Urgency.PATIENT)  # No one else will tell it to.
+
+        run_has_gone = event.nobody_listens or isinstance(error, NotFound)
+        if self._welcome and self._welcome.embedded and run_has_gone:
+            self._end(transition, _outcome_alone(status) if status.finished else _ORPHANED)
+        elif generation and (
+            generation.is_working or generation.state is GenerationState.FINISHING
+        ):
+            self._outage.while_working(transition, error)
+        elif status.failure or status.stage is Stage.FINISHED:
+            may_restart = bool(status.failure and self._settings.spec.max_restarts)
+            if not self._outage.after_working(transition, error, may_restart):
+                self._end(transition, _outcome_alone(status))
+        elif isinstance(error, NotFound) and generation:
+            self._end(transition, Unavailable(str(error)))
+        elif isinstance(error, NotFound):
+            transition.do(effects.ForgetRun())
+        elif final_error := self._outage.before_working(transition, error, event.has_token):
+            self._end(transition, final_error)
+
+    # Ending.
+
+    def _leave(self, transition: Transition, signum: Signals) -> None:
+        """Pass the signal on, and exit when the workers have. Only a second Ctrl-C hurries that."""
+        if self.generation:
+            is_impatient = self.is_leaving and signum is SIGINT
+            urgency = Urgency.NOW if is_impatient else Urgency.GRACEFUL
+            self.generation.leave(transition.now, urgency, signum)
+        if not self._ending:
+            self.is_leaving = True
+            outcome = Outcome(Phase.STOPPED, exit_code_for_signal(signum), f"got {signum.name}")
+            self._ending, self._pending = outcome, None
+
+    def _end(self, transition: Transition, ending: Outcome | Error) -> None:
+        if not self._ending:
+            self._ending, self._pending = ending, None
+            if self.generation:
+                self.generation.halt(transition.now, Urgency.PROMPT)
+
+
+def _outcome_alone(status: HostStatus) -> Outcome:
+    """How the job ended for all that this host's workers show, with no coordinator to say."""
+    if status.failure:
+        return Outcome(Phase.FAILED, status.failure.exit_code, str(status.failure))
+    return Outcome(Phase.SUCCEEDED, EXIT_SUCCEEDED, "this host's workers exited with 0")

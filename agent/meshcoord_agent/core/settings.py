@@ -1,0 +1,17 @@
+"""The part of `meshrun`'s options on which the core's decisions depend."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from meshcoord_protocol.job import Accelerator, JobSpec
+
+
+@dataclass(frozen=True)
+class Settings:
+    job: str
+    spec: JobSpec
+    # As they were offered in Join.
+    accelerators: tuple[Accelerator, ...] = ()
+    shutdown_timeout: float | None = None
+    mesh_is_explicit: bool = False

@@ -1,0 +1,74 @@
+"""Samples of the workers' step counters: whether one has stalled, and how fast rank 0 goes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+
+from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.workers import WorkerRecord
+from meshcoord_protocol.job import Assignment, Progress
+
+_SAMPLE_SECONDS = 1.0
+_SAMPLES_PER_TIMEOUT = 8
+_RATE_SAMPLES = 10
+
+
+class StepMonitor:
+    """It counts time in samples, so that none passes while the whole host is suspended."""
+
+    def __init__(self, assignment: Assignment, hang_timeout: float | None) -> None:
+        self.deadline = NEVER
+        # A worker has made no step for the hang timeout.
+        self.is_stalled = False
+        # In seconds, between two steps of any one worker.
+        self.longest_gap = 0.0
+        self._assignment = assignment
+        self._hang_timeout = hang_timeout
+        self._interval = min(_SAMPLE_SECONDS, (hang_timeout or NEVER) / _SAMPLES_PER_TIMEOUT)
+        self._clock = 0.0
+        self._calls = [0] * len(assignment.ranks)
+        self._quiet_for = [0.0] * len(assignment.ranks)
+        # The clock and the count, at the first worker's latest steps.
+        self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
+        self._sent: Progress | None = None
+
+    def start(self, now: float) -> None:
+        self.deadline = now + self._interval
+
+    def reset_for_new_stream(self) -> None:
+        """Start the stall timers again: workers may have waited at a barrier for a coordinator."""
+        self._quiet_for = [0.0] * len(self._quiet_for)
+        self.is_stalled, self._sent = False, None
+
+    def sample(self, transition: Transition, alive: Iterable[WorkerRecord]) -> None:
+        self.deadline = transition.now + self._interval
+        self._clock += self._interval
+        for local_rank, counter in enumerate(transition.counters):
+            if counter.calls != self._calls[local_rank]:
+                self._on_step(local_rank, counter.calls)
+            elif counter.is_stepping:
+                self._quiet_for[local_rank] += self._interval
+
+        self.is_stalled = any(
+            transition.counters[worker.local_rank].is_stepping
+            and self._quiet_for[worker.local_rank] >= (self._hang_timeout or NEVER)
+            for worker in alive
+        )
+        if self._assignment.host_rank == 0 and self._history:
+            self._send_progress(transition)
+
+    def _on_step(self, local_rank: int, calls: int) -> None:
+        self.longest_gap = max(self.longest_gap, self._quiet_for[local_rank])
+        self._calls[local_rank], self._quiet_for[local_rank] = calls, 0.0
+        if local_rank == 0:
+            self._history.append((self._clock, calls))
+
+    def _send_progress(self, transition: Transition) -> None:
+        (began, first), (ended, last) = self._history[0], self._history[-1]
+        rate = (last - first) / (ended - began) if ended > began else 0.0
+        progress = Progress(self._assignment.generation, transition.counters[0].step, rate)
+        if progress != self._sent:
+            self._sent = progress
+            transition.send(replace(progress, age=self._clock - ended))

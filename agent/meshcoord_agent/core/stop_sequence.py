@@ -1,0 +1,213 @@
+"""The steps by which one generation's workers are brought to exit, before the rest is killed.
+
+Nothing has failed:    HOLDING -> AWAITING_STEP -> SAVING -> OVER
+Something has failed:  AWAITING_CAUSE -> AWAITING_EXIT -> OVER
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from signal import SIGKILL, SIGTERM, Signals
+
+from meshcoord_agent.core.effects import HoldSteps, ReleaseSteps, SignalWorker
+from meshcoord_agent.core.step_monitor import StepMonitor
+from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.workers import WorkerGroup, WorkerRecord
+from meshcoord_protocol.agent import Urgency
+from meshcoord_protocol.failure import FailureKind
+
+# What workers get without a --shutdown-timeout, before and after they have seen should_stop.
+EXIT_SECONDS, SAVE_SECONDS = 30.0, 900.0
+# For the rank that caused a failure to finish unwinding, when only its victims have been seen.
+_PATIENT_SECONDS = 5.0
+# From SIGTERM to SIGKILL, once a peer has failed.
+_PROMPT_SECONDS = 0.5
+# A worker writes its count and then reads our order. This pause stands in for the memory fence
+# between the two that Python doesn't have.
+_FENCE_SECONDS = 0.002
+# For the coordinator to name the step. It may first have to lose a host, or be replaced itself.
+_HOLD_SECONDS = 20.0
+# The same, where none of our workers has made a step yet.
+_IDLE_HOLD_SECONDS = 2.0
+_NOTICE_SECONDS = 2.0
+
+
+class StopState(Enum):
+    NOT_BEGUN = auto()
+    # The workers have been told to wait in their next step(), and may not have seen that yet.
+    HOLDING = auto()
+    # They are held, until the coordinator names the step at which all ranks will stop.
+    AWAITING_STEP = auto()
+    # They have the shutdown timeout to reach that step, save and exit.
+    SAVING = auto()
+    # Only victims have been seen, so the rank that is the cause may still be failing.
+    AWAITING_CAUSE = auto()
+    # They have been signalled, and have a moment to exit.
+    AWAITING_EXIT = auto()
+    OVER = auto()
+
+
+class StopSequence:
+    def __init__(
+        self, workers: WorkerGroup, steps: StepMonitor, timeout: float | None, is_only_host: bool
+    ) -> None:
+        """`timeout` is --shutdown-timeout."""
+        self.state = StopState.NOT_BEGUN
+        self.deadline = NEVER
+        # None until a stop is asked for.
+        self.urgency: Urgency | None = None
+        self.began_gracefully = False
+        # The most calls of step() that any held worker has made.
+        self.held_at: int | None = None
+        self._workers = workers
+        self._steps = steps
+        self._timeout = timeout
+        self._is_only_host = is_only_host
+        self._signum = SIGTERM
+        self._stop_at: int | None = None
+        self._peer_failed_at = NEVER
+        self._saving_since = NEVER
+        self._has_given_notice = False
+
+    def ask(
+        self, now: float, urgency: Urgency, signum: Signals = SIGTERM, stop_at: int | None = None
+    ) -> None:
+        """Ask for a stop, or hurry one along. The first request decides which way it goes."""
+        if self.urgency is None:
+            self._signum, self.began_gracefully = signum, urgency is Urgency.GRACEFUL
+        if urgency is not Urgency.GRACEFUL:
+            self._peer_failed_at = min(self._peer_failed_at, now)
+        self.urgency = max(urgency, self.urgency or urgency)
+        if stop_at is not None:
+            self._stop_at = stop_at
+
+    def proceed(self, transition: Transition) -> None:
+        """Move on as far as can be done without waiting."""
+        before = None
+        while self.state is not before:
+            before = self.state
+            self._move_on(transition)
+
+    def _move_on(self, transition: Transition) -> None:
+        is_due = transition.now >= self.deadline
+        match self.state:
+            case StopState.NOT_BEGUN if self.began_gracefully:
+                self._hold(transition)
+            case StopState.HOLDING if is_due:
+                self._count_steps(transition)
+            case StopState.AWAITING_STEP:
+                if is_due or self._stop_at is not None or self._nothing_to_wait_for():
+                    self._release(transition)
+            case StopState.SAVING:
+                self._await_saving(transition)
+
+            case StopState.NOT_BEGUN:
+                self._enter(StopState.AWAITING_CAUSE, transition.now + _PATIENT_SECONDS)
+            case StopState.AWAITING_CAUSE if self.urgency is Urgency.NOW:
+                self._enter(StopState.OVER)
+            case StopState.AWAITING_CAUSE:
+                if is_due or self.urgency is not Urgency.PATIENT or not self._workers.alive:
+                    self._signal(transition, self._workers.started)
+                    self._enter(StopState.AWAITING_EXIT, transition.now + _PROMPT_SECONDS)
+            case StopState.AWAITING_EXIT if is_due or self._nothing_to_wait_for():
+                self._enter(StopState.OVER)
+
+    def _enter(self, state: StopState, deadline: float = NEVER) -> None:
+        self.state, self.deadline = state, deadline
+
+    def _hold(self, transition: Transition) -> None:
+        # Only a worker that has come through init() can be about to make its first step.
+        by_step = self._signum is SIGTERM
+        self._signal(transition, [w for w in self._workers.alive if not (by_step and w.report)])
+        transition.do(HoldSteps())
+        self._enter(StopState.HOLDING, transition.now + _FENCE_SECONDS)
+
+    def _count_steps(self, transition: Transition) -> None:
+        self.held_at = max(counter.calls for counter in transition.counters)
+        if self._signum is not SIGTERM:
+            # Our workers have had that signal, so their peers would wait for them in vain.
+            if self.held_at and not self._is_only_host:
+                why = f"its agent got {self._signum.name}"
+                self._workers.blame_host(FailureKind.HOST_LOST, why)
+            self._begin_saving(transition, stop_at=0)
+        elif self._is_only_host:
+            self._release(transition)
+        else:
+            patience = _HOLD_SECONDS if self.held_at else _IDLE_HOLD_SECONDS
+            self._enter(StopState.AWAITING_STEP, transition.now + patience)
+
+    def _release(self, transition: Transition) -> None:
+        stop_at = self._stop_at
+        if stop_at is None:
+            stop_at = self.held_at + 1 if self.held_at else 0
+            if stop_at and not self._is_only_host and not self._nothing_to_wait_for():
+                transition.say(
+                    "the coordinator has named no step; ours may differ from other hosts'"
+                )
+        if not stop_at:
+            self._signal(transition, self._workers.started)
+        self._begin_saving(transition, stop_at)
+
+    def _begin_saving(self, transition: Transition, stop_at: int) -> None:
+        transition.do(ReleaseSteps(stop_at))
+        self._saving_since = transition.now
+        self._enter(StopState.SAVING)
+
+    def _await_saving(self, transition: Transition) -> None:
+        if self._nothing_to_wait_for():
+            self._enter(StopState.OVER)
+            return
+
+        saw_stop = any(counter.saw_stop for counter in transition.counters)
+        workers_know = saw_stop or self._workers.any_was_signalled
+        allowed = self._seconds_allowed(saw_stop)
+        notice_at = self._saving_since + min(allowed, _NOTICE_SECONDS)
+        kill_at = self._saving_since + allowed
+        if not workers_know:
+            # Once a peer has failed, they are unlikely to reach the step.
+            kill_at = min(kill_at, self._peer_failed_at + _PATIENT_SECONDS)
+
+        if not self._has_given_notice and transition.now >= notice_at:
+            self._has_given_notice = True
+            transition.say(f"waiting up to {allowed:g} s for the workers to exit")
+        if transition.now >= kill_at:
+            transition.say(f"killing the workers; {self._why_no_longer(workers_know)}")
+            self._enter(StopState.OVER)
+        else:
+            self.deadline = kill_at if self._has_given_notice else min(kill_at, notice_at)
+
+    def _seconds_allowed(self, saw_stop: bool) -> float:
+        if self._timeout is not None:
+            return self._timeout
+        if saw_stop:
+            return SAVE_SECONDS
+        # The step at which to stop may be two steps away.
+        return EXIT_SECONDS + round(2 * self._steps.longest_gap)
+
+    def _why_no_longer(self, workers_know: bool) -> str:
+        if workers_know:
+            return "--shutdown-timeout would give them longer"
+        if self._peer_failed_at != NEVER:
+            return "a peer has failed, so they can't stop at one step"
+        return "they call session.step(), but have not seen session.should_stop in time"
+
+    def _nothing_to_wait_for(self) -> bool:
+        workers = self._workers
+        if self.urgency is Urgency.NOW or workers.process_groups_are_empty:
+            return True
+        # A wrapper that we signalled may have died, and left the script still saving.
+        return not workers.alive and not workers.any_was_signalled
+
+    def _signal(self, transition: Transition, workers: Iterable[WorkerRecord]) -> None:
+        for worker in workers:
+            counter = transition.counters[worker.local_rank]
+            if worker.was_signalled or (counter.is_leaving and self.began_gracefully):
+                continue
+            if not worker.is_alive and self._workers.process_groups_are_empty:
+                continue
+            worker.expect_exit()
+            # step() made it survive SIGTERM. Without that, it would have died at once.
+            only_survives = counter.is_stepping and not counter.handles_sigterm
+            signum = SIGKILL if self._signum is SIGTERM and only_survives else self._signum
+            transition.do(SignalWorker(worker.pid, signum))

@@ -1,0 +1,240 @@
+"""One generation's workers on this host: a record for each, and how each has ended."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from meshcoord_agent.core.effects import CollectOutput, StartWorker
+from meshcoord_agent.core.events import OutputCollected
+from meshcoord_agent.core.exit_diagnosis import Diagnosis, diagnose, explain_exit, explain_raised
+from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_protocol.errors import EXIT_FAILED, exit_code_for_signal
+from meshcoord_protocol.failure import Exits, Failure, FailureKind
+from meshcoord_protocol.job import Assignment, Report, Worker
+from meshcoord_protocol.rules.failure_priority import likelier_cause
+from meshcoord_protocol.worker import Raised
+
+# A scheduler that signals every process of a job may reach us this much later than a worker.
+SIGTERM_SPREAD = 0.1
+_ENDED_BY_SIGTERM = (-signal.SIGTERM, exit_code_for_signal(signal.SIGTERM))
+
+
+class WorkerState(Enum):
+    NOT_STARTED = auto()
+    # The keeper has been asked for it.
+    STARTING = auto()
+    RUNNING = auto()
+    # We have signalled it. However it exits now, that is neither a failure nor a finish.
+    STOPPING = auto()
+    # Someone else's SIGTERM has ended it. That is no failure if the agent is about to get one too.
+    TERMINATED = auto()
+    # It has exited, and its output will tell how it failed.
+    DIAGNOSING = auto()
+    # It has exited with 0 of its own accord.
+    FINISHED = auto()
+    # It has exited because it was asked to.
+    STOPPED = auto()
+    FAILED = auto()
+
+
+_S = WorkerState
+_NEXT_STATES = {
+    _S.NOT_STARTED: {_S.STARTING},
+    _S.STARTING: {_S.RUNNING, _S.STOPPING},
+    _S.RUNNING: {_S.STOPPING, _S.TERMINATED, _S.DIAGNOSING, _S.FINISHED, _S.STOPPED, _S.FAILED},
+    _S.STOPPING: {_S.STOPPED},
+    _S.TERMINATED: {_S.DIAGNOSING, _S.STOPPED},
+    _S.DIAGNOSING: {_S.FINISHED, _S.STOPPED, _S.FAILED},
+    _S.FINISHED: set(),
+    # It had reported an exception before we signalled it.
+    _S.STOPPED: {_S.FAILED},
+    _S.FAILED: set(),
+}
+
+
+@dataclass(eq=False)
+class WorkerRecord:
+    """All that the agent knows of one worker."""
+
+    local_rank: int
+    rank: int
+    state: WorkerState = WorkerState.NOT_STARTED
+    # 0 until the keeper has said.
+    pid: int = 0
+    called_init: bool = False
+    report: Report | None = None
+    # The exception that it has told us of, unless it has recovered since.
+    raised: Raised | None = None
+    printed_traceback: bool = False
+    # Someone else has sent it SIGTERM, and it asks for all ranks to stop.
+    got_sigterm: bool = False
+    # We have signalled its process group, which may outlast it.
+    was_signalled: bool = False
+    exit_status: int | None = None
+    # A worker that has lost a peer gets this while it is still alive.
+    failure: Diagnosis | None = None
+    # For TERMINATED: when to stop expecting a signal of our own.
+    deadline: float = NEVER
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state is _S.RUNNING or self.state is _S.STOPPING
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it has exited, and we know what that means."""
+        return self.state in (_S.FINISHED, _S.STOPPED, _S.FAILED)
+
+    def move_to(self, state: WorkerState) -> None:
+        assert state in _NEXT_STATES[self.state], f"rank {self.rank}: {self.state} to {state}"
+        self.state, self.deadline = state, NEVER
+
+    def expect_exit(self) -> None:
+        """Note that it has been signalled, or will end itself as if it had been."""
+        self.was_signalled = True
+        if self.state in (_S.STARTING, _S.RUNNING):
+            self.move_to(_S.STOPPING)
+
+
+class WorkerGroup:
+    """The workers by local rank, and the likeliest cause among this host's failures."""
+
+    def __init__(self, assignment: Assignment, host: str) -> None:
+        self.all = [WorkerRecord(*each) for each in enumerate(assignment.ranks)]
+        self.failure: Failure | None = None
+        self.process_groups_are_empty = False
+        self._generation = assignment.generation
+        self._host = host
+
+    @property
+    def started(self) -> list[WorkerRecord]:
+        return [worker for worker in self.all if worker.pid]
+
+    @property
+    def alive(self) -> list[WorkerRecord]:
+        return [worker for worker in self.all if worker.pid and worker.is_alive]
+
+    @property
+    def any_was_signalled(self) -> bool:
+        return any(worker.was_signalled for worker in self.all)
+
+    @property
+    def deadline(self) -> float:
+        return min(worker.deadline for worker in self.all)
+
+    def in_state(self, state: WorkerState) -> list[WorkerRecord]:
+        return [worker for worker in self.all if worker.state is state]
+
+    @property
+    def for_status(self) -> tuple[Worker, ...]:
+        return tuple(Worker(w.local_rank, w.pid, w.report, w.called_init) for w in self.started)
+
+    @property
+    def exits(self) -> Exits:
+        return Exits(
+            clean=tuple(worker.rank for worker in self.in_state(_S.FINISHED)),
+            victims=tuple(w.rank for w in self.all if w.failure and w.failure.lost_peer),
+            failed=tuple(w.rank for w in self.all if w.failure and not w.failure.lost_peer),
+        )
+
+    def start_next(self, transition: Transition) -> None:
+        """Start one at a time, so that neither our buffer nor the keeper's can fill."""
+        waiting = self.in_state(_S.NOT_STARTED)
+        if waiting and not self.in_state(_S.STARTING):
+            waiting[0].move_to(_S.STARTING)
+            transition.do(StartWorker(waiting[0].local_rank))
+
+    def on_start(self, worker: WorkerRecord, pid: int) -> None:
+        worker.pid, self.process_groups_are_empty = pid, False
+        if worker.state is _S.STARTING:
+            worker.move_to(_S.RUNNING)
+
+    def on_traceback(self, transition: Transition, worker: WorkerRecord) -> None:
+        """Find out now whether it has lost a peer. If so, its slow exit needn't be waited for."""
+        if worker.state in (_S.STARTING, _S.RUNNING):
+            worker.printed_traceback = True
+            transition.do(CollectOutput(worker.local_rank, status=None))
+
+    def on_exit(self, transition: Transition, worker: WorkerRecord, status: int) -> None:
+        worker.exit_status = status
+        if status == 0:
+            worker.raised = None
+        if worker.state is _S.STOPPING:
+            worker.move_to(_S.STOPPED)
+        elif status in _ENDED_BY_SIGTERM:
+            worker.move_to(_S.TERMINATED)
+            worker.deadline = transition.now + SIGTERM_SPREAD
+        elif status == 0 and worker.failure:
+            worker.move_to(_S.FAILED)  # An exit handler can't take back what we have reported.
+        elif status == 0 and not worker.printed_traceback:
+            self._end_cleanly(transition, worker)
+        else:
+            self._diagnose(transition, worker)
+
+    def on_output(self, transition: Transition, output: OutputCollected) -> None:
+        worker = self.all[output.local_rank]
+        if output.status:
+            self._blame(worker, explain_exit(output.status, output, worker.raised))
+            worker.raised = None
+            worker.move_to(_S.FAILED)
+            return
+
+        # It has printed a traceback, and has exited with 0 or not at all.
+        has_exited = output.status == 0
+        is_unsettled = has_exited or worker.state is _S.RUNNING
+        if is_unsettled and diagnose(1, output.stderr, worker.raised).lost_peer:
+            self._blame(worker, explain_exit(1, output, worker.raised))
+        if has_exited and worker.failure:
+            worker.move_to(_S.FAILED)
+        elif has_exited:
+            self._end_cleanly(transition, worker)
+
+    def settle_terminated(self, transition: Transition, is_halting: bool, gracefully: bool) -> None:
+        """Decide of each worker that SIGTERM has ended whether it failed or was stopped."""
+        for worker in self.in_state(_S.TERMINATED):
+            if gracefully:
+                worker.expect_exit()
+                worker.move_to(_S.STOPPED)
+            elif is_halting or transition.now >= worker.deadline:
+                self._diagnose(transition, worker)
+
+    def on_all_killed(self) -> None:
+        """Settle those that we killed. One that had reported an exception was already failing."""
+        for worker in self.in_state(_S.STOPPING):
+            worker.move_to(_S.STOPPED)
+        for worker in self.in_state(_S.STOPPED):
+            if worker.raised:
+                self._blame(worker, explain_raised(worker.raised))
+                worker.move_to(_S.FAILED)
+
+    def blame_host(self, kind: FailureKind, why: str) -> None:
+        """Record a failure that is no one worker's."""
+        self._consider(None, Diagnosis(kind, why, EXIT_FAILED))
+
+    def _diagnose(self, transition: Transition, worker: WorkerRecord) -> None:
+        worker.move_to(_S.DIAGNOSING)
+        transition.do(CollectOutput(worker.local_rank, worker.exit_status))
+
+    def _end_cleanly(self, transition: Transition, worker: WorkerRecord) -> None:
+        counter = transition.counters[worker.local_rank]
+        was_asked = worker.got_sigterm or counter.saw_stop or counter.is_leaving
+        worker.move_to(_S.STOPPED if was_asked else _S.FINISHED)
+
+    def _blame(self, worker: WorkerRecord, how: Diagnosis) -> None:
+        worker.failure = how
+        self._consider(worker.rank, how)
+
+    def _consider(self, rank: int | None, how: Diagnosis) -> None:
+        failure = Failure(
+            generation=self._generation,
+            kind=how.kind,
+            host=self._host,
+            rank=rank,
+            detail=how.detail,
+            exit_code=how.exit_code,
+            lost_peer=how.lost_peer,
+            output=how.output,
+        )
+        self.failure = likelier_cause(self.failure, failure)

@@ -1,0 +1,184 @@
+"""Hosts that join, fall out of contact, leave or are sent away."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import takewhile
+
+from meshcoord_coordinator.core.failures import halting
+from meshcoord_coordinator.core.hosts.admission import detected_hosts, shortfall
+from meshcoord_coordinator.core.transition import EventKind, Transition
+from meshcoord_coordinator.core.wait_reasons import drift_from_plan, waiting_reason
+from meshcoord_protocol.agent import HostStatus, Refusal, Urgency
+from meshcoord_protocol.errors import EXIT_STOPPED, NotFound
+from meshcoord_protocol.job import Host, Outcome, Phase
+from meshcoord_protocol.limits import check_name
+from meshcoord_protocol.text import count, did_you_mean, one_line
+
+_DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host")
+# Agents are remembered in case they miss the news, and come back.
+_MOST_DRAINED = 1024
+# However closely joins follow each other, they hold up a start for at most this many last calls.
+_LONGEST_GATHERING = 10
+# Past this many, hosts that join a new job get no event or answer of their own, but share the next.
+_BURST_HOSTS = 256
+
+
+def attach(transition: Transition, host: Host) -> None:
+    """Take a new stream from a host that `admission.admit` has let in."""
+    job = transition.job
+    if host.id in job.hosts and not job.is_member(host):
+        remove(transition, host.id, EventKind.LOST, "a new agent took its id")
+    if host.id not in job.hosts and host.agent_id in job.record.drained:
+        transition.send([host.id], _DRAINED)
+        return
+    if host.devices_are_detected and job.plan is None:
+        for other in list(takewhile(lambda h: h.devices < host.devices, detected_hosts(job))):
+            refuse(transition, other.id, shortfall(other, host))
+
+    known = job.hosts.get(host.id)
+    is_in_burst = not known and job.plan is None and len(job.hosts) >= _BURST_HOSTS
+    if not known:
+        if not is_in_burst:
+            devices = count(host.devices, "device")
+            transition.log(EventKind.JOINED, f"{host.id} at {host.address}, {devices}")
+        for line in drift_from_plan(job, host):
+            transition.log(EventKind.WARNING, line)
+        _announce_soon(transition)
+    if not job.is_active(host.id):
+        _extend_last_call(transition)
+    if host.node_rank is not None:
+        job.contact.node_ranks[host.node_rank] = host.id
+    if known:
+        # We know these better than the Join does, which is as old as the agent.
+        host = replace(host, finished=known.finished, accelerators=known.accelerators)
+    elif host.finished is not None:
+        host = replace(host, finished=None)
+    transition.store(host)
+    job.contact.absent.pop(host.id, None)
+    job.contact.hung_up.discard(host.id)
+    if is_in_burst:
+        transition.change.can_wait = True
+    else:
+        transition.resend_orders([host.id])
+
+
+def detach(transition: Transition, host: str, silent_for: float | None) -> None:
+    """Start the timer after which a host whose stream has broken is lost."""
+    job, absent = transition.job, transition.job.contact.absent
+    if host in absent:
+        return
+    if silent_for is None:
+        job.contact.hung_up.add(host)
+    deadline = transition.now + job.host_timeout - (silent_for or 0)
+    later = list(takewhile(lambda other: absent[other] > deadline, reversed(absent)))
+    absent[host] = deadline
+    for other in reversed(later):
+        absent.move_to_end(other)
+
+
+def tick(transition: Transition) -> None:
+    job, absent = transition.job, transition.job.contact.absent
+    while absent and next(iter(absent.values())) <= transition.now:
+        why = f"no contact for {job.host_timeout:g} s"
+        remove(transition, next(iter(absent)), EventKind.LOST, why)
+    if job.gathering.announce_at is not None and job.gathering.announce_at <= transition.now:
+        job.gathering.announce_at = None
+        if len(job.hosts) > _BURST_HOSTS:
+            transition.log(EventKind.WAITING, waiting_reason(job))
+        transition.resend_orders(job.hosts)
+
+
+def remove_dead_hosts(transition: Transition) -> None:
+    """Lose the hosts that hung up. That alone may be a blip, but now a worker has failed too."""
+    for host in sorted(transition.job.contact.hung_up):
+        remove(transition, host, EventKind.LOST, "its connection closed")
+
+
+def update_health(transition: Transition, name: str, status: HostStatus) -> None:
+    """Take what a host says of its accelerators' faults, and of those that have cleared."""
+    job, host = transition.job, transition.job.hosts[name]
+    faults = {} if status.others_are_healthy else {a.id: a.fault for a in host.accelerators}
+    faults |= {each.id: one_line(each.fault) for each in status.unhealthy}
+    checked = tuple(replace(each, fault=faults.get(each.id, "")) for each in host.accelerators)
+    if checked == host.accelerators:
+        return
+    transition.store(host := replace(host, accelerators=checked))
+    if any(each.fault for each in checked):
+        transition.log(EventKind.WARNING, f"{name}: {job.why_set_aside(host)}")
+    else:
+        transition.log(EventKind.HEALTHY, f"{name}: its devices have no fault any more")
+    if not job.is_active(name):
+        transition.resend_orders([name])  # The reason that it is given for waiting has changed.
+
+
+def drain(transition: Transition, name: str) -> None:
+    job = transition.job
+    check_name("the host id", name)
+    if not (host := job.hosts.get(name)):
+        hint = did_you_mean(name, job.hosts, "`coordinator status JOB` lists them.")
+        raise NotFound(f"job {job.record.job} has no host {name!r}. {hint}")
+    if host.agent_id not in job.record.drained:
+        transition.update(drained=(*job.record.drained, host.agent_id)[-_MOST_DRAINED:])
+    if job.is_active(name) and name in job.host_progress.unfinished:
+        halting.restart(transition, f"an operator is draining {name}")
+    else:
+        _dismiss(transition, name)
+
+
+def leave(transition: Transition, host: str) -> None:
+    remove(transition, host, EventKind.LEFT, halting.SIGNALLED)
+    # Hosts that were lost may come back. Once the last has left, nobody is waiting for that.
+    transition.is_deserted = not transition.job.hosts
+
+
+def dismiss_drained_hosts(transition: Transition) -> None:
+    if drained := set(transition.job.record.drained):
+        for host in [host for host in transition.job.hosts.values() if host.agent_id in drained]:
+            _dismiss(transition, host.id)
+
+
+def refuse(transition: Transition, host: str, why: str) -> None:
+    transition.send([host], Refusal(why))
+    remove(transition, host, EventKind.REFUSED, " ".join(why.split()))
+
+
+def remove(transition: Transition, host: str, kind: EventKind, why: str) -> None:
+    job = transition.job
+    transition.log(kind, f"{host}: {why}")
+    if job.is_active(host):
+        if host in job.host_progress.unfinished and host in job.host_progress.unhalted:
+            lost_at = job.contact.absent.get(host)
+            silent_for = 0.0 if lost_at is None else transition.now - (lost_at - job.host_timeout)
+            failure = halting.loss(job, host, why, preempted=kind is EventKind.LEFT)
+            halting.fail(transition, failure, Urgency.PROMPT, unnoticed_for=silent_for)
+        transition.update(retired=(*job.record.retired, host))
+        job.host_progress.stop_waiting_for(host)
+        job.host_progress.unstarted.discard(host)
+    del job.hosts[host]
+    job.contact.absent.pop(host, None)
+    job.contact.hung_up.discard(host)
+    transition.change.hosts[host] = None
+    _announce_soon(transition)
+
+
+def _dismiss(transition: Transition, host: str) -> None:
+    transition.send([host], _DRAINED)
+    remove(transition, host, EventKind.DRAINED, "an operator asked")
+    if not transition.job.hosts:
+        transition.update(stopping="an operator drained its last host")
+
+
+def _extend_last_call(transition: Transition) -> None:
+    job, last_call = transition.job, transition.job.record.spec.last_call
+    if job.gathering.last_call_ends is None:
+        job.gathering.first_join_at = transition.now
+    latest = job.gathering.first_join_at + _LONGEST_GATHERING * last_call
+    job.gathering.last_call_ends = min(transition.now + last_call, latest)
+
+
+def _announce_soon(transition: Transition) -> None:
+    job = transition.job
+    if job.record.phase is Phase.WAITING and job.gathering.announce_at is None:
+        # The pause grows with the audience, which keeps the cost of a join constant.
+        job.gathering.announce_at = transition.now + 0.1 + len(job.hosts) / 50
