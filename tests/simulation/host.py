@@ -1,0 +1,139 @@
+"""The real agent's core, on a simulated machine. It stands in for the shell in `agent.py`."""
+
+from collections import deque
+from dataclasses import replace
+from math import inf
+
+from meshcoord_agent.core import effects, events
+from meshcoord_agent.core.machine import AgentCore
+from meshcoord_agent.core.settings import Settings
+from meshcoord_protocol.agent import Join, Welcome
+from meshcoord_protocol.errors import Unavailable
+from tests.simulation.clock import Timer
+from tests.simulation.processes import SimulatedProcesses
+from tests.simulation.stream import Stream
+
+SHUTDOWN_TIMEOUT, RETRY_SECONDS = 4.0, 0.5
+
+
+class SimulatedHost:
+    def __init__(self, cluster, offer):
+        self.name, self.offer = offer.id, offer
+        settings = Settings("job", cluster.spec, offer.accelerators, SHUTDOWN_TIMEOUT)
+        self.core = AgentCore(settings, cluster.clock.now)
+        self.is_alive = True
+        # How the agent ended, unless it was killed.
+        self.ending = None
+        self.said = []
+        self.stream = self.processes = None
+        # The generation for which it holds a rendezvous socket, and that socket's port.
+        self.rendezvous = None
+        self.gpu_fault = next((each.fault for each in offer.accelerators if each.fault), "")
+        # A process that is in a driver can take long to die.
+        self.seconds_to_kill = 0.01
+        self._cluster, self._clock = cluster, cluster.clock
+        self._join = Join("job", cluster.spec, offer, id_is_explicit=True)
+        self._events = deque()
+        self._timer = Timer(cluster.clock, lambda: self.handle(events.Tick()))
+        self._obstacle, self._obstacle_ends = None, 0.0
+        self._connect()
+
+    @property
+    def workers(self):
+        return self.processes.alive if self.processes else []
+
+    # What can happen to it.
+
+    def kill(self, closes_stream=True):
+        """With `closes_stream` false, the machine just falls silent."""
+        self.is_alive = False
+        self._drop_stream(closes_stream)
+        if self.processes and not self.processes.is_closed:
+            self.processes.kill_all()
+
+    def cut_off(self, seconds, error=None):
+        """Break its stream, and answer its next attempts with this error."""
+        self._obstacle = error or Unavailable("can't reach a coordinator.")
+        self._obstacle_ends = self._clock.now + seconds
+        if self.stream:
+            self.on_stream_error(self._obstacle, closes_stream=bool(error))
+
+    def on_stream_error(self, error, closes_stream=True):
+        self._drop_stream(closes_stream)
+        self.handle(events.StreamFailed(error))
+        self._clock.after(RETRY_SECONDS, self._connect)
+
+    # The shell.
+
+    def handle(self, event):
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        while self._events and self.is_alive:
+            event = self._events[0]
+            self._cluster.rules.before_event(self, event)
+            if isinstance(event, events.OrderReceived):
+                self._cluster.transcript.sent_down(self, event.order)
+                if isinstance(event.order, Welcome):
+                    self._join = replace(self._join, run_id=event.order.run_id)
+            counters = self.processes.counters() if self.processes else ()
+            for effect in self.core.advance(event, self._clock.now, counters):
+                self._cluster.transcript.did(self, effect)
+                self._perform(effect)
+            self._events.popleft()
+        self._events.clear()
+        deadline = self.core.deadline if self.is_alive else inf
+        assert deadline > self._clock.now, f"{self.name} would tick for ever"
+        self._timer.set(deadline)
+
+    def _perform(self, effect):
+        match effect:
+            case effects.Send(update):
+                if self.stream and self._join.run_id:
+                    self.stream.up(update)
+            case effects.Say(message) | effects.ShowProgress(message):
+                self.said.append(message)
+            case effects.CheckHealth():
+                self._clock.after(0.05, self._report_health)
+            case effects.OpenRendezvous(order):
+                assert not self.rendezvous, f"{self.name} leaks a rendezvous socket"
+                self.rendezvous = order.generation, next(self._cluster.ports)
+                self.handle(events.RendezvousOpened(order, self.rendezvous[1], hosted=True))
+            case effects.CloseRendezvous():
+                assert self.rendezvous
+                self.rendezvous = None
+            case effects.OpenGeneration(_, assignment):
+                self._cluster.rules.on_generation_opened(self, assignment)
+                self.rendezvous = None
+                self.processes = SimulatedProcesses(self._cluster, self, assignment)
+            case effects.Exit(ending):
+                assert not self.processes or self.processes.is_closed
+                self.is_alive, self.ending = False, ending
+                self._clock.after(0.2, self._drop_stream, True)
+            case effects.PrepareAsSpare():
+                pass
+            case _:
+                self.processes.perform(effect)
+
+    def _connect(self):
+        if not self.is_alive:
+            return
+        if self._clock.now < self._obstacle_ends:
+            self.on_stream_error(self._obstacle)
+        elif not self._cluster.coordinator.is_up:
+            self.on_stream_error(Unavailable("can't reach a coordinator."))
+        else:
+            self.stream = Stream(self._cluster, self)
+            self.stream.up(self._join)
+
+    def _drop_stream(self, is_closed):
+        if stream := self.stream:
+            self.stream, stream.is_open = None, False
+            # A silence is noticed when a ping goes unanswered.
+            silent_for = None if is_closed else 1.0
+            noticed_at = self._clock.now + (silent_for or 0.001)
+            self._clock.at(noticed_at, self._cluster.coordinator.on_stream_end, stream, silent_for)
+
+    def _report_health(self):
+        faulty = [replace(each, fault=self.gpu_fault) for each in self.offer.accelerators[:1]]
+        self.handle(events.HealthChecked(tuple(faulty) if self.gpu_fault else ()))

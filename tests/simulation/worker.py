@@ -1,0 +1,123 @@
+"""A simulated worker process, whose script calls init(), step() and perhaps barrier()."""
+
+from dataclasses import dataclass
+from signal import SIGKILL
+
+from meshcoord_agent.core import events
+from meshcoord_protocol.job import Report, Runtime
+from meshcoord_protocol.step_memory import HELD
+from meshcoord_protocol.worker import EnterBarrier, Hello, Passed
+
+STEP_SECONDS = 0.5
+BARRIER_STEP = 2
+
+
+@dataclass(frozen=True)
+class Script:
+    """What all of a job's workers do."""
+
+    # Gloo raises when a peer dies. NCCL waits for ever.
+    notices_dead_peers: bool = False
+    # An exit handler calls os._exit(0), whatever went wrong.
+    always_exits_with_0: bool = False
+    # It has a SIGTERM handler that never returns.
+    ignores_sigterm: bool = False
+    has_barrier: bool = False
+
+
+def traceback(exception):
+    return f'Traceback (most recent call last):\n  File "train.py", line 1\n{exception}\n'.encode()
+
+
+class SimulatedWorker:
+    def __init__(self, processes, local_rank, pid):
+        self.local_rank, self.rank, self.pid = local_rank, processes.ranks[local_rank], pid
+        self.is_alive = True
+        # It is in a collective that will never end, or on its way out.
+        self.is_stuck = False
+        self.stderr = b""
+        self.counter = events.StepCounter()
+        self._processes = processes
+        self._cluster = cluster = processes.cluster
+        self._script = cluster.script
+        self._is_held = False
+        cluster.clock.after(0.05, self._init)
+
+    # What can happen to it.
+
+    def fail(self, exception):
+        if not self.is_alive or self.stderr:
+            return
+        self.is_stuck, self.stderr = True, traceback(exception)
+        self._processes.emit(events.WorkerPrintedTraceback(self.local_rank))
+        self._cluster.rules.on_trouble(self._processes)
+        has_lost_peer = "peer" in exception or "Barrier" in exception
+        status = 0 if has_lost_peer and self._script.always_exits_with_0 else 1
+        self._cluster.clock.after(0.1, self.exit, status)
+
+    def lose_peer(self):
+        self.is_stuck = True
+        if self._script.notices_dead_peers:
+            self._cluster.clock.after(0.05, self.fail, "RuntimeError: Connection closed by peer [")
+
+    def on_signal(self, signum):
+        if signum is SIGKILL or not self._script.ignores_sigterm:
+            self.is_stuck = True
+            self._cluster.clock.after(0.01, self.exit, -signum)
+
+    def on_release(self):
+        if self._is_held:
+            self._is_held = False
+            self._return_from_step()
+
+    def exit(self, status):
+        if self.is_alive:
+            self.is_alive = False
+            self._processes.on_exit(self, status)
+            if status or self.stderr:
+                self._cluster.on_worker_death(self._processes.generation)
+
+    # Its script.
+
+    def _init(self):
+        if self.is_alive:
+            self._processes.ask(self, Hello(is_init=True), self._report)
+
+    def _report(self, briefing):
+        report = Report(Runtime.TORCH, "nccl", 0.0, (), briefing.assignment.mesh, (self.rank,))
+        self._processes.ask(self, report, lambda _: self._train())
+
+    def _train(self):
+        self._cluster.clock.after(STEP_SECONDS, self._step)
+
+    def _step(self):
+        if not self.is_alive or self.is_stuck:
+            return
+        if self._cluster.training_is_over:
+            self._cluster.rules.on_finished(self._processes.generation, self.rank)
+            self.exit(0)
+            return
+        calls, has_handler = self.counter.calls + 1, self._script.ignores_sigterm
+        self.counter = events.StepCounter(calls, calls, True, handles_sigterm=has_handler)
+        self._return_from_step()
+
+    def _return_from_step(self):
+        order, calls = self._processes.step_order, self.counter.calls
+        if order == HELD:
+            self._is_held = True
+        elif 0 < order <= calls:
+            assert calls == order, f"rank {self.rank} was past step {order} when told to stop there"
+            self.counter = self.counter._replace(saw_stop=True)
+            self._cluster.clock.after(0.2, self.exit, 0)
+        elif self._script.has_barrier and calls == BARRIER_STEP:
+            self._cluster.rules.on_barrier_entered(self._processes.generation, self.rank)
+            self._processes.ask(self, EnterBarrier("checkpoint", timeout=6), self._leave_barrier)
+        else:
+            self._train()
+
+    def _leave_barrier(self, reply):
+        if isinstance(reply, Passed):
+            self._cluster.rules.on_barrier_passed(self._processes.assignment)
+            self._train()
+        else:
+            self.fail(f"BarrierTimeout: {reply.message}")
