@@ -252,3 +252,20 @@ def test_the_job_ends_with_the_agent_that_embeds_its_coordinator(lab, signum):
     for agent in (b, c):
         assert "the agent that r" in agent.exits(3 if signum == signal.SIGTERM else 1).err
     wait_until(lambda: not lab.living())
+
+
+def test_a_sigterm_handler_that_is_installed_after_the_last_step_so_far_is_run(lab):
+    script = lab.script("""
+        import os, time, cues, meshcoord
+        from signal import SIGTERM, signal
+        s = meshcoord.init(groups=False)
+        s.step()
+        if s.rank == 0:
+            signal(SIGTERM, lambda *_: (cues.give("saved"), os._exit(0)))
+            cues.give("installed")
+            time.sleep(100)
+        cues.wait("installed")
+        raise SystemExit(9)
+    """)
+    lab.meshrun(*FLAGS, script).exits(9)
+    assert (lab.folder / "saved").exists()

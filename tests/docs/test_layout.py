@@ -1,0 +1,44 @@
+"""The source's layout against what docs/architecture.md says of it."""
+
+import ast
+import re
+import sys
+from collections import Counter
+
+from tests.support.harness import ROOT
+
+PACKAGES = {
+    name: next((ROOT / name).glob("meshcoord*"))
+    for name in ("agent", "client", "common", "coordinator", "protos")
+}
+MODULES = [file for package in PACKAGES.values() for file in package.rglob("*.py")]
+
+
+def test_no_folder_has_more_than_16_modules():
+    sizes = Counter(file.parent for file in MODULES)
+    assert {folder: size for folder, size in sizes.items() if size > 16} == {}
+
+
+def test_every_module_says_what_it_is():
+    ours = [file for file in MODULES if "_pb2" not in file.name]
+    assert [file for file in ours if not ast.get_docstring(ast.parse(file.read_text()))] == []
+
+
+def test_every_file_that_the_architecture_names_is_there():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    known = [str(file) for file in (*MODULES, *ROOT.glob("tests/**/*.py"))]
+    assert len(named) > 10
+    assert [name for name in named if not any(f.endswith(f"/{name}") for f in known)] == []
+
+
+def test_the_code_in_every_worker_keeps_to_the_standard_library_and_itself():
+    imported = set()
+    for folder in ("template", "site"):
+        for file in (PACKAGES["agent"] / folder).rglob("*.py"):
+            for node in ast.parse(file.read_text()).body:
+                if isinstance(node, ast.Import):
+                    imported.update(alias.name for alias in node.names)
+                elif isinstance(node, ast.ImportFrom):
+                    imported.add(node.module)
+    packages = {name.partition(".")[0] for name in imported}
+    assert packages - sys.stdlib_module_names == {"meshcoord_agent"}
