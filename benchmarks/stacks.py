@@ -16,7 +16,7 @@ import psutil
 from benchmarks.figures import measure
 from benchmarks.launchers import HERE, HOSTS, meshrun, torchrun
 from tests.support import harness
-from tests.support.harness import ROOT, kill_all, scratch_lab, wait_until
+from tests.support.harness import ROOT, kill_all, scratch_lab, title_of, wait_until
 
 TRAINING_SECONDS = 20
 TORCHTITAN = ROOT / "build/torchtitan/site-packages"
@@ -88,37 +88,59 @@ class Steps:
         return max(firsts.values()) - began
 
 
-def trial(name, stack, contender):
-    with scratch_lab(sweep=True) as lab:
+class Job:
+    def __init__(self, lab, stack, contender):
         lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        arguments = stack.prepare(lab)
+        self.hosts, self.steps = [], Steps(lab, HOSTS * stack.workers)
+        self._lab, self._script = lab, HERE / "workers" / stack.script
+        self._arguments = stack.prepare(lab)
         if contender == "torchrun":
-            start = torchrun(lab, devices=stack.workers)
+            self._start = torchrun(lab, devices=stack.workers)
         else:
             flags = [] if contender == "meshrun" else [contender]
-            start = meshrun(lab, *flags, devices=stack.workers)
-        steps, hosts = Steps(lab, HOSTS * stack.workers), []
-        seconds_for = partial(steps.seconds_for, explain=lambda: "\n".join(map(str, hosts)))
+            self._start = meshrun(lab, *flags, devices=stack.workers)
 
-        def add_hosts(count):
-            for _ in range(count):
-                # No host learns from what another has seen.
-                cache = {"XDG_CACHE_HOME": str(lab.home / f"cache-{len(hosts)}")}
-                script = HERE / "workers" / stack.script
-                hosts.append(start(len(hosts), script, *arguments, env=cache))
+    def add_hosts(self, count=HOSTS):
+        for _ in range(count):
+            # No host learns from what another has seen.
+            number = len(self.hosts)
+            cache = {"XDG_CACHE_HOME": str(self._lab.home / f"cache-{number}")}
+            self.hosts.append(self._start(number, self._script, *self._arguments, env=cache))
 
-        figures = {"launch, s": seconds_for(partial(add_hosts, HOSTS))}
+    def add_hosts_and_a_spare(self):
+        """The spare comes once the others have workers, so that it can't take a slot."""
+        self.add_hosts()
+        wait_until(lambda: all(map(self._has_workers, self.hosts)), "the workers", self.__str__)
+        self.add_hosts(1)
+
+    def seconds_for(self, action):
+        return self.steps.seconds_for(action, explain=self.__str__)
+
+    def _has_workers(self, host):
+        titles = map(title_of, psutil.Process(host.pid).children(recursive=True))
+        return any(title[1:3] == ["-u", str(self._script)] for title in titles)
+
+    def __str__(self):
+        return "\n".join(map(str, self.hosts))
+
+
+def trial(name, stack, contender):
+    with scratch_lab(sweep=True) as lab:
+        job = Job(lab, stack, contender)
+        figures = {"launch, s": job.seconds_for(job.add_hosts)}
         time.sleep(TRAINING_SECONDS)
         figures["PSS, MB"] = sum(map(pss, lab.living())) / 1e6
-        victim = steps.pids[HOSTS * stack.workers - 1]
-        figures["worker killed, s"] = seconds_for(partial(os.kill, victim, signal.SIGKILL))
-        if stack.loses_host:
-            add_hosts(1)
+        victim = job.steps.pids[HOSTS * stack.workers - 1]
+        figures["worker killed, s"] = job.seconds_for(partial(os.kill, victim, signal.SIGKILL))
+    if stack.loses_host:
+        with scratch_lab(sweep=True) as lab:
+            job = Job(lab, stack, contender)
+            job.seconds_for(job.add_hosts_and_a_spare)
             time.sleep(TRAINING_SECONDS)
-            agent = psutil.Process(hosts[1].pid)
+            agent = psutil.Process(job.hosts[1].pid)
             everything = [agent, *agent.children(recursive=True)]
-            figures["host killed, s"] = seconds_for(partial(kill_all, everything))
-        return {f"{name}: {figure}": value for figure, value in figures.items()}
+            figures["host killed, s"] = job.seconds_for(partial(kill_all, everything))
+    return {f"{name}: {figure}": value for figure, value in figures.items()}
 
 
 def pss(process):
