@@ -81,5 +81,5 @@ class SimulatedCluster:
     def finish(self):
         """Let the workers finish, and wait for the job and every agent to end."""
         self.training_is_over = True
-        self.run_until(lambda: self.record.outcome and not self.living_hosts, seconds=600)
+        self.run_until(lambda: self.record.outcome and not self.living_hosts, seconds=1800)
         return self.record.outcome

@@ -133,6 +133,14 @@ class Schedule:
         for host in self.some_host():
             host.cut_off(self.random.choice([0, 1, 5, 5]))
 
+    def the_first_host_is_lost_before_its_start(self):
+        cluster = self.cluster
+        self.a_worker_raises()
+        cluster.clock.run(4, until=lambda: any(host.rendezvous for host in cluster.living_hosts))
+        for host in cluster.living_hosts:
+            if host.rendezvous:
+                host.cut_off(5)
+
     def a_stream_is_refused(self):
         for host in self.some_host():
             host.cut_off(self.random.choice([0, 1, 5]), UsageError("Phase 9 is unknown."))
@@ -179,6 +187,7 @@ _FAULTS = {
     Schedule.a_host_dies: 5,
     Schedule.an_agent_is_signalled: 4,
     Schedule.a_host_is_cut_off: 10,
+    Schedule.the_first_host_is_lost_before_its_start: 2,
     Schedule.a_stream_is_refused: 3,
     Schedule.a_gpu_fails_and_recovers: 0.4,
     Schedule.the_coordinator_is_replaced: 10,
