@@ -155,8 +155,7 @@ def test_numa_binding_gives_a_warm_worker_its_cpus(lab):
         """
         import pathlib, sys
         if sys.argv[0].endswith("meshrun"):
-            from meshcoord_agent import numa
-            from meshcoord_agent.inventory import pci_bus
+            from meshcoord_agent.devices import numa, pci_bus
             numa.SYSTEM, pci_bus.numa_node = pathlib.Path("system"), lambda address: 1
         """,
     )
