@@ -22,7 +22,7 @@ def test_the_demo_survives_a_kill_and_matches_a_single_process(lab):
     demo = lab.python(ROOT / "examples/demo.py", *arguments).exits(0)
     alone = dict(losses(lab.python(ROOT / "examples/transformer.py", *arguments).exits(0).out))
 
-    assert re.search(r"3 +b +1 +dp=1,tp=1 +\d+ +gloo", demo.out)
+    assert re.search(r"3 +b +1 +dp=1,tp=1 +\d+ +initialized +gloo", demo.out)
     assert "rank 3 on host b was killed by SIGKILL" in demo.out
     assert re.search(r"resumed from step [24]0", demo.out)
     assert {step for step, _ in losses(demo.out)} == set(range(1, 61))

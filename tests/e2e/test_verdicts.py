@@ -71,14 +71,14 @@ def test_a_kill_for_want_of_memory_is_called_that(small_cgroup, lab):
 
 def test_a_lost_peer_is_reported_even_if_an_exit_handler_exits_with_0(lab):
     script = lab.script("""
-        import atexit, os, cues
+        import atexit, os, cues, torch
         if os.environ["RANK"] == "1":
             cues.wait("never")
         atexit.register(lambda: (cues.wait("reported"), os._exit(0)))
         raise RuntimeError("Connection closed by peer [127.0.0.1]:1")
     """)
     lab.serve()
-    agent = lab.agent("a", "--no-warm", "--nproc-per-node", 2, script, nnodes=1)
+    agent = lab.agent("a", "--nproc-per-node", 2, script, nnodes=1)
     lab.status(until=lambda status: status["cause"])
     lab.cue("reported")
     assert "Connection closed by peer" in agent.exits(1).err
