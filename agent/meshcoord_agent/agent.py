@@ -35,6 +35,8 @@ from meshcoord_protocol.job import Outcome, Runtime
 
 
 class Agent:
+    """The core's connections: the stream, the timer, the health probe and the workers."""
+
     def __init__(
         self,
         options: Options,
@@ -62,7 +64,13 @@ class Agent:
         self._events: deque[events.Event] = deque()
         self._timer: asyncio.TimerHandle | None = None
 
-        self._stream = CoordinatorStream(coordinators, join, self._on_order, self._on_stream_error)
+        self._stream = CoordinatorStream(
+            coordinators,
+            join,
+            self._on_order,
+            self._on_stream_error,
+            lambda: self._core.memory.known,
+        )
         self._health = HealthProbe(options.inventory, self.handle)
         self._standbys: Standbys | None = None
         if template.script and options.expects_restarts:

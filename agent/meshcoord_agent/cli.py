@@ -75,6 +75,17 @@ def _choice(words: Iterable[str]) -> Any:
 @option("--join-timeout", type=seconds, help="How long to wait for hosts.  [default: 600]")
 @option("--hang-timeout", type=seconds, help="End a generation that makes no step for this long.")
 @option(
+    "--restart-window",
+    type=seconds,
+    help="Let --max-restarts count only the failures in this much running.  [default: all]",
+)
+@option(
+    "--restart-backoff",
+    type=float,
+    metavar="SECONDS",
+    help="The first pause when generations fail in a row without progress.  [default: 10]",
+)
+@option(
     "--preload", default="", metavar="MODULE,...", help="More libraries to import once per host."
 )
 @option("--no-warm", is_flag=True, help="Start each worker as a new Python process.")

@@ -27,6 +27,7 @@ async def serve(
         return None if options.insecure else find_token(options.token_file)
 
     def leave(signum: signal.Signals) -> None:
+        console.hurry()
         agent.handle(EndingSignal(signum))
         if embedded:
             embedded.stop_job(f"got {signum.name}")

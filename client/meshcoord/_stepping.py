@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import signal
@@ -95,6 +96,12 @@ class Stepper:
             self._scripts_handler = signal.getsignal(signal.SIGTERM)
         self._note_handler(self._scripts_handler)
         self._sigterm_watch = SigtermWatch(self._note_handler)
+        # It runs before the runtime's own handler, in which JAX waits for every rank.
+        atexit.register(self._note_exit, os.getpid())
+
+    def _note_exit(self, pid: int) -> None:
+        if os.getpid() == pid:
+            self._row[step_memory.EXITING] = True
 
     def _note_handler(self, handler: object) -> None:
         """Tell the agent whether the script handles SIGTERM. If not, it may as well be killed."""

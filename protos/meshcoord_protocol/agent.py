@@ -24,12 +24,29 @@ from meshcoord_protocol.job import (
 
 
 @dataclass(frozen=True)
+class KnownState:
+    term: int = 0
+    generation: int = 0
+    assignment: Assignment | None = None
+    values: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        limits.check_range("a term", self.term, 0, limits.MAX_TERM)
+        limits.check_range("a generation", self.generation, 0, limits.MAX_GENERATION)
+        limits.check_range("the number of decided values", len(self.values), 0, limits.MAX_VALUES)
+
+
+@dataclass(frozen=True)
 class Join:
     job: str
     spec: JobSpec
     host: Host
     id_is_explicit: bool = False
     run_id: str = ""
+    known: KnownState | None = None
+    port: int = 0
+    job_is_guessed: bool = False
+    age: float | None = None
 
     def __post_init__(self) -> None:
         limits.check_name("the job name", self.job)
@@ -59,6 +76,8 @@ class HostStatus:
     unhealthy: tuple[Accelerator, ...] = ()
     same_workers: bool = False
     others_are_healthy: bool = False
+    unkillable: str = ""
+    highest_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +121,7 @@ class Recall:
         limits.check_range("the number of values asked for", len(self.names), 0, limits.MAX_VALUES)
 
 
-AgentUpdate = HostStatus | BarrierStatus | Recall | Stacks | Progress
+AgentUpdate = HostStatus | BarrierStatus | Recall | Stacks | Progress | Decided
 
 
 @dataclass(frozen=True)
@@ -133,6 +152,7 @@ class Wait:
     reason: str
     after: Verdict | None = None
     is_spare: bool = False
+    generation: int = 0
 
 
 @dataclass(frozen=True)
@@ -189,6 +209,7 @@ Order = (
     | Decided
     | Inspect
     | StoreTrouble
+    | Recall
 )
 
 

@@ -32,10 +32,12 @@ class Failure:
     lost_peer: bool = False
     output: tuple[str, ...] = ()
     preempted: bool = False
+    cut_short: bool = False
 
     def __str__(self) -> str:
         who = f"host {self.host}" if self.rank is None else f"rank {self.rank} on host {self.host}"
-        return f"{who} {_VERBS[self.kind]} {self.detail}"
+        verb = "left:" if self.preempted else _VERBS[self.kind]
+        return f"{who} {verb} {self.detail}"
 
 
 _VERBS = {

@@ -74,6 +74,8 @@ class JobSpec:
     spares: int = field(default=0, compare=False)
     hang_timeout: float | None = None
     last_call: float = field(default=3.0, compare=False)
+    restart_window: float | None = None
+    restart_backoff: float | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -81,9 +83,14 @@ class JobSpec:
         limits.check_range("the MIN of --nnodes", self.fewest_hosts, 1, self.nnodes)
         limits.check_range("--spares", self.spares, 0, limits.MAX_HOSTS - self.nnodes)
         limits.check_range("the last call", self.last_call, 0, limits.MAX_LAST_CALL)
-        for flag, seconds in (("join", self.join_timeout), ("hang", self.hang_timeout)):
+        limits.check_range("--restart-backoff", self.restart_backoff or 0, 0, limits.MAX_BACKOFF)
+        for flag, seconds in (
+            ("--join-timeout", self.join_timeout),
+            ("--hang-timeout", self.hang_timeout),
+            ("--restart-window", self.restart_window),
+        ):
             if seconds is not None and not 0 < seconds < math.inf:
-                raise UsageError(f"--{flag}-timeout is {seconds}, but must be above 0.")
+                raise UsageError(f"{flag} is {seconds}, but must be above 0.")
 
     @property
     def fewest_hosts(self) -> int:
@@ -114,6 +121,10 @@ class Accelerator:
     numa_node: int | None = None
     domain: str = ""
     fault: str = ""
+
+
+# The names of the traits that tell one launch from another.
+SCRIPT_TRAIT, ARGUMENTS_TRAIT = "the script", "the arguments"
 
 
 @dataclass(frozen=True)
@@ -147,6 +158,7 @@ class Host:
     traits: tuple[Trait, ...] = ()
     strict: bool = False
     role: str = "default"
+    unkillable: str = ""
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)
@@ -161,6 +173,11 @@ class Host:
         most = limits.MAX_DEVICES_PER_HOST
         limits.check_range("a host's number of accelerators", len(self.accelerators), 0, most)
         limits.check_range("a host's number of traits", len(self.traits), 0, limits.MAX_TRAITS)
+
+    @property
+    def launch(self) -> str:
+        """The hashes of its script and of the script's arguments."""
+        return "".join(t.value for t in self.traits if t.name in (SCRIPT_TRAIT, ARGUMENTS_TRAIT))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ MAX_TOTAL_VALUE_BYTES = 32 * 2**20
 MAX_RESTARTS = 2**31 - 1
 MAX_DETAIL_LENGTH = 500
 MAX_LAST_CALL = 3600
+MAX_BACKOFF = 3600
 MAX_OUTPUT_LINES = 32
 MAX_TRAITS = 1024
 MAX_LIVE_JOBS = 10_000
@@ -37,3 +38,9 @@ def check_name(what: str, name: str, longest: int = MAX_NAME_LENGTH) -> None:
 def check_range(what: str, value: float, lowest: float, highest: float) -> None:
     if not lowest <= value <= highest:
         raise UsageError(f"{what} is {value}, but must be from {lowest} to {highest}.")
+
+
+# Half of what their fields hold, which leaves room to count on from one that an agent has named.
+MAX_TERM, MAX_GENERATION = 2**63, 2**31
+# A stream that is back this soon, as when a proxy recycles it, explains no stall.
+BRIEF_OUTAGE_SECONDS = 0.5

@@ -75,6 +75,7 @@ class JobStatus:
     generations: tuple[Chapter, ...] = ()
     time: float = 0.0
     patience: float | None = None
+    backs_off: bool = False
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ SAW_STOP = 3
 HANDLES_SIGTERM = 4
 # It is about to exit by itself, for a restart.
 LEAVING = 5
+# Its script has come to its end and its threads are joined. Only exit handlers are left.
+EXITING = 6
 
 
 class StepMemory:

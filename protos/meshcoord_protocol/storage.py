@@ -79,6 +79,13 @@ class Record:
     blamed: tuple[str, ...] = ()
     makes_steps: bool = False
     strict: bool = False
+    signalled: bool = False
+    highest_step: int | None = None
+    free_restarts_in_a_row: int = 0
+    failures_in_a_row: int = 0
+    failure_ages: tuple[float, ...] = ()
+    launches: tuple[str, ...] = ()
+    grew_from: int = 0
 
     @property
     def cause(self) -> Failure | None:

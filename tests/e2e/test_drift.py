@@ -12,7 +12,7 @@ def test_the_odd_host_is_named_though_it_joined_first_and_no_secret_travels(lab)
     usual = [lab.agent(name, script, nnodes=3, env={"PYTHONPATH": ""}) for name in "bc"]
     for agent in (odd, *usual):
         warnings = re.findall(
-            r"warning: (.*) differs: (\S+) on a, but (\S+) on b, c", agent.exits(0).err
+            r"warning: (.*) differs?: (\S+) on a, but (\S+) on b, c", agent.exits(0).err
         )
         assert [field for field, *_ in warnings] == [
             "NCCL_DEBUG",

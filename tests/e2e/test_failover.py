@@ -148,7 +148,7 @@ def test_an_etcd_that_comes_back_empty_is_begun_afresh(lab):
     assert lab.ask("status").exits(0).out == "No jobs.\n"
 
 
-def test_an_agent_refuses_an_older_term(lab):
+def test_a_store_that_has_lost_terms_moves_past_those_that_an_agent_knows(lab):
     coordinator = lab.serve("--store", "sqlite:later.db")
     coordinator.signal(signal.SIGTERM), coordinator.exits(0)
     coordinator = lab.serve("--store", "sqlite:later.db")
@@ -159,8 +159,9 @@ def test_an_agent_refuses_an_older_term(lab):
     rewind = "import sqlite3; d = sqlite3.connect('later.db'); "
     rewind += "d.execute('UPDATE entries SET value = ? WHERE key = ?', (b'0', 'term')); d.commit()"
     lab.python("-c", rewind).exits(0)
-    lab.serve("--store", "sqlite:later.db")
-    agent.wait_for("is in term 1, and we have heard from term 2")
+    lab.serve("--store", "sqlite:later.db").wait_for("an agent has heard from term 2")
+    lab.ask("restart", "job").exits(0)
+    agent.wait_for("generation 1\n")
 
 
 def test_an_agent_with_no_coordinator_exits_with_its_workers_result(lab):

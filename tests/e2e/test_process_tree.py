@@ -1,4 +1,4 @@
-"""No process outlives its agent or its generation."""
+"""No process outlives its agent or its generation, unless the job has succeeded."""
 
 import os
 import signal
@@ -20,9 +20,8 @@ BREEDS = """
             time.sleep(600)
         os._exit(0)
     cues.tell(pids=[os.getpid(), child.pid, int(os.read(reading, 20))])
-    restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    cues.wait(f"end-{restarts}")
-    raise SystemExit(restarts != os.environ["TORCHELASTIC_MAX_RESTARTS"])
+    cues.wait(f"end-{os.environ['TORCHELASTIC_RESTART_COUNT']}")
+    raise SystemExit(7)
 """
 
 
@@ -39,13 +38,13 @@ def breed(lab, request):
     return breed
 
 
-def test_nothing_outlives_its_generation_or_the_job(lab, breed):
+def test_nothing_outlives_a_failed_generation_or_job(lab, breed):
     agent, first = breed("--max-restarts", 1)
     lab.cue("end-0")
     agent.wait_for_facts(2)
     assert not any(map(is_alive, first))
     lab.cue("end-1")
-    agent.exits(0)
+    agent.exits(7)
     assert lab.living() == []
 
 

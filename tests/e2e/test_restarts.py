@@ -88,15 +88,17 @@ def test_a_worker_that_ignores_sigterm_does_not_hold_up_a_failure(lab):
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_host_is_replaced_without_spending_a_restart(lab, signum):
     script = lab.script(WAITS)
-    lab.serve("--host-timeout", 2)
+    coordinator = lab.serve("--host-timeout", 2)
     a, b = lab.agents(script)
     [first], _ = a.wait_for_facts(1), b.wait_for_facts(1)
     b.signal(signum)
-    a.wait_for("waiting for 1 host to replace b")
-    assert not is_alive(first["pid"])
-    assert "generation 0 failed: host b was lost: no contact for 2 s" in a.err
+    is_dead = signum == signal.SIGKILL
+    coordinator.wait_for("waiting for 1 host to replace b" if is_dead else "are left alone")
+    assert is_alive(first["pid"]) != is_dead
 
     c = lab.agent("c", script)
+    a.wait_for("generation 0 failed: host b was lost: no contact for")
+    assert not is_alive(first["pid"])
     lab.cue("finish")
     [replacement] = c.exits(0).facts
     assert (replacement["rank"], replacement["restarts"]) == (1, 0)

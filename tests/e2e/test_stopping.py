@@ -182,7 +182,7 @@ def test_sigterm_to_a_whole_host_is_no_failure_for_a_script_without_steps(lab):
     b.signal_all(signal.SIGTERM)
     c.wait_for("stepping", times=2)
     lab.cue("finish")
-    assert "host b was lost: its agent was signalled" in a.exits(0).err
+    assert "host b left: its agent was signalled" in a.exits(0).err
 
 
 def test_a_signal_that_no_worker_handles_ends_nothing_and_one_gets_past_a_wrapper(lab):

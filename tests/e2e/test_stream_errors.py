@@ -64,7 +64,7 @@ def test_a_host_that_was_replaced_while_it_was_away_ends_its_workers(lab):
     old = lab.agent("a", "--no-warm", script, nnodes=1)
     old.wait_for("working")
     old.signal(signal.SIGSTOP)
-    lab.status(until=lambda status: status["phase"] == "waiting")
+    lab.status(until=lambda status: status["hosts"][0]["state"] == "unreachable")
     new = lab.agent("a", "--no-warm", script, nnodes=1)
     new.wait_for("working")
     old.signal(signal.SIGCONT)

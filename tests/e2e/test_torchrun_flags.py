@@ -45,7 +45,7 @@ def test_is_host_says_who_embeds_and_the_timeouts_are_honoured(lab):
     guest.wait_for("can't reach a coordinator")
     host = lab.meshrun(*flags, "is_host=1,keep_alive_interval=1,keep_alive_max_attempt=4", script)
     guest.wait_for("ready")
-    guest.signal(signal.SIGSTOP)
+    guest.signal(signal.SIGKILL)
     host.wait_for("no contact for 4 s")
 
 

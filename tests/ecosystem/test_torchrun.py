@@ -120,6 +120,7 @@ LINES = [
 @pytest.mark.parametrize(("line", "variables", "hosts", "also_equal"), LINES)
 def test_a_script_cannot_tell_the_launchers_apart(lab, line, variables, hosts, also_equal):
     lab.script(SCRIPT)
+    del lab.environment["MESHCOORD_RESTART_BACKOFF"]
     theirs, ours = (observe(lab, name, line, variables, hosts) for name in ("torchrun", "meshrun"))
     for workers, *_ in (theirs, ours):
         for seen in workers.values():

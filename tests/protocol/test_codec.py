@@ -35,6 +35,7 @@ def arbitrary(hint):
         parts = {name: arbitrary(part) for name, part in typing.get_type_hints(hint).items()}
         if hint is job.JobSpec:
             parts |= {"min_nodes": st.sampled_from([None, 1]), "last_call": st.floats(0, 60)}
+            parts["restart_backoff"] = st.none() | st.floats(0, 60)
         return st.builds(hint, **parts)
     if isinstance(hint, types.UnionType):
         return st.one_of(*map(arbitrary, typing.get_args(hint)))

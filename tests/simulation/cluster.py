@@ -2,6 +2,7 @@
 
 import itertools
 
+from meshcoord_coordinator.core.hosts.absence import CUT_OFF_SECONDS
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Accelerator, Host, JobSpec, Phase, Trait
 from meshcoord_protocol.mesh import Mesh
@@ -21,6 +22,7 @@ class SimulatedCluster:
         self.spec = JobSpec(mesh=Mesh.parse(mesh), **_TIMEOUTS | spec)
         self.script = script
         self.training_is_over = False
+        self.saved_step = 0
         self.clock = Clock(random)
         self.transcript = Transcript(self.clock) if records else NoTranscript()
         self.rules = Rules(self)
@@ -53,13 +55,20 @@ class SimulatedCluster:
         self.run_until_training()
         return hosts
 
-    def replace_coordinator(self, after=0.1):
+    def cut_off_coordinator(self, seconds, error=None):
+        """Its hosts notice the link's return at different times."""
+        self.transcript.note(f"the coordinator's link is cut for {seconds} s")
+        for host in self.living_hosts:
+            host.cut_off(seconds + min(1.0, self.clock.duration(0.4)), error)
+        self.rules.on_coordinator_cut_off(seconds + 1)
+
+    def replace_coordinator(self, after=0.1, from_backup=False):
         self.transcript.note("the coordinator dies, and another takes over")
         self.coordinator.crash()
         for host in self.hosts:
             if host.stream:
                 host.on_stream_error(Unavailable("can't reach a coordinator."))
-        self.clock.after(after, self.coordinator.recover)
+        self.clock.after(after, self.coordinator.recover, from_backup)
 
     def on_worker_death(self, generation):
         for host in self.hosts:
@@ -81,5 +90,7 @@ class SimulatedCluster:
     def finish(self):
         """Let the workers finish, and wait for the job and every agent to end."""
         self.training_is_over = True
-        self.run_until(lambda: self.record.outcome and not self.living_hosts, seconds=1800)
+        self.run_until(lambda: not self.living_hosts, seconds=1800)
+        if self.coordinator.events:  # Otherwise no agent has reached it, and there is no job.
+            self.run_until(lambda: self.record.outcome, seconds=2 * CUT_OFF_SECONDS)
         return self.record.outcome

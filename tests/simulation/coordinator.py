@@ -2,13 +2,15 @@
 
 from math import inf
 
-from meshcoord_coordinator.core import inputs
-from meshcoord_coordinator.core.hosts.admission import admit
+from meshcoord_coordinator.core import catch_up, inputs
+from meshcoord_coordinator.core.decided_values import recall_lost
+from meshcoord_coordinator.core.hosts.admission import admit, order_to_leave
 from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.stores import schema
-from meshcoord_protocol.agent import Join, Refusal, Welcome
-from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.agent import Join, Welcome
+from meshcoord_protocol.errors import Unavailable, UsageError
+from meshcoord_protocol.job import Phase
 from meshcoord_protocol.storage import Record
 from tests.simulation.clock import Timer
 
@@ -21,7 +23,9 @@ class SimulatedCoordinator:
         self.is_up = True
         self.events = []
         self._cluster = cluster
+        self.backup = None
         self._term = 1
+        self._running_since = inf
         self._store = dict(schema.writes("run", self.job.record))
         self._streams = {}
         self._timer = Timer(cluster.clock, lambda: self.apply(inputs.Tick()))
@@ -33,10 +37,10 @@ class SimulatedCoordinator:
         elif self._streams.get(stream.host.name) is stream:
             self.apply(inputs.Received(stream.host.name, message))
 
-    def on_stream_end(self, stream, silent_for):
+    def on_stream_end(self, stream, silent_for, is_proxied=False):
         if self._streams.get(stream.host.name) is stream:
             del self._streams[stream.host.name]
-            self.apply(inputs.Detached(stream.host.name, silent_for))
+            self.apply(inputs.Detached(stream.host.name, silent_for, is_proxied))
 
     def apply(self, happened):
         before = self.job.record
@@ -45,6 +49,8 @@ class SimulatedCoordinator:
             parts = change.record, change.plan, change.hosts
             self._store |= schema.writes("run", *parts, values=change.values)
         self.events += change.events
+        if self.job.record.phase is not before.phase and self.job.record.phase is Phase.RUNNING:
+            self._running_since = self._cluster.clock.now
         self._cluster.transcript.logged(change.events)
         self._cluster.rules.after_change(before, change)
         for name, order in change.orders:
@@ -57,32 +63,45 @@ class SimulatedCoordinator:
         self._streams.clear()
         self._timer.set(inf)
 
-    def recover(self):
+    def take_backup(self):
+        self.backup = dict(self._store)
+
+    def recover(self, from_backup=False):
         """Load the job as a new coordinator would. Stores differ in the order of their keys."""
+        if from_backup:
+            self._store = dict(self.backup)
+            self._cluster.rules.on_restored()
         entries = [(key, value) for key, value in self._store.items() if value is not None]
         if random := self._cluster.clock.random:
             random.shuffle(entries)
         else:
             entries.sort()
         [run], old = schema.read_runs(dict(entries)), self.job
-        assert (run.record, run.plan, run.hosts) == (old.record, old.plan, old.hosts)
+        assert from_backup or (run.record, run.plan, run.hosts) == (old.record, old.plan, old.hosts)
         self.job = Job(HOST_TIMEOUT, run.record, run.plan, run.hosts, run.values)
         self.is_up = True
         self._term += 1
-        self.apply(inputs.Recovered())
+        self.apply(inputs.Recovered(max(0.0, self._cluster.clock.now - self._running_since)))
 
     def _join(self, stream, join):
         try:
+            if catch_up.is_behind(self.job, join.known):
+                self.apply(inputs.Claimed(admit(self.job, join), join.known))
+            if self.job.catch_up:
+                stream.end(Unavailable("the coordinator is catching up."))
+                return
             host = admit(self.job, join)
         except UsageError as refusal:
             self._cluster.rules.on_refused(join.host, refusal)
-            if join.run_id:
-                stream.down(Refusal(str(refusal)))
+            if order := order_to_leave(join, refusal):
+                stream.down(order)
             stream.end(refusal)
             return
         self._cluster.rules.on_admitted(host)
         if replaced := self._streams.get(host.id):
-            replaced.is_open = False
+            replaced.end(Unavailable("the coordinator closed the stream."))
         self._streams[host.id] = stream
         stream.down(Welcome("run", host.id, self._term))
         self.apply(inputs.Attached(host))
+        if recall := recall_lost(self.job, join):
+            stream.down(recall)

@@ -48,18 +48,27 @@ class SimulatedHost:
         """With `closes_stream` false, the machine just falls silent."""
         self.is_alive = False
         self._drop_stream(closes_stream)
+        self._cluster.rules.on_host_died(self)
         if self.processes and not self.processes.is_closed:
             self.processes.kill_all()
 
     def cut_off(self, seconds, error=None):
-        """Break its stream, and answer its next attempts with this error."""
+        """Break its stream, and answer its next attempts with this error, as a proxy might."""
+        self._cluster.rules.on_cut_off(self, seconds)
         self._obstacle = error or Unavailable("can't reach a coordinator.")
-        self._obstacle_ends = self._clock.now + seconds
+        self._obstacle_ends = max(self._obstacle_ends, self._clock.now + seconds)
         if self.stream:
-            self.on_stream_error(self._obstacle, closes_stream=bool(error))
+            self._drop_stream(is_closed=bool(error), is_proxied=bool(error))
+            self.on_stream_error(self._obstacle)
 
-    def on_stream_error(self, error, closes_stream=True):
-        self._drop_stream(closes_stream)
+    def recycle_stream(self):
+        """A proxy closes it, and the next try works at once."""
+        self._drop_stream(is_closed=True, is_proxied=True)
+        self.handle(events.StreamFailed(Unavailable("the stream was closed.")))
+        self._clock.after(0.02, self._connect)
+
+    def on_stream_error(self, error):
+        self._drop_stream(is_closed=True)
         self.handle(events.StreamFailed(error))
         self._clock.after(RETRY_SECONDS, self._connect)
 
@@ -76,6 +85,7 @@ class SimulatedHost:
                 self._cluster.transcript.sent_down(self, event.order)
                 if isinstance(event.order, Welcome):
                     self._join = replace(self._join, run_id=event.order.run_id)
+                    self.stream.is_welcomed = True
             counters = self.processes.counters() if self.processes else ()
             for effect in self.core.advance(event, self._clock.now, counters):
                 self._cluster.transcript.did(self, effect)
@@ -89,7 +99,7 @@ class SimulatedHost:
     def _perform(self, effect):
         match effect:
             case effects.Send(update):
-                if self.stream and self._join.run_id:
+                if self.stream and self.stream.is_welcomed:
                     self.stream.up(update)
             case effects.Say(message) | effects.ShowProgress(message):
                 self.said.append(message)
@@ -107,7 +117,7 @@ class SimulatedHost:
                 self.rendezvous = None
                 self.processes = SimulatedProcesses(self._cluster, self, assignment)
             case effects.Exit(ending):
-                assert not self.processes or self.processes.is_closed
+                assert not self.workers or self.processes.is_being_killed
                 self.is_alive, self.ending = False, ending
                 self._clock.after(0.2, self._drop_stream, True)
             case effects.PrepareAsSpare():
@@ -124,15 +134,16 @@ class SimulatedHost:
             self.on_stream_error(Unavailable("can't reach a coordinator."))
         else:
             self.stream = Stream(self._cluster, self)
-            self.stream.up(self._join)
+            self.stream.up(replace(self._join, known=self.core.memory.known))
 
-    def _drop_stream(self, is_closed):
+    def _drop_stream(self, is_closed, is_proxied=False):
         if stream := self.stream:
             self.stream, stream.is_open = None, False
             # A silence is noticed when a ping goes unanswered.
             silent_for = None if is_closed else 1.0
             noticed_at = self._clock.now + (silent_for or 0.001)
-            self._clock.at(noticed_at, self._cluster.coordinator.on_stream_end, stream, silent_for)
+            on_end = self._cluster.coordinator.on_stream_end
+            self._clock.at(noticed_at, on_end, stream, silent_for, is_proxied)
 
     def _report_health(self):
         faulty = [replace(each, fault=self.gpu_fault) for each in self.offer.accelerators[:1]]

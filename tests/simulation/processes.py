@@ -18,7 +18,7 @@ class SimulatedProcesses:
         self.workers = []
         self.step_order = 0
         self.is_closed = False
-        self._is_closing = False
+        self.is_being_killed = False
         self._numbers = itertools.count()
         self._waiting = {}
         self._after(0.01, events.KeeperReady())
@@ -45,7 +45,7 @@ class SimulatedProcesses:
         for number in [n for n, (asker, _) in self._waiting.items() if asker is worker]:
             del self._waiting[number]
             self.emit(events.WorkerHungUp(number))
-        if not self._is_closing:
+        if not self.is_being_killed:
             self.emit(events.WorkerExited(worker.local_rank, status))
             if not self.alive:
                 self.emit(events.ProcessGroupsEmpty())
@@ -55,8 +55,8 @@ class SimulatedProcesses:
         match effect:
             case effects.StartWorker(local_rank):
                 clock.after(0.005, self._fork, local_rank)
-            case effects.SignalWorker(pid, signum):
-                [worker] = [each for each in self.workers if each.pid == pid]
+            case effects.SignalWorker(local_rank, _, signum):
+                worker = self.workers[local_rank]
                 if worker.is_alive:
                     self.cluster.rules.on_workers_ended(self)
                     worker.on_signal(signum)
@@ -77,23 +77,27 @@ class SimulatedProcesses:
                     0.02, events.StacksTaken(order, dict.fromkeys(pids, ((), Activity.BUSY)))
                 )
             case effects.CloseGeneration():
-                assert not self._is_closing
-                self._is_closing = True
+                assert not self.is_being_killed
+                self.is_being_killed = True
                 if self.alive:
                     self.cluster.rules.on_workers_ended(self)
-                for worker in self.workers:
-                    worker.is_stuck = True
+                for worker in self.alive:
+                    worker.on_killed()
                 clock.after(self.host.seconds_to_kill, self.kill_all)
+            case effects.DetachGeneration():
+                assert not self.alive
+                self.is_closed = True
+                self._after(0.01, events.GenerationClosed())
 
     def kill_all(self):
-        self._is_closing = True
+        self.is_being_killed = True
         for worker in self.alive:
             worker.exit(-9)
         self.is_closed = True
         self.emit(events.GenerationClosed())
 
     def _fork(self, local_rank):
-        if not self._is_closing:
+        if not self.is_being_killed:
             pid = next(self.cluster.pids)
             self.workers.append(SimulatedWorker(self, local_rank, pid))
             self.emit(events.WorkerStarted(local_rank, pid))

@@ -13,7 +13,7 @@ from signal import SIGINT, SIGKILL, SIGTERM
 
 from meshcoord_agent.core import events
 from meshcoord_coordinator.core import inputs
-from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.job import Layout
 from meshcoord_protocol.mesh import Mesh
 from tests.simulation.cluster import SimulatedCluster
@@ -28,11 +28,17 @@ class Schedule:
     def __init__(self, seed, records=False):
         self.random = random = Random(seed)
         most = random.choice([1, 2, 2, 2, 3, 3, 4])
+        always = random.choice(["raise", "sigterm"]) if self.chance(0.05) else ""
         script = Script(
             notices_dead_peers=self.chance(0.5),
             always_exits_with_0=self.chance(0.2),
             ignores_sigterm=self.chance(0.2),
             has_barrier=self.chance(0.2),
+            handler_seconds=random.choice([0, 0, 0, 2, 6]),
+            disk_is_full=self.chance(0.1),
+            decides=self.chance(0.3),
+            resumes=not always and self.chance(0.8),
+            always=always,
         )
         self.cluster = SimulatedCluster(
             script,
@@ -42,7 +48,8 @@ class Schedule:
             nnodes=most,
             min_nodes=random.randint(1, most) if self.chance(0.5) else None,
             spares=random.choice([0, 0, 1]),
-            max_restarts=random.choice([0, 2, 100, 100]),
+            max_restarts=random.choice([0, 2] if always else [0, 2, 100, 100]),
+            restart_backoff=random.choice([0.5, 0.5, None]),
         )
         self.devices_are_detected = self.chance(0.5)
         self.is_strict = self.chance(0.3)
@@ -113,7 +120,7 @@ class Schedule:
 
     def workers_become_slow_to_kill(self):
         for host in self.some_host():
-            host.seconds_to_kill = self.random.choice([2, 12])
+            host.seconds_to_kill = self.random.choice([2, 12, 40, 10_000])
 
     # Faults of hosts.
 
@@ -131,7 +138,7 @@ class Schedule:
 
     def a_host_is_cut_off(self):
         for host in self.some_host():
-            host.cut_off(self.random.choice([0, 1, 5, 5]))
+            host.cut_off(self.random.choice([0, 1, 5, 5, 12]))
 
     def the_first_host_is_lost_before_its_start(self):
         cluster = self.cluster
@@ -140,6 +147,11 @@ class Schedule:
         for host in cluster.living_hosts:
             if host.rendezvous:
                 host.cut_off(5)
+
+    def a_proxy_recycles_streams(self):
+        for host in self.cluster.living_hosts:
+            if host.stream:
+                host.recycle_stream()
 
     def a_stream_is_refused(self):
         for host in self.some_host():
@@ -162,6 +174,20 @@ class Schedule:
         if self.cluster.coordinator.is_up:
             self.cluster.replace_coordinator(after=self.random.choice([0.1, 0.1, 2]))
 
+    def the_coordinator_is_cut_off(self):
+        by_proxy = Unavailable("the proxy has no upstream.") if self.chance(0.3) else None
+        seconds = self.random.choice([2, 5, 25])
+        self.cluster.cut_off_coordinator(seconds, by_proxy)
+        if self.chance(0.7):
+            self.cluster.clock.run(seconds + 2)
+
+    def a_backup_is_taken_or_restored(self):
+        coordinator = self.cluster.coordinator
+        if coordinator.is_up and coordinator.backup:
+            self.cluster.replace_coordinator(from_backup=True)
+        else:
+            coordinator.take_backup()
+
     def an_operator_acts(self):
         coordinator, plan = self.cluster.coordinator, self.cluster.coordinator.job.plan
         fixed = Mesh.parse(f"dp={plan.mesh.size // 2 if plan else 1},tp=2")
@@ -172,7 +198,7 @@ class Schedule:
             inputs.StopRequested(now=self.chance(0.5)),
         ]
         if coordinator.is_up:
-            with contextlib.suppress(UsageError):
+            with contextlib.suppress(UsageError, Unavailable):
                 coordinator.apply(self.random.choice(requests))
 
 
@@ -188,9 +214,12 @@ _FAULTS = {
     Schedule.an_agent_is_signalled: 4,
     Schedule.a_host_is_cut_off: 10,
     Schedule.the_first_host_is_lost_before_its_start: 2,
+    Schedule.a_proxy_recycles_streams: 3,
     Schedule.a_stream_is_refused: 3,
     Schedule.a_gpu_fails_and_recovers: 0.4,
     Schedule.the_coordinator_is_replaced: 10,
+    Schedule.the_coordinator_is_cut_off: 4,
+    Schedule.a_backup_is_taken_or_restored: 8,
     Schedule.an_operator_acts: 8,
 }
 

@@ -9,6 +9,7 @@ class Stream:
     def __init__(self, cluster, host):
         self.host = host
         self.is_open = True
+        self.is_welcomed = False
         self.in_flight = 0
         self._cluster = cluster
         self._last_arrival = {"up": 0.0, "down": 0.0}

@@ -1,7 +1,6 @@
 """Faults whose handling takes both cores, each as one short story."""
 
 from meshcoord_coordinator.core.inputs import RestartRequested
-from meshcoord_protocol.agent import Stage
 from meshcoord_protocol.job import Layout, Phase
 from meshcoord_protocol.mesh import Mesh
 from tests.simulation.cluster import SimulatedCluster
@@ -82,20 +81,6 @@ def test_a_lost_peer_hidden_by_an_exit_handler_is_still_a_restart():
     assert cluster.finish().phase is Phase.SUCCEEDED
 
 
-def test_a_halt_that_hangs_on_one_host_holds_the_next_generation_until_it_is_lost():
-    cluster = SimulatedCluster(Script(ignores_sigterm=True), nnodes=2, spares=1, max_restarts=1)
-    a, b, _ = cluster.start("a", "b", "c")
-    b.seconds_to_kill = 1000
-    a.workers[0].fail("ValueError: bad batch")
-    cluster.clock.run(30)
-    assert (cluster.record.phase, a.core.generation.status.stage) == (
-        Phase.RESTARTING,
-        Stage.HALTED,
-    )
-    b.kill()
-    cluster.run_until_training(generation=1)
-
-
 def test_a_lost_host_whose_id_was_taken_ends_its_old_workers():
     cluster = SimulatedCluster(nnodes=2)
     _, old = cluster.start("a", "b")
@@ -105,3 +90,14 @@ def test_a_lost_host_whose_id_was_taken_ends_its_old_workers():
     cluster.run_until(lambda: not old.is_alive)
     assert "host id b is held" in str(old.ending)
     assert not old.workers
+
+
+def test_a_spare_does_not_report_its_old_failure_as_the_jobs():
+    cluster = SimulatedCluster(nnodes=2, spares=1, max_restarts=2)
+    _, b, _ = cluster.start("a", "b", "c")
+    for generation in (1, 2):
+        b.workers[0].fail("ValueError: bad")
+        cluster.run_until_training(generation)
+    cluster.replace_coordinator(after=100)
+    cluster.run_until(lambda: not b.is_alive)
+    assert "can't reach a coordinator" in str(b.ending)

@@ -39,7 +39,7 @@ class Transcript:
 
     def did(self, host, effect):
         match effect:
-            case effects.SignalWorker(pid, signum):
+            case effects.SignalWorker(_, pid, signum):
                 self._add(host.name, f"(sends {signum.name} to pid {pid})")
             case effects.HoldSteps():
                 self._add(host.name, "(holds its workers in their next step)")

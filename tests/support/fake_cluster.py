@@ -36,7 +36,7 @@ LAST_CALL = 3
 
 class Cluster:
     def __init__(self, nnodes=2, mesh="dp=-1", **spec):
-        self.spec = JobSpec(nnodes=nnodes, mesh=Mesh.parse(mesh), **spec)
+        self.spec = JobSpec(nnodes=nnodes, mesh=Mesh.parse(mesh), **{"restart_backoff": 0} | spec)
         self.job = Job(HOST_TIMEOUT, Record("job", "run", 1, self.spec))
         self.now = 0.0
         self.orders = defaultdict(list)
@@ -77,7 +77,8 @@ class Cluster:
         self.apply(Detached(name, silent_for))
 
     def lose(self, name):
-        self.disconnect(name)
+        """Its agent dies."""
+        self.disconnect(name, silent_for=None)
         self.wait(HOST_TIMEOUT)
 
     def wait(self, seconds):

@@ -83,6 +83,15 @@ def kill_all(processes):
             process.kill()
 
 
+def make_unkillable(lab, pid):
+    """Start a tracer. Until that exits, the process can't be reaped, as after a fault of a GPU."""
+    seize = f"print('seized', ctypes.CDLL(None).ptrace(0x4206, {pid}, 0, 0))"
+    tracer = lab.python("-c", f"import ctypes, time; {seize}; time.sleep(600)")
+    if tracer.wait_for(r"seized (\S+)\n") != "0":
+        pytest.skip("this container may not trace processes")
+    return tracer
+
+
 class Process:
     def __init__(self, command, logs, **popen):
         self._out, self._err = logs.with_suffix(".out"), logs.with_suffix(".err")
@@ -202,6 +211,8 @@ class Lab:
             # torch asks DNS for the name behind each TCPStore connection, even on loopback.
             "RES_OPTIONS": "attempts:0",
             "TPU_SKIP_MDS_QUERY": "1",
+            # Most scripts here crash on purpose, and make no steps.
+            "MESHCOORD_RESTART_BACKOFF": "0",
             "TMPDIR": self._tmp.name,
             "TEST_LAB": secrets.token_hex(8),
         }

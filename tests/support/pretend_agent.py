@@ -10,7 +10,7 @@ from meshcoord_protocol.job import Host, JobSpec, Outcome, Rendezvous
 
 class PretendAgent:
     def __init__(self, coordinators, job, failures=0):
-        join = Join(job, JobSpec(max_restarts=failures), Host("a", "agent", 8))
+        join = Join(job, JobSpec(max_restarts=failures, restart_backoff=0), Host("a", "agent", 8))
         self._link = CoordinatorStream(coordinators, join, self.on_order, self.on_error)
         self._failures = failures
         self._outcome = asyncio.get_running_loop().create_future()

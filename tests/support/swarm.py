@@ -34,7 +34,13 @@ WORKERS = tuple(Worker(local_rank, 1000 + local_rank) for local_rank in range(DE
 class Swarm:
     def __init__(self, address, size, numbers=None, job="job"):
         """`numbers` are the hosts to play, if not all of the job's."""
-        self.spec = JobSpec(size, Mesh.parse("dp=-1,tp=8"), max_restarts=9, device=DeviceKind.CUDA)
+        self.spec = JobSpec(
+            size,
+            Mesh.parse("dp=-1,tp=8"),
+            max_restarts=9,
+            restart_backoff=0,
+            device=DeviceKind.CUDA,
+        )
         self.job, self.coordinators = job, Coordinators([Address.parse(address)], lambda: TOKEN)
         self.hosts = [SimulatedHost(self, n) for n in (range(size) if numbers is None else numbers)]
         self.counts, self._state, self._links = Counter(), Condition(), []

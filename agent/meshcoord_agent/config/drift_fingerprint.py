@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from meshcoord_agent.config.options import Options
-from meshcoord_protocol.job import Runtime, Trait
+from meshcoord_protocol.job import ARGUMENTS_TRAIT, SCRIPT_TRAIT, Runtime, Trait
 
 _PACKAGES = {
     Runtime.TORCH: ("torch",),
@@ -31,13 +31,13 @@ def traits(options: Options) -> tuple[Trait, ...]:
     command = options.command
     found = {
         "Python": platform.python_version(),
-        "the arguments": hashed(b"\0".join(map(os.fsencode, command.arguments))),
+        ARGUMENTS_TRAIT: hashed(b"\0".join(map(os.fsencode, command.arguments))),
     }
     with (
         contextlib.suppress(OSError),
         open(command.source or shutil.which(command.argv[0]) or "", "rb") as file,
     ):
-        found["the script"] = hashed(file.read(_MOST_SCRIPT_BYTES))
+        found[SCRIPT_TRAIT] = hashed(file.read(_MOST_SCRIPT_BYTES))
     for package, version in _installed().items():
         if package in _PACKAGES[options.join.spec.runtime]:
             found[package] = version

@@ -31,6 +31,8 @@ class Flags:
     topology: str
     join_timeout: float | None
     hang_timeout: float | None
+    restart_window: float | None
+    restart_backoff: float | None
     preload: str
     no_warm: bool
     rendezvous_port: int | None

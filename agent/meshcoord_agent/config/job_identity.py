@@ -36,6 +36,8 @@ class JobIdentity:
     coordinator_location: CoordinatorLocation
     node_rank: int | None
     job_is_explicit: bool
+    # Not even a scheduler has named it.
+    job_is_guessed: bool
 
 
 def find_job_identity(
@@ -89,6 +91,7 @@ def find_job_identity(
         coordinator_location=coordinator_location,
         node_rank=flags.node_rank if min_nodes == nnodes else None,
         job_is_explicit=named is not None,
+        job_is_guessed=named is None and not cluster.job,
     )
 
 

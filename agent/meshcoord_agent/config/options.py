@@ -110,7 +110,13 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     preloads = plan_preloads(command, spec.runtime, environment, extra)
     return Options(
         command=command,
-        join=Join(identity.job, spec, host, id_is_explicit=flags.host_id is not None),
+        join=Join(
+            identity.job,
+            spec,
+            host,
+            id_is_explicit=flags.host_id is not None,
+            job_is_guessed=identity.job_is_guessed,
+        ),
         inventory=inventory,
         environment=environment,
         preloads=[] if flags.no_warm else preloads,
@@ -217,6 +223,8 @@ def _spec(
         runtime=runtime,
         mode=Mode(flags.mode) if flags.mode else default_mode(runtime),
         max_restarts=flags.max_restarts,
+        restart_window=flags.restart_window,
+        restart_backoff=flags.restart_backoff,
         join_timeout=flags.join_timeout or rdzv.join_timeout,
         last_call=rdzv.last_call,
         device=device,

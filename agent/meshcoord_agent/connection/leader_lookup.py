@@ -36,8 +36,11 @@ class LeaderLookup:
         self.candidates = Candidates(coordinators.addresses)
         self._coordinators = coordinators
 
-    async def find(self, least_term: int, on_error: Callable[[Error], None]) -> Address:
-        """A leader of at least this term. Meanwhile `on_error` is told why there is none."""
+    async def find(
+        self, known_term: int, on_error: Callable[[Error], None], is_later: bool = False
+    ) -> Address:
+        """A leader of this term or a later one. Meanwhile `on_error` is told why there is none."""
+        least_term = known_term + 1 if is_later else known_term
         search = LeaderSearch(self.candidates, least_term)
         calls: dict[asyncio.Task[None], Address] = {}
         report_at = time.monotonic() + _REPORT_SECONDS
@@ -47,7 +50,9 @@ class LeaderLookup:
                     report_at = time.monotonic() + _REPORT_SECONDS
                     on_error(search.why_none)
                 for address in set(search.to_ask).difference(calls.values()):
-                    calls[asyncio.create_task(self._ask(address, least_term, search))] = address
+                    calls[
+                        asyncio.create_task(self._ask(address, least_term, known_term, search))
+                    ] = address
                 done, _ = await asyncio.wait(
                     calls, timeout=_REPORT_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
@@ -59,12 +64,16 @@ class LeaderLookup:
             for call in calls:
                 call.cancel()
 
-    async def _ask(self, address: Address, least_term: int, search: LeaderSearch) -> None:
+    async def _ask(
+        self, address: Address, least_term: int, known_term: int, search: LeaderSearch
+    ) -> None:
         tls, last_error = self._coordinators.tls, search.errors.get(address)
         # A standby does the waiting for us, and answers the moment that it leads.
         if last_error and not isinstance(last_error, NotLeader):
             await asyncio.sleep(_PAUSE_SECONDS * random.uniform(0.5, 1.5))
-        request = operator_pb2.LocateRequest(patient=bool(last_error), least_term=least_term)
+        request = operator_pb2.LocateRequest(
+            patient=bool(last_error), least_term=least_term, known_term=known_term
+        )
         try:
             metadata = transport.metadata(self._coordinators.token())
             async with transport.open_channel(grpc.aio, address, tls, ()) as channel:

@@ -27,12 +27,14 @@ from meshcoord_protocol.agent import (
     CoordinatorMessage,
     HostStatus,
     Join,
+    KnownState,
     Order,
     StoreTrouble,
     Welcome,
 )
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, Unavailable
+from meshcoord_protocol.job import Decided
 from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
 
 _DIAL_SECONDS = 10.0
@@ -46,6 +48,7 @@ class CoordinatorStream:
         join: Join,
         on_order: Callable[[Order], None],
         on_error: Callable[[Error], None],
+        known: Callable[[], KnownState | None] = lambda: None,
     ) -> None:
         """`on_order` gets each order, and `on_error` each failure, after which we try again.
 
@@ -56,6 +59,8 @@ class CoordinatorStream:
         self._join = join
         self._on_order = on_order
         self._on_error = on_error
+        self._known = known
+        self._began = time.monotonic()
         self._dial_seconds = max(1.0, min(_DIAL_SECONDS, join.spec.join_timeout))
         self._term = 0
         self._attached = False
@@ -65,13 +70,13 @@ class CoordinatorStream:
         self._search = BackgroundTasks(on_crash=self._end_stream)
         # How the current stream ends: with an error, or with the address of such a replacement.
         self._ending: asyncio.Future[Address] | None = None
-        # Messages carry state, so a newer one replaces an unsent one of its type.
-        self._unsent: dict[type, AgentUpdate] = {}
+        # Messages carry state, so a newer one replaces an unsent one about the same thing.
+        self._unsent: dict[type | str, AgentUpdate] = {}
         self._state = Condition()
 
     def send(self, update: AgentUpdate) -> None:
         if self._attached:
-            self._unsent[type(update)] = update
+            self._unsent[update.name if isinstance(update, Decided) else type(update)] = update
             self._state.changed()
 
     def forget_run(self) -> None:
@@ -154,7 +159,12 @@ class CoordinatorStream:
             ending: asyncio.Future[Address] = asyncio.get_running_loop().create_future()
             self._ending = ending
             tasks = BackgroundTasks(on_crash=self._end_stream)
-            tasks.start(self._write(call, replace(self._join, host=host)))
+            known, age = (
+                self._known() if self._join.run_id else None,
+                time.monotonic() - self._began,
+            )
+            join = replace(self._join, host=host, known=known, port=address.port, age=age)
+            tasks.start(self._write(call, join))
             tasks.start(self._read(call, address))
             try:
                 return await ending
@@ -212,4 +222,4 @@ class CoordinatorStream:
         self._on_order(order)
 
     async def _find_successor(self) -> None:
-        self._end_stream(await self._lookup.find(self._term + 1, lambda _: None))
+        self._end_stream(await self._lookup.find(self._term, lambda _: None, is_later=True))

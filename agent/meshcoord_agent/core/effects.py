@@ -83,7 +83,7 @@ class PreloadLess:
 
 @dataclass(frozen=True)
 class Exit:
-    """The last effect. No worker is left."""
+    """The last effect. No worker is left that can be killed."""
 
     ending: Outcome | Error
 
@@ -100,8 +100,9 @@ class StartWorker:
 
 @dataclass(frozen=True)
 class SignalWorker:
-    """Signal the process group that this worker leads."""
+    """Signal the process group that this worker leads, but a handler's helpers after it."""
 
+    local_rank: int
     pid: int
     signum: Signals
 
@@ -154,6 +155,11 @@ class CloseGeneration:
     """Kill every process that is left. Gives `GenerationClosed`."""
 
 
+@dataclass(frozen=True)
+class DetachGeneration:
+    """Leave the workers' remaining processes to outlive us. Gives `GenerationClosed`."""
+
+
 GenerationEffect = (
     StartWorker
     | SignalWorker
@@ -164,6 +170,7 @@ GenerationEffect = (
     | CollectOutput
     | TakeStacks
     | CloseGeneration
+    | DetachGeneration
 )
 Effect = (
     Send

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from signal import Signals
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class StepCounter(NamedTuple):
     saw_stop: bool = False
     handles_sigterm: bool = False
     is_leaving: bool = False
+    is_exiting: bool = False
 
 
 # From the coordinator.
@@ -122,6 +124,23 @@ class WorkerPrintedTraceback:
     local_rank: int
 
 
+class Handler(IntEnum):
+    """How far a Python process has got with its own handler of SIGTERM."""
+
+    # It hasn't been called, or the script has come to its end since.
+    IDLE = auto()
+    RETURNED = auto()
+    # Or it has raised, and the script is still unwinding.
+    RUNNING = auto()
+
+
+@dataclass(frozen=True)
+class HandlerChanged:
+    local_rank: int
+    # The busiest of the worker's processes.
+    handler: Handler
+
+
 @dataclass(frozen=True)
 class WorkerExited:
     local_rank: int
@@ -156,7 +175,7 @@ class GenerationBroke:
 
 @dataclass(frozen=True)
 class GenerationClosed:
-    """No process of the generation is left."""
+    """No process of the generation is left, or none that we still answer for."""
 
 
 GenerationEvent = (
@@ -165,6 +184,7 @@ GenerationEvent = (
     | WorkerAsked
     | WorkerHungUp
     | WorkerPrintedTraceback
+    | HandlerChanged
     | WorkerExited
     | OutputCollected
     | ProcessGroupsEmpty

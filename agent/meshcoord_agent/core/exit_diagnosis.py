@@ -41,6 +41,7 @@ class Diagnosis:
     lost_peer: bool = False
     # The worker's last lines.
     output: tuple[str, ...] = ()
+    cut_short: bool = False
 
     @property
     def could_be_oom(self) -> bool:
@@ -65,6 +66,11 @@ def explain_raised(raised: Raised) -> Diagnosis:
     """The diagnosis of a worker that had reported an exception, and that we then killed."""
     how = from_report(raised)
     return replace(how, output=last_lines(b"", raised.traceback.encode(), how.kind))
+
+
+def explain_cut_short(why: str) -> Diagnosis:
+    code = exit_code_for_signal(signal.SIGKILL)
+    return Diagnosis(FailureKind.SIGNAL, f"SIGKILL {why}", code, cut_short=True)
 
 
 def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagnosis:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from signal import Signals
 
 from meshcoord_agent.core import events
-from meshcoord_agent.core.effects import CheckHealth, CloseGeneration
+from meshcoord_agent.core.effects import CheckHealth, CloseGeneration, DetachGeneration
 from meshcoord_agent.core.requests.worker_requests import WorkerRequests
 from meshcoord_agent.core.settings import Settings
 from meshcoord_agent.core.step_monitor import StepMonitor
@@ -22,6 +22,12 @@ from meshcoord_protocol.text import named_ranks
 
 _FINISHED_NOTICE_SECONDS = 2.0
 _KILL_REMINDER_SECONDS = 10.0
+# With a graceful stop's 30 s before it, a host is given up within a minute.
+_KILL_SECONDS = 25.0
+_UNKILLABLE = (
+    f"its workers are still there {_KILL_SECONDS:g} s after SIGKILL, as happens when a GPU or a "
+    "network file system has failed"
+)
 _HEALTH_SECONDS = 1.0
 
 
@@ -38,6 +44,8 @@ class GenerationState(Enum):
     STOPPING = auto()
     # What is left is being killed.
     CLOSING = auto()
+    # That has taken so long that the job goes on without this host, until they have gone.
+    UNKILLABLE = auto()
     # No process is left. It waits for the last workers' output.
     CLOSED = auto()
     # Something has failed, so the accelerators are checked in time for the next plan.
@@ -49,11 +57,16 @@ _S = GenerationState
 
 
 class Generation:
-    def __init__(self, settings: Settings, assignment: Assignment, host: str) -> None:
+    """The state of one generation here: its workers, their requests, and how they are stopped."""
+
+    def __init__(
+        self, settings: Settings, assignment: Assignment, host: str, values: dict[str, bytes]
+    ) -> None:
+        """`values` are the run's decided values that this host has heard of."""
         self.number = assignment.generation
         self.state = _S.OPENING
         self.workers = WorkerGroup(assignment, host)
-        self.requests = WorkerRequests(settings, assignment, self.workers)
+        self.requests = WorkerRequests(settings, assignment, self.workers, values)
         self._settings = settings
         self._assignment = assignment
         self._host = host
@@ -63,6 +76,8 @@ class Generation:
         )
         # Of the current state.
         self._deadline = NEVER
+        self._closing_since = NEVER
+        self._highest_step: int | None = None
         self._has_finished = False
         # The agent was signalled just after the workers had exited, so they didn't finish.
         self._was_cut_short = False
@@ -77,7 +92,12 @@ class Generation:
     @property
     def is_working(self) -> bool:
         """Whether any worker is yet to start, or runs, or has only just exited."""
-        return self.state is not _S.HALTED and not all(w.has_ended for w in self.workers.all)
+        is_over = self.state in (_S.HALTED, _S.UNKILLABLE)
+        return not is_over and not all(worker.has_ended for worker in self.workers.all)
+
+    @property
+    def last_step_at(self) -> float:
+        return self._steps.last_step_at
 
     @property
     def status(self) -> HostStatus:
@@ -92,11 +112,19 @@ class Generation:
             signalled=self.requests.rank_asking_for_stop,
             held_at=self._stop.held_at,
             stalled=self._steps.is_stalled,
+            unkillable=_UNKILLABLE if self.state is _S.UNKILLABLE else "",
+            highest_step=self._highest_step if self.state is _S.HALTED else None,
         )
 
     def halt(self, now: float, urgency: Urgency, stop_at: int | None = None) -> None:
         """Begin to end it, or hurry that along."""
         self._stop.ask(now, urgency, stop_at=stop_at)
+
+    def succeed(self, transition: Transition) -> None:
+        """End it as the job has succeeded. What the script has left running is meant to go on."""
+        if self.state is _S.FINISHED:
+            transition.do(DetachGeneration())
+            self._enter_closing(transition.now)
 
     def leave(self, now: float, urgency: Urgency, signum: Signals) -> None:
         """Halt because the agent has got this signal, and pass that on to the workers."""
@@ -105,10 +133,10 @@ class Generation:
             self._was_cut_short = True
             self._enter(_S.STOPPING)
 
-    def resend(self, transition: Transition) -> None:
+    def resend(self, transition: Transition, outage: float) -> None:
         """Repeat all but the status, for a new stream whose coordinator may know none of it."""
         self.requests.resend(transition)
-        self._steps.reset_for_new_stream()
+        self._steps.on_new_stream(outage)
 
     def on_event(self, transition: Transition, event: events.GenerationEvent) -> None:
         workers = self.workers
@@ -125,6 +153,8 @@ class Generation:
                 self.requests.on_hang_up(transition, number)
             case events.WorkerPrintedTraceback(local_rank) if local_rank < len(workers.all):
                 workers.on_traceback(transition, workers.all[local_rank])
+            case events.HandlerChanged(local_rank, handler) if local_rank < len(workers.all):
+                workers.on_handler(workers.all[local_rank], handler)
             case events.WorkerExited(local_rank, status):
                 if status == 0:
                     self.requests.barrier.on_clean_exit(transition, workers.all[local_rank].rank)
@@ -138,7 +168,9 @@ class Generation:
                     workers.blame_host(FailureKind.INIT, why)
                 self.halt(transition.now, Urgency.NOW)
             case events.GenerationClosed():
-                workers.on_all_killed()
+                workers.on_all_killed(transition, self._stop.began_gracefully)
+                steps = (counter.step for counter in transition.counters if counter.calls)
+                self._highest_step = max(steps, default=None)
                 self._enter(_S.CLOSED)
 
     def on_health_checked(self) -> None:
@@ -200,9 +232,12 @@ class Generation:
                 self._stop.proceed(transition)
                 if self._stop.state is StopState.OVER:
                     self._close(transition)
+            case _S.CLOSING if now >= self._closing_since + _KILL_SECONDS:
+                transition.say(f"this host is given up: {_UNKILLABLE}")
+                self._enter(_S.UNKILLABLE)
             case _S.CLOSING if is_due:
                 transition.say("still waiting for killed workers to leave the kernel")
-                self._deadline = now + _KILL_REMINDER_SECONDS
+                self._deadline = self._closing_since + _KILL_SECONDS
             case _S.CLOSED if not workers.in_state(WorkerState.DIAGNOSING):
                 if workers.failure and self._settings.accelerators:
                     transition.do(CheckHealth())
@@ -220,7 +255,11 @@ class Generation:
             if worker.state is not WorkerState.NOT_STARTED:
                 worker.expect_exit()
         transition.do(CloseGeneration())
-        self._enter(_S.CLOSING, transition.now + _KILL_REMINDER_SECONDS)
+        self._enter_closing(transition.now)
+
+    def _enter_closing(self, now: float) -> None:
+        self._closing_since = now
+        self._enter(_S.CLOSING, now + _KILL_REMINDER_SECONDS)
 
     def _all_have_finished(self) -> bool:
         return all(worker.state is WorkerState.FINISHED for worker in self.workers.all)

@@ -47,6 +47,14 @@ class JobMessages:
             self._restart_timings = None
             transition.say(f"the restart took {explain_timings(timings)}", is_routine=True)
 
+    def on_leaving(self, transition: Transition, status: HostStatus) -> None:
+        """Tell of our own workers' failure, since we won't be there to hear the verdict."""
+        failure = status.failure
+        if not failure or failure.generation == self._explained_generation:
+            return
+        if failure.rank is not None and (failure.cut_short or not failure.lost_peer):
+            transition.say(f"warning: it did not stop cleanly: {failure}")
+
     def on_store_trouble(self, transition: Transition, why: str) -> None:
         if why:
             transition.say(f"the coordinator {why}. The workers go on, but nothing new is decided.")

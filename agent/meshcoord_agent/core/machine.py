@@ -16,6 +16,7 @@ from meshcoord_agent.core.device_health import DeviceHealth
 from meshcoord_agent.core.generation import Generation, GenerationState
 from meshcoord_agent.core.job_messages import JobMessages
 from meshcoord_agent.core.outage import Outage
+from meshcoord_agent.core.run_memory import RunMemory
 from meshcoord_agent.core.settings import Settings
 from meshcoord_agent.core.status_updates import NO_STATUS, StatusUpdates
 from meshcoord_agent.core.transition import NEVER, Transition
@@ -26,6 +27,7 @@ from meshcoord_protocol.agent import (
     Inspect,
     Order,
     Prepare,
+    Recall,
     Refusal,
     Stacks,
     Stage,
@@ -47,24 +49,22 @@ from meshcoord_protocol.errors import (
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Decided, Outcome, Phase, Rendezvous
 
-_ORPHANED = Outcome(
-    Phase.FAILED,
-    EXIT_FAILED,
-    "the agent that ran its coordinator has gone.\n"
-    "To survive the loss of any host, use `coordinator serve`.",
-)
-
 
 class AgentCore:
+    """One agent's state, and the one function that changes it: `advance`."""
+
     def __init__(self, settings: Settings, now: float) -> None:
         # The latest one that was started here. It may have halted.
         self.generation: Generation | None = None
         # The agent was signalled, and will exit as soon as its workers have.
         self.is_leaving = False
+        self.memory = RunMemory()
         self._settings = settings
         self._welcome: Welcome | None = None
         # Our status, unless that is the generation's.
         self._idle: HostStatus | None = NO_STATUS
+        # The job has gone on since our latest generation, so how that ended is no longer news.
+        self._job_has_moved_on = False
         # The latest order that waits for the generation to halt.
         self._pending: Wait | Prepare | Start | Halt | None = None
         # Set once we are to exit, which we do when the generation has halted.
@@ -137,21 +137,28 @@ class AgentCore:
         if self.generation:
             self.generation.proceed(transition)
 
-        is_busy = self.generation and self.generation.state is not GenerationState.HALTED
+        is_busy = (
+            self.generation is not None and self.generation.state is not GenerationState.HALTED
+        )
         if self._pending and not is_busy:
             order, self._pending = self._pending, None
             self._obey(transition, order)
         status = self._status()
         self._updates.proceed(transition, status)
         self._messages.on_status(transition, status)
-        if self._ending and not is_busy:
+        if self._ending and (not is_busy or status.unkillable):
             self._has_exited = True
+            if self.is_leaving:
+                self._messages.on_leaving(transition, status)
             transition.do(effects.Exit(self._ending))
 
     def _status(self) -> HostStatus:
-        status = self._idle or (self.generation and self.generation.status)
-        assert status
-        return self._health.add_to(replace(status, leaving=True) if self.is_leaving else status)
+        if self._idle:
+            status = self._idle
+        else:
+            assert self.generation
+            status = self.generation.status
+        return self._health.add_to(replace(status, leaving=self.is_leaving))
 
     def _if_current(self, number: int) -> Generation | None:
         return self.generation if self.generation and self.generation.number == number else None
@@ -159,15 +166,23 @@ class AgentCore:
     # Orders.
 
     def _on_order(self, transition: Transition, order: Order) -> None:
+        self.memory.hear(order)
         match order:
             case Welcome():
                 self._on_welcome(transition, order)
             case StoreTrouble(why):
                 self._messages.on_store_trouble(transition, why)
+            case Recall(names):
+                for name in names:
+                    transition.send(Decided(name, self.memory.values.get(name)))
             case Refusal(message):
                 self._end(transition, UsageError(message))
             case Outcome():
                 self._messages.explain(transition, order.verdict)
+                if order.phase is Phase.SUCCEEDED and not self.generation:
+                    transition.say(
+                        "the job has succeeded, and this host ran no worker", is_routine=True
+                    )
                 self._end(transition, order)
 
             # Workers that are saving need these even after the agent has been told to leave.
@@ -194,6 +209,7 @@ class AgentCore:
 
     def _obey(self, transition: Transition, order: Wait | Prepare | Start | Halt) -> None:
         """Carry out an order that needs this host to have no workers."""
+        self._job_has_moved_on = not isinstance(order, Start)
         match order:
             case Wait():
                 self._close_rendezvous(transition)
@@ -215,7 +231,8 @@ class AgentCore:
         if self._rendezvous_of(assignment.generation) != assignment.rendezvous:
             self._close_rendezvous(transition)
         self._messages.on_start(transition, order)
-        self.generation = Generation(self._settings, assignment, self._welcome.host_id)
+        self.memory.started, host = assignment, self._welcome.host_id
+        self.generation = Generation(self._settings, assignment, host, self.memory.values)
         self._idle = None
         self._updates.assume_known(self._status())
         transition.do(effects.OpenGeneration(self._welcome, assignment))
@@ -223,7 +240,7 @@ class AgentCore:
         transition.do(effects.ShowProgress(loading, is_worth_a_line=False))
 
     def _rendezvous_of(self, generation: int) -> Rendezvous | None:
-        """The one that we have open for this generation, if any."""
+        """The rendezvous that this host has open for this generation, if any."""
         return self._idle.rendezvous if self._idle and self._idle.generation == generation else None
 
     def _close_rendezvous(self, transition: Transition) -> None:
@@ -240,7 +257,7 @@ class AgentCore:
         self._outage.on_welcome(transition.now)
         self._updates.assume_known(NO_STATUS)
         if self.generation and not self._idle:
-            self.generation.resend(transition)
+            self.generation.resend(transition, max(0.0, transition.now - self._outage.began_at))
 
     def _end_outage(self, transition: Transition) -> None:
         if self._outage.was_mentioned:
@@ -251,14 +268,13 @@ class AgentCore:
         if self._ending:
             return
         error, generation = event.error, self.generation
-        self._outage.on_error(error)
-        status = generation.status if generation else NO_STATUS
+        self._outage.on_error(error, transition.now)
+        status = generation.status if generation and not self._job_has_moved_on else NO_STATUS
         if generation and status.failure:
             generation.halt(transition.now, Urgency.PATIENT)  # No one else will tell it to.
 
-        run_has_gone = event.nobody_listens or isinstance(error, NotFound)
-        if self._welcome and self._welcome.embedded and run_has_gone:
-            self._end(transition, _outcome_alone(status) if status.finished else _ORPHANED)
+        if how := self._how_coordinators_agent_went(transition.now, event):
+            self._end(transition, _outcome_alone(status) if status.finished else _orphaned(how))
         elif generation and (
             generation.is_working or generation.state is GenerationState.FINISHING
         ):
@@ -270,9 +286,23 @@ class AgentCore:
         elif isinstance(error, NotFound) and generation:
             self._end(transition, Unavailable(str(error)))
         elif isinstance(error, NotFound):
+            self.memory = RunMemory()
             transition.do(effects.ForgetRun())
         elif final_error := self._outage.before_working(transition, error, event.has_token):
             self._end(transition, final_error)
+
+    def _how_coordinators_agent_went(self, now: float, event: events.StreamFailed) -> str:
+        """For an embedded coordinator, which no other will follow. Empty while it may be back."""
+        if not (self._welcome and self._welcome.embedded):
+            return ""
+        if event.nobody_listens or isinstance(event.error, NotFound):
+            return "has gone"
+        # Our workers can't make steps without that host's.
+        last_step_at = self.generation.last_step_at if self.generation else -NEVER
+        timeout = self._settings.spec.join_timeout
+        if now >= max(self._outage.began_at, last_step_at) + timeout:
+            return f"has been out of contact for {timeout:g} s, which is --join-timeout"
+        return ""
 
     # Ending.
 
@@ -291,7 +321,16 @@ class AgentCore:
         if not self._ending:
             self._ending, self._pending = ending, None
             if self.generation:
+                if isinstance(ending, Outcome) and ending.phase is Phase.SUCCEEDED:
+                    self.generation.succeed(transition)
                 self.generation.halt(transition.now, Urgency.PROMPT)
+
+
+def _orphaned(how: str) -> Outcome:
+    advice = "To survive the loss of any host, use `coordinator serve`."
+    return Outcome(
+        Phase.FAILED, EXIT_FAILED, f"the agent that ran its coordinator {how}.\n{advice}"
+    )
 
 
 def _outcome_alone(status: HostStatus) -> Outcome:

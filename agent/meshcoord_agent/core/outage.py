@@ -20,9 +20,12 @@ def is_refusal(error: Error) -> bool:
 
 
 class Outage:
+    """One stretch of time without a stream, from its first error until a Welcome holds."""
+
     def __init__(self, join_timeout: float) -> None:
         # When it is over, if the stream that we have now lasts until then.
         self.deadline = NEVER
+        self.began_at = NEVER
         self._join_timeout = join_timeout
         self._began_while_working = False
         self._was_refused = False
@@ -36,7 +39,8 @@ class Outage:
     def on_welcome(self, now: float) -> None:
         self.deadline = now + (_PROOF_SECONDS if self._was_refused else 0)
 
-    def on_error(self, error: Error) -> None:
+    def on_error(self, error: Error, now: float) -> None:
+        self.began_at = min(self.began_at, now)
         self.deadline, self._was_refused = NEVER, is_refusal(error)
 
     def while_working(self, transition: Transition, error: Error) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_agent.core.workers import WorkerRecord
 from meshcoord_protocol.job import Assignment, Progress
+from meshcoord_protocol.limits import BRIEF_OUTAGE_SECONDS
 
 _SAMPLE_SECONDS = 1.0
 _SAMPLES_PER_TIMEOUT = 8
@@ -16,7 +17,7 @@ _RATE_SAMPLES = 10
 
 
 class StepMonitor:
-    """It counts time in samples, so that none passes while the whole host is suspended."""
+    """A watch on the step counters. It counts samples, so a suspended host's time stands still."""
 
     def __init__(self, assignment: Assignment, hang_timeout: float | None) -> None:
         self.deadline = NEVER
@@ -24,6 +25,7 @@ class StepMonitor:
         self.is_stalled = False
         # In seconds, between two steps of any one worker.
         self.longest_gap = 0.0
+        self.last_step_at = -NEVER
         self._assignment = assignment
         self._hang_timeout = hang_timeout
         self._interval = min(_SAMPLE_SECONDS, (hang_timeout or NEVER) / _SAMPLES_PER_TIMEOUT)
@@ -37,16 +39,20 @@ class StepMonitor:
     def start(self, now: float) -> None:
         self.deadline = now + self._interval
 
-    def reset_for_new_stream(self) -> None:
-        """Start the stall timers again: workers may have waited at a barrier for a coordinator."""
-        self._quiet_for = [0.0] * len(self._quiet_for)
-        self.is_stalled, self._sent = False, None
+    def on_new_stream(self, outage: float) -> None:
+        """Give the workers as long again as the outage took, since it may have held them up."""
+        self._sent = None
+        if self._hang_timeout and outage >= BRIEF_OUTAGE_SECONDS:
+            most = max(0.0, self._hang_timeout - outage)
+            self._quiet_for = [min(quiet, most) for quiet in self._quiet_for]
+            self.is_stalled = False
 
     def sample(self, transition: Transition, alive: Iterable[WorkerRecord]) -> None:
         self.deadline = transition.now + self._interval
         self._clock += self._interval
         for local_rank, counter in enumerate(transition.counters):
             if counter.calls != self._calls[local_rank]:
+                self.last_step_at = transition.now
                 self._on_step(local_rank, counter.calls)
             elif counter.is_stepping:
                 self._quiet_for[local_rank] += self._interval

@@ -2,6 +2,8 @@
 
 Nothing has failed:    HOLDING -> AWAITING_STEP -> SAVING -> OVER
 Something has failed:  AWAITING_CAUSE -> AWAITING_EXIT -> OVER
+                                           ^  v
+                                      AWAITING_HANDLERS
 """
 
 from __future__ import annotations
@@ -11,11 +13,13 @@ from enum import Enum, auto
 from signal import SIGKILL, SIGTERM, Signals
 
 from meshcoord_agent.core.effects import HoldSteps, ReleaseSteps, SignalWorker
+from meshcoord_agent.core.events import Handler
 from meshcoord_agent.core.step_monitor import StepMonitor
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_agent.core.workers import WorkerGroup, WorkerRecord
 from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.failure import FailureKind
+from meshcoord_protocol.text import named_ranks
 
 # What workers get without a --shutdown-timeout, before and after they have seen should_stop.
 EXIT_SECONDS, SAVE_SECONDS = 30.0, 900.0
@@ -45,14 +49,18 @@ class StopState(Enum):
     AWAITING_CAUSE = auto()
     # They have been signalled, and have a moment to exit.
     AWAITING_EXIT = auto()
+    # A worker's own handler of that signal is running, and has the shutdown timeout.
+    AWAITING_HANDLERS = auto()
     OVER = auto()
 
 
 class StopSequence:
+    """The state of a stop: what was asked for, how far it has got, and when to kill."""
+
     def __init__(
         self, workers: WorkerGroup, steps: StepMonitor, timeout: float | None, is_only_host: bool
     ) -> None:
-        """`timeout` is --shutdown-timeout."""
+        """Prepare for a stop that may come. `timeout` is --shutdown-timeout."""
         self.state = StopState.NOT_BEGUN
         self.deadline = NEVER
         # None until a stop is asked for.
@@ -109,9 +117,13 @@ class StopSequence:
             case StopState.AWAITING_CAUSE:
                 if is_due or self.urgency is not Urgency.PATIENT or not self._workers.alive:
                     self._signal(transition, self._workers.started)
+                    self._saving_since = transition.now
                     self._enter(StopState.AWAITING_EXIT, transition.now + _PROMPT_SECONDS)
             case StopState.AWAITING_EXIT if is_due or self._nothing_to_wait_for():
-                self._enter(StopState.OVER)
+                goes_on = self._ranks_in_handler() and not self._nothing_to_wait_for()
+                self._enter(StopState.AWAITING_HANDLERS if goes_on else StopState.OVER)
+            case StopState.AWAITING_HANDLERS:
+                self._await_handlers(transition)
 
     def _enter(self, state: StopState, deadline: float = NEVER) -> None:
         self.state, self.deadline = state, deadline
@@ -162,20 +174,51 @@ class StopSequence:
         saw_stop = any(counter.saw_stop for counter in transition.counters)
         workers_know = saw_stop or self._workers.any_was_signalled
         allowed = self._seconds_allowed(saw_stop)
-        notice_at = self._saving_since + min(allowed, _NOTICE_SECONDS)
         kill_at = self._saving_since + allowed
+        alive = [transition.counters[worker.local_rank] for worker in self._workers.alive]
+        have_saved = alive and all(counter.is_exiting for counter in alive)
+        if have_saved and transition.now >= self._peer_failed_at + _PATIENT_SECONDS:
+            self._enter(StopState.OVER)  # Their runtime's teardown waits for that peer.
+            return
         if not workers_know:
             # Once a peer has failed, they are unlikely to reach the step.
             kill_at = min(kill_at, self._peer_failed_at + _PATIENT_SECONDS)
 
+        if self._is_time_up(transition, kill_at, f"{allowed:g} s for the workers to exit"):
+            why = self._why_no_longer(workers_know)
+            transition.say(f"killing the workers; {why}")
+            if workers_know or self._peer_failed_at == NEVER:
+                for worker in self._workers.started:
+                    if worker.is_alive or worker.handler is not Handler.IDLE:
+                        worker.cut_short = f"when its {allowed:g} s to stop were up; {why}"
+            self._enter(StopState.OVER)
+
+    def _await_handlers(self, transition: Transition) -> None:
+        if not (ranks := self._ranks_in_handler()) or self._nothing_to_wait_for():
+            # Its files may not have been flushed yet.
+            self._enter(StopState.AWAITING_EXIT, transition.now + _PROMPT_SECONDS)
+            return
+        allowed = EXIT_SECONDS if self._timeout is None else self._timeout
+        handlers = f"the SIGTERM handler of {named_ranks(ranks)}"
+        if self._is_time_up(
+            transition, self._saving_since + allowed, f"{allowed:g} s for {handlers}"
+        ):
+            transition.say(f"cutting {handlers} short; --shutdown-timeout would give it longer")
+            self._enter(StopState.OVER)
+
+    def _ranks_in_handler(self) -> list[int]:
+        return [w.rank for w in self._workers.started if w.handler is Handler.RUNNING]
+
+    def _is_time_up(self, transition: Transition, kill_at: float, how_long: str) -> bool:
+        """If it isn't, set the deadline, and say what we wait for once that takes a while."""
+        if transition.now >= kill_at:
+            return True
+        notice_at = self._saving_since + _NOTICE_SECONDS
         if not self._has_given_notice and transition.now >= notice_at:
             self._has_given_notice = True
-            transition.say(f"waiting up to {allowed:g} s for the workers to exit")
-        if transition.now >= kill_at:
-            transition.say(f"killing the workers; {self._why_no_longer(workers_know)}")
-            self._enter(StopState.OVER)
-        else:
-            self.deadline = kill_at if self._has_given_notice else min(kill_at, notice_at)
+            transition.say(f"waiting up to {how_long}")
+        self.deadline = kill_at if self._has_given_notice else min(kill_at, notice_at)
+        return False
 
     def _seconds_allowed(self, saw_stop: bool) -> float:
         if self._timeout is not None:
@@ -210,4 +253,5 @@ class StopSequence:
             # step() made it survive SIGTERM. Without that, it would have died at once.
             only_survives = counter.is_stepping and not counter.handles_sigterm
             signum = SIGKILL if self._signum is SIGTERM and only_survives else self._signum
-            transition.do(SignalWorker(worker.pid, signum))
+            worker.signum = signum
+            transition.do(SignalWorker(worker.local_rank, worker.pid, signum))

@@ -14,6 +14,8 @@ NEVER = inf
 
 
 class Transition:
+    """The handle that each part of the core is given, for one event."""
+
     def __init__(self, now: float, counters: Sequence[StepCounter]) -> None:
         self.now = now
         # By local rank.

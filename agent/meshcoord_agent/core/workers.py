@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from meshcoord_agent.core.effects import CollectOutput, StartWorker
-from meshcoord_agent.core.events import OutputCollected
-from meshcoord_agent.core.exit_diagnosis import Diagnosis, diagnose, explain_exit, explain_raised
+from meshcoord_agent.core.events import Handler, OutputCollected
+from meshcoord_agent.core.exit_diagnosis import (
+    Diagnosis,
+    diagnose,
+    explain_cut_short,
+    explain_exit,
+    explain_raised,
+)
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_protocol.errors import EXIT_FAILED, exit_code_for_signal
 from meshcoord_protocol.failure import Exits, Failure, FailureKind
@@ -19,6 +25,8 @@ from meshcoord_protocol.worker import Raised
 # A scheduler that signals every process of a job may reach us this much later than a worker.
 SIGTERM_SPREAD = 0.1
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, exit_code_for_signal(signal.SIGTERM))
+# The last is from a wrapper in Python that exits with its child's `returncode`.
+_CLEAN_AFTER_SIGTERM = (None, 0, *_ENDED_BY_SIGTERM, -signal.SIGTERM % 256)
 
 
 class WorkerState(Enum):
@@ -26,7 +34,7 @@ class WorkerState(Enum):
     # The keeper has been asked for it.
     STARTING = auto()
     RUNNING = auto()
-    # We have signalled it. However it exits now, that is neither a failure nor a finish.
+    # We have signalled it. However it exits now, it hasn't finished.
     STOPPING = auto()
     # Someone else's SIGTERM has ended it. That is no failure if the agent is about to get one too.
     TERMINATED = auto()
@@ -48,8 +56,8 @@ _NEXT_STATES = {
     _S.TERMINATED: {_S.DIAGNOSING, _S.STOPPED},
     _S.DIAGNOSING: {_S.FINISHED, _S.STOPPED, _S.FAILED},
     _S.FINISHED: set(),
-    # It had reported an exception before we signalled it.
-    _S.STOPPED: {_S.FAILED},
+    # It was failing before we signalled it, or didn't stop cleanly.
+    _S.STOPPED: {_S.DIAGNOSING, _S.FAILED},
     _S.FAILED: set(),
 }
 
@@ -72,6 +80,13 @@ class WorkerRecord:
     got_sigterm: bool = False
     # We have signalled its process group, which may outlast it.
     was_signalled: bool = False
+    # What we sent it, if anything.
+    signum: signal.Signals | None = None
+    handler: Handler = Handler.IDLE
+    # Its handler was called, and didn't return.
+    ended_in_handler: bool = False
+    # When and why we killed it, if it was meant to stop cleanly.
+    cut_short: str = ""
     exit_status: int | None = None
     # A worker that has lost a peer gets this while it is still alive.
     failure: Diagnosis | None = None
@@ -86,6 +101,14 @@ class WorkerRecord:
     def has_ended(self) -> bool:
         """Whether it has exited, and we know what that means."""
         return self.state in (_S.FINISHED, _S.STOPPED, _S.FAILED)
+
+    @property
+    def unclean_status(self) -> int | None:
+        """How it exited after SIGTERM, if that shows that its handler or its save has failed."""
+        if self.exit_status in _ENDED_BY_SIGTERM and self.printed_traceback:
+            return 1  # The status is a wrapper's, and the script behind it raised.
+        is_clean = self.signum is not signal.SIGTERM or self.exit_status in _CLEAN_AFTER_SIGTERM
+        return None if is_clean else self.exit_status
 
     def move_to(self, state: WorkerState) -> None:
         assert state in _NEXT_STATES[self.state], f"rank {self.rank}: {self.state} to {state}"
@@ -153,9 +176,14 @@ class WorkerGroup:
 
     def on_traceback(self, transition: Transition, worker: WorkerRecord) -> None:
         """Find out now whether it has lost a peer. If so, its slow exit needn't be waited for."""
+        worker.printed_traceback = True
         if worker.state in (_S.STARTING, _S.RUNNING):
-            worker.printed_traceback = True
             transition.do(CollectOutput(worker.local_rank, status=None))
+
+    def on_handler(self, worker: WorkerRecord, handler: Handler) -> None:
+        worker.handler = handler
+        if handler is not Handler.IDLE:
+            worker.ended_in_handler = handler is Handler.RUNNING
 
     def on_exit(self, transition: Transition, worker: WorkerRecord, status: int) -> None:
         worker.exit_status = status
@@ -200,13 +228,19 @@ class WorkerGroup:
             elif is_halting or transition.now >= worker.deadline:
                 self._diagnose(transition, worker)
 
-    def on_all_killed(self) -> None:
-        """Settle those that we killed. One that had reported an exception was already failing."""
+    def on_all_killed(self, transition: Transition, gracefully: bool) -> None:
+        """Settle those that we stopped. How they went matters only if nothing else had failed."""
         for worker in self.in_state(_S.STOPPING):
             worker.move_to(_S.STOPPED)
         for worker in self.in_state(_S.STOPPED):
-            if worker.raised:
+            if gracefully and (status := worker.unclean_status):
+                worker.move_to(_S.DIAGNOSING)
+                transition.do(CollectOutput(worker.local_rank, status))
+            elif worker.raised:  # It was already failing.
                 self._blame(worker, explain_raised(worker.raised))
+                worker.move_to(_S.FAILED)
+            elif worker.cut_short:
+                self._blame(worker, explain_cut_short(worker.cut_short))
                 worker.move_to(_S.FAILED)
 
     def blame_host(self, kind: FailureKind, why: str) -> None:
@@ -223,6 +257,8 @@ class WorkerGroup:
         worker.move_to(_S.STOPPED if was_asked else _S.FINISHED)
 
     def _blame(self, worker: WorkerRecord, how: Diagnosis) -> None:
+        if how.lost_peer and worker.ended_in_handler:
+            how = replace(how, cut_short=True)
         worker.failure = how
         self._consider(worker.rank, how)
 
@@ -236,5 +272,6 @@ class WorkerGroup:
             exit_code=how.exit_code,
             lost_peer=how.lost_peer,
             output=how.output,
+            cut_short=how.cut_short,
         )
         self.failure = likelier_cause(self.failure, failure)

@@ -18,6 +18,8 @@ class LogFunction(Protocol):
 class AgentLog:
     def __init__(self, log_format: str) -> None:
         self.is_json = log_format == "json"
+        # Nobody reads stderr, so a write would never return.
+        self.is_stalled = False
         # What is known so far of the job, the host and the generation.
         self.fields: dict[str, object] = {}
 
@@ -28,4 +30,5 @@ class AgentLog:
 
     def say(self, message: str, is_routine: bool = False) -> None:
         """Write a message straight to stderr, for when there is no Console."""
-        click.echo(self.line(message, is_routine), err=True)
+        if not self.is_stalled:
+            click.echo(self.line(message, is_routine), err=True)

@@ -6,8 +6,8 @@ import contextlib
 import fcntl
 import os
 import queue
-import select
 import selectors
+import subprocess
 import termios
 import threading
 import time
@@ -19,9 +19,12 @@ from dataclasses import dataclass
 from meshcoord_agent.output.agent_log import AgentLog
 from meshcoord_agent.output.line_merger import LineMerger
 from meshcoord_agent.output.tee import StreamTee
+from meshcoord_common.cli.background_writer import BackgroundWriter
 
 _TAIL_BYTES = 2**16
 _CHUNK_BYTES = 2**16
+# For a reader that has stalled, once the agent has been told to leave.
+_PATIENCE_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -76,11 +79,22 @@ class Console:
         for sink in self._sinks:
             sink.resize()
 
+    def hurry(self) -> None:
+        """Drop output from now on if its reader has stalled, so that workers can save and exit."""
+        for sink in self._sinks:
+            sink.writer.limit_patience(_PATIENCE_SECONDS)
+
+    def keep_streams_open(self) -> None:
+        """Have the processes that outlive us keep their output. A closed pipe would end them."""
+        for sink in self._sinks:
+            sink.outlives_us = True
+
     def close(self) -> None:
-        """Write all that is left, however slow the reader."""
+        """Write all that is left: however slow the reader, unless we were hurried."""
         self._write("")
         for sink in self._sinks:
             sink.close()
+        self.log.is_stalled = not self._sinks[-1].writer.flush()
         # A worker that was killed at a debugger's prompt has left the terminal without echo.
         if self._terminal and _in_foreground():
             termios.tcsetattr(0, termios.TCSANOW, self._terminal)
@@ -95,6 +109,8 @@ class _Sink:
     it would any program, but never the agent."""
 
     def __init__(self, fd: int) -> None:
+        self.writer = BackgroundWriter(fd)
+        self.outlives_us = False
         self._fd = fd
         self._merger = LineMerger()
         self._sources: set[_Source] = set()
@@ -203,18 +219,29 @@ class _Sink:
         for source in list(self._sources):
             self._merger.close(self._drain(source))
         self._flush()
+        if self.outlives_us:
+            for source in self._sources:
+                self._hand_over(source)
+
+    def _hand_over(self, source: _Source) -> None:
+        assert source.fd is not None
+        target = source.tee.destination(self._fd) if source.tee else self._fd
+        os.set_blocking(source.fd, True)
+        with contextlib.suppress(OSError):
+            subprocess.Popen(
+                ["cat"],
+                stdin=source.fd,
+                stdout=subprocess.DEVNULL if target is None else target,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
 
     def _flush(self) -> None:
-        unwritten = memoryview(self._merger.take(self._now()))
-        started = time.monotonic()
-        while unwritten:
-            try:
-                unwritten = unwritten[os.write(self._fd, unwritten) :]
-            except BlockingIOError:
-                select.select([], [self._fd], [])
-            except OSError:  # The reader has gone, or the disk is full. Training matters more.
-                break
-        self._seconds_blocked += time.monotonic() - started
+        if data := self._merger.take(self._now()):
+            started = time.monotonic()
+            self.writer.write(data)
+            self.writer.flush()
+            self._seconds_blocked += time.monotonic() - started
 
     def _now(self) -> float:
         """A clock that stops while the reader holds us up, so that no line is cut for that."""

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from string import Template
 
@@ -53,6 +54,7 @@ class LogFiles:
         self._flags = flags
         self._root: Path | None = None
         self._run: Path | None = None
+        self._has_complained = False
         wants_files = any(
             which for given in (flags.redirects, flags.tee) for which in (given or {}).values()
         )
@@ -74,6 +76,8 @@ class LogFiles:
     def for_worker(
         self, run: str, generation: int, rank: int, local_rank: int, say: LogFunction
     ) -> WorkerLogs:
+        if local_rank == 0:
+            self._has_complained = False
         flags, folder = self._flags, self._folder(run, generation, local_rank, say)
         template = Template(os.environ.get(_PREFIX_TEMPLATE) or "[${role_name}${local_rank}]:")
         prefix = template.safe_substitute(role_name=flags.role, rank=rank, local_rank=local_rank)
@@ -89,6 +93,7 @@ class LogFiles:
                 prefix=os.fsencode(prefix) if teed & bit else b"",
                 filters=getattr(flags, f"duplicate_{name}_filters") if teed & bit else None,
                 matches=folder and folder.parent / f"filtered_{name}.log",
+                on_error=partial(self._complain, say),
             )
             for name, bit in _STREAMS.items()
             if redirected or teed or not is_wanted
@@ -115,10 +120,15 @@ class LogFiles:
             folder = self._run / f"attempt_{generation}" / str(local_rank)
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            if not self._is_scratch:
-                say(f"can't write logs in {self._root}: {error.strerror}. Training goes on.")
+            self._complain(say, error)
             return None
         return folder
+
+    def _complain(self, say: LogFunction, error: OSError) -> None:
+        """Once in each generation."""
+        if not self._is_scratch and not self._has_complained:
+            self._has_complained = True
+            say(f"can't write logs in {self._root}: {error.strerror}. Training goes on.")
 
 
 def read_error_file(file: Path | None) -> Raised | None:

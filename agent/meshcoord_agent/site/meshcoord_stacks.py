@@ -14,8 +14,6 @@ SIGNAL = 23
 SOCKET_SUFFIX = "-stacks"
 # Out of the way of scripts that count on the low descriptors.
 _LOWEST_FD = 200
-# No stack has this byte.
-UNCAUGHT_EXCEPTION = b"\0"
 
 
 def offer() -> "int | None":

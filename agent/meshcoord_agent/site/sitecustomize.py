@@ -6,7 +6,10 @@ import os
 import sys
 
 _HERE = os.path.dirname(__file__)
-importlib.import_module("meshcoord_stacks").offer()
+if (_fd := importlib.import_module("meshcoord_stacks").offer()) is not None:
+    _sigterm = importlib.import_module("meshcoord_sigterm")
+    _sigterm.watch(_sigterm.Notifier(_fd))
+    importlib.import_module("meshcoord_loaders").protect()
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 
 if os.environ.get("MESHCOORD_AGENT_HOOKS") == "jax" and importlib.util.find_spec("meshcoord"):

@@ -70,6 +70,8 @@ class Keeper:
         match request:
             case messages.SignalGroup(leader, signum):
                 self._signal(signum, [leader])
+            case messages.Detach():
+                self._detach()
             case messages.CheckTemplate(files):
                 linux.set_title(["meshcoord keeper"])
                 channel.send(self._agent, messages.Checked(self._why_stale() if files else None))
@@ -164,6 +166,18 @@ class Keeper:
             # A worker that was forked a moment ago may not lead its group yet.
             if not _signalled(-leader, signum) and leader in self._workers:
                 _signalled(leader, signum)
+
+    def _detach(self) -> NoReturn:
+        ours = {self._store, *(standby.pid for standby in self._standbys.values())}
+        linux.reap(linux.kill_children(spare=linux.children() - ours))
+        self._groups.clear()
+        self._reap()
+        if not (left := sorted(linux.children())):
+            self._clean_up()
+        channel.send(self._agent, messages.Detached(left))
+        # Otherwise they would become the agent's, which kills all of its own as it exits.
+        channel.discard_until_closed(self._agent)
+        os._exit(0)
 
     def _clean_up(self) -> NoReturn:
         self._signal(signal.SIGKILL, self._groups)

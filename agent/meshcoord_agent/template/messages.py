@@ -108,6 +108,10 @@ class SignalGroup(NamedTuple):
     signum: int
 
 
+class Detach(NamedTuple):
+    """The order to kill only our own processes. It is answered with `Detached` or `CleanedUp`."""
+
+
 # From a keeper to the agent.
 
 
@@ -145,6 +149,12 @@ class GroupsEmpty(NamedTuple):
 
 class CleanedUp(NamedTuple):
     """The last message. No process is left below the keeper."""
+
+
+class Detached(NamedTuple):
+    """The last message. These stay the keeper's children until the agent has exited."""
+
+    pids: Sequence[int]
 
 
 # From the agent to a standby.
@@ -187,9 +197,9 @@ Spawn = StartStore | StartWorker | StartStandby
 Message = (
     (SetUp | Load | ForkKeeper)
     | (Loaded | CantPreload | NeedsCorrections)
-    | (CheckTemplate | Spawn | DiscardStandby | SignalGroup)
+    | (CheckTemplate | Spawn | DiscardStandby | SignalGroup | Detach)
     | (Forked | Checked | WorkerStarted | WorkerExited | StoreExited | ForkFailed)
-    | (GroupsEmpty | CleanedUp)
+    | (GroupsEmpty | CleanedUp | Detached)
     | (ImportAhead | Rest | CheckStandby)
     | (Imported | Refused)
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import os
 import runpy
 import signal
@@ -16,7 +15,7 @@ from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from meshcoord_agent import site
-from meshcoord_agent.site import meshcoord_stacks
+from meshcoord_agent.site import meshcoord_loaders, meshcoord_sigterm, meshcoord_stacks
 from meshcoord_agent.template import linux
 from meshcoord_agent.template.import_log import ImportLog
 from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch
@@ -85,7 +84,11 @@ class WarmWorker:
         self._environment = dict(os.environ)
         self._directory = os.getcwd()
         self._cpus = os.sched_getaffinity(0)
-        self._agent_fd = meshcoord_stacks.offer()
+        self._notifier = None
+        if (fd := meshcoord_stacks.offer()) is not None:
+            self._notifier = meshcoord_sigterm.Notifier(fd)
+            meshcoord_sigterm.watch(self._notifier)
+            meshcoord_loaders.protect()
         self._open_at_start = linux.open_files()
         linux.set_title(self._argv)
         for entry in sys.path:
@@ -145,15 +148,8 @@ class WarmWorker:
         exec(compile(source, path, "exec", dont_inherit=True), main)
 
     def _say_we_are_dying(self) -> None:
-        fd = self._agent_fd
-        # The script may have closed it, and opened a file that got its number.
-        if (
-            fd
-            and os.getpid() == self._pid
-            and linux.open_files().get(fd) == self._open_at_start[fd]
-        ):
-            with contextlib.suppress(OSError):
-                os.write(fd, meshcoord_stacks.UNCAUGHT_EXCEPTION)
+        if self._notifier:
+            self._notifier.send(meshcoord_sigterm.UNCAUGHT_EXCEPTION)
 
     def _start_again(self, mismatch: Mismatch) -> None:
         module, reason = mismatch.item.wanted, mismatch.reason

@@ -8,20 +8,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from signal import Signals
 from typing import Any
+
+import psutil
 
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.core import effects, events
 from meshcoord_agent.network import check_reachable
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
+from meshcoord_agent.site.meshcoord_loaders import catches
 from meshcoord_agent.template import channel, messages
-from meshcoord_agent.workers.forward_signal import forward
 from meshcoord_agent.workers.last_output import LastOutput
 from meshcoord_agent.workers.server import WorkerServer
+from meshcoord_agent.workers.signalling import forward, signal_helpers_last
 from meshcoord_agent.workers.spawn_requests import SpawnRequests
 from meshcoord_agent.workers.stacks import StackTaker
 from meshcoord_agent.workers.standby.pool import Standbys
@@ -29,6 +32,7 @@ from meshcoord_agent.workers.step_counters import StepCounters
 from meshcoord_agent.workers.template_process import KeeperProcess, TemplateProcess
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.errors import Error
+from meshcoord_protocol.text import listed
 
 
 @dataclass(frozen=True)
@@ -82,8 +86,8 @@ class GenerationProcesses:
                     self._start_worker(local_rank)
                 except (Error, OSError) as error:
                     self._emit(events.GenerationBroke(str(error)))
-            case effects.SignalWorker(pid, signum):
-                self._tell_keeper(messages.SignalGroup(pid, signum))
+            case effects.SignalWorker():
+                self._signal(effect)
             case effects.ForwardSignal(pids, signum):
                 self._forward(signum, pids)
             case effects.Answer(number, reply):
@@ -100,6 +104,9 @@ class GenerationProcesses:
                 self._is_closing.set_result(None)
                 if self._keeper:
                     self._keeper.channel.shutdown(socket.SHUT_WR)
+            case effects.DetachGeneration():
+                self._is_closing.set_result(None)
+                self._tell_keeper(messages.Detach())
 
     def release(self) -> None:
         """Stop for good, so that none of our events is taken for a later generation's."""
@@ -150,6 +157,9 @@ class GenerationProcesses:
             while (message := await channel.next_message(keeper.channel)) is not None:
                 if isinstance(message, messages.CleanedUp):
                     return
+                if isinstance(message, messages.Detached):
+                    self._leave_running(keeper, message.pids)
+                    return
                 self._emit(_as_event(message))
         finally:
             self._keeper = None
@@ -181,6 +191,23 @@ class GenerationProcesses:
     def _tell_keeper(self, message: messages.Message, *fds: int) -> None:
         if self._keeper:
             channel.send(self._keeper.channel, message, fds)
+
+    def _signal(self, order: effects.SignalWorker) -> None:
+        pythons = self._stacks.pythons_of(order.local_rank)
+        if scripts := [pid for pid in pythons if catches(pid, order.signum)]:
+            self._optional_tasks.start(signal_helpers_last(order.pid, order.signum, scripts))
+        else:
+            self._tell_keeper(messages.SignalGroup(order.pid, order.signum))
+
+    def _leave_running(self, keeper: KeeperProcess, pids: Sequence[int]) -> None:
+        self._host.template.spare(keeper)
+        self._host.console.keep_streams_open()
+        names = []
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                names.append(f"{psutil.Process(pid).name()} (pid {pid})")
+        if names:
+            self._host.console.say(f"the script has left running: {listed(names)}", is_routine=True)
 
     def _forward(self, signum: Signals, pids: Iterable[int]) -> None:
         reached = [pid for pid in pids if forward(signum, pid)]

@@ -1,17 +1,25 @@
-"""Taking the stacks of this host's workers, through the hook in site/meshcoord_stacks.py."""
+"""The agent's end of the hooks in `site/`: it takes workers' stacks, and hears their news."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 import psutil
 
 from meshcoord_agent.core.effects import TakeStacks
-from meshcoord_agent.core.events import Event, StacksTaken, WorkerPrintedTraceback
-from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX, UNCAUGHT_EXCEPTION
+from meshcoord_agent.core.events import (
+    Event,
+    Handler,
+    HandlerChanged,
+    StacksTaken,
+    WorkerPrintedTraceback,
+)
+from meshcoord_agent.site import meshcoord_sigterm
+from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX
 from meshcoord_agent.template import linux
 from meshcoord_agent.workers.server import peer_of, unix_server
 from meshcoord_agent.workers.stack_parsing import classify, read_frames
@@ -21,12 +29,18 @@ from meshcoord_protocol.failure import Activity, Frame
 _ANSWER_SECONDS = 3.0
 _HEADING = b"Stack (most recent call first):\n"
 _MOST_BYTES = 2**20
+_HANDLER_NEWS = {
+    meshcoord_sigterm.HANDLER_BEGAN: Handler.RUNNING,
+    meshcoord_sigterm.HANDLER_RETURNED: Handler.RETURNED,
+    meshcoord_sigterm.EXITING: Handler.IDLE,
+}
 
 
 @dataclass(eq=False)
 class _Process:
     pid: int
     received: bytearray = field(default_factory=bytearray)
+    handler: Handler = Handler.IDLE
 
 
 class StackTaker:
@@ -41,6 +55,9 @@ class StackTaker:
     async def listening(self, socket_name: str) -> AsyncIterator[None]:
         async with unix_server(socket_name + SOCKET_SUFFIX, self._serve):
             yield
+
+    def pythons_of(self, local_rank: int) -> list[int]:
+        return [process.pid for process in self._processes.get(local_rank, ())]
 
     async def take(self, order: TakeStacks) -> None:
         async with self._one_at_a_time:
@@ -84,10 +101,19 @@ class StackTaker:
                 process.received += data
                 del process.received[:-_MOST_BYTES]
                 self._state.changed()
-                if UNCAUGHT_EXCEPTION in data:
+                if meshcoord_sigterm.UNCAUGHT_EXCEPTION in data:
                     self._emit(WorkerPrintedTraceback(int(local_rank)))
+                for news in re.findall(b"|".join(_HANDLER_NEWS), data):
+                    self._set_handler(int(local_rank), process, _HANDLER_NEWS[news])
+            self._set_handler(int(local_rank), process, Handler.IDLE)
         finally:
             offered.remove(process)
+
+    def _set_handler(self, local_rank: int, process: _Process, handler: Handler) -> None:
+        if handler is not process.handler:
+            process.handler = handler
+            busiest = max(each.handler for each in self._processes[local_rank])
+            self._emit(HandlerChanged(local_rank, busiest))
 
 
 def _kernels_view(pid: int) -> tuple[str, str]:

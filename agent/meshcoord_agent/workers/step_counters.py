@@ -24,6 +24,7 @@ class StepCounters:
                 saw_stop=bool(row[step_memory.SAW_STOP]),
                 handles_sigterm=bool(row[step_memory.HANDLES_SIGTERM]),
                 is_leaving=bool(row[step_memory.LEAVING]),
+                is_exiting=bool(row[step_memory.EXITING]),
             )
             for row in self._rows
         ]

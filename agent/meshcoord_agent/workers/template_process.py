@@ -30,6 +30,7 @@ _BOOT = (
     "import sys; sys.path[:] = filter(None, sys.path); at_start = set(sys.modules); "
     "from meshcoord_agent.template.main import main; main(at_start)"
 )
+_SWEEP_SECONDS = 3.0
 
 
 class KeeperProcess(NamedTuple):
@@ -50,8 +51,8 @@ class TemplateProcess:
         self.forks_workers = bool(options.preloads)
         self.script: Script | None = None
         self._has_corrected = False
-        # Such as the `tee` of a shell that then replaced itself with us.
-        self._inherited = linux.children()
+        # We never kill these. At first they are such as the `tee` of a shell that then became us.
+        self._spared = linux.children()
         linux.adopt_orphans()
         self._start(options.preloads, is_last=not options.preloads)
         if options.preloads:
@@ -137,14 +138,25 @@ class TemplateProcess:
         import asyncio  # Not at the top: the template is started first, so that the two overlap.
 
         await asyncio.to_thread(linux.await_end, keeper.pid)
-        while killed := linux.kill_children(spare={self._process.pid, *self._inherited}):
+        while killed := linux.kill_children(spare={self._process.pid, *self._spared}):
             await asyncio.to_thread(linux.reap, killed)
 
+    def spare(self, keeper: KeeperProcess) -> None:
+        """Let a keeper and its children outlive us. It exits when we do."""
+        self._spared.add(keeper.pid)
+        keeper.channel.detach()
+
     def close(self) -> None:
-        """Kill the template and all that is left below us, and wait until they have gone."""
+        """Kill the template and all that is left below us, and wait for those that can die."""
+
+        def sweep() -> None:
+            self._process.wait()
+            linux.kill_descendants(spare=self._spared)
+
         self._kill()
-        self._process.wait()
-        linux.kill_descendants(spare=self._inherited)
+        sweeping = threading.Thread(target=sweep, daemon=True)
+        sweeping.start()
+        sweeping.join(_SWEEP_SECONDS)
 
     async def _await_imports(self) -> None:
         process = self._process

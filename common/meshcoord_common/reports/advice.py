@@ -30,6 +30,8 @@ def advice(status: JobStatus) -> str:
     job, verdict, age = shlex.quote(status.job), status.verdict, status.step_age or 0
     stacks = f"`coordinator stacks {job}` shows where each rank is"
     match status.phase:
+        case Phase.WAITING if status.backs_off:
+            return f"`coordinator restart {job}` starts it now."
         case Phase.WAITING:
             limit = f" It gives up in {duration(status.patience)}." if status.patience else ""
             start = f"Start meshrun with --job {job} on the missing hosts"

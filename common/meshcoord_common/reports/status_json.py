@@ -39,6 +39,7 @@ def summarize(status: JobStatus) -> Json:
         "generation": status.generation,
         "restarts": status.restarts,
         "max_restarts": status.spec.max_restarts,
+        "restart_window": status.spec.restart_window,
         "runtime": status.spec.runtime.value,
         "device": status.spec.device.value,
         "mode": status.mode.value,

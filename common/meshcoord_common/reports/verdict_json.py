@@ -38,6 +38,7 @@ def cause_json(verdict: Verdict) -> dict[str, Any]:
         "host": cause.host if is_known else None,
         "coords": {each.axis: each.position for each in verdict.coords} or None,
         "detail": cause.detail,
+        "preempted": cause.preempted,
         "message": str(verdict),
     }
 

@@ -39,7 +39,8 @@ def explain(verdict: Verdict) -> str:
         "stacks": explain_stacks(verdict.stacks),
         "time": explain_timings(verdict.timings),
     }
-    lines = [f"generation {cause.generation} failed: {verdict}"]
+    ending = "ended" if cause.preempted else "failed"
+    lines = [f"generation {cause.generation} {ending}: {verdict}"]
     for heading, text in rows.items():
         for number, line in enumerate(str(text or "").splitlines()):
             lines.append(f"  {'' if number else heading:<13}  {line}".rstrip())

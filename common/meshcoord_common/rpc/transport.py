@@ -67,9 +67,10 @@ def keepalive_options(seconds: float) -> tuple[tuple[str, int], ...]:
     half_ms = max(1, min(int(seconds * 500), 2**30))
     return (
         ("grpc.keepalive_time_ms", half_ms),
-        # Which of these two ends the wait for an answer depends on the version of gRPC.
-        ("grpc.keepalive_timeout_ms", half_ms),
         ("grpc.http2.ping_timeout_ms", half_ms),
+        # This is also the socket's TCP_USER_TIMEOUT, so it must come well after the ping's. A
+        # connection that the kernel has aborted looks like one that its peer has closed.
+        ("grpc.keepalive_timeout_ms", half_ms + 30_000),
         ("grpc.http2.max_pings_without_data", 0),
     )
 

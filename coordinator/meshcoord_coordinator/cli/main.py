@@ -205,7 +205,7 @@ def drain(client: Client, job: str, host: str, as_json: bool) -> None:
     status = client.drain(job, host)
     now = status["reason"] if status["phase"] == "waiting" else status["phase"]
     click.echo(json.dumps(status) if as_json else f"{host} has left job {job}, which is {now}")
-    if not as_json and status["cause"] not in (None, before):
+    if not as_json and status["cause"] not in (None, before) and not status["cause"]["preempted"]:
         click.echo(f"warning: it did not stop cleanly: {status['cause']['message']}", err=True)
 
 

@@ -42,6 +42,9 @@ def job_list(jobs: Sequence[Json]) -> RenderableType:
 def job_summary(job: Json) -> RenderableType:
     """One job, with what is wrong and what to do first. Its length hardly grows with the job."""
     restarts = f"{job['restarts']} of {job['max_restarts']} --max-restarts used"
+    if window := job["restart_window"]:
+        allowed = f"--max-restarts allows {job['max_restarts']} in {duration(window)}"
+        restarts = f"{count(job['restarts'], 'restart')} spent; {allowed}"
     heading = Text.assemble(
         _text(f"job {job['job']}: "),
         _phase(job),

@@ -21,6 +21,10 @@ class HostProgress:
         self.held_at: int | None = None
         self.progress: Progress | None = None
         self.progress_at = 0.0
+        self.highest_step: int | None = None
+        self.running_since: float | None = None
+        # From then until the halt began.
+        self.seconds_run = 0.0
 
     def update(self, host: str, status: HostStatus) -> None:
         self.statuses[host] = status
@@ -33,12 +37,22 @@ class HostProgress:
         if status.held_at is not None:
             self.unheld.discard(host)
             self.held_at = max(status.held_at, self.held_at or 0)
+        if status.highest_step is not None:
+            self.on_step(status.highest_step)
         if status.stalled:
             self.stalled.add(host)
         else:
             self.stalled.discard(host)
         if status.stage is Stage.HALTED:
             self.stop_waiting_for(host)
+
+    def on_step(self, step: int) -> None:
+        if self.highest_step is None or step > self.highest_step:
+            self.highest_step = step
+
+    def stop_clock(self, now: float) -> None:
+        if self.running_since is not None:
+            self.seconds_run, self.running_since = now - self.running_since, None
 
     def stop_waiting_for(self, host: str) -> None:
         """Stop waiting for a host that has halted or gone. It will never finish."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshcoord_protocol.agent import AgentUpdate
+from meshcoord_protocol.agent import AgentUpdate, KnownState
 from meshcoord_protocol.job import Host, Layout
 
 
@@ -18,6 +18,15 @@ class Detached:
     host: str
     # For how long it had been silent when we broke the stream. None if it closed that itself.
     silent_for: float | None = None
+    is_proxied: bool = False
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """An agent knows more of the run than the store does."""
+
+    host: Host
+    known: KnownState
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,9 @@ class RestartRequested:
 class Recovered:
     """A coordinator has loaded the job from the store."""
 
+    # Since the generation's workers started.
+    seconds_run: float = 0.0
+
 
 @dataclass(frozen=True)
 class Tick:
@@ -58,4 +70,6 @@ class Tick:
 
 
 OperatorRequest = RestartRequested | DrainRequested | StacksRequested
-Input = Attached | Detached | Received | StopRequested | OperatorRequest | Recovered | Tick
+Input = (
+    Attached | Detached | Claimed | Received | StopRequested | OperatorRequest | Recovered | Tick
+)

@@ -2,20 +2,21 @@
 
 A generation that doesn't succeed is halted: every host ends its processes and says so. Only then
 are the verdict and the next step settled, so generations never overlap on hosts that are in
-contact. `phases` has the table of phases. The steps themselves are in `membership`, `starting`,
-`hangs` and `halting`.
+contact. `phases` has the table of phases. The steps themselves are in `membership`, `absence`,
+`starting`, `hangs` and `halting`.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from meshcoord_coordinator.core import starting
+from meshcoord_coordinator.core import catch_up, decided_values, starting
 from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting, hangs
-from meshcoord_coordinator.core.hosts import membership
+from meshcoord_coordinator.core.hosts import absence, membership, selection
 from meshcoord_coordinator.core.inputs import (
     Attached,
+    Claimed,
     Detached,
     DrainRequested,
     Input,
@@ -27,11 +28,11 @@ from meshcoord_coordinator.core.inputs import (
     StopRequested,
     Tick,
 )
-from meshcoord_coordinator.core.orders import answer_for
 from meshcoord_coordinator.core.restart_requests import changed_layout, check_alive
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind, Transition
 from meshcoord_coordinator.core.validation import sanitize_failure, validate
+from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_protocol.agent import (
     AgentUpdate,
     BarrierStatus,
@@ -41,15 +42,16 @@ from meshcoord_protocol.agent import (
     Stage,
     Urgency,
 )
-from meshcoord_protocol.errors import EXIT_FAILED, UsageError
+from meshcoord_protocol.errors import EXIT_FAILED, Unavailable, UsageError
 from meshcoord_protocol.failure import Failure, FailureKind
-from meshcoord_protocol.job import Layout, Phase, Progress
+from meshcoord_protocol.job import Decided, Host, Layout, Phase, Progress
+from meshcoord_protocol.text import one_line
 
 
 def advance(job: Job, happened: Input, now: float) -> Change:
     """Apply one input to the job. `now` is the coordinator's monotonic time.
 
-    A request that can't be met raises UsageError, and changes nothing.
+    A request that can't be met raises an Error, and changes nothing.
     """
     if isinstance(happened, OperatorRequest):
         check_alive(job)
@@ -58,31 +60,71 @@ def advance(job: Job, happened: Input, now: float) -> Change:
         return Change(orders=[(host, job.record.outcome) for host in late])
 
     transition = Transition(job, now)
+    if job.catch_up or isinstance(happened, Claimed):
+        _while_catching_up(transition, happened)
+        return transition.close()
+
+    halt = job.record.halt
     match happened:
         case Attached(host):
-            membership.attach(transition, host)
-        case Detached(host, silent_for) if host in job.hosts:
-            membership.detach(transition, host, silent_for)
+            _attach(transition, host)
+        case Detached(host) if host in job.hosts:
+            absence.detach(transition, happened)
         case Received(host, update) if host in job.hosts:
             _on_update(transition, host, update)
         case StopRequested(at_once, why):
             halting.stop(transition, at_once, why)
         case RestartRequested(layout):
             _restart(transition, layout, "an operator")
+            job.gathering.backoff_ends, job.kept_out = None, {}
         case DrainRequested(host):
             membership.drain(transition, host)
         case StacksRequested():
             hangs.request_stacks(transition)
-        case Recovered():
-            _recover(transition)
+        case Recovered(seconds_run):
+            _recover(transition, seconds_run)
         case Tick():
+            job.contact.pass_time(now)
             membership.tick(transition)
-    _follow_through(transition)
+    # A host's routine updates change nothing about whom to wait for, and must stay cheap.
+    _follow_through(
+        transition, reviews=not isinstance(happened, Received) or halt != job.record.halt
+    )
     return transition.close()
 
 
-def _follow_through(transition: Transition) -> None:
+def _while_catching_up(transition: Transition, happened: Input) -> None:
+    """Decide nothing from a record that is out of date."""
     job = transition.job
+    match happened:
+        case Claimed(host, known):
+            catch_up.on_claim(transition, host, known)
+        case Detached(host) if host in job.hosts:
+            absence.detach(transition, happened)
+        case Received(_, Decided() as decided):
+            decided_values.take_back(transition, decided)
+        case Received() | Detached() | Tick():
+            pass
+        case _:
+            raise Unavailable(f"job {job.record.job} is {reason(job)}.")
+    catch_up.proceed(transition)
+    if not job.catch_up:
+        _follow_through(transition)
+
+
+def _attach(transition: Transition, host: Host) -> None:
+    job = transition.job
+    if job.is_member(host) and host.id in job.contact.absent:
+        hangs.on_return(transition, host.id)
+        absence.on_return(transition, host.id)
+    membership.attach(transition, host)
+    hangs.resend_request(transition, host.id)
+
+
+def _follow_through(transition: Transition, reviews: bool = True) -> None:
+    job = transition.job
+    if reviews:
+        absence.review(transition)
     last_call_ends = job.gathering.last_call_ends
     last_call_has_ended = last_call_ends is not None and last_call_ends <= transition.now
     if last_call_has_ended:
@@ -96,12 +138,19 @@ def _follow_through(transition: Transition) -> None:
         starting.start_or_wait(transition)
     elif not job.record.halt and not job.record.outcome:
         starting.proceed(transition, last_call_has_ended)
+        if job.record.halt:  # It has decided to grow, which an overdue host must not hold up.
+            _follow_through(transition)
 
 
 def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
     job = transition.job
     if isinstance(update, Recall):
-        transition.change.orders += [(host, answer_for(job, name)) for name in update.names]
+        transition.change.orders += [
+            (host, decided_values.answer_for(job, name)) for name in update.names
+        ]
+        return
+    if isinstance(update, Decided):
+        decided_values.take_back(transition, update)
         return
     current = job.is_active(host) and update.generation == job.record.generation
     if current and job.plan:
@@ -112,6 +161,8 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
                 membership.update_health(transition, host, update)
             if current:
                 _on_status(transition, host, update)
+            if (why := one_line(update.unkillable)) != job.hosts[host].unkillable:
+                membership.update_unkillable(transition, host, why)
             if update.leaving and not (current and update.stage is Stage.RUNNING):
                 membership.leave(transition, host)
         case BarrierStatus() if current:
@@ -119,8 +170,9 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
         case Stacks() if current and (request := job.hang_check.stack_request):
             if request.number == update.number:
                 request.add_answer(host, update.stacks)
-        case Progress() if current and job.plan and job.plan.slots[0].host == host:
+        case Progress() if current and job.is_first(host):
             job.host_progress.progress = update
+            job.host_progress.on_step(update.step)
             job.host_progress.progress_at = transition.now - update.age
             if not job.record.makes_steps:
                 transition.update(makes_steps=True)
@@ -137,7 +189,8 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     elif status.leaving:
         halting.preempt(transition, host)
 
-    if status.failure and status.failure != (earlier and earlier.failure):
+    earlier_failure = earlier.failure if earlier else None
+    if status.failure and status.failure != earlier_failure:
         failure = sanitize_failure(status.failure, host, record.generation)
         halting.fail(transition, failure, Urgency.PATIENT if failure.lost_peer else Urgency.PROMPT)
     if job.record.halt:
@@ -150,18 +203,27 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
             failure = Failure(record.generation, FailureKind.INIT, host, None, why, EXIT_FAILED)
             halting.fail(transition, failure, Urgency.PROMPT)
     elif status.signalled is not None:
-        halting.restart(transition, f"rank {status.signalled} on {host} got SIGTERM")
-    elif status.rendezvous and not record.rendezvous and job.plan and not job.plan.host_ranks[host]:
+        halting.restart(
+            transition, f"rank {status.signalled} on {host} got SIGTERM", signalled=True
+        )
+    elif host in job.host_progress.unfinished and _is_halting(status):
+        halting.restart(transition, f"{host} is halting, on an order that the store has lost")
+    elif status.rendezvous and not record.rendezvous and job.is_first(host):
         transition.update(rendezvous=status.rendezvous)
         transition.resend_to_active()
+
+
+def _is_halting(status: HostStatus) -> bool:
+    return status.stage is Stage.HALTED or status.held_at is not None or bool(status.unkillable)
 
 
 def _on_barrier(transition: Transition, host: str, status: BarrierStatus) -> None:
     job = transition.job
     if job.barrier.update(host, status):
         for name, value in job.barrier.to_store.items():
-            if name not in job.values and not answer_for(job, name).refusal:
-                job.values[name] = transition.change.values[name] = value
+            if decided_values.store(transition, name, value):
+                # Agents remember it, in case the store is restored from a backup.
+                transition.send(job.hosts, Decided(name, value))
         transition.send(filter(job.is_active, job.hosts), job.barrier.latest)
     elif status.ended < job.barrier.latest.ended:
         transition.send([host], job.barrier.latest)
@@ -176,9 +238,14 @@ def _restart(transition: Transition, asked: Layout, who: str) -> None:
     halting.restart(transition, why)
 
 
-def _recover(transition: Transition) -> None:
-    job = transition.job
+def _recover(transition: Transition, seconds_run: float) -> None:
+    job, now = transition.job, transition.now
     transition.log(EventKind.RECOVERED, "a new coordinator took over the job")
     # Our own downtime counts against no one.
-    job.contact.absent.update(dict.fromkeys(job.hosts, transition.now + job.host_timeout))
+    for host in job.hosts:
+        job.contact.expect(host, since=now, until=now + job.host_timeout)
+    selection.keep_out_after_takeover(job, now)
     derive(job)
+    job.host_progress.running_since = now - seconds_run
+    if job.record.halt:
+        job.host_progress.stop_clock(now)

@@ -10,8 +10,7 @@ from meshcoord_coordinator.core.wait_reasons import spare_reason, waiting_reason
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
 from meshcoord_protocol.failure import Verdict
-from meshcoord_protocol.job import Assignment, Decided, Phase
-from meshcoord_protocol.limits import MAX_TOTAL_VALUE_BYTES, MAX_VALUES
+from meshcoord_protocol.job import Assignment, Phase
 from meshcoord_protocol.storage import Plan
 
 
@@ -26,7 +25,7 @@ def orders_for(job: Job, hosts: Sequence[str]) -> list[tuple[str, Order]]:
     after = truncate(verdict) if verdict and is_recent else None
     if plan is None or record.phase is Phase.WAITING:
         # Made once for all, since finding the vacant slots goes through the whole plan.
-        wait = Wait(waiting_reason(job), after)
+        wait = Wait(waiting_reason(job), after, generation=record.generation)
         return [(host, wait) for host in hosts]
     return [(host, order) for host in hosts if (order := _under_plan(job, plan, host, after))]
 
@@ -34,7 +33,7 @@ def orders_for(job: Job, hosts: Sequence[str]) -> list[tuple[str, Order]]:
 def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order | None:
     record = job.record
     if not job.is_active(host):
-        return Wait(spare_reason(job, host), after, is_spare=True)
+        return Wait(spare_reason(job, host), after, is_spare=True, generation=record.generation)
     if record.halt:
         return Halt(record.generation, record.halt, record.stop_at)
 
@@ -63,12 +62,3 @@ def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order
         other_roles=in_all,
     )
     return Start(assignment, after, job.facts.warnings)
-
-
-def answer_for(job: Job, name: str) -> Decided:
-    if name in job.values:
-        return Decided(name, job.values[name])
-    if len(job.values) >= MAX_VALUES or sum(map(len, job.values.values())) >= MAX_TOTAL_VALUE_BYTES:
-        most = f"{MAX_VALUES} values or {MAX_TOTAL_VALUE_BYTES // 2**20} MiB"
-        return Decided(name, refusal=f"a run can decide at most {most}", is_final=True)
-    return Decided(name)

@@ -6,14 +6,17 @@ from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts import membership
 from meshcoord_coordinator.core.hosts.admission import odd_hosts
+from meshcoord_coordinator.core.hosts.selection import best_plan
 from meshcoord_coordinator.core.state import Gathering, Job, WaitingFor
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.core.wait_reasons import waiting_reason
-from meshcoord_coordinator.placement.plan import place
 from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, UsageError
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import count
+
+# Past this many, hosts' arguments are taken to differ by design, and aren't stored.
+_MOST_LAUNCHES = 64
 
 
 def start_or_wait(transition: Transition) -> None:
@@ -26,7 +29,10 @@ def start_or_wait(transition: Transition) -> None:
         halting.end(transition, Phase.STOPPED, EXIT_STOPPED, why)
     elif transition.is_deserted or not (job.hosts or job.plan):
         halting.end(transition, Phase.FAILED, EXIT_FAILED, "every host has gone")
+    elif (backoff_ends := job.gathering.backoff_ends) and backoff_ends > transition.now:
+        _back_off(transition)
     else:
+        job.gathering.backoff_ends = None
         _try_to_start(transition)
 
 
@@ -35,6 +41,7 @@ def proceed(transition: Transition, last_call_has_ended: bool) -> None:
     job = transition.job
     if job.record.phase is Phase.STARTING and not job.host_progress.unstarted:
         transition.enter(Phase.RUNNING)
+        job.host_progress.running_since = transition.now
         transition.log(EventKind.RUNNING, "every host has started its workers")
         transition.record_timing("starting")
     if not job.host_progress.uninitialized:
@@ -44,6 +51,14 @@ def proceed(transition: Transition, last_call_has_ended: bool) -> None:
         halting.end_as_succeeded(transition)
     elif last_call_has_ended:
         _grow(transition)
+
+
+def _back_off(transition: Transition) -> None:
+    job = transition.job
+    if job.gathering.waiting_for is not WaitingFor.BACKOFF:
+        job.gathering.waiting_for, job.gathering.give_up_at = WaitingFor.BACKOFF, None
+        transition.log(EventKind.WAITING, waiting_reason(job))
+        transition.resend_orders(job.hosts)
 
 
 def _try_to_start(transition: Transition) -> None:
@@ -87,7 +102,7 @@ def _decide(transition: Transition) -> Plan | WaitingFor:
     if is_first_plan:
         for host, why in odd_hosts(job):
             membership.refuse(transition, host, why)
-    if not (plan := _best_plan(job)):
+    if not (plan := best_plan(job)):
         return _what_is_missing(job)
     if more_may_join and is_first_plan and _uses_host_set_aside(job, plan):
         return WaitingFor.LAST_CALL
@@ -104,19 +119,11 @@ def _what_is_missing(job: Job) -> WaitingFor:
 
 
 def _has_enough_in_contact(job: Job) -> bool:
-    return len(job.hosts) - len(job.contact.absent) >= job.record.spec.fewest_hosts
+    return job.hosts_at_hand >= job.record.spec.fewest_hosts
 
 
 def _uses_host_set_aside(job: Job, plan: Plan) -> bool:
     return any(job.why_set_aside(job.hosts[host]) for host in plan.host_ranks)
-
-
-def _best_plan(job: Job) -> Plan | None:
-    # A host keeps its slot while it has time to come back, but isn't given one while away.
-    planned = job.plan.host_ranks if job.plan else {}
-    eligible = [h for h in job.hosts.values() if h.id not in job.contact.absent or h.id in planned]
-    set_aside = {host.id for host in eligible if job.why_set_aside(host)}
-    return place(job.record.wanted, eligible, job.plan, set_aside)
 
 
 def _start(transition: Transition, plan: Plan) -> None:
@@ -125,11 +132,18 @@ def _start(transition: Transition, plan: Plan) -> None:
         is_left_out = name in job.hosts and name not in plan.host_ranks
         if is_left_out and (why := job.why_set_aside(job.hosts[name])):
             transition.log(EventKind.WARNING, f"{name} is set aside: {why}")
+    proven = job.record.grew_from or len((job.plan or plan).slots)
+    transition.update(grew_from=proven if len(plan.slots) > proven else 0)
     if plan != job.plan:
         job.plan = transition.change.plan = plan
     job.gathering = Gathering()
     transition.enter(Phase.STARTING)
-    transition.update(strict=any(job.hosts[host].strict for host in plan.host_ranks))
+    planned = [job.hosts[host] for host in plan.host_ranks]
+    launches = sorted({host.launch for host in planned})
+    transition.update(
+        strict=any(host.strict for host in planned),
+        launches=tuple(launches) if len(launches) <= _MOST_LAUNCHES else (),
+    )
     transition.record_timing("waiting")
 
     earlier_warnings = job.facts.warnings
@@ -149,6 +163,6 @@ def _grow(transition: Transition) -> None:
     size = len(job.plan.slots)
     # Once a host has finished, the job is too near its end to be worth a restart.
     if size < job.record.spec.nnodes and len(job.host_progress.unfinished) == size:
-        larger = _best_plan(job)
+        larger = best_plan(job)
         if larger and len(larger.slots) > size:
             halting.restart(transition, f"to grow from {size} to {len(larger.slots)} hosts")

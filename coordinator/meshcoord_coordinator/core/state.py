@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -10,23 +9,12 @@ from enum import Enum, auto
 from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.failures.stack_requests import StackRequest
 from meshcoord_coordinator.core.host_progress import HostProgress
-from meshcoord_protocol.job import Host, Phase
+from meshcoord_coordinator.core.hosts.contact import Contact
+from meshcoord_protocol.job import Assignment, Host, Phase
 from meshcoord_protocol.storage import Plan, Record
 
 # A host that has caused this many of the job's recent failures is set aside.
-_FAILURES_TO_SET_ASIDE = 2
-
-
-@dataclass
-class Contact:
-    """What this coordinator has seen of the hosts' streams."""
-
-    # When each host whose stream is broken will be lost, soonest first.
-    absent: OrderedDict[str, float] = field(default_factory=OrderedDict)
-    # Those of them that closed the stream themselves. Their agents are likely dead.
-    hung_up: set[str] = field(default_factory=set)
-    # Who last claimed each --node-rank. They may have gone since.
-    node_ranks: dict[int, str] = field(default_factory=dict)
+FAILURES_TO_SET_ASIDE = 2
 
 
 class WaitingFor(Enum):
@@ -40,6 +28,8 @@ class WaitingFor(Enum):
     # An elastic job has enough hosts, but its mesh fits no number of them.
     SIZE_THAT_FITS = auto()
     WHOLE_TPU_SLICES = auto()
+    # Generations have failed in a row without progress.
+    BACKOFF = auto()
 
 
 @dataclass
@@ -53,6 +43,19 @@ class Gathering:
     # While hosts keep joining: when the first did, and when we stop waiting for another.
     first_join_at: float = 0.0
     last_call_ends: float | None = None
+    # The pause before a restart: how long it is, and when it ends.
+    backoff: float = 0.0
+    backoff_ends: float | None = None
+
+
+@dataclass
+class CatchUp:
+    """What agents have told of a generation that the store doesn't know."""
+
+    generation: int
+    deadline: float
+    # Each host's id and assignment, by host rank.
+    claims: dict[int, tuple[str, Assignment]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -103,22 +106,43 @@ class Job:
     contact: Contact = field(default_factory=Contact)
     gathering: Gathering = field(default_factory=Gathering)
     hang_check: HangCheck = field(default_factory=HangCheck)
+    catch_up: CatchUp | None = None
+    # Until when an elastic job would rather be smaller than use each of these hosts.
+    kept_out: dict[str, float] = field(default_factory=dict)
     # When the current part of a restart began, for the verdict's timings.
     timed_since: float | None = None
 
     @property
     def deadline(self) -> float | None:
         """When the job next needs a Tick."""
+        if self.catch_up:
+            return self.catch_up.deadline
         stack_request = self.hang_check.stack_request
         times = (
-            next(iter(self.contact.absent.values()), None),
-            self.gathering.give_up_at,
+            self.contact.deadline,
+            *self.kept_out.values(),
+            self.gathering.backoff_ends,
+            self.gathering.give_up_at if self.record.phase is Phase.WAITING else None,
             self.gathering.announce_at,
             self.gathering.last_call_ends,
             self.hang_check.recheck_at,
             stack_request.deadline if stack_request else None,
         )
         return min((time for time in times if time is not None), default=None)
+
+    @property
+    def hosts_at_hand(self) -> int:
+        """How many are in contact, and could run workers."""
+        return len(self.hosts) - len(self.contact.absent) - len(self.unkillable_in_contact)
+
+    @property
+    def unkillable_in_contact(self) -> list[str]:
+        if not self.plan:
+            return []  # No host has had workers, so a burst of joins needs no search.
+        absent = self.contact.absent
+        return [
+            host.id for host in self.hosts.values() if host.unkillable and host.id not in absent
+        ]
 
     def is_member(self, host: Host) -> bool:
         """Whether this very agent has been admitted, and hasn't gone since."""
@@ -134,12 +158,18 @@ class Job:
             and host not in self.record.retired
         )
 
+    def is_first(self, host: str) -> bool:
+        """Whether the host has rank 0, and so the rendezvous."""
+        return self.plan is not None and self.plan.slots[0].host == host
+
     def why_set_aside(self, host: Host) -> str:
         """Why the host should be used only if no other will do; empty if it is sound."""
+        if host.unkillable:
+            return host.unkillable
         for accelerator in host.accelerators:
             if accelerator.fault:
                 return f"its device {accelerator.index} is unhealthy: {accelerator.fault}"
         times = self.record.blamed.count(host.id)
-        if times >= _FAILURES_TO_SET_ASIDE:
+        if times >= FAILURES_TO_SET_ASIDE:
             return f"it was the cause of {times} recent failures"
-        return ""
+        return "it failed soon after the job had grown onto it" if host.id in self.kept_out else ""

@@ -64,6 +64,8 @@ class Change:
 
 
 class Transition:
+    """The handle through which one input changes a job, so that `change` misses nothing."""
+
     def __init__(self, job: Job, now: float) -> None:
         self.job = job
         self.now = now

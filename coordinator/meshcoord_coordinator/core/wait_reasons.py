@@ -3,6 +3,7 @@
 from meshcoord_coordinator.core.hosts.drift import drift
 from meshcoord_coordinator.core.state import Job, WaitingFor
 from meshcoord_protocol.job import Host, Phase
+from meshcoord_protocol.storage import Slot
 from meshcoord_protocol.text import count, folded, listed, named_ranks
 
 
@@ -10,12 +11,19 @@ def reason(job: Job) -> str:
     record = job.record
     if record.outcome:
         return record.outcome.message
+    if job.catch_up:
+        return (
+            "catching up from the agents, as the store is behind them: they have reached "
+            f"generation {job.catch_up.generation}"
+        )
     if record.phase is Phase.WAITING:
         return waiting_reason(job)
     if record.halt and job.host_progress.unheld and job.host_progress.held_at is not None:
         return f"waiting for {folded(job.host_progress.unheld)} to agree on a step at which to stop"
     if record.halt:
         return f"waiting for workers to exit on {folded(job.host_progress.unhalted)}"
+    if overdue := list(filter(job.is_active, job.contact.overdue)):
+        return f"waiting for {folded(overdue)} to be in contact again, as nothing could take over"
     if record.phase is Phase.STARTING:
         return f"waiting for workers to start on {folded(job.host_progress.unstarted)}"
     if absent := list(filter(job.is_active, job.contact.absent)):
@@ -55,6 +63,11 @@ def waiting_reason(job: Job) -> str:
     if spec.is_elastic:
         joined = f"{len(job.hosts)} joined{names}, and it takes {spec.min_nodes} to {spec.nnodes}"
     match job.gathering.waiting_for:
+        case WaitingFor.BACKOFF:
+            return (
+                f"waiting {job.gathering.backoff:g} s before generation {job.record.generation}, "
+                f"after {job.record.failures_in_a_row} failures with no progress between them"
+            )
         case WaitingFor.WHOLE_TPU_SLICES:
             what = "for every host of each TPU slice, as a slice only works whole"
         case WaitingFor.LAST_CALL:
@@ -64,15 +77,17 @@ def waiting_reason(job: Job) -> str:
         case WaitingFor.REPLACEMENTS:
             what = _replacements(job)
         case WaitingFor.MORE_HOSTS:
-            missing = max(1, spec.fewest_hosts - len(job.hosts) + len(job.contact.absent))
+            missing = max(1, spec.fewest_hosts - job.hosts_at_hand)
             what = f"for {count(missing, 'more host')}"
             joined += _obstacles(job)
+    if unkillable := job.unkillable_in_contact:
+        joined += f", but the old workers on {listed(unkillable)} can't be killed"
     return f"waiting {what}: {joined}"
 
 
 def _replacements(job: Job) -> str:
     assert job.plan
-    vacant = [s for s in job.plan.slots if s.host not in job.hosts or _resized(job, s.host)]
+    vacant = [s for s in job.plan.slots if not _can_be_kept(job, s)]
     slots = listed([f"{slot.host} with {count(slot.devices, 'device')}" for slot in vacant])
     return f"for {count(len(vacant), 'host')} to replace {slots}"
 
@@ -89,6 +104,8 @@ def _obstacles(job: Job) -> str:
 
 def spare_reason(job: Job, host: str) -> str:
     name, spec = job.record.job, job.record.spec
+    if why := job.hosts[host].unkillable:
+        return f"job {name} goes on without {host}: {why}"
     if why := job.why_set_aside(job.hosts[host]):
         return f"{host} is set aside, as a spare of last resort: {why}"
     text = f"job {name} has all its hosts; {host} waits as a spare"
@@ -108,6 +125,6 @@ def drift_from_plan(job: Job, host: Host) -> list[str]:
     return drift([first, host]) if first else []
 
 
-def _resized(job: Job, host: str) -> bool:
-    assert job.plan
-    return job.hosts[host].devices != job.plan.slots[job.plan.host_ranks[host]].devices
+def _can_be_kept(job: Job, slot: Slot) -> bool:
+    host = job.hosts.get(slot.host)
+    return host is not None and host.devices == slot.devices and not host.unkillable

@@ -23,7 +23,7 @@ from meshcoord_coordinator.stores.interface import (
     LeadershipLost,
     Store,
 )
-from meshcoord_coordinator.stores.schema import begin_term
+from meshcoord_coordinator.stores.schema import begin_term, term_writes
 from meshcoord_coordinator.views.status import host_views
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Unavailable, UsageError
@@ -32,9 +32,10 @@ from meshcoord_protocol.operator import JobStatus
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
+_COMMIT_SECONDS = 3.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Term:
     number: int
     registry: Registry
@@ -91,6 +92,25 @@ class Leadership:
     def check_can_decide(self) -> None:
         if self.trouble:
             raise Unavailable(f"the coordinator {self.trouble}.")
+
+    async def move_past(self, known_term: int) -> None:
+        """Take a later term than one that an agent has heard from, if we really lead.
+
+        A store that was restored from a backup has lost terms. A leader that has been replaced
+        looks the same from here, but its commit fails.
+        """
+        term = self.current()
+        if known_term <= term.number:
+            return
+
+        def on_commit() -> None:
+            if known_term >= term.number:
+                log.warning("an agent has heard from term %d, so the store is old", known_term)
+                term.number = known_term + 1
+
+        self.check_can_decide()
+        term.commits.submit(term_writes(known_term + 1), on_commit)
+        await term.commits.caught_up(_COMMIT_SECONDS)
 
     def summary(self, run: JobRunner) -> JobStatus:
         status = run.summary()

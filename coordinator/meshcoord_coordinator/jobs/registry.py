@@ -6,9 +6,12 @@ import asyncio
 import secrets
 from collections import deque
 
-from meshcoord_coordinator.core.hosts.admission import admit, is_abandoned
-from meshcoord_coordinator.core.inputs import Recovered, StopRequested
+from meshcoord_coordinator.core import catch_up
+from meshcoord_coordinator.core.hosts import relaunch
+from meshcoord_coordinator.core.hosts.admission import admit
+from meshcoord_coordinator.core.inputs import Claimed, Recovered, StopRequested
 from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.device_sharing import Holder, grant
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
@@ -16,7 +19,7 @@ from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.jobs.timeline import Timeline
 from meshcoord_coordinator.stores import schema
 from meshcoord_protocol.agent import Join, StoreTrouble
-from meshcoord_protocol.errors import NotFound, UsageError
+from meshcoord_protocol.errors import NotFound, Unavailable, UsageError
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.limits import MAX_LIVE_JOBS, check_name
 from meshcoord_protocol.operator import Chapter, Event
@@ -52,7 +55,7 @@ class Registry:
             else:
                 for host in old.hosts.values():
                     self._note_grants(job, host)
-            run.apply(Recovered())
+            run.apply(Recovered(run.timeline.seconds_run))
 
     def latest_runs(self) -> list[JobRunner]:
         return sorted(self._by_name.values(), key=lambda run: run.job.record.serial)
@@ -78,11 +81,18 @@ class Registry:
         if join.run_id:
             if not (run := self._by_id.get(join.run_id)) or run.job.record.job != join.job:
                 raise NotFound(f"the coordinator has no record of this run of job {join.job}.")
+            if join.known and catch_up.is_behind(run.job, join.known):
+                run.apply(Claimed(self._admit(run.job, join), join.known))
+            _check_caught_up(run.job)
             return run, self._admit(run.job, join)
 
         run = self._by_name.get(join.job)
-        if run and not run.job.record.outcome:
-            if not (is_abandoned(run.job) and join.spec != run.job.record.spec):
+        if run and run.job.record.outcome:
+            if relaunch.is_late(run.job, join, run.timeline.seconds_since_end):
+                return run, join.host
+        elif run:
+            _check_caught_up(run.job)
+            if not relaunch.supersedes(run.job, join):
                 return run, self._admit(run.job, join)
             run.apply(StopRequested(why="its agents had gone, and a new job took its name"))
 
@@ -138,3 +148,8 @@ class Registry:
             if self._by_name.get(record.job) is oldest:
                 del self._by_name[record.job]
             oldest.forget()
+
+
+def _check_caught_up(job: Job) -> None:
+    if job.catch_up:
+        raise Unavailable(f"the coordinator is {reason(job)}.")

@@ -84,10 +84,10 @@ class JobRunner:
         if self._outboxes.get(host) is outbox:
             self.apply(Received(host, update))
 
-    def detach(self, host: str, outbox: Outbox, silent_for: float | None) -> None:
-        if self._outboxes.get(host) is outbox:
-            del self._outboxes[host]
-            self.apply(Detached(host, silent_for))
+    def detach(self, broken: Detached, outbox: Outbox) -> None:
+        if self._outboxes.get(broken.host) is outbox:
+            del self._outboxes[broken.host]
+            self.apply(broken)
 
     def apply(self, happened: Input, first: tuple[str, Order] | None = None) -> None:
         if self._is_retired:

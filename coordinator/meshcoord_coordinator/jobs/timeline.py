@@ -28,6 +28,18 @@ class Timeline:
         self._phase, self._counted_until = job.record.phase, time.monotonic()
         self._changed: dict[int, Chapter | None] = {}
 
+    @property
+    def seconds_run(self) -> float:
+        """For how long the latest generation's workers have run, or did."""
+        if not self.chapters or (started := self.chapters[-1].started) is None:
+            return 0.0
+        return max(0.0, (self.chapters[-1].ended or time.time()) - started)
+
+    @property
+    def seconds_since_end(self) -> float:
+        ended = self.chapters[-1].ended if self.chapters else None
+        return time.time() - (ended or 0)
+
     def follow(self, change: Change) -> dict[int, Chapter | None]:
         """Catch up with the job. It returns what to store, where None is to be deleted."""
         record, host_progress, now = self._job.record, self._job.host_progress, time.time()

@@ -43,11 +43,14 @@ def fill_vacant_slots(
         while len(sound) < wanted and last_resort:
             sound.setdefault(name := next(iter(last_resort)), last_resort.pop(name))
         chosen |= dict(enumerate(_newcomers(previous, sound, wanted), start=len(slots)))
-    held_by_set_aside = (i for i in sorted(chosen) if i < len(slots) and chosen[i].id in set_aside)
-    chosen |= _closest({index: slots[index] for index in held_by_set_aside}, sound)
     if any_size:
         vacant = [index for index in range(size) if index not in chosen]
-        chosen |= dict(zip(vacant, [*sound.values(), *last_resort.values()], strict=False))
+        for index, host in zip(vacant, [*sound.values(), *last_resort.values()], strict=False):
+            chosen[index] = host
+            sound.pop(host.id, None)
+    # Last, so that a host that is set aside gives way only to one that no vacant slot needs.
+    held_by_set_aside = (i for i in sorted(chosen) if i < len(slots) and chosen[i].id in set_aside)
+    chosen |= _closest({index: slots[index] for index in held_by_set_aside}, sound)
     return [chosen[index] for index in range(size)] if len(chosen) == size else []
 
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 import grpc
 
 from meshcoord_common.background import BackgroundTasks, log_crash
+from meshcoord_coordinator.core.decided_values import recall_lost
+from meshcoord_coordinator.core.hosts.admission import order_to_leave
+from meshcoord_coordinator.core.inputs import Detached
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.outbox import Outbox
 from meshcoord_coordinator.jobs.runner import JobRunner
@@ -20,7 +24,6 @@ from meshcoord_protocol.agent import (
     AgentUpdate,
     CoordinatorMessage,
     Join,
-    Refusal,
     StoreTrouble,
 )
 from meshcoord_protocol.errors import NotFound, UsageError
@@ -61,18 +64,22 @@ class AgentService:
             try:
                 with self._throttle.charging(peer):
                     join = _read(first) if first else None
+                if isinstance(join, Join) and join.known:
+                    await self._leadership.move_past(join.known.term)
+                with self._throttle.charging(peer):
                     run, host, outbox = self._join(join)
             except NotFound:
                 raise  # We know nothing of its job, so its workers may as well go on.
             except UsageError as refusal:
-                if isinstance(join, Join) and join.run_id:
-                    # The job has gone on without this host. It may still have workers, and an
-                    # agent ends those for an order, but not for an error.
-                    await context.write(codec.to_bytes(CoordinatorMessage(Refusal(str(refusal)))))
+                if isinstance(join, Join) and (last := order_to_leave(join, refusal)):
+                    await context.write(codec.to_bytes(CoordinatorMessage(last)))
                 raise
+            assert isinstance(join, Join)
+            is_proxied = self._disconnect_probe.is_proxied(peer, join.host.address, join.port)
+            hung_up = Detached(host, is_proxied=is_proxied)
             listening = asyncio.create_task(self._listen(context, peer, run, host, outbox))
             # Not in the `finally` below, which a reader that has stalled would keep us from.
-            listening.add_done_callback(lambda _: self._detach_later(peer, run, host, outbox))
+            listening.add_done_callback(lambda _: self._detach_later(peer, run, hung_up, outbox))
             try:
                 while order := await outbox.get():
                     await context.write(codec.to_bytes(CoordinatorMessage(order)))
@@ -89,6 +96,8 @@ class AgentService:
             self._leadership.check_can_decide()
         run, host = term.registry.join(join)
         outbox = run.attach(host, term.number, self._embedded, is_back=bool(join.run_id))
+        if recall := recall_lost(run.job, join):
+            outbox.put(recall)
         if trouble:
             outbox.put(StoreTrouble(trouble))
         return run, host.id, outbox
@@ -108,11 +117,11 @@ class AgentService:
         finally:
             outbox.close()
 
-    def _detach_later(self, peer: str, run: JobRunner, host: str, outbox: Outbox) -> None:
+    def _detach_later(self, peer: str, run: JobRunner, broken: Detached, outbox: Outbox) -> None:
         async def detach() -> None:
-            matters = host in run.job.hosts and not run.ended.is_set()
+            matters = broken.host in run.job.hosts and not run.ended.is_set()
             silent = matters and await self._disconnect_probe.was_silent(peer)
-            run.detach(host, outbox, self._ping_timeout if silent else None)
+            run.detach(replace(broken, silent_for=self._ping_timeout) if silent else broken, outbox)
 
         self._tasks.start(detach())
 

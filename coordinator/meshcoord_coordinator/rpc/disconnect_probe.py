@@ -24,8 +24,18 @@ _Endpoint = tuple[IPv4Address | IPv6Address, int]
 
 class DisconnectProbe:
     def __init__(self, port: int) -> None:
+        self._port = port
         self._closed_by_us = re.compile(rf":{port:04X} ([0-9A-F]+):([0-9A-F]{{4}}) 0[45] ")
         self._next_reading: asyncio.Task[set[_Endpoint]] | None = None
+
+    def is_proxied(self, peer: str, address: str, dialled_port: int) -> bool:
+        """Whether a stream's ends aren't the address and the port that its agent saw."""
+        if dialled_port not in (0, self._port):
+            return True
+        with contextlib.suppress(ValueError):
+            if match := _PEER.fullmatch(unquote(peer)):
+                return _endpoint(match[1], 0) != _endpoint(address.partition("%")[0], 0)
+        return False
 
     async def was_silent(self, peer: str) -> bool:
         """Whether it was we who closed this peer's stream, which has just ended."""

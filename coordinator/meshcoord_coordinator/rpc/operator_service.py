@@ -22,6 +22,7 @@ from meshcoord_coordinator.rpc.errors import Context, errors_as_status
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.limits import MAX_TERM, check_range
 from meshcoord_protocol.operator import HostView, RestartRequest
 from meshcoord_protocol.v1 import operator_pb2 as wire
 from meshcoord_protocol.v1 import operator_pb2_grpc
@@ -44,6 +45,9 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
                 lambda: leadership.term and leadership.term.number >= request.least_term,
                 _PATIENT_SECONDS if request.patient else 0,
             )
+            if request.known_term:
+                check_range("a term", request.known_term, 0, MAX_TERM)
+                await leadership.move_past(request.known_term)
             return wire.Leader(term=leadership.current().number, in_doubt=leadership.is_in_doubt)
 
     async def ListJobs(self, request: wire.ListJobsRequest, context: Context) -> AsyncIterator[Any]:

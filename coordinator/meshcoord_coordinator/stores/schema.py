@@ -59,10 +59,12 @@ async def read(store: Store) -> tuple[int, list[StoredRun]]:
 async def begin_term(store: Store, fencing_token: FencingToken) -> tuple[int, list[StoredRun]]:
     """Take over a store: the new term, and its runs. A refusal writes nothing."""
     term, runs = await read(store)
-    await store.commit(
-        {"format": b"%d" % FORMAT_VERSION, "term": b"%d" % (term + 1)}, fencing_token
-    )
+    await store.commit(term_writes(term + 1), fencing_token)
     return term + 1, runs
+
+
+def term_writes(term: int) -> Writes:
+    return {"format": b"%d" % FORMAT_VERSION, "term": b"%d" % term}
 
 
 def writes(

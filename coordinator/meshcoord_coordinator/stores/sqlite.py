@@ -1,6 +1,8 @@
 """A store in one SQLite file, which one coordinator holds at a time."""
 
 import asyncio
+import fcntl
+import os
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,13 +23,14 @@ class SqliteStore(SingleWriterStore):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+            self._lock = os.open(f"{path.resolve()}-lock", os.O_RDWR | os.O_CREAT, 0o644)
         except (OSError, sqlite3.Error) as error:
             raise self._refusal(str(error)) from None
         try:
             self._claim()
-        except sqlite3.Error as error:
-            self._db.close()
-            held = "locked" in str(error)
+        except (OSError, sqlite3.Error) as error:
+            self._release()
+            held = isinstance(error, BlockingIOError) or "locked" in str(error)
             raise self._refusal("another coordinator has it" if held else str(error)) from None
         # An fsync must not stall the event loop. One thread keeps the calls in order.
         self._thread = ThreadPoolExecutor(max_workers=1)
@@ -37,9 +40,14 @@ class SqliteStore(SingleWriterStore):
 
     async def load(self) -> dict[str, bytes]:
         try:
-            return await self._call(lambda: dict(self._db.execute("SELECT * FROM entries")))
+            entries = await self._call(lambda: dict(self._db.execute("SELECT * FROM entries")))
         except sqlite3.Error as error:
             raise self._refusal(str(error)) from None
+        # SQLite lets any column hold any type.
+        for key, value in entries.items():
+            if not isinstance(key, str) or not isinstance(value, bytes):
+                raise self._refusal(f"it is damaged: the entry {key!r} has the wrong type")
+        return entries
 
     async def commit(self, writes: Writes, fencing_token: FencingToken) -> None:
         def transaction() -> None:
@@ -55,12 +63,12 @@ class SqliteStore(SingleWriterStore):
             raise Unavailable(f"can't write to {self}: {error}") from None
 
     async def close(self) -> None:
-        await self._call(self._db.close)
+        await self._call(self._release)
         self._thread.shutdown()
 
     def _claim(self) -> None:
-        # In this mode a lock, once taken, is held until the process ends, however it ends.
-        self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        # It is held until the process ends, however it ends. SQLite's own would keep backups out.
+        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._db.execute("BEGIN EXCLUSIVE")
         with self._db:
             if not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -70,6 +78,10 @@ class SqliteStore(SingleWriterStore):
                 raise sqlite3.DatabaseError("it is another program's database")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
+
+    def _release(self) -> None:
+        self._db.close()
+        os.close(self._lock)
 
     async def _call(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)

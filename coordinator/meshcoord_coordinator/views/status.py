@@ -32,6 +32,7 @@ def summary(job: Job, now: float) -> JobStatus:
         patience=None
         if job.gathering.give_up_at is None
         else max(0.0, job.gathering.give_up_at - now),
+        backs_off=job.gathering.backoff_ends is not None,
         mode=job.plan.mode if job.plan else record.spec.mode,
     )
 
@@ -90,6 +91,8 @@ def _state(job: Job, host: str) -> HostState:
         return HostState.UNREACHABLE
     if job.hosts[host].agent_id in job.record.drained:
         return HostState.DRAINING
+    if job.hosts[host].unkillable:
+        return HostState.SET_ASIDE
     if not job.plan:
         return HostState.WAITING
     if host in job.plan.host_ranks:

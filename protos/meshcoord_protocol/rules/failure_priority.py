@@ -18,4 +18,9 @@ def likelier_cause(earlier: Failure | None, later: Failure) -> Failure:
     """Order of arrival only breaks ties: a dying rank's peers often fail before it has exited."""
     if earlier is None or earlier.generation != later.generation:
         return later
-    return min(earlier, later, key=lambda f: (f.lost_peer, _LIKELIEST_FIRST.index(f.kind)))
+    return min(earlier, later, key=_unlikeliness)
+
+
+def _unlikeliness(failure: Failure) -> tuple[bool, bool, int]:
+    # A worker that ran out of time to stop may have been waiting for one that had failed.
+    return failure.lost_peer, failure.cut_short, _LIKELIEST_FIRST.index(failure.kind)

@@ -96,6 +96,7 @@ class AgentMessage(google.protobuf.message.Message):
     RECALL_FIELD_NUMBER: builtins.int
     STACKS_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    DECIDED_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -108,6 +109,10 @@ class AgentMessage(google.protobuf.message.Message):
     def stacks(self) -> global___Stacks: ...
     @property
     def progress(self) -> meshcoord_protocol.v1.job_pb2.Progress: ...
+    @property
+    def decided(self) -> meshcoord_protocol.v1.job_pb2.Decided:
+        """The answer to the coordinator's Recall."""
+
     def __init__(
         self,
         *,
@@ -117,10 +122,11 @@ class AgentMessage(google.protobuf.message.Message):
         recall: global___Recall | None = ...,
         stacks: global___Stacks | None = ...,
         progress: meshcoord_protocol.v1.job_pb2.Progress | None = ...,
+        decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress", "decided"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -133,15 +139,29 @@ class Join(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     ID_IS_EXPLICIT_FIELD_NUMBER: builtins.int
     RUN_ID_FIELD_NUMBER: builtins.int
+    KNOWN_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    JOB_IS_GUESSED_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
     job: builtins.str
     id_is_explicit: builtins.bool
     """The user chose the host's id, so a clash is refused and not settled with a suffix."""
     run_id: builtins.str
     """Set by an agent that has been welcomed before."""
+    port: builtins.int
+    """The port that the agent dialled. If that isn't the coordinator's, a proxy is between them."""
+    job_is_guessed: builtins.bool
+    """Neither the user nor a scheduler named the job, so another launch may have the same name."""
+    age: builtins.float
+    """Seconds since the agent started."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
     def host(self) -> meshcoord_protocol.v1.job_pb2.Host: ...
+    @property
+    def known(self) -> global___KnownState:
+        """Set with `run_id`, except by agents of the first release."""
+
     def __init__(
         self,
         *,
@@ -150,11 +170,49 @@ class Join(google.protobuf.message.Message):
         host: meshcoord_protocol.v1.job_pb2.Host | None = ...,
         id_is_explicit: builtins.bool = ...,
         run_id: builtins.str = ...,
+        known: global___KnownState | None = ...,
+        port: builtins.int = ...,
+        job_is_guessed: builtins.bool = ...,
+        age: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["host", b"host", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "id_is_explicit", b"id_is_explicit", "job", b"job", "run_id", b"run_id", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_age", b"_age", "age", b"age", "host", b"host", "known", b"known", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_age", b"_age", "age", b"age", "host", b"host", "id_is_explicit", b"id_is_explicit", "job", b"job", "job_is_guessed", b"job_is_guessed", "known", b"known", "port", b"port", "run_id", b"run_id", "spec", b"spec"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_age", b"_age"]) -> typing.Literal["age"] | None: ...
 
 global___Join = Join
+
+@typing.final
+class KnownState(google.protobuf.message.Message):
+    """What an agent has heard of its run. A store that was restored from a backup may know less."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TERM_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    ASSIGNMENT_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    term: builtins.int
+    generation: builtins.int
+    @property
+    def assignment(self) -> meshcoord_protocol.v1.job_pb2.Assignment:
+        """The host's part in that generation, if it has started one."""
+
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of decided values."""
+
+    def __init__(
+        self,
+        *,
+        term: builtins.int = ...,
+        generation: builtins.int = ...,
+        assignment: meshcoord_protocol.v1.job_pb2.Assignment | None = ...,
+        values: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "generation", b"generation", "term", b"term", "values", b"values"]) -> None: ...
+
+global___KnownState = KnownState
 
 @typing.final
 class HostStatus(google.protobuf.message.Message):
@@ -175,6 +233,8 @@ class HostStatus(google.protobuf.message.Message):
     UNHEALTHY_FIELD_NUMBER: builtins.int
     SAME_WORKERS_FIELD_NUMBER: builtins.int
     OTHERS_ARE_HEALTHY_FIELD_NUMBER: builtins.int
+    UNKILLABLE_FIELD_NUMBER: builtins.int
+    HIGHEST_STEP_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stage: global___Stage.ValueType
     leaving: builtins.bool
@@ -191,6 +251,10 @@ class HostStatus(google.protobuf.message.Message):
     """`workers` is left out, being as in the status before this one on this stream."""
     others_are_healthy: builtins.bool
     """`unhealthy` is complete, so any other fault has cleared. Agents of the first release don't say."""
+    unkillable: builtins.str
+    """Why the host can run nothing, while processes of its last generation outlast SIGKILL."""
+    highest_step: builtins.int
+    """The highest step that a worker has named. It is given with STAGE_HALTED."""
     @property
     def rendezvous(self) -> meshcoord_protocol.v1.job_pb2.Rendezvous:
         """The first host's answer to Prepare."""
@@ -229,11 +293,15 @@ class HostStatus(google.protobuf.message.Message):
         unhealthy: collections.abc.Iterable[meshcoord_protocol.v1.job_pb2.Accelerator] | None = ...,
         same_workers: builtins.bool = ...,
         others_are_healthy: builtins.bool = ...,
+        unkillable: builtins.str = ...,
+        highest_step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "highest_step", b"highest_step", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "highest_step", b"highest_step", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "unkillable", b"unkillable", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_held_at", b"_held_at"]) -> typing.Literal["held_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_highest_step", b"_highest_step"]) -> typing.Literal["highest_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_signalled", b"_signalled"]) -> typing.Literal["signalled"] | None: ...
 
@@ -338,7 +406,9 @@ global___BarrierStatus = BarrierStatus
 
 @typing.final
 class Recall(google.protobuf.message.Message):
-    """The decided values that workers wait to hear about. Each is answered with Decided."""
+    """Decided values, each to be answered with Decided. An agent asks for those that its workers wait
+    for, and a coordinator for those that it lacks and that a KnownState has named.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -369,6 +439,7 @@ class CoordinatorMessage(google.protobuf.message.Message):
     DECIDED_FIELD_NUMBER: builtins.int
     INSPECT_FIELD_NUMBER: builtins.int
     STORE_TROUBLE_FIELD_NUMBER: builtins.int
+    RECALL_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -391,6 +462,8 @@ class CoordinatorMessage(google.protobuf.message.Message):
     def inspect(self) -> global___Inspect: ...
     @property
     def store_trouble(self) -> global___StoreTrouble: ...
+    @property
+    def recall(self) -> global___Recall: ...
     def __init__(
         self,
         *,
@@ -405,10 +478,11 @@ class CoordinatorMessage(google.protobuf.message.Message):
         decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
         inspect: global___Inspect | None = ...,
         store_trouble: global___StoreTrouble | None = ...,
+        recall: global___Recall | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble", "recall"] | None: ...
 
 global___CoordinatorMessage = CoordinatorMessage
 
@@ -485,10 +559,13 @@ class Wait(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
     IS_SPARE_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """Who has joined and how many are missing, for people."""
     is_spare: builtins.bool
     """The job runs without this host, which has time to get ready."""
+    generation: builtins.int
+    """The job's current or next generation."""
     @property
     def after(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
         """What ended the generation before."""
@@ -499,9 +576,10 @@ class Wait(google.protobuf.message.Message):
         reason: builtins.str = ...,
         after: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
         is_spare: builtins.bool = ...,
+        generation: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "is_spare", b"is_spare", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "generation", b"generation", "is_spare", b"is_spare", "reason", b"reason"]) -> None: ...
 
 global___Wait = Wait
 

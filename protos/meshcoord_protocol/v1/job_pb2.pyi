@@ -200,6 +200,8 @@ class JobSpec(google.protobuf.message.Message):
     SPARES_FIELD_NUMBER: builtins.int
     HANG_TIMEOUT_FIELD_NUMBER: builtins.int
     LAST_CALL_FIELD_NUMBER: builtins.int
+    RESTART_WINDOW_FIELD_NUMBER: builtins.int
+    RESTART_BACKOFF_FIELD_NUMBER: builtins.int
     nnodes: builtins.int
     """The most hosts that it will use."""
     runtime: global___Runtime.ValueType
@@ -221,6 +223,10 @@ class JobSpec(google.protobuf.message.Message):
     """Seconds without a step() that end a generation. Absent for no limit."""
     last_call: builtins.float
     """Seconds after a join in which another may follow and share its start. It is not compared."""
+    restart_window: builtins.float
+    """Seconds of running for which a failure counts against `max_restarts`. Absent for ever."""
+    restart_backoff: builtins.float
+    """Seconds of the first back-off. Absent for the default. It is not compared."""
     @property
     def mesh(self) -> global___Mesh: ...
     def __init__(
@@ -240,15 +246,21 @@ class JobSpec(google.protobuf.message.Message):
         spares: builtins.int = ...,
         hang_timeout: builtins.float | None = ...,
         last_call: builtins.float = ...,
+        restart_window: builtins.float | None = ...,
+        restart_backoff: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_split", b"_split", "eager", b"eager", "hang_timeout", b"hang_timeout", "mesh", b"mesh", "min_nodes", b"min_nodes", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "hang_timeout", b"hang_timeout", "join_timeout", b"join_timeout", "last_call", b"last_call", "max_restarts", b"max_restarts", "mesh", b"mesh", "min_nodes", b"min_nodes", "mode", b"mode", "nnodes", b"nnodes", "runtime", b"runtime", "spares", b"spares", "split", b"split"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_split", b"_split", "eager", b"eager", "hang_timeout", b"hang_timeout", "mesh", b"mesh", "min_nodes", b"min_nodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "split", b"split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "hang_timeout", b"hang_timeout", "join_timeout", b"join_timeout", "last_call", b"last_call", "max_restarts", b"max_restarts", "mesh", b"mesh", "min_nodes", b"min_nodes", "mode", b"mode", "nnodes", b"nnodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "runtime", b"runtime", "spares", b"spares", "split", b"split"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eager", b"_eager"]) -> typing.Literal["eager"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hang_timeout", b"_hang_timeout"]) -> typing.Literal["hang_timeout"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_min_nodes", b"_min_nodes"]) -> typing.Literal["min_nodes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_restart_backoff", b"_restart_backoff"]) -> typing.Literal["restart_backoff"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_restart_window", b"_restart_window"]) -> typing.Literal["restart_window"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_split", b"_split"]) -> typing.Literal["split"] | None: ...
 
@@ -360,6 +372,7 @@ class Host(google.protobuf.message.Message):
     TRAITS_FIELD_NUMBER: builtins.int
     STRICT_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    UNKILLABLE_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
@@ -382,6 +395,8 @@ class Host(google.protobuf.message.Message):
     """It won't run with hosts whose traits differ. The odd ones are refused."""
     role: builtins.str
     """torchrun's --role. Ranks are counted within each role too."""
+    unkillable: builtins.str
+    """Set by the coordinator, as in HostStatus."""
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Accelerator]:
         """In Join, all that the agent can see. After that, the `devices` of them that it was granted."""
@@ -408,9 +423,10 @@ class Host(google.protobuf.message.Message):
         traits: collections.abc.Iterable[global___Trait] | None = ...,
         strict: builtins.bool = ...,
         role: builtins.str = ...,
+        unkillable: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "finished", b"finished", "node_rank", b"node_rank", "tpu", b"tpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits", "unkillable", b"unkillable"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
     @typing.overload

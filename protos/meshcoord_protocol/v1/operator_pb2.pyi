@@ -102,16 +102,20 @@ class LocateRequest(google.protobuf.message.Message):
 
     PATIENT_FIELD_NUMBER: builtins.int
     LEAST_TERM_FIELD_NUMBER: builtins.int
+    KNOWN_TERM_FIELD_NUMBER: builtins.int
     patient: builtins.bool
     """Wait a few seconds before answering, unless it comes to lead in `least_term` or a later one."""
     least_term: builtins.int
+    known_term: builtins.int
+    """The latest term that the caller has heard from. A leader whose store was restored moves past it."""
     def __init__(
         self,
         *,
         patient: builtins.bool = ...,
         least_term: builtins.int = ...,
+        known_term: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["least_term", b"least_term", "patient", b"patient"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["known_term", b"known_term", "least_term", b"least_term", "patient", b"patient"]) -> None: ...
 
 global___LocateRequest = LocateRequest
 
@@ -365,6 +369,7 @@ class JobStatus(google.protobuf.message.Message):
     GENERATIONS_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     PATIENCE_FIELD_NUMBER: builtins.int
+    BACKS_OFF_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -384,6 +389,8 @@ class JobStatus(google.protobuf.message.Message):
     """Unix time on the coordinator."""
     patience: builtins.float
     """Seconds until a job that waits for hosts gives up."""
+    backs_off: builtins.bool
+    """It waits before a restart, and for no host."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -426,9 +433,10 @@ class JobStatus(google.protobuf.message.Message):
         generations: collections.abc.Iterable[global___Chapter] | None = ...,
         time: builtins.float = ...,
         patience: builtins.float | None = ...,
+        backs_off: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "spec", b"spec", "step_age", b"step_age", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "step_age", b"step_age", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "step_age", b"step_age", "time", b"time", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_patience", b"_patience"]) -> typing.Literal["patience"] | None: ...
     @typing.overload

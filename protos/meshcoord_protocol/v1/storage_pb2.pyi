@@ -92,6 +92,13 @@ class Record(google.protobuf.message.Message):
     BLAMED_FIELD_NUMBER: builtins.int
     MAKES_STEPS_FIELD_NUMBER: builtins.int
     STRICT_FIELD_NUMBER: builtins.int
+    SIGNALLED_FIELD_NUMBER: builtins.int
+    HIGHEST_STEP_FIELD_NUMBER: builtins.int
+    FREE_RESTARTS_IN_A_ROW_FIELD_NUMBER: builtins.int
+    FAILURES_IN_A_ROW_FIELD_NUMBER: builtins.int
+    FAILURE_AGES_FIELD_NUMBER: builtins.int
+    LAUNCHES_FIELD_NUMBER: builtins.int
+    GREW_FROM_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     serial: builtins.int
@@ -111,6 +118,16 @@ class Record(google.protobuf.message.Message):
     """Its script has been seen to call step()."""
     strict: builtins.bool
     """Some host of the latest plan had --strict, even if that host has since gone."""
+    signalled: builtins.bool
+    """The halt is planned, but only because an agent or a worker got SIGTERM."""
+    highest_step: builtins.int
+    """The highest step of the generations that have ended."""
+    free_restarts_in_a_row: builtins.int
+    """Since the last generation that made progress: the restarts that were free and not asked for,"""
+    failures_in_a_row: builtins.int
+    """and those that were counted."""
+    grew_from: builtins.int
+    """The number of hosts before the job grew. Those in later slots are on trial. 0 if none is."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -137,6 +154,16 @@ class Record(google.protobuf.message.Message):
     def blamed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The hosts on which the latest failures were blamed, oldest first."""
 
+    @property
+    def failure_ages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """With a restart window: for each counted failure in it, the seconds of running from then until
+        this generation began.
+        """
+
+    @property
+    def launches(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The distinct hashes of script and arguments among the latest plan's hosts, unless they are many."""
+
     def __init__(
         self,
         *,
@@ -160,11 +187,20 @@ class Record(google.protobuf.message.Message):
         blamed: collections.abc.Iterable[builtins.str] | None = ...,
         makes_steps: builtins.bool = ...,
         strict: builtins.bool = ...,
+        signalled: builtins.bool = ...,
+        highest_step: builtins.int | None = ...,
+        free_restarts_in_a_row: builtins.int = ...,
+        failures_in_a_row: builtins.int = ...,
+        failure_ages: collections.abc.Iterable[builtins.float] | None = ...,
+        launches: collections.abc.Iterable[builtins.str] | None = ...,
+        grew_from: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_halt", b"_halt", "_stop_at", b"_stop_at", "halt", b"halt", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "spec", b"spec", "stop_at", b"stop_at", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "generation", b"generation", "halt", b"halt", "job", b"job", "layout", b"layout", "makes_steps", b"makes_steps", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "strict", b"strict", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "halt", b"halt", "highest_step", b"highest_step", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "spec", b"spec", "stop_at", b"stop_at", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "failure_ages", b"failure_ages", "failures_in_a_row", b"failures_in_a_row", "free_restarts_in_a_row", b"free_restarts_in_a_row", "generation", b"generation", "grew_from", b"grew_from", "halt", b"halt", "highest_step", b"highest_step", "job", b"job", "launches", b"launches", "layout", b"layout", "makes_steps", b"makes_steps", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "signalled", b"signalled", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "strict", b"strict", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_halt", b"_halt"]) -> typing.Literal["halt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_highest_step", b"_highest_step"]) -> typing.Literal["highest_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stop_at", b"_stop_at"]) -> typing.Literal["stop_at"] | None: ...
 

@@ -97,9 +97,9 @@ def test_a_worker_that_survives_sigterm_only_through_step_is_killed_at_once():
 def test_the_next_generation_waits_for_workers_that_are_slow_to_die():
     agent = Agent().start()
     agent.assign(1)
-    agent.wait(25)
+    agent.wait(20)
     assert len(agent.did(effects.OpenGeneration)) == 1
-    assert sum("to leave the kernel" in each.message for each in agent.did(effects.Say)) == 2
+    assert sum("to leave the kernel" in each.message for each in agent.did(effects.Say)) == 1
     agent.feed(events.GenerationClosed())
     assert agent.did(effects.OpenGeneration)[1].assignment.generation == 1
 

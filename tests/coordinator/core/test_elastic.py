@@ -4,7 +4,7 @@ import pytest
 
 from meshcoord_protocol.agent import Halt, Urgency, Wait
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.job import Phase
+from meshcoord_protocol.job import Accelerator, Phase
 from tests.support.fake_cluster import LAST_CALL, Cluster, running, states
 
 
@@ -58,3 +58,14 @@ def test_a_trickle_of_joins_cannot_put_off_the_start_for_ever():
 def test_an_elastic_job_needs_an_axis_to_adapt():
     with pytest.raises(UsageError, match="Give one axis the size -1"):
         Cluster(nnodes=4, min_nodes=2, mesh="dp=8").join("a")
+
+
+def test_a_host_that_is_set_aside_keeps_its_slot_if_the_only_spare_is_needed_in_another():
+    cluster = Cluster(nnodes=3, min_nodes=2)
+    for host, devices in zip("abc", (4, 2, 1), strict=True):
+        gpus = (Accelerator(0, host, fault="ECC" if host == "a" else ""),)
+        cluster.join(host, devices=devices, accelerators=gpus)
+    cluster.wait(LAST_CALL)
+    cluster.join("d", devices=4)
+    cluster.disconnect("b", None), cluster.lose("c")
+    assert sorted(cluster.planned) == ["a", "d"]

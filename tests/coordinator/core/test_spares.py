@@ -121,10 +121,10 @@ def test_an_unhealthy_host_is_passed_over_at_the_start_or_at_the_next_restart():
 
 def test_a_job_that_loses_every_host_waits_for_them():
     cluster = running("ab", join_timeout=60)
-    cluster.disconnect("a"), cluster.lose("b")
+    cluster.disconnect("a", None), cluster.lose("b")
     cluster.wait(59)
     cluster.join("b", "a")
     assert (cluster.planned, cluster.record.phase) == ("ab", Phase.RUNNING)
-    cluster.disconnect("a"), cluster.lose("b")
+    cluster.disconnect("a", None), cluster.lose("b")
     cluster.wait(60)
     assert "gave up after 60 s" in cluster.record.outcome.message

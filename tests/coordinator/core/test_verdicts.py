@@ -119,7 +119,7 @@ def test_a_stall_that_a_missing_host_explains_is_blamed_on_that_host():
     cluster = running()
     cluster.disconnect("b")
     stall(cluster, WAITS, WAITS)
-    cluster.wait(10)
+    cluster.wait(10 + cluster.spec.join_timeout)
     assert cluster.record.verdict.cause.kind is FailureKind.HOST_LOST
 
 

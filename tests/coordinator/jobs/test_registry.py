@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from meshcoord_coordinator.core.inputs import StopRequested
+from meshcoord_coordinator.core.inputs import Detached, StopRequested
 from meshcoord_coordinator.jobs import registry, runner
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
@@ -75,7 +75,7 @@ def test_an_abandoned_job_does_not_hold_its_name_against_a_new_spec():
     async def story():
         async with coordinator() as (jobs, _, _):
             first, outbox = join(jobs, "job", nnodes=3)
-            first.detach("a", outbox, silent_for=None)
+            first.detach(Detached("a"), outbox)
             second, _ = join(jobs, "job", nnodes=2)
             assert jobs.find("job") is second is not first
 
@@ -86,7 +86,7 @@ def test_an_abandoned_job_says_that_a_new_one_took_its_name():
     async def story():
         async with coordinator() as (jobs, _, _):
             abandoned, outbox = join(jobs, "job")
-            abandoned.detach("a", outbox, silent_for=None)
+            abandoned.detach(Detached("a"), outbox)
             join(jobs, "job", nnodes=3)
             return abandoned.job.record.outcome.message
 

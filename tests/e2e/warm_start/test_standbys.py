@@ -212,7 +212,7 @@ LEFT_OUT = {
     ),
     "a helper process": (
         "",
-        "import subprocess as s; HELPER = s.Popen(['sleep', '600'])",
+        "import subprocess as s; HELPER = s.Popen(['cat'], stdin=s.PIPE)",
         "it leaves a process running",
     ),
     "a copy of stdout": ("", "OUT = os.dup(1)", "it keeps a copy of stdout"),

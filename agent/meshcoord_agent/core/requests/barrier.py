@@ -65,11 +65,8 @@ class HostBarrier:
         self._latest, self._stream_is_new = result, False
         failures = {failure.name: failure for failure in result.failures}
         for number, waiter in list(self._waiters.items()):
-            if (
-                reply := Passed(result.variants)
-                if was_passed
-                else failures.get(waiter.arrival.name)
-            ):
+            reply = Passed(result.variants) if was_passed else failures.get(waiter.arrival.name)
+            if reply:
                 transition.do(Answer(number, reply))
                 del self._waiters[number]
         if self._waiters:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from meshcoord_agent.core.effects import Answer
@@ -18,7 +19,8 @@ class _Waiter(NamedTuple):
 
 
 class DecidedValueRequests:
-    def __init__(self) -> None:
+    def __init__(self, known: Mapping[str, bytes]) -> None:
+        self._known = known
         # By the number of the request.
         self._waiters: dict[int, _Waiter] = {}
 
@@ -28,6 +30,9 @@ class DecidedValueRequests:
 
     def ask(self, transition: Transition, number: int, question: RecallValue) -> None:
         """Raises UsageError if too many values are being asked for."""
+        if question.name in self._known:
+            transition.do(Answer(number, Decided(question.name, self._known[question.name])))
+            return
         asked = self._names()
         check_range("the number of values asked for", len({*asked, question.name}), 0, MAX_VALUES)
         self._waiters[number] = _Waiter(question, transition.now + question.timeout)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from meshcoord_agent.core.effects import Answer, PreloadLess
 from meshcoord_agent.core.requests.barrier import HostBarrier
 from meshcoord_agent.core.requests.decided_values import DecidedValueRequests
@@ -29,9 +31,15 @@ _PEERS_SPREAD = 2.0
 
 
 class WorkerRequests:
-    def __init__(self, settings: Settings, assignment: Assignment, workers: WorkerGroup) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        assignment: Assignment,
+        workers: WorkerGroup,
+        values: Mapping[str, bytes],
+    ) -> None:
         self.barrier = HostBarrier(assignment)
-        self.decided_values = DecidedValueRequests()
+        self.decided_values = DecidedValueRequests(values)
         # The planned restart that a worker has asked for.
         self.restart: Layout | None = None
         # The lowest rank that someone else has sent SIGTERM, and that asks for all to stop.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from enum import Enum, auto
 
+from meshcoord_coordinator.core.failures import restart_budget
 from meshcoord_coordinator.core.failures.verdicts import final_verdict, truncate
+from meshcoord_coordinator.core.hosts import selection
+from meshcoord_coordinator.core.hosts.contact import Contact
 from meshcoord_coordinator.core.state import Gathering, HangCheck, Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Urgency
@@ -13,21 +15,11 @@ from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_SUCCEEDED
 from meshcoord_protocol.failure import Failure, FailureKind, Timings, Verdict
 from meshcoord_protocol.job import Outcome, Phase
 from meshcoord_protocol.rules.failure_priority import likelier_cause
-from meshcoord_protocol.text import count
 
 SIGNALLED = "its agent was signalled"
 
 # A host's failures count against it for as long as they are among this many of the job's.
 _BLAME_REMEMBERED = 8
-
-
-class _Restart(Enum):
-    """Whether a failure is followed by another generation, and at what cost."""
-
-    # It was asked for, or a host was lost. --max-restarts doesn't count these.
-    FREE = auto()
-    COUNTED = auto()
-    NONE_LEFT = auto()
 
 
 def loss(job: Job, host: str, why: str, preempted: bool) -> Failure:
@@ -43,7 +35,7 @@ def fail(
     record = transition.job.record
     if not (record.stopping or record.planned):
         _blame(transition, likelier_cause(record.cause, failure), unnoticed_for)
-    elif not failure.lost_peer:
+    elif failure.cut_short or not failure.lost_peer:
         # Ranks that stop on request may well lose each other. But a failed save must be told.
         earlier = None if record.cause and record.cause.preempted else record.cause
         _blame(transition, likelier_cause(earlier, failure), unnoticed_for)
@@ -54,19 +46,19 @@ def preempt(transition: Transition, host: str) -> None:
     """Stop all ranks gracefully, since this host's agent has been signalled and will leave."""
     job, cause = transition.job, loss(transition.job, host, SIGNALLED, preempted=True)
     if not job.record.halt:
-        transition.update(planned=True)
+        transition.update(planned=True, signalled=True)
         _blame(transition, cause, 0.0)
         _halt(transition, Urgency.GRACEFUL)
     elif not (job.record.stopping or job.record.planned):
         _blame(transition, likelier_cause(job.record.cause, cause), 0.0)
 
 
-def restart(transition: Transition, why: str) -> None:
+def restart(transition: Transition, why: str, signalled: bool = False) -> None:
     """Begin a planned restart, unless the generation is ending anyway."""
     transition.log(EventKind.RESTART, why)
     if transition.job.record.phase is not Phase.WAITING and not transition.job.record.halt:
         transition.job.timed_since = None
-        transition.update(planned=True)
+        transition.update(planned=True, signalled=signalled)
         transition.enter(Phase.RESTARTING)
         _halt(transition, Urgency.GRACEFUL)
 
@@ -95,6 +87,23 @@ def proceed(transition: Transition) -> bool:
     return job.record.phase is Phase.WAITING
 
 
+def wait_for_generation(transition: Transition, generation: int) -> None:
+    """Leave the current generation behind, and wait for this one's plan."""
+    _forget_stalls(transition.job)
+    if transition.job.record.phase is not Phase.WAITING:
+        transition.enter(Phase.RESTARTING)
+    transition.enter(Phase.WAITING)
+    transition.update(
+        generation=generation,
+        rendezvous=None,
+        halt=None,
+        stop_at=None,
+        planned=False,
+        signalled=False,
+        retired=(),
+    )
+
+
 def end_as_succeeded(transition: Transition) -> None:
     end(transition, Phase.SUCCEEDED, EXIT_SUCCEEDED, "every worker exited with 0")
 
@@ -110,9 +119,7 @@ def end(
     transition.enter(phase)
     transition.update(halt=None, outcome=Outcome(phase, code, message, verdict))
     transition.log(EventKind(phase.value), message)
-    job.contact.absent.clear()
-    job.contact.hung_up.clear()
-    job.gathering = Gathering()
+    job.contact, job.gathering, job.kept_out = Contact(), Gathering(), {}
     _forget_stalls(job)
     transition.resend_orders(job.hosts)
 
@@ -127,12 +134,15 @@ def _blame(transition: Transition, cause: Failure, unnoticed_for: float) -> None
     else:
         job.timed_since = transition.now
     transition.update(verdict=Verdict(cause, timings=timings))
-    if _restart_after(job, cause) is not _Restart.NONE_LEFT and not record.stopping:
+    job.host_progress.stop_clock(transition.now)
+    is_counted = restart_budget.cost_of_restart(job) is restart_budget.Cost.COUNTED
+    if not record.stopping and not (is_counted and restart_budget.has_none_left(job)):
         transition.enter(Phase.RESTARTING)
 
 
 def _halt(transition: Transition, urgency: Urgency) -> None:
     job = transition.job
+    job.host_progress.stop_clock(transition.now)
     if job.record.halt is None or urgency > job.record.halt:
         transition.update(halt=urgency)
         transition.resend_to_active()
@@ -143,63 +153,40 @@ def _conclude(transition: Transition) -> None:
     job = transition.job
     if not job.host_progress.unfinished:
         end_as_succeeded(transition)
-    elif job.record.cause:
-        _conclude_failure(transition)
-    elif job.record.stopping:
+        return
+    verdict = _settle_verdict(transition) if job.record.cause else None
+    cost = None if job.record.stopping else restart_budget.cost_of_restart(job)
+    brief = verdict and truncate(verdict)
+
+    is_orderly = job.record.halt is Urgency.GRACEFUL and verdict and verdict.cause.preempted
+    if cost is None and verdict and not is_orderly:
+        message = f"{job.record.stopping}, but not cleanly: {verdict}"
+        end(transition, Phase.STOPPED, EXIT_STOPPED, message, brief)
+    elif cost is None:
         end_as_stopped(transition)
+    elif (why_not := restart_budget.why_no_restart(job, cost)) is not None:
+        message = f"{verdict or 'a worker got SIGTERM'}\n{why_not}".rstrip()
+        code = verdict.cause.exit_code if verdict else EXIT_FAILED
+        end(transition, Phase.FAILED, code, message, brief)
     else:
-        _next_generation(transition)
+        restart_budget.charge(transition, cost)
+        wait_for_generation(transition, job.record.generation + 1)
 
 
-def _conclude_failure(transition: Transition) -> None:
+def _settle_verdict(transition: Transition) -> Verdict:
     job = transition.job
     transition.record_timing("stopping")
     verdict = final_verdict(job)
     if verdict.cause.preempted and job.record.stop_at:
         detail = f"{SIGNALLED}, so all ranks were stopped at one step"
         verdict = replace(verdict, cause=replace(verdict.cause, detail=detail))
-    cause = verdict.cause
-    blamed = job.record.blamed if verdict.suspects else (*job.record.blamed, cause.host)
-    transition.update(verdict=verdict, blamed=blamed[-_BLAME_REMEMBERED:])
-    transition.log(EventKind.FAILURE, str(verdict))
-    if job.record.stopping:
-        message = f"{job.record.stopping}, but not cleanly: {verdict}"
-        end(transition, Phase.STOPPED, EXIT_STOPPED, message, truncate(verdict))
-        return
-
-    match _restart_after(job, cause):
-        case _Restart.FREE:
-            _next_generation(transition)
-        case _Restart.COUNTED:
-            transition.update(restarts=job.record.restarts + 1)
-            _next_generation(transition)
-        case _Restart.NONE_LEFT:
-            message = str(verdict)
-            if allowed := job.record.spec.max_restarts:
-                used = count(allowed, "restart")
-                message += f"\nThat was after {used}, all that --max-restarts allows."
-            end(transition, Phase.FAILED, cause.exit_code, message, truncate(verdict))
-
-
-def _restart_after(job: Job, cause: Failure) -> _Restart:
-    if job.record.planned or cause.kind is FailureKind.HOST_LOST:
-        return _Restart.FREE
-    if job.record.restarts < job.record.spec.max_restarts:
-        return _Restart.COUNTED
-    return _Restart.NONE_LEFT
-
-
-def _next_generation(transition: Transition) -> None:
-    _forget_stalls(transition.job)
-    transition.enter(Phase.WAITING)
-    transition.update(
-        generation=transition.job.record.generation + 1,
-        rendezvous=None,
-        halt=None,
-        stop_at=None,
-        planned=False,
-        retired=(),
-    )
+    transition.update(verdict=verdict)
+    kind = EventKind.RESTART if verdict.cause.preempted else EventKind.FAILURE
+    transition.log(kind, str(verdict))
+    if not verdict.suspects and not verdict.cause.cut_short:
+        transition.update(blamed=(*job.record.blamed, verdict.cause.host)[-_BLAME_REMEMBERED:])
+        selection.keep_out_after_failure(job, verdict.cause.host, transition.now)
+    return verdict
 
 
 def _forget_stalls(job: Job) -> None:

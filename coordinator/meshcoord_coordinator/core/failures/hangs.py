@@ -14,9 +14,11 @@ from meshcoord_protocol.agent import Inspect, Urgency
 from meshcoord_protocol.errors import EXIT_FAILED, UsageError
 from meshcoord_protocol.failure import Activity, Failure, FailureKind, Ranks, Stack
 from meshcoord_protocol.job import Phase
+from meshcoord_protocol.limits import BRIEF_OUTAGE_SECONDS
 from meshcoord_protocol.text import named_ranks
 
 _ANSWER_SECONDS = 5.0
+_LONGEST_TCP_BACKOFF = 120.0
 _STACKS_KEPT, _FRAMES_KEPT = 4, 4
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<")
 
@@ -47,6 +49,22 @@ def request_stacks(transition: Transition) -> None:
     transition.send(asked, Inspect(job.record.generation, number))
 
 
+def on_return(transition: Transition, host: str) -> None:
+    """Make up for a host's absence, since its peers may have been waiting for its network."""
+    job, check = transition.job, transition.job.hang_check
+    away, timeout = transition.now - job.contact.absent[host], job.record.spec.hang_timeout
+    if timeout and away >= BRIEF_OUTAGE_SECONDS and job.is_active(host):
+        # TCP backs off for as long as an outage has lasted, and only then can a step begin.
+        grace = min(away, _LONGEST_TCP_BACKOFF) + min(away, timeout)
+        check.recheck_at = max(check.recheck_at or 0, transition.now + grace)
+
+
+def resend_request(transition: Transition, host: str) -> None:
+    request = transition.job.hang_check.stack_request
+    if request and request.deadline is not None and host in request.unanswered:
+        transition.send([host], Inspect(transition.job.record.generation, request.number))
+
+
 def watch(transition: Transition) -> None:
     """Ask for the stacks of workers that have stalled, and judge them once they are in."""
     job, check = transition.job, transition.job.hang_check
@@ -56,17 +74,17 @@ def watch(transition: Transition) -> None:
     may_hang = is_running and stalled and not any(map(job.is_active, job.contact.absent))
     if not stalled:
         check.saw_debugger = False
-    if not may_hang or (check.recheck_at is not None and check.recheck_at <= transition.now):
+    if check.recheck_at is not None and check.recheck_at <= transition.now:
         check.recheck_at = None
-    if not may_hang:
+    if not (is_running and stalled) or check.recheck_at is not None:
         check.suspects_hang = False
 
     if (request := check.stack_request) and request.deadline is not None:
         if request.unanswered and request.deadline > transition.now:
             return
         request.deadline = None
-        if check.suspects_hang:
-            check.suspects_hang = False
+        was_suspected, check.suspects_hang = check.suspects_hang, False
+        if was_suspected and may_hang:
             _judge(transition, request.stacks)
             return
     if may_hang and check.recheck_at is None:

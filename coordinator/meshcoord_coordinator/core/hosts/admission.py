@@ -8,7 +8,7 @@ from dataclasses import replace
 from meshcoord_coordinator.core.hosts.drift import drift
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.placement.plan import could_fit, explain_misfit
-from meshcoord_protocol.agent import Join
+from meshcoord_protocol.agent import Join, Refusal
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.limits import MAX_HOSTS, MAX_NAME_LENGTH, check_range
@@ -28,6 +28,14 @@ def admit(job: Job, join: Join) -> Host:
         _check_identity(job, host)
         _check_traits(job, host)
     return host
+
+
+def order_to_leave(join: Join, refusal: UsageError) -> Refusal | None:
+    """The order for a refused agent that the job has gone on without.
+
+    It may still have workers, and an agent ends those for an order, but not for an error.
+    """
+    return Refusal(str(refusal)) if join.run_id else None
 
 
 def _check_settings(job: Job, join: Join) -> None:
@@ -114,11 +122,6 @@ def shortfall(host: Host, peer: Host) -> str:
         f"{peer.devices}. One may have failed.\nIf it is meant to bring fewer, say so with "
         f"--devices-per-host {host.devices}."
     )
-
-
-def is_abandoned(job: Job) -> bool:
-    """Whether the job has no workers and no agent left, so that a new one may take its name."""
-    return not job.hosts or (job.plan is None and len(job.contact.absent) == len(job.hosts))
 
 
 def _with_suffix(job: Job, host: Host) -> Host:

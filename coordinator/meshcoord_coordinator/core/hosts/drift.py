@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from meshcoord_coordinator.placement.topology import natural
-from meshcoord_protocol.job import Host
+from meshcoord_protocol.job import ARGUMENTS_TRAIT, Host
 from meshcoord_protocol.text import listed
 
 _MOST_LINES = 16
@@ -29,5 +29,6 @@ def drift(hosts: Iterable[Host]) -> list[str]:
                 names.sort(key=natural)
             usual, *odd = sorted(sides, key=lambda v: (-len(sides[v]), natural(sides[v][0])))
             those = listed([f"{value} on {listed(sides[value])}" for value in odd], "; ")
-            lines.append(f"{field} differs: {those}, but {usual} on {listed(sides[usual])}")
+            verb = "differ" if field == ARGUMENTS_TRAIT else "differs"
+            lines.append(f"{field} {verb}: {those}, but {usual} on {listed(sides[usual])}")
     return lines[:_MOST_LINES]

@@ -1,4 +1,4 @@
-"""Hosts that join, fall out of contact, leave or are sent away."""
+"""Hosts that join, leave, are lost or are sent away."""
 
 from __future__ import annotations
 
@@ -52,36 +52,22 @@ def attach(transition: Transition, host: Host) -> None:
     if known:
         # We know these better than the Join does, which is as old as the agent.
         host = replace(host, finished=known.finished, accelerators=known.accelerators)
+        host = replace(host, unkillable=known.unkillable)
     elif host.finished is not None:
         host = replace(host, finished=None)
     transition.store(host)
-    job.contact.absent.pop(host.id, None)
-    job.contact.hung_up.discard(host.id)
+    job.contact.forget(host.id)
     if is_in_burst:
         transition.change.can_wait = True
     else:
         transition.resend_orders([host.id])
 
 
-def detach(transition: Transition, host: str, silent_for: float | None) -> None:
-    """Start the timer after which a host whose stream has broken is lost."""
-    job, absent = transition.job, transition.job.contact.absent
-    if host in absent:
-        return
-    if silent_for is None:
-        job.contact.hung_up.add(host)
-    deadline = transition.now + job.host_timeout - (silent_for or 0)
-    later = list(takewhile(lambda other: absent[other] > deadline, reversed(absent)))
-    absent[host] = deadline
-    for other in reversed(later):
-        absent.move_to_end(other)
-
-
 def tick(transition: Transition) -> None:
-    job, absent = transition.job, transition.job.contact.absent
-    while absent and next(iter(absent.values())) <= transition.now:
-        why = f"no contact for {job.host_timeout:g} s"
-        remove(transition, next(iter(absent)), EventKind.LOST, why)
+    job = transition.job
+    for host in [host for host, until in job.kept_out.items() if until <= transition.now]:
+        del job.kept_out[host]
+        _extend_last_call(transition)
     if job.gathering.announce_at is not None and job.gathering.announce_at <= transition.now:
         job.gathering.announce_at = None
         if len(job.hosts) > _BURST_HOSTS:
@@ -110,6 +96,21 @@ def update_health(transition: Transition, name: str, status: HostStatus) -> None
         transition.log(EventKind.HEALTHY, f"{name}: its devices have no fault any more")
     if not job.is_active(name):
         transition.resend_orders([name])  # The reason that it is given for waiting has changed.
+
+
+def update_unkillable(transition: Transition, name: str, why: str) -> None:
+    """Give up a host whose workers outlast SIGKILL, or take it back now that they have gone."""
+    job = transition.job
+    transition.store(replace(job.hosts[name], unkillable=why))
+    if why:
+        transition.log(EventKind.LOST, f"{name}: {why}")
+        if cause := job.record.cause:
+            why = one_line(f"{why}. Before that, {cause}")
+        _retire(transition, name, why)
+    else:
+        transition.log(EventKind.HEALTHY, f"{name}: its old workers have gone")
+        _extend_last_call(transition)
+    transition.resend_orders([name])
 
 
 def drain(transition: Transition, name: str) -> None:
@@ -146,20 +147,25 @@ def refuse(transition: Transition, host: str, why: str) -> None:
 def remove(transition: Transition, host: str, kind: EventKind, why: str) -> None:
     job = transition.job
     transition.log(kind, f"{host}: {why}")
-    if job.is_active(host):
-        if host in job.host_progress.unfinished and host in job.host_progress.unhalted:
-            lost_at = job.contact.absent.get(host)
-            silent_for = 0.0 if lost_at is None else transition.now - (lost_at - job.host_timeout)
-            failure = halting.loss(job, host, why, preempted=kind is EventKind.LEFT)
-            halting.fail(transition, failure, Urgency.PROMPT, unnoticed_for=silent_for)
-        transition.update(retired=(*job.record.retired, host))
-        job.host_progress.stop_waiting_for(host)
-        job.host_progress.unstarted.discard(host)
+    _retire(transition, host, why, preempted=kind is EventKind.LEFT)
     del job.hosts[host]
-    job.contact.absent.pop(host, None)
-    job.contact.hung_up.discard(host)
+    job.contact.forget(host)
     transition.change.hosts[host] = None
     _announce_soon(transition)
+
+
+def _retire(transition: Transition, host: str, why: str, preempted: bool = False) -> None:
+    """End the host's part in the generation, which fails if it still needed the host."""
+    job = transition.job
+    if not job.is_active(host):
+        return
+    if host in job.host_progress.unfinished and host in job.host_progress.unhalted:
+        silent_for = transition.now - job.contact.absent.get(host, transition.now)
+        failure = halting.loss(job, host, why, preempted)
+        halting.fail(transition, failure, Urgency.PROMPT, unnoticed_for=silent_for)
+    transition.update(retired=(*job.record.retired, host))
+    job.host_progress.stop_waiting_for(host)
+    job.host_progress.unstarted.discard(host)
 
 
 def _dismiss(transition: Transition, host: str) -> None:

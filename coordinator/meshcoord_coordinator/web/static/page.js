@@ -81,7 +81,9 @@ function figuresOf({ progress, generations, ...job }) {
     Mesh: axes(job.mesh),
     Runtime: `${job.runtime} on ${job.device}, ${job.mode}`,
     Generation: `${job.generation}`,
-    "Restarts spent": `${job.restarts} of ${job.max_restarts}`,
+    "Restarts spent": job.restart_window
+      ? `${job.restarts}; at most ${job.max_restarts} in ${duration(job.restart_window)}`
+      : `${job.restarts} of ${job.max_restarts}`,
     ...(job.generation && { "Time lost": duration(lost) }),
     ...(progress && { Step: `${progress.step}` }),
     ...(rate && { "Steps a second": `${+rate.toPrecision(3)}` }),

@@ -1,0 +1,67 @@
+"""Whether a new agent belongs to the run that has its job's name, or to another launch."""
+
+from __future__ import annotations
+
+from meshcoord_coordinator.core.state import Job
+from meshcoord_protocol.agent import Join
+from meshcoord_protocol.errors import Unavailable, UsageError
+from meshcoord_protocol.job import Host, Phase
+
+
+def supersedes(job: Job, join: Join) -> bool:
+    """Whether the agent begins a new run in place of this live one. Raises if it can do neither."""
+    name, spec, absent = job.record.job, job.record.spec, job.contact.absent
+    if _is_abandoned(job):
+        return join.spec != spec or (job.plan is not None and _is_other_launch(job, join.host))
+
+    if job.plan and len(absent) == len(job.hosts) and _is_other_launch(job, join.host):
+        raise Unavailable(
+            f"job {name} was launched with another script or other arguments, and that launch "
+            "may still be running."
+        )
+    is_full = len(job.hosts) - len(absent) >= spec.nnodes + spec.spares
+    if join.job_is_guessed and is_full and _is_other_launch(job, join.host):
+        raise UsageError(
+            f"job {name} already runs, with another script or other arguments, and has all its "
+            f"hosts.\nGive this launch a name of its own with --job. To be a spare of that one, "
+            f"give --job {name}."
+        )
+    return False
+
+
+def is_late(job: Job, join: Join, seconds_since_end: float) -> bool:
+    """Whether the agent was meant for this run, which has succeeded without it.
+
+    Raises if that can't be told, and the agent might run an elastic job again by itself.
+    """
+    record, spec, plan = job.record, job.record.spec, job.plan
+    if not plan or record.phase is not Phase.SUCCEEDED or join.age is None:
+        return False
+    was_there = join.host.id in job.hosts or join.host.id in plan.host_ranks
+    if was_there or join.spec != spec or _is_other_launch(job, join.host):
+        return False
+    if join.age > seconds_since_end:
+        return True
+
+    was_expected = len(plan.slots) < spec.nnodes and len(job.hosts) < spec.nnodes
+    if not was_expected or seconds_since_end > spec.join_timeout:
+        return False
+    ended = f"job {record.job} has just succeeded without this host"
+    if join.age < spec.last_call:
+        # If the whole job is being launched again, one of its earlier hosts will open the new run.
+        raise Unavailable(f"{ended}, and none of its hosts has launched it again.")
+    raise UsageError(f"{ended}, which came too late.\nTo run it again here, choose another --job.")
+
+
+def _is_abandoned(job: Job) -> bool:
+    """Whether no agent is left that has workers, or time in which to come back."""
+    contact = job.contact
+    return len(contact.absent) == len(job.hosts) and (job.plan is None or not contact.due)
+
+
+def _is_other_launch(job: Job, host: Host) -> bool:
+    """Whether no host of the run has had this script with these arguments."""
+    if host.launch in job.record.launches:
+        return False
+    is_known = bool(job.record.launches or job.hosts)
+    return is_known and all(host.launch != other.launch for other in job.hosts.values())
