@@ -37,9 +37,9 @@ test-packaging: install ## Install from a wheel and from git, on old and new Pyt
 test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
 	.venv-xla/bin/pytest --numprocesses 2 --dist worksteal -m 'xla or torch'
 
-chaos: install ## Simulate 100,000 fault schedules, then inject 100 faults into real training
+chaos: install ## Simulate 100,000 fault schedules, then inject 300 faults into real training
 	$(BIN)/python -m tests.simulation.schedules 100000
-	$(BIN)/python -m tests.chaos.run 100
+	$(BIN)/python -m tests.chaos.run 300
 
 demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py

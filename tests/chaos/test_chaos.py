@@ -2,18 +2,25 @@
 
 import pytest
 
-from tests.chaos.run import storm
+from tests.chaos.run import Round, storm
 from tests.support.harness import needs_jax
 
 pytestmark = pytest.mark.faults
 
 
+TORCH = [
+    Round("raise", "kill coordinator", overlaps=True),
+    Round("kill host"),
+    Round("return", "restore backup"),
+    Round("segfault"),
+    Round("preempt host", "recycle"),
+    Round("exit"),
+]
+JAX = [Round("kill"), Round("freeze host"), Round("raise", "cut link"), Round("full disk")]
+
+
 @pytest.mark.parametrize(
-    ("runtime", "kinds"),
-    [
-        ("torch", ["raise", "kill host", "return", "segfault", "preempt host", "exit"]),
-        pytest.param("jax", ["kill", "freeze host", "raise", "return"], marks=needs_jax),
-    ],
+    ("runtime", "rounds"), [("torch", TORCH), pytest.param("jax", JAX, marks=needs_jax)]
 )
-def test_every_verdict_is_right_and_the_loss_is_unchanged(lab, runtime, kinds):
-    assert storm(lab, runtime, kinds, seed=1) == []
+def test_every_verdict_is_right_and_the_loss_is_unchanged(lab, runtime, rounds):
+    assert storm(lab, runtime, rounds, seed=1).wrong == []

@@ -34,6 +34,8 @@ def strike(kind):
             time.sleep(600)
         case "suspend":
             os.kill(os.getpid(), signal.SIGSTOP)
+        case "sigterm" | "full disk":
+            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def save(session, step, weights):
@@ -41,6 +43,15 @@ def save(session, step, weights):
         draft = Path(f"draft-{session.generation}")
         draft.write_text(json.dumps([step, weights.tolist()]))
         draft.rename(SAVED)
+
+
+def idle(session, total, step, until):
+    """Make steps that change nothing, until this cue or a stop."""
+    while not session.should_stop:
+        if total(session, numpy.full(8, os.path.exists(until), numpy.float32))[0]:
+            return
+        session.step(step)
+        time.sleep(0.02)
 
 
 def train(total):
@@ -51,18 +62,21 @@ def train(total):
         done, weights = json.loads(SAVED.read_text()) if SAVED.exists() else (0, [0.0] * 8)
         weights = numpy.array(weights, numpy.float32)
         kind, rank, when = [*FAULTS, (None, None, None)][min(session.generation, len(FAULTS))]
+        # Each generation would choose another, and so change the loss, if the first were forgotten.
+        seed = session.decide("seed", lambda: session.generation)
         for step in range(done + 1, STEPS + 1):
-            if step == when and kind.endswith("host"):
+            if step == when:
                 cues.give(f"due-{session.generation}")
-                while not session.should_stop:
-                    total(session, weights)
-                    session.step(step)
-                    time.sleep(0.01)
-                return save(session, step - 1, weights)
-            if (step, session.rank) == (when, rank):
-                strike(kind)
+                idle(session, total, step, until=f"strike-{session.generation}")
+                if session.rank == rank:
+                    strike(kind)
+                if kind.endswith("host") or kind in ("sigterm", "full disk"):
+                    idle(session, total, step, until="never")
+                    if (kind, session.rank) == ("full disk", rank):
+                        Path("/dev/full").write_text("a checkpoint")
+                    return save(session, step - 1, weights)
 
-            random = numpy.random.default_rng([step, session.rank])
+            random = numpy.random.default_rng([seed, step, session.rank])
             x = random.normal(size=(16, 8)).astype(numpy.float32)
             errors = x @ weights - x.sum(axis=1) - random.normal(size=16).astype(numpy.float32)
             weights -= 0.001 * total(session, x.T @ errors)
