@@ -212,7 +212,9 @@ class AgentCore:
         self._job_has_moved_on = not isinstance(order, Start)
         match order:
             case Wait():
-                self._close_rendezvous(transition)
+                # Its port may be on its way to a coordinator that is about to plan this generation.
+                if not self._rendezvous_of(order.generation):
+                    self._close_rendezvous(transition)
                 self._messages.on_wait(transition, order)
                 if order.is_spare:
                     transition.do(effects.PrepareAsSpare())

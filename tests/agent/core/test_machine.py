@@ -167,10 +167,22 @@ def test_a_rendezvous_is_closed_when_its_generation_has_passed(next_order):
     agent.order(prepare)
     agent.feed(events.RendezvousOpened(prepare, 5000, hosted=True))
     if next_order == "wait":
-        agent.order(Wait("as a spare"))
+        agent.order(Wait("as a spare", generation=1))
+        assert agent.did(effects.CloseRendezvous)
     agent.assign(1)
     kinds = [type(each) for each in agent.did(effects.CloseRendezvous | effects.OpenGeneration)]
     assert kinds == [effects.CloseRendezvous, effects.OpenGeneration]
+
+
+def test_a_rendezvous_stays_open_while_its_generation_is_planned_again():
+    agent, prepare = Agent(), Prepare(0, "10.0.0.1")
+    agent.order(prepare)
+    agent.feed(events.RendezvousOpened(prepare, 5000, hosted=True))
+    agent.order(Wait("a backup was restored", generation=0))
+    agent.order(prepare)
+    assert agent.did(effects.CloseRendezvous | effects.OpenRendezvous) == [
+        effects.OpenRendezvous(prepare)
+    ]
 
 
 def test_a_halt_after_a_failure_waits_a_second_at_most_for_a_sick_driver():
