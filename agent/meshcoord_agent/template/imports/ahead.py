@@ -82,6 +82,10 @@ class ImportsAhead:
             return None
         for file in self._audit.files - item.sources.code.keys():
             (item.sources.code if is_library(file) else item.sources.data)[file] = stamp(file)
+        # Every file is checked as a restart waits, and many imports read the same ones.
+        for earlier in self._hidden.items:
+            for file in item.sources.code.keys() & earlier.sources.code.keys():
+                del item.sources.code[file]
         self._check_data_is_older(item.sources.data)
         for setting, value in state.snapshot(self._hidden.get).items():
             if before[setting] is not None and value != before[setting]:
