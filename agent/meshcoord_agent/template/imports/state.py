@@ -124,8 +124,10 @@ Modules = Callable[[str], Any]
 
 def read(name: str, modules: Modules) -> object:
     setting = SETTINGS[name]
-    if module := modules(setting.module):
-        with contextlib.suppress(Exception):  # It is half imported, or not the module we know.
+    module = modules(setting.module)
+    # Half of torch can't make a tensor, and crashes if it is asked to.
+    if module and not getattr(getattr(module, "__spec__", None), "_initializing", False):
+        with contextlib.suppress(Exception):  # It is not the module that we know.
             return setting.get(module)
     return setting.default
 
