@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
+from meshcoord import _uncaught
 from meshcoord._agent_link import AgentLink
 from meshcoord._agreement.agreement import Agreement, no_coordinator
 from meshcoord._agreement.sharding_pins import pin
@@ -20,12 +21,11 @@ from meshcoord._group_options import GroupOptions, Switch, for_job, seconds
 from meshcoord._identity import WorkerIdentity, find_identity
 from meshcoord._runtimes.interface import RuntimeAdapter, start_runtime
 from meshcoord._stepping import Stepper
-from meshcoord_protocol.errors import BarrierTimeout, Unavailable, UsageError
+from meshcoord_protocol.errors import BarrierTimeout, UsageError
 from meshcoord_protocol.job import Layout, Mode, Report, Runtime
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.rules.compatibility import check_mode, mode_change
-from meshcoord_protocol.worker import Raised
 
 T = TypeVar("T")
 
@@ -101,6 +101,10 @@ def _check_all_alike(
         agreement.agree(
             call, {"mesh": str(mesh), "eager": [options.is_eager([a]) for a in mesh.names]}
         )
+
+
+def _is_error(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
 class Session:
@@ -293,7 +297,14 @@ class Session:
         sys.exit(0)
 
     def close(self) -> None:
-        """Destroy the groups that we made. It does nothing a second time, or in a fork."""
+        """Destroy the groups that we made. It does nothing a second time, or in a fork.
+
+        While an exception is being raised or handled, it doesn't wait for other ranks. The groups'
+        connections then stay open until the next `init()`, or the end of the process.
+        """
+        self._close(sys.exc_info()[1])
+
+    def _close(self, error: BaseException | None) -> None:
         global _current
         if self._closed or os.getpid() != self._pid:
             return
@@ -301,7 +312,7 @@ class Session:
         _current = None
         self._stepper.close()
         if self._adapter:
-            self._adapter.close()
+            self._adapter.close(may_wait=not _is_error(error))
 
     def __enter__(self) -> Session:
         return self
@@ -309,11 +320,9 @@ class Session:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        # Teardown makes our peers fail too, and they would be heard of first.
-        if self._agent and os.getpid() == self._pid and (raised := Raised.of(error)):
-            with contextlib.suppress(Unavailable):
-                self._agent.ask(raised)
-        self.close()
+        if os.getpid() == self._pid and isinstance(error, Exception):
+            _uncaught.watch(error)
+        self._close(error)
 
     @contextlib.contextmanager
     def _making_groups(self, call: str) -> Iterator[RuntimeAdapter]:

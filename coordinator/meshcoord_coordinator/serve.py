@@ -7,7 +7,6 @@ import contextlib
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 from collections.abc import Callable
@@ -53,9 +52,6 @@ async def serve_until_signalled(
 
 def tune_for_many_hosts() -> None:
     """Call this before gRPC starts its threads."""
-    # Every host is a connection, and the usual soft limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # By default, a burst of joins sets off one full collection after another, and none finds much.
     gc.freeze()
     gc.set_threshold(50_000, 5, 5)

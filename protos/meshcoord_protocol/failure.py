@@ -33,6 +33,11 @@ class Failure:
     output: tuple[str, ...] = ()
     preempted: bool = False
     cut_short: bool = False
+    hardware: bool = False
+
+    @property
+    def is_hosts_hardware(self) -> bool:
+        return self.hardware and not self.lost_peer
 
     def __str__(self) -> str:
         who = f"host {self.host}" if self.rank is None else f"rank {self.rank} on host {self.host}"

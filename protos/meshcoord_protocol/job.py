@@ -159,6 +159,7 @@ class Host:
     strict: bool = False
     role: str = "default"
     unkillable: str = ""
+    hardware_error: str = ""
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)

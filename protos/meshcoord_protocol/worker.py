@@ -56,18 +56,14 @@ class Raised:
     exit_code: int = 1
     is_exit: bool = False
     traceback: str = ""
+    is_uncaught: bool = False
 
     @classmethod
-    def of(cls, error: BaseException | None) -> Raised | None:
-        """The report of an exception, or None if it is no failure, such as an interrupt."""
-        if isinstance(error, SystemExit):
-            code = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
-            return cls(f"code {code}", code, is_exit=True) if code else None
-        if not isinstance(error, Exception):
-            return None
+    def of(cls, error: Exception, is_uncaught: bool = False) -> Raised:
         name = type(error).__name__
         told = "".join(format_exception(error))[-_MOST_TRACEBACK:].encode(errors="replace")
-        return cls(one_line(f"{name}: {error}" if str(error) else name), traceback=told.decode())
+        detail = one_line(f"{name}: {error}" if str(error) else name)
+        return cls(detail, traceback=told.decode(), is_uncaught=is_uncaught)
 
 
 @dataclass(frozen=True)

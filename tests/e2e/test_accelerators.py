@@ -165,3 +165,25 @@ def test_numa_binding_gives_a_warm_worker_its_cpus(lab):
     """)
     flags = ("--numa-binding", "node", "--nproc-per-node", 1, "--preload", "library")
     assert lab.meshrun(*flags, script).exits(0).facts == [{"rank": 0, "cpus": [cpu], "warm": True}]
+
+
+def test_a_host_whose_worker_aborts_with_an_ecc_error_is_set_aside_at_once(lab):
+    """NVML shows nothing here, so the worker's last words are the only evidence."""
+    script = lab.script("""
+        import os, sys, cues
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            cues.wait("break")
+            print("  what():  CUDA error: uncorrectable ECC error encountered", file=sys.stderr)
+            print("frame #0: c10::Error::Error()\\n" * 20, file=sys.stderr)
+            os.abort()
+    """)
+    lab.serve()
+    flags = ("--nproc-per-node", 1, "--max-restarts", 1, script)
+    a = lab.agent("a", *flags, nnodes=1)
+    a.wait_for("generation 0")
+    lab.agent("b", *flags, nnodes=1).wait_for("as a spare")
+    lab.cue("break")
+    assert "a is set aside, as a spare of last resort: its hardware has failed" in a.exits(0).err
+    cause = lab.why()["cause"]
+    assert cause["message"].endswith("SIGABRT: CUDA error: uncorrectable ECC error encountered")
+    assert cause["hardware"]

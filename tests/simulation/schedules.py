@@ -39,6 +39,7 @@ class Schedule:
             decides=self.chance(0.3),
             resumes=not always and self.chance(0.8),
             always=always,
+            teardown_blocks=self.chance(0.3),
         )
         self.cluster = SimulatedCluster(
             script,

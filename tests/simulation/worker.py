@@ -7,7 +7,7 @@ from signal import SIGKILL, SIGTERM
 from meshcoord_agent.core import events
 from meshcoord_protocol.job import Report, Runtime
 from meshcoord_protocol.step_memory import HELD
-from meshcoord_protocol.worker import EnterBarrier, Hello, Passed, RecallValue, Signalled
+from meshcoord_protocol.worker import EnterBarrier, Hello, Passed, Raised, RecallValue, Signalled
 
 STEP_SECONDS = 0.5
 BARRIER_STEP = 2
@@ -19,6 +19,8 @@ class Script:
 
     # Gloo raises when a peer dies. NCCL waits for ever.
     notices_dead_peers: bool = False
+    # After an exception, NCCL's destructor waits for the other ranks.
+    teardown_blocks: bool = False
     # An exit handler calls os._exit(0), whatever went wrong.
     always_exits_with_0: bool = False
     # It has a SIGTERM handler that never returns.
@@ -64,14 +66,21 @@ class SimulatedWorker:
     # What can happen to it.
 
     def fail(self, exception):
-        if not self.is_alive or self.stderr:
+        if not self.is_alive or self.stderr or self.is_saving:
             return
         self.is_stuck, self.stderr = True, traceback(exception)
-        self._processes.emit(events.WorkerPrintedTraceback(self.local_rank))
+        raised = Raised(exception, traceback=self.stderr.decode(), is_uncaught=True)
+        self._set_handler(events.Handler.CLEANING_UP)
+        self._processes.emit(events.ScriptFailed(self.local_rank, raised))
         self._cluster.rules.on_trouble(self._processes)
         has_lost_peer = "peer" in exception or "Barrier" in exception
         status = 0 if has_lost_peer and self._script.always_exits_with_0 else 1
-        self._cluster.clock.after(0.1, self.exit, status)
+        self._cluster.clock.after(0.05, self._set_handler, events.Handler.IDLE)
+        if not self._script.teardown_blocks:
+            self._cluster.clock.after(0.1, self.exit, status)
+
+    def _set_handler(self, handler):
+        self._processes.emit(events.HandlerChanged(self.local_rank, handler))
 
     def lose_peer(self):
         self.is_stuck = True

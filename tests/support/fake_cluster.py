@@ -94,9 +94,11 @@ class Cluster:
         status = self._statuses[name, generation] = replace(earlier, stage=stage, **more)
         self.apply(Received(name, status))
 
-    def fail(self, name, kind=FailureKind.EXIT, code=1, lost_peer=False, generation=None):
+    def fail(self, name, kind=FailureKind.EXIT, code=1, lost_peer=False, generation=None, **more):
         generation = self.record.generation if generation is None else generation
-        failure = Failure(generation, kind, name, self.ranks(name)[0], "it", code, lost_peer)
+        failure = Failure(
+            generation, kind, name, self.ranks(name)[0], "it", code, lost_peer, **more
+        )
         exits = Exits(victims=(failure.rank,)) if lost_peer else Exits(failed=(failure.rank,))
         self.report(name, Stage.RUNNING, generation, failure=failure, exits=exits)
 

@@ -4,6 +4,10 @@ import os
 from types import SimpleNamespace
 
 
+class Code(int):
+    """In place of a value: the code with which its query fails."""
+
+
 def machine(count=4, **by_index):
     """`machine(4, g2={"ecc": 3})` gives the third GPU three errors."""
     gpus = [
@@ -17,7 +21,19 @@ def functions(nvml, gpus):
     def get(gpu, key):
         if key not in gpu:
             raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+        if isinstance(gpu[key], Code):
+            raise nvml.NVMLError(gpu[key])
         return gpu[key]
+
+    def fields(gpu, ids):
+        """The call succeeds, and each field has a code of its own."""
+        [field] = answers = (nvml.c_nvmlFieldValue_t * len(ids))()
+        action = gpu.get("action") if ids == [230] else None
+        if action is None or isinstance(action, Code):
+            field.nvmlReturn = action or nvml.NVML_ERROR_NOT_SUPPORTED
+        else:
+            field.value.uiVal = action
+        return answers
 
     def handle(index):
         if error := gpus[index].get("error"):
@@ -27,6 +43,7 @@ def functions(nvml, gpus):
     def fabric(gpu, reference):
         info = reference._obj
         cluster, info.cliqueId, info.state = get(gpu, "fabric")
+        info.status = gpu.get("fabric_status", 0)
         info.clusterUuid[:] = bytes([cluster] * 16)
 
     return {
@@ -38,6 +55,7 @@ def functions(nvml, gpus):
         "nvmlDeviceGetUUID": lambda gpu: gpu["uuid"],
         "nvmlDeviceGetPciInfo": lambda gpu: SimpleNamespace(busId=get(gpu, "bus")),
         "nvmlDeviceGetGpuFabricInfoV": fabric,
+        "nvmlDeviceGetFieldValues": fields,
         "nvmlDeviceGetTotalEccErrors": lambda gpu, *_: get(gpu, "ecc"),
         "nvmlDeviceGetRemappedRows": lambda gpu: get(gpu, "rows"),
         "nvmlDeviceGetMaxMigDeviceCount": lambda gpu: len(get(gpu, "mig")),

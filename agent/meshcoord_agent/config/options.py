@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from meshcoord_agent.config.coordinator_address import CoordinatorLocation, ips_of, is_static
+from meshcoord_agent.config.device_choice import choose_mode, device_asked_for, platform_variables
 from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.config.job_identity import JobIdentity, find_job_identity
 from meshcoord_agent.config.rdzv_conf import RdzvConf, read_rdzv_conf
@@ -17,6 +18,7 @@ from meshcoord_agent.config.torchrun_flags import mention_meaningless
 from meshcoord_agent.config.worker_environment import common_environment
 from meshcoord_agent.devices import take_inventory
 from meshcoord_agent.devices.interface import Inventory
+from meshcoord_agent.devices.tpu import check_is_whole_slice
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_agent.output.log_files import LogFlags
 from meshcoord_agent.preload import command as commands
@@ -32,7 +34,7 @@ from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
 from meshcoord_protocol.limits import check_range
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
-from meshcoord_protocol.rules.compatibility import check_mode, check_spec, default_mode
+from meshcoord_protocol.rules.compatibility import check_mode, check_spec
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _TORCHRUNS_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -79,13 +81,18 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     for one, other in (("preload", "no_warm"), ("preload", "no_python"), ("module", "no_python")):
         _not_both(flags, one, other)
     command = _command(flags)
-    kind = None if flags.device == "auto" else DeviceKind(flags.device)
     identity = find_job_identity(flags, command.name, rdzv.is_host, say)
-    inventory = take_inventory(kind, identity.nnodes, say)
-    spec = _spec(flags, identity, rdzv, _runtime(flags, command, inventory.kind), inventory.kind)
+    runtime = Runtime(flags.runtime) if flags.runtime else detect_runtime(command)
+    is_counted = isinstance(flags.nproc_per_node if flags.devices is None else flags.devices, int)
+    inventory = take_inventory(device_asked_for(flags, runtime), identity.nnodes, say, is_counted)
+    if inventory.kind is DeviceKind.TPU and flags.nnodes is None and identity.nnodes == 1:
+        check_is_whole_slice(say)
+    runtime = runtime or _default_runtime(command, inventory.kind)
+    host = _host(flags, identity, inventory)
+    mode = choose_mode(flags, runtime, command, host)
+    spec = _spec(flags, identity, rdzv, runtime, mode, inventory.kind)
 
     command = _under_python_exec(flags, command)
-    host = _host(flags, identity, inventory)
     check_spec(spec)
     xla_on_gpus = spec.runtime is Runtime.XLA and spec.device is DeviceKind.CUDA
     if xla_on_gpus and not find_module("torch_xla_cuda_plugin"):
@@ -103,6 +110,7 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
 
     ending_signals = flags.signals_to_handle or ENDING_SIGNALS
     environment = inventory.defaults | common_environment(spec, host, ending_signals)
+    environment |= platform_variables(flags, runtime, spec.device)
     # An embedded coordinator of several hosts has --master-port for itself.
     is_free = spec.nnodes + spec.spares == 1 or flags.coordinator
     master_port = flags.master_port if is_free and is_static(flags) else None
@@ -200,9 +208,7 @@ def _host(flags: Flags, identity: JobIdentity, inventory: Inventory) -> Host:
     return host
 
 
-def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:
-    if runtime := Runtime(flags.runtime) if flags.runtime else detect_runtime(command):
-        return runtime
+def _default_runtime(command: Command, device: DeviceKind) -> Runtime:
     if device is DeviceKind.TPU:
         raise UsageError(
             f"we can't tell whether {command.name} drives this TPU with JAX or PyTorch/XLA.\n"
@@ -212,7 +218,12 @@ def _runtime(flags: Flags, command: Command, device: DeviceKind) -> Runtime:
 
 
 def _spec(
-    flags: Flags, identity: JobIdentity, rdzv: RdzvConf, runtime: Runtime, device: DeviceKind
+    flags: Flags,
+    identity: JobIdentity,
+    rdzv: RdzvConf,
+    runtime: Runtime,
+    mode: Mode,
+    device: DeviceKind,
 ) -> JobSpec:
     return JobSpec(
         nnodes=identity.nnodes,
@@ -221,7 +232,7 @@ def _spec(
         hang_timeout=flags.hang_timeout,
         mesh=DEFAULT_MESH if flags.mesh is None else Mesh.parse(flags.mesh),
         runtime=runtime,
-        mode=Mode(flags.mode) if flags.mode else default_mode(runtime),
+        mode=mode,
         max_restarts=flags.max_restarts,
         restart_window=flags.restart_window,
         restart_backoff=flags.restart_backoff,

@@ -36,10 +36,9 @@ def common_environment(spec: JobSpec, host: Host, ending: Sequence[Signals]) -> 
 def _for_runtime(spec: JobSpec, devices: int) -> dict[str, str]:
     if spec.runtime is Runtime.JAX:
         return site.on_path(os.environ) | {"MESHCOORD_AGENT_HOOKS": "jax"}
-    if spec.runtime is Runtime.XLA:
-        # On CPU there is only ever one process, so its count doesn't depend on the mode.
-        on_cpu = {"CPU_NUM_DEVICES": str(devices)} if spec.device is DeviceKind.CPU else {}
-        return {"PJRT_DEVICE": spec.device.upper(), **on_cpu}
+    if spec.runtime is Runtime.XLA and spec.device is DeviceKind.CPU:
+        # There is only ever one process, so its count doesn't depend on the mode.
+        return {"CPU_NUM_DEVICES": str(devices)}
     return {}
 
 
@@ -78,10 +77,21 @@ def worker_variables(
     return {name: str(value) for name, value in variables.items()}
 
 
+def without_sign_of_torchrun(
+    spec: JobSpec, mode: Mode, variables: dict[str, str]
+) -> dict[str, str]:
+    """torch_xla takes a host's only worker under torchrun to be meant for one chip."""
+    if spec.runtime is not Runtime.XLA or mode is not Mode.SPMD:
+        return variables
+    return {name: value for name, value in variables.items() if name != "TORCHELASTIC_RUN_ID"}
+
+
 def with_virtual_local_rank(variables: dict[str, str], assignment: Assignment) -> dict[str, str]:
     """The variables for a script that was written to use cuda:0."""
     local_rank, virtual = int(variables["LOCAL_RANK"]), {"LOCAL_RANK": "0"}
     if assignment.accelerators and assignment.mode is Mode.PER_DEVICE:
         listed = variables.get(_VISIBLE) or os.environ.get(_VISIBLE)
         virtual[_VISIBLE] = listed.split(",")[local_rank].strip() if listed else str(local_rank)
+        if "HIP_VISIBLE_DEVICES" in variables:
+            virtual["HIP_VISIBLE_DEVICES"] = virtual[_VISIBLE]
     return variables | virtual

@@ -11,21 +11,27 @@ from meshcoord_protocol.agent import HostStatus
 from meshcoord_protocol.job import Accelerator
 
 _EVERY_SECONDS = 60.0
+_SILENT = f"its driver has not answered for {_EVERY_SECONDS:g} s"
 
 
 class DeviceHealth:
     def __init__(self, offered: tuple[Accelerator, ...], now: float) -> None:
         self.deadline = now + _EVERY_SECONDS if offered else NEVER
+        self._offered = offered
+        self._is_asking = False
         self._faults_at_join = _faults(offered)
         # None for as long as Join has said it all, which saves most hosts a message.
         self._unhealthy: tuple[Accelerator, ...] | None = None
 
     def proceed(self, transition: Transition) -> None:
         if transition.now >= self.deadline:
-            self.deadline = transition.now + _EVERY_SECONDS
+            if self._is_asking:
+                self._unhealthy = tuple(replace(each, fault=_SILENT) for each in self._offered)
+            self.deadline, self._is_asking = transition.now + _EVERY_SECONDS, True
             transition.do(CheckHealth())
 
     def on_checked(self, unhealthy: tuple[Accelerator, ...] | None) -> None:
+        self._is_asking = False
         if unhealthy is None:
             return
         if self._unhealthy is not None or _faults(unhealthy) != self._faults_at_join:

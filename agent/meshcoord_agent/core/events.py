@@ -118,20 +118,31 @@ class WorkerHungUp:
 
 
 @dataclass(frozen=True)
-class WorkerPrintedTraceback:
-    """A worker has an uncaught exception. Python may still take long to exit."""
+class ScriptFailed:
+    """A worker's script has ended with an error. Its process may take long to exit, or never."""
 
     local_rank: int
+    raised: Raised
+
+
+@dataclass(frozen=True)
+class FailedScriptExited:
+    """That process has gone. If it was a wrapper's child, the wrapper may go on."""
+
+    local_rank: int
+    pid: int
 
 
 class Handler(IntEnum):
-    """How far a Python process has got with its own handler of SIGTERM."""
+    """How far a Python process has got with its own handler of SIGTERM, or those of its exit."""
 
     # It hasn't been called, or the script has come to its end since.
     IDLE = auto()
     RETURNED = auto()
     # Or it has raised, and the script is still unwinding.
     RUNNING = auto()
+    # The script has failed, and Python is joining its threads or running its exit handlers.
+    CLEANING_UP = auto()
 
 
 @dataclass(frozen=True)
@@ -183,7 +194,8 @@ GenerationEvent = (
     | WorkerStarted
     | WorkerAsked
     | WorkerHungUp
-    | WorkerPrintedTraceback
+    | ScriptFailed
+    | FailedScriptExited
     | HandlerChanged
     | WorkerExited
     | OutputCollected

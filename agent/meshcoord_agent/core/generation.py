@@ -151,8 +151,10 @@ class Generation:
                 self.requests.on_request(transition, number, request)
             case events.WorkerHungUp(number):
                 self.requests.on_hang_up(transition, number)
-            case events.WorkerPrintedTraceback(local_rank) if local_rank < len(workers.all):
-                workers.on_traceback(transition, workers.all[local_rank])
+            case events.ScriptFailed(local_rank, raised) if local_rank < len(workers.all):
+                workers.on_raised(transition, workers.all[local_rank], raised)
+            case events.FailedScriptExited(local_rank, pid) if local_rank < len(workers.all):
+                workers.on_failed_script_exit(workers.all[local_rank], pid)
             case events.HandlerChanged(local_rank, handler) if local_rank < len(workers.all):
                 workers.on_handler(workers.all[local_rank], handler)
             case events.WorkerExited(local_rank, status):
@@ -194,6 +196,7 @@ class Generation:
         is_halting = self._stop.urgency is not None
         self.requests.proceed(transition, is_halting)
         self.workers.settle_terminated(transition, is_halting, self._stop.began_gracefully)
+        self.workers.settle_failing(transition, is_halting)
         if transition.now >= self._steps.deadline:
             self._steps.sample(transition, self.workers.alive)
         if is_halting and self.state is not _S.FINISHING and not self._was_cut_short:

@@ -35,6 +35,7 @@ _HOLD_SECONDS = 20.0
 # The same, where none of our workers has made a step yet.
 _IDLE_HOLD_SECONDS = 2.0
 _NOTICE_SECONDS = 2.0
+_HANDLERS = {Handler.RUNNING: "SIGTERM handler", Handler.CLEANING_UP: "threads and exit handlers"}
 
 
 class StopState(Enum):
@@ -49,7 +50,7 @@ class StopState(Enum):
     AWAITING_CAUSE = auto()
     # They have been signalled, and have a moment to exit.
     AWAITING_EXIT = auto()
-    # A worker's own handler of that signal is running, and has the shutdown timeout.
+    # A script's own handler is running, of that signal or of its exit. It has the shutdown timeout.
     AWAITING_HANDLERS = auto()
     OVER = auto()
 
@@ -119,9 +120,12 @@ class StopSequence:
                     self._signal(transition, self._workers.started)
                     self._saving_since = transition.now
                     self._enter(StopState.AWAITING_EXIT, transition.now + _PROMPT_SECONDS)
-            case StopState.AWAITING_EXIT if is_due or self._nothing_to_wait_for():
-                goes_on = self._ranks_in_handler() and not self._nothing_to_wait_for()
-                self._enter(StopState.AWAITING_HANDLERS if goes_on else StopState.OVER)
+            case StopState.AWAITING_EXIT if self._nothing_to_wait_for():
+                self._enter(StopState.OVER)
+            case StopState.AWAITING_EXIT:
+                self._signal(transition, self._workers.started)  # Those that were left to clean up.
+                if is_due:
+                    self._enter(StopState.AWAITING_HANDLERS if self._handlers() else StopState.OVER)
             case StopState.AWAITING_HANDLERS:
                 self._await_handlers(transition)
 
@@ -175,8 +179,8 @@ class StopSequence:
         workers_know = saw_stop or self._workers.any_was_signalled
         allowed = self._seconds_allowed(saw_stop)
         kill_at = self._saving_since + allowed
-        alive = [transition.counters[worker.local_rank] for worker in self._workers.alive]
-        have_saved = alive and all(counter.is_exiting for counter in alive)
+        alive = self._workers.alive
+        have_saved = alive and all(_is_in_teardown(transition, worker) for worker in alive)
         if have_saved and transition.now >= self._peer_failed_at + _PATIENT_SECONDS:
             self._enter(StopState.OVER)  # Their runtime's teardown waits for that peer.
             return
@@ -194,20 +198,24 @@ class StopSequence:
             self._enter(StopState.OVER)
 
     def _await_handlers(self, transition: Transition) -> None:
-        if not (ranks := self._ranks_in_handler()) or self._nothing_to_wait_for():
+        if not (handlers := self._handlers()) or self._nothing_to_wait_for():
             # Its files may not have been flushed yet.
             self._enter(StopState.AWAITING_EXIT, transition.now + _PROMPT_SECONDS)
             return
         allowed = EXIT_SECONDS if self._timeout is None else self._timeout
-        handlers = f"the SIGTERM handler of {named_ranks(ranks)}"
         if self._is_time_up(
             transition, self._saving_since + allowed, f"{allowed:g} s for {handlers}"
         ):
             transition.say(f"cutting {handlers} short; --shutdown-timeout would give it longer")
             self._enter(StopState.OVER)
 
-    def _ranks_in_handler(self) -> list[int]:
-        return [w.rank for w in self._workers.started if w.handler is Handler.RUNNING]
+    def _handlers(self) -> str:
+        """The scripts' own handlers that are running, in words. Empty if there are none."""
+        return " and ".join(
+            f"the {what} of {named_ranks(ranks)}"
+            for handler, what in _HANDLERS.items()
+            if (ranks := [w.rank for w in self._workers.started if w.handler is handler])
+        )
 
     def _is_time_up(self, transition: Transition, kill_at: float, how_long: str) -> bool:
         """If it isn't, set the deadline, and say what we wait for once that takes a while."""
@@ -249,9 +257,21 @@ class StopSequence:
                 continue
             if not worker.is_alive and self._workers.process_groups_are_empty:
                 continue
+            # SIGTERM would cut its exit handlers short, or lose what it has yet to flush.
+            if worker.is_failing and (
+                worker.handler is Handler.CLEANING_UP or not worker.has_lost_peer
+            ):
+                continue
             worker.expect_exit()
             # step() made it survive SIGTERM. Without that, it would have died at once.
             only_survives = counter.is_stepping and not counter.handles_sigterm
             signum = SIGKILL if self._signum is SIGTERM and only_survives else self._signum
             worker.signum = signum
             transition.do(SignalWorker(worker.local_rank, worker.pid, signum))
+
+
+def _is_in_teardown(transition: Transition, worker: WorkerRecord) -> bool:
+    """Whether its script is through, so that only its runtime keeps it from exiting."""
+    if worker.is_failing:
+        return worker.handler is not Handler.CLEANING_UP
+    return transition.counters[worker.local_rank].is_exiting

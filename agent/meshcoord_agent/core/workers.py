@@ -6,15 +6,15 @@ import signal
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from meshcoord_agent.core.effects import CollectOutput, StartWorker
-from meshcoord_agent.core.events import Handler, OutputCollected
-from meshcoord_agent.core.exit_diagnosis import (
+from meshcoord_agent.core.diagnosis.exits import (
     Diagnosis,
-    diagnose,
     explain_cut_short,
     explain_exit,
     explain_raised,
+    from_report,
 )
+from meshcoord_agent.core.effects import CollectOutput, StartWorker
+from meshcoord_agent.core.events import Handler, OutputCollected
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_protocol.errors import EXIT_FAILED, exit_code_for_signal
 from meshcoord_protocol.failure import Exits, Failure, FailureKind
@@ -24,6 +24,8 @@ from meshcoord_protocol.worker import Raised
 
 # A scheduler that signals every process of a job may reach us this much later than a worker.
 SIGTERM_SPREAD = 0.1
+# For a script that has failed to exit by itself, with whatever code its wrapper or handlers choose.
+_FAILING_SECONDS = 2.0
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, exit_code_for_signal(signal.SIGTERM))
 # The last is from a wrapper in Python that exits with its child's `returncode`.
 _CLEAN_AFTER_SIGTERM = (None, 0, *_ENDED_BY_SIGTERM, -signal.SIGTERM % 256)
@@ -75,7 +77,10 @@ class WorkerRecord:
     report: Report | None = None
     # The exception that it has told us of, unless it has recovered since.
     raised: Raised | None = None
-    printed_traceback: bool = False
+    # When to stop waiting for its exit, once its script has failed.
+    fails_at: float = NEVER
+    # The code with which its script has failed. A wrapper's may differ.
+    script_status: int | None = None
     # Someone else has sent it SIGTERM, and it asks for all ranks to stop.
     got_sigterm: bool = False
     # We have signalled its process group, which may outlast it.
@@ -98,15 +103,25 @@ class WorkerRecord:
         return self.state is _S.RUNNING or self.state is _S.STOPPING
 
     @property
+    def is_failing(self) -> bool:
+        """Whether its script has failed, and its process is still there."""
+        return self.is_alive and bool(self.raised and self.raised.is_uncaught)
+
+    @property
     def has_ended(self) -> bool:
         """Whether it has exited, and we know what that means."""
         return self.state in (_S.FINISHED, _S.STOPPED, _S.FAILED)
 
     @property
+    def has_lost_peer(self) -> bool:
+        """Whether that is what its script has failed with."""
+        return bool(self.raised and self.raised.is_uncaught and from_report(self.raised).lost_peer)
+
+    @property
     def unclean_status(self) -> int | None:
         """How it exited after SIGTERM, if that shows that its handler or its save has failed."""
-        if self.exit_status in _ENDED_BY_SIGTERM and self.printed_traceback:
-            return 1  # The status is a wrapper's, and the script behind it raised.
+        if self.exit_status in _ENDED_BY_SIGTERM and self.script_status:
+            return self.script_status  # The other is a wrapper's.
         is_clean = self.signum is not signal.SIGTERM or self.exit_status in _CLEAN_AFTER_SIGTERM
         return None if is_clean else self.exit_status
 
@@ -145,7 +160,7 @@ class WorkerGroup:
 
     @property
     def deadline(self) -> float:
-        return min(worker.deadline for worker in self.all)
+        return min(min(worker.deadline, worker.fails_at) for worker in self.all)
 
     def in_state(self, state: WorkerState) -> list[WorkerRecord]:
         return [worker for worker in self.all if worker.state is state]
@@ -174,20 +189,29 @@ class WorkerGroup:
         if worker.state is _S.STARTING:
             worker.move_to(_S.RUNNING)
 
-    def on_traceback(self, transition: Transition, worker: WorkerRecord) -> None:
-        """Find out now whether it has lost a peer. If so, its slow exit needn't be waited for."""
-        worker.printed_traceback = True
+    def on_raised(self, transition: Transition, worker: WorkerRecord, raised: Raised) -> None:
+        if worker.is_failing or raised.exit_code in _CLEAN_AFTER_SIGTERM:
+            return
+        if raised.is_uncaught:
+            worker.script_status = raised.exit_code
         if worker.state in (_S.STARTING, _S.RUNNING):
-            transition.do(CollectOutput(worker.local_rank, status=None))
+            worker.raised = raised
+            if raised.is_uncaught:
+                worker.fails_at = transition.now + (0 if worker.has_lost_peer else _FAILING_SECONDS)
+
+    def on_failed_script_exit(self, worker: WorkerRecord, pid: int) -> None:
+        """Leave it to the wrapper, if there is one, whether that was the worker's failure."""
+        if pid != worker.pid and worker.state is _S.RUNNING and not worker.failure:
+            worker.raised, worker.script_status, worker.fails_at = None, None, NEVER
 
     def on_handler(self, worker: WorkerRecord, handler: Handler) -> None:
         worker.handler = handler
-        if handler is not Handler.IDLE:
+        if handler in (Handler.RUNNING, Handler.RETURNED):
             worker.ended_in_handler = handler is Handler.RUNNING
 
     def on_exit(self, transition: Transition, worker: WorkerRecord, status: int) -> None:
-        worker.exit_status = status
-        if status == 0:
+        worker.exit_status, worker.fails_at = status, NEVER
+        if status == 0 and not worker.has_lost_peer:
             worker.raised = None
         if worker.state is _S.STOPPING:
             worker.move_to(_S.STOPPED)
@@ -196,28 +220,27 @@ class WorkerGroup:
             worker.deadline = transition.now + SIGTERM_SPREAD
         elif status == 0 and worker.failure:
             worker.move_to(_S.FAILED)  # An exit handler can't take back what we have reported.
-        elif status == 0 and not worker.printed_traceback:
+        elif status == 0 and not worker.raised:
             self._end_cleanly(transition, worker)
         else:
             self._diagnose(transition, worker)
 
     def on_output(self, transition: Transition, output: OutputCollected) -> None:
         worker = self.all[output.local_rank]
-        if output.status:
-            self._blame(worker, explain_exit(output.status, output, worker.raised))
-            worker.raised = None
+        # A script that has failed may have exited with 0, or not at all.
+        status = output.status or (worker.raised.exit_code if worker.raised else 0)
+        if output.status is not None:
+            self._blame(worker, explain_exit(status, output, worker.raised))
             worker.move_to(_S.FAILED)
-            return
+        elif worker.is_failing:
+            self._blame(worker, explain_exit(status, output, worker.raised))
 
-        # It has printed a traceback, and has exited with 0 or not at all.
-        has_exited = output.status == 0
-        is_unsettled = has_exited or worker.state is _S.RUNNING
-        if is_unsettled and diagnose(1, output.stderr, worker.raised).lost_peer:
-            self._blame(worker, explain_exit(1, output, worker.raised))
-        if has_exited and worker.failure:
-            worker.move_to(_S.FAILED)
-        elif has_exited:
-            self._end_cleanly(transition, worker)
+    def settle_failing(self, transition: Transition, is_halting: bool) -> None:
+        """Report the scripts that have failed and don't exit. NCCL's teardown never lets them."""
+        for worker in self.all:
+            if worker.fails_at != NEVER and (is_halting or transition.now >= worker.fails_at):
+                worker.fails_at = NEVER
+                transition.do(CollectOutput(worker.local_rank, status=None))
 
     def settle_terminated(self, transition: Transition, is_halting: bool, gracefully: bool) -> None:
         """Decide of each worker that SIGTERM has ended whether it failed or was stopped."""
@@ -233,7 +256,10 @@ class WorkerGroup:
         for worker in self.in_state(_S.STOPPING):
             worker.move_to(_S.STOPPED)
         for worker in self.in_state(_S.STOPPED):
-            if gracefully and (status := worker.unclean_status):
+            worker.fails_at = NEVER
+            if worker.failure:
+                worker.move_to(_S.FAILED)
+            elif gracefully and (status := worker.unclean_status):
                 worker.move_to(_S.DIAGNOSING)
                 transition.do(CollectOutput(worker.local_rank, status))
             elif worker.raised:  # It was already failing.
@@ -273,5 +299,6 @@ class WorkerGroup:
             lost_peer=how.lost_peer,
             output=how.output,
             cut_short=how.cut_short,
+            hardware=how.hardware,
         )
         self.failure = likelier_cause(self.failure, failure)

@@ -1,4 +1,4 @@
-"""The GPUs that CUDA_VISIBLE_DEVICES leaves us, and how workers are shown the ones they get."""
+"""The NVIDIA GPUs that CUDA_VISIBLE_DEVICES leaves us, and how workers are shown theirs."""
 
 from __future__ import annotations
 
@@ -6,36 +6,45 @@ import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from itertools import zip_longest
 
-from meshcoord_protocol.errors import Unavailable, UsageError
+from meshcoord_agent.devices import device_files
+from meshcoord_agent.devices.gpus import Gpu, offer_gpus
+from meshcoord_agent.devices.interface import Absence
+from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Accelerator, Assignment, DeviceKind, Host
 from meshcoord_protocol.text import count
-
-if TYPE_CHECKING:
-    from meshcoord_agent.devices.nvml import Gpu
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def find(say: Callable[[str], None]) -> Gpus | str:
-    """The GPUs, or why there are none."""
+def find(say: Callable[[str], None]) -> NvidiaGpus | Absence:
     setting = os.environ.get(_VISIBLE)
     hidden = f"{_VISIBLE}={setting!r} leaves no GPU"
-    if setting == "":
-        return hidden
-    from meshcoord_agent.devices.nvml import list_gpus
+    if setting in ("", "-1"):
+        return Absence(hidden)
+    from meshcoord_agent.devices import nvml
 
     try:
-        gpus, driver = list_gpus(say)
+        gpus, driver = nvml.list_gpus_in_time(say)
     except Unavailable as error:
-        return str(error)
+        is_installed = not isinstance(error, nvml.NotInstalled)
+        if is_installed or not (gpus := device_files.nvidia_gpus()):
+            return _absence(str(error))
+        say(f"the GPUs' health can't be checked: {error}")
+        driver = None
+    if not gpus:
+        return _absence("NVML finds no GPU that we can use")
     visible = visible_gpus(setting, gpus)
-    if gpus and setting and setting != "-1" and len(visible) < len(setting.strip(",").split(",")):
+    if setting and len(visible) < len(setting.strip(",").split(",")):
         say(f"{_VISIBLE}={setting!r} has a bad entry, which leaves {count(len(visible), 'GPU')}")
-    if not visible:
-        return hidden if gpus else "NVML finds no GPU"
-    return Gpus(visible, driver)
+    return NvidiaGpus(visible, driver) if visible else Absence(hidden, has_hardware=True)
+
+
+def _absence(why: str) -> Absence:
+    if device_files.has_nvidia_gpu():
+        return Absence(f"this host has NVIDIA GPUs, but {why}", has_hardware=True, is_broken=True)
+    return Absence(why, has_hardware=device_files.has_nvidia_driver())
 
 
 def visible_gpus(setting: str | None, gpus: Sequence[Gpu]) -> list[tuple[str, Gpu]]:
@@ -76,43 +85,48 @@ def _by_instance(entry: str, gpus: Sequence[Gpu]) -> tuple[str, Gpu] | None:
     return (entry, matches[0]) if len(matches) == 1 else None
 
 
-class Gpus:
+def _with_instances(visible: list[tuple[str, Gpu]]) -> list[tuple[str, Gpu]]:
+    """A GPU in MIG mode can only be used through its instances. Each GPU's first comes first."""
+    each_gpus = (
+        [replace(gpu, uuid=uuid, domain="") for uuid, _ in gpu.instances] or [gpu]
+        for _, gpu in visible
+    )
+    return [(gpu.uuid, gpu) for turn in zip_longest(*each_gpus) for gpu in turn if gpu]
+
+
+class NvidiaGpus:
     kind = DeviceKind.CUDA
     per_worker: Collection[str] = (_VISIBLE,)
 
-    def __init__(self, visible: list[tuple[str, Gpu]], driver: str) -> None:
-        self.driver = driver
+    def __init__(self, visible: list[tuple[str, Gpu]], driver: str | None) -> None:
+        """`driver` is its version, or None if there is no NVML to ask."""
+        self.driver = driver or ""
+        self._has_nvml = driver is not None
         self._visible = visible
+        self._is_as_cuda_sees_it = True
+        self._usual_count = len(visible)
+        if _VISIBLE not in os.environ and any(gpu.instances for _, gpu in visible):
+            self._visible, self._is_as_cuda_sees_it = _with_instances(visible), False
         # So that CUDA numbers the GPUs as NVML and nvidia-smi do.
         self.defaults = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     def offer(self, host: Host, wanted: int | None) -> Host:
-        shown = len(self._visible)
-        if wanted is not None and wanted > shown:
-            raise UsageError(
-                f"{wanted} devices were asked for, but this host shows {count(shown, 'GPU')}, and "
-                "two ranks can't share one.\nAsk for fewer, or use --device cpu."
-            )
-        accelerators = tuple(
-            Accelerator(index, gpu.uuid, gpu.bus_id, gpu.numa_node, gpu.domain, gpu.fault)
-            for index, (_, gpu) in enumerate(self._visible)
-        )
-        devices = shown if wanted is None else wanted
-        return replace(
-            host, devices=devices, accelerators=accelerators, devices_are_detected=wanted is None
-        )
+        return offer_gpus(host, [gpu for _, gpu in self._visible], wanted, self._usual_count)
 
     def unhealthy(self) -> tuple[Accelerator, ...] | None:
         from meshcoord_agent.devices.nvml import list_gpus
 
+        if not self._has_nvml:
+            return None
+        faults, otherwise = {}, "NVML can no longer reach it"
         try:
             faults = {gpu.bus_id: gpu.fault for gpu in list_gpus(lambda _: None)[0]}
-        except Unavailable:
-            return None
+        except Unavailable as error:
+            otherwise = str(error)  # As after an upgrade of the driver. New workers would fail too.
         return tuple(
             Accelerator(index, gpu.uuid, fault=fault)
             for index, (_, gpu) in enumerate(self._visible)
-            if (fault := faults.get(gpu.bus_id, "NVML can no longer reach it"))
+            if (fault := faults.get(gpu.bus_id, otherwise))
         )
 
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
@@ -120,7 +134,7 @@ class Gpus:
         granted = [self._visible[index] for index in assignment.accelerators]
         if os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID") != "PCI_BUS_ID":
             return {_VISIBLE: ",".join(gpu.uuid for _, gpu in granted)}
-        if granted == self._visible:
+        if granted == self._visible and self._is_as_cuda_sees_it:
             return {}
         # Not UUIDs unless the user wrote them: many libraries expect numbers here.
         return {_VISIBLE: ",".join(entry for entry, _ in granted)}

@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from meshcoord_protocol.job import Accelerator, Assignment, DeviceKind, Host
+
+
+class Absence(NamedTuple):
+    """Why a search has found no device."""
+
+    why: str
+    # There are some, and the user hasn't hidden them.
+    has_hardware: bool = False
+    # They are meant for us, but their driver doesn't work.
+    is_broken: bool = False
 
 
 class Inventory(Protocol):
@@ -25,7 +35,7 @@ class Inventory(Protocol):
         """What makes a worker use the devices that it was given."""
 
     def unhealthy(self) -> tuple[Accelerator, ...] | None:
-        """Every device that has a fault now, or None if the driver won't say. It may block."""
+        """Every device that has a fault now, or None if that can't be known. It may block."""
 
 
 class Cpus:

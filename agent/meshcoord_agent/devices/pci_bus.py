@@ -25,3 +25,9 @@ def iommu_group(address: str) -> int:
     """The number of its /dev/vfio node, or -1."""
     name = (DEVICES / address / "iommu_group").resolve().name
     return int(name) if name.isdecimal() else -1
+
+
+def unique_name(address: str) -> str:
+    """A name that no device of another machine has, for one that has no UUID."""
+    machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{machine}-{address}"

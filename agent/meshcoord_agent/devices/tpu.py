@@ -5,15 +5,19 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Collection
+import re
+import socket
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from pathlib import Path
 
 from meshcoord_agent.devices import pci_bus
+from meshcoord_agent.devices.interface import Absence
 from meshcoord_common.schedulers.tpu import hostnames, read_bounds
 from meshcoord_common.schedulers.variables import number, required
+from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Accelerator, Assignment, DeviceKind, Host, Mode, TpuPlace
+from meshcoord_protocol.rules.compatibility import POD_ADVICE
 from meshcoord_protocol.text import count
 
 _GOOGLE = "0x1ae0"
@@ -23,10 +27,11 @@ _DEVICES_PER_CHIP = {_V2_OR_V3: 2, _V7X: 2, _V5E: 1} | dict.fromkeys(
     ["0x0056", "0x005e", "0x0062", "0x006f"], 1
 )
 _FIRST_PORT = 8476
+_VM_NAME = r"t1v-n-\w+-w-(\d+)"
+_MEGASCALE = "MEGASCALE_COORDINATOR_ADDRESS"
 
 
-def find(nnodes: int) -> Tpus | str:
-    """The TPUs, or why there are none."""
+def find(nnodes: int) -> Tpus | Absence:
     # A chip may show as several PCI functions.
     chips: dict[str, str] = {}
     for address in pci_bus.addresses():
@@ -34,10 +39,22 @@ def find(nnodes: int) -> Tpus | str:
         if is_googles and pci_bus.attribute(address, "device") in _DEVICES_PER_CHIP:
             chips.setdefault(address.rpartition(".")[0], address)
     if not chips:
-        return "sysfs shows no TPU"
+        return Absence("sysfs shows no TPU")
     if os.environ.get("TPU_VISIBLE_CHIPS"):
         raise UsageError("TPU_VISIBLE_CHIPS is set, but a host brings all its chips. Unset it.")
     return Tpus(sorted(chips.values(), key=pci_bus.iommu_group), nnodes)
+
+
+def check_is_whole_slice(say: Callable[[str], None]) -> None:
+    """For a host that was told of no others. Only the metadata server would know better."""
+    if hostnames(os.environ) or not (found := re.fullmatch(_VM_NAME, socket.gethostname())):
+        return
+    if int(found[1]):
+        raise UsageError(
+            f"this is worker {found[1]} of a TPU pod, and would run as a job of one host.\n"
+            f"{POD_ADVICE}"
+        )
+    say(f"taking this TPU VM for a whole slice. If it is one of a pod: {POD_ADVICE}")
 
 
 class Tpus:
@@ -50,6 +67,7 @@ class Tpus:
         "TPU_PROCESS_PORT",
         "TPU_VISIBLE_CHIPS",
         "CLOUD_TPU_TASK_ID",
+        _MEGASCALE,
     )
 
     def __init__(self, chips: list[str], nnodes: int) -> None:
@@ -62,7 +80,6 @@ class Tpus:
         self._process_bounds = self._read_process_bounds()
 
     def offer(self, host: Host, wanted: int | None) -> Host:
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         cores = [
             (chip, core) for chip in self._chips for core in range(_DEVICES_PER_CHIP[self._model])
         ]
@@ -72,7 +89,9 @@ class Tpus:
                 f"and this host has {len(cores)}.\nLeave out --devices-per-host."
             )
         accelerators = tuple(
-            Accelerator(index, f"TPU-{machine}-{chip}-{core}", chip, pci_bus.numa_node(chip))
+            Accelerator(
+                index, f"TPU-{pci_bus.unique_name(chip)}-{core}", chip, pci_bus.numa_node(chip)
+            )
             for index, (chip, core) in enumerate(cores)
         )
         return replace(
@@ -88,9 +107,21 @@ class Tpus:
         return ()  # Only the TPU runtime can tell, and the workers hold that.
 
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
-        """libtpu takes these six together or not at all."""
-        if assignment.mode is Mode.SPMD:
+        per_chip = {} if assignment.mode is Mode.SPMD else self._per_chip(assignment, local_rank)
+        return per_chip | self._between_slices(assignment)
+
+    def _between_slices(self, assignment: Assignment) -> dict[str, str]:
+        """Slices meet at the first host of slice 0, which a spare slice may have replaced."""
+        if not self._place or self._place.hosts == self._nnodes:
             return {}
+        _, has_port, port = os.environ.get(_MEGASCALE, "").rpartition(":")
+        first = assignment.rendezvous.address
+        return {
+            _MEGASCALE: str(Address(first, int(port))) if has_port and port.isdecimal() else first
+        }
+
+    def _per_chip(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
+        """libtpu takes these six together or not at all."""
         ports = range(_FIRST_PORT, _FIRST_PORT + assignment.devices)
         hosts = self._hostnames if len(self._hostnames) > 1 else ["localhost"]
         worker_id = self._place.worker_id if self._place else 0

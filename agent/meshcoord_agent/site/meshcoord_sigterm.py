@@ -6,10 +6,9 @@ Like `meshcoord_stacks`, it runs in any Python, and imports only modules that ar
 import _signal  # type: ignore[import-not-found]
 import atexit
 import os
-import sys
 
 # What we write to the agent. No stack has these bytes.
-UNCAUGHT_EXCEPTION, HANDLER_BEGAN, HANDLER_RETURNED, EXITING = b"\0", b"\1", b"\2", b"\3"
+HANDLER_BEGAN, HANDLER_RETURNED, EXITING = b"\1", b"\2", b"\3"
 
 
 class Notifier:
@@ -22,13 +21,10 @@ class Notifier:
         try:
             # The script may have closed it, and opened a file that got its number.
             if os.getpid() == self._pid and os.path.samestat(os.fstat(self._fd), self._identity):
-                os.write(self._fd, news)
+                while news:
+                    news = news[os.write(self._fd, news) :]
         except OSError:
             pass  # Nothing that the script does depends on this.
-
-    def send_exit(self) -> None:
-        # Behind a wrapper that SIGTERM has ended, the agent gets no exit code.
-        self.send(UNCAUGHT_EXCEPTION + EXITING if hasattr(sys, "last_value") else EXITING)
 
 
 class _Watched:
@@ -40,7 +36,7 @@ class _Watched:
         self._depth = 0
 
     def __call__(self, signum: int, frame: object) -> None:
-        atexit.register(self._agent.send_exit)
+        atexit.register(self._agent.send, EXITING)
         self._agent.send(HANDLER_BEGAN)
         self._depth += 1  # A second SIGTERM runs the handler inside itself.
         self.handler(signum, frame)  # type: ignore[operator]

@@ -8,12 +8,14 @@ from __future__ import annotations
 import gc
 import os
 import re
+import resource
 import signal
 import site
 import socket
 import sys
 from collections.abc import Iterator
 
+from meshcoord_agent.site import meshcoord_exit, meshcoord_teardown
 from meshcoord_agent.template import channel, linux, messages, tcp_store, worker
 from meshcoord_agent.template.imports import origin, sources, variables
 from meshcoord_agent.template.imports.hidden import HiddenModules
@@ -51,6 +53,10 @@ def main(loaded_at_start: set[str]) -> None:
     if not isinstance(setup, messages.SetUp):
         return
     variables.apply(setup.variables)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (setup.open_files, most_files))
+    exit_watch = meshcoord_exit.ExitWatch()
+    sys.meta_path.insert(0, meshcoord_teardown.AfterImport(exit_watch.is_failing))
     path_files = _path_files()
     hidden = HiddenModules()
     generators = Generators(hidden)
@@ -87,7 +93,7 @@ def main(loaded_at_start: set[str]) -> None:
         if import_log is not None:
             os.close(import_log)
         worker.run_cold(argv, os.environ)
-    warm.run(import_log)
+    warm.run(import_log, exit_watch)
 
 
 def _load(

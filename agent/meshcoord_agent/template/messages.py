@@ -26,6 +26,8 @@ class SetUp(NamedTuple):
     per_worker: Sequence[str]
     # Each worker is to be a new Python process.
     runs_cold: bool
+    # The soft limit that the user gave. An agent that embeds a coordinator raises its own.
+    open_files: int
 
 
 class Load(NamedTuple):

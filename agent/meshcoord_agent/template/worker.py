@@ -9,13 +9,18 @@ import signal
 import site as pythons_site
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from meshcoord_agent import site
-from meshcoord_agent.site import meshcoord_loaders, meshcoord_sigterm, meshcoord_stacks
+from meshcoord_agent.site import (
+    meshcoord_exit,
+    meshcoord_loaders,
+    meshcoord_sigterm,
+    meshcoord_stacks,
+)
 from meshcoord_agent.template import linux
 from meshcoord_agent.template.import_log import ImportLog
 from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch
@@ -78,16 +83,15 @@ class WarmWorker:
             loader = SourceFileLoader("__main__", path)
             main.update(__file__=path, __cached__=None, __loader__=loader)
 
-    def run(self, import_log: int | None) -> None:
+    def run(self, import_log: int | None, exit_watch: meshcoord_exit.ExitWatch) -> None:
         self._began = time.monotonic()
         self._pid = os.getpid()
         self._environment = dict(os.environ)
         self._directory = os.getcwd()
         self._cpus = os.sched_getaffinity(0)
-        self._notifier = None
         if (fd := meshcoord_stacks.offer()) is not None:
-            self._notifier = meshcoord_sigterm.Notifier(fd)
-            meshcoord_sigterm.watch(self._notifier)
+            meshcoord_sigterm.watch(agent := meshcoord_sigterm.Notifier(fd))
+            exit_watch.report_to(agent)
             meshcoord_loaders.protect()
         self._open_at_start = linux.open_files()
         linux.set_title(self._argv)
@@ -113,12 +117,11 @@ class WarmWorker:
             else:
                 self._run_file(vars(sys.modules["__main__"]))
         except SystemExit as exit:
-            # The agent would take code 1 after an old traceback for an uncaught exception.
-            if os.getpid() == self._pid and (exit.code == 1 or isinstance(exit.code, str)):
-                self._tell_agent("Raised", "code 1", 1, True)
+            exit_watch.uncaught = exit
             sys.exit(exit.code)  # JAX's hooks watch this function.
-        except BaseException:
-            _hide_our_frames(then=self._say_we_are_dying)
+        except BaseException as error:
+            exit_watch.uncaught = error
+            _hide_our_frames()
             raise
         finally:
             self._hidden.on_mismatch = None
@@ -147,52 +150,48 @@ class WarmWorker:
             run_cold(self._argv, self._environment)  # Let Python say so, in its own words.
         exec(compile(source, path, "exec", dont_inherit=True), main)
 
-    def _say_we_are_dying(self) -> None:
-        if self._notifier:
-            self._notifier.send(meshcoord_sigterm.UNCAUGHT_EXCEPTION)
-
     def _start_again(self, mismatch: Mismatch) -> None:
         module, reason = mismatch.item.wanted, mismatch.reason
         if not self._has_run_a_line:
             self._go_cold(module, reason)
         if os.getpid() != self._pid:
             late = f"{reason}, too late for a child that it had forked"
-            self._tell_agent("WentCold", module, late)
+            self._tell_agent(module, late)
             return
         if mismatch.item.is_optional and time.monotonic() - self._began > _WORTH_KEEPING_SECONDS:
             late = f"{reason}, too late: this generation goes on as if it hadn't"
-            self._tell_agent("WentCold", module, late)
+            self._tell_agent(module, late)
             return
         opened = set(linux.open_files().values()) - set(self._open_at_start.values())
         if not any(file.startswith(_SIGNS_OF_PEERS) for file in opened):
             self._go_cold(module, f"{reason}, so the script's lines up to there run again")
         # Our peers know us by now, so all must begin again.
-        self._tell_agent("WentCold", module, f"{reason}, so the workers start again", True)
+        self._tell_agent(module, f"{reason}, so the workers start again", needs_restart=True)
         os._exit(1)
 
     def _go_cold(self, module: str, reason: str) -> NoReturn:
-        self._tell_agent("WentCold", module, reason)
+        self._tell_agent(module, reason)
         os.chdir(self._directory)
         os.sched_setaffinity(0, self._cpus)
         run_cold(self._argv, self._environment)
 
-    def _tell_agent(self, request: str, *fields: object) -> None:
+    def _tell_agent(self, module: str, reason: str, needs_restart: bool = False) -> None:
         """The protocol is imported only now, so that a script finds it unloaded."""
         self._hidden.on_mismatch = None
         scripts_path, sys.path[:] = sys.path[:], self._path
         try:
             from meshcoord._agent_link import AgentLink
-            from meshcoord_protocol import worker
+            from meshcoord_protocol.worker import WentCold
 
             if agent := AgentLink.find(self._environment):
-                agent.ask(getattr(worker, request)(*fields))
+                agent.ask(WentCold(module, reason, needs_restart))
         except Exception:
             pass  # Nothing that the script does depends on the agent's hearing this.
         finally:
             sys.path[:] = scripts_path
 
 
-def _hide_our_frames(then: Callable[[], None]) -> None:
+def _hide_our_frames() -> None:
     scripts_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
@@ -201,6 +200,5 @@ def _hide_our_frames(then: Callable[[], None]) -> None:
         while tb and tb.tb_frame.f_globals.get("__package__") == __package__:
             tb = tb.tb_next
         scripts_hook(kind, error.with_traceback(tb), tb)
-        then()
 
     sys.excepthook = hook

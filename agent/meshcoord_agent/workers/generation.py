@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import resource
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from meshcoord_agent.network import check_reachable
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.site.meshcoord_loaders import catches
-from meshcoord_agent.template import channel, messages
+from meshcoord_agent.template import channel, messages, tcp_store
 from meshcoord_agent.workers.last_output import LastOutput
 from meshcoord_agent.workers.server import WorkerServer
 from meshcoord_agent.workers.signalling import forward, signal_helpers_last
@@ -187,6 +188,16 @@ class GenerationProcesses:
         if self._rendezvous and self._assignment.rendezvous.hosted:
             self._tell_keeper(self._requests.store(), self._rendezvous.fileno())
             self._rendezvous.close()
+            self._check_limit_on_files()
+
+    def _check_limit_on_files(self) -> None:
+        ranks, axes = self._assignment.world_size, len(self._assignment.mesh.axes)
+        _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= limit < (needed := tcp_store.descriptors_for(ranks, axes)):
+            self._host.console.say(
+                f"warning: the TCPStore may need {needed} open files for {ranks} ranks, and this "
+                f"host's hard limit is {limit}. If ranks lose contact, raise it: ulimit -Hn"
+            )
 
     def _tell_keeper(self, message: messages.Message, *fds: int) -> None:
         if self._keeper:

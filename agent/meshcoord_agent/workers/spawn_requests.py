@@ -8,6 +8,7 @@ from meshcoord_agent.config.options import Options
 from meshcoord_agent.config.worker_environment import (
     runtime_variables,
     with_virtual_local_rank,
+    without_sign_of_torchrun,
     worker_variables,
 )
 from meshcoord_agent.devices import numa
@@ -71,6 +72,7 @@ class SpawnRequests:
             **runtime_variables(options.join.spec, assignment),
             **options.inventory.variables(assignment, local_rank),
         }
+        variables = without_sign_of_torchrun(options.join.spec, assignment.mode, variables)
         if options.virtual_local_rank:
             variables = with_virtual_local_rank(variables, assignment)
         return WorkerSettings(variables, sorted(self._cpus(local_rank)))

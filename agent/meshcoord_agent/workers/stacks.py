@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 
 import psutil
@@ -13,18 +14,20 @@ import psutil
 from meshcoord_agent.core.effects import TakeStacks
 from meshcoord_agent.core.events import (
     Event,
+    FailedScriptExited,
     Handler,
     HandlerChanged,
+    ScriptFailed,
     StacksTaken,
-    WorkerPrintedTraceback,
 )
-from meshcoord_agent.site import meshcoord_sigterm
+from meshcoord_agent.site import meshcoord_exit, meshcoord_sigterm
 from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX
 from meshcoord_agent.template import linux
 from meshcoord_agent.workers.server import peer_of, unix_server
 from meshcoord_agent.workers.stack_parsing import classify, read_frames
 from meshcoord_common.condition import Condition
 from meshcoord_protocol.failure import Activity, Frame
+from meshcoord_protocol.worker import Raised
 
 _ANSWER_SECONDS = 3.0
 _HEADING = b"Stack (most recent call first):\n"
@@ -34,6 +37,7 @@ _HANDLER_NEWS = {
     meshcoord_sigterm.HANDLER_RETURNED: Handler.RETURNED,
     meshcoord_sigterm.EXITING: Handler.IDLE,
 }
+_NEWS = re.compile(b"|".join([*_HANDLER_NEWS, meshcoord_exit.FAILED, meshcoord_exit.CLEANED_UP]))
 
 
 @dataclass(eq=False)
@@ -41,6 +45,7 @@ class _Process:
     pid: int
     received: bytearray = field(default_factory=bytearray)
     handler: Handler = Handler.IDLE
+    has_failed: bool = False
 
 
 class StackTaker:
@@ -98,22 +103,60 @@ class StackTaker:
         offered.append(process)
         try:
             while data := await reader.read(2**16):
+                _, has_failed, report = data.rpartition(meshcoord_exit.FAILED)
+                if has_failed and b"\n" not in report:
+                    data += await _rest_of_line(reader)
                 process.received += data
                 del process.received[:-_MOST_BYTES]
                 self._state.changed()
-                if meshcoord_sigterm.UNCAUGHT_EXCEPTION in data:
-                    self._emit(WorkerPrintedTraceback(int(local_rank)))
-                for news in re.findall(b"|".join(_HANDLER_NEWS), data):
-                    self._set_handler(int(local_rank), process, _HANDLER_NEWS[news])
+                for news in _NEWS.finditer(data):
+                    self._hear(int(local_rank), process, news[0], data[news.end() :])
             self._set_handler(int(local_rank), process, Handler.IDLE)
+            if process.has_failed:
+                self._emit(FailedScriptExited(int(local_rank), process.pid))
         finally:
             offered.remove(process)
+
+    def _hear(self, local_rank: int, process: _Process, news: bytes, rest: bytes) -> None:
+        if news == meshcoord_exit.FAILED:
+            # The failure of a Python that the script has started is the script's to deal with.
+            if not _descends_from(process.pid, self.pythons_of(local_rank)):
+                process.has_failed = True
+                self._set_handler(local_rank, process, Handler.CLEANING_UP)
+                self._emit(ScriptFailed(local_rank, _read_failure(rest)))
+        elif news == meshcoord_exit.CLEANED_UP:
+            self._set_handler(local_rank, process, Handler.IDLE)
+        elif not process.has_failed:
+            self._set_handler(local_rank, process, _HANDLER_NEWS[news])
 
     def _set_handler(self, local_rank: int, process: _Process, handler: Handler) -> None:
         if handler is not process.handler:
             process.handler = handler
             busiest = max(each.handler for each in self._processes[local_rank])
             self._emit(HandlerChanged(local_rank, busiest))
+
+
+async def _rest_of_line(reader: asyncio.StreamReader) -> bytes:
+    """It may be longer than `readline` allows."""
+    data = b""
+    while b"\n" not in data and (more := await reader.read(2**16)):
+        data += more
+    return data
+
+
+def _read_failure(report: bytes) -> Raised:
+    try:
+        detail, code, is_exit, traceback = json.loads(report.partition(b"\n")[0])
+    except ValueError:  # It was killed as it wrote.
+        return Raised("code 1", is_exit=True, is_uncaught=True)
+    return Raised(detail, code, is_exit, traceback.encode(errors="replace").decode(), True)
+
+
+def _descends_from(pid: int, others: Collection[int]) -> bool:
+    try:
+        return any(parent.pid in others for parent in psutil.Process(pid).parents())
+    except psutil.Error:
+        return True  # It has gone, so its exit will say all.
 
 
 def _kernels_view(pid: int) -> tuple[str, str]:

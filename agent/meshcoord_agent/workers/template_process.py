@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -51,6 +52,7 @@ class TemplateProcess:
         self.forks_workers = bool(options.preloads)
         self.script: Script | None = None
         self._has_corrected = False
+        self._open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         # We never kill these. At first they are such as the `tee` of a shell that then became us.
         self._spared = linux.children()
         linux.adopt_orphans()
@@ -224,6 +226,7 @@ class TemplateProcess:
             variables={"PYTHONPATH": options.environment.get("PYTHONPATH")},
             per_worker=list(options.inventory.per_worker),
             runs_cold=not self.forks_workers and not watched,
+            open_files=self._open_files,
         )
         channel.send(self._channel, setup)
         self._send_preloads(preloads, is_last=is_last)

@@ -91,9 +91,7 @@ class Agreement:
             try:
                 payload, kept = _as_json(name, value := pick()), keep(value)
             except Exception as error:
-                raised = Raised.of(error)
-                assert raised
-                failed = b"!" + raised.detail.encode(errors="replace")
+                failed = b"!" + Raised.of(error).detail.encode(errors="replace")
                 self._exchange("decide()", EnterBarrier(label, self._timeout, failed))
                 raise
         entry = EnterBarrier(label, self._timeout, payload, store_as=name if kept else "")

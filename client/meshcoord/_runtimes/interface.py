@@ -37,7 +37,8 @@ class RuntimeAdapter(Protocol):
     def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
         """Lets ranks that wait for us to make a group see that we never will."""
 
-    def close(self) -> None: ...
+    def close(self, may_wait: bool) -> None:
+        """Without `may_wait`, it does nothing that waits for another rank."""
 
 
 def start_runtime(identity: WorkerIdentity, options: GroupOptions) -> RuntimeAdapter:

@@ -21,7 +21,7 @@ class WithoutGroups:
     def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def close(self) -> None:
+    def close(self, may_wait: bool) -> None:
         """The runtime can't be started twice in one process, so it stays up for the next init()."""
 
 

@@ -39,6 +39,7 @@ def cause_json(verdict: Verdict) -> dict[str, Any]:
         "coords": {each.axis: each.position for each in verdict.coords} or None,
         "detail": cause.detail,
         "preempted": cause.preempted,
+        "hardware": cause.is_hosts_hardware,
         "message": str(verdict),
     }
 

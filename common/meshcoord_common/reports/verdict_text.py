@@ -31,6 +31,7 @@ def explain(verdict: Verdict) -> str:
     coords = ",".join(f"{each.axis}={each.position}" for each in verdict.coords)
     rows = {
         "coords": coords,
+        "hardware": cause.is_hosts_hardware and f"host {cause.host} is faulty, not the script",
         "output": "\n".join(cause.output),
         "suspects": verdict.suspects,
         "victims": verdict.victims and f"{verdict.victims} {why_victims}",

@@ -26,11 +26,13 @@ def detect(variables: Variables) -> Cluster | None:
         first = variables.get("MEGASCALE_COORDINATOR_ADDRESS", "").partition(":")[0]
     chips = read_bounds(variables, "TPU_CHIPS_PER_HOST_BOUNDS")
     each = 2 if variables.get("TPU_ACCELERATOR_TYPE", "").startswith(_TWO_DEVICES_A_CHIP) else 1
+    # Every slice of one host has this name for it.
+    name = variables.get("HOSTNAME", first) if first == "localhost" else first
     return Cluster(
         source="the TPU variables",
         hosts=hosts,
         index=ours * len(names) + worker,
-        job=f"tpu-{first}",
+        job=f"tpu-{name}",
         first_machine=first,
         devices=(each * math.prod(chips),) * len(hosts) if chips else (),
         advice="Set MEGASCALE_COORDINATOR_ADDRESS to worker 0 of slice 0.",

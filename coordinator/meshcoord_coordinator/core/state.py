@@ -169,6 +169,8 @@ class Job:
         for accelerator in host.accelerators:
             if accelerator.fault:
                 return f"its device {accelerator.index} is unhealthy: {accelerator.fault}"
+        if host.hardware_error:
+            return f"its hardware has failed a worker: {host.hardware_error}"
         times = self.record.blamed.count(host.id)
         if times >= FAILURES_TO_SET_ASIDE:
             return f"it was the cause of {times} recent failures"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import resource
 import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -79,6 +80,9 @@ async def serving(
     settings: Settings, open_store: Callable[[], Store]
 ) -> AsyncIterator[Coordinator]:
     """Serve for as long as the context lasts."""
+    # Every host is a connection, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     ping_timeout = settings.host_timeout / 4
     server = grpc.aio.server(
         interceptors=[TokenInterceptor(settings.token)] if settings.token else [],

@@ -8,6 +8,7 @@ LAZY_WITH_SPLIT = (
     "a lazy group can't be split. Every rank must take part in a split at the same moment, "
     "and a lazy group connects whenever its own members first use it."
 )
+POD_ADVICE = "Give every host --nnodes, and worker 0's address as --rdzv-endpoint."
 XLA_ON_CPU = (
     "PyTorch/XLA can't run {processes} processes on CPU: its collectives would silently return "
     "each one's own value.\nUse one host in mode spmd, or a TPU."
@@ -58,3 +59,8 @@ def mode_change(current: Mode, wanted: Mode) -> str:
         f"with --mode {wanted}; or call init() without mode=, then start the next generation with "
         f"session.restart(mode='{wanted}') or `coordinator restart JOB --mode {wanted}`."
     )
+
+
+def pod_is_larger(processes: int, workers: int) -> str:
+    """The words for a TPU runtime that spans more hosts than the job does."""
+    return f"this TPU slice has {processes} processes, but the job has {workers}.\n{POD_ADVICE}"

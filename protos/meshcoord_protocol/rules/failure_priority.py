@@ -1,16 +1,18 @@
 """Which of two failures is the cause. The agent asks within a host, the coordinator across them."""
 
+import signal
+
+from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import Failure, FailureKind
 
+_WORKERS_OWN = (FailureKind.SIGNAL, FailureKind.EXCEPTION, FailureKind.EXIT)
 _LIKELIEST_FIRST = (
     FailureKind.HOST_LOST,
     # A hang is declared only while nothing has failed, so what fails later is its doing.
     FailureKind.HANG,
     FailureKind.OOM,
     FailureKind.INIT,
-    FailureKind.SIGNAL,
-    FailureKind.EXCEPTION,
-    FailureKind.EXIT,
+    *_WORKERS_OWN,
 )
 
 
@@ -21,6 +23,11 @@ def likelier_cause(earlier: Failure | None, later: Failure) -> Failure:
     return min(earlier, later, key=_unlikeliness)
 
 
-def _unlikeliness(failure: Failure) -> tuple[bool, bool, int]:
+def _unlikeliness(failure: Failure) -> tuple[bool, bool, int, bool]:
+    kind = failure.kind
+    if kind in _WORKERS_OWN and failure.hardware:
+        kind = _WORKERS_OWN[0]
+    elif kind is FailureKind.SIGNAL and failure.exit_code == exit_code_for_signal(signal.SIGABRT):
+        kind = FailureKind.EXCEPTION  # It is how C++ ends on one, a victim's too.
     # A worker that ran out of time to stop may have been waiting for one that had failed.
-    return failure.lost_peer, failure.cut_short, _LIKELIEST_FIRST.index(failure.kind)
+    return failure.lost_peer, failure.cut_short, _LIKELIEST_FIRST.index(kind), not failure.hardware

@@ -101,6 +101,7 @@ class Failure(google.protobuf.message.Message):
     OUTPUT_FIELD_NUMBER: builtins.int
     PREEMPTED_FIELD_NUMBER: builtins.int
     CUT_SHORT_FIELD_NUMBER: builtins.int
+    HARDWARE_FIELD_NUMBER: builtins.int
     generation: builtins.int
     kind: global___FailureKind.ValueType
     host: builtins.str
@@ -116,6 +117,8 @@ class Failure(google.protobuf.message.Message):
     """For HOST_LOST: its agent was signalled, as by a scheduler that wants the host back."""
     cut_short: builtins.bool
     """It was stopping cleanly, until its time was up or its SIGTERM handler lost a peer."""
+    hardware: builtins.bool
+    """Its error is one that faulty hardware gives. With `lost_peer`, that may be a peer's hardware."""
     @property
     def output(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The worker's last lines, with its traceback if it has one."""
@@ -133,9 +136,10 @@ class Failure(google.protobuf.message.Message):
         output: collections.abc.Iterable[builtins.str] | None = ...,
         preempted: builtins.bool = ...,
         cut_short: builtins.bool = ...,
+        hardware: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "cut_short", b"cut_short", "detail", b"detail", "exit_code", b"exit_code", "generation", b"generation", "host", b"host", "kind", b"kind", "lost_peer", b"lost_peer", "output", b"output", "preempted", b"preempted", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "cut_short", b"cut_short", "detail", b"detail", "exit_code", b"exit_code", "generation", b"generation", "hardware", b"hardware", "host", b"host", "kind", b"kind", "lost_peer", b"lost_peer", "output", b"output", "preempted", b"preempted", "rank", b"rank"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Failure = Failure

@@ -373,6 +373,7 @@ class Host(google.protobuf.message.Message):
     STRICT_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     UNKILLABLE_FIELD_NUMBER: builtins.int
+    HARDWARE_ERROR_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
@@ -397,6 +398,8 @@ class Host(google.protobuf.message.Message):
     """torchrun's --role. Ranks are counted within each role too."""
     unkillable: builtins.str
     """Set by the coordinator, as in HostStatus."""
+    hardware_error: builtins.str
+    """Set by the coordinator: the error with which its hardware has failed a worker."""
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Accelerator]:
         """In Join, all that the agent can see. After that, the `devices` of them that it was granted."""
@@ -424,9 +427,10 @@ class Host(google.protobuf.message.Message):
         strict: builtins.bool = ...,
         role: builtins.str = ...,
         unkillable: builtins.str = ...,
+        hardware_error: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "finished", b"finished", "node_rank", b"node_rank", "tpu", b"tpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits", "unkillable", b"unkillable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "hardware_error", b"hardware_error", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits", "unkillable", b"unkillable"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
     @typing.overload

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"meshcoord_protocol/v1/worker.proto\x12\x0cmeshcoord.v1\x1a\x1fmeshcoord_protocol/v1/job.proto\"\xaa\x03\n\rWorkerRequest\x12\x12\n\nlocal_rank\x18\x01 \x01(\r\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.meshcoord.v1.HelloH\x00\x12&\n\x06report\x18\x03 \x01(\x0b\x32\x14.meshcoord.v1.ReportH\x00\x12-\n\x07\x62\x61rrier\x18\x04 \x01(\x0b\x32\x1a.meshcoord.v1.EnterBarrierH\x00\x12&\n\x06raised\x18\x05 \x01(\x0b\x32\x14.meshcoord.v1.RaisedH\x00\x12+\n\twent_cold\x18\x06 \x01(\x0b\x32\x16.meshcoord.v1.WentColdH\x00\x12\'\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.LayoutH\x00\x12+\n\x06recall\x18\x08 \x01(\x0b\x32\x19.meshcoord.v1.RecallValueH\x00\x12\'\n\x05\x62oard\x18\t \x01(\x0b\x32\x16.meshcoord.v1.GetBoardH\x00\x12,\n\tsignalled\x18\n \x01(\x0b\x32\x17.meshcoord.v1.SignalledH\x00\x42\x06\n\x04\x62ody\"\x18\n\x05Hello\x12\x0f\n\x07is_init\x18\x01 \x01(\x08\"\n\n\x08GetBoard\"\x0b\n\tSignalled\"P\n\x0c\x45nterBarrier\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x10\n\x08store_as\x18\x04 \x01(\t\",\n\x0bRecallValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"O\n\x06Raised\x12\x0e\n\x06\x64\x65tail\x18\x01 \x01(\t\x12\x11\n\texit_code\x18\x02 \x01(\r\x12\x0f\n\x07is_exit\x18\x03 \x01(\x08\x12\x11\n\ttraceback\x18\x04 \x01(\t\"A\n\x08WentCold\x12\x0e\n\x06module\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x15\n\rneeds_restart\x18\x03 \x01(\x08\"\xf0\x01\n\x0bWorkerReply\x12\"\n\x04\x64one\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.DoneH\x00\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x16.meshcoord.v1.BriefingH\x00\x12\x37\n\x0f\x62\x61rrier_failure\x18\x03 \x01(\x0b\x32\x1c.meshcoord.v1.BarrierFailureH\x00\x12&\n\x06passed\x18\x04 \x01(\x0b\x32\x14.meshcoord.v1.PassedH\x00\x12(\n\x07\x64\x65\x63ided\x18\x05 \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x42\x06\n\x04\x62ody\"\x06\n\x04\x44one\"1\n\x06Passed\x12\'\n\x08variants\x18\x01 \x03(\x0b\x32\x15.meshcoord.v1.Variant\"w\n\x08\x42riefing\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12\x18\n\x10mesh_is_explicit\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"meshcoord_protocol/v1/worker.proto\x12\x0cmeshcoord.v1\x1a\x1fmeshcoord_protocol/v1/job.proto\"\xaa\x03\n\rWorkerRequest\x12\x12\n\nlocal_rank\x18\x01 \x01(\r\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.meshcoord.v1.HelloH\x00\x12&\n\x06report\x18\x03 \x01(\x0b\x32\x14.meshcoord.v1.ReportH\x00\x12-\n\x07\x62\x61rrier\x18\x04 \x01(\x0b\x32\x1a.meshcoord.v1.EnterBarrierH\x00\x12&\n\x06raised\x18\x05 \x01(\x0b\x32\x14.meshcoord.v1.RaisedH\x00\x12+\n\twent_cold\x18\x06 \x01(\x0b\x32\x16.meshcoord.v1.WentColdH\x00\x12\'\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.LayoutH\x00\x12+\n\x06recall\x18\x08 \x01(\x0b\x32\x19.meshcoord.v1.RecallValueH\x00\x12\'\n\x05\x62oard\x18\t \x01(\x0b\x32\x16.meshcoord.v1.GetBoardH\x00\x12,\n\tsignalled\x18\n \x01(\x0b\x32\x17.meshcoord.v1.SignalledH\x00\x42\x06\n\x04\x62ody\"\x18\n\x05Hello\x12\x0f\n\x07is_init\x18\x01 \x01(\x08\"\n\n\x08GetBoard\"\x0b\n\tSignalled\"P\n\x0c\x45nterBarrier\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x10\n\x08store_as\x18\x04 \x01(\t\",\n\x0bRecallValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"d\n\x06Raised\x12\x0e\n\x06\x64\x65tail\x18\x01 \x01(\t\x12\x11\n\texit_code\x18\x02 \x01(\r\x12\x0f\n\x07is_exit\x18\x03 \x01(\x08\x12\x11\n\ttraceback\x18\x04 \x01(\t\x12\x13\n\x0bis_uncaught\x18\x05 \x01(\x08\"A\n\x08WentCold\x12\x0e\n\x06module\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x15\n\rneeds_restart\x18\x03 \x01(\x08\"\xf0\x01\n\x0bWorkerReply\x12\"\n\x04\x64one\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.DoneH\x00\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x16.meshcoord.v1.BriefingH\x00\x12\x37\n\x0f\x62\x61rrier_failure\x18\x03 \x01(\x0b\x32\x1c.meshcoord.v1.BarrierFailureH\x00\x12&\n\x06passed\x18\x04 \x01(\x0b\x32\x14.meshcoord.v1.PassedH\x00\x12(\n\x07\x64\x65\x63ided\x18\x05 \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x42\x06\n\x04\x62ody\"\x06\n\x04\x44one\"1\n\x06Passed\x12\'\n\x08variants\x18\x01 \x03(\x0b\x32\x15.meshcoord.v1.Variant\"w\n\x08\x42riefing\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12\x18\n\x10mesh_is_explicit\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,15 +35,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_RECALLVALUE']._serialized_start=647
   _globals['_RECALLVALUE']._serialized_end=691
   _globals['_RAISED']._serialized_start=693
-  _globals['_RAISED']._serialized_end=772
-  _globals['_WENTCOLD']._serialized_start=774
-  _globals['_WENTCOLD']._serialized_end=839
-  _globals['_WORKERREPLY']._serialized_start=842
-  _globals['_WORKERREPLY']._serialized_end=1082
-  _globals['_DONE']._serialized_start=1084
-  _globals['_DONE']._serialized_end=1090
-  _globals['_PASSED']._serialized_start=1092
-  _globals['_PASSED']._serialized_end=1141
-  _globals['_BRIEFING']._serialized_start=1143
-  _globals['_BRIEFING']._serialized_end=1262
+  _globals['_RAISED']._serialized_end=793
+  _globals['_WENTCOLD']._serialized_start=795
+  _globals['_WENTCOLD']._serialized_end=860
+  _globals['_WORKERREPLY']._serialized_start=863
+  _globals['_WORKERREPLY']._serialized_end=1103
+  _globals['_DONE']._serialized_start=1105
+  _globals['_DONE']._serialized_end=1111
+  _globals['_PASSED']._serialized_start=1113
+  _globals['_PASSED']._serialized_end=1162
+  _globals['_BRIEFING']._serialized_start=1164
+  _globals['_BRIEFING']._serialized_end=1283
 # @@protoc_insertion_point(module_scope)

@@ -174,6 +174,7 @@ class Raised(google.protobuf.message.Message):
     EXIT_CODE_FIELD_NUMBER: builtins.int
     IS_EXIT_FIELD_NUMBER: builtins.int
     TRACEBACK_FIELD_NUMBER: builtins.int
+    IS_UNCAUGHT_FIELD_NUMBER: builtins.int
     detail: builtins.str
     """One line: the type and the message."""
     exit_code: builtins.int
@@ -182,6 +183,8 @@ class Raised(google.protobuf.message.Message):
     """The exception is SystemExit."""
     traceback: builtins.str
     """In case the worker is ended before it can print it."""
+    is_uncaught: builtins.bool
+    """The script has ended with it. Otherwise it may yet be caught."""
     def __init__(
         self,
         *,
@@ -189,8 +192,9 @@ class Raised(google.protobuf.message.Message):
         exit_code: builtins.int = ...,
         is_exit: builtins.bool = ...,
         traceback: builtins.str = ...,
+        is_uncaught: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "exit_code", b"exit_code", "is_exit", b"is_exit", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "exit_code", b"exit_code", "is_exit", b"is_exit", "is_uncaught", b"is_uncaught", "traceback", b"traceback"]) -> None: ...
 
 global___Raised = Raised
 

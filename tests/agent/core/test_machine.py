@@ -13,6 +13,7 @@ from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.failure import Exits, FailureKind
 from meshcoord_protocol.job import Accelerator, Assignment, JobSpec, Mode, Rendezvous
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.worker import Raised
 
 LOST_PEER = b"Traceback (most recent call last):\n  File x\nRuntimeError: ncclRemoteError\n"
 
@@ -108,7 +109,7 @@ def test_the_next_generation_waits_for_workers_that_are_slow_to_die():
 def test_a_worker_that_lost_a_peer_is_a_victim_even_if_it_then_exits_with_0(exit_comes_first):
     agent = Agent().start()
     output, exited = events.OutputCollected(0, None, stderr=LOST_PEER), events.WorkerExited(0, 0)
-    agent.feed(events.WorkerPrintedTraceback(0))
+    agent.feed(events.ScriptFailed(0, Raised("RuntimeError: ncclRemoteError", is_uncaught=True)))
     if exit_comes_first:
         agent.feed(exited, output, events.OutputCollected(0, 0, stderr=LOST_PEER))
     else:
@@ -192,3 +193,42 @@ def test_a_halt_after_a_failure_waits_a_second_at_most_for_a_sick_driver():
     assert agent.status.stage is Stage.RUNNING
     agent.wait(1)
     assert (agent.status.stage, agent.status.failure.kind) == (Stage.HALTED, FailureKind.INIT)
+
+
+OUT_OF_MEMORY = Raised("torch.OutOfMemoryError: CUDA out of memory", is_uncaught=True)
+
+
+def fail_script(agent, raised):
+    agent.feed(events.HandlerChanged(0, events.Handler.CLEANING_UP), events.ScriptFailed(0, raised))
+
+
+def test_a_script_that_cannot_exit_is_ended_within_five_seconds_of_its_error():
+    agent = Agent(shutdown_timeout=600).start()
+    fail_script(agent, OUT_OF_MEMORY)
+    agent.feed(events.HandlerChanged(0, events.Handler.IDLE))
+    agent.wait(2)
+    assert agent.did(effects.CollectOutput) == [effects.CollectOutput(0, None)]
+    agent.feed(events.OutputCollected(0, None))
+    assert agent.status.failure.detail == OUT_OF_MEMORY.detail
+    agent.order(Halt(0, Urgency.PROMPT))
+    agent.wait(0.5)
+    assert agent.did(effects.CloseGeneration)
+
+
+def test_a_victim_is_signalled_only_once_its_exit_handlers_have_run():
+    agent = Agent().start()
+    fail_script(agent, Raised("RuntimeError: ncclRemoteError", is_uncaught=True))
+    agent.order(Halt(0, Urgency.PROMPT))
+    agent.wait(10)
+    assert [each.local_rank for each in agent.did(effects.SignalWorker)] == [1]
+    agent.feed(events.HandlerChanged(0, events.Handler.IDLE))
+    assert [each.local_rank for each in agent.did(effects.SignalWorker)] == [1, 0]
+
+
+def test_a_driver_that_stops_answering_makes_its_devices_unhealthy():
+    agent = Agent(accelerators=(Accelerator(0, "GPU-0"),)).start()
+    agent.wait(121)
+    assert agent.status.unhealthy[0].fault == "its driver has not answered for 60 s"
+    agent.feed(events.HealthChecked(()))
+    agent.wait(1)
+    assert agent.status.unhealthy == ()

@@ -124,6 +124,7 @@ def test_a_failure_ends_the_generation_long_before_jax_would(lab, start, rank, f
             jax.distributed.shutdown()
     """
     flags = ("--mode", "per-device", "--nproc-per-node", 2, "--max-restarts", 1, *STARTS[start])
+    flags = ("--shutdown-timeout", 1, *flags)  # For the timer, which never ends.
     agent = lab.meshrun("--host-id", "a", *flags, lab.script(UNMODIFIED + body)).exits(0)
     assert f"generation 0 failed: rank {rank} on host a {verdict}" in agent.err
     assert [facts["ranks"] for facts in agent.facts] == [[0, 1]] * 2
@@ -166,7 +167,7 @@ def test_a_template_in_which_jax_has_started_is_not_forked(lab):
         "--preload", "eager_library", lab.script("import jax; print(jax.devices())")
     )
     assert (
-        "not preloading eager_library: importing eager_library started a thread"
+        "not preloading eager_library: importing eager_library starts JAX's backend"
         in agent.exits(0).err
     )
 

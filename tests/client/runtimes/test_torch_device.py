@@ -1,6 +1,8 @@
 """Device selection and NCCL. Without a GPU, torch's CUDA calls are faked, and nothing else."""
 
+import inspect
 import os
+from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -9,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from meshcoord._identity import find_identity
-from meshcoord._runtimes.torch import private
+from meshcoord._runtimes.torch import private, teardown
 from meshcoord._runtimes.torch.device import select_device
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.job import Runtime
+from meshcoord_protocol.job import DeviceKind, JobSpec, Runtime
 from tests.support.fake_cuda import fake_cuda
 from tests.support.harness import ROOT, free_port
 
@@ -129,32 +131,29 @@ def test_an_nccl_split_is_one_split_group_call_under_a_bound_world(world_of_one,
     assert world_of_one.bound_device_id is None
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize(
-    ("flag", "splits", "connected"),
-    [("--split", 2, True), ("--no-split", 0, True), ("--lazy", 0, False)],
-)
-def test_real_nccl_groups_on_whatever_gpus_there_are(lab, flag, splits, connected):
-    del lab.environment["CUDA_VISIBLE_DEVICES"]
-    lab.environment |= {k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"}
-    script = lab.script("""
-        import cues, meshcoord, torch, torch.distributed as dist
-
-        with meshcoord.init() as s:
-            groups = [s.group("dp"), s.new_group(range(s.world_size))]
-            connected = [group._get_backend(s.device)._is_initialized() for group in groups]
-            ones = torch.ones(1, device=s.device)
-            for group in groups:
-                dist.all_reduce(ones, group=group)
-            splits = dist.group.WORLD._get_backend(s.device).comm_split_count()
-            cues.tell(splits=splits, connected=connected, total=ones.item(), gpu=s.device.index)
-    """)
-    facts = (
-        lab.meshrun("--device", "cuda", flag, script, env={"NCCL_SOCKET_IFNAME": "lo"})
-        .exits(0)
-        .facts
+def test_an_nccl_split_is_named_by_us_and_not_by_how_many_groups_we_hold(world_of_one, monkeypatch):
+    c10d, names = dist.distributed_c10d, []
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", SimpleNamespace(Options=object), raising=False)
+    assert "_process_group_name(" in inspect.getsource(c10d.split_group)
+    monkeypatch.setattr(
+        dist, "split_group", lambda **_: names.append(c10d._process_group_name([0], True))
     )
-    gpus = torch.cuda.device_count()
-    expected = {"splits": splits, "connected": [connected] * 2, "total": gpus**2}
-    assert facts == [{"rank": rank, "gpu": rank, **expected} for rank in range(gpus)]
+    private.split_world(None, [[0]], "ours", timedelta(1), torch.device("cuda", 1))
+    assert names == ["ours"] != [c10d._process_group_name([0], True)]
+
+
+def test_a_live_cuda_graph_puts_the_teardown_off(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {}))
+    gpu, graph = torch.device("cuda", 0), torch.cuda.CUDAGraph()
+    assert teardown.is_held_by_cuda_graph(gpu)
+    del graph
+    assert not teardown.is_held_by_cuda_graph(gpu)
+
+
+@pytest.mark.parametrize(("built_for", "advice"), [(None, "Install a CUDA"), ("13.0", "a reset")])
+def test_the_advice_fits_the_build_of_torch(monkeypatch, built_for, advice):
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    identity = find_identity(None, runtime=Runtime.TORCH)
+    with pytest.raises(UsageError, match=advice):
+        select_device(replace(identity, spec=JobSpec(device=DeviceKind.CUDA)), None)

@@ -49,6 +49,7 @@ def read(text):
             "TPU_ACCELERATOR_TYPE=tpu7x-16 JOB_COMPLETION_INDEX=1",
             {"hosts": ("a", "b"), "index": 1, "devices": (8, 8), "first_machine": "a"},
         ),
+        ("TPU_WORKER_HOSTNAMES=localhost HOSTNAME=gpt-0", {"job": "tpu-gpt-0"}),
         (
             "TPU_WORKER_HOSTNAMES=c,d TPU_WORKER_ID=0 MEGASCALE_NUM_SLICES=2 MEGASCALE_SLICE_ID=1 "
             "MEGASCALE_COORDINATOR_ADDRESS=a:8080",

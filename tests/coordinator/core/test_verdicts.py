@@ -130,3 +130,49 @@ def test_what_every_host_is_sent_of_a_verdict_stays_small():
     sent = truncate(cluster.record.verdict)
     assert (sent.stopped.count, len(codec.to_bytes(sent)) < 300) == (40 * 256 - 1, True)
     assert "10239 ranks, such as ranks 0-63" in explain(sent)
+
+
+def halted(cluster):
+    for host in list(cluster.slow):
+        cluster.report(host, Stage.HALTED, generation=0)
+    return cluster.record.verdict
+
+
+def test_an_abort_does_not_outrank_an_earlier_exception_unless_it_is_the_hardwares():
+    for hardware, cause in ((False, "a"), (True, "b")):
+        cluster = running()
+        cluster.slow = {"a", "b"}
+        cluster.fail("a", FailureKind.EXCEPTION)
+        cluster.fail("b", FailureKind.SIGNAL, 134, hardware=hardware)
+        assert halted(cluster).cause.host == cause
+
+
+@pytest.mark.parametrize(("hardware", "planned"), [(True, "ac"), (False, "ab")])
+def test_only_faulty_hardware_is_set_aside_at_its_first_failure(hardware, planned):
+    cluster = running(max_restarts=1)
+    cluster.join("c")
+    cluster.fail("b", FailureKind.EXCEPTION, hardware=hardware)
+    assert cluster.planned == planned
+    assert ("host b is faulty" in explain(cluster.record.verdict)) == hardware
+
+
+def test_an_elastic_job_does_without_faulty_hardware_until_its_agent_is_new():
+    cluster = running(min_nodes=1, max_restarts=1)
+    cluster.fail("b", FailureKind.SIGNAL, 134, hardware=True)
+    cluster.replace_coordinator()
+    cluster.join("a", "b")
+    cluster.wait(3600)
+    assert cluster.planned == "a"
+    cluster.lose("b")
+    cluster.join("b", agent="after a reset")
+    cluster.wait(10)
+    assert cluster.planned == "ab"
+
+
+def test_an_error_on_a_link_makes_a_suspect_and_sets_no_host_aside():
+    cluster = running(max_restarts=1)
+    cluster.join("c")
+    cluster.slow = {"a", "b"}
+    cluster.fail("a", FailureKind.EXCEPTION, lost_peer=True)
+    cluster.fail("b", FailureKind.SIGNAL, 134, lost_peer=True, hardware=True)
+    assert (halted(cluster).suspects.first, cluster.planned) == ((2,), "ab")

@@ -104,12 +104,13 @@ class WorkerRequests:
         match request:
             case Hello(is_init):
                 worker.called_init |= is_init
-                worker.raised = None
+                if not worker.is_failing:
+                    worker.raised = None
                 return self._briefing
             case Report():
                 worker.report = request
-            case Raised() if worker.state in (WorkerState.STARTING, WorkerState.RUNNING):
-                worker.raised = request
+            case Raised():
+                self._workers.on_raised(transition, worker, request)
             case Signalled():
                 worker.got_sigterm = True
                 # If the agent is signalled next, the host leaves, and the job needs no request.

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from meshcoord_agent.template.imports import state, variables
 from meshcoord_agent.template.imports.audit import Audit
+from meshcoord_agent.template.imports.driver_guard import guarding_drivers
 from meshcoord_agent.template.imports.hidden import HiddenModules, Need, Preloaded, namespace_of
 from meshcoord_agent.template.imports.leftovers import leftover_of
 from meshcoord_agent.template.imports.origin import is_library, package_of
@@ -64,8 +65,9 @@ class ImportsAhead:
         before = state.snapshot(self._hidden.get)
         with state.watching_reads(self._hidden.get) as used_state:
             trace = Trace(name, self._hidden, Output(hold=True), check_read)
+            guard = guarding_drivers(self._hidden, lambda what: self._refuse(f"it starts {what}"))
             try:
-                with trace.watching(), self._audit.watching():
+                with guard, trace.watching(), self._audit.watching():
                     _import(name)
             except BaseException as error:
                 self._refuse(f"it raised {type(error).__name__}: {error}")

@@ -6,9 +6,11 @@ import importlib
 import sys
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NoReturn
 
 from meshcoord_agent.template.fork_safety import fork_hazard
 from meshcoord_agent.template.imports import variables
+from meshcoord_agent.template.imports.driver_guard import guarding_drivers
 from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch, Need, Preloaded
 from meshcoord_agent.template.imports.origin import OUR_PACKAGES, package_of
 from meshcoord_agent.template.imports.output import Output
@@ -42,11 +44,7 @@ def preload(
 
     trace, mismatches = Trace(name, hidden, Output(hold=False)), list[Mismatch]()
     hidden.on_mismatch = mismatches.append
-    try:
-        with trace.watching():
-            importlib.import_module(name)
-    except BaseException as error:
-        raise Unfit(f"importing {name} raised {type(error).__name__}: {error}", name) from None
+    _import(name, trace, hidden)
     hidden.on_mismatch = None
     items = _split_by_package(trace, request)
     hidden.add(items, list(trace.modules))
@@ -62,6 +60,23 @@ def preload(
     if hazard := fork_hazard():
         raise Unfit(f"importing {name} {hazard}", name)
     return mismatches
+
+
+def _import(name: str, trace: Trace, hidden: HiddenModules) -> None:
+    # The library may catch what we raise, so the reason is kept here.
+    problems: list[str] = []
+
+    def refuse(what: str) -> NoReturn:
+        problems.append(f"starts {what}")
+        raise Unfit(what, name)
+
+    try:
+        with guarding_drivers(hidden, refuse), trace.watching():
+            importlib.import_module(name)
+    except BaseException as error:
+        problems.append(f"raised {type(error).__name__}: {error}")
+    if problems:
+        raise Unfit(f"importing {name} {problems[0]}", name)
 
 
 def _check_foreseeable(request: ImportRequest, reads: Reads) -> None:

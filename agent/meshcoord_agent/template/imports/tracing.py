@@ -126,6 +126,8 @@ class Trace:
         if name is None:
             self.scanners.update(packages)
             return
+        if variables.is_read_in_vain(name, frame):
+            return
         self._on_read(name)
         for package in packages:
             self.read_by[package].add(name)

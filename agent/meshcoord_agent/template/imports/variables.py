@@ -42,16 +42,33 @@ _MATH = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "NPY_")
 _KERNELS = ("DNNL_", "ONEDNN_", "FBGEMM_", "GLOG_", "CUDA_", "CUBLAS_", "CUDNN_")
 _TORCH = ("ATEN_", "C10_", "CAFFE2_", "PYTORCH_", "KINETO_")
 _XLA = ("TF_CPP_",)
+_TORCH_XLA = (
+    "XLA_IR_",
+    "XLA_HLO_DEBUG",
+    "XLA_NO_SPECIAL_SCALARS",
+    "XLA_METRICS_",
+    "XLA_TRIM_GRAPH_",
+)
 _ANY_NATIVE = (*_MATH, *_KERNELS, *_XLA)
-# Of these two we know more.
+# Of these we know more.
 _NATIVE_PREFIXES = {
     "numpy": _MATH,
     "torch": (*_MATH, *_KERNELS, *_TORCH),
+    "torch_xla": (*_ANY_NATIVE, *_TORCH_XLA),
 }
 # These count only if they are seen to be read. The driver reads CUDA_VISIBLE_DEVICES when it
 # starts, and a process in which it has started is never used. Only torch's Python code reads the
 # other, in `torch.cuda.is_available()`.
 _READ_LATER = PER_WORKER | {"CUDA_VISIBLE_DEVICES", "PYTORCH_NVML_BASED_CUDA_CHECK"}
+_PER_CHIP = ("TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS", "CLOUD_TPU_TASK_ID")
+
+
+def is_read_in_vain(name: str, frame: FrameType) -> bool:
+    """To learn a TPU's version, torch_xla reads all of the slice's variables."""
+    return name in _PER_CHIP and any(
+        (origin.module_of(each), each.f_code.co_name) == ("torch_xla._internal.tpu", "version")
+        for each in origin.stack(frame)
+    )
 
 
 class Reads:

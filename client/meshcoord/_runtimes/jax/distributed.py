@@ -63,6 +63,17 @@ def start(identity: WorkerIdentity, given: dict[str, Any]) -> None:
         arguments["coordinator_bind_address"] = given.get("coordinator_bind_address")
     with _sigterm_unswallowed():
         _initialize(**arguments)
+    if identity.spec and identity.spec.device == "tpu":
+        private.after_backend_starts(lambda: _check_spans_slice(arguments["num_processes"]))
+
+
+def _check_spans_slice(workers: int) -> None:
+    """libtpu finds a pod by itself. Barriers through a service of one host would not span it."""
+    from meshcoord_protocol.errors import UsageError
+    from meshcoord_protocol.rules.compatibility import pod_is_larger
+
+    if (processes := jax.process_count()) > workers:
+        raise UsageError(pod_is_larger(processes, workers))
 
 
 def _arguments(identity: WorkerIdentity) -> dict[str, Any]:
@@ -92,7 +103,9 @@ def _arguments(identity: WorkerIdentity) -> dict[str, Any]:
 
 def _configure_devices(identity: WorkerIdentity) -> None:
     if identity.spec and identity.spec.device == "cpu":
-        jax.config.update("jax_platforms", "cpu")
+        # The user may have named a platform that we have no inventory of.
+        if "cpu" in (jax.config.values["jax_platforms"] or "cpu").split(","):
+            jax.config.update("jax_platforms", "cpu")
         is_set = "force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
         if not is_set and jax.config.values["jax_num_cpu_devices"] < 0:
             jax.config.update("jax_num_cpu_devices", len(identity.positions))

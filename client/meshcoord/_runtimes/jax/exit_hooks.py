@@ -36,7 +36,14 @@ def unless_failing(handler: Callable[[], None]) -> None:
     atexit.register(decide)
     # Before any exit handler, Python joins every thread, and a data loader's may never end.
     join_threads = vars(threading)["_shutdown"]
-    vars(threading)["_shutdown"] = lambda: None if _code() else join_threads()
+    # Under the agent's hook, they are waited for only as long as --shutdown-timeout allows.
+    is_watched = getattr(join_threads, "__name__", "") == "report_then_join"
+
+    def join_unless_endless() -> None:
+        if not _code() or (is_watched and hasattr(sys, "last_value")):
+            join_threads()
+
+    vars(threading)["_shutdown"] = join_unless_endless
 
 
 def _explain_a_long_wait() -> None:

@@ -14,6 +14,19 @@ def backend_has_started() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
+def after_backend_starts(callback: Callable[[], None]) -> None:
+    """Asking now would start it before the script has finished configuring it."""
+    start = xla_bridge.backends
+
+    def start_and_call() -> Any:
+        backends = start()
+        vars(xla_bridge)["backends"] = start
+        callback()
+        return backends
+
+    vars(xla_bridge)["backends"] = start_and_call
+
+
 def take_exit_handler() -> Callable[[], None]:
     """JAX's own, which waits for every other process. It is now the caller's to run."""
     atexit.unregister(api.clean_up)

@@ -59,11 +59,18 @@ def _uses_cuda(identity: WorkerIdentity, backend: str | None) -> bool:
         in_use = backend != "gloo" or torch.cuda.is_initialized()
         return in_use and torch.cuda.is_available()
     if identity.spec.device is DeviceKind.CUDA and not torch.cuda.is_available():
-        raise UsageError(
-            "this host has GPUs, but torch can't use them. Install a CUDA build of torch, "
-            "or run with --device cpu."
-        )
+        raise UsageError(f"this host has GPUs, but torch can't use them. {_remedy()}")
     return identity.spec.device is DeviceKind.CUDA
+
+
+def _remedy() -> str:
+    if not (torch.version.cuda or torch.version.hip):
+        return "Install a CUDA or ROCm build of torch, or run with --device cpu."
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"
+    return (
+        f"It is built for {build}, so the driver may be too old for that, or a GPU may need a "
+        f"reset: see {'nvidia-smi' if torch.version.cuda else 'amd-smi'}."
+    )
 
 
 def _guess(identity: WorkerIdentity, visible: int) -> int:

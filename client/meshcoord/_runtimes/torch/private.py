@@ -20,7 +20,7 @@ _GLOO_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
 def gpu_selected_by_script() -> int | None:
-    if dist.is_initialized() and (bound := _world().bound_device_id):
+    if dist.is_initialized() and (bound := world().bound_device_id):
         return int(bound.index)
     if not torch.cuda.is_initialized():
         return None
@@ -32,6 +32,26 @@ def gpu_selected_by_script() -> int | None:
 def exists(group: dist.ProcessGroup) -> bool:
     """Whether a group is still there. The script may have destroyed it."""
     return group in c10d._world.pg_map
+
+
+def forget(groups: list[dist.ProcessGroup] | None) -> list[dist.ProcessGroup]:
+    """Take these groups out of torch's tables, or all of them, and touch no connection.
+
+    It returns them in the order in which every rank can shut them down.
+    """
+    tables = c10d._world
+    names = {g: name for g, name in tables.pg_names.items() if groups is None or g in groups}
+    for group, name in names.items():
+        for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
+            getattr(tables, table).pop(group, None)
+        tables.pg_coalesce_state.pop(group, None)
+        for tagged in tables.tags_to_pg.values():
+            tagged[:] = [each for each in tagged if each is not group]
+        c10d._unregister_process_group(name)
+    if groups is None:
+        c10d._update_default_pg(None)
+        tables.group_count = 0
+    return list(reversed(names))
 
 
 def world_store() -> dist.Store:
@@ -56,7 +76,7 @@ def world_backends() -> set[str]:
 def world_can_split(device: torch.device) -> bool:
     if world_backends() != {"nccl" if device.type == "cuda" else "gloo"}:
         return False
-    return bool(_world()._get_backend(device).supports_splitting)
+    return bool(world()._get_backend(device).supports_splitting)
 
 
 def gloo_is_lazy() -> bool:
@@ -113,14 +133,14 @@ def split_world(
 ) -> dist.ProcessGroup | None:
     """One split of the world, which must be connected. None for a rank that is in no part."""
     # torch fills this in only for a process's first world, and crashes in splitting any other.
-    backend: Any = _world()._get_backend(device)
+    backend: Any = world()._get_backend(device)
     backend.options.global_ranks_in_group = list(range(dist.get_world_size()))
     if device.type == "cpu":
         ours = next((part for part in parts if dist.get_rank() in part), None)
         return _split_gloo(store, ours, name, timeout) if ours else None
     # The options are new because torch writes into them, and 2.9 into the parent's.
     options = dist.ProcessGroupNCCL.Options()
-    with _world_bound_to(device):
+    with _world_bound_to(device), _naming_groups(name):
         group = dist.split_group(
             split_ranks=parts, timeout=timeout, pg_options=options, group_desc=name
         )
@@ -131,17 +151,17 @@ def _split_gloo(
     store: dist.Store, ranks: list[int], name: str, timeout: timedelta
 ) -> dist.ProcessGroup:
     """Gloo can split, though `dist.split_group` refuses to without an accelerator."""
-    world, gloo = _world(), dist.ProcessGroup.BackendType.GLOO
-    backend: Any = world._get_backend(_CPU)
+    whole, gloo = world(), dist.ProcessGroup.BackendType.GLOO
+    backend: Any = whole._get_backend(_CPU)
     options = c10d.ProcessGroupGloo._Options()
     options._devices, options._threads = backend.options._devices, backend.options._threads
 
     # The world lists its backend for CPU and for CUDA, and would split it twice over the same keys.
-    parent = c10d.ProcessGroup(_SharedStore.of(store), world.rank(), world.size())
+    parent = c10d.ProcessGroup(_SharedStore.of(store), whole.rank(), whole.size())
     parent._set_default_backend(gloo)
     parent._register_backend(_CPU, gloo, backend)
     group: dist.ProcessGroup = parent.split_group(ranks, timeout, options, name, name)
-    for device in set(world._device_types) - {_CPU}:
+    for device in set(whole._device_types) - {_CPU}:
         group._register_backend(device, gloo, group._get_backend(_CPU))
 
     registry = c10d._world
@@ -198,14 +218,27 @@ class _SharedStore(dist.Store):
 @contextlib.contextmanager
 def _world_bound_to(device: torch.device | None) -> Iterator[None]:
     """torch splits exactly when the world is bound to a device."""
-    world = _world()
-    before, world.bound_device_id = world.bound_device_id, device
+    whole = world()
+    before, whole.bound_device_id = whole.bound_device_id, device
     try:
         yield
     finally:
-        world.bound_device_id = before
+        whole.bound_device_id = before
 
 
-def _world() -> dist.ProcessGroup:
+@contextlib.contextmanager
+def _naming_groups(name: str) -> Iterator[None]:
+    """torch would name a split by how many groups this rank holds, which its peers may not.
+
+    The name is the group's prefix in the store, and the flight recorder's key for it.
+    """
+    usual, c10d._process_group_name = c10d._process_group_name, lambda *_, **__: name
+    try:
+        yield
+    finally:
+        c10d._process_group_name = usual
+
+
+def world() -> dist.ProcessGroup:
     assert dist.group.WORLD
     return dist.group.WORLD

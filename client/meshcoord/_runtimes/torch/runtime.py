@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshcoord._group_options import GroupOptions
 from meshcoord._identity import WorkerIdentity
-from meshcoord._runtimes.torch import private
+from meshcoord._runtimes.torch import private, teardown
 from meshcoord._runtimes.torch.call_matching import CallMatcher
 from meshcoord._runtimes.torch.device import Selection, device_identity, select_device
 from meshcoord._runtimes.torch.shardings import TorchShardings
@@ -40,6 +40,8 @@ class _ResolvedOptions:
     split: bool
     backend: str
     timeout: timedelta
+    # The split was asked for, and isn't just the default.
+    must_split: bool
 
     def __str__(self) -> str:
         if self.split:
@@ -62,6 +64,7 @@ class TorchAdapter:
         self._pid = os.getpid()
 
         _check_backend(options.backend)
+        teardown.finish()
         if not self._owns_world:
             self._check_adopted_world()
         selection = select_device(
@@ -110,14 +113,17 @@ class TorchAdapter:
     def waiting_for_all(self, call: str) -> AbstractContextManager[None]:
         return self._calls.elsewhere(call)
 
-    def close(self) -> None:
+    def close(self, may_wait: bool) -> None:
         """Destroy what we made. A world that the script started stays the script's."""
         atexit.unregister(self._at_exit)
         self._calls.close()
         if not dist.is_initialized():
             return
-        for group in [None] if self._owns_world else filter(private.exists, self._made):
-            dist.destroy_process_group(group)
+        ours = None if self._owns_world else list(filter(private.exists, self._made))
+        if may_wait and not teardown.is_held_by_cuda_graph(self._device):
+            teardown.destroy(ours)
+        else:
+            teardown.put_off(ours, self._device)
 
     # The world.
 
@@ -166,7 +172,8 @@ class TorchAdapter:
         options, rank = self._options, self._identity.rank
         if self._device.type == "cuda":
             gpu = device_identity(self._device)
-            if (first := self._calls.claim(gpu)) != rank:
+            # As in NCCL, ranks whose NCCL_HOSTID differs are on different hosts, and may share one.
+            if (first := self._calls.claim(gpu + os.environ.get("NCCL_HOSTID", ""))) != rank:
                 clash = (
                     f"ranks {min(first, rank)} and {max(first, rank)} both selected {gpu}. "
                     "Each rank needs a GPU of its own."
@@ -213,7 +220,7 @@ class TorchAdapter:
             return
         # Gloo's threads can abort an interpreter that is finalizing. NCCL's teardown can block.
         if self._device.type == "cpu":
-            self.close()
+            self.close(may_wait=True)
         else:
             self._calls.close()
 
@@ -226,9 +233,8 @@ class TorchAdapter:
         if (wish := options.wants_split(axes)) and obstacle:
             raise UsageError(f"split=True, but {obstacle}. Leave it out, or use split=False.")
         split = wish is not False and not obstacle
-        return _ResolvedOptions(
-            options.is_eager(axes), split, backend, self._timeout(options, backend)
-        )
+        timeout = self._timeout(options, backend)
+        return _ResolvedOptions(options.is_eager(axes), split, backend, timeout, bool(wish))
 
     def _obstacle_to_splitting(self, backend: str) -> str:
         if not self._world_is_eager:
@@ -267,9 +273,20 @@ class TorchAdapter:
         self._times_made[mesh, label] += 1
         name = f"{mesh}.{label}.{self._times_made[mesh, label]}"
         members = mesh.group(self._identity.rank, axes)
+        if len(members) == self._identity.world_size and self._world_serves_as(recipe):
+            self.reports.append(GroupReport(label, len(members), recipe.eager, False, 0.0))
+            return private.world()
         group = self._make(mesh.groups(axes) if recipe.split else [], members, label, name, recipe)
         assert group
         return group
+
+    def _world_serves_as(self, recipe: _ResolvedOptions) -> bool:
+        """Each NCCL communicator takes GPU memory, so we make no second one of all the ranks."""
+        if private.backend_names(self.backend) == {"gloo"} or recipe.must_split:
+            return False
+        timeout = self._timeout(self._options if self._owns_world else GroupOptions(), self.backend)
+        ours = (self.backend, self._world_is_eager, timeout)
+        return (recipe.backend, recipe.eager, recipe.timeout) == ours
 
     def _make(
         self,

@@ -23,7 +23,7 @@ from meshcoord._runtimes.xla.shardings import XlaShardings
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport, Mode
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.rules.compatibility import XLA_ON_CPU, mode_change
+from meshcoord_protocol.rules.compatibility import XLA_ON_CPU, mode_change, pod_is_larger
 
 
 class XlaAdapter(WithoutGroups):
@@ -45,6 +45,8 @@ class XlaAdapter(WithoutGroups):
                 f"the plan has {len(identity.positions)} devices here, but PJRT has "
                 f"{len(self._ours)}. Call meshcoord.init() before any tensor is on an XLA device."
             )
+        if identity.assignment and xr.process_count() > identity.world_size:
+            raise UsageError(pod_is_larger(xr.process_count(), identity.world_size))
         # In SPMD mode, one virtual device stands for all of them.
         self.devices: list[Any] = [torch_xla.device()]
         self.axes = identity.mesh.resolve(len(names))

@@ -15,6 +15,7 @@ from meshcoord_protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_SUCCEEDED
 from meshcoord_protocol.failure import Failure, FailureKind, Timings, Verdict
 from meshcoord_protocol.job import Outcome, Phase
 from meshcoord_protocol.rules.failure_priority import likelier_cause
+from meshcoord_protocol.text import one_line
 
 SIGNALLED = "its agent was signalled"
 
@@ -186,6 +187,12 @@ def _settle_verdict(transition: Transition) -> Verdict:
     if not verdict.suspects and not verdict.cause.cut_short:
         transition.update(blamed=(*job.record.blamed, verdict.cause.host)[-_BLAME_REMEMBERED:])
         selection.keep_out_after_failure(job, verdict.cause.host, transition.now)
+    # Whatever the cause, every host whose hardware has failed is set aside.
+    for name, status in job.host_progress.statuses.items():
+        if status.failure and status.failure.is_hosts_hardware and name in job.hosts:
+            error = one_line(status.failure.detail)
+            transition.store(replace(job.hosts[name], hardware_error=error))
+            selection.keep_out_for_hardware(job, name, transition.now)
     return verdict
 
 

@@ -36,7 +36,7 @@ def final_verdict(job: Job) -> Verdict:
         cause = early_exit(job, rank)
     elif cause.lost_peer and plan.world_size > 1:
         # The peer that they lost is more likely one that didn't complain.
-        suspects = clean or stopped or victims
+        suspects = _with_hardware_errors(job) or clean or stopped or victims
     apart = suspects or ({cause.rank} if cause.rank is not None else set())
     return _located(
         job,
@@ -49,6 +49,12 @@ def final_verdict(job: Job) -> Verdict:
             stopped=Ranks.of(stopped - apart),
         ),
     )
+
+
+def _with_hardware_errors(job: Job) -> set[int]:
+    """The ranks with an error that either end of a faulty link can get."""
+    failures = (status.failure for status in job.host_progress.statuses.values())
+    return {each.rank for each in failures if each and each.hardware and each.rank is not None}
 
 
 def early_exit(job: Job, rank: int) -> Failure:

@@ -52,7 +52,7 @@ def attach(transition: Transition, host: Host) -> None:
     if known:
         # We know these better than the Join does, which is as old as the agent.
         host = replace(host, finished=known.finished, accelerators=known.accelerators)
-        host = replace(host, unkillable=known.unkillable)
+        host = replace(host, unkillable=known.unkillable, hardware_error=known.hardware_error)
     elif host.finished is not None:
         host = replace(host, finished=None)
     transition.store(host)
@@ -148,7 +148,8 @@ def remove(transition: Transition, host: str, kind: EventKind, why: str) -> None
     job = transition.job
     transition.log(kind, f"{host}: {why}")
     _retire(transition, host, why, preempted=kind is EventKind.LEFT)
-    del job.hosts[host]
+    if job.hosts.pop(host).hardware_error:
+        job.kept_out.pop(host, None)  # It may come back repaired.
     job.contact.forget(host)
     transition.change.hosts[host] = None
     _announce_soon(transition)

@@ -12,6 +12,8 @@ from meshcoord_protocol.storage import Plan
 # The first time for which a host is kept out of an elastic job. Each further failure doubles it.
 # Repeated failures may be an outage's doing. A failed trial shows that the job ran without it.
 _AFTER_REPEATS_SECONDS, _AFTER_TRIAL_SECONDS = 15.0, 600.0
+# Only a reset or a repair helps, after which the host has a new agent, and is sound again.
+_AFTER_HARDWARE_SECONDS = 24 * 3600.0
 # A host that has run for this long before it fails is still worth having.
 _PROVEN_SECONDS = 600.0
 
@@ -53,11 +55,17 @@ def keep_out_after_failure(job: Job, host: str, now: float) -> None:
         _keep_out_for_repeats(job, host, now, _AFTER_REPEATS_SECONDS)
 
 
+def keep_out_for_hardware(job: Job, host: str, now: float) -> None:
+    if job.record.spec.is_elastic and job.hosts[host].hardware_error:
+        job.kept_out[host] = max(job.kept_out.get(host, now), now + _AFTER_HARDWARE_SECONDS)
+
+
 def keep_out_after_takeover(job: Job, now: float) -> None:
     """Start the timers again, which aren't stored."""
     for host in job.hosts:
         if not job.is_active(host):
             _keep_out_for_repeats(job, host, now, _AFTER_TRIAL_SECONDS)
+            keep_out_for_hardware(job, host, now)
 
 
 def _keep_out_for_repeats(job: Job, host: str, now: float, first_seconds: float) -> None:

@@ -6,6 +6,7 @@ import re
 import signal
 from dataclasses import dataclass, replace
 
+from meshcoord_agent.core.diagnosis.known_errors import Fault, find_known_error
 from meshcoord_agent.core.events import OutputCollected
 from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import FailureKind
@@ -19,12 +20,13 @@ _EXCEPTION = re.compile(
 )
 # The heading of a traceback from a finalizer, which ended nothing.
 _IGNORED = re.compile(r"^Exception ignored .*\nTraceback ", re.MULTILINE)
-_LOST_PEER = re.compile(
-    r"Connection closed by peer \[|/gloo/transport/|Gloo connectFullMesh failed"
-    r"|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
-    r"|collective operation timeout|BarrierTimeout|DecisionFailed"
-    r"|JAX distributed service detected fatal errors"
-)
+# The last words of C++: an exception that ended a thread, or a fatal line of a log.
+_FATAL = re.compile(r"^(?:\s*what\(\):|\[?F\d{4} [^\]]*\]).*", re.MULTILINE)
+_BEFORE_THE_ERROR = re.compile(r".*(what\(\):|terminated with exception:)|\[?[EF]\d{4} [^\]]*\]")
+_NATIVE_FRAME = re.compile(r"^(frame #\d|Exception raised from |\s+@ +0x).*\n?", re.MULTILINE)
+# A worker may have got over the loss of a peer that is further back than this.
+_RECENT_CHARACTERS = 2**14
+_DEVICE_FAULTS = (Fault.HARDWARE, Fault.SCRIPT, Fault.LINK)
 # A traceback with more output than this after it was probably handled.
 _MOST_LINES_AFTER = 30
 _KILLED_CHILD = re.compile(r"DataLoader worker .* (killed by signal: Killed|exited unexpectedly)")
@@ -42,6 +44,7 @@ class Diagnosis:
     # The worker's last lines.
     output: tuple[str, ...] = ()
     cut_short: bool = False
+    hardware: bool = False
 
     @property
     def could_be_oom(self) -> bool:
@@ -76,23 +79,58 @@ def explain_cut_short(why: str) -> Diagnosis:
 def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagnosis:
     """How a worker failed. `status` is an exit code, or minus the number of a signal."""
     text = _plain(stderr)
-    # C++ that loses a peer in a thread of its own ends the process, with no traceback.
-    ended_by_peer = status in (1, -signal.SIGABRT) and bool(_LOST_PEER.search(text[-16384:]))
-    if status < 0:
-        name, code = signal_name(-status), exit_code_for_signal(-status)
-        return Diagnosis(FailureKind.SIGNAL, name, code, ended_by_peer)
-    if raised and raised.exit_code == status:
-        return from_report(raised)
+    # A signal that comes after the script has failed is from its teardown.
+    if raised and (raised.exit_code == status or (raised.is_uncaught and status < 0)):
+        return from_report(raised, text)
     last = _last_traceback(text)
     if status == 1 and last and last.string.count("\n", last.end()) <= _MOST_LINES_AFTER:
-        return _exception(last[1])
-    return Diagnosis(FailureKind.EXIT, f"code {status}", status, ended_by_peer)
+        return _exception(last[1], last.string[last.start(1) :])
+    if status >= 0:
+        return _with_last_words(Diagnosis(FailureKind.EXIT, f"code {status}", status), text)
+    name, code = signal_name(-status), exit_code_for_signal(-status)
+    return _with_last_words(Diagnosis(FailureKind.SIGNAL, name, code), text)
 
 
-def from_report(raised: Raised) -> Diagnosis:
-    if raised.is_exit:
-        return Diagnosis(FailureKind.EXIT, f"code {raised.exit_code}", raised.exit_code)
-    return _exception(raised.detail)
+def from_report(raised: Raised, stderr: str = "") -> Diagnosis:
+    if not raised.is_exit:
+        return _exception(raised.detail, raised.traceback + stderr)
+    code = raised.exit_code
+    return _with_last_words(Diagnosis(FailureKind.EXIT, f"code {code}", code), stderr)
+
+
+def _with_last_words(how: Diagnosis, stderr: str) -> Diagnosis:
+    """Add what C++ has said. An error in one of its threads ends the process with no traceback."""
+    if how.exit_code == exit_code_for_signal(signal.SIGKILL):
+        return how
+    has_aborted = how.exit_code == exit_code_for_signal(signal.SIGABRT)
+    recent = stderr[-_RECENT_CHARACTERS:]
+    fault, line = find_known_error(stderr, _DEVICE_FAULTS)
+    if not fault and (has_aborted or how.exit_code == 1):
+        fault, line = find_known_error(recent)
+    if not fault and has_aborted:
+        line = "".join(_FATAL.findall(recent)[-1:])
+    return _attributed(_adding(how, line), fault)
+
+
+def _exception(line: str, context: str) -> Diagnosis:
+    """`context` may have the device's error, of which NCCL's or cuBLAS's is only the result."""
+    how = Diagnosis(FailureKind.EXCEPTION, one_line(line), 1)
+    fault, _ = find_known_error(line)
+    if fault in (None, Fault.PEER):
+        deeper, its_line = find_known_error(context, _DEVICE_FAULTS)
+        how, fault = _adding(how, its_line), deeper or fault
+    return _attributed(how, fault)
+
+
+def _adding(how: Diagnosis, line: str) -> Diagnosis:
+    error = _BEFORE_THE_ERROR.sub("", line).strip()
+    # Of a long detail, it is the end that would be cut.
+    return replace(how, detail=one_line(f"{how.detail[:200]}: {error}")) if error else how
+
+
+def _attributed(how: Diagnosis, fault: Fault | None) -> Diagnosis:
+    lost_peer, hardware = fault in (Fault.PEER, Fault.LINK), fault in (Fault.HARDWARE, Fault.LINK)
+    return replace(how, lost_peer=lost_peer, hardware=hardware)
 
 
 def last_lines(stdout: bytes, stderr: bytes, kind: FailureKind) -> tuple[str, ...]:
@@ -120,7 +158,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _plain(output: bytes) -> str:
-    return _DECORATION.sub("", output.decode(errors="replace"))
+    return _NATIVE_FRAME.sub("", _DECORATION.sub("", output.decode(errors="replace")))
 
 
 def signal_name(signum: int) -> str:
@@ -128,7 +166,3 @@ def signal_name(signum: int) -> str:
         return signal.Signals(signum).name
     except ValueError:
         return f"signal {signum}"
-
-
-def _exception(line: str) -> Diagnosis:
-    return Diagnosis(FailureKind.EXCEPTION, one_line(line), 1, bool(_LOST_PEER.search(line)))

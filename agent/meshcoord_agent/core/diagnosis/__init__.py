@@ -1,0 +1,1 @@
+"""What a failed worker's exit status and last output say of the cause."""

@@ -1,0 +1,126 @@
+"""Tells the agent as soon as a script has failed, since its process may never get to exit.
+
+After an uncaught exception, Python joins threads, runs exit handlers, and then destroys objects.
+The first two are the script's own, and worth waiting for. In the last, NCCL waits for every rank.
+
+It runs in any Python, so it needs nothing of ours.
+"""
+
+import atexit
+import os
+import sys
+import threading
+
+# What we write to the agent. The first is followed by a line of JSON: the fields of a `Raised`.
+FAILED, CLEANED_UP = b"\0", b"\4"
+_MOST_TRACEBACK = 2**14
+
+
+class ExitWatch:
+    """Make it before anything registers an exit handler, so that ours is the last to run."""
+
+    def __init__(self) -> None:
+        # What has ended the script, for a caller that has seen it.
+        self.uncaught: BaseException | None = None
+        self.has_failed = False
+        self._pid = 0
+        self._join_threads = vars(threading)["_shutdown"]
+        vars(threading)["_shutdown"] = self.report_then_join
+        atexit.register(self._after_exit_handlers)
+
+    def report_to(self, agent: object) -> None:
+        """Watch this process, and none that it forks. `agent` is a `meshcoord_sigterm.Notifier`."""
+        self._send, self._pid = agent.send, os.getpid()  # type: ignore[attr-defined]
+
+    def watch_sys_exit(self) -> None:
+        """For a script that we don't run ourselves. Exit handlers aren't told the exit code."""
+        watch = self
+
+        def code(exit: SystemExit) -> object:
+            # Only the interpreter reads it with no frame below, as it is about to exit.
+            if sys._getframe().f_back is None:
+                watch.uncaught = exit
+            return vars(SystemExit)["code"].__get__(exit)
+
+        def exit(status: object = None, /) -> None:
+            # A thread ends quietly only on SystemExit itself.
+            if status and threading.current_thread() is threading.main_thread():
+                raise watched(status)
+            raise SystemExit() if status is None else SystemExit(status)
+
+        members = {
+            "code": property(code, vars(SystemExit)["code"].__set__),
+            "__reduce__": lambda exit: (SystemExit, exit.args),
+            "__module__": "builtins",
+        }
+        watched = type("SystemExit", (SystemExit,), members)
+        vars(sys)["exit"] = exit
+
+    def is_failing(self) -> bool:
+        """Whether the script has failed, or has an exception that may yet end it."""
+        error = sys.exc_info()[1]
+        return self.has_failed or (error is not None and exit_code_for(error) != 0)
+
+    def report_then_join(self) -> None:
+        """The first thing that Python calls once the script has ended."""
+        error = _printed_by_python() if self.uncaught is None else self.uncaught
+        is_news = os.getpid() == self._pid and not self.has_failed
+        if is_news and error is not None and exit_code_for(error):
+            self.has_failed = True
+            try:
+                self._send(FAILED + _describe(error))
+                if any(not thread.daemon for thread in threading.enumerate()[1:]):
+                    _flush_files()  # If that thread never ends, we will be killed.
+            except Exception:
+                pass  # The exit itself will tell the agent.
+        self.uncaught = error = None
+        self._join_threads()
+
+    def _after_exit_handlers(self) -> None:
+        if self.has_failed:
+            self._send(CLEANED_UP)
+
+
+def exit_code_for(error: BaseException) -> int:
+    """The code that it would end Python with. An interrupt is no failure, so it has 0."""
+    if not isinstance(error, SystemExit):
+        return 0 if isinstance(error, KeyboardInterrupt) else 1
+    if isinstance(error.code, int):
+        return error.code % 256
+    return 0 if error.code is None else 1
+
+
+def _printed_by_python() -> BaseException | None:
+    """The exception that ended the script. A library may have printed one that ended nothing."""
+    outermost = getattr(getattr(sys, "last_traceback", None), "tb_frame", None)
+    if not outermost or outermost.f_back:
+        return None
+    return sys.last_value if outermost.f_globals.get("__name__") in ("__main__", "runpy") else None
+
+
+def _describe(error: BaseException) -> bytes:
+    import json
+    import traceback
+
+    code = exit_code_for(error)
+    # Hydra and others print an exception themselves, and then call sys.exit(1).
+    if isinstance(error, SystemExit) and code == 1 and isinstance(error.__context__, Exception):
+        error = error.__context__
+    if isinstance(error, SystemExit):
+        return json.dumps([f"code {code}", code, True, ""]).encode() + b"\n"
+    parts = traceback.format_exception_only(type(error), error)
+    # A SyntaxError begins with its place, indented.
+    detail = next(part for part in parts if not part.startswith(" ")).splitlines()[0]
+    told = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    fields = [detail[:_MOST_TRACEBACK], code, False, told[-_MOST_TRACEBACK:]]
+    return json.dumps(fields).encode() + b"\n"
+
+
+def _flush_files() -> None:
+    import contextlib
+    import gc
+    import io
+
+    for file in [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]:
+        with contextlib.suppress(Exception):
+            file.flush()
