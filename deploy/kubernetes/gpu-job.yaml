@@ -7,7 +7,9 @@ spec:
   completionMode: Indexed
   completions: 5
   parallelism: 5
-  backoffLimit: 10
+  # A pod that keeps landing on a sick node uses up its own tries, and the spare takes its place.
+  backoffLimitPerIndex: 4
+  maxFailedIndexes: 1
   # An agent exits with 0 only if the whole job has succeeded. A pod that came later would wait.
   successPolicy:
     rules: [{succeededCount: 1}]
@@ -16,12 +18,12 @@ spec:
       # Eviction or preemption. A new pod takes the host's place, and no restart is spent.
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
-      # The agent itself may have been signalled, so a new pod is worth a try.
+      # The node's devices were refused (2), or the agent was signalled. A new pod is worth a try.
       - action: Count
-        onExitCodes: {containerName: train, operator: In, values: [137, 143]}
-      # Bad usage (2), an operator's stop (3), or --max-restarts or --join-timeout is spent.
-      - action: FailJob
-        onExitCodes: {containerName: train, operator: NotIn, values: [137, 143]}
+        onExitCodes: {containerName: train, operator: In, values: [2, 137, 143]}
+      # If the job has failed or was stopped, every pod ends like this, and so the Job fails.
+      - action: FailIndex
+        onExitCodes: {containerName: train, operator: NotIn, values: [2, 137, 143]}
   template:
     spec:
       restartPolicy: Never
@@ -34,6 +36,7 @@ spec:
           command: [meshrun]
           args:
             - --coordinator=meshcoord:29400
+            - --device=cuda  # A node that shows no GPU is refused.
             - --nnodes=4
             - --spares=1
             - --mesh=dp=-1,tp=8

@@ -16,7 +16,9 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 10
+  # A slice only works whole, so it can't do without any index.
+  backoffLimitPerIndex: 4
+  maxFailedIndexes: 0
   # An agent exits with 0 only if the whole job has succeeded. A pod that came later would wait.
   successPolicy:
     rules: [{succeededCount: 1}]
@@ -25,12 +27,12 @@ spec:
       # Eviction or preemption. A new pod takes the host's place, and no restart is spent.
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
-      # The agent itself may have been signalled, so a new pod is worth a try.
+      # The node's devices were refused (2), or the agent was signalled. A new pod is worth a try.
       - action: Count
-        onExitCodes: {containerName: train, operator: In, values: [137, 143]}
-      # Bad usage (2), an operator's stop (3), or --max-restarts or --join-timeout is spent.
-      - action: FailJob
-        onExitCodes: {containerName: train, operator: NotIn, values: [137, 143]}
+        onExitCodes: {containerName: train, operator: In, values: [2, 137, 143]}
+      # If the job has failed or was stopped, every pod ends like this, and so the Job fails.
+      - action: FailIndex
+        onExitCodes: {containerName: train, operator: NotIn, values: [2, 137, 143]}
   template:
     spec:
       subdomain: jax-gpt
@@ -40,6 +42,13 @@ spec:
       nodeSelector:
         cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
         cloud.google.com/gke-tpu-topology: 4x4
+      # Each node pool is one slice, and there may be several of this shape.
+      affinity:
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: cloud.google.com/gke-nodepool
+              labelSelector:
+                matchLabels: {job-name: jax-gpt}
       containers:
         - name: train
           image: your-training-image
@@ -47,6 +56,7 @@ spec:
           args:
             - --coordinator=meshcoord:29400
             - --runtime=jax
+            - --device=tpu
             - --mesh=dp=-1,tp=4
             - --max-restarts=10
             - --join-timeout=7200  # Nodes may have to be made, and images pulled.

@@ -88,3 +88,35 @@ def test_every_alert_fires_in_trouble_and_none_otherwise():
     story = ROOT / "tests/ecosystem/alerts_test.yaml"
     checked = subprocess.run(["promtool", "test", "rules", story], capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def job_fails(file, exit_codes):
+    """Kubernetes' rules for an indexed Job. `exit_codes` has those of each index's pods in turn."""
+    [spec] = [m["spec"] for m in yaml.safe_load_all(file.read_text()) if m["kind"] == "Job"]
+    rules = [rule for rule in spec["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
+
+    def action(code):
+        for rule in rules:
+            if (code in rule["onExitCodes"]["values"]) == (rule["onExitCodes"]["operator"] == "In"):
+                return rule["action"]
+        return "Count"
+
+    actions = [list(map(action, codes)) for codes in exit_codes]
+    failed = [
+        its
+        for its in actions
+        if "FailIndex" in its or its.count("Count") > spec["backoffLimitPerIndex"]
+    ]
+    return len(failed) > spec["maxFailedIndexes"] or any("FailJob" in its for its in actions)
+
+
+def test_one_sick_node_fails_no_job_that_can_do_without_it(lab):
+    gpus, tpus = DEPLOY / "kubernetes/gpu-job.yaml", DEPLOY / "kubernetes/tpu-job.yaml"
+    [(_, *flags, _)] = command_lines(gpus)
+    lab.meshrun(*flags, lab.script("")).is_refused("cuda devices were asked for")
+    assert not job_fails(gpus, [[2] * 100])
+    assert not job_fails(gpus, [[1]])
+    assert not job_fails(tpus, [[2]])
+    for code in (1, 2, 3):
+        assert job_fails(gpus, [[code] * 100] * 5)
+        assert job_fails(tpus, [[code] * 100] * 4)
