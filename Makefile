@@ -1,12 +1,14 @@
 PYTHON ?= python3
+DEVICE ?= cuda
+REPORT ?= build/gpu-report.md
 BIN := .venv/bin
 SOURCE := agent client common coordinator protos
 PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
 
-.PHONY: help install check format test test-faults test-ecosystem test-packaging test-xla chaos demo bench reference protos protos-fresh clean
+.PHONY: help install check format test test-faults test-ecosystem test-packaging test-xla test-cuda-build test-gpu gpu-wheels chaos demo bench reference protos protos-fresh clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
 
 install: .venv/installed ## Set up .venv, with meshcoord and the development tools
 	@$(BIN)/python -m compileall -q $(SOURCE)
@@ -22,7 +24,7 @@ format: install ## Format the code and apply safe fixes
 	$(BIN)/ruff check --fix .
 
 test: install ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (xla or faults or ecosystem or packaging)'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (xla or faults or ecosystem or packaging or gpu or cuda_build)'
 
 test-faults: install ## Run the tests that stop, hang, kill and cut off real processes
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m faults
@@ -36,6 +38,17 @@ test-packaging: install ## Install from a wheel and from git, on old and new Pyt
 
 test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
 	.venv-xla/bin/pytest --numprocesses 2 --dist worksteal -m 'xla or torch'
+
+test-cuda-build: .venv-cuda/installed ## Test the builds of torch and JAX for CUDA, with a stub of the driver
+	.venv-cuda/bin/pytest --numprocesses 2 --dist worksteal tests/cuda_build tests/client -m 'not (xla or faults)'
+
+test-gpu: ## Test on one GPU, in this Python and with no network, and write REPORT. DEVICE=cpu needs none.
+	$(PYTHON) tests/gpu/run.py --device $(DEVICE) --report $(REPORT)
+
+# Their generated code is old enough to run on any protobuf that we support.
+gpu-wheels: ## Fetch into build/wheels what `make test-gpu` needs and a GPU image seldom has
+	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
+		grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3
 
 chaos: install ## Simulate 100,000 fault schedules, then inject 300 faults into real training
 	$(BIN)/python -m tests.simulation.schedules 100000
@@ -64,7 +77,7 @@ protos-fresh: .venv-protoc/installed ## Fail if the generated code is stale
 	|| { echo 'The generated code is stale: run make protos.'; exit 1; }
 
 clean: ## Remove the environments and caches
-	rm -rf .venv .venv-protoc .venv-xla build .hypothesis .*_cache
+	rm -rf .venv .venv-cuda .venv-protoc .venv-xla build .hypothesis .*_cache
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -84,6 +97,13 @@ build/torchtitan: | .venv/installed
 			python=3.11 'pytorch-cpu=2.9' numpy pip; \
 	else $(PYTHON) -m venv .venv-xla; fi
 	.venv-xla/bin/pip install --quiet 'torch==2.9.*' torch-xla==2.9.0 --editable '.[test]'
+	touch $@
+
+# What the README has a user install, and libraries whose imports might start the driver. It is 7 GB.
+.venv-cuda/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet --editable '.[torch,test]' 'jax[cuda13]==0.10.2' \
+		accelerate==1.16.0 flax==0.12.8 lightning==2.6.6 transformers==5.27.1
 	touch $@
 
 # Code from this old generator runs on protobuf 4.25 and everything since. Code from a current one

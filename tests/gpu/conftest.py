@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+from tests.gpu.jobs import DEVICE, Jobs
+from tests.gpu.report import Report
+from tests.support import harness
+
+
+def pytest_configure(config):
+    if path := os.environ.get("TESTS_REPORT"):
+        config.pluginmanager.register(Report(path, DEVICE))
+        # One case that hangs must leave time for the others.
+        harness.PATIENCE = 60
+
+
+@pytest.fixture
+def jobs(lab):
+    return Jobs(lab)
