@@ -37,12 +37,16 @@ __all__ = [
     "WorkerFailed",
     "init",
     "launch",
+    "lightning_callback",
+    "trainer_callback",
 ]
 
 for _name in set(__all__) & set(globals()):
     globals()[_name].__module__ = __name__  # As tracebacks and pickles should name our errors.
 
 if _typing.TYPE_CHECKING:
+    from meshcoord._callbacks.lightning import lightning_callback
+    from meshcoord._callbacks.trainer import trainer_callback
     from meshcoord._launch.launch import launch
     from meshcoord._operator.client import Client
     from meshcoord._session import Session, init
@@ -53,6 +57,8 @@ else:
         "Session": "_session",
         "init": "_session",
         "launch": "_launch.launch",
+        "lightning_callback": "_callbacks.lightning",
+        "trainer_callback": "_callbacks.trainer",
     }
 
     def __getattr__(name: str) -> object:

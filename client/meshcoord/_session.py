@@ -103,6 +103,12 @@ def _check_all_alike(
         )
 
 
+def report_without_groups(agent: AgentLink, identity: WorkerIdentity) -> None:
+    """Tell the agent that we will make steps, unless a session has told it more."""
+    if not _current:
+        agent.ask(Report(identity.runtime, "", 0.0, (), identity.mesh, tuple(identity.positions)))
+
+
 def _is_error(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 

@@ -65,6 +65,12 @@ class Stepper:
             self._row[step_memory.SAW_STOP] = True
         return self._should_stop
 
+    def promise_to_stop(self) -> None:
+        """Say that we heed `should_stop`. If a stop is on its way, we get the time to save."""
+        self._has_been_asked = True
+        if self._orders[ORDER]:
+            self._row[step_memory.SAW_STOP] = True
+
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
         """Tell the agent that we will exit by ourselves, and need no signal.

@@ -164,3 +164,22 @@ def test_ranks_meet_though_torchrun_has_counted_their_restarts_differently(lab):
         for number in "01"
     ]
     assert [rank.exits(0).facts[0]["world"] for rank in ranks] == [2, 2]
+
+
+def test_a_loop_that_evaluates_when_a_stop_comes_gets_the_time_to_save(lab):
+    script = lab.script("""
+        import time, cues
+        from meshcoord._callbacks.steps import LoopSteps
+
+        steps = LoopSteps()
+        steps.begin(), steps.step(1), print("evaluating")
+        while not cues.os.path.exists("evaluated"):
+            steps.evaluating(), time.sleep(0.01)
+        cues.tell(stops=steps.step(2))
+    """)
+    agent = lab.meshrun(script)
+    agent.wait_for("evaluating")
+    agent.signal(15)
+    agent.wait_for("waiting up to 900 s")
+    lab.cue("evaluated")
+    assert agent.exits(143).facts == [{"rank": 0, "stops": True}]
