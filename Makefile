@@ -61,6 +61,7 @@ bench: install build/torchtitan ## Measure all that docs/performance.md reports
 	set -e; for name in launch launch_jax first_step stacks overhead groups rendezvous \
 		scale placement failover memory; do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
+	$(BIN)/meshrun --standalone benchmarks/workers/inferred_step.py
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart docs/restarts.svg
 

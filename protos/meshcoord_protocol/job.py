@@ -291,3 +291,4 @@ class Progress:
     step: int
     steps_per_second: float
     age: float = 0.0
+    is_inferred: bool = False

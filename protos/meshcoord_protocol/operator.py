@@ -54,6 +54,7 @@ class Chapter:
     ended: float | None = None
     ending: str = ""
     message: str = ""
+    stepped: float | None = None
 
 
 @dataclass(frozen=True)

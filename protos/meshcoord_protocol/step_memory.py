@@ -28,6 +28,8 @@ HANDLES_SIGTERM = 4
 LEAVING = 5
 # Its script has come to its end and its threads are joined. Only exit handlers are left.
 EXITING = 6
+# The steps that our hook has seen its optimizers make, whether or not it calls step().
+INFERRED = 7
 
 
 class StepMemory:

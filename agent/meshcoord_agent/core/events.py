@@ -25,6 +25,7 @@ class StepCounter(NamedTuple):
     handles_sigterm: bool = False
     is_leaving: bool = False
     is_exiting: bool = False
+    inferred: int = 0
 
 
 # From the coordinator.

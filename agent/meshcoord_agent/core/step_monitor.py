@@ -14,6 +14,8 @@ from meshcoord_protocol.limits import BRIEF_OUTAGE_SECONDS
 _SAMPLE_SECONDS = 1.0
 _SAMPLES_PER_TIMEOUT = 8
 _RATE_SAMPLES = 10
+# Time lost runs to rank 0's first step, so that is timed to a tenth, or to this.
+_FIRST_SAMPLE_SECONDS = 0.05
 
 
 class StepMonitor:
@@ -30,14 +32,17 @@ class StepMonitor:
         self._hang_timeout = hang_timeout
         self._interval = min(_SAMPLE_SECONDS, (hang_timeout or NEVER) / _SAMPLES_PER_TIMEOUT)
         self._clock = 0.0
+        # From the last sample to the next.
+        self._pause = 0.0
         self._calls = [0] * len(assignment.ranks)
         self._quiet_for = [0.0] * len(assignment.ranks)
         # The clock and the count, at the first worker's latest steps.
         self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
+        self._is_inferred = True
         self._sent: Progress | None = None
 
     def start(self, now: float) -> None:
-        self.deadline = now + self._interval
+        self._plan_sample(now)
 
     def on_new_stream(self, outage: float) -> None:
         """Give the workers as long again as the outage took, since it may have held them up."""
@@ -48,33 +53,50 @@ class StepMonitor:
             self.is_stalled = False
 
     def sample(self, transition: Transition, alive: Iterable[WorkerRecord]) -> None:
-        self.deadline = transition.now + self._interval
-        self._clock += self._interval
+        self._clock += self._pause
         for local_rank, counter in enumerate(transition.counters):
             if counter.calls != self._calls[local_rank]:
                 self.last_step_at = transition.now
                 self._on_step(local_rank, counter.calls)
             elif counter.is_stepping:
-                self._quiet_for[local_rank] += self._interval
+                self._quiet_for[local_rank] += self._pause
 
         self.is_stalled = any(
             transition.counters[worker.local_rank].is_stepping
             and self._quiet_for[worker.local_rank] >= (self._hang_timeout or NEVER)
             for worker in alive
         )
+        self._follow_first_worker(transition)
         if self._assignment.host_rank == 0 and self._history:
             self._send_progress(transition)
+        self._plan_sample(transition.now)
+
+    def _plan_sample(self, now: float) -> None:
+        self._pause = self._interval
+        if self._assignment.host_rank == 0 and not self._history:
+            self._pause = min(self._interval, max(_FIRST_SAMPLE_SECONDS, self._clock / 10))
+        self.deadline = now + self._pause
 
     def _on_step(self, local_rank: int, calls: int) -> None:
         self.longest_gap = max(self.longest_gap, self._quiet_for[local_rank])
         self._calls[local_rank], self._quiet_for[local_rank] = calls, 0.0
-        if local_rank == 0:
-            self._history.append((self._clock, calls))
+
+    def _follow_first_worker(self, transition: Transition) -> None:
+        """Its own calls of step() win over what its optimizers show."""
+        counter = transition.counters[0]
+        if counter.calls and self._is_inferred:
+            self._is_inferred = False
+            self._history.clear()
+        steps = counter.calls or counter.inferred
+        if steps != (self._history[-1][1] if self._history else 0):
+            self.last_step_at = transition.now
+            self._history.append((self._clock, steps))
 
     def _send_progress(self, transition: Transition) -> None:
         (began, first), (ended, last) = self._history[0], self._history[-1]
         rate = (last - first) / (ended - began) if ended > began else 0.0
-        progress = Progress(self._assignment.generation, transition.counters[0].step, rate)
+        step = last if self._is_inferred else transition.counters[0].step
+        progress = Progress(self._assignment.generation, step, rate, is_inferred=self._is_inferred)
         if progress != self._sent:
             self._sent = progress
             transition.send(replace(progress, age=self._clock - ended))

@@ -16,15 +16,21 @@ SOCKET_SUFFIX = "-stacks"
 _LOWEST_FD = 200
 
 
+def address() -> "tuple[str, str]":
+    """The agent's socket for our hooks, which is empty if there is no agent, and our local rank."""
+    name, _, local_rank = os.environ.get("MESHCOORD_AGENT", "").rpartition(":")
+    return name and f"\0{name}{SOCKET_SUFFIX}", local_rank
+
+
 def offer() -> "int | None":
     """Let the agent ask for this process's stack. Returns the descriptor of that connection."""
-    name, _, local_rank = os.environ.get("MESHCOORD_AGENT", "").rpartition(":")
+    name, local_rank = address()
     if not name:
         return None
     agent = _socket.socket(_socket.AF_UNIX)
     try:
         agent.setblocking(False)
-        agent.connect(f"\0{name}{SOCKET_SUFFIX}")
+        agent.connect(name)
         agent.setblocking(True)
         fd = fcntl.fcntl(agent.fileno(), fcntl.F_DUPFD_CLOEXEC, _LOWEST_FD)
         # Reading the frames of a thread that is running could crash us. The signalled one is still.

@@ -7,39 +7,15 @@ While there is an error, the call forgets the groups as usual, but their communi
 If the script recovers, they are shut down when it next makes a group.
 """
 
-import sys
-
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python.
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_C10D = "torch.distributed.distributed_c10d"
+MODULE = "torch.distributed.distributed_c10d"
 
 
-class AfterImport:
-    """A finder for `sys.meta_path`. `is_failing()` says whether to put a teardown off."""
-
-    def __init__(self, is_failing: "Callable[[], bool]") -> None:
-        self._is_failing = is_failing
-
-    def find_spec(self, name: str, path: "Any", target: object = None) -> "Any":
-        if name != _C10D:
-            return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (finder.find_spec(name, path) for finder in others)
-        if (spec := next(filter(None, found), None)) and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_wrap(module: "Any") -> None:
-                execute(module)
-                _wrap(vars(module), self._is_failing)
-
-            vars(spec.loader)["exec_module"] = execute_and_wrap
-        return spec
-
-
-def _wrap(c10d: "dict[str, Any]", is_failing: "Callable[[], bool]") -> None:
+def wrap(c10d: "dict[str, Any]", is_failing: "Callable[[], bool]") -> None:
     import functools
 
     destroy, make = c10d["destroy_process_group"], c10d["_new_process_group_helper"]

@@ -6,15 +6,10 @@ import os
 import sys
 
 _HERE = os.path.dirname(__file__)
-if (_fd := importlib.import_module("meshcoord_stacks").offer()) is not None:
-    _sigterm = importlib.import_module("meshcoord_sigterm")
-    _sigterm.watch(_agent := _sigterm.Notifier(_fd))
-    _exit_watch = importlib.import_module("meshcoord_exit").ExitWatch()
-    _exit_watch.report_to(_agent)
-    _exit_watch.watch_sys_exit()
-    _teardown = importlib.import_module("meshcoord_teardown")
-    sys.meta_path.insert(0, _teardown.AfterImport(_exit_watch.is_failing))
-    importlib.import_module("meshcoord_loaders").protect()
+if os.environ.get("MESHCOORD_AGENT"):
+    _hooks = importlib.import_module("meshcoord_hooks").Hooks()
+    _hooks.connect()
+    _hooks.exit.watch_sys_exit()
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 
 if os.environ.get("MESHCOORD_AGENT_HOOKS") == "jax" and importlib.util.find_spec("meshcoord"):

@@ -15,7 +15,7 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from meshcoord_agent.site import meshcoord_exit, meshcoord_teardown
+from meshcoord_agent.site.meshcoord_hooks import Hooks
 from meshcoord_agent.template import channel, linux, messages, tcp_store, worker
 from meshcoord_agent.template.imports import origin, sources, variables
 from meshcoord_agent.template.imports.hidden import HiddenModules
@@ -55,8 +55,7 @@ def main(loaded_at_start: set[str]) -> None:
     variables.apply(setup.variables)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (setup.open_files, most_files))
-    exit_watch = meshcoord_exit.ExitWatch()
-    sys.meta_path.insert(0, meshcoord_teardown.AfterImport(exit_watch.is_failing))
+    hooks = Hooks()
     path_files = _path_files()
     hidden = HiddenModules()
     generators = Generators(hidden)
@@ -93,7 +92,7 @@ def main(loaded_at_start: set[str]) -> None:
         if import_log is not None:
             os.close(import_log)
         worker.run_cold(argv, os.environ)
-    warm.run(import_log, exit_watch)
+    warm.run(import_log, hooks)
 
 
 def _load(

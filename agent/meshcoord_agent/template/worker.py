@@ -15,12 +15,7 @@ from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from meshcoord_agent import site
-from meshcoord_agent.site import (
-    meshcoord_exit,
-    meshcoord_loaders,
-    meshcoord_sigterm,
-    meshcoord_stacks,
-)
+from meshcoord_agent.site.meshcoord_hooks import Hooks
 from meshcoord_agent.template import linux
 from meshcoord_agent.template.import_log import ImportLog
 from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch
@@ -83,16 +78,13 @@ class WarmWorker:
             loader = SourceFileLoader("__main__", path)
             main.update(__file__=path, __cached__=None, __loader__=loader)
 
-    def run(self, import_log: int | None, exit_watch: meshcoord_exit.ExitWatch) -> None:
+    def run(self, import_log: int | None, hooks: Hooks) -> None:
         self._began = time.monotonic()
         self._pid = os.getpid()
         self._environment = dict(os.environ)
         self._directory = os.getcwd()
         self._cpus = os.sched_getaffinity(0)
-        if (fd := meshcoord_stacks.offer()) is not None:
-            meshcoord_sigterm.watch(agent := meshcoord_sigterm.Notifier(fd))
-            exit_watch.report_to(agent)
-            meshcoord_loaders.protect()
+        hooks.connect()
         self._open_at_start = linux.open_files()
         linux.set_title(self._argv)
         for entry in sys.path:
@@ -117,10 +109,10 @@ class WarmWorker:
             else:
                 self._run_file(vars(sys.modules["__main__"]))
         except SystemExit as exit:
-            exit_watch.uncaught = exit
+            hooks.exit.uncaught = exit
             sys.exit(exit.code)  # JAX's hooks watch this function.
         except BaseException as error:
-            exit_watch.uncaught = error
+            hooks.exit.uncaught = error
             _hide_our_frames()
             raise
         finally:

@@ -68,7 +68,7 @@ class GenerationProcesses:
         self._emit = emit
         self._counters = StepCounters(len(order.assignment.ranks))
         self._server = WorkerServer(emit, self._counters.fd)
-        self._stacks = StackTaker(emit)
+        self._stacks = StackTaker(emit, self._counters.fd)
         self._last_output = LastOutput(emit)
         self._keeper: KeeperProcess | None = None
         self._import_logs: list[int] = []

@@ -49,8 +49,7 @@ class WorkerServer:
             return
         frame = framing.frame(WorkerReply(reply))
         if isinstance(request.body, GetBoard):
-            with writer.get_extra_info("socket").dup() as worker:
-                socket.send_fds(worker, [frame], [self._step_memory_fd])
+            send_descriptor(writer, frame, self._step_memory_fd)
         else:
             writer.write(frame)
 
@@ -96,6 +95,11 @@ async def unix_server(name: str, handle: Handler) -> AsyncIterator[None]:
     finally:
         server.close()
         connections.cancel()
+
+
+def send_descriptor(writer: asyncio.StreamWriter, data: bytes, fd: int) -> None:
+    with writer.get_extra_info("socket").dup() as peer:
+        socket.send_fds(peer, [data], [fd])
 
 
 def peer_of(writer: asyncio.StreamWriter) -> tuple[int, int]:

@@ -20,10 +20,10 @@ from meshcoord_agent.core.events import (
     ScriptFailed,
     StacksTaken,
 )
-from meshcoord_agent.site import meshcoord_exit, meshcoord_sigterm
+from meshcoord_agent.site import meshcoord_exit, meshcoord_sigterm, meshcoord_steps
 from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX
 from meshcoord_agent.template import linux
-from meshcoord_agent.workers.server import peer_of, unix_server
+from meshcoord_agent.workers.server import peer_of, send_descriptor, unix_server
 from meshcoord_agent.workers.stack_parsing import classify, read_frames
 from meshcoord_common.condition import Condition
 from meshcoord_protocol.failure import Activity, Frame
@@ -49,7 +49,8 @@ class _Process:
 
 
 class StackTaker:
-    def __init__(self, emit: Callable[[Event], None]) -> None:
+    def __init__(self, emit: Callable[[Event], None], step_memory_fd: int) -> None:
+        self._step_memory_fd = step_memory_fd
         self._emit = emit
         # By local rank, oldest first. Every Python that a worker starts offers its stack too.
         self._processes: dict[int, list[_Process]] = {}
@@ -97,7 +98,9 @@ class StackTaker:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         process = _Process(peer_of(writer)[0])
-        if not (local_rank := (await reader.readline()).strip()).isdigit() or not process.pid:
+        if (greeting := await reader.readline()) == meshcoord_steps.REQUEST:
+            send_descriptor(writer, b"\n", self._step_memory_fd)
+        if not (local_rank := greeting.strip()).isdigit() or not process.pid:
             return
         offered = self._processes.setdefault(int(local_rank), [])
         offered.append(process)

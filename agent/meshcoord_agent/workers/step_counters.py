@@ -25,6 +25,7 @@ class StepCounters:
                 handles_sigterm=bool(row[step_memory.HANDLES_SIGTERM]),
                 is_leaving=bool(row[step_memory.LEAVING]),
                 is_exiting=bool(row[step_memory.EXITING]),
+                inferred=row[step_memory.INFERRED],
             )
             for row in self._rows
         ]

@@ -17,6 +17,8 @@ _FIRST_STEP_SECONDS = 600
 def is_overdue(latest: Progress | None, age: float) -> bool:
     if latest is None:
         return age > _FIRST_STEP_SECONDS
+    if latest.is_inferred:
+        return False  # The script may be evaluating, or have finished training.
     rate = latest.steps_per_second
     return age > max(_QUIET_SECONDS, _QUIET_STEPS / rate if rate > 0 else 0)
 

@@ -13,7 +13,7 @@ from meshcoord_common.reports.ranks import RankView, RankViews
 from meshcoord_common.reports.verdict_json import cause_json
 from meshcoord_protocol.job import Progress, Report
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.operator import HostState, HostView, JobStatus
+from meshcoord_protocol.operator import Chapter, HostState, HostView, JobStatus
 from meshcoord_protocol.text import folded
 
 Json = dict[str, Any]
@@ -57,18 +57,25 @@ def _progress(progress: Progress, age: float | None) -> Json:
         "step": progress.step,
         "steps_per_second": progress.steps_per_second,
         "seconds_ago": age,
+        "inferred": progress.is_inferred,
     }
 
 
 def _chapters(status: JobStatus) -> Iterator[Json]:
     so_far = None if status.phase.is_final else status.time
+    makes_steps = any(chapter.stepped for chapter in status.generations)
     for chapter, after in zip_longest(status.generations, status.generations[1:]):
-        back = (after and (after.initialized or after.started or after.ended)) or so_far
+        back = (after and (_back_at(after, makes_steps) or after.ended)) or so_far
         yield {
             **asdict(chapter),
             "ending": chapter.ending or None,
             "seconds_lost": max(0.0, back - chapter.ended) if back and chapter.ended else None,
         }
+
+
+def _back_at(chapter: Chapter, makes_steps: bool) -> float | None:
+    """When a generation got back to work, as far as we can see."""
+    return chapter.stepped if makes_steps else chapter.initialized or chapter.started
 
 
 def host_groups(hosts: Iterable[Json]) -> list[Json]:

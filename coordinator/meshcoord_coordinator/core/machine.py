@@ -172,7 +172,8 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
                 request.add_answer(host, update.stacks)
         case Progress() if current and job.is_first(host):
             job.host_progress.progress = update
-            job.host_progress.on_step(update.step)
+            if not update.is_inferred:  # Those begin at 0 in every generation.
+                job.host_progress.on_step(update.step)
             job.host_progress.progress_at = transition.now - update.age
             if not job.record.makes_steps:
                 transition.update(makes_steps=True)

@@ -64,6 +64,10 @@ class Timeline:
                 self._reach("started", now)
                 if not host_progress.uninitialized:
                     self._reach("initialized", now)
+        if (progress := host_progress.progress) and progress.generation == self.chapters[
+            -1
+        ].generation:
+            self._reach("stepped", now - progress.age)
         changed, self._changed = self._changed, {}
         return changed
 
@@ -83,7 +87,7 @@ class Timeline:
         if getattr(chapter := self.chapters[-1], stage) is not None:
             return
         self._update(**{stage: now})
-        if stage != "planned":
+        if stage in ("started", "initialized"):
             failed_at = self.chapters[-2].ended if len(self.chapters) > 1 else None
             since = failed_at or chapter.began
             self._hooks.came_up(stage, max(0.0, now - since), is_restart=bool(failed_at))

@@ -100,7 +100,9 @@ class Metrics(MetricsHooks):
         for state in HostState:
             self._hosts.labels(state).set(states[state])
         running = (run for run in live if run.job.record.phase is Phase.RUNNING)
-        self._step_age.set(max((run.summary().step_age or 0 for run in running), default=0))
+        statuses = (run.summary() for run in running)
+        ages = (s.step_age or 0 for s in statuses if not (s.progress and s.progress.is_inferred))
+        self._step_age.set(max(ages, default=0))
         self._share.set(self._running_seconds / self._all_seconds if self._all_seconds else 1)
         self._leader.set(leadership.is_ready)
         self._term.set(term.number if term else 0)

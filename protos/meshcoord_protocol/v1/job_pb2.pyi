@@ -762,11 +762,14 @@ class Progress(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     STEPS_PER_SECOND_FIELD_NUMBER: builtins.int
     AGE_FIELD_NUMBER: builtins.int
+    IS_INFERRED_FIELD_NUMBER: builtins.int
     generation: builtins.int
     step: builtins.int
     steps_per_second: builtins.float
     age: builtins.float
     """How many seconds before this message it was made."""
+    is_inferred: builtins.bool
+    """The script names no steps. These are its optimizers', counted from the generation's start."""
     def __init__(
         self,
         *,
@@ -774,7 +777,8 @@ class Progress(google.protobuf.message.Message):
         step: builtins.int = ...,
         steps_per_second: builtins.float = ...,
         age: builtins.float = ...,
+        is_inferred: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "generation", b"generation", "step", b"step", "steps_per_second", b"steps_per_second"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "generation", b"generation", "is_inferred", b"is_inferred", "step", b"step", "steps_per_second", b"steps_per_second"]) -> None: ...
 
 global___Progress = Progress

@@ -311,6 +311,7 @@ class Chapter(google.protobuf.message.Message):
     ENDED_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    STEPPED_FIELD_NUMBER: builtins.int
     generation: builtins.int
     began: builtins.float
     """When the job began to wait for this generation's hosts."""
@@ -323,6 +324,8 @@ class Chapter(google.protobuf.message.Message):
     ending: builtins.str
     """A kind of failure, or else planned, succeeded, stopped or failed."""
     message: builtins.str
+    stepped: builtins.float
+    """When rank 0 made its first step."""
     def __init__(
         self,
         *,
@@ -334,9 +337,10 @@ class Chapter(google.protobuf.message.Message):
         ended: builtins.float | None = ...,
         ending: builtins.str = ...,
         message: builtins.str = ...,
+        stepped: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "ended", b"ended", "initialized", b"initialized", "planned", b"planned", "started", b"started"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "began", b"began", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "message", b"message", "planned", b"planned", "started", b"started"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "ended", b"ended", "initialized", b"initialized", "planned", b"planned", "started", b"started", "stepped", b"stepped"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "began", b"began", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
@@ -345,6 +349,8 @@ class Chapter(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_planned", b"_planned"]) -> typing.Literal["planned"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_started", b"_started"]) -> typing.Literal["started"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stepped", b"_stepped"]) -> typing.Literal["stepped"] | None: ...
 
 global___Chapter = Chapter
 
