@@ -52,7 +52,7 @@ def functions(nvml, gpus):
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: len(gpus),
         "nvmlDeviceGetHandleByIndex": handle,
-        "nvmlDeviceGetUUID": lambda gpu: gpu["uuid"],
+        "nvmlDeviceGetUUID": lambda gpu: get(gpu, "uuid"),
         "nvmlDeviceGetPciInfo": lambda gpu: SimpleNamespace(busId=get(gpu, "bus")),
         "nvmlDeviceGetGpuFabricInfoV": fabric,
         "nvmlDeviceGetFieldValues": fields,

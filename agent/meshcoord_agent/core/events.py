@@ -124,6 +124,9 @@ class ScriptFailed:
 
     local_rank: int
     raised: Raised
+    # Behind a wrapper, any Python may send this. It is the rank's only if it has joined the others.
+    pid: int = 0
+    has_peers: bool = True
 
 
 @dataclass(frozen=True)

@@ -151,8 +151,8 @@ class Generation:
                 self.requests.on_request(transition, number, request)
             case events.WorkerHungUp(number):
                 self.requests.on_hang_up(transition, number)
-            case events.ScriptFailed(local_rank, raised) if local_rank < len(workers.all):
-                workers.on_raised(transition, workers.all[local_rank], raised)
+            case events.ScriptFailed(local_rank) if local_rank < len(workers.all):
+                workers.on_script_failed(transition, workers.all[local_rank], event)
             case events.FailedScriptExited(local_rank, pid) if local_rank < len(workers.all):
                 workers.on_failed_script_exit(workers.all[local_rank], pid)
             case events.HandlerChanged(local_rank, handler) if local_rank < len(workers.all):

@@ -35,7 +35,6 @@ _HOLD_SECONDS = 20.0
 # The same, where none of our workers has made a step yet.
 _IDLE_HOLD_SECONDS = 2.0
 _NOTICE_SECONDS = 2.0
-_HANDLERS = {Handler.RUNNING: "SIGTERM handler", Handler.CLEANING_UP: "threads and exit handlers"}
 
 
 class StopState(Enum):
@@ -120,12 +119,9 @@ class StopSequence:
                     self._signal(transition, self._workers.started)
                     self._saving_since = transition.now
                     self._enter(StopState.AWAITING_EXIT, transition.now + _PROMPT_SECONDS)
-            case StopState.AWAITING_EXIT if self._nothing_to_wait_for():
-                self._enter(StopState.OVER)
-            case StopState.AWAITING_EXIT:
-                self._signal(transition, self._workers.started)  # Those that were left to clean up.
-                if is_due:
-                    self._enter(StopState.AWAITING_HANDLERS if self._handlers() else StopState.OVER)
+            case StopState.AWAITING_EXIT if is_due or self._nothing_to_wait_for():
+                goes_on = self._handlers() and not self._nothing_to_wait_for()
+                self._enter(StopState.AWAITING_HANDLERS if goes_on else StopState.OVER)
             case StopState.AWAITING_HANDLERS:
                 self._await_handlers(transition)
 
@@ -211,11 +207,13 @@ class StopSequence:
 
     def _handlers(self) -> str:
         """The scripts' own handlers that are running, in words. Empty if there are none."""
-        return " and ".join(
-            f"the {what} of {named_ranks(ranks)}"
-            for handler, what in _HANDLERS.items()
-            if (ranks := [w.rank for w in self._workers.started if w.handler is handler])
-        )
+        started = self._workers.started
+        running = {
+            "SIGTERM handler": [each.rank for each in started if each.handler is Handler.RUNNING],
+            "threads and exit handlers": [each.rank for each in started if each.is_cleaning_up],
+        }
+        named = (f"the {what} of {named_ranks(ranks)}" for what, ranks in running.items() if ranks)
+        return " and ".join(named)
 
     def _is_time_up(self, transition: Transition, kill_at: float, how_long: str) -> bool:
         """If it isn't, set the deadline, and say what we wait for once that takes a while."""
@@ -224,7 +222,9 @@ class StopSequence:
         notice_at = self._saving_since + _NOTICE_SECONDS
         if not self._has_given_notice and transition.now >= notice_at:
             self._has_given_notice = True
-            transition.say(f"waiting up to {how_long}")
+            failure = self._workers.failure
+            cause = f"{failure}; " if failure and not failure.lost_peer else ""
+            transition.say(f"{cause}waiting up to {how_long}")
         self.deadline = kill_at if self._has_given_notice else min(kill_at, notice_at)
         return False
 
@@ -258,9 +258,7 @@ class StopSequence:
             if not worker.is_alive and self._workers.process_groups_are_empty:
                 continue
             # SIGTERM would cut its exit handlers short, or lose what it has yet to flush.
-            if worker.is_failing and (
-                worker.handler is Handler.CLEANING_UP or not worker.has_lost_peer
-            ):
+            if worker.is_own_failure:
                 continue
             worker.expect_exit()
             # step() made it survive SIGTERM. Without that, it would have died at once.
@@ -273,5 +271,5 @@ class StopSequence:
 def _is_in_teardown(transition: Transition, worker: WorkerRecord) -> bool:
     """Whether its script is through, so that only its runtime keeps it from exiting."""
     if worker.is_failing:
-        return worker.handler is not Handler.CLEANING_UP
+        return not worker.is_cleaning_up
     return transition.counters[worker.local_rank].is_exiting

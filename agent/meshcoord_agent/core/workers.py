@@ -14,7 +14,7 @@ from meshcoord_agent.core.diagnosis.exits import (
     from_report,
 )
 from meshcoord_agent.core.effects import CollectOutput, StartWorker
-from meshcoord_agent.core.events import Handler, OutputCollected
+from meshcoord_agent.core.events import Handler, OutputCollected, ScriptFailed
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_protocol.errors import EXIT_FAILED, exit_code_for_signal
 from meshcoord_protocol.failure import Exits, Failure, FailureKind
@@ -118,6 +118,18 @@ class WorkerRecord:
         return bool(self.raised and self.raised.is_uncaught and from_report(self.raised).lost_peer)
 
     @property
+    def is_own_failure(self) -> bool:
+        """Whether it is failing, and not because it has lost a peer."""
+        return self.is_failing and not self.has_lost_peer
+
+    @property
+    def is_cleaning_up(self) -> bool:
+        """Whether its script's threads or exit handlers are running, and are worth waiting for."""
+        return self.handler is Handler.CLEANING_UP and (
+            self.is_own_failure or self.ended_in_handler
+        )
+
+    @property
     def unclean_status(self) -> int | None:
         """How it exited after SIGTERM, if that shows that its handler or its save has failed."""
         if self.exit_status in _ENDED_BY_SIGTERM and self.script_status:
@@ -188,6 +200,13 @@ class WorkerGroup:
         worker.pid, self.process_groups_are_empty = pid, False
         if worker.state is _S.STARTING:
             worker.move_to(_S.RUNNING)
+
+    def on_script_failed(
+        self, transition: Transition, worker: WorkerRecord, news: ScriptFailed
+    ) -> None:
+        may_be_helper = news.pid != worker.pid and not news.has_peers
+        if not (may_be_helper and worker.state is _S.RUNNING):
+            self.on_raised(transition, worker, news.raised)
 
     def on_raised(self, transition: Transition, worker: WorkerRecord, raised: Raised) -> None:
         if worker.is_failing or raised.exit_code in _CLEAN_AFTER_SIGTERM:

@@ -118,15 +118,17 @@ class NvidiaGpus:
 
         if not self._has_nvml:
             return None
-        faults, otherwise = {}, "NVML can no longer reach it"
+        faults: dict[str, str] = {}
+        otherwise = "NVML can no longer reach it"
         try:
-            faults = {gpu.bus_id: gpu.fault for gpu in list_gpus(lambda _: None)[0]}
+            for gpu in list_gpus(lambda _: None)[0]:
+                faults |= dict.fromkeys([gpu.uuid, *dict(gpu.instances)], gpu.fault)
         except Unavailable as error:
             otherwise = str(error)  # As after an upgrade of the driver. New workers would fail too.
         return tuple(
             Accelerator(index, gpu.uuid, fault=fault)
             for index, (_, gpu) in enumerate(self._visible)
-            if (fault := faults.get(gpu.bus_id, otherwise))
+            if (fault := faults.get(gpu.uuid, otherwise))
         )
 
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:

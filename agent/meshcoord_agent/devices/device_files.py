@@ -12,11 +12,11 @@ from meshcoord_agent.devices.gpus import Gpu
 ROOT = Path("/")
 
 _UNKNOWN = {
-    "dxg": "a GPU under WSL",
-    "nvhost-gpu": "a Jetson's GPU",
-    "neuron0": "an AWS Neuron device",
-    "davinci0": "an Ascend device",
-    "hl0": "a Gaudi device",
+    "dev/dxg": "a GPU under WSL",
+    "dev/nvhost-gpu": "a Jetson's GPU",
+    "dev/neuron0": "an AWS Neuron device",
+    "dev/davinci0": "an Ascend device",
+    "sys/module/habanalabs": "a Gaudi device",
 }
 
 
@@ -49,8 +49,8 @@ def nvidia_gpus() -> list[Gpu]:
 def unknown_accelerator() -> str:
     """Words for an accelerator that we have no inventory of. Empty if there is none."""
     for name, what in _UNKNOWN.items():
-        if (ROOT / "dev" / name).exists():
-            return f"/dev/{name} shows {what}, which meshrun can't list"
+        if (ROOT / name).exists():
+            return f"/{name} shows {what}, which meshrun can't list"
     return ""
 
 

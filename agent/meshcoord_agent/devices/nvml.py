@@ -70,11 +70,21 @@ def list_gpus(say: Callable[[str], None]) -> tuple[list[Gpu], str]:
 def _usable_gpus(say: Callable[[str], None]) -> Iterator[Gpu]:
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
-            yield _describe(pynvml.nvmlDeviceGetHandleByIndex(index))
+            yield _describe_or_fault(pynvml.nvmlDeviceGetHandleByIndex(index), index)
         except pynvml.NVMLError as error:
             # CUDA leaves such a GPU out of its numbering too. A cgroup hides them on purpose.
             if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
                 say(f"GPU {index} can't be used: NVML says: {error}")
+
+
+def _describe_or_fault(handle: Any, index: int) -> Gpu:
+    """A GPU that won't even give its name keeps its number, so that the later ones keep theirs."""
+    try:
+        return _describe(handle)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NO_PERMISSION):
+            raise
+        return Gpu(pci_bus.unique_name(f"gpu{index}"), fault=f"NVML says: {error}")
 
 
 def _describe(handle: Any) -> Gpu:

@@ -20,6 +20,9 @@ _ROCR, _HIP, _CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBL
 
 def find(is_asked_for: bool) -> AmdGpus | Absence:
     if not (gpus := list(_list_gpus())):
+        if (device_files.ROOT / "dev/kfd").exists():
+            why = "this host has AMD's driver, but no GPU whose /dev/dri/renderD* we may open"
+            return Absence(why, has_hardware=True)
         return Absence("the kernel shows no AMD GPU")
     if not device_files.may_use(device_files.ROOT / "dev/kfd"):
         return Absence("this host has AMD GPUs, but we may not open /dev/kfd", has_hardware=True)

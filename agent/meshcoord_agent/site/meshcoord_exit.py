@@ -7,12 +7,14 @@ It runs in any Python, so it needs nothing of ours.
 """
 
 import atexit
+import builtins
 import os
 import sys
 import threading
 
-# What we write to the agent. The first is followed by a line of JSON: the fields of a `Raised`.
+# What we write to the agent. The first is followed by a line of JSON.
 FAILED, CLEANED_UP = b"\0", b"\4"
+_JAX_HOOKS = "meshcoord._runtimes.jax.distributed"
 _MOST_TRACEBACK = 2**14
 
 
@@ -23,6 +25,8 @@ class ExitWatch:
         # What has ended the script, for a caller that has seen it.
         self.uncaught: BaseException | None = None
         self.has_failed = False
+        # It has joined the other ranks, and so is no mere helper of a wrapper's.
+        self.has_peers = False
         self._pid = 0
         self._join_threads = vars(threading)["_shutdown"]
         vars(threading)["_shutdown"] = self.report_then_join
@@ -54,7 +58,9 @@ class ExitWatch:
             "__module__": "builtins",
         }
         watched = type("SystemExit", (SystemExit,), members)
+        exit.__module__, exit.__qualname__ = "sys", "exit"  # So that it can be pickled.
         vars(sys)["exit"] = exit
+        vars(builtins).update(exit=lambda code=None: exit(code), quit=lambda code=None: exit(code))
 
     def is_failing(self) -> bool:
         """Whether the script has failed, or has an exception that may yet end it."""
@@ -68,7 +74,10 @@ class ExitWatch:
         if is_news and error is not None and exit_code_for(error):
             self.has_failed = True
             try:
-                self._send(FAILED + _describe(error))
+                import json
+
+                has_peers = self.has_peers or _JAX_HOOKS in sys.modules
+                self._send(FAILED + json.dumps([has_peers, *_describe(error)]).encode() + b"\n")
                 if any(not thread.daemon for thread in threading.enumerate()[1:]):
                     _flush_files()  # If that thread never ends, we will be killed.
             except Exception:
@@ -98,22 +107,20 @@ def _printed_by_python() -> BaseException | None:
     return sys.last_value if outermost.f_globals.get("__name__") in ("__main__", "runpy") else None
 
 
-def _describe(error: BaseException) -> bytes:
-    import json
+def _describe(error: BaseException) -> "list[object]":
     import traceback
 
     code = exit_code_for(error)
     # Hydra and others print an exception themselves, and then call sys.exit(1).
-    if isinstance(error, SystemExit) and code == 1 and isinstance(error.__context__, Exception):
-        error = error.__context__
+    if isinstance(error, SystemExit) and error.code == 1:
+        error = error.__context__ if isinstance(error.__context__, Exception) else error
     if isinstance(error, SystemExit):
-        return json.dumps([f"code {code}", code, True, ""]).encode() + b"\n"
+        return [f"code {code}", code, True, ""]
     parts = traceback.format_exception_only(type(error), error)
     # A SyntaxError begins with its place, indented.
     detail = next(part for part in parts if not part.startswith(" ")).splitlines()[0]
     told = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    fields = [detail[:_MOST_TRACEBACK], code, False, told[-_MOST_TRACEBACK:]]
-    return json.dumps(fields).encode() + b"\n"
+    return [detail[:_MOST_TRACEBACK], code, False, told[-_MOST_TRACEBACK:]]
 
 
 def _flush_files() -> None:

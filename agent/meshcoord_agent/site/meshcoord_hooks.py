@@ -30,9 +30,7 @@ class Hooks:
         self.exit = meshcoord_exit.ExitWatch()
         after_import = {
             meshcoord_steps.MODULE: meshcoord_steps.register,
-            meshcoord_teardown.MODULE: lambda c10d: meshcoord_teardown.wrap(
-                c10d, self.exit.is_failing
-            ),
+            meshcoord_teardown.MODULE: lambda c10d: meshcoord_teardown.wrap(c10d, self.exit),
         }
         sys.meta_path.insert(0, meshcoord_imports.AfterImport(after_import))
 

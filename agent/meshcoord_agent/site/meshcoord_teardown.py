@@ -9,15 +9,23 @@ If the script recovers, they are shut down when it next makes a group.
 
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python.
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
+
+    from meshcoord_agent.site.meshcoord_exit import ExitWatch
 
 MODULE = "torch.distributed.distributed_c10d"
 
 
-def wrap(c10d: "dict[str, Any]", is_failing: "Callable[[], bool]") -> None:
+def wrap(c10d: "dict[str, Any]", watch: "ExitWatch") -> None:
     import functools
 
+    set_world = c10d["_update_default_pg"]
+
+    def note_world(world: object) -> None:
+        watch.has_peers = True
+        set_world(world)
+
+    c10d["_update_default_pg"] = note_world
     destroy, make = c10d["destroy_process_group"], c10d["_new_process_group_helper"]
     # Held here also because a group's destructor would wait too.
     left_open: list[Any] = []
@@ -32,7 +40,7 @@ def wrap(c10d: "dict[str, Any]", is_failing: "Callable[[], bool]") -> None:
     def destroy_process_group(*arguments: object, **options: object) -> object:
         backends = ",".join(c10d["_world"].pg_backend_config.values()).split(",")
         # Gloo closes its sockets and waits for no one.
-        if not is_failing() or all(each.endswith("gloo") for each in backends):
+        if not watch.is_failing() or all(each.endswith("gloo") for each in backends):
             return destroy(*arguments, **options)
         group_class = c10d["ProcessGroup"]
         shutdown = vars(group_class)["shutdown"]

@@ -126,7 +126,7 @@ class StackTaker:
             if not _descends_from(process.pid, self.pythons_of(local_rank)):
                 process.has_failed = True
                 self._set_handler(local_rank, process, Handler.CLEANING_UP)
-                self._emit(ScriptFailed(local_rank, _read_failure(rest)))
+                self._emit(_read_failure(local_rank, process.pid, rest))
         elif news == meshcoord_exit.CLEANED_UP:
             self._set_handler(local_rank, process, Handler.IDLE)
         elif not process.has_failed:
@@ -147,12 +147,13 @@ async def _rest_of_line(reader: asyncio.StreamReader) -> bytes:
     return data
 
 
-def _read_failure(report: bytes) -> Raised:
+def _read_failure(local_rank: int, pid: int, report: bytes) -> ScriptFailed:
     try:
-        detail, code, is_exit, traceback = json.loads(report.partition(b"\n")[0])
+        has_peers, detail, code, is_exit, traceback = json.loads(report.partition(b"\n")[0])
     except ValueError:  # It was killed as it wrote.
-        return Raised("code 1", is_exit=True, is_uncaught=True)
-    return Raised(detail, code, is_exit, traceback.encode(errors="replace").decode(), True)
+        has_peers, detail, code, is_exit, traceback = False, "code 1", 1, True, ""
+    raised = Raised(detail, code, is_exit, traceback.encode(errors="replace").decode(), True)
+    return ScriptFailed(local_rank, raised, pid, has_peers)
 
 
 def _descends_from(pid: int, others: Collection[int]) -> bool:

@@ -120,3 +120,40 @@ def test_a_devices_own_error_outranks_what_nccl_makes_of_it():
 def test_an_abort_in_a_failed_scripts_teardown_hides_nothing():
     how = diagnose(-6, b"terminate called", Raised("ValueError: bad", is_uncaught=True))
     assert (how.kind, how.detail, how.exit_code) == ("exception", "ValueError: bad", 1)
+
+
+def raising(exception, before=""):
+    return f"{before}Traceback (most recent call last):\n  File\n{exception}\n".encode()
+
+
+NOT_UP = "Error 802: system not yet initialized"
+NCCL_ERROR = "DistBackendError: NCCL error, unhandled error\nLast error:\n"
+
+
+@pytest.mark.parametrize(
+    ("status", "stderr", "ending", "hardware", "lost_peer"),
+    [
+        (1, raising(f"RuntimeError: {NOT_UP}"), NOT_UP, True, False),
+        (1, raising("RuntimeError: the log system not yet initialized"), "ized", False, False),
+        (1, raising("KeyError: 1", f"UserWarning: {NOT_UP}\n"), "KeyError: 1", False, False),
+        (
+            1,
+            raising("E: ncclRemoteError", "an illegal memory access was encountered. Ignoring\n"),
+            "ncclRemoteError",
+            False,
+            True,
+        ),
+        (
+            -6,
+            b"DistNetworkError, retrying\n  what():  CUDA error: unknown",
+            "unknown",
+            False,
+            False,
+        ),
+        (1, raising(f"{NCCL_ERROR}Cuda failure 2 'out of memory'"), "memory'", False, False),
+        (1, raising(f"{NCCL_ERROR}socketPollConnect: Connection refused"), "refused", False, True),
+    ],
+)
+def test_only_the_error_that_ended_it_counts(status, stderr, ending, hardware, lost_peer):
+    how = diagnose(status, stderr)
+    assert (how.detail.endswith(ending), how.hardware, how.lost_peer) == (True, hardware, lost_peer)

@@ -215,14 +215,13 @@ def test_a_script_that_cannot_exit_is_ended_within_five_seconds_of_its_error():
     assert agent.did(effects.CloseGeneration)
 
 
-def test_a_victim_is_signalled_only_once_its_exit_handlers_have_run():
+def test_a_victims_threads_hold_up_no_restart():
     agent = Agent().start()
     fail_script(agent, Raised("RuntimeError: ncclRemoteError", is_uncaught=True))
     agent.order(Halt(0, Urgency.PROMPT))
-    agent.wait(10)
-    assert [each.local_rank for each in agent.did(effects.SignalWorker)] == [1]
-    agent.feed(events.HandlerChanged(0, events.Handler.IDLE))
-    assert [each.local_rank for each in agent.did(effects.SignalWorker)] == [1, 0]
+    agent.wait(0.5)
+    assert [each.local_rank for each in agent.did(effects.SignalWorker)] == [0, 1]
+    assert agent.did(effects.CloseGeneration)
 
 
 def test_a_driver_that_stops_answering_makes_its_devices_unhealthy():

@@ -248,6 +248,7 @@ def test_cuda_visible_devices(text):
         ({"ecc": fake_nvml.Code(pynvml.NVML_ERROR_RESET_REQUIRED)}, "NVML says: GPU requires"),
         ({"action": fake_nvml.Code(pynvml.NVML_ERROR_TIMEOUT)}, "NVML says: Timeout"),
         ({"rows": fake_nvml.Code(pynvml.NVML_ERROR_UNKNOWN)}, "NVML says: Unknown Error"),
+        ({"uuid": fake_nvml.Code(pynvml.NVML_ERROR_RESET_REQUIRED)}, "NVML says: GPU requires"),
         ({"fabric": (0, 0, 2)}, "it has not joined the NVLink fabric"),
         ({"fabric": (7, 3, 3), "fabric_status": 23}, "it failed to join the NVLink fabric"),
     ],
@@ -336,6 +337,8 @@ def test_an_amd_gpu_that_a_container_lacks_leaves_the_numbering(machine, tmp_pat
     assert machine.offer().accelerators == (Accelerator(0, "GPU-" + "b" * 16, "0000:1b:00.0"),)
     (tmp_path / "root/dev/dri/renderD129").unlink()
     assert machine.inventory.unhealthy()[0].fault == "the kernel no longer shows it"
+    machine.offer()
+    assert "no GPU whose /dev/dri/renderD* we may open" in machine.said[0]
 
 
 def test_an_amd_gpu_that_no_framework_can_use_is_left_with_a_warning(machine):

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -144,10 +145,14 @@ def test_an_nccl_split_is_named_by_us_and_not_by_how_many_groups_we_hold(world_o
 
 def test_a_live_cuda_graph_puts_the_teardown_off(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {}))
-    gpu, graph = torch.device("cuda", 0), torch.cuda.CUDAGraph()
-    assert teardown.is_held_by_cuda_graph(gpu)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    graph, group = torch.cuda.CUDAGraph(), mock.Mock()
+    monkeypatch.setattr(teardown, "_put_off", [group])
+    teardown.finish()
+    assert not group.shutdown.called
     del graph
-    assert not teardown.is_held_by_cuda_graph(gpu)
+    teardown.finish()
+    assert group.shutdown.called
 
 
 @pytest.mark.parametrize(("built_for", "advice"), [(None, "Install a CUDA"), ("13.0", "a reset")])

@@ -44,6 +44,7 @@ SCRIPTS = {
         dist.destroy_process_group()
     """,
 }
+BUILT_IN_EXIT = SCRIPTS["as Hydra"].replace("sys.exit", "exit")
 STARTS = {
     "warm": [],
     "cold": ["--no-warm"],
@@ -74,6 +75,10 @@ def test_the_error_is_shown_and_the_job_restarts(lab, script, start):
     agent.wait_for("Traceback")
 
 
+def test_the_built_in_exit_is_seen_in_a_cold_worker(lab):
+    assert "rank 1 on host a raised" in run(lab, BUILT_IN_EXIT, "cold", restarts=0).exits(1).err
+
+
 @pytest.mark.parametrize("start", ["warm", "wrapped"])
 def test_a_failed_scripts_threads_and_exit_handlers_are_waited_for(lab, start):
     body = """
@@ -83,7 +88,7 @@ def test_a_failed_scripts_threads_and_exit_handlers_are_waited_for(lab, start):
         with meshcoord.init(backend="fake_nccl"): train()
     """
     agent = run(lab, body, start, restarts=0)
-    agent.wait_for("waiting up to 600 s for the threads and exit handlers of rank 1")
+    agent.wait_for("out of memory; waiting up to 600 s for the threads and exit handlers of rank 1")
     lab.cue("go on")
     assert "rank 1 on host a raised torch.OutOfMemoryError" in agent.exits(1).err
     assert all((lab.folder / name).exists() for name in ("thread", "handler"))
@@ -146,6 +151,7 @@ def test_a_caught_exception_is_not_mistaken_for_the_later_one(lab):
     assert "also failed" not in agent.err
 
 
+JOINS = "import torch.distributed as dist; dist.init_process_group()"
 SLOW_FAILURE = "import atexit, time; atexit.register(time.sleep, 2.5); 1 / 0"
 
 
@@ -153,7 +159,8 @@ SLOW_FAILURE = "import atexit, time; atexit.register(time.sleep, 2.5); 1 / 0"
     "command",
     [
         ["python", "-c", f"import subprocess; subprocess.run(['python', '-c', {SLOW_FAILURE!r}])"],
-        ["sh", "-c", "python -c 1/0; sleep 2.5"],
+        ["sh", "-c", f"python -c {SLOW_FAILURE!r} || true"],
+        ["sh", "-c", f"python -c '{JOINS}; 1/0'; sleep 2.5"],
         # C extensions print errors that end nothing, and that sets sys.last_value.
         [
             "python",
@@ -162,7 +169,12 @@ SLOW_FAILURE = "import atexit, time; atexit.register(time.sleep, 2.5); 1 / 0"
             + SLOW_FAILURE.removesuffix("1 / 0"),
         ],
     ],
-    ids=["a helper's", "one that the wrapper tolerates", "one that was only printed"],
+    ids=[
+        "a helper's",
+        "a wrapper's helper's",
+        "one that the wrapper tolerates",
+        "one that was only printed",
+    ],
 )
 def test_an_error_that_is_not_the_workers_fails_nothing(lab, command):
     assert "ZeroDivisionError" in lab.meshrun("--no-python", *command).exits(0).err

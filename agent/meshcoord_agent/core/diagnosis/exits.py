@@ -20,8 +20,12 @@ _EXCEPTION = re.compile(
 )
 # The heading of a traceback from a finalizer, which ended nothing.
 _IGNORED = re.compile(r"^Exception ignored .*\nTraceback ", re.MULTILINE)
-# The last words of C++: an exception that ended a thread, or a fatal line of a log.
-_FATAL = re.compile(r"^(?:\s*what\(\):|\[?F\d{4} [^\]]*\]).*", re.MULTILINE)
+# What C++ says as it ends a process. Other lines may be of errors that were handled.
+_FATAL = re.compile(
+    r"^(?:\s*what\(\):|.*terminated with exception:|\[?F\d{4} |.* by GPU node-).*", re.MULTILINE
+)
+# torch's first line says only which kind of error NCCL has had.
+_NCCLS_OWN_WORDS = re.compile(r"^Last error:\n(.+)", re.MULTILINE)
 _BEFORE_THE_ERROR = re.compile(r".*(what\(\):|terminated with exception:)|\[?[EF]\d{4} [^\]]*\]")
 _NATIVE_FRAME = re.compile(r"^(frame #\d|Exception raised from |\s+@ +0x).*\n?", re.MULTILINE)
 # A worker may have got over the loss of a peer that is further back than this.
@@ -84,7 +88,7 @@ def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagno
         return from_report(raised, text)
     last = _last_traceback(text)
     if status == 1 and last and last.string.count("\n", last.end()) <= _MOST_LINES_AFTER:
-        return _exception(last[1], last.string[last.start(1) :])
+        return _exception(last[1], last.string[last.start(1) :], text)
     if status >= 0:
         return _with_last_words(Diagnosis(FailureKind.EXIT, f"code {status}", status), text)
     name, code = signal_name(-status), exit_code_for_signal(-status)
@@ -93,33 +97,34 @@ def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagno
 
 def from_report(raised: Raised, stderr: str = "") -> Diagnosis:
     if not raised.is_exit:
-        return _exception(raised.detail, raised.traceback + stderr)
+        last = _last_traceback(raised.traceback)
+        return _exception(raised.detail, last.string[last.start(1) :] if last else "", stderr)
     code = raised.exit_code
     return _with_last_words(Diagnosis(FailureKind.EXIT, f"code {code}", code), stderr)
 
 
 def _with_last_words(how: Diagnosis, stderr: str) -> Diagnosis:
     """Add what C++ has said. An error in one of its threads ends the process with no traceback."""
-    if how.exit_code == exit_code_for_signal(signal.SIGKILL):
+    if how.exit_code not in (1, exit_code_for_signal(signal.SIGABRT)):
         return how
-    has_aborted = how.exit_code == exit_code_for_signal(signal.SIGABRT)
     recent = stderr[-_RECENT_CHARACTERS:]
-    fault, line = find_known_error(stderr, _DEVICE_FAULTS)
-    if not fault and (has_aborted or how.exit_code == 1):
-        fault, line = find_known_error(recent)
-    if not fault and has_aborted:
-        line = "".join(_FATAL.findall(recent)[-1:])
+    if fatal := _FATAL.findall(recent):
+        fault, line = find_known_error("\n".join([*fatal, *_NCCLS_OWN_WORDS.findall(recent)]))
+        return _attributed(_adding(how, line or fatal[-1]), fault)
+    fault, line = find_known_error(recent, [Fault.PEER])
     return _attributed(_adding(how, line), fault)
 
 
-def _exception(line: str, context: str) -> Diagnosis:
-    """`context` may have the device's error, of which NCCL's or cuBLAS's is only the result."""
+def _exception(line: str, message: str, stderr: str) -> Diagnosis:
+    """`line` begins the `message`, which may be only the result of a device's error."""
     how = Diagnosis(FailureKind.EXCEPTION, one_line(line), 1)
-    fault, _ = find_known_error(line)
+    fault, its_line = find_known_error(f"{line}\n{message}")
     if fault in (None, Fault.PEER):
-        deeper, its_line = find_known_error(context, _DEVICE_FAULTS)
-        how, fault = _adding(how, its_line), deeper or fault
-    return _attributed(how, fault)
+        fatal = "\n".join(_FATAL.findall(stderr[-_RECENT_CHARACTERS:]))
+        deeper, deeper_line = find_known_error(fatal, _DEVICE_FAULTS)
+        fault = deeper or fault
+        its_line = deeper_line or "".join(_NCCLS_OWN_WORDS.findall(message)[:1])
+    return _attributed(how if its_line in line else _adding(how, its_line), fault)
 
 
 def _adding(how: Diagnosis, line: str) -> Diagnosis:

@@ -38,14 +38,18 @@ KNOWN_ERRORS = (
     KnownError(Fault.HARDWARE, "uncorrectable ECC error encountered", _CUDART),
     KnownError(Fault.HARDWARE, "uncorrectable NVLink error detected", _CUDART),
     # The NVLink fabric isn't up.
-    KnownError(Fault.HARDWARE, "system not yet initialized", _CUDART),
+    KnownError(
+        Fault.HARDWARE,
+        r"(CUDA error:|Error 802:|Cuda failure.*) '?system not yet initialized",
+        _CUDART,
+    ),
     KnownError(Fault.HARDWARE, "CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE", _DRIVER),
     KnownError(Fault.HARDWARE, "CUDA_ERROR_SYSTEM_NOT_READY", _DRIVER),
     KnownError(Fault.HARDWARE, "HW Exception by GPU node.* reason :ECC", _ROCR),
     KnownError(Fault.SCRIPT, "an illegal memory access was encountered", _CUDART),
     KnownError(Fault.SCRIPT, "an illegal instruction was encountered", _CUDART),
     KnownError(Fault.SCRIPT, "device-side assert triggered", _CUDART),
-    KnownError(Fault.SCRIPT, "error: misaligned address", _CUDART),
+    KnownError(Fault.SCRIPT, "(CUDA|HIP) error: misaligned address", _CUDART),
     # A sick GPU gives this too. NVML tells which it is.
     KnownError(Fault.SCRIPT, "unspecified launch failure", _CUDART),
     KnownError(Fault.SCRIPT, "CUDA_ERROR_(ILLEGAL_ADDRESS|ASSERT|LAUNCH_FAILED)", _DRIVER),
@@ -60,7 +64,10 @@ KNOWN_ERRORS = (
     KnownError(Fault.PEER, "ncclRemoteError", "torch, NCCLUtils.cpp"),
     KnownError(Fault.PEER, "NCCL communicator was aborted", "torch, NCCLUtils.cpp"),
     KnownError(Fault.PEER, "remote process exited", "NCCL, src/init.cc"),
+    KnownError(Fault.PEER, r"socket\w+Connect.*Connection refused", "NCCL, misc/socket.cc"),
     KnownError(Fault.PEER, "collective operation timeout", _NCCL_GROUP),
+    KnownError(Fault.PEER, "dump debug info, due to collective timeout", _NCCL_GROUP),
+    KnownError(Fault.PEER, "failed to pass monitoredBarrier", "torch, ProcessGroupGloo.cpp"),
     KnownError(Fault.PEER, "retrieving ncclUniqueId from", _NCCL_GROUP),
     KnownError(Fault.PEER, "JAX distributed service detected fatal errors", "jaxlib, its client"),
     # Every worker of a slice gets these, whichever is at fault.

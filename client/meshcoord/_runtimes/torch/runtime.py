@@ -120,7 +120,7 @@ class TorchAdapter:
         if not dist.is_initialized():
             return
         ours = None if self._owns_world else list(filter(private.exists, self._made))
-        if may_wait and not teardown.is_held_by_cuda_graph(self._device):
+        if may_wait and not teardown.has_cuda_graph():
             teardown.destroy(ours)
         else:
             teardown.put_off(ours, self._device)

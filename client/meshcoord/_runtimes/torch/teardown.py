@@ -8,6 +8,7 @@ finalizing, it would abort the process.
 from __future__ import annotations
 
 import atexit
+import ctypes
 import gc
 import os
 
@@ -29,22 +30,25 @@ def destroy(groups: list[dist.ProcessGroup] | None) -> None:
 def put_off(groups: list[dist.ProcessGroup] | None, device: torch.device) -> None:
     """Have torch forget the groups, as `destroy` does, and leave the rest to `finish`."""
     _put_off.extend(private.forget(groups))
-    if device.type == "cpu":  # Gloo's threads can abort an interpreter that is finalizing.
-        atexit.register(_release, os.getpid())
+    atexit.register(_at_exit, os.getpid(), device)
 
 
 def finish() -> None:
-    while _put_off:
-        _put_off.pop(0).shutdown()
+    if _put_off and not has_cuda_graph():
+        while _put_off:
+            _put_off.pop(0).shutdown()
 
 
-def is_held_by_cuda_graph(device: torch.device) -> bool:
+def has_cuda_graph() -> bool:
     """Whether a graph is alive. We can't see whether it has captured a collective."""
-    if device.type != "cuda":
+    if not torch.cuda.is_initialized():
         return False
     return any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects())
 
 
-def _release(pid: int) -> None:
-    if os.getpid() == pid:
-        _put_off.clear()
+def _at_exit(pid: int, device: torch.device) -> None:
+    if os.getpid() == pid and device.type == "cpu":
+        _put_off.clear()  # Gloo's threads can abort an interpreter that is finalizing.
+    else:
+        # So that no destructor runs. The end of the process closes the connections.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_put_off))
