@@ -50,18 +50,18 @@ gpu-wheels: ## Fetch into build/wheels what `make test-gpu` needs and a GPU imag
 	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
 		grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3
 
-chaos: install ## Simulate 100,000 fault schedules, then inject 300 faults into real training
+chaos: install ## Simulate 100,000 fault schedules, then inject 300 faults and 100 stalls into real training
 	$(BIN)/python -m tests.simulation.schedules 100000
 	$(BIN)/python -m tests.chaos.run 300
+	$(BIN)/python -m tests.chaos.stalls 100
 
 demo: install ## Train on two agents, kill a worker, and resume
 	$(BIN)/python examples/demo.py
 
 bench: install build/torchtitan ## Measure all that docs/performance.md reports
-	set -e; for name in launch launch_jax first_step stacks overhead groups rendezvous \
+	set -e; for name in launch launch_jax first_step stacks overhead watching groups rendezvous \
 		scale placement failover memory; do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
-	$(BIN)/meshrun --standalone benchmarks/workers/inferred_step.py
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart docs/restarts.svg
 

@@ -6,10 +6,12 @@ import gc
 import multiprocessing
 import resource
 from functools import partial
+from random import Random
 
 import psutil
 
 from benchmarks.figures import measure
+from meshcoord_agent.core.progress.workloads import MESSAGES_A_SECOND
 from tests.support.etcd import Etcd
 from tests.support.harness import ROOT, scratch_lab
 from tests.support.swarm import TOKEN, Swarm
@@ -54,6 +56,17 @@ async def go_through_a_job(lab, coordinator, size, is_whole):
         await asyncio.sleep(IDLE_SECONDS)
         figures["idle, % of a core"] = coordinator.cpu_percent()
         figures["idle, MB"] = coordinator.memory_info().rss / 1e6
+
+        # The most that agents allow themselves, which they reach only if no figure holds still.
+        random = Random(0)
+        for host in swarm.hosts:
+            host.tell_workloads(random)
+        await calm()
+        coordinator.cpu_percent()
+        for host in swarm.hosts[: MESSAGES_A_SECOND * 2 * IDLE_SECONDS]:
+            host.tell_workloads(random)
+            await asyncio.sleep(1 / MESSAGES_A_SECOND)
+        figures["stepping, % of a core"] = coordinator.cpu_percent()
 
         for ended, (call, payload) in enumerate({"barrier()": b"", "agree()": b"f" * 64}.items()):
             async with cpu_seconds(f"one {call}"):

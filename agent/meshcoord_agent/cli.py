@@ -73,7 +73,12 @@ def _choice(words: Iterable[str]) -> Any:
     "--topology", default="", metavar="ZONE/RACK", help="Where it is. Neighbours get near ranks."
 )
 @option("--join-timeout", type=seconds, help="How long to wait for hosts.  [default: 600]")
-@option("--hang-timeout", type=seconds, help="End a generation that makes no step for this long.")
+@option("--hang-timeout", type=seconds, help="End a generation that has hung for this long.")
+@option(
+    "--first-step-timeout",
+    type=seconds,
+    help="End a generation in which a rank makes no first step in this long.",
+)
 @option(
     "--restart-window",
     type=seconds,
@@ -89,6 +94,7 @@ def _choice(words: Iterable[str]) -> Any:
     "--preload", default="", metavar="MODULE,...", help="More libraries to import once per host."
 )
 @option("--no-warm", is_flag=True, help="Start each worker as a new Python process.")
+@option("--no-monitor", is_flag=True, help="Don't watch workers for stalls and slow ranks.")
 @option(
     "--rendezvous-port",
     type=click.IntRange(1, 2**16 - 1),

@@ -1,28 +1,24 @@
-"""What counting an unmodified script's steps costs, beside the same step with our hook taken out.
+"""Prints the microseconds of a very small DDP step, for `benchmarks.watching`."""
 
-meshrun benchmarks/workers/inferred_step.py
-"""
-
-import statistics
+import os
 import timeit
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+import torch.distributed as dist
 
-CALLS, RUNS = 10**4, 15
-
-
-def microseconds():
-    return timeit.timeit(optimizer.step, number=CALLS) / CALLS * 1e6
+CALLS, RUNS = 200, 15
 
 
-optimizer, ours = torch.optim.SGD([torch.zeros(1, requires_grad=True)]), dict(hooks)
-assert ours, "run this under meshrun"
-costs = []
-for _ in range(RUNS):
-    hooks.clear()
-    without = microseconds()
-    hooks.update(ours)
-    costs.append(microseconds() - without)
-cost = statistics.median(costs)
-print(f"counting a step: {cost:.2f} us, or {cost / 10_000:.3%} of a 10 ms step")
+def step():
+    model(next(batches)).sum().backward()
+    dist.all_reduce(total)
+    optimizer.step()
+
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer, total = torch.optim.SGD(model.parameters(), lr=0), torch.zeros(1)
+batches = iter(torch.utils.data.DataLoader(torch.ones(CALLS * RUNS, 1)))
+seconds = min(timeit.repeat(step, number=CALLS, repeat=RUNS))
+if os.environ["RANK"] == "0":
+    print(seconds / CALLS * 1e6)

@@ -26,6 +26,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A running job has made no step for 15 minutes. Ask `coordinator stacks JOB`.
+      - alert: MeshcoordRanksWait
+        expr: sum(meshcoord_stuck_jobs) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: A job has been stuck for 15 minutes. `coordinator status JOB` says on which rank.
       - alert: MeshcoordJobNotRunning
         expr: sum(meshcoord_jobs{phase=~"waiting|starting|restarting"}) > 0
         for: 5m

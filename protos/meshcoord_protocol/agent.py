@@ -21,6 +21,7 @@ from meshcoord_protocol.job import (
     Variant,
     Worker,
 )
+from meshcoord_protocol.stalls import SequenceState, Workloads
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class HostStatus:
     others_are_healthy: bool = False
     unkillable: str = ""
     highest_step: int | None = None
+    quiet: tuple[int, ...] = ()
+    lacks_first_step: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,9 @@ class Stacks:
     generation: int
     number: int
     stacks: tuple[Stack, ...]
+    sequences: tuple[SequenceState, ...] = ()
+    idle: tuple[float, ...] = ()
+    saved_in: str = ""
 
 
 @dataclass(frozen=True)
@@ -121,7 +127,7 @@ class Recall:
         limits.check_range("the number of values asked for", len(self.names), 0, limits.MAX_VALUES)
 
 
-AgentUpdate = HostStatus | BarrierStatus | Recall | Stacks | Progress | Decided
+AgentUpdate = HostStatus | BarrierStatus | Recall | Stacks | Progress | Decided | Workloads
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,11 @@ class Welcome:
 @dataclass(frozen=True)
 class StoreTrouble:
     why: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    message: str
 
 
 @dataclass(frozen=True)
@@ -186,6 +197,7 @@ class Halt:
 class Inspect:
     generation: int
     number: int
+    save: bool = False
 
 
 @dataclass(frozen=True)
@@ -210,6 +222,7 @@ Order = (
     | Inspect
     | StoreTrouble
     | Recall
+    | Notice
 )
 
 

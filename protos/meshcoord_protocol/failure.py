@@ -131,6 +131,7 @@ class Verdict:
     stopped: Ranks = Ranks()
     stacks: tuple[Stack, ...] = ()
     timings: Timings = Timings()
+    dumps: str = ""
 
     def __str__(self) -> str:
         if not self.suspects:

@@ -76,6 +76,7 @@ class JobSpec:
     last_call: float = field(default=3.0, compare=False)
     restart_window: float | None = None
     restart_backoff: float | None = field(default=None, compare=False)
+    first_step_timeout: float | None = None
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -87,6 +88,7 @@ class JobSpec:
         for flag, seconds in (
             ("--join-timeout", self.join_timeout),
             ("--hang-timeout", self.hang_timeout),
+            ("--first-step-timeout", self.first_step_timeout),
             ("--restart-window", self.restart_window),
         ):
             if seconds is not None and not 0 < seconds < math.inf:

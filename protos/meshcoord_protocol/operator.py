@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from meshcoord_protocol.failure import Exits, Verdict
 from meshcoord_protocol.job import Accelerator, JobSpec, Layout, Mode, Phase, Progress, Worker
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.stalls import Straggler, Stuck
 from meshcoord_protocol.text import TextEnum
 
 
@@ -77,6 +78,8 @@ class JobStatus:
     time: float = 0.0
     patience: float | None = None
     backs_off: bool = False
+    stuck: Stuck | None = None
+    stragglers: tuple[Straggler, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.chaos import stalls
 from tests.chaos.run import Round, storm
 from tests.support.harness import needs_jax
 
@@ -24,3 +25,18 @@ JAX = [Round("kill"), Round("freeze host"), Round("raise", "cut link"), Round("f
 )
 def test_every_verdict_is_right_and_the_loss_is_unchanged(lab, runtime, rounds):
     assert storm(lab, runtime, rounds, seed=1).wrong == []
+
+
+@pytest.mark.parametrize(
+    ("style", "hang"),
+    list(
+        zip(
+            stalls.STYLES,
+            ["hold the GIL", "suspend", "mismatch", "lock", "spin", "read"],
+            strict=True,
+        )
+    ),
+)
+def test_a_slow_rank_and_a_stuck_one_are_named(lab, style, hang):
+    faults = [stalls.Fault("slow", 2, slowdown=1.4), stalls.Fault(hang, 3)]
+    assert [said for is_right, said in stalls.play(lab, style, faults) if not is_right] == []

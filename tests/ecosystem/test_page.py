@@ -119,6 +119,27 @@ def test_the_link_signs_in_and_the_page_follows_a_real_job(lab, page):
     expect(page.locator("#trouble")).to_be_hidden()
 
 
+def test_a_slow_rank_and_a_stall_are_shown(lab, page):
+    page.goto(lab.serve("--http", "127.0.0.1:0").wait_for(r"open (http\S+)"))
+    script = lab.script("""
+        import os, time, cues, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        while not (dist.get_rank() and os.path.exists("hang")):
+            time.sleep(0.02 + 0.02 * dist.get_rank())
+            dist.barrier(), optimizer.step()
+        cues.wait("never")
+    """)
+    lab.agents(script)
+    expect(page.locator("#stragglers")).to_contain_text("rank 1 on host b is")
+    assert "slow   rank 1 on host b" in lab.ask("status", "job").exits(0).out
+    lab.cue("hang")
+    lab.status(until=lambda status: status["stuck"])
+    expect(page.locator("#reason")).to_contain_text("rank 0 waits in barrier")
+    expect(page.locator("#legend")).to_contain_text("what the others wait for")
+    picture(page, "stuck")
+
+
 def test_names_and_tracebacks_stay_text(lab, page):
     page.goto(lab.serve("--http", "127.0.0.1:0").wait_for(r"open (http\S+)"))
     lab.agent("a", lab.script(""), job="other", nnodes=1).exits(0)

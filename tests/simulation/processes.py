@@ -73,9 +73,8 @@ class SimulatedProcesses:
                 stderr = self.workers[local_rank].stderr
                 self._after(0.002, events.OutputCollected(local_rank, status, stderr=stderr))
             case effects.TakeStacks(order, pids):
-                self._after(
-                    0.02, events.StacksTaken(order, dict.fromkeys(pids, ((), Activity.BUSY)))
-                )
+                busy = events.WorkerSample((), Activity.BUSY)
+                self._after(0.02, events.StacksTaken(order, dict.fromkeys(pids, busy)))
             case effects.CloseGeneration():
                 assert not self.is_being_killed
                 self.is_being_killed = True

@@ -102,6 +102,10 @@ class Cluster:
         exits = Exits(victims=(failure.rank,)) if lost_peer else Exits(failed=(failure.rank,))
         self.report(name, Stage.RUNNING, generation, failure=failure, exits=exits)
 
+    def answer(self, name, order):
+        """A host's answer to Inspect, if it gives one."""
+        return name in self.stacks and Stacks(order.generation, order.number, self.stacks[name])
+
     def replace_coordinator(self):
         """Only what was committed survives."""
         self.job = deepcopy(self._stored)
@@ -133,8 +137,8 @@ class Cluster:
             case Start(assignment):
                 workers = tuple(Worker(local, 1) for local in range(len(assignment.ranks)))
                 self.report(name, Stage.RUNNING, assignment.generation, workers=workers)
-            case Inspect(generation, number) if name in self.stacks:
-                self.apply(Received(name, Stacks(generation, number, self.stacks[name])))
+            case Inspect() if answer := self.answer(name, order):
+                self.apply(Received(name, answer))
             case Halt(generation) if name not in self.slow:
                 self.report(name, Stage.HALTED, generation)
 

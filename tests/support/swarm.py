@@ -25,6 +25,7 @@ from meshcoord_protocol.job import (
     Worker,
 )
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.stalls import Workload, Workloads
 
 DEVICES, PATIENCE, TOKEN = 8, 300, "token"
 TRAITS = tuple(Trait(name, "#0123456789ab") for name in ("Python", "the script", "torch", "NCCL"))
@@ -92,6 +93,12 @@ class SimulatedHost:
     def reach_barrier(self, ended, payload=b""):
         arrival = wire.Arrival("barrier", tuple(self.assignment.ranks), payload=payload)
         self.link.send(wire.BarrierStatus(self.status.generation, ended, ended, (arrival,)))
+
+    def tell_workloads(self, random):
+        """Figures so noisy that no two ranks' can be folded."""
+        owns = {rank: random.uniform(0.45, 0.5) for rank in self.assignment.ranks}
+        workloads = tuple(Workload((rank,), 0.6, own, own, waits=3) for rank, own in owns.items())
+        self.link.send(Workloads(self.status.generation, workloads))
 
     def fail(self, detail="code 1"):
         rank, trace = self.assignment.ranks[0], ("x" * 80,) * 20

@@ -31,10 +31,12 @@ class Flags:
     topology: str
     join_timeout: float | None
     hang_timeout: float | None
+    first_step_timeout: float | None
     restart_window: float | None
     restart_backoff: float | None
     preload: str
     no_warm: bool
+    no_monitor: bool
     rendezvous_port: int | None
     log_format: str
     token_file: Path | None

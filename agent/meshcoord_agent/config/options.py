@@ -111,6 +111,8 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     ending_signals = flags.signals_to_handle or ENDING_SIGNALS
     environment = inventory.defaults | common_environment(spec, host, ending_signals)
     environment |= platform_variables(flags, runtime, spec.device)
+    if flags.no_monitor:
+        environment["MESHCOORD_AGENT_NO_MONITOR"] = "1"
     # An embedded coordinator of several hosts has --master-port for itself.
     is_free = spec.nnodes + spec.spares == 1 or flags.coordinator
     master_port = flags.master_port if is_free and is_static(flags) else None
@@ -230,6 +232,7 @@ def _spec(
         min_nodes=None if identity.min_nodes == identity.nnodes else identity.min_nodes,
         spares=flags.spares,
         hang_timeout=flags.hang_timeout,
+        first_step_timeout=flags.first_step_timeout,
         mesh=DEFAULT_MESH if flags.mesh is None else Mesh.parse(flags.mesh),
         runtime=runtime,
         mode=mode,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from math import inf
 from signal import Signals
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from meshcoord_protocol.agent import Inspect, Order, Prepare
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.failure import Activity, Frame
 from meshcoord_protocol.job import Accelerator
+from meshcoord_protocol.stalls import SequenceState, Workload
 from meshcoord_protocol.worker import Raised, WorkerRequest
 
 
@@ -84,10 +86,21 @@ class RendezvousFailed:
     why: str
 
 
+class WorkerSample(NamedTuple):
+    """What one worker is doing. Without an answer from its monitor, there is only a stack."""
+
+    frames: tuple[Frame, ...]
+    activity: Activity
+    # Seconds for which it has waited, or else made no step and no operation.
+    idle: float = inf
+    sequences: tuple[SequenceState, ...] = ()
+
+
 @dataclass(frozen=True)
 class StacksTaken:
     order: Inspect
-    by_local_rank: Mapping[int, tuple[tuple[Frame, ...], Activity]]
+    by_local_rank: Mapping[int, WorkerSample]
+    saved_in: str = ""
 
 
 # From the current generation's processes.
@@ -157,6 +170,29 @@ class HandlerChanged:
 
 
 @dataclass(frozen=True)
+class WorkerStill:
+    """A worker's main thread has stopped at one instruction, and none of its operations moves."""
+
+    local_rank: int
+    seconds: float
+    # It may be waiting for other ranks.
+    is_waiting: bool
+
+
+@dataclass(frozen=True)
+class WorkerMoved:
+    """The end of a `WorkerStill`."""
+
+    local_rank: int
+
+
+@dataclass(frozen=True)
+class WorkloadChanged:
+    local_rank: int
+    workload: Workload
+
+
+@dataclass(frozen=True)
 class WorkerExited:
     local_rank: int
     # An exit code, or minus the number of a signal.
@@ -201,6 +237,9 @@ GenerationEvent = (
     | ScriptFailed
     | FailedScriptExited
     | HandlerChanged
+    | WorkerStill
+    | WorkerMoved
+    | WorkloadChanged
     | WorkerExited
     | OutputCollected
     | ProcessGroupsEmpty

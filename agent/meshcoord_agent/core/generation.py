@@ -9,15 +9,17 @@ from signal import Signals
 
 from meshcoord_agent.core import events
 from meshcoord_agent.core.effects import CheckHealth, CloseGeneration, DetachGeneration
+from meshcoord_agent.core.progress.step_monitor import StepMonitor
+from meshcoord_agent.core.progress.workloads import WorkloadReports
 from meshcoord_agent.core.requests.worker_requests import WorkerRequests
 from meshcoord_agent.core.settings import Settings
-from meshcoord_agent.core.step_monitor import StepMonitor
 from meshcoord_agent.core.stop_sequence import StopSequence, StopState
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_agent.core.workers import SIGTERM_SPREAD, WorkerGroup, WorkerState
-from meshcoord_protocol.agent import HostStatus, Stage, Urgency
+from meshcoord_protocol.agent import HostStatus, Stacks, Stage, Urgency
 from meshcoord_protocol.failure import Activity, FailureKind, Stack
 from meshcoord_protocol.job import Assignment
+from meshcoord_protocol.stalls import SequenceState
 from meshcoord_protocol.text import named_ranks
 
 _FINISHED_NOTICE_SECONDS = 2.0
@@ -70,7 +72,8 @@ class Generation:
         self._settings = settings
         self._assignment = assignment
         self._host = host
-        self._steps = StepMonitor(assignment, settings.spec.hang_timeout)
+        self._steps = StepMonitor(assignment, settings.spec)
+        self._workloads = WorkloadReports(assignment)
         self._stop = StopSequence(
             self.workers, self._steps, settings.shutdown_timeout, assignment.hosts == 1
         )
@@ -86,7 +89,7 @@ class Generation:
     def deadline(self) -> float:
         if self.state is _S.HALTED:
             return NEVER
-        parts = (self.workers, self.requests, self._steps, self._stop)
+        parts = (self.workers, self.requests, self._steps, self._workloads, self._stop)
         return min(self._deadline, *(part.deadline for part in parts))
 
     @property
@@ -111,7 +114,9 @@ class Generation:
             finished=self._has_finished,
             signalled=self.requests.rank_asking_for_stop,
             held_at=self._stop.held_at,
-            stalled=self._steps.is_stalled,
+            stalled=self._steps.is_stalled or self._steps.lacks_first_step,
+            lacks_first_step=self._steps.lacks_first_step,
+            quiet=self._steps.quiet.ranks,
             unkillable=_UNKILLABLE if self.state is _S.UNKILLABLE else "",
             highest_step=self._highest_step if self.state is _S.HALTED else None,
         )
@@ -137,6 +142,7 @@ class Generation:
         """Repeat all but the status, for a new stream whose coordinator may know none of it."""
         self.requests.resend(transition)
         self._steps.on_new_stream(outage)
+        self._workloads.send_soon(transition.now)
 
     def on_event(self, transition: Transition, event: events.GenerationEvent) -> None:
         workers = self.workers
@@ -148,6 +154,7 @@ class Generation:
             case events.WorkerStarted(local_rank, pid):
                 workers.on_start(workers.all[local_rank], pid)
             case events.WorkerAsked(number, request):
+                self._steps.quiet.on_request(request.local_rank)
                 self.requests.on_request(transition, number, request)
             case events.WorkerHungUp(number):
                 self.requests.on_hang_up(transition, number)
@@ -157,6 +164,12 @@ class Generation:
                 workers.on_failed_script_exit(workers.all[local_rank], pid)
             case events.HandlerChanged(local_rank, handler) if local_rank < len(workers.all):
                 workers.on_handler(workers.all[local_rank], handler)
+            case events.WorkerStill():
+                self._steps.quiet.on_still(event)
+            case events.WorkerMoved(local_rank):
+                self._steps.quiet.on_moved(local_rank)
+            case events.WorkloadChanged(local_rank, workload):
+                self._workloads.on_workload(transition.now, workers.all[local_rank].rank, workload)
             case events.WorkerExited(local_rank, status):
                 if status == 0:
                     self.requests.barrier.on_clean_exit(transition, workers.all[local_rank].rank)
@@ -179,15 +192,28 @@ class Generation:
         if self.state is _S.CHECKING_HEALTH:
             self._enter(_S.HALTED)
 
-    def stacks(self, transition: Transition, taken: events.StacksTaken) -> tuple[Stack, ...]:
-        """One for each set of workers that are alike in everything."""
-        ranks: dict[Stack, list[int]] = defaultdict(list)
+    def stacks(self, transition: Transition, taken: events.StacksTaken) -> Stacks:
+        """The answer to Inspect. Workers that are alike share a stack, or a sequence's state."""
+        stacks: dict[Stack, list[int]] = defaultdict(list)
+        sequences: dict[SequenceState, list[int]] = defaultdict(list)
+        idle = []
         for worker in self.workers.all:
-            no_stack = ((), Activity.EXITED if worker.pid else Activity.UNKNOWN)
-            frames, activity = taken.by_local_rank.get(worker.local_rank, no_stack)
-            steps = transition.counters[worker.local_rank].calls
-            ranks[Stack((), frames, activity, steps)].append(worker.rank)
-        return tuple(replace(stack, ranks=tuple(alike)) for stack, alike in ranks.items())
+            no_sample = events.WorkerSample((), Activity.EXITED if worker.pid else Activity.UNKNOWN)
+            sample = taken.by_local_rank.get(worker.local_rank, no_sample)
+            counter = transition.counters[worker.local_rank]
+            steps = counter.calls or counter.inferred
+            stacks[Stack((), sample.frames, sample.activity, steps)].append(worker.rank)
+            for sequence in sample.sequences:
+                sequences[sequence].append(worker.rank)
+            idle.append(min(sample.idle, self._steps.quiet.idle[worker.local_rank]))
+        return Stacks(
+            self.number,
+            taken.order.number,
+            tuple(replace(each, ranks=tuple(ranks)) for each, ranks in stacks.items()),
+            tuple(replace(each, ranks=tuple(ranks)) for each, ranks in sequences.items()),
+            tuple(idle),
+            taken.saved_in,
+        )
 
     def proceed(self, transition: Transition) -> None:
         """Do all that the latest event, or the passing of time, has made possible."""
@@ -199,6 +225,7 @@ class Generation:
         self.workers.settle_failing(transition, is_halting)
         if transition.now >= self._steps.deadline:
             self._steps.sample(transition, self.workers.alive)
+        self._workloads.proceed(transition)
         if is_halting and self.state is not _S.FINISHING and not self._was_cut_short:
             self._has_finished = self._all_have_finished()
 

@@ -9,6 +9,9 @@ from meshcoord_agent.core.transition import Transition
 from meshcoord_common.reports.verdict_text import explain, explain_timings
 from meshcoord_protocol.agent import HostStatus, Stage, Start, Wait
 from meshcoord_protocol.failure import Timings, Verdict
+from meshcoord_protocol.job import Assignment, JobSpec, Runtime
+
+_STEPS_FROM = {Runtime.JAX: "jitted calls", Runtime.XLA: "optimizers"}
 
 
 class JobMessages:
@@ -19,6 +22,7 @@ class JobMessages:
         # Where the time of a restart has gone so far, until our workers have started.
         self._restart_timings: Timings | None = None
         self._started_at = 0.0
+        self._saved_in = ""
 
     def explain(self, transition: Transition, verdict: Verdict | None) -> None:
         if verdict and verdict.cause.generation != self._explained_generation:
@@ -39,6 +43,20 @@ class JobMessages:
         self._warnings = order.warnings
         self._restart_timings = order.after.timings if order.after else None
         self._started_at = transition.now
+
+    def on_first_start(self, transition: Transition, spec: JobSpec, ours: Assignment) -> None:
+        """Say what we can't see in this job."""
+        if spec.runtime in _STEPS_FROM and ours.world_size > 1 and ours.host_rank == 0:
+            transition.say(
+                f"steps are counted from {_STEPS_FROM[spec.runtime]}. As {spec.runtime} keeps no "
+                "record of collectives, hangs are judged from stacks, and no slow rank is named.",
+                is_routine=True,
+            )
+
+    def on_saved(self, transition: Transition, folder: str) -> None:
+        if folder and folder != self._saved_in:
+            self._saved_in = folder
+            transition.say(f"this host's stacks and flight recorder dumps are in {folder}")
 
     def on_status(self, transition: Transition, status: HostStatus) -> None:
         if self._restart_timings and status.stage is Stage.RUNNING:

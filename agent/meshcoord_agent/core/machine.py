@@ -25,6 +25,7 @@ from meshcoord_protocol.agent import (
     Halt,
     HostStatus,
     Inspect,
+    Notice,
     Order,
     Prepare,
     Recall,
@@ -48,6 +49,7 @@ from meshcoord_protocol.errors import (
 )
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Decided, Outcome, Phase, Rendezvous
+from meshcoord_protocol.text import strip_control_characters
 
 
 class AgentCore:
@@ -121,10 +123,11 @@ class AgentCore:
             case events.RendezvousFailed(order, why):
                 failure = Failure(order.generation, FailureKind.INIT, "", None, why, EXIT_FAILED)
                 self._idle = HostStatus(order.generation, Stage.IDLE, failure=failure)
+            case events.StacksTaken(order) if current := self._if_current(order.generation):
+                self._messages.on_saved(transition, event.saved_in)
+                transition.send(current.stacks(transition, event))
             case events.StacksTaken(order):
-                current = self._if_current(order.generation)
-                stacks = current.stacks(transition, event) if current else ()
-                transition.send(Stacks(order.generation, order.number, stacks))
+                transition.send(Stacks(order.generation, order.number, ()))
             case _:
                 assert generation
                 generation.on_event(transition, event)
@@ -172,6 +175,8 @@ class AgentCore:
                 self._on_welcome(transition, order)
             case StoreTrouble(why):
                 self._messages.on_store_trouble(transition, why)
+            case Notice(message):
+                transition.say(strip_control_characters(message))
             case Recall(names):
                 for name in names:
                     transition.send(Decided(name, self.memory.values.get(name)))
@@ -233,6 +238,8 @@ class AgentCore:
         if self._rendezvous_of(assignment.generation) != assignment.rendezvous:
             self._close_rendezvous(transition)
         self._messages.on_start(transition, order)
+        if not self.generation:
+            self._messages.on_first_start(transition, self._settings.spec, assignment)
         self.memory.started, host = assignment, self._welcome.host_id
         self.generation = Generation(self._settings, assignment, host, self.memory.values)
         self._idle = None

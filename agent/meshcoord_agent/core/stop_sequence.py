@@ -14,7 +14,7 @@ from signal import SIGKILL, SIGTERM, Signals
 
 from meshcoord_agent.core.effects import HoldSteps, ReleaseSteps, SignalWorker
 from meshcoord_agent.core.events import Handler
-from meshcoord_agent.core.step_monitor import StepMonitor
+from meshcoord_agent.core.progress.step_monitor import StepMonitor
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_agent.core.workers import WorkerGroup, WorkerRecord
 from meshcoord_protocol.agent import Urgency

@@ -1,6 +1,8 @@
 """Workers' log files and error files, laid out as torchrun does it:
 
 LOG_DIR/RUN_RANDOM/attempt_GENERATION/LOCAL_RANK/{stdout.log,stderr.log,error.json}
+
+What is saved of a stall goes beside them, in attempt_GENERATION/stall.
 """
 
 from __future__ import annotations
@@ -54,6 +56,7 @@ class LogFiles:
         self._flags = flags
         self._root: Path | None = None
         self._run: Path | None = None
+        self._stalls: Path | None = None
         self._has_complained = False
         wants_files = any(
             which for given in (flags.redirects, flags.tee) for which in (given or {}).values()
@@ -99,6 +102,16 @@ class LogFiles:
             if redirected or teed or not is_wanted
         ]
         return WorkerLogs(folder and folder / "error.json", tees)
+
+    def for_stall(self, generation: int) -> Path:
+        """A folder that outlasts the agent. Raises OSError if there can be none."""
+        if not self._stalls:
+            is_kept = self._run and not self._is_scratch
+            self._stalls = self._run if is_kept else Path(tempfile.mkdtemp(prefix="meshrun-stall-"))
+        assert self._stalls
+        folder = self._stalls / f"attempt_{generation}" / "stall"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def close(self) -> None:
         if self._root and self._is_scratch:

@@ -13,7 +13,7 @@ import sys
 import threading
 
 # What we write to the agent. The first is followed by a line of JSON.
-FAILED, CLEANED_UP = b"\0", b"\4"
+FAILED, CLEANED_UP, ENDED = b"\0", b"\4", b"\5"
 _JAX_HOOKS = "meshcoord._runtimes.jax.distributed"
 _MOST_TRACEBACK = 2**14
 
@@ -86,8 +86,8 @@ class ExitWatch:
         self._join_threads()
 
     def _after_exit_handlers(self) -> None:
-        if self.has_failed:
-            self._send(CLEANED_UP)
+        if self._pid:
+            self._send(CLEANED_UP if self.has_failed else ENDED)
 
 
 def exit_code_for(error: BaseException) -> int:

@@ -25,7 +25,10 @@ class AfterImport:
             def execute_then_hook(module: "Any") -> None:
                 execute(module)
                 if module.__name__ == name:  # One loader may serve a whole zip file.
-                    self._hooks[name](vars(module))
+                    try:  # noqa: SIM105, since that import would slow every Python.
+                        self._hooks[name](vars(module))
+                    except (LookupError, AttributeError):
+                        pass  # A version of the library that we don't know runs without the hook.
 
             vars(spec.loader)["exec_module"] = execute_then_hook
         return spec

@@ -12,19 +12,31 @@ HANDLER_BEGAN, HANDLER_RETURNED, EXITING = b"\1", b"\2", b"\3"
 
 
 class Notifier:
-    """The connection from `meshcoord_stacks.offer`, for as long as it is this process's."""
+    """A connection from `meshcoord_stacks.dial`, for as long as it is this process's."""
 
     def __init__(self, fd: int) -> None:
-        self._fd, self._identity, self._pid = fd, os.fstat(fd), os.getpid()
+        self.fd, self._identity, self._pid = fd, os.fstat(fd), os.getpid()
+
+    def is_open(self) -> bool:
+        """The script may have closed it, and opened a file that got its number."""
+        try:
+            return os.getpid() == self._pid and os.path.samestat(os.fstat(self.fd), self._identity)
+        except OSError:
+            return False
 
     def send(self, news: bytes) -> None:
         try:
-            # The script may have closed it, and opened a file that got its number.
-            if os.getpid() == self._pid and os.path.samestat(os.fstat(self._fd), self._identity):
-                while news:
-                    news = news[os.write(self._fd, news) :]
+            while news and self.is_open():
+                news = news[os.write(self.fd, news) :]
         except OSError:
             pass  # Nothing that the script does depends on this.
+
+    def receive(self) -> bytes:
+        """What the agent has sent. It is empty once the connection has ended."""
+        try:
+            return os.read(self.fd, 2**16) if self.is_open() else b""
+        except OSError:
+            return b""
 
 
 class _Watched:

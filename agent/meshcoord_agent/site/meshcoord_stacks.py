@@ -22,9 +22,9 @@ def address() -> "tuple[str, str]":
     return name and f"\0{name}{SOCKET_SUFFIX}", local_rank
 
 
-def offer() -> "int | None":
-    """Let the agent ask for this process's stack. Returns the descriptor of that connection."""
-    name, local_rank = address()
+def dial() -> "int | None":
+    """The descriptor of a new connection to the agent, if there is one."""
+    name, _ = address()
     if not name:
         return None
     agent = _socket.socket(_socket.AF_UNIX)
@@ -32,12 +32,14 @@ def offer() -> "int | None":
         agent.setblocking(False)
         agent.connect(name)
         agent.setblocking(True)
-        fd = fcntl.fcntl(agent.fileno(), fcntl.F_DUPFD_CLOEXEC, _LOWEST_FD)
-        # Reading the frames of a thread that is running could crash us. The signalled one is still.
-        faulthandler.register(SIGNAL, fd, all_threads=False)
-        agent.sendall(f"{local_rank}\n".encode())
-        return fd
+        return fcntl.fcntl(agent.fileno(), fcntl.F_DUPFD_CLOEXEC, _LOWEST_FD)
     except OSError:
         return None  # Nothing that the script does depends on this.
     finally:
         agent.close()
+
+
+def offer(fd: int) -> None:
+    """Let the agent ask for this process's stack, over a connection from `dial`."""
+    # Reading the frames of a thread that is running could crash us. The signalled one is still.
+    faulthandler.register(SIGNAL, fd, all_threads=False)

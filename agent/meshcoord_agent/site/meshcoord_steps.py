@@ -16,7 +16,7 @@ MODULE = "torch.optim.optimizer"
 # On the socket for stacks, this asks for the step memory.
 REQUEST = b"steps\n"
 # As in meshcoord_protocol.step_memory, which a wrapper's Python may not have.
-ROW, INFERRED = 8, 7
+ROW, CALLS, INFERRED = 8, 0, 7
 
 _socket_name, _local_rank, _pid = "", 0, 0
 _row: "memoryview | None" = None
@@ -36,16 +36,16 @@ def register(optimizer_module: "dict[str, Any]") -> None:
 
 def _after_step(optimizer: object, arguments: object, options: object) -> None:
     if _keep_out_of_graphs():
-        _count(id(optimizer))
+        count(id(optimizer))
 
 
 def _keep_out_of_graphs() -> bool:
-    """Have torch.compile call `_count` after its graph, as it can a logging function.
+    """Have torch.compile call `count` after its graph, as it can a logging function.
 
     Traced, the count would cause a compilation at every step. Disabled, it would break the graph.
     """
     if config := sys.modules.get("torch._dynamo.config"):
-        config.reorderable_logging_functions.add(_count)
+        config.reorderable_logging_functions.add(count)
     return True
 
 
@@ -53,16 +53,27 @@ def _keep_out_of_graphs() -> bool:
 vars(_keep_out_of_graphs)["_dynamo_marked_constant"] = True
 
 
-def _count(optimizer: int) -> None:
-    global _row
+def count(optimizer: int) -> None:
+    """Note that an optimizer has stepped, or whatever stands for one. Each has its own number."""
     if os.getpid() != _pid:
         return
     if optimizer in _stepped or not _stepped:
         _stepped.clear()
-        if _row is None:
-            _row = _fetch_row()
-        _row[INFERRED] += 1
+        map_memory()[INFERRED] += 1
     _stepped.add(optimizer)
+
+
+def so_far() -> int:
+    """The count of steps. It is 0 until the step memory has been mapped."""
+    return 0 if _row is None else _row[INFERRED] or _row[CALLS]
+
+
+def map_memory() -> memoryview:
+    """This worker's row of the step memory."""
+    global _row
+    if _row is None:
+        _row = _fetch_row()
+    return _row
 
 
 def _fetch_row() -> memoryview:

@@ -19,13 +19,6 @@ MODULE = "torch.distributed.distributed_c10d"
 def wrap(c10d: "dict[str, Any]", watch: "ExitWatch") -> None:
     import functools
 
-    set_world = c10d["_update_default_pg"]
-
-    def note_world(world: object) -> None:
-        watch.has_peers = True
-        set_world(world)
-
-    c10d["_update_default_pg"] = note_world
     destroy, make = c10d["destroy_process_group"], c10d["_new_process_group_helper"]
     # Held here also because a group's destructor would wait too.
     left_open: list[Any] = []

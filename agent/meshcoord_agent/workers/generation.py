@@ -68,7 +68,12 @@ class GenerationProcesses:
         self._emit = emit
         self._counters = StepCounters(len(order.assignment.ranks))
         self._server = WorkerServer(emit, self._counters.fd)
-        self._stacks = StackTaker(emit, self._counters.fd)
+        self._stacks = StackTaker(
+            order.assignment,
+            emit,
+            self._counters.fd,
+            lambda: host.logs.for_stall(order.assignment.generation),
+        )
         self._last_output = LastOutput(emit)
         self._keeper: KeeperProcess | None = None
         self._import_logs: list[int] = []

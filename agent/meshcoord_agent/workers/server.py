@@ -19,6 +19,8 @@ from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.worker import GetBoard, Reply, WorkerReply, WorkerRequest
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+# A monitor's sample lists the members of each group.
+_LONGEST_LINE = 2**26
 
 
 class WorkerServer:
@@ -89,7 +91,7 @@ async def unix_server(name: str, handle: Handler) -> AsyncIterator[None]:
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connections.start(serve(reader, writer))
 
-    server = await asyncio.start_unix_server(accept, "\0" + name, backlog=1024)
+    server = await asyncio.start_unix_server(accept, "\0" + name, backlog=1024, limit=_LONGEST_LINE)
     try:
         yield
     finally:

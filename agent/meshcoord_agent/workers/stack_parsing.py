@@ -1,12 +1,18 @@
-"""What a worker is doing, told from faulthandler's dump of its stack and the kernel's view."""
+"""What a worker is doing, told from its stack, its monitor's signs and the kernel's view."""
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import psutil
 
+from meshcoord_agent.workers.disk import unless_disk_fails
 from meshcoord_protocol.failure import Activity, Frame
 from meshcoord_protocol.text import one_line
 
@@ -14,50 +20,110 @@ _MOST_FRAMES = 64
 _FRAME = re.compile(r'^  File "(.*)", line ([0-9]{1,9}) in (.*)$', re.MULTILINE)
 # faulthandler writes only ASCII.
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00(?:0[0-9a-f]|10)[0-9a-f]{4}))")
-# Below a warm worker's script.
+# Below a warm worker's script, and around torch's calls.
 _OURS = re.compile(r"/meshcoord_agent/template/|^<string>$|^<frozen runpy>$")
+_WRAPPER = re.compile(r"/meshcoord_(phases|teardown)\.py$")
 
 _DEBUGGER = re.compile(r"/(pdb|ipdb/__main__|pudb/debugger|pydevd|IPython/terminal/debugger)\.py$")
-_WAITING_FILE = re.compile(
-    r"/torch/(distributed/(?!checkpoint/filesystem)|nn/parallel/distributed|cuda/(__init__|streams))"
-    r"|/torch/autograd/graph\.py|/torch_xla/|/meshcoord/_(agent_link|stepping|runtimes/torch)"
+# Here a rank may wait for others with no entry in the flight recorder, as while a group connects.
+_WAITS_FOR_RANKS = re.compile(
+    r"/torch/(distributed/(?!checkpoint/)|nn/parallel/distributed)"
+    r"|/meshcoord/_(agent_link|stepping|runtimes/torch)"
+)
+# Here it may also be waiting for its own device.
+_WAITS_FOR_DEVICE = re.compile(
+    r"/torch/(cuda/(__init__|streams)|autograd/graph\.py|_ops\.py)|/torch_xla/"
     r"|/jax/(experimental/multihost_utils|_src/(array|api|pjit|dispatch|interpreters/pxla))\.py"
 )
 # Methods that are written in C++ have no frame of their own.
 _WAITING_LINE = re.compile(r"\.(item|tolist|cpu|synchronize|block_until_ready)\(")
+_STANDARD_LIBRARY = re.compile(r"/lib/python3[^/]*/(?!(site|dist)-packages/)")
+
+
+class Signs(NamedTuple):
+    """What a worker's monitor knows of its main thread. The defaults are for one without."""
+
+    # It has been at one instruction for a second or more.
+    is_still: bool = True
+    # It is inside one of torch's calls that wait for other ranks.
+    is_in_wait: bool = False
+    device_is_behind: bool = False
+    # The flight recorder has operations of its, and none of them is unfinished.
+    has_finished_all: bool = False
+
+
+def kernels_view(pid: int) -> tuple[str, str]:
+    """The main thread's state, and the kernel function in which it sleeps."""
+    state = channel = ""
+    with contextlib.suppress(OSError, psutil.Error):
+        state = psutil.Process(pid).status()
+        with open(f"/proc/{pid}/wchan") as file:
+            channel = file.read()
+    return state, channel
 
 
 def read_frames(dump: str) -> tuple[Frame, ...]:
-    """Innermost last. It reads source files, and so may block."""
-    found = [(_unescaped(file), int(line), name) for file, line, name in _FRAME.findall(dump)]
+    """`frames_of`, for faulthandler's dump."""
+    found = _FRAME.findall(dump)
+    return frames_of(
+        [(_unescaped(file), int(line), _unescaped(name)) for file, line, name in found]
+    )
+
+
+def frames_of(innermost_first: Sequence[tuple[str, int, str]]) -> tuple[Frame, ...]:
+    """The script's frames, innermost last."""
+    found = [frame for frame in innermost_first if not _WRAPPER.search(frame[0])]
     while len(found) > 1 and _OURS.search(found[-1][0]):
         found.pop()
-    frames = tuple(
-        Frame(one_line(file), line, one_line(_unescaped(name)), one_line(_source(file, line)))
+    return tuple(
+        Frame(one_line(file), line, one_line(name))
         for file, line, name in reversed(found[:_MOST_FRAMES])
     )
-    linecache.clearcache()
-    return frames
 
 
-def classify(frames: tuple[Frame, ...], state: str, wait_channel: str) -> Activity:
+async def with_sources(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """The frames with their lines' text, if that can be read in time."""
+
+    def read() -> tuple[Frame, ...]:
+        linecache.clearcache()
+        return tuple(replace(f, source=one_line(linecache.getline(f.file, f.line))) for f in frames)
+
+    return await unless_disk_fails(read) or frames
+
+
+def classify(
+    frames: tuple[Frame, ...], state: str, wait_channel: str, signs: Signs | None = None
+) -> Activity:
     if state == psutil.STATUS_TRACING_STOP or any(_DEBUGGER.search(f.file) for f in frames):
         return Activity.DEBUGGED
     if not frames:
         frozen = state in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)
         return Activity.FROZEN if frozen else Activity.UNKNOWN
-    if frames[-1].file.endswith("/jax/_src/distributed.py") and frames[-1].function == "shutdown":
-        return Activity.EXITED  # JAX holds a rank that has ended until all have.
-    if _WAITING_FILE.search(frames[-1].file) or _WAITING_LINE.search(frames[-1].source):
+    if _has_left(frames):
+        return Activity.EXITED
+
+    signs, innermost, is_on_lock = signs or Signs(), frames[-1], "futex" in wait_channel
+    if signs.is_still and _WAITS_FOR_RANKS.search(innermost.file):
         return Activity.WAITING
-    return Activity.BLOCKED if "futex" in wait_channel else Activity.BUSY
+    # A device that is behind blocks any call that uses it, such as float(loss). CUDA spins there.
+    may_be_in_driver = is_on_lock or state == psutil.STATUS_RUNNING
+    is_held_by_device = (
+        signs.device_is_behind and may_be_in_driver and not _STANDARD_LIBRARY.search(innermost.file)
+    )
+    syncs = _WAITS_FOR_DEVICE.search(innermost.file) or _WAITING_LINE.search(innermost.source)
+    if signs.is_in_wait or (signs.is_still and (is_held_by_device or syncs)):
+        return Activity.BLOCKED if signs.has_finished_all else Activity.WAITING
+    return Activity.BLOCKED if is_on_lock else Activity.BUSY
 
 
-def _source(file: str, line: int) -> str:
-    try:
-        return linecache.getline(file, line)
-    except ValueError:  # A name that no file can have.
-        return ""
+def _has_left(frames: tuple[Frame, ...]) -> bool:
+    """Whether it has ended its part. JAX and NCCL hold such a rank until all have."""
+    for caller, called in pairwise(frames):
+        if called.function == "destroy_process_group":
+            return "destroy_process_group()" in caller.source
+    return (
+        frames[-1].file.endswith("/jax/_src/distributed.py") and frames[-1].function == "shutdown"
+    )
 
 
 def _unescaped(text: str) -> str:

@@ -6,8 +6,9 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
@@ -19,17 +20,29 @@ from meshcoord_agent.core.events import (
     HandlerChanged,
     ScriptFailed,
     StacksTaken,
+    WorkerSample,
 )
-from meshcoord_agent.site import meshcoord_exit, meshcoord_sigterm, meshcoord_steps
+from meshcoord_agent.site import (
+    meshcoord_exit,
+    meshcoord_monitor,
+    meshcoord_sigterm,
+    meshcoord_steps,
+)
 from meshcoord_agent.site.meshcoord_stacks import SIGNAL, SOCKET_SUFFIX
 from meshcoord_agent.template import linux
+from meshcoord_agent.workers.disk import unless_disk_fails
+from meshcoord_agent.workers.monitors import Monitors
 from meshcoord_agent.workers.server import peer_of, send_descriptor, unix_server
-from meshcoord_agent.workers.stack_parsing import classify, read_frames
+from meshcoord_agent.workers.stack_parsing import classify, kernels_view, read_frames, with_sources
 from meshcoord_common.condition import Condition
-from meshcoord_protocol.failure import Activity, Frame
+from meshcoord_common.reports.verdict_text import explain_stacks
+from meshcoord_protocol.failure import Activity, Stack
+from meshcoord_protocol.job import Assignment
+from meshcoord_protocol.text import one_line
 from meshcoord_protocol.worker import Raised
 
-_ANSWER_SECONDS = 3.0
+# With a monitor's time to answer, this stays within the coordinator's patience.
+_ANSWER_SECONDS = 1.5
 _HEADING = b"Stack (most recent call first):\n"
 _MOST_BYTES = 2**20
 _HANDLER_NEWS = {
@@ -37,7 +50,8 @@ _HANDLER_NEWS = {
     meshcoord_sigterm.HANDLER_RETURNED: Handler.RETURNED,
     meshcoord_sigterm.EXITING: Handler.IDLE,
 }
-_NEWS = re.compile(b"|".join([*_HANDLER_NEWS, meshcoord_exit.FAILED, meshcoord_exit.CLEANED_UP]))
+_EXIT_NEWS = (meshcoord_exit.FAILED, meshcoord_exit.CLEANED_UP, meshcoord_exit.ENDED)
+_NEWS = re.compile(b"|".join([*_HANDLER_NEWS, *_EXIT_NEWS]))
 
 
 @dataclass(eq=False)
@@ -46,10 +60,22 @@ class _Process:
     received: bytearray = field(default_factory=bytearray)
     handler: Handler = Handler.IDLE
     has_failed: bool = False
+    # Its script and exit handlers are through. Only a runtime's teardown can keep it.
+    has_ended: bool = False
 
 
 class StackTaker:
-    def __init__(self, emit: Callable[[Event], None], step_memory_fd: int) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        emit: Callable[[Event], None],
+        step_memory_fd: int,
+        make_folder: Callable[[], Path],
+    ) -> None:
+        """`make_folder` gives the one in which to save stacks and dumps."""
+        self._ranks = assignment.ranks
+        self._monitors = Monitors(assignment, emit)
+        self._make_folder = make_folder
         self._step_memory_fd = step_memory_fd
         self._emit = emit
         # By local rank, oldest first. Every Python that a worker starts offers its stack too.
@@ -67,20 +93,31 @@ class StackTaker:
 
     async def take(self, order: TakeStacks) -> None:
         async with self._one_at_a_time:
-            stacks = await asyncio.gather(*(self._take(*each) for each in order.pids.items()))
-        self._emit(StacksTaken(order.order, dict(zip(order.pids, stacks, strict=True))))
+            folder = await unless_disk_fails(self._make_folder) if order.order.save else None
+            taken = await asyncio.gather(
+                *(self._take(*each, folder) for each in order.pids.items())
+            )
+            samples = dict(zip(order.pids, taken, strict=True))
+            if folder:
+                await unless_disk_fails(lambda: _save(folder, self._ranks, samples))
+        self._emit(StacksTaken(order.order, samples, one_line(str(folder or ""))))
 
-    async def _take(self, local_rank: int, pid: int) -> tuple[tuple[Frame, ...], Activity]:
+    async def _take(self, local_rank: int, pid: int, save_in: Path | None) -> WorkerSample:
         # The worker's own pid may be a wrapper's, and not the script's.
-        offered = self._processes.get(local_rank)
-        process = offered[0] if offered else _Process(pid)
+        offered, script = self._processes.get(local_rank, []), self._monitors.pid_of(local_rank)
+        process = min(offered, key=lambda each: each.pid != script, default=_Process(pid))
+        if process.has_ended:
+            return WorkerSample((), Activity.EXITED)
         # Before the signal, which wakes it.
-        state, channel = _kernels_view(process.pid)
+        state, channel = kernels_view(process.pid)
         dump = b""
-        if offered and state not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            dump = await self._dump(process)
-        frames = await asyncio.to_thread(read_frames, dump.decode(errors="replace"))
-        return frames, classify(frames, state, channel)
+        if state not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            if sample := await self._monitors.sample(local_rank, save_in):
+                return sample
+            if offered:
+                dump = await self._dump(process)
+        frames = await with_sources(read_frames(dump.decode(errors="replace")))
+        return WorkerSample(frames, classify(frames, state, channel))
 
     async def _dump(self, process: _Process) -> bytes:
         """A process's stack as text. We ask twice, as only a second heading marks the end."""
@@ -100,7 +137,11 @@ class StackTaker:
         process = _Process(peer_of(writer)[0])
         if (greeting := await reader.readline()) == meshcoord_steps.REQUEST:
             send_descriptor(writer, b"\n", self._step_memory_fd)
-        if not (local_rank := greeting.strip()).isdigit() or not process.pid:
+        _, is_monitor, local_rank = greeting.strip().rpartition(meshcoord_monitor.GREETING.encode())
+        if not local_rank.isdigit() or not process.pid:
+            return
+        if is_monitor:
+            await self._monitors.serve(int(local_rank), process.pid, reader, writer)
             return
         offered = self._processes.setdefault(int(local_rank), [])
         offered.append(process)
@@ -129,6 +170,8 @@ class StackTaker:
                 self._emit(_read_failure(local_rank, process.pid, rest))
         elif news == meshcoord_exit.CLEANED_UP:
             self._set_handler(local_rank, process, Handler.IDLE)
+        elif news == meshcoord_exit.ENDED:
+            process.has_ended = True
         elif not process.has_failed:
             self._set_handler(local_rank, process, _HANDLER_NEWS[news])
 
@@ -163,11 +206,8 @@ def _descends_from(pid: int, others: Collection[int]) -> bool:
         return True  # It has gone, so its exit will say all.
 
 
-def _kernels_view(pid: int) -> tuple[str, str]:
-    """The main thread's state, and the kernel function in which it sleeps."""
-    state = channel = ""
-    with contextlib.suppress(OSError, psutil.Error):
-        state = psutil.Process(pid).status()
-        with open(f"/proc/{pid}/wchan") as file:
-            channel = file.read()
-    return state, channel
+def _save(folder: Path, ranks: range, samples: Mapping[int, WorkerSample]) -> None:
+    stacks = [Stack((ranks[key],), each.frames, each.activity) for key, each in samples.items()]
+    # Hosts may share the folder.
+    path = folder / f"stacks_rank_{ranks[0]}-{ranks[-1]}.txt"
+    path.write_text(explain_stacks(stacks) + "\n", encoding="utf-8")

@@ -10,21 +10,18 @@ from meshcoord_protocol.text import duration
 
 # A step is overdue when it has taken this long, and this many steps' time.
 _QUIET_SECONDS, _QUIET_STEPS = 30, 10
-# The first may have to wait for a checkpoint and a compiler.
-_FIRST_STEP_SECONDS = 600
 
 
 def is_overdue(latest: Progress | None, age: float) -> bool:
-    if latest is None:
-        return age > _FIRST_STEP_SECONDS
-    if latest.is_inferred:
-        return False  # The script may be evaluating, or have finished training.
+    if latest is None or latest.is_inferred:
+        return False  # The script may be compiling or evaluating, or have finished training.
     rate = latest.steps_per_second
     return age > max(_QUIET_SECONDS, _QUIET_STEPS / rate if rate > 0 else 0)
 
 
 def looks_stuck(status: JobStatus) -> bool:
-    return status.phase is Phase.RUNNING and is_overdue(status.progress, status.step_age or 0)
+    is_late = is_overdue(status.progress, status.step_age or 0)
+    return status.phase is Phase.RUNNING and (is_late or status.stuck is not None)
 
 
 def advice(status: JobStatus) -> str:
@@ -42,7 +39,8 @@ def advice(status: JobStatus) -> str:
             return "If this lasts, see what meshrun has printed on those hosts."
         case Phase.RUNNING if looks_stuck(status):
             again = f"`coordinator restart {job}` starts them again"
-            return f"There has been no step for {duration(age)}. {stacks}, and {again}."
+            what, seconds = ("progress", status.stuck.seconds) if status.stuck else ("step", age)
+            return f"There has been no {what} for {duration(seconds)}. {stacks}, and {again}."
         case Phase.RUNNING if not status.progress and age > _QUIET_SECONDS:
             return f"There is no step yet, after {duration(age)}. If that is unusual, {stacks}."
         case Phase.RUNNING if status.reason:

@@ -14,6 +14,7 @@ from meshcoord_common.reports.verdict_json import cause_json
 from meshcoord_protocol.job import Progress, Report
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.operator import Chapter, HostState, HostView, JobStatus
+from meshcoord_protocol.stalls import Stuck
 from meshcoord_protocol.text import folded
 
 Json = dict[str, Any]
@@ -48,6 +49,8 @@ def summarize(status: JobStatus) -> Json:
         "cause": status.verdict and cause_json(status.verdict),
         "progress": status.progress and _progress(status.progress, status.step_age),
         "looks_stuck": looks_stuck(status),
+        "stuck": status.stuck and _stuck(status.stuck),
+        "stragglers": [asdict(straggler) for straggler in status.stragglers],
         "advice": advice(status),
     }
 
@@ -58,6 +61,17 @@ def _progress(progress: Progress, age: float | None) -> Json:
         "steps_per_second": progress.steps_per_second,
         "seconds_ago": age,
         "inferred": progress.is_inferred,
+    }
+
+
+def _stuck(stuck: Stuck) -> Json:
+    return {
+        "seconds": stuck.seconds,
+        "ranks": list(stuck.ranks),
+        "hosts": list(stuck.hosts),
+        "operation": stuck.operation or None,
+        "group": stuck.group or None,
+        "message": stuck.message,
     }
 
 

@@ -24,6 +24,7 @@ def why_json(status: JobStatus) -> dict[str, Any]:
         **{name: list(some.first) for name, some in ranks.items()},
         "counts": {name: some.count for name, some in ranks.items()},
         "stacks": [stack_json(stack) for stack in (verdict.stacks if verdict else ())],
+        "dumps": (verdict and verdict.dumps) or None,
         "timings": asdict(verdict.timings if verdict else Timings()),
         "message": f"{explain(verdict) if verdict else 'no generation has failed'}\n{_now(status)}",
     }

@@ -38,6 +38,7 @@ def explain(verdict: Verdict) -> str:
         "also failed": verdict.also_failed,
         "stopped by us": verdict.stopped,
         "stacks": explain_stacks(verdict.stacks),
+        "saved in": verdict.dumps,
         "time": explain_timings(verdict.timings),
     }
     ending = "ended" if cause.preempted else "failed"

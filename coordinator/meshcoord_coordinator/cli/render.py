@@ -14,7 +14,7 @@ from meshcoord_protocol.job import Phase
 from meshcoord_protocol.text import count, duration, listed, strip_control_characters
 
 MOST_ROWS = 64
-_GENERATIONS_SHOWN = 3
+_GENERATIONS_SHOWN = _STRAGGLERS_SHOWN = 3
 _PHASE_BEGAN = {"waiting": "began", "starting": "planned", "running": "started"}
 _COLOURS = {
     **dict.fromkeys(("running", "succeeded", "started", "initialized", "finished"), "green"),
@@ -71,6 +71,8 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
     yield "mesh", f"{_axes(job['mesh'])}, {job['mode']}, {job['runtime']} on {job['device']}{plan}"
     if job["progress"] or job["phase"] == "running":
         yield "steps", _pace(job) or "none reported; `coordinator stacks` shows what the workers do"
+    for number, straggler in enumerate(job["stragglers"][:_STRAGGLERS_SHOWN]):
+        yield "" if number else "slow", straggler["message"]
     never_began = Phase(job["phase"]).is_final and not job["digest"]
     for number, group in enumerate(host_groups([] if never_began else job["hosts"])):
         doing = _coloured(group["doing"])

@@ -17,6 +17,8 @@ class HostProgress:
         self.unheld = set(self.unstarted)
         self.unhalted = set(self.unstarted)
         self.stalled: set[str] = set()
+        # The ranks that stand still, for each host that has any.
+        self.quiet: dict[str, tuple[int, ...]] = {}
         # The most steps that any held worker has made. None until a host is held.
         self.held_at: int | None = None
         self.progress: Progress | None = None
@@ -43,6 +45,10 @@ class HostProgress:
             self.stalled.add(host)
         else:
             self.stalled.discard(host)
+        if status.quiet:
+            self.quiet[host] = status.quiet
+        else:
+            self.quiet.pop(host, None)
         if status.stage is Stage.HALTED:
             self.stop_waiting_for(host)
 
@@ -58,3 +64,4 @@ class HostProgress:
         """Stop waiting for a host that has halted or gone. It will never finish."""
         for waited_for in (self.unheld, self.unhalted, self.stalled):
             waited_for.discard(host)
+        self.quiet.pop(host, None)

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from meshcoord_coordinator.core import catch_up, decided_values, starting
 from meshcoord_coordinator.core.derived import derive
-from meshcoord_coordinator.core.failures import halting, hangs
+from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts import absence, membership, selection
 from meshcoord_coordinator.core.inputs import (
     Attached,
@@ -29,6 +29,8 @@ from meshcoord_coordinator.core.inputs import (
     Tick,
 )
 from meshcoord_coordinator.core.restart_requests import changed_layout, check_alive
+from meshcoord_coordinator.core.stalls import hangs
+from meshcoord_coordinator.core.stalls.hang_verdicts import is_timeout
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind, Transition
 from meshcoord_coordinator.core.validation import sanitize_failure, validate
@@ -37,6 +39,7 @@ from meshcoord_protocol.agent import (
     AgentUpdate,
     BarrierStatus,
     HostStatus,
+    Notice,
     Recall,
     Stacks,
     Stage,
@@ -45,6 +48,7 @@ from meshcoord_protocol.agent import (
 from meshcoord_protocol.errors import EXIT_FAILED, Unavailable, UsageError
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Decided, Host, Layout, Phase, Progress
+from meshcoord_protocol.stalls import Workloads
 from meshcoord_protocol.text import one_line
 
 
@@ -86,6 +90,7 @@ def advance(job: Job, happened: Input, now: float) -> Change:
         case Tick():
             job.contact.pass_time(now)
             membership.tick(transition)
+            _name_stragglers(transition)
     # A host's routine updates change nothing about whom to wait for, and must stay cheap.
     _follow_through(
         transition, reviews=not isinstance(happened, Received) or halt != job.record.halt
@@ -168,8 +173,10 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
         case BarrierStatus() if current:
             _on_barrier(transition, host, update)
         case Stacks() if current and (request := job.hang_check.stack_request):
-            if request.number == update.number:
-                request.add_answer(host, update.stacks)
+            if request.order.number == update.number:
+                request.add_answer(host, update)
+        case Workloads() if current:
+            job.stragglers.update(transition.now, host, update.workloads, len(job.hosts))
         case Progress() if current and job.is_first(host):
             job.host_progress.progress = update
             if not update.is_inferred:  # Those begin at 0 in every generation.
@@ -185,6 +192,9 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     if status.same_workers and earlier:
         status = replace(status, workers=earlier.workers)
     job.host_progress.update(host, status)
+    is_same = earlier and (status.quiet, status.exits) == (earlier.quiet, earlier.exits)
+    if job.host_progress.quiet and not is_same:
+        hangs.on_change(transition)
     if host not in job.host_progress.unfinished:
         transition.store(replace(job.hosts[host], finished=status.generation))
     elif status.leaving:
@@ -193,6 +203,8 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     earlier_failure = earlier.failure if earlier else None
     if status.failure and status.failure != earlier_failure:
         failure = sanitize_failure(status.failure, host, record.generation)
+        if is_timeout(failure) and record.halt in (None, Urgency.PATIENT):
+            hangs.on_timeout(transition)
         halting.fail(transition, failure, Urgency.PATIENT if failure.lost_peer else Urgency.PROMPT)
     if job.record.halt:
         return
@@ -212,6 +224,15 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     elif status.rendezvous and not record.rendezvous and job.is_first(host):
         transition.update(rendezvous=status.rendezvous)
         transition.resend_to_active()
+
+
+def _name_stragglers(transition: Transition) -> None:
+    job, due = transition.job, transition.job.stragglers.deadline
+    if job.plan and due is not None and due <= transition.now:
+        for straggler in job.stragglers.judge(job.plan, job.hosts):
+            transition.log(EventKind.STRAGGLER, straggler.message)
+            told = filter(job.is_active, sorted({job.plan.slots[0].host, straggler.host}))
+            transition.send(told, Notice(straggler.message))
 
 
 def _is_halting(status: HostStatus) -> bool:

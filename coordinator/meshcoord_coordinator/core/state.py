@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from math import inf
 
 from meshcoord_coordinator.core.barrier import Barrier
-from meshcoord_coordinator.core.failures.stack_requests import StackRequest
 from meshcoord_coordinator.core.host_progress import HostProgress
 from meshcoord_coordinator.core.hosts.contact import Contact
+from meshcoord_coordinator.core.stalls.diagnosis import Stall
+from meshcoord_coordinator.core.stalls.stack_requests import StackRequest
+from meshcoord_coordinator.core.stalls.stragglers import StragglerCheck
 from meshcoord_protocol.job import Assignment, Host, Phase
+from meshcoord_protocol.stalls import Stuck
 from meshcoord_protocol.storage import Plan, Record
 
 # A host that has caused this many of the job's recent failures is set aside.
@@ -78,8 +82,22 @@ class HangCheck:
 
     # The latest request for stacks, which may also be an operator's.
     stack_request: StackRequest | None = None
-    # Its answers are to be judged, since workers had stalled.
-    suspects_hang: bool = False
+    # Its answers are to be judged, since workers were quiet.
+    is_looking: bool = False
+    # When we last looked, when we will next, and from when a look may lead to a report or an end.
+    looked_at: float = -inf
+    look_at: float | None = None
+    acts_at: float = inf
+    # What the last look found, and when the workers moved on from that.
+    stall: Stall | None = None
+    stall_ended_at: float = inf
+    # The account of a deadlock, and when it was first seen.
+    deadlock: tuple[str, float] | None = None
+    # What has been reported, and when that began.
+    stuck: Stuck | None = None
+    stuck_since: float = 0.0
+    # A worker's own timeout is ending the generation.
+    timed_out: bool = False
     # When to look again at stalled workers that were let off, and whether a debugger was why.
     recheck_at: float | None = None
     saw_debugger: bool = False
@@ -106,6 +124,7 @@ class Job:
     contact: Contact = field(default_factory=Contact)
     gathering: Gathering = field(default_factory=Gathering)
     hang_check: HangCheck = field(default_factory=HangCheck)
+    stragglers: StragglerCheck = field(default_factory=StragglerCheck)
     catch_up: CatchUp | None = None
     # Until when an elastic job would rather be smaller than use each of these hosts.
     kept_out: dict[str, float] = field(default_factory=dict)
@@ -126,7 +145,9 @@ class Job:
             self.gathering.announce_at,
             self.gathering.last_call_ends,
             self.hang_check.recheck_at,
-            stack_request.deadline if stack_request else None,
+            # No look begins until the last has ended.
+            (stack_request and stack_request.deadline) or self.hang_check.look_at,
+            self.stragglers.deadline,
         )
         return min((time for time in times if time is not None), default=None)
 

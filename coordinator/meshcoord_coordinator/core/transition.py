@@ -34,6 +34,8 @@ class EventKind(TextEnum):
     STOPPING = "stopping"
     RECOVERED = "recovered"
     WARNING = "warning"
+    STUCK = "stuck"
+    STRAGGLER = "straggler"
     # Its end.
     SUCCEEDED = "succeeded"
     FAILED = "failed"

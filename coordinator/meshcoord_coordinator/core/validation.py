@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from meshcoord_protocol.agent import BarrierStatus, HostStatus
+from meshcoord_protocol.agent import BarrierStatus, HostStatus, Stacks
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Failure
 from meshcoord_protocol.job import Progress
 from meshcoord_protocol.limits import MAX_OUTPUT_LINES, check_name, check_range
 from meshcoord_protocol.mesh import INFERRED
+from meshcoord_protocol.stalls import SequenceState, Workloads
 from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import indented_line, named_ranks, one_line
 
@@ -22,6 +23,7 @@ def validate(update: object, host: str, plan: Plan) -> None:
             named = (update.signalled, failure.rank if failure else None)
             _check_ranks(host, ours, {rank for rank in named if rank is not None})
             _check_ranks(host, ours, (*exits.clean, *exits.victims, *exits.failed))
+            _check_ranks(host, ours, update.quiet)
             _check_ranks(host, ours, (ours.start + worker.local_rank for worker in workers))
             for report in filter(None, (worker.report for worker in workers)):
                 if INFERRED in report.mesh.shape or report.mesh.size != plan.mesh.size:
@@ -31,6 +33,23 @@ def validate(update: object, host: str, plan: Plan) -> None:
         case Progress(steps_per_second=rate, age=age):
             check_range("a rate of steps", rate, 0, 10**12)
             check_range("the age of a step", age, 0, 10**12)
+        case Stacks(sequences=sequences, idle=idle):
+            for seconds in idle:
+                check_range("a rank's idle time", seconds, 0, 10**12)
+            for state in sequences:
+                _check_ranks(host, ours, state.ranks)
+                _check_members(state, plan.world_size)
+        case Workloads(workloads=workloads):
+            _check_ranks(host, ours, (rank for each in workloads for rank in each.ranks))
+            for each in workloads:
+                for seconds in (
+                    each.step,
+                    each.own,
+                    each.own_quartile,
+                    each.loading,
+                    each.backward,
+                ):
+                    check_range("a step's seconds", seconds, 0, 10**12)
         case BarrierStatus(arrivals=arrivals, exited=exited):
             _check_ranks(host, ours, (rank for arrival in arrivals for rank in arrival.ranks))
             _check_ranks(host, ours, exited)
@@ -46,6 +65,12 @@ def sanitize_failure(failure: Failure, host: str, generation: int) -> Failure:
         exit_code=failure.exit_code % 256 or 1,
         output=tuple(map(indented_line, failure.output[-MAX_OUTPUT_LINES:])),
     )
+
+
+def _check_members(state: SequenceState, world_size: int) -> None:
+    check_range("a group's size", sum(part.count for part in state.members), 1, world_size)
+    for part in state.members:
+        check_range("a group's last rank", max(part.ranks[-1:], default=0), 0, world_size - 1)
 
 
 def _check_ranks(host: str, ours: range, named: Iterable[int]) -> None:

@@ -28,6 +28,9 @@ def reason(job: Job) -> str:
         return f"waiting for workers to start on {folded(job.host_progress.unstarted)}"
     if absent := list(filter(job.is_active, job.contact.absent)):
         return f"waiting up to {job.host_timeout:g} s for {folded(absent)} to be in contact again"
+    # What our own barriers know is more exact than a stack.
+    if (stuck := job.hang_check.stuck) and (stuck.operation or not job.barrier.open_names):
+        return stuck.message
     if job.host_progress.stalled:
         why = ", as a rank is in a debugger" if job.hang_check.saw_debugger else ""
         return f"waiting for a step on {folded(job.host_progress.stalled)}{why}"

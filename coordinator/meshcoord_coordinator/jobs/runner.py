@@ -36,6 +36,8 @@ _BAD_NEWS = (
     EventKind.LOST,
     EventKind.REFUSED,
     EventKind.WARNING,
+    EventKind.STUCK,
+    EventKind.STRAGGLER,
 )
 
 # These rest on nothing that is stored, bar decided values, so they need not wait for the store.

@@ -26,6 +26,7 @@ class Timeline:
         self._job = job
         self._hooks = hooks
         self._phase, self._counted_until = job.record.phase, time.monotonic()
+        self._was_stuck = False
         self._changed: dict[int, Chapter | None] = {}
 
     @property
@@ -68,6 +69,7 @@ class Timeline:
             -1
         ].generation:
             self._reach("stepped", now - progress.age)
+        self._was_stuck = self._job.hang_check.stuck is not None
         changed, self._changed = self._changed, {}
         return changed
 
@@ -107,8 +109,9 @@ class Timeline:
             message = next((event.message for event in restarts), "")
         progress = self._job.host_progress.progress
         age = time.monotonic() - self._job.host_progress.progress_at
-        if ending == PLANNED and progress and is_overdue(progress, age):
-            now -= age  # Someone has restarted a job that was stuck.
+        # Someone may have restarted a job that was stuck.
+        if ending == PLANNED and progress and (self._was_stuck or is_overdue(progress, age)):
+            now -= age
         self._update(ended=chapter.ended or now, ending=ending, message=one_line(message))
 
     def _update(self, **fields: Any) -> None:

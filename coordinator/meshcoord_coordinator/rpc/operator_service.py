@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from meshcoord_coordinator.core.failures.stack_requests import merged
 from meshcoord_coordinator.core.failures.verdicts import final_verdict
 from meshcoord_coordinator.core.inputs import (
     DrainRequested,
@@ -16,6 +15,7 @@ from meshcoord_coordinator.core.inputs import (
     StacksRequested,
     StopRequested,
 )
+from meshcoord_coordinator.core.stalls.stack_requests import merged
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.rpc.errors import Context, errors_as_status

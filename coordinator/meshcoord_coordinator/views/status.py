@@ -14,7 +14,7 @@ from meshcoord_protocol.operator import HostStage, HostState, HostView, JobStatu
 
 
 def summary(job: Job, now: float) -> JobStatus:
-    record = job.record
+    record, check = job.record, job.hang_check
     progress = job.host_progress.progress if record.phase is not Phase.WAITING else None
     return JobStatus(
         job=record.job,
@@ -32,6 +32,8 @@ def summary(job: Job, now: float) -> JobStatus:
         patience=None
         if job.gathering.give_up_at is None
         else max(0.0, job.gathering.give_up_at - now),
+        stuck=check.stuck and replace(check.stuck, seconds=now - check.stuck_since),
+        stragglers=job.stragglers.named,
         backs_off=job.gathering.backoff_ends is not None,
         mode=job.plan.mode if job.plan else record.spec.mode,
     )

@@ -14,6 +14,7 @@ from prometheus_client import (
 )
 from prometheus_client.exposition import generate_latest
 
+from meshcoord_common.reports.advice import looks_stuck
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.jobs.timeline import PLANNED
@@ -53,6 +54,8 @@ class Metrics(MetricsHooks):
         self._jobs = gauge("jobs", "Jobs, by the phase of their latest run", "phase")
         self._hosts = gauge("hosts", "Hosts of live jobs, spares among them", "state")
         self._step_age = gauge("step_age_seconds", "The longest that a job has made no step")
+        self._stuck = gauge("stuck_jobs", "Running jobs that are reported as stuck")
+        self._stragglers = gauge("stragglers", "Ranks that are named as slow")
         self._share = gauge("running_ratio", "The share of job_seconds_total spent running")
         self._leader = gauge("leader", "1 while this coordinator leads and can reach its store")
         self._term = gauge("term", "The term in which it leads, or 0")
@@ -100,7 +103,9 @@ class Metrics(MetricsHooks):
         for state in HostState:
             self._hosts.labels(state).set(states[state])
         running = (run for run in live if run.job.record.phase is Phase.RUNNING)
-        statuses = (run.summary() for run in running)
+        statuses = [run.summary() for run in running]
+        self._stuck.set(sum(map(looks_stuck, statuses)))
+        self._stragglers.set(sum(len(status.stragglers) for status in statuses))
         ages = (s.step_age or 0 for s in statuses if not (s.progress and s.progress.is_inferred))
         self._step_age.set(max(ages, default=0))
         self._share.set(self._running_seconds / self._all_seconds if self._all_seconds else 1)

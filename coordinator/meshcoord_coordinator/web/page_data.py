@@ -20,9 +20,13 @@ def overview(job: Job, status: JobStatus) -> Json:
     found, verdict = describe(status, with_ranks=False), status.verdict
     cause = verdict.cause if verdict and not verdict.suspects else None
     letters, blamed = bytearray(b"a" * (status.mesh.size if job.plan else 0)), []
+    awaited = set(status.stuck.ranks if status.stuck else ())
     for cell in cells(job):
         letters[cell.position] = _LETTERS[cell.owner.state]
-        if cause and cell.host.id == cause.host and cause.rank in (None, cell.owner.rank):
+        if status.stuck:
+            if cell.owner.rank in awaited:
+                blamed.append(cell.position)
+        elif cause and cell.host.id == cause.host and cause.rank in (None, cell.owner.rank):
             blamed.append(cell.position)
     return found | {
         "hosts": host_groups(found["hosts"]),

@@ -16,6 +16,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
+import meshcoord_protocol.v1.stalls_pb2
 import sys
 import typing
 
@@ -97,6 +98,7 @@ class AgentMessage(google.protobuf.message.Message):
     STACKS_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     DECIDED_FIELD_NUMBER: builtins.int
+    WORKLOADS_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -113,6 +115,8 @@ class AgentMessage(google.protobuf.message.Message):
     def decided(self) -> meshcoord_protocol.v1.job_pb2.Decided:
         """The answer to the coordinator's Recall."""
 
+    @property
+    def workloads(self) -> meshcoord_protocol.v1.stalls_pb2.Workloads: ...
     def __init__(
         self,
         *,
@@ -123,10 +127,11 @@ class AgentMessage(google.protobuf.message.Message):
         stacks: global___Stacks | None = ...,
         progress: meshcoord_protocol.v1.job_pb2.Progress | None = ...,
         decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
+        workloads: meshcoord_protocol.v1.stalls_pb2.Workloads | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress", "decided"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "workloads", b"workloads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "workloads", b"workloads"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress", "decided", "workloads"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -235,6 +240,8 @@ class HostStatus(google.protobuf.message.Message):
     OTHERS_ARE_HEALTHY_FIELD_NUMBER: builtins.int
     UNKILLABLE_FIELD_NUMBER: builtins.int
     HIGHEST_STEP_FIELD_NUMBER: builtins.int
+    QUIET_FIELD_NUMBER: builtins.int
+    LACKS_FIRST_STEP_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stage: global___Stage.ValueType
     leaving: builtins.bool
@@ -246,7 +253,7 @@ class HostStatus(google.protobuf.message.Message):
     held_at: builtins.int
     """Its workers are held for a graceful halt. None has called step() more often than this."""
     stalled: builtins.bool
-    """A worker has made no step for the hang timeout."""
+    """A worker has called no step() for the hang timeout, or else `lacks_first_step`."""
     same_workers: builtins.bool
     """`workers` is left out, being as in the status before this one on this stream."""
     others_are_healthy: builtins.bool
@@ -255,6 +262,8 @@ class HostStatus(google.protobuf.message.Message):
     """Why the host can run nothing, while processes of its last generation outlast SIGKILL."""
     highest_step: builtins.int
     """The highest step that a worker has named. It is given with STAGE_HALTED."""
+    lacks_first_step: builtins.bool
+    """A worker has made no step within the first-step timeout."""
     @property
     def rendezvous(self) -> meshcoord_protocol.v1.job_pb2.Rendezvous:
         """The first host's answer to Prepare."""
@@ -274,6 +283,10 @@ class HostStatus(google.protobuf.message.Message):
     @property
     def unhealthy(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.job_pb2.Accelerator]:
         """Its accelerators that have a fault now. It may be left out while Join has said it all."""
+
+    @property
+    def quiet(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ranks that have waited a few seconds with nothing moving, or stand still with a step() overdue."""
 
     def __init__(
         self,
@@ -295,9 +308,11 @@ class HostStatus(google.protobuf.message.Message):
         others_are_healthy: builtins.bool = ...,
         unkillable: builtins.str = ...,
         highest_step: builtins.int | None = ...,
+        quiet: collections.abc.Iterable[builtins.int] | None = ...,
+        lacks_first_step: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "highest_step", b"highest_step", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "highest_step", b"highest_step", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "unkillable", b"unkillable", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "highest_step", b"highest_step", "lacks_first_step", b"lacks_first_step", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "quiet", b"quiet", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "unkillable", b"unkillable", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_held_at", b"_held_at"]) -> typing.Literal["held_at"] | None: ...
     @typing.overload
@@ -316,18 +331,34 @@ class Stacks(google.protobuf.message.Message):
     GENERATION_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     STACKS_FIELD_NUMBER: builtins.int
+    SEQUENCES_FIELD_NUMBER: builtins.int
+    IDLE_FIELD_NUMBER: builtins.int
+    SAVED_IN_FIELD_NUMBER: builtins.int
     generation: builtins.int
     number: builtins.int
+    saved_in: builtins.str
+    """The folder, if Inspect asked for a save."""
     @property
     def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.failure_pb2.Stack]: ...
+    @property
+    def sequences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.stalls_pb2.SequenceState]:
+        """From the workers' flight recorders."""
+
+    @property
+    def idle(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """By local rank: seconds since it made a step, or issued or finished an operation."""
+
     def __init__(
         self,
         *,
         generation: builtins.int = ...,
         number: builtins.int = ...,
         stacks: collections.abc.Iterable[meshcoord_protocol.v1.failure_pb2.Stack] | None = ...,
+        sequences: collections.abc.Iterable[meshcoord_protocol.v1.stalls_pb2.SequenceState] | None = ...,
+        idle: collections.abc.Iterable[builtins.float] | None = ...,
+        saved_in: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "number", b"number", "stacks", b"stacks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "idle", b"idle", "number", b"number", "saved_in", b"saved_in", "sequences", b"sequences", "stacks", b"stacks"]) -> None: ...
 
 global___Stacks = Stacks
 
@@ -440,6 +471,7 @@ class CoordinatorMessage(google.protobuf.message.Message):
     INSPECT_FIELD_NUMBER: builtins.int
     STORE_TROUBLE_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
+    NOTICE_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -464,6 +496,8 @@ class CoordinatorMessage(google.protobuf.message.Message):
     def store_trouble(self) -> global___StoreTrouble: ...
     @property
     def recall(self) -> global___Recall: ...
+    @property
+    def notice(self) -> global___Notice: ...
     def __init__(
         self,
         *,
@@ -479,10 +513,11 @@ class CoordinatorMessage(google.protobuf.message.Message):
         inspect: global___Inspect | None = ...,
         store_trouble: global___StoreTrouble | None = ...,
         recall: global___Recall | None = ...,
+        notice: global___Notice | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble", "recall"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble", "recall", "notice"] | None: ...
 
 global___CoordinatorMessage = CoordinatorMessage
 
@@ -532,6 +567,23 @@ class StoreTrouble(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["why", b"why"]) -> None: ...
 
 global___StoreTrouble = StoreTrouble
+
+@typing.final
+class Notice(google.protobuf.message.Message):
+    """News of the running job for the agent's output, such as a stall. It isn't repeated."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESSAGE_FIELD_NUMBER: builtins.int
+    message: builtins.str
+    def __init__(
+        self,
+        *,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message"]) -> None: ...
+
+global___Notice = Notice
 
 @typing.final
 class Refusal(google.protobuf.message.Message):
@@ -668,15 +720,19 @@ class Inspect(google.protobuf.message.Message):
 
     GENERATION_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
+    SAVE_FIELD_NUMBER: builtins.int
     generation: builtins.int
     number: builtins.int
+    save: builtins.bool
+    """Save them too, with the flight recorders' dumps, before answering."""
     def __init__(
         self,
         *,
         generation: builtins.int = ...,
         number: builtins.int = ...,
+        save: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "number", b"number"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "number", b"number", "save", b"save"]) -> None: ...
 
 global___Inspect = Inspect
 

@@ -236,7 +236,7 @@ class Stack(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     activity: global___Activity.ValueType
     steps: builtins.int
-    """How often they have called step(). In a stack that was merged from several, the least."""
+    """How many steps they have made. In a stack that was merged from several, the least."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -334,6 +334,9 @@ class Verdict(google.protobuf.message.Message):
     STOPPED_FIELD_NUMBER: builtins.int
     STACKS_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
+    DUMPS_FIELD_NUMBER: builtins.int
+    dumps: builtins.str
+    """For a hang: the folder in which the cause's host has saved its stacks and recorders' dumps."""
     @property
     def cause(self) -> global___Failure: ...
     @property
@@ -373,8 +376,9 @@ class Verdict(google.protobuf.message.Message):
         stopped: global___Ranks | None = ...,
         stacks: collections.abc.Iterable[global___Stack] | None = ...,
         timings: global___Timings | None = ...,
+        dumps: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "coords", b"coords", "stacks", b"stacks", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "coords", b"coords", "dumps", b"dumps", "stacks", b"stacks", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> None: ...
 
 global___Verdict = Verdict

@@ -202,6 +202,7 @@ class JobSpec(google.protobuf.message.Message):
     LAST_CALL_FIELD_NUMBER: builtins.int
     RESTART_WINDOW_FIELD_NUMBER: builtins.int
     RESTART_BACKOFF_FIELD_NUMBER: builtins.int
+    FIRST_STEP_TIMEOUT_FIELD_NUMBER: builtins.int
     nnodes: builtins.int
     """The most hosts that it will use."""
     runtime: global___Runtime.ValueType
@@ -220,13 +221,17 @@ class JobSpec(google.protobuf.message.Message):
     spares: builtins.int
     """How many more hosts than `nnodes` are expected to join. It is not compared."""
     hang_timeout: builtins.float
-    """Seconds without a step() that end a generation. Absent for no limit."""
+    """Seconds without a step(), or of one rank's wait for another, that end a generation. Absent for
+    no limit.
+    """
     last_call: builtins.float
     """Seconds after a join in which another may follow and share its start. It is not compared."""
     restart_window: builtins.float
     """Seconds of running for which a failure counts against `max_restarts`. Absent for ever."""
     restart_backoff: builtins.float
     """Seconds of the first back-off. Absent for the default. It is not compared."""
+    first_step_timeout: builtins.float
+    """Seconds from the workers' start within which each must make a step. Absent for no limit."""
     @property
     def mesh(self) -> global___Mesh: ...
     def __init__(
@@ -248,11 +253,14 @@ class JobSpec(google.protobuf.message.Message):
         last_call: builtins.float = ...,
         restart_window: builtins.float | None = ...,
         restart_backoff: builtins.float | None = ...,
+        first_step_timeout: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_split", b"_split", "eager", b"eager", "hang_timeout", b"hang_timeout", "mesh", b"mesh", "min_nodes", b"min_nodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "hang_timeout", b"hang_timeout", "join_timeout", b"join_timeout", "last_call", b"last_call", "max_restarts", b"max_restarts", "mesh", b"mesh", "min_nodes", b"min_nodes", "mode", b"mode", "nnodes", b"nnodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "runtime", b"runtime", "spares", b"spares", "split", b"split"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_split", b"_split", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "mesh", b"mesh", "min_nodes", b"min_nodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "split", b"split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "join_timeout", b"join_timeout", "last_call", b"last_call", "max_restarts", b"max_restarts", "mesh", b"mesh", "min_nodes", b"min_nodes", "mode", b"mode", "nnodes", b"nnodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "runtime", b"runtime", "spares", b"spares", "split", b"split"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eager", b"_eager"]) -> typing.Literal["eager"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_step_timeout", b"_first_step_timeout"]) -> typing.Literal["first_step_timeout"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hang_timeout", b"_hang_timeout"]) -> typing.Literal["hang_timeout"] | None: ...
     @typing.overload
@@ -769,7 +777,9 @@ class Progress(google.protobuf.message.Message):
     age: builtins.float
     """How many seconds before this message it was made."""
     is_inferred: builtins.bool
-    """The script names no steps. These are its optimizers', counted from the generation's start."""
+    """The script names no steps. These are its optimizers' or its jitted calls, counted
+    from the generation's start.
+    """
     def __init__(
         self,
         *,

@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
+import meshcoord_protocol.v1.stalls_pb2
 import sys
 import typing
 
@@ -376,6 +377,8 @@ class JobStatus(google.protobuf.message.Message):
     TIME_FIELD_NUMBER: builtins.int
     PATIENCE_FIELD_NUMBER: builtins.int
     BACKS_OFF_FIELD_NUMBER: builtins.int
+    STUCK_FIELD_NUMBER: builtins.int
+    STRAGGLERS_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -413,11 +416,19 @@ class JobStatus(google.protobuf.message.Message):
 
     @property
     def progress(self) -> meshcoord_protocol.v1.job_pb2.Progress:
-        """Absent until rank 0 has called step() in this generation."""
+        """Absent until rank 0 has made a step in this generation."""
 
     @property
     def generations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chapter]:
         """The latest of them, oldest first."""
+
+    @property
+    def stuck(self) -> meshcoord_protocol.v1.stalls_pb2.Stuck:
+        """Absent while all is well."""
+
+    @property
+    def stragglers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.stalls_pb2.Straggler]:
+        """The slowest first."""
 
     def __init__(
         self,
@@ -440,9 +451,11 @@ class JobStatus(google.protobuf.message.Message):
         time: builtins.float = ...,
         patience: builtins.float | None = ...,
         backs_off: builtins.bool = ...,
+        stuck: meshcoord_protocol.v1.stalls_pb2.Stuck | None = ...,
+        stragglers: collections.abc.Iterable[meshcoord_protocol.v1.stalls_pb2.Straggler] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "spec", b"spec", "step_age", b"step_age", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "step_age", b"step_age", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "spec", b"spec", "step_age", b"step_age", "stuck", b"stuck", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "step_age", b"step_age", "stragglers", b"stragglers", "stuck", b"stuck", "time", b"time", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_patience", b"_patience"]) -> typing.Literal["patience"] | None: ...
     @typing.overload
@@ -466,7 +479,7 @@ class Event(google.protobuf.message.Message):
     generation: builtins.int
     kind: builtins.str
     """joined, left, lost, refused, drained, starting, running, failure, restart, waiting,
-    stopping, warning, succeeded, failed, stopped or recovered.
+    stopping, warning, stuck, straggler, succeeded, failed, stopped or recovered.
     """
     message: builtins.str
     def __init__(

@@ -152,6 +152,13 @@ NCCL_ERROR = "DistBackendError: NCCL error, unhandled error\nLast error:\n"
         ),
         (1, raising(f"{NCCL_ERROR}Cuda failure 2 'out of memory'"), "memory'", False, False),
         (1, raising(f"{NCCL_ERROR}socketPollConnect: Connection refused"), "refused", False, True),
+        (
+            1,
+            raising(f"{NCCL_ERROR}connect to a<1> failed : Connection refused"),
+            "refused",
+            False,
+            True,
+        ),
     ],
 )
 def test_only_the_error_that_ended_it_counts(status, stderr, ending, hardware, lost_peer):

@@ -76,8 +76,8 @@ WAITS = ("waiting", 1, 5)
         # Waits that weren't recognized: the rank that is behind, or else the odd one.
         ([("blocked", 1, 6), ("blocked", 1, 5), ("busy", 2, 6), ("blocked", 1, 6)], [1]),
         ([("busy", 1, 5), ("busy", 1, 5), ("busy", 1, 5), ("blocked", 2, 5)], [3]),
-        # One rank made another collective than the rest.
-        ([("waiting", 2, 5), WAITS, WAITS, WAITS], [0]),
+        # Under NCCL, where a rank blocks says nothing of who is at fault.
+        ([("waiting", 2, 5), WAITS, WAITS, WAITS], [0, 1, 2, 3]),
         ([WAITS, ("exited", None, 5), WAITS, WAITS], [1]),
         ([("blocked", 1, 5), ("exited", 7, 5), ("blocked", 1, 5), ("blocked", 1, 5)], [1]),
         ([("busy", 2, 5), ("exited", None, 5), ("exited", None, 5), WAITS], [0]),

@@ -105,9 +105,7 @@ def test_a_running_job_says_whom_a_barrier_or_a_broken_stream_is_waiting_for():
     assert status_of(cluster)["reason"] == "waiting up to 10 s for n3 to be in contact again"
 
 
-@pytest.mark.parametrize(
-    ("age", "words"), [(29, ""), (31, "no step yet"), (601, "no step for 10 min")]
-)
+@pytest.mark.parametrize(("age", "words"), [(29, ""), (31, "no step yet"), (3600, "no step yet")])
 def test_a_first_step_that_does_not_come_is_pointed_out(age, words):
     cluster = Cluster()
     cluster.join("a", "b")

@@ -64,7 +64,9 @@ KNOWN_ERRORS = (
     KnownError(Fault.PEER, "ncclRemoteError", "torch, NCCLUtils.cpp"),
     KnownError(Fault.PEER, "NCCL communicator was aborted", "torch, NCCLUtils.cpp"),
     KnownError(Fault.PEER, "remote process exited", "NCCL, src/init.cc"),
-    KnownError(Fault.PEER, r"socket\w+Connect.*Connection refused", "NCCL, misc/socket.cc"),
+    KnownError(
+        Fault.PEER, r"(socket\w+Connect|connect to ).*Connection refused", "NCCL, os/linux.cc"
+    ),
     KnownError(Fault.PEER, "collective operation timeout", _NCCL_GROUP),
     KnownError(Fault.PEER, "dump debug info, due to collective timeout", _NCCL_GROUP),
     KnownError(Fault.PEER, "failed to pass monitoredBarrier", "torch, ProcessGroupGloo.cpp"),

@@ -8,6 +8,7 @@ from meshcoord_coordinator.core.failures import restart_budget
 from meshcoord_coordinator.core.failures.verdicts import final_verdict, truncate
 from meshcoord_coordinator.core.hosts import selection
 from meshcoord_coordinator.core.hosts.contact import Contact
+from meshcoord_coordinator.core.stalls.stragglers import StragglerCheck
 from meshcoord_coordinator.core.state import Gathering, HangCheck, Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Urgency
@@ -200,4 +201,4 @@ def _forget_stalls(job: Job) -> None:
     request = job.hang_check.stack_request
     if request:
         request.deadline = None
-    job.hang_check = HangCheck(request)
+    job.hang_check, job.stragglers = HangCheck(request), StragglerCheck()

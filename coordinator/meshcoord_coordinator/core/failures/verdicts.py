@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from meshcoord_coordinator.core.stalls.hang_verdicts import after_timeout
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.errors import EXIT_FAILED
 from meshcoord_protocol.failure import Coordinate, Failure, FailureKind, Ranks, Verdict
@@ -29,6 +30,10 @@ def final_verdict(job: Job) -> Verdict:
         if host not in job.record.retired:
             stopped.update(ranks[: len(status.workers)])
     stopped -= clean | victims | failed
+
+    is_hang = cause.lost_peer and not _with_hardware_errors(job)
+    if is_hang and (hang := after_timeout(job, stopped, victims)):
+        return _located(job, hang)
 
     suspects: set[int] = set()
     if cause.lost_peer and len(clean) == 1:

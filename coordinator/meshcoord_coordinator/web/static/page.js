@@ -67,6 +67,9 @@ function showJob(job) {
   fill("reason", job.reason);
   fill("advice", ...withCode(job.advice));
 
+  byId("slow").hidden = !job.stragglers.length;
+  fill("stragglers", ...job.stragglers.map((each) => element("li", each.message)));
+
   showMesh(job);
   fill("hosts", ...job.hosts.map((some) => row([badge(some.doing), `${some.count}`, some.names])));
   showGenerations(job);
@@ -97,7 +100,8 @@ function showMesh(job) {
     const state = stateOf(job, letter);
     return element("li", badge(state, `${counts[letter].toLocaleString("en")} ${state}`));
   });
-  if (job.blamed.length) legend.push(element("li", element("small", "red outline: the last cause")));
+  const outlined = job.stuck ? "what the others wait for" : "the last cause";
+  if (job.blamed.length) legend.push(element("li", element("small", `red outline: ${outlined}`)));
   fill("legend", ...(job.cells ? legend : [element("li", "There is no plan yet.")]));
   byId("mesh").hidden = byId("find").hidden = !job.cells;
   grid.show(job);
@@ -105,8 +109,10 @@ function showMesh(job) {
 }
 
 function showGenerations({ generations, now, phase }) {
+  const makesSteps = generations.some((each) => each.stepped);
   const bars = generations.flatMap((each, index) => {
-    const before = generations[index - 1], up = each.initialized ?? each.started;
+    const before = generations[index - 1];
+    const up = makesSteps ? each.stepped : each.initialized ?? each.started;
     const down = bar(before?.ending ?? "starting", before?.ended ?? each.began, up ?? each.ended ?? now);
     return up ? [down, bar("running", up, each.ended ?? now)] : [down];
   });

@@ -6,28 +6,42 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from meshcoord_protocol.agent import Inspect, Stacks
 from meshcoord_protocol.failure import Activity, Stack
+from meshcoord_protocol.stalls import SequenceState
+from meshcoord_protocol.text import one_line
 
 
 class StackRequest:
     def __init__(
-        self, number: int, ranks: Mapping[str, range], asked: Iterable[str], deadline: float
+        self, order: Inspect, ranks: Mapping[str, range], asked: Iterable[str], deadline: float
     ) -> None:
-        self.number = number
+        self.order = order
         self.unanswered = set(asked)
         # None once it is over.
         self.deadline: float | None = deadline
+        self.sequences: list[SequenceState] = []
+        # Seconds for which each rank has stood idle, where its host could say.
+        self.idle: dict[int, float] = {}
+        # The folder of each host that has saved its answer.
+        self.saved_in: dict[str, str] = {}
+        self._ranks_of = ranks
         self._unknown = {host: set(its_own) for host, its_own in ranks.items()}
         # The keys have no ranks.
         self._ranks: dict[Stack, list[int]] = defaultdict(list)
 
-    def add_answer(self, host: str, stacks: Iterable[Stack]) -> None:
-        if self.deadline is not None and host in self.unanswered:
-            self.unanswered.remove(host)
-            for stack in stacks:
-                its_own = self._unknown[host].intersection(stack.ranks)
-                self._unknown[host] -= its_own
-                self._ranks[replace(stack, ranks=())] += sorted(its_own)
+    def add_answer(self, host: str, answer: Stacks) -> None:
+        if self.deadline is None or host not in self.unanswered:
+            return
+        self.unanswered.remove(host)
+        for stack in answer.stacks:
+            its_own = self._unknown[host].intersection(stack.ranks)
+            self._unknown[host] -= its_own
+            self._ranks[replace(stack, ranks=())] += sorted(its_own)
+        self.sequences += answer.sequences
+        self.idle.update(zip(self._ranks_of[host], answer.idle, strict=False))
+        if answer.saved_in:
+            self.saved_in[host] = one_line(answer.saved_in)
 
     @property
     def stacks(self) -> list[Stack]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
+from meshcoord_agent.core.progress.quiet_ranks import QuietRanks
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_agent.core.workers import WorkerRecord
-from meshcoord_protocol.job import Assignment, Progress
+from meshcoord_protocol.job import Assignment, JobSpec, Progress
 from meshcoord_protocol.limits import BRIEF_OUTAGE_SECONDS
 
 _SAMPLE_SECONDS = 1.0
@@ -16,20 +17,27 @@ _SAMPLES_PER_TIMEOUT = 8
 _RATE_SAMPLES = 10
 # Time lost runs to rank 0's first step, so that is timed to a tenth, or to this.
 _FIRST_SAMPLE_SECONDS = 0.05
+_NO_STEP_NOTICE_SECONDS = 120.0
 
 
 class StepMonitor:
     """A watch on the step counters. It counts samples, so a suspended host's time stands still."""
 
-    def __init__(self, assignment: Assignment, hang_timeout: float | None) -> None:
+    def __init__(self, assignment: Assignment, spec: JobSpec) -> None:
+        hang_timeout = spec.hang_timeout
         self.deadline = NEVER
-        # A worker has made no step for the hang timeout.
+        # A worker has called no step() for the hang timeout.
         self.is_stalled = False
+        # A worker has made no step of any kind within the first-step timeout.
+        self.lacks_first_step = False
+        self.quiet = QuietRanks(assignment, hang_timeout)
         # In seconds, between two steps of any one worker.
         self.longest_gap = 0.0
         self.last_step_at = -NEVER
         self._assignment = assignment
         self._hang_timeout = hang_timeout
+        self._first_step_timeout = spec.first_step_timeout or NEVER
+        self._notice_at = _NO_STEP_NOTICE_SECONDS if hang_timeout else NEVER
         self._interval = min(_SAMPLE_SECONDS, (hang_timeout or NEVER) / _SAMPLES_PER_TIMEOUT)
         self._clock = 0.0
         # From the last sample to the next.
@@ -52,7 +60,7 @@ class StepMonitor:
             self._quiet_for = [min(quiet, most) for quiet in self._quiet_for]
             self.is_stalled = False
 
-    def sample(self, transition: Transition, alive: Iterable[WorkerRecord]) -> None:
+    def sample(self, transition: Transition, alive: Sequence[WorkerRecord]) -> None:
         self._clock += self._pause
         for local_rank, counter in enumerate(transition.counters):
             if counter.calls != self._calls[local_rank]:
@@ -66,6 +74,8 @@ class StepMonitor:
             and self._quiet_for[worker.local_rank] >= (self._hang_timeout or NEVER)
             for worker in alive
         )
+        self._await_first_step(transition, alive)
+        self.quiet.sample(transition, self._pause, alive)
         self._follow_first_worker(transition)
         if self._assignment.host_rank == 0 and self._history:
             self._send_progress(transition)
@@ -77,12 +87,24 @@ class StepMonitor:
             self._pause = min(self._interval, max(_FIRST_SAMPLE_SECONDS, self._clock / 10))
         self.deadline = now + self._pause
 
+    def _await_first_step(self, transition: Transition, alive: Sequence[WorkerRecord]) -> None:
+        counters = (transition.counters[worker.local_rank] for worker in alive)
+        stepped = [counter.calls or counter.inferred for counter in counters]
+        self.lacks_first_step = self._clock >= self._first_step_timeout and not all(stepped)
+        if self._clock >= self._notice_at:
+            self._notice_at = NEVER
+            if stepped and not any(stepped):
+                transition.say(
+                    f"no step has been seen in {_NO_STEP_NOTICE_SECONDS:g} s, so --hang-timeout "
+                    "doesn't apply yet. If the script is training, call session.step() in its loop."
+                )
+
     def _on_step(self, local_rank: int, calls: int) -> None:
         self.longest_gap = max(self.longest_gap, self._quiet_for[local_rank])
         self._calls[local_rank], self._quiet_for[local_rank] = calls, 0.0
 
     def _follow_first_worker(self, transition: Transition) -> None:
-        """Its own calls of step() win over what its optimizers show."""
+        """Its own calls of step() win over what its optimizers or jitted functions show."""
         counter = transition.counters[0]
         if counter.calls and self._is_inferred:
             self._is_inferred = False

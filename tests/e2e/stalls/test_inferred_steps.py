@@ -109,7 +109,8 @@ def test_time_lost_runs_to_the_first_step_after_a_restart(lab):
 
 
 def test_the_hook_knows_the_layout_of_the_step_memory():
-    assert (meshcoord_steps.ROW, meshcoord_steps.INFERRED) == (
+    assert (meshcoord_steps.ROW, meshcoord_steps.CALLS, meshcoord_steps.INFERRED) == (
         step_memory._ROW,
+        step_memory.CALLS,
         step_memory.INFERRED,
     )

@@ -1,0 +1,130 @@
+"""The agent's end of the workers' monitor threads, which `site/meshcoord_monitor.py` starts."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from meshcoord_agent.core import events
+from meshcoord_agent.workers.stack_parsing import (
+    Signs,
+    classify,
+    frames_of,
+    kernels_view,
+    with_sources,
+)
+from meshcoord_common.condition import Condition
+from meshcoord_protocol.failure import Activity
+from meshcoord_protocol.job import Assignment
+from meshcoord_protocol.stalls import Operation, RankRange, SequenceState, Workload
+from meshcoord_protocol.text import one_line
+
+# Past this, the main thread holds the GIL, and only a signal can get its stack.
+_ANSWER_SECONDS = 1.5
+
+Json = dict[str, Any]
+
+
+@dataclass(eq=False)
+class _Monitor:
+    pid: int
+    writer: asyncio.StreamWriter
+    # Its process has made torch's world, with the rank and size that the job gave it.
+    is_in_world: bool = False
+    # Its latest answer, and the number of that request.
+    sample: Json = field(default_factory=dict)
+    answered: int | None = None
+
+
+class Monitors:
+    def __init__(self, assignment: Assignment, emit: Callable[[events.Event], None]) -> None:
+        self._assignment = assignment
+        self._emit = emit
+        # By local rank, oldest first. Every Python of a worker's that has a framework has one.
+        self._monitors: dict[int, list[_Monitor]] = {}
+        self._numbers = itertools.count()
+        self._state = Condition()
+
+    def pid_of(self, local_rank: int) -> int | None:
+        monitor = self._of_script(local_rank)
+        return monitor.pid if monitor else None
+
+    async def serve(
+        self, local_rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        if local_rank >= len(self._assignment.ranks):
+            return
+        monitor, monitors = _Monitor(pid, writer), self._monitors.setdefault(local_rank, [])
+        monitors.append(monitor)
+        try:
+            while (line := await reader.readline()).endswith(b"\n"):
+                self._hear(local_rank, monitor, json.loads(line))
+        finally:
+            if monitor is self._of_script(local_rank):
+                self._emit(events.WorkerMoved(local_rank))
+            monitors.remove(monitor)
+
+    async def sample(self, local_rank: int, save_in: Path | None) -> events.WorkerSample | None:
+        """What the worker is doing, or None if no monitor can say."""
+        if not (monitor := self._of_script(local_rank)):
+            return None
+        # Before the request, since the thread that answers makes a busy one wait for the GIL.
+        view, number = kernels_view(monitor.pid), next(self._numbers)
+        request = {"number": number, "save_in": save_in and str(save_in)}
+        monitor.writer.write(json.dumps(request).encode() + b"\n")
+        if not await self._state.until(lambda: monitor.answered == number, _ANSWER_SECONDS):
+            return None
+        sample = monitor.sample
+        frames = await with_sources(frames_of(sample["frames"]))
+        recorded = sample.get("sequences") if monitor.is_in_world else None
+        sequences = tuple(map(_read_sequence, recorded or ()))
+        has_finished_all = bool(sequences) and not any(each.unfinished for each in sequences)
+        activity = classify(frames, *view, _signs(sample, has_finished_all))
+        idle = sample["still" if activity is Activity.WAITING else "idle"]
+        return events.WorkerSample(frames, activity, idle, sequences)
+
+    def _of_script(self, local_rank: int) -> _Monitor | None:
+        """The monitor of the script itself, and not of a wrapper or a helper."""
+        monitors = self._monitors.get(local_rank, ())
+        return min(monitors, key=lambda monitor: not monitor.is_in_world, default=None)
+
+    def _hear(self, local_rank: int, monitor: _Monitor, message: Json) -> None:
+        ours, is_scripts = self._assignment, monitor is self._of_script(local_rank)
+        match message:
+            case {"world": world}:
+                monitor.is_in_world = world == [ours.ranks[local_rank], ours.world_size]
+                self._emit(events.WorkerMoved(local_rank))
+            case {"answers": number, "sample": sample}:
+                monitor.answered, monitor.sample = number, sample
+                self._state.changed()
+            case {"still": sample} if is_scripts:
+                view = kernels_view(monitor.pid)
+                activity = classify(frames_of(sample["frames"]), *view, _signs(sample))
+                is_waiting = activity is Activity.WAITING
+                self._emit(events.WorkerStill(local_rank, sample["still"], is_waiting))
+            case {"moved": _} if is_scripts:
+                self._emit(events.WorkerMoved(local_rank))
+            case {"workload": figures} if monitor.is_in_world:
+                workload = Workload((), **figures | {"partners": tuple(figures["partners"])})
+                self._emit(events.WorkloadChanged(local_rank, workload))
+
+
+def _signs(sample: Json, has_finished_all: bool = False) -> Signs:
+    is_still = sample["still"] > 0
+    return Signs(is_still, sample["is_waiting"], sample["device_is_behind"], has_finished_all)
+
+
+def _read_sequence(state: Json) -> SequenceState:
+    return SequenceState(
+        ranks=(),
+        key=one_line(state["key"]),
+        members=RankRange.covering(set(state["members"])),
+        group=one_line(state["group"]),
+        issued=state["issued"],
+        unfinished=state["unfinished"] and Operation(**state["unfinished"]),
+    )

@@ -1,0 +1,1 @@
+"""Jobs that hang or are slow: who waits for whom, what to report, and when to end them."""
