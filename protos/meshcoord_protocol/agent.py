@@ -91,6 +91,8 @@ class Stacks:
     sequences: tuple[SequenceState, ...] = ()
     idle: tuple[float, ...] = ()
     saved_in: str = ""
+    may_be_computing: tuple[int, ...] = ()
+    have_threads: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

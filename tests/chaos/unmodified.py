@@ -65,7 +65,8 @@ def loop(model):
 
 
 def ddp():
-    loop(nn.parallel.DistributedDataParallel(layers()))
+    """With buffers, which it broadcasts in every forward pass."""
+    loop(nn.parallel.DistributedDataParallel(layers().append(nn.BatchNorm1d(8))))
 
 
 def fsdp2():

@@ -96,6 +96,7 @@ def test_an_unmodified_torchrun_script_gets_torchruns_environment(lab, start):
         GROUP_WORLD_SIZE=2 ROLE_WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 OMP_NUM_THREADS=1
         TORCHELASTIC_RESTART_COUNT=0 TORCHELASTIC_MAX_RESTARTS=0 TORCHELASTIC_RUN_ID=job
         TORCHELASTIC_USE_AGENT_STORE=True TORCH_NCCL_ASYNC_ERROR_HANDLING=1
+        TORCH_FR_BUFFER_SIZE=2000
     """
     assert dict(pair.split("=") for pair in expected.split()).items() <= environment.items()
     assert [name for name in environment if name.startswith("MESHCOORD")] == ["MESHCOORD_AGENT"]

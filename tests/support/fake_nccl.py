@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import os
+import threading
 import time
 
 import torch
@@ -62,11 +63,33 @@ def record_as_nccl():
     native._dump_fr_trace_json = lambda *_: "{}"
 
 
-def all_reduce(group=None):
-    """It returns at once. `int()` of its result spins in C until it is over, as CUDA would."""
+def _spinner():
+    """An object whose `int()` spins in C, as a wait for CUDA does, and what ends that."""
     libc, lock = ctypes.CDLL(None), ctypes.pointer(ctypes.c_int())
     libc.pthread_spin_init(lock, 0), libc.pthread_spin_lock(lock)
-    work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
-    work.get_future().add_done_callback(lambda _: libc.pthread_spin_unlock(lock))
     spin = functools.partial(libc.pthread_spin_lock, lock)
-    return type("Result", (), {"__int__": staticmethod(spin)})()
+    return type(
+        "Result", (), {"__int__": staticmethod(spin)}
+    )(), lambda *_: libc.pthread_spin_unlock(lock)
+
+
+def all_reduce(group=None):
+    """It returns at once, and `int()` of its result blocks until it is over."""
+    result, release = _spinner()
+    dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().add_done_callback(
+        release
+    )
+    return result
+
+
+def computation(until):
+    """`int()` of it is one long call, which ends when this file is there."""
+    result, release = _spinner()
+
+    def end():
+        while not os.path.exists(until):
+            time.sleep(0.05)
+        release()
+
+    threading.Thread(target=end).start()
+    return result

@@ -18,6 +18,8 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 def common_environment(spec: JobSpec, host: Host, ending: Sequence[Signals]) -> dict[str, str]:
     """What all workers and generations share, and so can be set before the template imports."""
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if spec.runtime is Runtime.TORCH and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
+        defaults["TORCH_FR_BUFFER_SIZE"] = "2000"  # Newer torch's default. In 2.9 it is off.
     if host.devices > 1 and spec.mode is Mode.PER_DEVICE:
         defaults["OMP_NUM_THREADS"] = "1"
     inherited = {

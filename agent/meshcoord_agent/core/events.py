@@ -94,6 +94,9 @@ class WorkerSample(NamedTuple):
     # Seconds for which it has waited, or else made no step and no operation.
     idle: float = inf
     sequences: tuple[SequenceState, ...] = ()
+    # As in Stacks.
+    may_be_computing: bool = False
+    has_threads: bool = False
 
 
 @dataclass(frozen=True)

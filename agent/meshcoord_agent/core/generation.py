@@ -197,9 +197,10 @@ class Generation:
         stacks: dict[Stack, list[int]] = defaultdict(list)
         sequences: dict[SequenceState, list[int]] = defaultdict(list)
         idle = []
+        samples = {self.workers.all[key].rank: each for key, each in taken.by_local_rank.items()}
         for worker in self.workers.all:
             no_sample = events.WorkerSample((), Activity.EXITED if worker.pid else Activity.UNKNOWN)
-            sample = taken.by_local_rank.get(worker.local_rank, no_sample)
+            sample = samples.get(worker.rank, no_sample)
             counter = transition.counters[worker.local_rank]
             steps = counter.calls or counter.inferred
             stacks[Stack((), sample.frames, sample.activity, steps)].append(worker.rank)
@@ -213,6 +214,8 @@ class Generation:
             tuple(replace(each, ranks=tuple(ranks)) for each, ranks in sequences.items()),
             tuple(idle),
             taken.saved_in,
+            tuple(rank for rank, sample in samples.items() if sample.may_be_computing),
+            tuple(rank for rank, sample in samples.items() if sample.has_threads),
         )
 
     def proceed(self, transition: Transition) -> None:
@@ -245,6 +248,7 @@ class Generation:
                 if self._stop.urgency is Urgency.NOW or not workers.in_state(WorkerState.STARTING):
                     self._enter(_S.STOPPING)
             case _S.RUNNING if self._all_have_finished():
+                self._steps.tell_progress(transition)
                 self._enter(_S.FINISHING, now + SIGTERM_SPREAD)
             case _S.RUNNING:
                 workers.start_next(transition)

@@ -25,6 +25,7 @@ class AfterImport:
             def execute_then_hook(module: "Any") -> None:
                 execute(module)
                 if module.__name__ == name:  # One loader may serve a whole zip file.
+                    vars(spec.loader).pop("exec_module", None)
                     try:  # noqa: SIM105, since that import would slow every Python.
                         self._hooks[name](vars(module))
                     except (LookupError, AttributeError):

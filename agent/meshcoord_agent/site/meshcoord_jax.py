@@ -1,7 +1,7 @@
 """Counts a JAX script's steps, from the calls of its jitted functions, with no change to it.
 
-A training step returns the model's whole state. So only the functions that return about as many
-arrays as any does are counted, and not an evaluation's or a helper's.
+A training step takes and returns the model's whole state. So only the functions that handle about
+as many arrays as any does are counted, and not an evaluation, a gradient's part or a helper.
 """
 
 import sys
@@ -15,15 +15,16 @@ if TYPE_CHECKING:
 MODULE = "jax._src.api"
 # These jit their own small functions, which a step may call many times.
 _LIBRARIES = ("jax.", "optax.", "orbax.")
+_ABOUT_AS_MANY = 0.9
 
 
 class JittedCalls:
     def __init__(self, count_step: "Callable[[int], None]") -> None:
         self.calls = 0
         self._count_step = count_step
-        # How many arrays each function returns, by its id; 0 for a library's.
-        self._outputs: dict[int, int] = {}
-        self._most_outputs = 1
+        # How many arrays each function takes and returns, by its id; 0 for a library's.
+        self._arrays: dict[int, int] = {}
+        self._most_arrays = 1
         self._call_sites: set[tuple[str, int]] = set()
 
     def register(self, api: "dict[str, Any]") -> None:
@@ -36,14 +37,20 @@ class JittedCalls:
         """Whether this is a step's call, which blocks while the device is too far behind."""
         return (frame.f_code.co_filename, frame.f_lineno) in self._call_sites
 
-    def _after_call(self, function: object, _: object, __: object, output: object) -> None:
+    def _after_call(self, function: object, *arguments_and_output: object) -> None:
         self.calls += 1
-        if (outputs := self._outputs.get(id(function))) is None:
+        if (arrays := self._arrays.get(id(function))) is None:
             is_a_librarys = str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
-            outputs = 0 if is_a_librarys else len(self._flatten(output)[0])
-            self._outputs[id(function)] = outputs
-            self._most_outputs = max(self._most_outputs, outputs)
-        if 2 * outputs >= self._most_outputs:
+            arrays = 0 if is_a_librarys else self._count_arrays(arguments_and_output)
+            self._arrays[id(function)] = arrays
+            self._most_arrays = max(self._most_arrays, arrays)
+        if arrays >= _ABOUT_AS_MANY * self._most_arrays:
             self._count_step(id(function))
             if caller := sys._getframe().f_back:
                 self._call_sites.add((caller.f_code.co_filename, caller.f_lineno))
+
+    def _count_arrays(self, tree: object) -> int:
+        try:
+            return len(self._flatten(tree)[0])
+        except Exception:  # A static argument need not be a valid tree.
+            return 0

@@ -122,7 +122,7 @@ class Monitor:
         counts = self._count_steps(), self._phases.communications, self._jitted.calls
         counters = position = None
         if counts == self._counts:
-            frame = self._main_frame()
+            frame = _current_frames().get(self._main_thread)
             counters, position = self._recorder.counters(), frame and (id(frame), frame.f_lasti)
         has_moved = counts != self._counts or self._counters not in (None, counters)
         is_still = not has_moved and self._position in (None, position)
@@ -137,35 +137,25 @@ class Monitor:
         sample = self._sample()
         # While operations move, a dump would slow the script and be out of date at once.
         if self._idle and self._recorder.world:
-            sample["sequences"] = self._recorder.sequences(self._background_threads())
+            threads = self._background_threads()
+            sample["sequences"] = self._recorder.sequences(threads)
+            sample["may_be_computing"] = self._phases.may_be_computing
+            frames = (frame for thread, frame in _current_frames().items() if thread in threads)
+            sample["threads_files"] = sorted({f[0] for top in frames for f in _walk(top)})
             if request["save_in"]:
                 self._recorder.save(request["save_in"])
         self._send(answers=request["number"], sample=sample)
 
     def _sample(self) -> "dict[str, Any]":
-        frames: list[tuple[str, int, str]] = []
-        frame = self._main_frame()
+        frame = _current_frames().get(self._main_thread)
         is_in_step = bool(frame and self._jitted.is_in_step(frame))
-        while frame and len(frames) < _MOST_FRAMES:
-            frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-            frame = frame.f_back
         return {
-            "frames": frames,
+            "frames": _walk(frame),
             "idle": self._idle,
             "still": self._still,
             "is_waiting": self._phases.is_waiting,
             "device_is_behind": is_in_step or self._recorder.device_is_behind(),
         }
-
-    def _main_frame(self) -> "FrameType | None":
-        pauses_gc = _FRAMES_NEED_GC_OFF and gc.isenabled()
-        if pauses_gc:
-            gc.disable()
-        try:
-            return sys._current_frames().get(self._main_thread)
-        finally:
-            if pauses_gc:
-                gc.enable()
 
     def _background_threads(self) -> "set[int]":
         """The script's other threads. A dummy stands for one of C++'s, such as autograd's."""
@@ -191,3 +181,23 @@ class Monitor:
         ):
             self._workload = workload
             self._send(workload=workload)
+
+
+def _current_frames() -> "dict[int, FrameType]":
+    pauses_gc = _FRAMES_NEED_GC_OFF and gc.isenabled()
+    if pauses_gc:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pauses_gc:
+            gc.enable()
+
+
+def _walk(frame: "FrameType | None") -> "list[tuple[str, int, str]]":
+    """Each frame's file, line and function, the innermost first."""
+    frames: list[tuple[str, int, str]] = []
+    while frame and len(frames) < _MOST_FRAMES:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames

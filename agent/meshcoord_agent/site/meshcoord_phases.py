@@ -10,14 +10,15 @@ import sys
 
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python.
 if TYPE_CHECKING or __package__:
-    from meshcoord_agent.site import meshcoord_timing
+    from meshcoord_agent.site import meshcoord_recorder, meshcoord_timing
 else:  # Behind a wrapper, this folder may be all that the Python has of ours.
+    import meshcoord_recorder
     import meshcoord_timing
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, MutableMapping
     from typing import Any
 
-    from meshcoord_agent.site.meshcoord_recorder import Recorder
+    from meshcoord_agent.site.meshcoord_recorder import Message, Recorder
 
     # A module's namespace.
     Module = dict[str, Any]
@@ -46,6 +47,11 @@ class Phases:
     def is_waiting(self) -> bool:
         return self.timer.phase == _WAITING
 
+    @property
+    def may_be_computing(self) -> bool:
+        """Whether an unfinished operation may be one that the script overlaps with its work."""
+        return bool(self._thread and not self.is_waiting and self._unawaited)
+
     def on_world(self, world: "Any") -> None:
         self._thread = _thread.get_ident() if world is not None and world.size() > 1 else 0
 
@@ -55,6 +61,7 @@ class Phases:
             "torch._dynamo.trace_rules": _keep_out_of_graphs,
             "torch.autograd": self._wrap_backward,
             "torch.cuda.streams": lambda streams: self._wrap(streams["Stream"], "wait_event"),
+            "torch.distributed": self._wrap_ddps_waits,
             "torch.distributed._functional_collectives": self._wrap_tensor_waits,
             "torch.utils.data.dataloader": lambda data: self._wrap(
                 data["_BaseDataLoaderIter"], "__next__", meshcoord_timing.LOADING
@@ -62,12 +69,23 @@ class Phases:
         }
 
     def wrap_collectives(self, c10d: "Module") -> None:
+        import functools
+        import weakref
+
+        # The operations that the script holds and has yet to wait for, each with its message.
+        self._unawaited: MutableMapping[object, Message | None] = weakref.WeakKeyDictionary()
         self._c10d, group = c10d, c10d["ProcessGroup"]
         for name in [name for name in vars(group) if name.startswith(_COLLECTIVES)]:
-            self._wrap(group, name)
-        self._wrap(group, "send", before=lambda group, given: self._count(group, given, "send"))
-        self._wrap(group, "recv", before=lambda group, given: self._count(group, given, "recv"))
+            self._wrap(group, name, before=self._before_collective)
+        for name, kind in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
+            self._wrap(group, name, before=functools.partial(self._before_message, kind))
         self._wrap(c10d["Work"], "wait", before=self._before_wait)
+        self._wrap(c10d["torch"]._C.Future, "wait")
+
+    def _wrap_ddps_waits(self, distributed: "Module") -> None:
+        """DDP broadcasts its buffers from C++ in every forward pass."""
+        for name in ("_broadcast_coalesced", "_verify_params_across_processes"):
+            distributed[name] = self._wrapper(distributed[name], _WAITING, None)
 
     def _wrap_tensor_waits(self, collectives: "Module") -> None:
         for name in ("wait", "trigger_wait"):
@@ -91,7 +109,7 @@ class Phases:
             earlier = after = result = None
             try:
                 if self._thread and before:
-                    after = before(receiver, (*arguments, *options.values()))
+                    after = _harmlessly(before, receiver, (*arguments, *options.values()))
                 if self._thread and self._is_training_thread():
                     earlier = self.timer.enter(phase)
                     if phase == _WAITING:
@@ -106,7 +124,7 @@ class Phases:
                 if earlier is not None:
                     self.timer.enter(earlier)
                 if after:
-                    after(result)
+                    _harmlessly(after, result)
 
         # To C++, this looks like a subclass's override. By its name pybind11 sees that it is the
         # override that calls, and doesn't call it again.
@@ -119,23 +137,27 @@ class Phases:
             return True
         return bool(self._c10d["torch"]._C._current_graph_task_id() != -1)
 
-    def _count(self, group: object, arguments: "tuple[Any, ...]", kind: str) -> "Any":
-        """The arguments are the tensors, the peer and the tag."""
-        peer = arguments[1] if len(arguments) > 1 else None
+    def _before_collective(self, *_: object) -> "Any":
+        return lambda work: self._keep(work, None)
+
+    def _before_message(self, kind: str, group: object, arguments: "tuple[Any, ...]") -> "Any":
+        """The arguments are the tensors, the peer unless any will do, and the tag."""
+        peer = meshcoord_recorder.ANY_PEER if len(arguments) < 3 else arguments[1]
         if not isinstance(peer, int):
             return None
-        message, unawaited = (
-            self._recorder.count_message(group, peer, kind),
-            self._recorder.unawaited,
-        )
-        return lambda work: unawaited.update({id(work): message})
+        message = self._recorder.count_message(group, peer, kind)
+        return lambda work: self._keep(work, message)
 
-    def _before_wait(self, work: object, _: object) -> "Any":
-        message = self._recorder.unawaited.pop(id(work), None)
-        if not (message and self._is_training_thread()):
+    def _keep(self, work: object, message: "Message | None") -> None:
+        if isinstance(work, self._c10d["Work"]):
+            self._unawaited[work] = message
+
+    def _before_wait(self, work: "Any", _: object) -> "Any":
+        if not (message := self._unawaited.pop(work, None)):
             return None
-        self._recorder.awaited = message
-        return lambda _: setattr(self._recorder, "awaited", None)
+        if self._is_training_thread():
+            self._recorder.awaited = message
+        return lambda has_ended: self._recorder.on_awaited(message, work if has_ended else None)
 
     def _before_backward(self, outputs: "Any", _: object) -> "Any":
         """DDP waits for its gradients in a callback at the pass's end. Queue ours before it."""
@@ -158,6 +180,14 @@ class Phases:
         ):
             return meshcoord_timing.CudaClock(torch.cuda)
         return meshcoord_timing.HostClock()
+
+
+def _harmlessly(hook: "Callable[..., Any]", *arguments: object) -> "Any":
+    """A library's own kind of group or Work may surprise us, and must still work."""
+    try:
+        return hook(*arguments)
+    except Exception:
+        return None
 
 
 def _keep_out_of_graphs(trace_rules: "Module") -> None:

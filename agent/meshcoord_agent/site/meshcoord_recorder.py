@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     Entry = dict[str, Any]
     # A group's name, the peer's rank in it, and "send" or "recv".
     Direction = tuple[str, int, str]
+    # One send or recv: its direction, and its number there.
+    Message = tuple[Direction, int]
 
+ANY_PEER = -1
 # With one of these, nothing retires NCCL's entries, and they point at events that may be gone.
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 # Every member must give these the same amount of data.
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
-_UNNAMED = ("undefined", "default_pg")
 _MOST_SEQUENCES = 256
 
 
@@ -30,10 +32,8 @@ class Recorder:
         self.world: tuple[int, int] | None = None
         # How many sends or recvs have been issued in each direction.
         self.messages: dict[Direction, int] = {}
-        # The direction and number of each that hasn't been waited for, by the id of its Work.
-        self.unawaited: dict[int, tuple[Direction, int]] = {}
         # The one that the main thread is waiting for.
-        self.awaited: tuple[Direction, int] | None = None
+        self.awaited: Message | None = None
         self._world_began = 0
         self._dumps: dict[str, str] = {}
 
@@ -43,7 +43,7 @@ class Recorder:
 
         self._parse, self._groups = json.loads, c10d["_world"]
         self._native = c10d["torch"]._C._distributed_c10d
-        self._world_began, self.messages, self.unawaited = time.time_ns(), {}, {}
+        self._world_began, self.messages = time.time_ns(), {}
         self.world = None if world is None else (world.rank(), world.size())
         dumps = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
         if any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT):
@@ -54,10 +54,16 @@ class Recorder:
             if self.world and hasattr(self._native, f"{dump}_json")
         }
 
-    def count_message(self, group: object, peer: int, kind: str) -> "tuple[Direction, int]":
-        direction = self._groups.pg_names.get(group, ""), peer, kind
-        self.messages[direction] = number = self.messages.get(direction, 0) + 1
-        return direction, number
+    def count_message(self, group: object, peer: int, kind: str) -> "Message":
+        return self._count((self._groups.pg_names.get(group, ""), peer, kind))
+
+    def on_awaited(self, message: "Message", finished_work: "Any") -> None:
+        """Only now does a recv from any rank show whose send it has matched."""
+        if self.awaited == message:
+            self.awaited = None
+        (name, peer, kind), _ = message
+        if peer == ANY_PEER and finished_work is not None:
+            self._count((name, finished_work._source_rank(), kind))
 
     def counters(self) -> "dict[str, list[Entry]]":
         """Each backend's counts of operations. It is quick, and asks no device."""
@@ -105,7 +111,7 @@ class Recorder:
         peers = {
             list(self._groups.pg_group_ranks[groups[name]])[peer]
             for (name, peer, kind), number in list(self.messages.items())
-            if name in groups and number != since.get((name, peer, kind))
+            if name in groups and peer != ANY_PEER and number != since.get((name, peer, kind))
         }
         return sorted(peer - self.world[0] for peer in peers) if self.world else []
 
@@ -123,6 +129,10 @@ class Recorder:
                 except OSError:
                     return  # A full disk may be the very cause of the stall.
 
+    def _count(self, direction: "Direction") -> "Message":
+        self.messages[direction] = number = self.messages.get(direction, 0) + 1
+        return direction, number
+
     def _read(self, backend: str, with_entries: bool) -> "Entry":
         dump = getattr(self._native, f"{self._dumps[backend]}_json")
         record: Entry = self._parse(dump(with_entries, False))
@@ -135,8 +145,11 @@ class Recorder:
             name, peer, kind = direction
             if not (self.world and members.get(name)):
                 continue
-            ends = [self.world[0], members[name][peer]]
-            source, target = ends if kind == "send" else reversed(ends)
+            if peer == ANY_PEER:  # No other member has this sequence, so it waits for them all.
+                ends, route = members[name], f"any>{self.world[0]}"
+            else:
+                ends = [self.world[0], members[name][peer]]
+                route = ">".join(map(str, ends if kind == "send" else ends[::-1]))
             # NCCL's entries are called "nccl:send 0->1" and "nccl:recv 0<-1".
             ending = f"->{peer}" if kind == "send" else f"<-{peer}"
             ours = [
@@ -148,7 +161,7 @@ class Recorder:
             if (awaited := self.awaited) and awaited[0] == direction:
                 operation = {"number": awaited[1], "name": kind}
             yield {
-                "key": f"{name} {source}>{target}",
+                "key": f"{name} {route}",
                 "members": ends,
                 "group": "",
                 "issued": issued,
@@ -196,7 +209,7 @@ def _add_collective(
     states[key] = {
         "key": key,
         "members": members,
-        "group": "" if description in _UNNAMED else description,
+        "group": description,
         "issued": entry["collective_seq_id"],
         "unfinished": earlier.get("unfinished") or entry["unfinished"],
     }

@@ -10,6 +10,7 @@ import sys
 
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python.
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
 MODULE = "torch.optim.optimizer"
@@ -17,6 +18,7 @@ MODULE = "torch.optim.optimizer"
 REQUEST = b"steps\n"
 # As in meshcoord_protocol.step_memory, which a wrapper's Python may not have.
 ROW, CALLS, INFERRED = 8, 0, 7
+_FRAMES_SEARCHED = 10
 
 _socket_name, _local_rank, _pid = "", 0, 0
 _row: "memoryview | None" = None
@@ -55,12 +57,24 @@ vars(_keep_out_of_graphs)["_dynamo_marked_constant"] = True
 
 def count(optimizer: int) -> None:
     """Note that an optimizer has stepped, or whatever stands for one. Each has its own number."""
-    if os.getpid() != _pid:
+    if os.getpid() != _pid or _is_in_another_step():
         return
     if optimizer in _stepped or not _stepped:
         _stepped.clear()
         map_memory()[INFERRED] += 1
     _stepped.add(optimizer)
+
+
+def _is_in_another_step() -> bool:
+    """torch calls the hook for `super().step()` too, and for an optimizer inside another."""
+    frame: FrameType | None = sys._getframe()
+    steps = 0
+    for _ in range(_FRAMES_SEARCHED):
+        if not (frame := frame and frame.f_back):
+            break
+        if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == MODULE:
+            steps += 1
+    return steps > 1
 
 
 def so_far() -> int:

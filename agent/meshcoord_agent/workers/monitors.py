@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,10 @@ from meshcoord_protocol.text import one_line
 
 # Past this, the main thread holds the GIL, and only a signal can get its stack.
 _ANSWER_SECONDS = 1.5
+# Most scripts have threads of libraries such as tqdm's, which have no part in a deadlock.
+_NEVER_COMMUNICATES = re.compile(
+    r"^(?!.*/torch/distributed/).*(/(site|dist)-packages/|/lib/python3)"
+)
 
 Json = dict[str, Any]
 
@@ -83,10 +88,12 @@ class Monitors:
         frames = await with_sources(frames_of(sample["frames"]))
         recorded = sample.get("sequences") if monitor.is_in_world else None
         sequences = tuple(map(_read_sequence, recorded or ()))
-        has_finished_all = bool(sequences) and not any(each.unfinished for each in sequences)
-        activity = classify(frames, *view, _signs(sample, has_finished_all))
+        has_unfinished = any(each.unfinished for each in sequences) if sequences else None
+        activity = classify(frames, *view, _signs(sample, has_unfinished))
         idle = sample["still" if activity is Activity.WAITING else "idle"]
-        return events.WorkerSample(frames, activity, idle, sequences)
+        has_threads = not all(map(_NEVER_COMMUNICATES.search, sample.get("threads_files", ())))
+        may_be_computing = sample.get("may_be_computing", False)
+        return events.WorkerSample(frames, activity, idle, sequences, may_be_computing, has_threads)
 
     def _of_script(self, local_rank: int) -> _Monitor | None:
         """The monitor of the script itself, and not of a wrapper or a helper."""
@@ -114,9 +121,9 @@ class Monitors:
                 self._emit(events.WorkloadChanged(local_rank, workload))
 
 
-def _signs(sample: Json, has_finished_all: bool = False) -> Signs:
+def _signs(sample: Json, has_unfinished: bool | None = None) -> Signs:
     is_still = sample["still"] > 0
-    return Signs(is_still, sample["is_waiting"], sample["device_is_behind"], has_finished_all)
+    return Signs(is_still, sample["is_waiting"], sample["device_is_behind"], has_unfinished)
 
 
 def _read_sequence(state: Json) -> SequenceState:

@@ -48,8 +48,8 @@ class Signs(NamedTuple):
     # It is inside one of torch's calls that wait for other ranks.
     is_in_wait: bool = False
     device_is_behind: bool = False
-    # The flight recorder has operations of its, and none of them is unfinished.
-    has_finished_all: bool = False
+    # Whether the flight recorder has an unfinished operation of its; None if it has no record.
+    has_unfinished: bool | None = None
 
 
 def kernels_view(pid: int) -> tuple[str, str]:
@@ -102,17 +102,18 @@ def classify(
     if _has_left(frames):
         return Activity.EXITED
 
-    signs, innermost, is_on_lock = signs or Signs(), frames[-1], "futex" in wait_channel
+    signs, innermost = signs or Signs(), frames[-1]
+    is_running, is_on_lock = state == psutil.STATUS_RUNNING, "futex" in wait_channel
+    if is_running and signs.has_unfinished and not (signs.device_is_behind or signs.is_in_wait):
+        return Activity.BUSY  # It would sleep if it were waiting for Gloo.
     if signs.is_still and _WAITS_FOR_RANKS.search(innermost.file):
         return Activity.WAITING
     # A device that is behind blocks any call that uses it, such as float(loss). CUDA spins there.
-    may_be_in_driver = is_on_lock or state == psutil.STATUS_RUNNING
-    is_held_by_device = (
-        signs.device_is_behind and may_be_in_driver and not _STANDARD_LIBRARY.search(innermost.file)
-    )
+    may_be_in_driver = is_running or (is_on_lock and not _STANDARD_LIBRARY.search(innermost.file))
+    is_held_by_device = signs.device_is_behind and may_be_in_driver
     syncs = _WAITS_FOR_DEVICE.search(innermost.file) or _WAITING_LINE.search(innermost.source)
     if signs.is_in_wait or (signs.is_still and (is_held_by_device or syncs)):
-        return Activity.BLOCKED if signs.has_finished_all else Activity.WAITING
+        return Activity.BLOCKED if signs.has_unfinished is False else Activity.WAITING
     return Activity.BLOCKED if is_on_lock else Activity.BUSY
 
 

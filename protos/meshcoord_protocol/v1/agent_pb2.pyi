@@ -334,6 +334,8 @@ class Stacks(google.protobuf.message.Message):
     SEQUENCES_FIELD_NUMBER: builtins.int
     IDLE_FIELD_NUMBER: builtins.int
     SAVED_IN_FIELD_NUMBER: builtins.int
+    MAY_BE_COMPUTING_FIELD_NUMBER: builtins.int
+    HAVE_THREADS_FIELD_NUMBER: builtins.int
     generation: builtins.int
     number: builtins.int
     saved_in: builtins.str
@@ -348,6 +350,14 @@ class Stacks(google.protobuf.message.Message):
     def idle(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """By local rank: seconds since it made a step, or issued or finished an operation."""
 
+    @property
+    def may_be_computing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ranks that seem blocked, but have an asynchronous operation that they aren't known to wait for."""
+
+    @property
+    def have_threads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ranks with another thread that may yet issue an operation."""
+
     def __init__(
         self,
         *,
@@ -357,8 +367,10 @@ class Stacks(google.protobuf.message.Message):
         sequences: collections.abc.Iterable[meshcoord_protocol.v1.stalls_pb2.SequenceState] | None = ...,
         idle: collections.abc.Iterable[builtins.float] | None = ...,
         saved_in: builtins.str = ...,
+        may_be_computing: collections.abc.Iterable[builtins.int] | None = ...,
+        have_threads: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "idle", b"idle", "number", b"number", "saved_in", b"saved_in", "sequences", b"sequences", "stacks", b"stacks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "have_threads", b"have_threads", "idle", b"idle", "may_be_computing", b"may_be_computing", "number", b"number", "saved_in", b"saved_in", "sequences", b"sequences", "stacks", b"stacks"]) -> None: ...
 
 global___Stacks = Stacks
 

@@ -80,7 +80,7 @@ class SequenceState(google.protobuf.message.Message):
     key: builtins.str
     """With `members`, it is the same on every member and differs between sequences."""
     group: builtins.str
-    """What the script has called the group, if anything."""
+    """torch's description of the group: the script's, or default_pg or undefined. Empty for sends."""
     issued: builtins.int
     """The number of the last operation that these ranks have issued."""
     @property

@@ -45,7 +45,10 @@ BEHIND = Signs(device_is_behind=True)
         ("t.py", "time.sleep(9)", ("sleeping", "hrtimer_nanosleep"), BEHIND, "busy"),
         ("/lib/python3.11/threading.py", "", ("sleeping", "futex_wait"), BEHIND, "blocked"),
         # Its own kernel is slow.
-        ("t.py", "loss.item()", ("running", "0"), Signs(has_finished_all=True), "blocked"),
+        ("t.py", "loss.item()", ("running", "0"), Signs(has_unfinished=False), "blocked"),
+        ("/lib/python3.11/logging/__init__.py", "", ("running", "0"), BEHIND, "waiting"),
+        # A long backward pass on the CPU, beside an asynchronous collective.
+        ("/torch/autograd/graph.py", "", ("running", "0"), Signs(has_unfinished=True), "busy"),
         ("/torch/distributed/checkpoint/filesystem.py", "", ("running", "0"), Signs(), "busy"),
     ],
 )

@@ -16,6 +16,7 @@ from meshcoord_protocol.stalls import Operation, RankRange, SequenceState
 from tests.support.fake_cluster import Cluster
 
 GROUPS = {"world": (0, 1, 2, 3), "01": (0, 1), "23": (2, 3), "02": (0, 2), "13": (1, 3)}
+NAMES = {"world": "default_pg"}
 
 
 def unfinished(group, number=7, name="all_reduce", **more):
@@ -32,7 +33,7 @@ class Stalled(Cluster):
     def __init__(self, *ranks, steps=5, **spec):
         super().__init__(mesh="dp=2,tp=2", **spec)
         self.join("a", "b")
-        self.steps, self.moving = steps, set()
+        self.steps, self.moving, self.doubts = steps, set(), {}
         self.stall(*ranks)
 
     def stall(self, *ranks):
@@ -50,11 +51,18 @@ class Stalled(Cluster):
             stacks.append(Stack((rank,), frames, Activity(activity), self.steps))
             idle.append(0 if rank in self.moving else self.now - self.moved_at)
             states += [
-                SequenceState((rank,), group, RankRange.covering(GROUPS[group]), "", *place)
+                SequenceState(
+                    (rank,),
+                    group,
+                    RankRange.covering(GROUPS[group]),
+                    NAMES.get(group, "undefined"),
+                    *place,
+                )
                 for group, *place in places
             ]
         saved_in = "/logs" if order.save else ""
-        return Stacks(0, order.number, tuple(stacks), tuple(states), tuple(idle), saved_in)
+        answer = Stacks(0, order.number, tuple(stacks), tuple(states), tuple(idle), saved_in)
+        return replace(answer, **self.doubts)
 
     @property
     def stuck(self):
@@ -63,7 +71,10 @@ class Stalled(Cluster):
 
 IN_WORLD = ("waiting", unfinished("world"))
 ONE_IS_LATE = (IN_WORLD, IN_WORLD, ("busy", finished("world", 6)), IN_WORLD)
-NO_RANK = "which every member has reached: the network or a device may be the cause"
+NO_RANK = (
+    "which every member has reached: the network or a device may be the cause, unless their roots "
+    "or tags differ"
+)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +170,30 @@ def test_a_deadlock_is_ended_after_a_second_sample_that_is_saved(ranks, blamed, 
     assert list(verdict.suspects.first or [verdict.cause.rank]) == blamed
     assert message in verdict.cause.detail
     assert verdict.dumps == f"/logs on host {verdict.cause.host}"
+
+
+CYCLE = (IN_WORLD, IN_WORLD, ("waiting", unfinished("23")), IN_WORLD)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "doubt", "ends"),
+    [
+        (CYCLE, "may_be_computing", False),
+        (CYCLE, "have_threads", False),
+        ((SMALL, SMALL, LARGE, SMALL), "have_threads", True),
+    ],
+)
+def test_a_rank_that_may_yet_issue_an_operation_spoils_the_proof(ranks, doubt, ends):
+    cluster = Stalled(*ranks)
+    cluster.doubts = {doubt: (2,)}
+    cluster.wait(60)
+    assert (cluster.record.verdict is not None, cluster.stuck is None) == (ends, ends)
+
+
+def test_without_a_record_a_long_wait_of_every_rank_may_be_work():
+    cluster = Stalled(*[("waiting",)] * 4, hang_timeout=60)
+    cluster.wait(600)
+    assert (cluster.record.verdict, cluster.stuck.ranks) == (None, ())
 
 
 def test_samples_prove_nothing_if_a_number_has_moved_between_them():

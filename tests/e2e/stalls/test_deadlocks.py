@@ -45,6 +45,7 @@ DEADLOCKS = {
 }
 
 
+@pytest.mark.torch
 def test_a_deadlock_is_ended_with_no_flag(lab, launch):
     agents = {job: launch(job, body, ranks=ranks) for job, (ranks, body, _, _) in DEADLOCKS.items()}
     absent = launch("absent", "", init='RANK == 0 and dist.init_process_group("gloo")')
@@ -94,7 +95,7 @@ def test_the_first_step_timeout_bounds_the_start_and_nothing_else(lab, launch):
     ("seconds", "words"),
     [
         (2, "rank 2 on host a, at train.py:5 in load_batch, never came"),
-        (9, "in all_reduce 1 on dp"),
+        (9, "in all_reduce 1 on a new group"),
     ],
 )
 def test_after_a_scripts_own_timeout_the_verdict_leads_with_the_absent_rank(

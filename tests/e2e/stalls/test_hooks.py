@@ -34,6 +34,10 @@ SCRIPT = """
     class Group(dist.ProcessGroup):
         pass
 
+    class Unhashable(dist.Work):
+        __hash__ = None
+
+    assert dist.Work.wait(type("Done", (Unhashable,), {"wait": lambda *_: True})())
     errors = []
     for fail in (lambda: [next(batches) for _ in range(9)], lambda: Group(0, 1).allreduce([one])):
         try:

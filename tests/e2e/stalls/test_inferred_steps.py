@@ -5,8 +5,10 @@ import textwrap
 
 import pytest
 
+from meshcoord_agent.core.progress.step_monitor import _usual_rate
 from meshcoord_agent.site import meshcoord_steps
 from meshcoord_protocol import step_memory
+from tests.support.harness import needs_jax
 
 pytestmark = pytest.mark.torch
 
@@ -25,6 +27,15 @@ LOOPS = {
         for _ in range(7):
             for index, optimizer in enumerate(optimizers):
                 backward(index), backward(index), optimizer.step()
+    """,
+    "a subclass": """
+        class Clipped(torch.optim.Adam):
+            def step(self):
+                return super().step()
+
+        optimizer = Clipped(models[0].parameters())
+        for _ in range(7):
+            backward(0), optimizer.step()
     """,
     "updates that a scaler skips": """
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
@@ -56,7 +67,7 @@ STARTS = {
 
 @pytest.mark.parametrize(
     ("loop", "start"),
-    [*zip(LOOPS, ["wrapped", "cold", "warm"], strict=True)],
+    [*zip(LOOPS, ["wrapped", "warm", "cold", "warm"], strict=True)],
 )
 def test_steps_are_counted_and_the_script_cannot_tell(lab, loop, start):
     script = lab.script(PRELUDE + textwrap.dedent(LOOPS[loop]) + END)
@@ -71,6 +82,34 @@ def test_steps_are_counted_and_the_script_cannot_tell(lab, loop, start):
     assert agent.exits(0).out == plain.exits(0).out
     ours = [line for line in agent.err.splitlines() if not re.search(r"^meshrun: |\[c10d\]", line)]
     assert len(ours) == len(plain.err.splitlines())
+
+
+def test_the_last_steps_of_a_job_that_ends_are_counted(lab):
+    lab.serve()
+    script = PRELUDE + textwrap.dedent(LOOPS["two optimizers, with accumulation"])
+    lab.agent("a", lab.script(script), nnodes=1).exits(0)
+    assert lab.status()["progress"]["step"] == 7
+
+
+@needs_jax
+def test_in_jax_neither_an_evaluation_nor_a_gradients_part_is_a_step(lab):
+    script = lab.script("""
+        import jax, jax.numpy as jnp
+        weights = [jnp.ones(2)] * 4
+        loss = lambda weights, x: sum(weights).sum() * x
+        gradient, evaluate = jax.jit(jax.grad(loss)), jax.jit(lambda w, x: (loss(w, x), w))
+        update = jax.jit(lambda weights, parts: jax.tree.map(jnp.subtract, weights, parts))
+        for step in range(20):
+            weights = update(weights, [gradient(weights, 1.0) for _ in range(2)][-1])
+        [evaluate(weights, 1.0) for _ in range(50)]
+    """)
+    lab.serve()
+    lab.agent("a", script, nnodes=1).exits(0)
+    assert 19 <= lab.status()["progress"]["step"] <= 22
+
+
+def test_a_pause_does_not_lower_the_rate():
+    assert _usual_rate([(0, 0), (1, 2), (46, 3), (47, 5), (48, 7)]) == 2
 
 
 def test_a_scripts_own_steps_win(lab):

@@ -10,6 +10,7 @@ import pytest
 from tests.support.harness import needs_jax
 
 pytestmark = pytest.mark.faults
+AS_NCCL = 'fake_nccl.record_as_nccl(); os.nice(19); dist.init_process_group("gloo")'
 
 
 def stuck(lab, job):
@@ -95,7 +96,35 @@ WAITS = {
         RANK < 2 and save.join()
         """,
     ),
+    "future": (
+        1,
+        "RANK == 1 and load_batch(); dist.all_reduce(one, async_op=True).get_future().wait()",
+    ),
+    "any-source": (
+        1,
+        """
+        dist.send(one, 0) if RANK else dist.recv(one)
+        (load_batch(), dist.send(one, 0)) if RANK else dist.recv(one, 1)
+        """,
+    ),
     "debugger": (1, "RANK == 1 and breakpoint(); dist.barrier()"),
+}
+# These are reported as cycles, and aren't.
+SEEMING_CYCLES = {
+    "thread": """
+        threading.Thread(target=lambda: RANK and (load_batch(), dist.send(one, 0))).start()
+        RANK == 0 and dist.recv(one, 1)
+        dist.barrier()
+    """,
+    # Rank 0 computes in C, beside a collective that it waits for only later.
+    "overlap": """
+        other = dist.new_group()
+        if RANK == 0:
+            work = dist.all_reduce(one.clone(), group=other, async_op=True)
+            int(fake_nccl.computation(until="go"))
+        dist.barrier()
+        work.wait() if RANK == 0 else dist.all_reduce(one, group=other)
+    """,
 }
 # In these, all is well however long it takes.
 WORK = {
@@ -120,18 +149,24 @@ WORK = {
 
 
 def test_long_waits_and_long_work_end_nothing(lab, launch):
-    bodies = {**WORK, **{job: body for job, (_, body) in WAITS.items()}}
+    bodies = {
+        **WORK,
+        "thread": SEEMING_CYCLES["thread"],
+        **{job: body for job, (_, body) in WAITS.items()},
+    }
     agents = {
         job: launch(job, body, ranks=3 if "pair" in body else 2, stdin=subprocess.PIPE)
         for job, body in bodies.items()
     }
+    agents["overlap"] = launch("overlap", SEEMING_CYCLES["overlap"], init=AS_NCCL)
     for job, (rank, _) in WAITS.items():
         assert stuck(lab, job)["ranks"] == [rank], job
+    assert all(stuck(lab, job) for job in SEEMING_CYCLES)
     assert "in a debugger" in stuck(lab, "debugger")["message"]
     lab.cue("go")
     agents["debugger"].popen.communicate(b"continue\n")
     for job, agent in agents.items():
-        assert ("stuck" in agent.exits(0).err) == (job in WAITS), job
+        assert ("stuck" in agent.exits(0).err) == (job not in WORK), job
 
 
 def test_under_nccl_a_rank_that_is_blocked_anywhere_is_waiting(lab, launch):
@@ -143,8 +178,7 @@ def test_under_nccl_a_rank_that_is_blocked_anywhere_is_waiting(lab, launch):
         RANK > 0 and int(fake_nccl.all_reduce(second))
         RANK < 2 and int(fake_nccl.all_reduce(first))
     """
-    init = 'fake_nccl.record_as_nccl(); os.nice(19); dist.init_process_group("gloo")'
-    agent = launch("job", body, ranks=3, init=init)
+    agent = launch("job", body, ranks=3, init=AS_NCCL)
     assert stuck(lab, "job")["message"] == (
         "rank 1 waits in all_reduce 1 on tp for rank 2 on host a, at train.py:5 in load_batch; "
         "rank 0 waits in turn"

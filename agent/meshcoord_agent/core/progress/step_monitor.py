@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
+from statistics import median_low
 
 from meshcoord_agent.core.progress.quiet_ranks import QuietRanks
 from meshcoord_agent.core.transition import NEVER, Transition
@@ -15,6 +17,8 @@ from meshcoord_protocol.limits import BRIEF_OUTAGE_SECONDS
 _SAMPLE_SECONDS = 1.0
 _SAMPLES_PER_TIMEOUT = 8
 _RATE_SAMPLES = 10
+# A gap of this many times the usual one is a pause, such as an evaluation.
+_PAUSE_RATIO = 4
 # Time lost runs to rank 0's first step, so that is timed to a tenth, or to this.
 _FIRST_SAMPLE_SECONDS = 0.05
 _NO_STEP_NOTICE_SECONDS = 120.0
@@ -76,10 +80,13 @@ class StepMonitor:
         )
         self._await_first_step(transition, alive)
         self.quiet.sample(transition, self._pause, alive)
+        self.tell_progress(transition)
+        self._plan_sample(transition.now)
+
+    def tell_progress(self, transition: Transition) -> None:
         self._follow_first_worker(transition)
         if self._assignment.host_rank == 0 and self._history:
             self._send_progress(transition)
-        self._plan_sample(transition.now)
 
     def _plan_sample(self, now: float) -> None:
         self._pause = self._interval
@@ -115,10 +122,19 @@ class StepMonitor:
             self._history.append((self._clock, steps))
 
     def _send_progress(self, transition: Transition) -> None:
-        (began, first), (ended, last) = self._history[0], self._history[-1]
-        rate = (last - first) / (ended - began) if ended > began else 0.0
+        (ended, last), rate = self._history[-1], _usual_rate(self._history)
         step = last if self._is_inferred else transition.counters[0].step
         progress = Progress(self._assignment.generation, step, rate, is_inferred=self._is_inferred)
         if progress != self._sent:
             self._sent = progress
             transition.send(replace(progress, age=self._clock - ended))
+
+
+def _usual_rate(history: Sequence[tuple[float, int]]) -> float:
+    """Steps a second, without the pauses."""
+    gaps = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(history) if b[0] > a[0]]
+    if not gaps:
+        return 0.0
+    longest = _PAUSE_RATIO * median_low(seconds for seconds, _ in gaps)
+    seconds, steps = map(sum, zip(*(gap for gap in gaps if gap[0] <= longest), strict=True))
+    return float(steps / seconds)

@@ -45,8 +45,10 @@ class WorkloadReports:
 
 
 def _are_alike(one: Workload, other: Workload) -> bool:
+    parts = ("own", "own_quartile", "loading", "backward")
+    differences = (abs(getattr(one, part) - getattr(other, part)) for part in parts)
     return (
         (one.waits, one.partners) == (other.waits, other.partners)
         and isclose(one.step, other.step, rel_tol=_ALIKE_WITHIN)
-        and isclose(one.own, other.own, rel_tol=_ALIKE_WITHIN)
+        and max(differences) <= _ALIKE_WITHIN * one.own
     )

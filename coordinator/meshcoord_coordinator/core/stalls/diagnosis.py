@@ -16,6 +16,8 @@ from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import folded, listed, named_ranks, one_line
 
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<")
+# What torch calls them.
+_DEFAULT_GROUP, _UNNAMED_GROUP = "default_pg", "undefined"
 _C10D = "/torch/distributed/distributed_c10d.py"
 _NO_RANK = "the network or a device may be the cause"
 
@@ -45,6 +47,8 @@ class Stall:
     group: str = ""
     # As things stand, no rank that is involved can ever move.
     is_deadlock: bool = False
+    # For all we can see, every rank may be waiting only for its own device.
+    may_be_work: bool = False
 
 
 class Diagnosis:
@@ -52,7 +56,7 @@ class Diagnosis:
         self._plan = plan
         self._stacks = request.stacks
         self._stack_of = {rank: stack for stack in self._stacks for rank in stack.ranks}
-        self._idle = request.idle
+        self._request = request
         self.waiting = set(self._doing(Activity.WAITING, self._stack_of))
         self._graph = WaitGraph(request.sequences, self.waiting)
 
@@ -61,13 +65,8 @@ class Diagnosis:
         reach = self._graph.reach(quiet)
         if not reach.waits:
             return self._from_stacks()
-        involved = reach.waiters | reach.heads
-        can_move = reach.heads.difference(self._doing(Activity.EXITED, reach.heads))
-        return replace(
-            self._from_waits(reach),
-            seconds=self._least_idle(involved),
-            is_deadlock=not can_move and not any(wait.is_under_way for wait in reach.waits),
-        )
+        seconds = self._least_idle(reach.waiters | reach.heads)
+        return replace(self._from_waits(reach), seconds=seconds, is_deadlock=self._is_dead(reach))
 
     def whereabouts(self, ranks: Collection[int]) -> str:
         """`rank 2 on host b, at train.py:9 in load_batch`, with as much as the ranks share."""
@@ -75,6 +74,16 @@ class Diagnosis:
         places = {_place(self._stack_of[rank]) for rank in ranks}
         on = f"host {min(hosts)}" if len(hosts) == 1 else f"hosts {folded(hosts)}"
         return f"{named_ranks(ranks)} on {on}{min(places) if len(places) == 1 else ''}"
+
+    def _is_dead(self, reach: Reach) -> bool:
+        """Whether nothing that is involved can move: no rank, thread, network or device."""
+        request, missing = self._request, (rank for wait in reach.waits for rank in wait.missing)
+        return (
+            len(self._doing(Activity.EXITED, reach.heads)) == len(reach.heads)
+            and request.may_be_computing.isdisjoint(reach.waiters)
+            and request.have_threads.isdisjoint(rank for rank in missing if rank in reach.waiters)
+            and not any(wait.is_under_way for wait in reach.waits)
+        )
 
     def _from_waits(self, reach: Reach) -> Stall:
         if wait := next((wait for wait in reach.waits if wait.is_mismatch), None):
@@ -92,6 +101,7 @@ class Diagnosis:
         elif wait := next((wait for wait in reach.waits if wait.is_under_way), None):
             culprits, shown = [], [wait]
             message = f"{self._clause(wait)}, which every member has reached: {_NO_RANK}"
+            message += ", unless their roots or tags differ"
         else:
             cycles = on_cycles(reach.waits) or reach.waits
             culprits = _most_awaited(cycles)
@@ -112,7 +122,11 @@ class Diagnosis:
         operation = min(calls) if len(calls) == 1 else ""
         waiting = _wait(waiters) + (f" in {operation}" if operation else "")
         if len(waiters) == len(self._stack_of):
-            return Stall(f"{waiting}: {_NO_RANK}", (), waiters, seconds, operation)
+            if operation:
+                return Stall(f"{waiting}: {_NO_RANK}", (), waiters, seconds, operation)
+            # They may not be waiting for each other at all, so no timeout of waits applies.
+            message = f"{waiting} for their devices: {_NO_RANK}, or a long computation"
+            return Stall(message, (), waiters, seconds, may_be_work=True)
 
         culprits = sorted(rank for stack in _odd_stacks(self._stacks) for rank in stack.ranks)
         whom = self.whereabouts(culprits)
@@ -128,7 +142,7 @@ class Diagnosis:
         return [rank for rank in ranks if self._stack_of[rank].activity is activity]
 
     def _least_idle(self, ranks: Iterable[int]) -> float:
-        return min((self._idle[rank] for rank in ranks if rank in self._idle), default=inf)
+        return min(self._request.idle.get(rank, inf) for rank in ranks)
 
     def _likeliest(self, heads: Collection[int]) -> set[int]:
         tiers = {rank: _HEAD_TIERS.get(self._stack_of[rank].activity, 0) for rank in heads}
@@ -151,13 +165,14 @@ class Diagnosis:
 
     def _group(self, wait: Wait) -> str:
         """The script's name for it, or else the mesh axis along which it lies."""
-        if wait.group or wait.name in ("send", "recv"):
+        if wait.group not in (_DEFAULT_GROUP, _UNNAMED_GROUP):
             return one_line(wait.group.removeprefix("mesh_"))
-        mesh, members = self._plan.mesh, wait.members
+        mesh, members, is_world = self._plan.mesh, wait.members, wait.group == _DEFAULT_GROUP
+        if not is_world and len(members) == self._plan.world_size:
+            return "a new group of all ranks"
         for axis in mesh.axes:
             if axis.size == len(members) and mesh.group(members[0], [axis.name]) == members:
                 return axis.name
-        is_world = len(members) == self._plan.world_size
         return "world" if is_world else f"the group of {named_ranks(members)}"
 
 

@@ -69,7 +69,11 @@ def after_timeout(job: Job, silent: Collection[int], victims: Collection[int]) -
     # What ended the generation is still that rank's error.
     cause = replace(hang.cause, exit_code=verdict.cause.exit_code, output=verdict.cause.output)
     waited = {*victims, *hang.victims.first}.difference(absent or stall.waiters)
-    return replace(hang, cause=cause, victims=Ranks.of(waited), timings=verdict.timings)
+    # The others' stacks are of their exits.
+    shown = tuple(s for s in hang.stacks if not set(victims).issuperset(s.ranks)) or hang.stacks
+    return replace(
+        hang, cause=cause, victims=Ranks.of(waited), stacks=shown, timings=verdict.timings
+    )
 
 
 def _abridged(stack: Stack) -> Stack:

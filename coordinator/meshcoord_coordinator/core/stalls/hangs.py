@@ -160,7 +160,8 @@ def _time_to_end(
         seen_for = min(transition.now - check.deadlock[1], stall.seconds)
         ends.append((_PROOF_SECONDS - seen_for, "a deadlock", stall.seconds))
     has_stepped = any(stack.steps for stack in request.stacks)
-    if spec.hang_timeout and has_stepped and not stall.waiters.isdisjoint(quiet):
+    has_waited = not stall.may_be_work and not stall.waiters.isdisjoint(quiet)
+    if spec.hang_timeout and has_stepped and has_waited:
         why = f"no progress for {spec.hang_timeout:g} s"
         ends.append((spec.hang_timeout - stall.seconds, why, stall.seconds))
     return min(ends)
@@ -183,7 +184,7 @@ def _is_debugged(transition: Transition, request: StackRequest) -> bool:
         return False
     if not check.saw_debugger:
         why = f"no progress, but no hang: a debugger has {named_ranks(debugged)}"
-        transition.log(EventKind.WARNING, why)
+        _announce(transition, EventKind.WARNING, why)
     patience = spec.hang_timeout or spec.first_step_timeout or _LONGEST_PAUSE
     check.saw_debugger, check.recheck_at = bool(debugged), transition.now + patience
     return True
@@ -198,17 +199,21 @@ def _report(transition: Transition, stall: Stall) -> None:
     check.stuck_since = transition.now - stall.seconds
     if not earlier or earlier.ranks != ranks:
         news = f"no progress for {duration(stall.seconds)}: {stall.message}"
-        transition.log(EventKind.STUCK, news)
-        transition.send(filter(job.is_active, job.hosts), Notice(f"stuck: {news}"))
+        _announce(transition, EventKind.STUCK, news, heading="stuck: ")
 
 
 def _clear_report(transition: Transition) -> None:
-    job, check = transition.job, transition.job.hang_check
+    check = transition.job.hang_check
     if check.stuck:
         check.stuck = None
         news = f"no longer stuck, after {duration(transition.now - check.stuck_since)}"
-        transition.log(EventKind.RUNNING, news)
-        transition.send(filter(job.is_active, job.hosts), Notice(news))
+        _announce(transition, EventKind.RUNNING, news)
+
+
+def _announce(transition: Transition, kind: EventKind, news: str, heading: str = "") -> None:
+    job = transition.job
+    transition.log(kind, news)
+    transition.send(filter(job.is_active, job.hosts), Notice(heading + news))
 
 
 def _clear(transition: Transition, has_moved_on: bool) -> None:

@@ -25,6 +25,9 @@ class StackRequest:
         self.idle: dict[int, float] = {}
         # The folder of each host that has saved its answer.
         self.saved_in: dict[str, str] = {}
+        # As in Stacks.
+        self.may_be_computing: set[int] = set()
+        self.have_threads: set[int] = set()
         self._ranks_of = ranks
         self._unknown = {host: set(its_own) for host, its_own in ranks.items()}
         # The keys have no ranks.
@@ -40,6 +43,8 @@ class StackRequest:
             self._ranks[replace(stack, ranks=())] += sorted(its_own)
         self.sequences += answer.sequences
         self.idle.update(zip(self._ranks_of[host], answer.idle, strict=False))
+        self.may_be_computing.update(answer.may_be_computing)
+        self.have_threads.update(answer.have_threads)
         if answer.saved_in:
             self.saved_in[host] = one_line(answer.saved_in)
 

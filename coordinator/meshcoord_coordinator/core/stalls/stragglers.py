@@ -12,9 +12,9 @@ from meshcoord_protocol.stalls import Straggler, Workload
 from meshcoord_protocol.storage import Plan
 
 # A rank that is 20% slower measures as less, since not all of its own work is slowed.
-_NAMED_FROM, _CLEARED_BELOW = 1.14, 1.08
+_NAMED_FROM, _CLEARED_BELOW = 1.12, 1.06
 # So much slower in three steps of four.
-_QUARTILE_FROM = 1.08
+_QUARTILE_FROM = 1.07
 # A smaller excess is noise, or costs the job next to nothing.
 _LEAST_SECONDS, _LEAST_SHARE = 0.002, 0.05
 # Ranks in step have the same time for one. If they differ, some figure is out of date.

@@ -29,7 +29,9 @@ class Wait:
 
     @property
     def name(self) -> str:
-        """The commonest."""
+        """The commonest, unless they are two ends of one message."""
+        if {name for name, _ in self.variants} == {"send", "recv"}:
+            return "send and recv"
         (name, _), _ = max(self.variants.items(), key=lambda variant: len(variant[1]))
         return name
 
