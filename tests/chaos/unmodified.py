@@ -48,7 +48,7 @@ def load_batch(seconds=WORK_SECONDS):
         case "suspend":
             os.kill(os.getpid(), signal.SIGSTOP)
         case "mismatch":
-            dist.broadcast(torch.ones(1), src=0)
+            dist.all_to_all_single(torch.ones(4), torch.ones(4))
     return torch.ones(4, 8)
 
 

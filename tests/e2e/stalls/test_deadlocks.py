@@ -110,3 +110,9 @@ def test_after_a_scripts_own_timeout_the_verdict_leads_with_the_absent_rank(
     assert re.search(f"failed: rank 2 on host a hung: rank [01] timed out; .*{words}", printed)
     verdict = why(lab, "job")
     assert (verdict["cause"]["rank"], verdict["victims"]) == (2, [0, 1])
+
+
+def test_sizes_that_gloo_refuses_are_the_scripts_fault_and_no_loss_of_contact(lab, launch):
+    launch("job", "dist.broadcast(torch.ones(1 if RANK else 9), 0); dist.barrier()").exits(134)
+    verdict = why(lab, "job")
+    assert (verdict["cause"]["rank"], verdict["suspects"]) == (1, [])

@@ -37,9 +37,12 @@ SCRIPT = """
     class Unhashable(dist.Work):
         __hash__ = None
 
-    assert dist.Work.wait(type("Done", (Unhashable,), {"wait": lambda *_: True})())
     errors = []
-    for fail in (lambda: [next(batches) for _ in range(9)], lambda: Group(0, 1).allreduce([one])):
+    for fail in (
+        lambda: [next(batches) for _ in range(9)],
+        lambda: Group(0, 1).allreduce([one]),
+        lambda: Unhashable().wait(datetime.timedelta(milliseconds=1)),
+    ):
         try:
             fail()
         except Exception as error:

@@ -55,6 +55,8 @@ KNOWN_ERRORS = (
     KnownError(Fault.SCRIPT, "CUDA_ERROR_(ILLEGAL_ADDRESS|ASSERT|LAUNCH_FAILED)", _DRIVER),
     KnownError(Fault.SCRIPT, "Memory access fault by GPU node", _ROCR),
     KnownError(Fault.SCRIPT, "HW Exception by GPU node.* reason :GPU Hang", _ROCR),
+    # Ranks have given one collective different sizes.
+    KnownError(Fault.SCRIPT, r"op\.preamble\.length <= op\.nbytes", "Gloo, transport/tcp/pair.cc"),
     KnownError(Fault.LINK, "Invalid access of peer GPU memory over nvlink", _CUDART),
     KnownError(Fault.LINK, "CUDA_ERROR_CONTAINED", _DRIVER),
     KnownError(Fault.PEER, r"Connection closed by peer \[", "Gloo, transport/tcp/pair.cc"),
