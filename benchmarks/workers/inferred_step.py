@@ -22,3 +22,5 @@ batches = iter(torch.utils.data.DataLoader(torch.ones(CALLS * RUNS, 1)))
 seconds = min(timeit.repeat(step, number=CALLS, repeat=RUNS))
 if os.environ["RANK"] == "0":
     print(seconds / CALLS * 1e6)
+dist.barrier()
+dist.destroy_process_group()

@@ -12,7 +12,7 @@ from meshcoord_protocol.stalls import Workload, Workloads
 # The other workers' figures are likely to be close behind one's.
 _FOLD_SECONDS = 0.1
 # From all of a job's hosts together, however many they are.
-MESSAGES_A_SECOND = 100
+MESSAGES_A_SECOND = 80
 _ALIKE_WITHIN = 0.02
 
 
