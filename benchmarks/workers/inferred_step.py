@@ -21,6 +21,6 @@ optimizer, total = torch.optim.SGD(model.parameters(), lr=0), torch.zeros(1)
 batches = iter(torch.utils.data.DataLoader(torch.ones(CALLS * RUNS, 1)))
 seconds = min(timeit.repeat(step, number=CALLS, repeat=RUNS))
 if os.environ["RANK"] == "0":
-    print(seconds / CALLS * 1e6)
+    print(seconds / CALLS * 1e6, flush=True)
 dist.barrier()
-dist.destroy_process_group()
+os._exit(0)  # Gloo's threads sometimes abort a Python that is finalizing.

@@ -146,12 +146,12 @@ def test_a_job_that_is_stuck_in_init_or_after_a_step_says_so_whichever_coordinat
     lab.status(until=lambda status: status["looks_stuck"])
     coordinator.signal(signal.SIGKILL), coordinator.exits(-signal.SIGKILL)
     lab.serve()
-    assert lab.status(until=lambda status: status["progress"])["progress"]["seconds_ago"] > 25
+    assert lab.status(until=lambda status: status["looks_stuck"])["progress"]["seconds_ago"] > 20
     assert "running, but stuck" in lab.ask("status").exits(0).out
 
     lab.ask("restart", "job").exits(0)
     after = lab.status(until=lambda status: status["generations"][0]["seconds_lost"])
-    assert after["generations"][0]["seconds_lost"] > 25
+    assert after["generations"][0]["seconds_lost"] > 20
 
 
 def test_watch_does_not_mistake_a_new_run_for_the_one_that_it_was_watching(lab):

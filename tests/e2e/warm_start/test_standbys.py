@@ -27,7 +27,7 @@ import library
 print(__file__, sorted(n for n in vars(__main__) if n.startswith("__")), library.MAIN is __main__)
 print(sys.argv, sys.orig_argv, sys.path, gc.isenabled(), library.ARGV, library.HOME)
 print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
-print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201"}), os.readlink("/proc/self/fd/0"))
+print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201", "202"}), os.readlink("/proc/self/fd/0"))
 print(signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.sigpending())
 print(open("/proc/self/oom_score_adj").read(), os.nice(0), os.sched_getscheduler(0))
 print(threading.main_thread().native_id == os.getpid(), sorted(os.environ.keys() - {"PYTHONPATH"}))
