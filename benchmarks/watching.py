@@ -11,7 +11,8 @@ SCRIPT = ROOT / "benchmarks/workers/inferred_step.py"
 def trial(launcher):
     with scratch_lab() as lab:
         flags = ("--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
-        return {"a step, us": float(lab.start(BIN / launcher, *flags, SCRIPT).exits(0).out)}
+        clock, cpu = map(float, lab.start(BIN / launcher, *flags, SCRIPT).exits(0).out.split())
+        return {"a step, us": clock, "the training thread's CPU, us": cpu}
 
 
 if __name__ == "__main__":

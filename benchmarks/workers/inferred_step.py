@@ -1,12 +1,13 @@
-"""Prints the microseconds of a very small DDP step, for `benchmarks.watching`."""
+"""Prints a very small DDP step's microseconds, on the clock and of its thread's CPU."""
 
 import os
+import time
 import timeit
 
 import torch
 import torch.distributed as dist
 
-CALLS, RUNS = 200, 15
+CALLS, RUNS = 200, 10
 
 
 def step():
@@ -18,9 +19,10 @@ def step():
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 optimizer, total = torch.optim.SGD(model.parameters(), lr=0), torch.zeros(1)
-batches = iter(torch.utils.data.DataLoader(torch.ones(CALLS * RUNS, 1)))
-seconds = min(timeit.repeat(step, number=CALLS, repeat=RUNS))
+batches = iter(torch.utils.data.DataLoader(torch.ones(2 * CALLS * RUNS, 1)))
+timers = (time.perf_counter, time.thread_time)
+seconds = [min(timeit.repeat(step, timer=timer, number=CALLS, repeat=RUNS)) for timer in timers]
 if os.environ["RANK"] == "0":
-    print(seconds / CALLS * 1e6, flush=True)
+    print(*(each / CALLS * 1e6 for each in seconds), flush=True)
 dist.barrier()
 os._exit(0)  # Gloo's threads sometimes abort a Python that is finalizing.

@@ -16,14 +16,13 @@ if TYPE_CHECKING:
 
 PHASES = OTHER, LOADING, BACKWARD, WAITING = range(4)
 _WINDOW_STEPS, _FEWEST_STEPS = 60, 30
+# One step in this many is timed.
+_STRIDE = 4
 # Past this, a step is not timed. It may be an evaluation, or never end.
 _MOST_MARKS = 10_000
 
 
 class HostClock:
-    # One step in this many is timed.
-    stride = 1
-
     def read(self) -> "Any":
         """A reading, or None if this isn't where the script's own work is done."""
         return time.perf_counter()
@@ -37,8 +36,6 @@ class HostClock:
 
 class CudaClock(HostClock):
     """The default stream's clock. It waits for nothing, and no graph is captured on that stream."""
-
-    stride = 4
 
     def __init__(self, cuda: "Any") -> None:
         self._cuda, self._stream = cuda, cuda.default_stream()
@@ -105,7 +102,7 @@ class StepTimer:
 
     def _begin(self, step: int) -> None:
         clock = self._clock = self._clock or self._choose_clock()
-        is_timed = step // clock.stride != self._step // clock.stride
+        is_timed = step // _STRIDE != self._step // _STRIDE
         if not (self._marks or is_timed):
             self._step = step
             return
