@@ -136,6 +136,7 @@ def test_a_stall_that_may_end_is_reported_and_left_alone(ranks, blamed, message)
 
 
 SMALL, LARGE = (("waiting", unfinished("world", size=f"{n} x Float")) for n in (1, 2))
+BROADCASTS = {n: ("waiting", unfinished("world", n, "broadcast")) for n in (7, 8)}
 
 
 @pytest.mark.parametrize(
@@ -144,6 +145,8 @@ SMALL, LARGE = (("waiting", unfinished("world", size=f"{n} x Float")) for n in (
         ((("waiting", unfinished("world", name="barrier")), *[IN_WORLD] * 3), [0], "barrier by"),
         ((SMALL, SMALL, LARGE, SMALL), [2], "all_reduce of 2 x Float by rank 2"),
         ((SMALL, SMALL, LARGE, LARGE), [0, 1, 2, 3], "ranks differ in collective 7 on world"),
+        # Those that are past it can only have taken part in the broadcast.
+        ((BROADCASTS[7], BROADCASTS[8], IN_WORLD, BROADCASTS[8]), [2], "all_reduce by rank 2"),
         ((IN_WORLD, IN_WORLD, ("waiting", unfinished("23")), IN_WORLD), [2], "7 on tp for rank 3"),
         ((IN_WORLD, ("exited",), IN_WORLD, IN_WORLD), [1], "which has exited"),
         # Ranks that aren't involved may do as they like.

@@ -19,6 +19,8 @@ _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<")
 # What torch calls them.
 _DEFAULT_GROUP, _UNNAMED_GROUP = "default_pg", "undefined"
 _C10D = "/torch/distributed/distributed_c10d.py"
+# Only these can end on some members while another is doing something else.
+_ROOTED = ("broadcast", "reduce", "scatter", "gather")
 _NO_RANK = "the network or a device may be the cause"
 
 # At the end of a chain, a rank in an earlier tier is likelier to be the cause than any in a later.
@@ -198,10 +200,13 @@ def _torch_call(frames: Iterable[Frame]) -> str:
 
 def _minority(mismatch: Wait) -> list[int]:
     """The ranks outside the largest variant, or all if no variant is the largest."""
-    *others, largest = sorted(mismatch.variants.values(), key=len)
-    if len(others[-1]) == len(largest):
-        others.append(largest)
-    return sorted(rank for ranks in others for rank in ranks)
+    variants = mismatch.variants
+    votes = Counter({variant: len(ranks) for variant, ranks in variants.items()})
+    if len(rooted := [variant for variant in variants if variant[0] in _ROOTED]) == 1:
+        votes[rooted[0]] += mismatch.finished
+    (largest, most), (_, next_most) = votes.most_common(2)
+    odd = (ranks for variant, ranks in variants.items() if variant != largest or most == next_most)
+    return sorted(rank for ranks in odd for rank in ranks)
 
 
 def _most_awaited(waits: list[Wait]) -> list[int]:

@@ -26,6 +26,8 @@ class Wait:
     missing: list[int] = field(default_factory=list)
     # Members that have, but must finish an earlier operation first.
     queued: list[int] = field(default_factory=list)
+    # How many members are past it.
+    finished: int = 0
 
     @property
     def name(self) -> str:
@@ -123,6 +125,8 @@ def _waits_in(states: list[SequenceState], blocked: Collection[int]) -> Iterator
                 wait.missing.append(rank)
             elif _is_behind(its.unfinished, number):
                 wait.queued.append(rank)
+            elif not its.unfinished or its.unfinished.number > number:
+                wait.finished += 1
         yield wait
 
 
