@@ -23,6 +23,7 @@ from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_p
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.preload.find_module import find_module
+from meshcoord_agent.snapshots.host import HostSnapshots
 from meshcoord_agent.workers.generation import GenerationProcesses, HostResources
 from meshcoord_agent.workers.standby.pool import Standbys
 from meshcoord_agent.workers.template_process import TemplateProcess
@@ -78,6 +79,9 @@ class Agent:
         self._resources = HostResources(options, template, self._standbys, console, logs)
         self._processes: GenerationProcesses | None = None
         self._rendezvous: socket.socket | None = None
+        # For the run that has welcomed us.
+        self._snapshots: HostSnapshots | None = None
+        self._tasks = BackgroundTasks(on_crash=self._fail)
 
     @property
     def is_leaving(self) -> bool:
@@ -87,8 +91,7 @@ class Agent:
     async def run(self) -> Outcome:
         """Take part in the job. Raises an Error if we are refused, or find no coordinator."""
         self._loop.set_exception_handler(self._report_crash)
-        tasks = BackgroundTasks(on_crash=self._fail)
-        tasks.start(self._stream.run())
+        self._tasks.start(self._stream.run())
         try:
             return await self._outcome
         finally:
@@ -96,8 +99,10 @@ class Agent:
                 self._processes.release()
             if self._standbys:
                 await self._standbys.close()
+            if self._snapshots:
+                await self._snapshots.close()
             await self._stream.flush(timeout=1)
-            tasks.cancel()
+            self._tasks.cancel()
 
     def handle(self, event: events.Event) -> None:
         """Pass an event to the core. One that an effect causes waits for the other effects."""
@@ -141,6 +146,11 @@ class Agent:
                 if self._standbys:
                     self._standbys.on_mismatch(module, reason)
                 self._template.preload_less(module, reason)
+            case effects.ForSnapshots(order):
+                assert self._snapshots
+                self._snapshots.on_order(order)
+            case effects.HandOver():
+                self._tasks.start(self._hand_over())
             case effects.Exit(ending):
                 if isinstance(ending, Outcome):
                     self._outcome.set_result(ending)
@@ -169,14 +179,43 @@ class Agent:
             self._processes.release()
         self._console.log.fields["generation"] = order.assignment.generation
         rendezvous, self._rendezvous = self._rendezvous, None
+        assert self._snapshots
+        self._snapshots.on_generation_opened(order.assignment)
         self._processes = GenerationProcesses(
-            self._resources, order, rendezvous, self.handle, on_crash=self._fail
+            self._resources,
+            order,
+            rendezvous,
+            self._snapshots.answer,
+            self._on_generation_event,
+            on_crash=self._fail,
         )
+
+    def _on_generation_event(self, event: events.Event) -> None:
+        if isinstance(event, events.GenerationClosed):
+            assert self._snapshots
+            assert self._processes
+            self._snapshots.on_generation_closed(self._processes.read_counters())
+        self.handle(event)
+
+    async def _hand_over(self) -> None:
+        assert self._snapshots
+        await self._snapshots.hand_over()
+        self.handle(events.HandedOver())
 
     def _on_order(self, order: Order) -> None:
         if isinstance(order, Welcome):
             self._console.log.fields["host"] = order.host_id
+            self._keep_snapshots_for(order)
         self.handle(events.OrderReceived(order))
+
+    def _keep_snapshots_for(self, welcome: Welcome) -> None:
+        if not self._snapshots or self._snapshots.run_id != welcome.run_id:
+            if self._snapshots:
+                self._tasks.start(self._snapshots.close())
+            self._snapshots = HostSnapshots(
+                self._options, welcome, self._stream.send, self._console.say
+            )
+        self._snapshots.on_new_stream()
 
     def _on_stream_error(self, error: Error) -> None:
         file = self._options.token_file

@@ -101,6 +101,18 @@ def _choice(words: Iterable[str]) -> Any:
     metavar="PORT",
     help="For the TCPStore or JAX's service, behind a firewall.  [default: any]",
 )
+@option(
+    "--snapshot-copies",
+    type=int,
+    metavar="N",
+    help="How many other hosts keep a copy of each one's snapshots.  [default: 1]",
+)
+@option(
+    "--snapshot-port",
+    type=click.IntRange(1, 2**16 - 1),
+    metavar="PORT",
+    help="For those copies, behind a firewall.  [default: any]",
+)
 @commandline.log_format_option
 @token_options
 @client_tls_options

@@ -16,6 +16,7 @@ from meshcoord_protocol.errors import (
     Error,
     NotFound,
     ShardingMismatch,
+    SnapshotMismatch,
     Unauthenticated,
     Unavailable,
     UsageError,
@@ -31,6 +32,8 @@ __all__ = [
     "NotFound",
     "Session",
     "ShardingMismatch",
+    "Snapshot",
+    "SnapshotMismatch",
     "Unauthenticated",
     "Unavailable",
     "UsageError",
@@ -50,11 +53,13 @@ if _typing.TYPE_CHECKING:
     from meshcoord._launch.launch import launch
     from meshcoord._operator.client import Client
     from meshcoord._session import Session, init
+    from meshcoord._snapshots.snapshot import Snapshot
 else:
     # Loaded on first use: a worker must never import gRPC, and an operator needs no session.
     _HOMES = {
         "Client": "_operator.client",
         "Session": "_session",
+        "Snapshot": "_snapshots.snapshot",
         "init": "_session",
         "launch": "_launch.launch",
         "lightning_callback": "_callbacks.lightning",

@@ -36,18 +36,26 @@ class AgentLink:
         return cls(name, int(local_rank)) if name and local_rank.isdecimal() else None
 
     def ask(self, request: Request) -> Reply | None:
-        with self._sent(request) as connection:
-            header = _receive(connection, framing.HEADER_BYTES)
-            reply = _receive(connection, framing.body_length(header))
-        return codec.from_bytes(WorkerReply, reply).body
+        with self.asking(request) as (reply, _):
+            return reply
+
+    @contextlib.contextmanager
+    def asking(self, request: Request) -> Iterator[tuple[Reply | None, int | None]]:
+        """The reply, and the descriptor that came with it, which is closed afterwards."""
+        with contextlib.ExitStack() as descriptors:
+            with self._sent(request) as connection:
+                header, fds, *_ = socket.recv_fds(connection, framing.HEADER_BYTES, 1)
+                for fd in fds:
+                    descriptors.callback(os.close, fd)
+                header += _receive(connection, framing.HEADER_BYTES - len(header))
+                reply = _receive(connection, framing.body_length(header))
+            yield codec.from_bytes(WorkerReply, reply).body, fds[0] if fds else None
 
     def step_memory(self) -> int:
         """A descriptor of the host's step memory."""
-        with self._sent(GetBoard()) as connection:
-            _, fds, *_ = socket.recv_fds(connection, 1024, 1)
-            if not fds:
-                raise ConnectionResetError("it closed the connection")
-        return fds[0]
+        with self.asking(GetBoard()) as (_, fd):
+            assert fd is not None
+            return os.dup(fd)
 
     @contextlib.contextmanager
     def _sent(self, request: Request) -> Iterator[socket.socket]:

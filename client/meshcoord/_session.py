@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from meshcoord import _uncaught
 from meshcoord._agent_link import AgentLink
@@ -26,6 +26,10 @@ from meshcoord_protocol.job import Layout, Mode, Report, Runtime
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.rules.compatibility import check_mode, mode_change
+
+if TYPE_CHECKING:
+    from meshcoord._snapshots.snapshot import Snapshot
+    from meshcoord._snapshots.snapshots import Snapshots
 
 T = TypeVar("T")
 
@@ -132,6 +136,7 @@ class Session:
         self._init_seconds = init_seconds
         self._agreement = agreement
         self._stepper = Stepper(agent, identity.world_size)
+        self._snapshots: Snapshots | None = None
         self._pid = os.getpid()
         self._closed = False
         devices = identity.assignment.mesh.size if identity.assignment else identity.world_size
@@ -273,6 +278,26 @@ class Session:
         )
         return pinned
 
+    def snapshot(self, step: int, state: Any) -> None:
+        """Keep the state in the agent's memory, where it outlives this worker and this host.
+
+        Every rank must call this at the same steps. `state` is a dict of models, optimizers and
+        other objects with a state dict, tensors and plain data, or a JAX pytree. Once this returns,
+        the script may change it. It does nothing for the latest step again, or with no agent.
+        """
+        if snapshots := self._snapshots_for("snapshot()"):
+            snapshots.take(step, state)
+
+    def restore(self, state: Any) -> Snapshot | None:
+        """Load the job's newest whole snapshot, in this generation's sharding.
+
+        Every rank must call this, and all get the same step. If all get None, nothing has changed.
+        torch's objects are restored in place; for JAX, use the result's `state`. It raises
+        SnapshotMismatch if the snapshot doesn't fit `state`.
+        """
+        snapshots = self._snapshots_for("restore()")
+        return snapshots.restore(state) if snapshots else None
+
     def restart(self, *, mode: str | None = None, mesh: str | None = None) -> NoReturn:
         """End this generation and start the next, perhaps in another mode or mesh.
 
@@ -317,6 +342,8 @@ class Session:
         self._closed = True
         _current = None
         self._stepper.close()
+        if self._snapshots:
+            self._snapshots.close()
         if self._adapter:
             self._adapter.close(may_wait=not _is_error(error))
 
@@ -358,6 +385,14 @@ class Session:
         if self._adapter is None:
             raise UsageError(f"session.{wanted} isn't available after init(groups=False).")
         return self._adapter
+
+    def _snapshots_for(self, call: str) -> Snapshots | None:
+        self._check_open(call)
+        if self._agent and not self._snapshots:
+            from meshcoord._snapshots.snapshots import Snapshots
+
+            self._snapshots = Snapshots(self._agent, self._identity, self._agreement, self._axes)
+        return self._snapshots
 
     def _need_agent(self, call: str) -> AgentLink:
         if self._agent is None:

@@ -21,6 +21,7 @@ from meshcoord_protocol.job import (
     Variant,
     Worker,
 )
+from meshcoord_protocol.snapshots import Copying, Holdings, RestoreOffer
 from meshcoord_protocol.stalls import SequenceState, Workloads
 
 
@@ -129,7 +130,9 @@ class Recall:
         limits.check_range("the number of values asked for", len(self.names), 0, limits.MAX_VALUES)
 
 
-AgentUpdate = HostStatus | BarrierStatus | Recall | Stacks | Progress | Decided | Workloads
+AgentUpdate = (
+    HostStatus | BarrierStatus | Recall | Stacks | Progress | Decided | Workloads | Holdings
+)
 
 
 @dataclass(frozen=True)
@@ -225,6 +228,8 @@ Order = (
     | StoreTrouble
     | Recall
     | Notice
+    | Copying
+    | RestoreOffer
 )
 
 

@@ -61,6 +61,10 @@ class ShardingMismatch(Error):
     """A tensor isn't as it was pinned, and can't be made so."""
 
 
+class SnapshotMismatch(UsageError):
+    """The job's snapshot doesn't fit the script's state. Left uncaught, it ends the job."""
+
+
 class WorkerFailed(Error):
     """A launched function failed. `rank` is the first to do so, or None if no one rank did."""
 

@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from meshcoord_protocol.snapshots import Restored
 from meshcoord_protocol.text import TextEnum, named_ranks
 
 _MOST_RANKS = 1024
@@ -132,6 +133,7 @@ class Verdict:
     stacks: tuple[Stack, ...] = ()
     timings: Timings = Timings()
     dumps: str = ""
+    restored: Restored | None = None
 
     def __str__(self) -> str:
         if not self.suspects:

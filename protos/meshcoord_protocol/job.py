@@ -77,6 +77,7 @@ class JobSpec:
     restart_window: float | None = None
     restart_backoff: float | None = field(default=None, compare=False)
     first_step_timeout: float | None = None
+    snapshot_copies: int | None = None
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -85,6 +86,7 @@ class JobSpec:
         limits.check_range("--spares", self.spares, 0, limits.MAX_HOSTS - self.nnodes)
         limits.check_range("the last call", self.last_call, 0, limits.MAX_LAST_CALL)
         limits.check_range("--restart-backoff", self.restart_backoff or 0, 0, limits.MAX_BACKOFF)
+        limits.check_range("--snapshot-copies", self.copies, 0, limits.MAX_SNAPSHOT_COPIES)
         for flag, seconds in (
             ("--join-timeout", self.join_timeout),
             ("--hang-timeout", self.hang_timeout),
@@ -99,6 +101,10 @@ class JobSpec:
         return self.nnodes if self.min_nodes is None else self.min_nodes
 
     @property
+    def copies(self) -> int:
+        return 1 if self.snapshot_copies is None else self.snapshot_copies
+
+    @property
     def is_elastic(self) -> bool:
         return self.fewest_hosts < self.nnodes
 
@@ -110,6 +116,7 @@ class JobSpec:
     def _as_flags(self) -> dict[str, object]:
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
         del values["min_nodes"]
+        values["snapshot_copies"] = self.copies
         if self.is_elastic:
             values["nnodes"] = f"{self.min_nodes}:{self.nnodes}"
         return {"--" + name.replace("_", "-"): value for name, value in values.items()}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from meshcoord_protocol.failure import Exits, Verdict
 from meshcoord_protocol.job import Accelerator, JobSpec, Layout, Mode, Phase, Progress, Worker
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.snapshots import Restored, SnapshotStatus
 from meshcoord_protocol.stalls import Straggler, Stuck
 from meshcoord_protocol.text import TextEnum
 
@@ -56,6 +57,7 @@ class Chapter:
     ending: str = ""
     message: str = ""
     stepped: float | None = None
+    steps_lost: int | None = None
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,15 @@ class JobStatus:
     backs_off: bool = False
     stuck: Stuck | None = None
     stragglers: tuple[Straggler, ...] = ()
+    snapshot: SnapshotStatus | None = None
+    restored: Restored | None = None
 
 
 @dataclass(frozen=True)
 class RestartRequest:
     job: str
     layout: Layout
+    discard_snapshots: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.failure import Failure, Verdict
 from meshcoord_protocol.job import JobSpec, Layout, Mode, Outcome, Phase, Rendezvous, ranks_of_host
 from meshcoord_protocol.mesh import INFERRED, Mesh
+from meshcoord_protocol.snapshots import Restored, SnapshotId
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ class Record:
     failure_ages: tuple[float, ...] = ()
     launches: tuple[str, ...] = ()
     grew_from: int = 0
+    restored: Restored | None = None
+    failed_after: tuple[SnapshotId, ...] = ()
+    snapshots_from: int = 0
 
     @property
     def cause(self) -> Failure | None:

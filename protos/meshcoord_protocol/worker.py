@@ -14,6 +14,7 @@ from meshcoord_protocol.job import (
     Report,
     Variant,
 )
+from meshcoord_protocol.snapshots import SnapshotReply, SnapshotRequest
 from meshcoord_protocol.text import one_line
 
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
@@ -74,7 +75,16 @@ class WentCold:
 
 
 Request = (
-    Hello | Report | EnterBarrier | Raised | WentCold | Layout | RecallValue | GetBoard | Signalled
+    Hello
+    | Report
+    | EnterBarrier
+    | Raised
+    | WentCold
+    | Layout
+    | RecallValue
+    | GetBoard
+    | Signalled
+    | SnapshotRequest
 )
 
 
@@ -101,7 +111,7 @@ class Passed:
     variants: tuple[Variant, ...]
 
 
-Reply = Done | Briefing | BarrierFailure | Passed | Decided
+Reply = Done | Briefing | BarrierFailure | Passed | Decided | SnapshotReply
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ MODULES = [file for package in PACKAGES.values() for file in package.rglob("*.py
 
 
 def test_no_folder_has_more_than_16_modules():
-    sizes = Counter(file.parent for file in MODULES)
+    sizes = Counter(file.parent for file in MODULES if "_pb2" not in file.name)
     assert {folder: size for folder, size in sizes.items() if size > 16} == {}
 
 

@@ -38,6 +38,8 @@ class Flags:
     no_warm: bool
     no_monitor: bool
     rendezvous_port: int | None
+    snapshot_copies: int | None
+    snapshot_port: int | None
     log_format: str
     token_file: Path | None
     insecure: bool

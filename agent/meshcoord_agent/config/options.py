@@ -52,6 +52,7 @@ class Options:
     rdzv: RdzvConf
     # For the TCPStore or JAX's service. 0 takes a free one.
     rendezvous_port: int
+    snapshot_port: int
     names_coordinator: bool
     job_is_explicit: bool
     mesh_is_explicit: bool
@@ -133,6 +134,7 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         coordinator_location=identity.coordinator_location,
         rdzv=rdzv,
         rendezvous_port=flags.rendezvous_port or master_port or 0,
+        snapshot_port=flags.snapshot_port or 0,
         names_coordinator=bool(flags.coordinator),
         job_is_explicit=identity.job_is_explicit,
         mesh_is_explicit=flags.mesh is not None,
@@ -239,6 +241,7 @@ def _spec(
         max_restarts=flags.max_restarts,
         restart_window=flags.restart_window,
         restart_backoff=flags.restart_backoff,
+        snapshot_copies=flags.snapshot_copies,
         join_timeout=flags.join_timeout or rdzv.join_timeout,
         last_call=rdzv.last_call,
         device=device,

@@ -9,6 +9,7 @@ from signal import Signals
 from meshcoord_protocol.agent import AgentUpdate, Inspect, Prepare, Welcome
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.job import Assignment, Outcome
+from meshcoord_protocol.snapshots import Copying, RestoreOffer
 from meshcoord_protocol.worker import Reply
 
 # For the coordinator.
@@ -79,6 +80,16 @@ class PreloadLess:
 
     module: str
     reason: str
+
+
+@dataclass(frozen=True)
+class ForSnapshots:
+    order: Copying | RestoreOffer
+
+
+@dataclass(frozen=True)
+class HandOver:
+    """Leave this host's last snapshot with another. Gives `HandedOver`, whatever comes of it."""
 
 
 @dataclass(frozen=True)
@@ -183,6 +194,8 @@ Effect = (
     | OpenGeneration
     | PrepareAsSpare
     | PreloadLess
+    | ForSnapshots
+    | HandOver
     | Exit
     | GenerationEffect
 )

@@ -228,6 +228,11 @@ class GenerationBroke:
 
 
 @dataclass(frozen=True)
+class HandedOver:
+    pass
+
+
+@dataclass(frozen=True)
 class GenerationClosed:
     """No process of the generation is left, or none that we still answer for."""
 
@@ -248,6 +253,7 @@ GenerationEvent = (
     | ProcessGroupsEmpty
     | GenerationBroke
     | GenerationClosed
+    | HandedOver
 )
 Event = (
     OrderReceived

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from signal import Signals
 
 from meshcoord_agent.core import events
-from meshcoord_agent.core.effects import CheckHealth, CloseGeneration, DetachGeneration
+from meshcoord_agent.core.effects import CheckHealth, CloseGeneration, DetachGeneration, HandOver
 from meshcoord_agent.core.progress.step_monitor import StepMonitor
 from meshcoord_agent.core.progress.workloads import WorkloadReports
 from meshcoord_agent.core.requests.worker_requests import WorkerRequests
@@ -31,6 +31,7 @@ _UNKILLABLE = (
     "network file system has failed"
 )
 _HEALTH_SECONDS = 1.0
+_HAND_OVER_SECONDS = 120.0
 
 
 class GenerationState(Enum):
@@ -50,6 +51,8 @@ class GenerationState(Enum):
     UNKILLABLE = auto()
     # No process is left. It waits for the last workers' output.
     CLOSED = auto()
+    # The host is leaving the job, and sends its last snapshot to one that stays.
+    HANDING_OVER = auto()
     # Something has failed, so the accelerators are checked in time for the next plan.
     CHECKING_HEALTH = auto()
     HALTED = auto()
@@ -69,6 +72,7 @@ class Generation:
         self.state = _S.OPENING
         self.workers = WorkerGroup(assignment, host)
         self.requests = WorkerRequests(settings, assignment, self.workers, values)
+        self.must_hand_over = False
         self._settings = settings
         self._assignment = assignment
         self._host = host
@@ -187,6 +191,8 @@ class Generation:
                 steps = (counter.step for counter in transition.counters if counter.calls)
                 self._highest_step = max(steps, default=None)
                 self._enter(_S.CLOSED)
+            case events.HandedOver() if self.state is _S.HANDING_OVER:
+                self._enter(_S.CLOSED)
 
     def on_health_checked(self) -> None:
         if self.state is _S.CHECKING_HEALTH:
@@ -272,6 +278,12 @@ class Generation:
             case _S.CLOSING if is_due:
                 transition.say("still waiting for killed workers to leave the kernel")
                 self._deadline = self._closing_since + _KILL_SECONDS
+            case _S.CLOSED if self.must_hand_over and self._stop.urgency is not Urgency.NOW:
+                self.must_hand_over = False
+                transition.do(HandOver())
+                self._enter(_S.HANDING_OVER, now + _HAND_OVER_SECONDS)
+            case _S.HANDING_OVER if is_due or self._stop.urgency is Urgency.NOW:
+                self._enter(_S.CLOSED)
             case _S.CLOSED if not workers.in_state(WorkerState.DIAGNOSING):
                 if workers.failure and self._settings.accelerators:
                     transition.do(CheckHealth())

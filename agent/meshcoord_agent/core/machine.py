@@ -49,6 +49,7 @@ from meshcoord_protocol.errors import (
 )
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Decided, Outcome, Phase, Rendezvous
+from meshcoord_protocol.snapshots import Copying, RestoreOffer
 from meshcoord_protocol.text import strip_control_characters
 
 
@@ -180,6 +181,10 @@ class AgentCore:
             case Recall(names):
                 for name in names:
                     transition.send(Decided(name, self.memory.values.get(name)))
+            case Copying() | RestoreOffer():
+                transition.do(effects.ForSnapshots(order))
+                if isinstance(order, Copying) and (current := self._if_current(order.generation)):
+                    current.must_hand_over = order.hand_over
             case Refusal(message):
                 self._end(transition, UsageError(message))
             case Outcome():

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 # What `open_files` shows for a `memory_file`.
 MEMORY_FILE = "/memfd:meshrun"
 _STATE, _PPID, _ARG_START, _ARG_END = 3, 4, 48, 49
@@ -51,6 +52,12 @@ def memory_file() -> int:
     if (fd := int(_libc.memfd_create(b"meshrun", _MFD_CLOEXEC))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
+
+
+def punch_hole(fd: int, size: int) -> None:
+    """Free a file's pages. Unlike truncation, this gives its users no SIGBUS."""
+    mode = _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE
+    _libc.fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def set_affinity(cpus: Collection[int]) -> None:

@@ -24,7 +24,7 @@ from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.site.meshcoord_loaders import catches
 from meshcoord_agent.template import channel, messages, tcp_store
 from meshcoord_agent.workers.last_output import LastOutput
-from meshcoord_agent.workers.server import WorkerServer
+from meshcoord_agent.workers.server import SnapshotServer, WorkerServer
 from meshcoord_agent.workers.signalling import forward, signal_helpers_last
 from meshcoord_agent.workers.spawn_requests import SpawnRequests
 from meshcoord_agent.workers.stacks import StackTaker
@@ -58,6 +58,7 @@ class GenerationProcesses:
         host: HostResources,
         order: effects.OpenGeneration,
         rendezvous: socket.socket | None,
+        snapshots: SnapshotServer,
         emit: Callable[[events.Event], None],
         on_crash: Callable[[BaseException], None],
     ) -> None:
@@ -67,7 +68,7 @@ class GenerationProcesses:
         self._rendezvous = rendezvous
         self._emit = emit
         self._counters = StepCounters(len(order.assignment.ranks))
-        self._server = WorkerServer(emit, self._counters.fd)
+        self._server = WorkerServer(emit, self._counters.fd, snapshots)
         self._stacks = StackTaker(
             order.assignment,
             emit,

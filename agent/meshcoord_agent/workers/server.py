@@ -16,9 +16,12 @@ from meshcoord_agent.core.events import GenerationEvent, WorkerAsked, WorkerHung
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol import codec, framing
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.snapshots import SnapshotRequest
 from meshcoord_protocol.worker import GetBoard, Reply, WorkerReply, WorkerRequest
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+# From a local rank and its request to the reply, and the descriptor that goes with that.
+SnapshotServer = Callable[[int, SnapshotRequest], Awaitable[tuple[Reply, int | None]]]
 # A monitor's sample lists the members of each group.
 _LONGEST_LINE = 2**26
 
@@ -26,8 +29,14 @@ _LONGEST_LINE = 2**26
 class WorkerServer:
     """Takes one request on each connection, and holds the connection until the core answers."""
 
-    def __init__(self, emit: Callable[[GenerationEvent], None], step_memory_fd: int) -> None:
+    def __init__(
+        self,
+        emit: Callable[[GenerationEvent], None],
+        step_memory_fd: int,
+        snapshots: SnapshotServer,
+    ) -> None:
         self._emit = emit
+        self._snapshots = snapshots
         self._step_memory_fd = step_memory_fd
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[Reply | None]] = {}
@@ -46,14 +55,19 @@ class WorkerServer:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         length = framing.body_length(await reader.readexactly(framing.HEADER_BYTES))
         request = codec.from_bytes(WorkerRequest, await reader.readexactly(length))
-        reply = await self._ask_core(request, reader)
+        reply: Reply | None
+        if isinstance(request.body, SnapshotRequest):
+            reply, fd = await self._snapshots(request.local_rank, request.body)
+        else:
+            reply = await self._ask_core(request, reader)
+            fd = self._step_memory_fd if isinstance(request.body, GetBoard) else None
         if reply is None:
             return
         frame = framing.frame(WorkerReply(reply))
-        if isinstance(request.body, GetBoard):
-            send_descriptor(writer, frame, self._step_memory_fd)
-        else:
+        if fd is None:
             writer.write(frame)
+        else:
+            send_descriptor(writer, frame, fd)
 
     async def _ask_core(self, request: WorkerRequest, reader: asyncio.StreamReader) -> Reply | None:
         number = next(self._numbers)
@@ -101,7 +115,8 @@ async def unix_server(name: str, handle: Handler) -> AsyncIterator[None]:
 
 def send_descriptor(writer: asyncio.StreamWriter, data: bytes, fd: int) -> None:
     with writer.get_extra_info("socket").dup() as peer:
-        socket.send_fds(peer, [data], [fd])
+        sent = socket.send_fds(peer, [data], [fd])
+    writer.write(data[sent:])
 
 
 def peer_of(writer: asyncio.StreamWriter) -> tuple[int, int]:

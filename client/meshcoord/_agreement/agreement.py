@@ -36,10 +36,15 @@ class Agreement:
         self._agent = agent
         self._rank = rank
         self._world_size = world_size
-        self._timeout = timeout
+        self.timeout = timeout
 
     def barrier(self, name: str, timeout: float | None) -> None:
-        self._exchange("barrier()", EnterBarrier(name, timeout or self._timeout))
+        self._exchange("barrier()", EnterBarrier(name, timeout or self.timeout))
+
+    def gather(self, name: str, payload: bytes) -> list[bytes]:
+        """The distinct payloads of all ranks, or the commonest if there are many."""
+        sides = self._exchange(name, EnterBarrier(name, self.timeout, payload))
+        return [side.payload for side in sides]
 
     def agree(self, name: str, value: Any) -> None:
         """Hashes go round first. Only if they differ do the sides show their keys."""
@@ -47,9 +52,9 @@ class Agreement:
         try:
             ours = digest(value).encode()
         except Exception:
-            self._exchange("agree()", EnterBarrier(label, self._timeout, b"!"))
+            self._exchange("agree()", EnterBarrier(label, self.timeout, b"!"))
             raise
-        sides = self._exchange("agree()", EnterBarrier(label, self._timeout, ours))
+        sides = self._exchange("agree()", EnterBarrier(label, self.timeout, ours))
         if len(sides) == 1 and sides[0].payload == ours:
             return
         if broken := next((side for side in sides if side.payload == b"!"), None):
@@ -59,7 +64,7 @@ class Agreement:
 
         speaks = any(side.ranks[0] == self._rank for side in sides[:_MOST_SIDES])
         shown = _show_keys(value) if speaks else b""
-        heard = self._exchange("agree()", EnterBarrier(f"{label}: keys", self._timeout, shown))
+        heard = self._exchange("agree()", EnterBarrier(f"{label}: keys", self.timeout, shown))
         tables = [json.loads(zlib.decompress(each.payload)) for each in heard if each.payload]
         raise _disagreement(name, sides, tables)
 
@@ -67,7 +72,7 @@ class Agreement:
         if self._agent is None:
             stored = _decided_here.get(name)
         else:
-            answer = self._agent.ask(RecallValue(name, self._timeout))
+            answer = self._agent.ask(RecallValue(name, self.timeout))
             assert isinstance(answer, Decided)
             if answer.refusal:
                 kind = UsageError if answer.is_final else Unavailable
@@ -92,9 +97,9 @@ class Agreement:
                 payload, kept = _as_json(name, value := pick()), keep(value)
             except Exception as error:
                 failed = b"!" + Raised.of(error).detail.encode(errors="replace")
-                self._exchange("decide()", EnterBarrier(label, self._timeout, failed))
+                self._exchange("decide()", EnterBarrier(label, self.timeout, failed))
                 raise
-        entry = EnterBarrier(label, self._timeout, payload, store_as=name if kept else "")
+        entry = EnterBarrier(label, self.timeout, payload, store_as=name if kept else "")
         [answer] = [side.payload for side in self._exchange("decide()", entry) if side.payload]
         if answer.startswith(b"!"):
             raise DecisionFailed(f"{label} failed: rank 0 raised {answer[1:].decode()}")

@@ -85,9 +85,16 @@ class Client:
         cause = outcome.verdict and cause_json(outcome.verdict)
         return {"job": job, "phase": outcome.phase.value, "reason": outcome.message, "cause": cause}
 
-    def restart(self, job: str, *, mode: str | None = None, mesh: str | None = None) -> Json:
+    def restart(
+        self,
+        job: str,
+        *,
+        mode: str | None = None,
+        mesh: str | None = None,
+        discard_snapshots: bool = False,
+    ) -> Json:
         """Ask for the next generation, perhaps in another layout. It spends no restart."""
-        request = encode(RestartRequest(_named(job), Layout.parse(mode, mesh)))
+        request = encode(RestartRequest(_named(job), Layout.parse(mode, mesh), discard_snapshots))
         return summarize(*self._ask(JobStatus, "Restart", request, repeatable=False))
 
     def drain(self, job: str, host: str) -> Json:

@@ -14,8 +14,9 @@ from meshcoord_common.reports.verdict_json import cause_json
 from meshcoord_protocol.job import Progress, Report
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.operator import Chapter, HostState, HostView, JobStatus
+from meshcoord_protocol.snapshots import SnapshotStatus
 from meshcoord_protocol.stalls import Stuck
-from meshcoord_protocol.text import folded
+from meshcoord_protocol.text import byte_size, count, folded
 
 Json = dict[str, Any]
 
@@ -51,6 +52,8 @@ def summarize(status: JobStatus) -> Json:
         "looks_stuck": looks_stuck(status),
         "stuck": status.stuck and _stuck(status.stuck),
         "stragglers": [asdict(straggler) for straggler in status.stragglers],
+        "snapshot": status.snapshot and _snapshot(status.snapshot),
+        "restored": status.restored and asdict(status.restored),
         "advice": advice(status),
     }
 
@@ -73,6 +76,18 @@ def _stuck(stuck: Stuck) -> Json:
         "group": stuck.group or None,
         "message": stuck.message,
     }
+
+
+def _snapshot(snapshot: SnapshotStatus) -> Json:
+    copies = f"copied to {count(snapshot.copies, 'other host')}"
+    if not snapshot.copies:
+        copies = "not copied"
+    if snapshot.copies < snapshot.copies_wanted:
+        copies += f" of the {snapshot.copies_wanted} wanted" if snapshot.copies else " yet"
+    if not snapshot.copies and snapshot.copied_step is not None:
+        copies = f"copies are behind, at step {snapshot.copied_step}"
+    message = f"step {snapshot.step}, {byte_size(snapshot.bytes)}, {copies}"
+    return {**asdict(snapshot), "message": message}
 
 
 def _chapters(status: JobStatus) -> Iterator[Json]:

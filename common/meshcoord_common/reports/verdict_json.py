@@ -25,6 +25,8 @@ def why_json(status: JobStatus) -> dict[str, Any]:
         "counts": {name: some.count for name, some in ranks.items()},
         "stacks": [stack_json(stack) for stack in (verdict.stacks if verdict else ())],
         "dumps": (verdict and verdict.dumps) or None,
+        "steps_lost": verdict and verdict.restored and verdict.restored.steps_lost,
+        "restored": verdict and verdict.restored and asdict(verdict.restored),
         "timings": asdict(verdict.timings if verdict else Timings()),
         "message": f"{explain(verdict) if verdict else 'no generation has failed'}\n{_now(status)}",
     }

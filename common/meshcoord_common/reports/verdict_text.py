@@ -39,6 +39,7 @@ def explain(verdict: Verdict) -> str:
         "stopped by us": verdict.stopped,
         "stacks": explain_stacks(verdict.stacks),
         "saved in": verdict.dumps,
+        "state": verdict.restored and verdict.restored.message,
         "time": explain_timings(verdict.timings),
     }
     ending = "ended" if cause.preempted else "failed"

@@ -176,7 +176,15 @@ def stop(client: Client, job: str, now: bool, as_json: bool) -> None:
 @click.argument("job")
 @option("--mode", metavar="per-device|spmd", help="The next generation's mode.")
 @option("--mesh", metavar="AXES", help="The next generation's mesh, over the same devices.")
-def restart(client: Client, job: str, mode: str | None, mesh: str | None, as_json: bool) -> None:
+@option("--discard-snapshots", is_flag=True, help="Let restore() find none, as in a new job.")
+def restart(
+    client: Client,
+    job: str,
+    mode: str | None,
+    mesh: str | None,
+    discard_snapshots: bool,
+    as_json: bool,
+) -> None:
     """Start a job's next generation. This doesn't spend --max-restarts.
 
     An elastic job goes on adapting along one axis, even if --mesh gives every size.
@@ -185,7 +193,7 @@ def restart(client: Client, job: str, mode: str | None, mesh: str | None, as_jso
     Example:
       coordinator restart gpt --mode per-device
     """
-    status = client.restart(job, mode=mode, mesh=mesh)
+    status = client.restart(job, mode=mode, mesh=mesh, discard_snapshots=discard_snapshots)
     click.echo(json.dumps(status) if as_json else f"job {job} is restarting")
 
 

@@ -71,6 +71,8 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
     yield "mesh", f"{_axes(job['mesh'])}, {job['mode']}, {job['runtime']} on {job['device']}{plan}"
     if job["progress"] or job["phase"] == "running":
         yield "steps", _pace(job) or "none reported; `coordinator stacks` shows what the workers do"
+    if job["snapshot"]:
+        yield "snapshot", job["snapshot"]["message"]
     for number, straggler in enumerate(job["stragglers"][:_STRAGGLERS_SHOWN]):
         yield "" if number else "slow", straggler["message"]
     never_began = Phase(job["phase"]).is_final and not job["digest"]
@@ -82,6 +84,8 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
     over = [each for each in job["generations"] if each["generation"] < job["generation"]]
     if (cause := job["cause"]) and cause["message"] not in job["reason"]:
         yield "last cause", f"generation {cause['generation']}: {cause['message']}"
+    if restored := job["restored"]:
+        yield "state", f"generation {restored['generation']}: {restored['message']}"
     if over:
         lost = duration(sum(each["seconds_lost"] or 0 for each in over))
         latest = ", ".join(map(_ending, over[-_GENERATIONS_SHOWN:]))

@@ -23,7 +23,7 @@ def derive(job: Job) -> None:
     planned = [job.hosts[host] for host in plan.host_ranks if host in job.hosts]
     spans = axis_spans(plan, job.hosts)
     job.facts = PlanFacts(
-        outside_address=_outside_address(planned),
+        outside_address=outside_address(planned),
         not_per_device=max((host.not_per_device for host in job.hosts.values()), default=""),
         other_roles=_other_roles(plan, planned),
         warnings=(*(span.warning for span in spans if span.warning), *drift(planned)),
@@ -51,6 +51,6 @@ def _other_roles(plan: Plan, planned: Sequence[Host]) -> dict[str, tuple[int, in
     return {host.id: (before[host.id], plan.world_size - ranks[host.role]) for host in planned}
 
 
-def _outside_address(planned: Iterable[Host]) -> str:
+def outside_address(planned: Iterable[Host]) -> str:
     """The IP at which remote hosts reach us, and so any agent that reached us over loopback."""
     return next((h.coordinator_address for h in planned if not is_loopback(h.address)), "")

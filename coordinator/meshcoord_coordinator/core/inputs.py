@@ -54,6 +54,7 @@ class StacksRequested:
 @dataclass(frozen=True)
 class RestartRequested:
     layout: Layout
+    discard_snapshots: bool = False
 
 
 @dataclass(frozen=True)

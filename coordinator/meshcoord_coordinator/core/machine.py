@@ -29,6 +29,7 @@ from meshcoord_coordinator.core.inputs import (
     Tick,
 )
 from meshcoord_coordinator.core.restart_requests import changed_layout, check_alive
+from meshcoord_coordinator.core.snapshots import copying, passing_over, restoring
 from meshcoord_coordinator.core.stalls import hangs
 from meshcoord_coordinator.core.stalls.hang_verdicts import is_timeout
 from meshcoord_coordinator.core.state import Job
@@ -48,6 +49,7 @@ from meshcoord_protocol.agent import (
 from meshcoord_protocol.errors import EXIT_FAILED, Unavailable, UsageError
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Decided, Host, Layout, Phase, Progress
+from meshcoord_protocol.snapshots import Holdings
 from meshcoord_protocol.stalls import Workloads
 from meshcoord_protocol.text import one_line
 
@@ -78,8 +80,10 @@ def advance(job: Job, happened: Input, now: float) -> Change:
             _on_update(transition, host, update)
         case StopRequested(at_once, why):
             halting.stop(transition, at_once, why)
-        case RestartRequested(layout):
+        case RestartRequested(layout, discard_snapshots):
             _restart(transition, layout, "an operator")
+            if discard_snapshots:
+                passing_over.discard(transition)
             job.gathering.backoff_ends, job.kept_out = None, {}
         case DrainRequested(host):
             membership.drain(transition, host)
@@ -95,6 +99,7 @@ def advance(job: Job, happened: Input, now: float) -> Change:
     _follow_through(
         transition, reviews=not isinstance(happened, Received) or halt != job.record.halt
     )
+    copying.proceed(transition)
     return transition.close()
 
 
@@ -124,6 +129,7 @@ def _attach(transition: Transition, host: Host) -> None:
         absence.on_return(transition, host.id)
     membership.attach(transition, host)
     hangs.resend_request(transition, host.id)
+    copying.on_new_stream(transition, host.id)
 
 
 def _follow_through(transition: Transition, reviews: bool = True) -> None:
@@ -175,6 +181,10 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
         case Stacks() if current and (request := job.hang_check.stack_request):
             if request.order.number == update.number:
                 request.add_answer(host, update)
+        case Holdings():
+            copying.on_holdings(transition, host, update)
+            if current:
+                restoring.on_holdings(transition, host, update)
         case Workloads() if current:
             job.stragglers.update(transition.now, host, update.workloads, len(job.hosts))
         case Progress() if current and job.is_first(host):
@@ -199,6 +209,7 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
         transition.store(replace(job.hosts[host], finished=status.generation))
     elif status.leaving:
         halting.preempt(transition, host)
+        copying.review_soon(transition)
 
     earlier_failure = earlier.failure if earlier else None
     if status.failure and status.failure != earlier_failure:

@@ -10,6 +10,7 @@ from math import inf
 from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.host_progress import HostProgress
 from meshcoord_coordinator.core.hosts.contact import Contact
+from meshcoord_coordinator.core.snapshots.inventory import Inventory
 from meshcoord_coordinator.core.stalls.diagnosis import Stall
 from meshcoord_coordinator.core.stalls.stack_requests import StackRequest
 from meshcoord_coordinator.core.stalls.stragglers import StragglerCheck
@@ -125,6 +126,7 @@ class Job:
     gathering: Gathering = field(default_factory=Gathering)
     hang_check: HangCheck = field(default_factory=HangCheck)
     stragglers: StragglerCheck = field(default_factory=StragglerCheck)
+    snapshots: Inventory = field(default_factory=Inventory)
     catch_up: CatchUp | None = None
     # Until when an elastic job would rather be smaller than use each of these hosts.
     kept_out: dict[str, float] = field(default_factory=dict)
@@ -148,6 +150,7 @@ class Job:
             # No look begins until the last has ended.
             (stack_request and stack_request.deadline) or self.hang_check.look_at,
             self.stragglers.deadline,
+            self.snapshots.review_at,
         )
         return min((time for time in times if time is not None), default=None)
 

@@ -31,6 +31,7 @@ class EventKind(TextEnum):
     RUNNING = "running"
     FAILURE = "failure"
     RESTART = "restart"
+    RESTORED = "restored"
     STOPPING = "stopping"
     RECOVERED = "recovered"
     WARNING = "warning"

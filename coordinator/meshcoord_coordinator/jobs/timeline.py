@@ -14,6 +14,7 @@ from meshcoord_coordinator.core.transition import Change, EventKind
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import Chapter
+from meshcoord_protocol.snapshots import Restored
 from meshcoord_protocol.text import one_line
 
 MAX_CHAPTERS = 100
@@ -69,6 +70,8 @@ class Timeline:
             -1
         ].generation:
             self._reach("stepped", now - progress.age)
+        if change.record and record.restored:
+            self._count_lost_steps(record.restored)
         self._was_stuck = self._job.hang_check.stuck is not None
         changed, self._changed = self._changed, {}
         return changed
@@ -113,6 +116,12 @@ class Timeline:
         if ending == PLANNED and progress and (self._was_stuck or is_overdue(progress, age)):
             now -= age
         self._update(ended=chapter.ended or now, ending=ending, message=one_line(message))
+
+    def _count_lost_steps(self, restored: Restored) -> None:
+        if len(self.chapters) > 1 and self.chapters[-1].generation == restored.generation:
+            ended = replace(self.chapters[-2], steps_lost=restored.steps_lost)
+            if ended != self.chapters[-2]:
+                self.chapters[-2] = self._changed[ended.generation] = ended
 
     def _update(self, **fields: Any) -> None:
         if (chapter := replace(self.chapters[-1], **fields)) != self.chapters[-1]:

@@ -103,7 +103,8 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
 
     async def Restart(self, request: wire.RestartRequest, context: Context) -> Any:
         async with self._run(request.job, context) as run:
-            await self._decide(run, RestartRequested(decode(RestartRequest, request).layout))
+            asked = decode(RestartRequest, request)
+            await self._decide(run, RestartRequested(asked.layout, asked.discard_snapshots))
             return encode(self._leadership.summary(run))
 
     async def Drain(self, request: wire.DrainRequest, context: Context) -> Any:

@@ -7,6 +7,7 @@ from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_coordinator.placement.topology import natural
+from meshcoord_coordinator.views.snapshots import snapshot_status
 from meshcoord_protocol.failure import Exits
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.mesh import Mesh
@@ -36,6 +37,8 @@ def summary(job: Job, now: float) -> JobStatus:
         stragglers=job.stragglers.named,
         backs_off=job.gathering.backoff_ends is not None,
         mode=job.plan.mode if job.plan else record.spec.mode,
+        snapshot=snapshot_status(job),
+        restored=record.restored,
     )
 
 

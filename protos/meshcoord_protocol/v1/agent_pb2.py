@@ -14,58 +14,59 @@ _sym_db = _symbol_database.Default()
 
 from meshcoord_protocol.v1 import failure_pb2 as meshcoord__protocol_dot_v1_dot_failure__pb2
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
+from meshcoord_protocol.v1 import snapshots_pb2 as meshcoord__protocol_dot_v1_dot_snapshots__pb2
 from meshcoord_protocol.v1 import stalls_pb2 as meshcoord__protocol_dot_v1_dot_stalls__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!meshcoord_protocol/v1/agent.proto\x12\x0cmeshcoord.v1\x1a#meshcoord_protocol/v1/failure.proto\x1a\x1fmeshcoord_protocol/v1/job.proto\x1a\"meshcoord_protocol/v1/stalls.proto\"\xea\x02\n\x0c\x41gentMessage\x12\"\n\x04join\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.JoinH\x00\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x18.meshcoord.v1.HostStatusH\x00\x12.\n\x07\x62\x61rrier\x18\x03 \x01(\x0b\x32\x1b.meshcoord.v1.BarrierStatusH\x00\x12&\n\x06recall\x18\x04 \x01(\x0b\x32\x14.meshcoord.v1.RecallH\x00\x12&\n\x06stacks\x18\x05 \x01(\x0b\x32\x14.meshcoord.v1.StacksH\x00\x12*\n\x08progress\x18\x06 \x01(\x0b\x32\x16.meshcoord.v1.ProgressH\x00\x12(\n\x07\x64\x65\x63ided\x18\x07 \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x12,\n\tworkloads\x18\x08 \x01(\x0b\x32\x17.meshcoord.v1.WorkloadsH\x00\x42\x06\n\x04\x62ody\"\xeb\x01\n\x04Join\x12\x0b\n\x03job\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12 \n\x04host\x18\x03 \x01(\x0b\x32\x12.meshcoord.v1.Host\x12\x16\n\x0eid_is_explicit\x18\x04 \x01(\x08\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\'\n\x05known\x18\x06 \x01(\x0b\x32\x18.meshcoord.v1.KnownState\x12\x0c\n\x04port\x18\x07 \x01(\r\x12\x16\n\x0ejob_is_guessed\x18\x08 \x01(\x08\x12\x10\n\x03\x61ge\x18\t \x01(\x01H\x00\x88\x01\x01\x42\x06\n\x04_age\"l\n\nKnownState\x12\x0c\n\x04term\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12,\n\nassignment\x18\x03 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12\x0e\n\x06values\x18\x04 \x03(\t\"\xd1\x04\n\nHostStatus\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.meshcoord.v1.Stage\x12,\n\nrendezvous\x18\x03 \x01(\x0b\x32\x18.meshcoord.v1.Rendezvous\x12%\n\x07workers\x18\x04 \x03(\x0b\x32\x14.meshcoord.v1.Worker\x12&\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x15.meshcoord.v1.Failure\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x12%\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.Layout\x12\"\n\x05\x65xits\x18\x08 \x01(\x0b\x32\x13.meshcoord.v1.Exits\x12\x10\n\x08\x66inished\x18\t \x01(\x08\x12\x16\n\tsignalled\x18\n \x01(\rH\x00\x88\x01\x01\x12\x14\n\x07held_at\x18\x0b \x01(\x04H\x01\x88\x01\x01\x12\x0f\n\x07stalled\x18\x0c \x01(\x08\x12,\n\tunhealthy\x18\r \x03(\x0b\x32\x19.meshcoord.v1.Accelerator\x12\x14\n\x0csame_workers\x18\x0e \x01(\x08\x12\x1a\n\x12others_are_healthy\x18\x0f \x01(\x08\x12\x12\n\nunkillable\x18\x10 \x01(\t\x12\x19\n\x0chighest_step\x18\x11 \x01(\x03H\x02\x88\x01\x01\x12\r\n\x05quiet\x18\x12 \x03(\r\x12\x18\n\x10lacks_first_step\x18\x13 \x01(\x08\x42\x0c\n\n_signalledB\n\n\x08_held_atB\x0f\n\r_highest_step\"\xd1\x01\n\x06Stacks\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12#\n\x06stacks\x18\x03 \x03(\x0b\x32\x13.meshcoord.v1.Stack\x12.\n\tsequences\x18\x04 \x03(\x0b\x32\x1b.meshcoord.v1.SequenceState\x12\x0c\n\x04idle\x18\x05 \x03(\x01\x12\x10\n\x08saved_in\x18\x06 \x01(\t\x12\x18\n\x10may_be_computing\x18\x07 \x03(\r\x12\x14\n\x0chave_threads\x18\x08 \x03(\r\"Z\n\x07\x41rrival\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07\x65xpired\x18\x03 \x01(\x08\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x10\n\x08store_as\x18\x05 \x01(\t\"\xa4\x01\n\rBarrierStatus\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x65nded\x18\x02 \x01(\x04\x12\x0e\n\x06passed\x18\x03 \x01(\x04\x12\'\n\x08\x61rrivals\x18\x04 \x03(\x0b\x32\x15.meshcoord.v1.Arrival\x12\x0e\n\x06\x65xited\x18\x05 \x03(\r\x12\'\n\x08variants\x18\x06 \x03(\x0b\x32\x15.meshcoord.v1.Variant\"\x17\n\x06Recall\x12\r\n\x05names\x18\x01 \x03(\t\"\xbb\x04\n\x12\x43oordinatorMessage\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.meshcoord.v1.WelcomeH\x00\x12\"\n\x04wait\x18\x02 \x01(\x0b\x32\x12.meshcoord.v1.WaitH\x00\x12(\n\x07prepare\x18\x03 \x01(\x0b\x32\x15.meshcoord.v1.PrepareH\x00\x12$\n\x05start\x18\x04 \x01(\x0b\x32\x13.meshcoord.v1.StartH\x00\x12\"\n\x04halt\x18\x05 \x01(\x0b\x32\x12.meshcoord.v1.HaltH\x00\x12(\n\x07outcome\x18\x06 \x01(\x0b\x32\x15.meshcoord.v1.OutcomeH\x00\x12.\n\x07\x62\x61rrier\x18\x07 \x01(\x0b\x32\x1b.meshcoord.v1.BarrierResultH\x00\x12(\n\x07refusal\x18\x08 \x01(\x0b\x32\x15.meshcoord.v1.RefusalH\x00\x12(\n\x07\x64\x65\x63ided\x18\t \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x12(\n\x07inspect\x18\n \x01(\x0b\x32\x15.meshcoord.v1.InspectH\x00\x12\x33\n\rstore_trouble\x18\x0b \x01(\x0b\x32\x1a.meshcoord.v1.StoreTroubleH\x00\x12&\n\x06recall\x18\x0c \x01(\x0b\x32\x14.meshcoord.v1.RecallH\x00\x12&\n\x06notice\x18\r \x01(\x0b\x32\x14.meshcoord.v1.NoticeH\x00\x42\x06\n\x04\x62ody\"J\n\x07Welcome\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07host_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\x12\x10\n\x08\x65mbedded\x18\x04 \x01(\x08\"\x1b\n\x0cStoreTrouble\x12\x0b\n\x03why\x18\x01 \x01(\t\"\x19\n\x06Notice\x12\x0f\n\x07message\x18\x01 \x01(\t\"\x1a\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\"b\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12\x10\n\x08is_spare\x18\x03 \x01(\x08\x12\x12\n\ngeneration\x18\x04 \x01(\r\".\n\x07Prepare\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"m\n\x05Start\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12\x10\n\x08warnings\x18\x03 \x03(\t\"d\n\x04Halt\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12&\n\x07urgency\x18\x02 \x01(\x0e\x32\x15.meshcoord.v1.Urgency\x12\x14\n\x07stop_at\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_stop_at\";\n\x07Inspect\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0c\n\x04save\x18\x03 \x01(\x08\"\x9b\x01\n\rBarrierResult\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x65nded\x18\x02 \x01(\x04\x12\x0e\n\x06passed\x18\x03 \x01(\x04\x12.\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x1c.meshcoord.v1.BarrierFailure\x12\'\n\x08variants\x18\x05 \x03(\x0b\x32\x15.meshcoord.v1.Variant*g\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x0e\n\nSTAGE_IDLE\x10\x01\x12\x11\n\rSTAGE_RUNNING\x10\x02\x12\x12\n\x0eSTAGE_FINISHED\x10\x03\x12\x10\n\x0cSTAGE_HALTED\x10\x04*r\n\x07Urgency\x12\x17\n\x13URGENCY_UNSPECIFIED\x10\x00\x12\x14\n\x10URGENCY_GRACEFUL\x10\x01\x12\x13\n\x0fURGENCY_PATIENT\x10\x02\x12\x12\n\x0eURGENCY_PROMPT\x10\x03\x12\x0f\n\x0bURGENCY_NOW\x10\x04\x32Z\n\x0c\x41gentService\x12J\n\x06\x41ttach\x12\x1a.meshcoord.v1.AgentMessage\x1a .meshcoord.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!meshcoord_protocol/v1/agent.proto\x12\x0cmeshcoord.v1\x1a#meshcoord_protocol/v1/failure.proto\x1a\x1fmeshcoord_protocol/v1/job.proto\x1a%meshcoord_protocol/v1/snapshots.proto\x1a\"meshcoord_protocol/v1/stalls.proto\"\x96\x03\n\x0c\x41gentMessage\x12\"\n\x04join\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.JoinH\x00\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x18.meshcoord.v1.HostStatusH\x00\x12.\n\x07\x62\x61rrier\x18\x03 \x01(\x0b\x32\x1b.meshcoord.v1.BarrierStatusH\x00\x12&\n\x06recall\x18\x04 \x01(\x0b\x32\x14.meshcoord.v1.RecallH\x00\x12&\n\x06stacks\x18\x05 \x01(\x0b\x32\x14.meshcoord.v1.StacksH\x00\x12*\n\x08progress\x18\x06 \x01(\x0b\x32\x16.meshcoord.v1.ProgressH\x00\x12(\n\x07\x64\x65\x63ided\x18\x07 \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x12,\n\tworkloads\x18\x08 \x01(\x0b\x32\x17.meshcoord.v1.WorkloadsH\x00\x12*\n\x08holdings\x18\t \x01(\x0b\x32\x16.meshcoord.v1.HoldingsH\x00\x42\x06\n\x04\x62ody\"\xeb\x01\n\x04Join\x12\x0b\n\x03job\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12 \n\x04host\x18\x03 \x01(\x0b\x32\x12.meshcoord.v1.Host\x12\x16\n\x0eid_is_explicit\x18\x04 \x01(\x08\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\'\n\x05known\x18\x06 \x01(\x0b\x32\x18.meshcoord.v1.KnownState\x12\x0c\n\x04port\x18\x07 \x01(\r\x12\x16\n\x0ejob_is_guessed\x18\x08 \x01(\x08\x12\x10\n\x03\x61ge\x18\t \x01(\x01H\x00\x88\x01\x01\x42\x06\n\x04_age\"l\n\nKnownState\x12\x0c\n\x04term\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12,\n\nassignment\x18\x03 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12\x0e\n\x06values\x18\x04 \x03(\t\"\xd1\x04\n\nHostStatus\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\"\n\x05stage\x18\x02 \x01(\x0e\x32\x13.meshcoord.v1.Stage\x12,\n\nrendezvous\x18\x03 \x01(\x0b\x32\x18.meshcoord.v1.Rendezvous\x12%\n\x07workers\x18\x04 \x03(\x0b\x32\x14.meshcoord.v1.Worker\x12&\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x15.meshcoord.v1.Failure\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x12%\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.Layout\x12\"\n\x05\x65xits\x18\x08 \x01(\x0b\x32\x13.meshcoord.v1.Exits\x12\x10\n\x08\x66inished\x18\t \x01(\x08\x12\x16\n\tsignalled\x18\n \x01(\rH\x00\x88\x01\x01\x12\x14\n\x07held_at\x18\x0b \x01(\x04H\x01\x88\x01\x01\x12\x0f\n\x07stalled\x18\x0c \x01(\x08\x12,\n\tunhealthy\x18\r \x03(\x0b\x32\x19.meshcoord.v1.Accelerator\x12\x14\n\x0csame_workers\x18\x0e \x01(\x08\x12\x1a\n\x12others_are_healthy\x18\x0f \x01(\x08\x12\x12\n\nunkillable\x18\x10 \x01(\t\x12\x19\n\x0chighest_step\x18\x11 \x01(\x03H\x02\x88\x01\x01\x12\r\n\x05quiet\x18\x12 \x03(\r\x12\x18\n\x10lacks_first_step\x18\x13 \x01(\x08\x42\x0c\n\n_signalledB\n\n\x08_held_atB\x0f\n\r_highest_step\"\xd1\x01\n\x06Stacks\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12#\n\x06stacks\x18\x03 \x03(\x0b\x32\x13.meshcoord.v1.Stack\x12.\n\tsequences\x18\x04 \x03(\x0b\x32\x1b.meshcoord.v1.SequenceState\x12\x0c\n\x04idle\x18\x05 \x03(\x01\x12\x10\n\x08saved_in\x18\x06 \x01(\t\x12\x18\n\x10may_be_computing\x18\x07 \x03(\r\x12\x14\n\x0chave_threads\x18\x08 \x03(\r\"Z\n\x07\x41rrival\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07\x65xpired\x18\x03 \x01(\x08\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x10\n\x08store_as\x18\x05 \x01(\t\"\xa4\x01\n\rBarrierStatus\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x65nded\x18\x02 \x01(\x04\x12\x0e\n\x06passed\x18\x03 \x01(\x04\x12\'\n\x08\x61rrivals\x18\x04 \x03(\x0b\x32\x15.meshcoord.v1.Arrival\x12\x0e\n\x06\x65xited\x18\x05 \x03(\r\x12\'\n\x08variants\x18\x06 \x03(\x0b\x32\x15.meshcoord.v1.Variant\"\x17\n\x06Recall\x12\r\n\x05names\x18\x01 \x03(\t\"\x9a\x05\n\x12\x43oordinatorMessage\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.meshcoord.v1.WelcomeH\x00\x12\"\n\x04wait\x18\x02 \x01(\x0b\x32\x12.meshcoord.v1.WaitH\x00\x12(\n\x07prepare\x18\x03 \x01(\x0b\x32\x15.meshcoord.v1.PrepareH\x00\x12$\n\x05start\x18\x04 \x01(\x0b\x32\x13.meshcoord.v1.StartH\x00\x12\"\n\x04halt\x18\x05 \x01(\x0b\x32\x12.meshcoord.v1.HaltH\x00\x12(\n\x07outcome\x18\x06 \x01(\x0b\x32\x15.meshcoord.v1.OutcomeH\x00\x12.\n\x07\x62\x61rrier\x18\x07 \x01(\x0b\x32\x1b.meshcoord.v1.BarrierResultH\x00\x12(\n\x07refusal\x18\x08 \x01(\x0b\x32\x15.meshcoord.v1.RefusalH\x00\x12(\n\x07\x64\x65\x63ided\x18\t \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x12(\n\x07inspect\x18\n \x01(\x0b\x32\x15.meshcoord.v1.InspectH\x00\x12\x33\n\rstore_trouble\x18\x0b \x01(\x0b\x32\x1a.meshcoord.v1.StoreTroubleH\x00\x12&\n\x06recall\x18\x0c \x01(\x0b\x32\x14.meshcoord.v1.RecallH\x00\x12&\n\x06notice\x18\r \x01(\x0b\x32\x14.meshcoord.v1.NoticeH\x00\x12(\n\x07\x63opying\x18\x0e \x01(\x0b\x32\x15.meshcoord.v1.CopyingH\x00\x12\x33\n\rrestore_offer\x18\x0f \x01(\x0b\x32\x1a.meshcoord.v1.RestoreOfferH\x00\x42\x06\n\x04\x62ody\"J\n\x07Welcome\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07host_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\x12\x10\n\x08\x65mbedded\x18\x04 \x01(\x08\"\x1b\n\x0cStoreTrouble\x12\x0b\n\x03why\x18\x01 \x01(\t\"\x19\n\x06Notice\x12\x0f\n\x07message\x18\x01 \x01(\t\"\x1a\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\"b\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12\x10\n\x08is_spare\x18\x03 \x01(\x08\x12\x12\n\ngeneration\x18\x04 \x01(\r\".\n\x07Prepare\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"m\n\x05Start\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12\x10\n\x08warnings\x18\x03 \x03(\t\"d\n\x04Halt\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12&\n\x07urgency\x18\x02 \x01(\x0e\x32\x15.meshcoord.v1.Urgency\x12\x14\n\x07stop_at\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_stop_at\";\n\x07Inspect\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0c\n\x04save\x18\x03 \x01(\x08\"\x9b\x01\n\rBarrierResult\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x65nded\x18\x02 \x01(\x04\x12\x0e\n\x06passed\x18\x03 \x01(\x04\x12.\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x1c.meshcoord.v1.BarrierFailure\x12\'\n\x08variants\x18\x05 \x03(\x0b\x32\x15.meshcoord.v1.Variant*g\n\x05Stage\x12\x15\n\x11STAGE_UNSPECIFIED\x10\x00\x12\x0e\n\nSTAGE_IDLE\x10\x01\x12\x11\n\rSTAGE_RUNNING\x10\x02\x12\x12\n\x0eSTAGE_FINISHED\x10\x03\x12\x10\n\x0cSTAGE_HALTED\x10\x04*r\n\x07Urgency\x12\x17\n\x13URGENCY_UNSPECIFIED\x10\x00\x12\x14\n\x10URGENCY_GRACEFUL\x10\x01\x12\x13\n\x0fURGENCY_PATIENT\x10\x02\x12\x12\n\x0eURGENCY_PROMPT\x10\x03\x12\x0f\n\x0bURGENCY_NOW\x10\x04\x32Z\n\x0c\x41gentService\x12J\n\x06\x41ttach\x12\x1a.meshcoord.v1.AgentMessage\x1a .meshcoord.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'meshcoord_protocol.v1.agent_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_STAGE']._serialized_start=3276
-  _globals['_STAGE']._serialized_end=3379
-  _globals['_URGENCY']._serialized_start=3381
-  _globals['_URGENCY']._serialized_end=3495
-  _globals['_AGENTMESSAGE']._serialized_start=158
-  _globals['_AGENTMESSAGE']._serialized_end=520
-  _globals['_JOIN']._serialized_start=523
-  _globals['_JOIN']._serialized_end=758
-  _globals['_KNOWNSTATE']._serialized_start=760
-  _globals['_KNOWNSTATE']._serialized_end=868
-  _globals['_HOSTSTATUS']._serialized_start=871
-  _globals['_HOSTSTATUS']._serialized_end=1464
-  _globals['_STACKS']._serialized_start=1467
-  _globals['_STACKS']._serialized_end=1676
-  _globals['_ARRIVAL']._serialized_start=1678
-  _globals['_ARRIVAL']._serialized_end=1768
-  _globals['_BARRIERSTATUS']._serialized_start=1771
-  _globals['_BARRIERSTATUS']._serialized_end=1935
-  _globals['_RECALL']._serialized_start=1937
-  _globals['_RECALL']._serialized_end=1960
-  _globals['_COORDINATORMESSAGE']._serialized_start=1963
-  _globals['_COORDINATORMESSAGE']._serialized_end=2534
-  _globals['_WELCOME']._serialized_start=2536
-  _globals['_WELCOME']._serialized_end=2610
-  _globals['_STORETROUBLE']._serialized_start=2612
-  _globals['_STORETROUBLE']._serialized_end=2639
-  _globals['_NOTICE']._serialized_start=2641
-  _globals['_NOTICE']._serialized_end=2666
-  _globals['_REFUSAL']._serialized_start=2668
-  _globals['_REFUSAL']._serialized_end=2694
-  _globals['_WAIT']._serialized_start=2696
-  _globals['_WAIT']._serialized_end=2794
-  _globals['_PREPARE']._serialized_start=2796
-  _globals['_PREPARE']._serialized_end=2842
-  _globals['_START']._serialized_start=2844
-  _globals['_START']._serialized_end=2953
-  _globals['_HALT']._serialized_start=2955
-  _globals['_HALT']._serialized_end=3055
-  _globals['_INSPECT']._serialized_start=3057
-  _globals['_INSPECT']._serialized_end=3116
-  _globals['_BARRIERRESULT']._serialized_start=3119
-  _globals['_BARRIERRESULT']._serialized_end=3274
-  _globals['_AGENTSERVICE']._serialized_start=3497
-  _globals['_AGENTSERVICE']._serialized_end=3587
+  _globals['_STAGE']._serialized_start=3454
+  _globals['_STAGE']._serialized_end=3557
+  _globals['_URGENCY']._serialized_start=3559
+  _globals['_URGENCY']._serialized_end=3673
+  _globals['_AGENTMESSAGE']._serialized_start=197
+  _globals['_AGENTMESSAGE']._serialized_end=603
+  _globals['_JOIN']._serialized_start=606
+  _globals['_JOIN']._serialized_end=841
+  _globals['_KNOWNSTATE']._serialized_start=843
+  _globals['_KNOWNSTATE']._serialized_end=951
+  _globals['_HOSTSTATUS']._serialized_start=954
+  _globals['_HOSTSTATUS']._serialized_end=1547
+  _globals['_STACKS']._serialized_start=1550
+  _globals['_STACKS']._serialized_end=1759
+  _globals['_ARRIVAL']._serialized_start=1761
+  _globals['_ARRIVAL']._serialized_end=1851
+  _globals['_BARRIERSTATUS']._serialized_start=1854
+  _globals['_BARRIERSTATUS']._serialized_end=2018
+  _globals['_RECALL']._serialized_start=2020
+  _globals['_RECALL']._serialized_end=2043
+  _globals['_COORDINATORMESSAGE']._serialized_start=2046
+  _globals['_COORDINATORMESSAGE']._serialized_end=2712
+  _globals['_WELCOME']._serialized_start=2714
+  _globals['_WELCOME']._serialized_end=2788
+  _globals['_STORETROUBLE']._serialized_start=2790
+  _globals['_STORETROUBLE']._serialized_end=2817
+  _globals['_NOTICE']._serialized_start=2819
+  _globals['_NOTICE']._serialized_end=2844
+  _globals['_REFUSAL']._serialized_start=2846
+  _globals['_REFUSAL']._serialized_end=2872
+  _globals['_WAIT']._serialized_start=2874
+  _globals['_WAIT']._serialized_end=2972
+  _globals['_PREPARE']._serialized_start=2974
+  _globals['_PREPARE']._serialized_end=3020
+  _globals['_START']._serialized_start=3022
+  _globals['_START']._serialized_end=3131
+  _globals['_HALT']._serialized_start=3133
+  _globals['_HALT']._serialized_end=3233
+  _globals['_INSPECT']._serialized_start=3235
+  _globals['_INSPECT']._serialized_end=3294
+  _globals['_BARRIERRESULT']._serialized_start=3297
+  _globals['_BARRIERRESULT']._serialized_end=3452
+  _globals['_AGENTSERVICE']._serialized_start=3675
+  _globals['_AGENTSERVICE']._serialized_end=3765
 # @@protoc_insertion_point(module_scope)

@@ -16,6 +16,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
+import meshcoord_protocol.v1.snapshots_pb2
 import meshcoord_protocol.v1.stalls_pb2
 import sys
 import typing
@@ -99,6 +100,7 @@ class AgentMessage(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     DECIDED_FIELD_NUMBER: builtins.int
     WORKLOADS_FIELD_NUMBER: builtins.int
+    HOLDINGS_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -117,6 +119,8 @@ class AgentMessage(google.protobuf.message.Message):
 
     @property
     def workloads(self) -> meshcoord_protocol.v1.stalls_pb2.Workloads: ...
+    @property
+    def holdings(self) -> meshcoord_protocol.v1.snapshots_pb2.Holdings: ...
     def __init__(
         self,
         *,
@@ -128,10 +132,11 @@ class AgentMessage(google.protobuf.message.Message):
         progress: meshcoord_protocol.v1.job_pb2.Progress | None = ...,
         decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
         workloads: meshcoord_protocol.v1.stalls_pb2.Workloads | None = ...,
+        holdings: meshcoord_protocol.v1.snapshots_pb2.Holdings | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "workloads", b"workloads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "workloads", b"workloads"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress", "decided", "workloads"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "holdings", b"holdings", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "workloads", b"workloads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "holdings", b"holdings", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "workloads", b"workloads"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress", "decided", "workloads", "holdings"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -484,6 +489,8 @@ class CoordinatorMessage(google.protobuf.message.Message):
     STORE_TROUBLE_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
+    COPYING_FIELD_NUMBER: builtins.int
+    RESTORE_OFFER_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -510,6 +517,10 @@ class CoordinatorMessage(google.protobuf.message.Message):
     def recall(self) -> global___Recall: ...
     @property
     def notice(self) -> global___Notice: ...
+    @property
+    def copying(self) -> meshcoord_protocol.v1.snapshots_pb2.Copying: ...
+    @property
+    def restore_offer(self) -> meshcoord_protocol.v1.snapshots_pb2.RestoreOffer: ...
     def __init__(
         self,
         *,
@@ -526,10 +537,12 @@ class CoordinatorMessage(google.protobuf.message.Message):
         store_trouble: global___StoreTrouble | None = ...,
         recall: global___Recall | None = ...,
         notice: global___Notice | None = ...,
+        copying: meshcoord_protocol.v1.snapshots_pb2.Copying | None = ...,
+        restore_offer: meshcoord_protocol.v1.snapshots_pb2.RestoreOffer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble", "recall", "notice"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "copying", b"copying", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "restore_offer", b"restore_offer", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "copying", b"copying", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "restore_offer", b"restore_offer", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble", "recall", "notice", "copying", "restore_offer"] | None: ...
 
 global___CoordinatorMessage = CoordinatorMessage
 

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import meshcoord_protocol.v1.snapshots_pb2
 import sys
 import typing
 
@@ -335,6 +336,7 @@ class Verdict(google.protobuf.message.Message):
     STACKS_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
     DUMPS_FIELD_NUMBER: builtins.int
+    RESTORED_FIELD_NUMBER: builtins.int
     dumps: builtins.str
     """For a hang: the folder in which the cause's host has saved its stacks and recorders' dumps."""
     @property
@@ -365,6 +367,10 @@ class Verdict(google.protobuf.message.Message):
 
     @property
     def timings(self) -> global___Timings: ...
+    @property
+    def restored(self) -> meshcoord_protocol.v1.snapshots_pb2.Restored:
+        """Once the next generation has called restore()."""
+
     def __init__(
         self,
         *,
@@ -377,8 +383,9 @@ class Verdict(google.protobuf.message.Message):
         stacks: collections.abc.Iterable[global___Stack] | None = ...,
         timings: global___Timings | None = ...,
         dumps: builtins.str = ...,
+        restored: meshcoord_protocol.v1.snapshots_pb2.Restored | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "coords", b"coords", "dumps", b"dumps", "stacks", b"stacks", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "restored", b"restored", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "coords", b"coords", "dumps", b"dumps", "restored", b"restored", "stacks", b"stacks", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> None: ...
 
 global___Verdict = Verdict

@@ -203,6 +203,7 @@ class JobSpec(google.protobuf.message.Message):
     RESTART_WINDOW_FIELD_NUMBER: builtins.int
     RESTART_BACKOFF_FIELD_NUMBER: builtins.int
     FIRST_STEP_TIMEOUT_FIELD_NUMBER: builtins.int
+    SNAPSHOT_COPIES_FIELD_NUMBER: builtins.int
     nnodes: builtins.int
     """The most hosts that it will use."""
     runtime: global___Runtime.ValueType
@@ -232,6 +233,8 @@ class JobSpec(google.protobuf.message.Message):
     """Seconds of the first back-off. Absent for the default. It is not compared."""
     first_step_timeout: builtins.float
     """Seconds from the workers' start within which each must make a step. Absent for no limit."""
+    snapshot_copies: builtins.int
+    """How many other hosts keep a copy of each host's snapshots. Absent for 1."""
     @property
     def mesh(self) -> global___Mesh: ...
     def __init__(
@@ -254,9 +257,10 @@ class JobSpec(google.protobuf.message.Message):
         restart_window: builtins.float | None = ...,
         restart_backoff: builtins.float | None = ...,
         first_step_timeout: builtins.float | None = ...,
+        snapshot_copies: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_split", b"_split", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "mesh", b"mesh", "min_nodes", b"min_nodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "join_timeout", b"join_timeout", "last_call", b"last_call", "max_restarts", b"max_restarts", "mesh", b"mesh", "min_nodes", b"min_nodes", "mode", b"mode", "nnodes", b"nnodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "runtime", b"runtime", "spares", b"spares", "split", b"split"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_snapshot_copies", b"_snapshot_copies", "_split", b"_split", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "mesh", b"mesh", "min_nodes", b"min_nodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "snapshot_copies", b"snapshot_copies", "split", b"split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_snapshot_copies", b"_snapshot_copies", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "join_timeout", b"join_timeout", "last_call", b"last_call", "max_restarts", b"max_restarts", "mesh", b"mesh", "min_nodes", b"min_nodes", "mode", b"mode", "nnodes", b"nnodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "runtime", b"runtime", "snapshot_copies", b"snapshot_copies", "spares", b"spares", "split", b"split"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eager", b"_eager"]) -> typing.Literal["eager"] | None: ...
     @typing.overload
@@ -269,6 +273,8 @@ class JobSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_restart_backoff", b"_restart_backoff"]) -> typing.Literal["restart_backoff"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_restart_window", b"_restart_window"]) -> typing.Literal["restart_window"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_snapshot_copies", b"_snapshot_copies"]) -> typing.Literal["snapshot_copies"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_split", b"_split"]) -> typing.Literal["split"] | None: ...
 

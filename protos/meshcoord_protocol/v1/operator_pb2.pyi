@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
+import meshcoord_protocol.v1.snapshots_pb2
 import meshcoord_protocol.v1.stalls_pb2
 import sys
 import typing
@@ -212,7 +213,9 @@ class RestartRequest(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
+    DISCARD_SNAPSHOTS_FIELD_NUMBER: builtins.int
     job: builtins.str
+    discard_snapshots: builtins.bool
     @property
     def layout(self) -> meshcoord_protocol.v1.job_pb2.Layout: ...
     def __init__(
@@ -220,9 +223,10 @@ class RestartRequest(google.protobuf.message.Message):
         *,
         job: builtins.str = ...,
         layout: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
+        discard_snapshots: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "layout", b"layout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard_snapshots", b"discard_snapshots", "job", b"job", "layout", b"layout"]) -> None: ...
 
 global___RestartRequest = RestartRequest
 
@@ -313,6 +317,7 @@ class Chapter(google.protobuf.message.Message):
     ENDING_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
+    STEPS_LOST_FIELD_NUMBER: builtins.int
     generation: builtins.int
     began: builtins.float
     """When the job began to wait for this generation's hosts."""
@@ -327,6 +332,8 @@ class Chapter(google.protobuf.message.Message):
     message: builtins.str
     stepped: builtins.float
     """When rank 0 made its first step."""
+    steps_lost: builtins.int
+    """How many of its steps the next generation had to repeat, if that restored a snapshot."""
     def __init__(
         self,
         *,
@@ -339,9 +346,10 @@ class Chapter(google.protobuf.message.Message):
         ending: builtins.str = ...,
         message: builtins.str = ...,
         stepped: builtins.float | None = ...,
+        steps_lost: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "ended", b"ended", "initialized", b"initialized", "planned", b"planned", "started", b"started", "stepped", b"stepped"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "began", b"began", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "ended", b"ended", "initialized", b"initialized", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps_lost", b"steps_lost"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "began", b"began", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps_lost", b"steps_lost"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
@@ -352,6 +360,8 @@ class Chapter(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_started", b"_started"]) -> typing.Literal["started"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stepped", b"_stepped"]) -> typing.Literal["stepped"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_steps_lost", b"_steps_lost"]) -> typing.Literal["steps_lost"] | None: ...
 
 global___Chapter = Chapter
 
@@ -379,6 +389,8 @@ class JobStatus(google.protobuf.message.Message):
     BACKS_OFF_FIELD_NUMBER: builtins.int
     STUCK_FIELD_NUMBER: builtins.int
     STRAGGLERS_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    RESTORED_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -430,6 +442,12 @@ class JobStatus(google.protobuf.message.Message):
     def stragglers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.stalls_pb2.Straggler]:
         """The slowest first."""
 
+    @property
+    def snapshot(self) -> meshcoord_protocol.v1.snapshots_pb2.SnapshotStatus: ...
+    @property
+    def restored(self) -> meshcoord_protocol.v1.snapshots_pb2.Restored:
+        """Of the latest generation that has called restore()."""
+
     def __init__(
         self,
         *,
@@ -453,9 +471,11 @@ class JobStatus(google.protobuf.message.Message):
         backs_off: builtins.bool = ...,
         stuck: meshcoord_protocol.v1.stalls_pb2.Stuck | None = ...,
         stragglers: collections.abc.Iterable[meshcoord_protocol.v1.stalls_pb2.Straggler] | None = ...,
+        snapshot: meshcoord_protocol.v1.snapshots_pb2.SnapshotStatus | None = ...,
+        restored: meshcoord_protocol.v1.snapshots_pb2.Restored | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "spec", b"spec", "step_age", b"step_age", "stuck", b"stuck", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "run_id", b"run_id", "spec", b"spec", "step_age", b"step_age", "stragglers", b"stragglers", "stuck", b"stuck", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "restored", b"restored", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stuck", b"stuck", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "restored", b"restored", "run_id", b"run_id", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stragglers", b"stragglers", "stuck", b"stuck", "time", b"time", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_patience", b"_patience"]) -> typing.Literal["patience"] | None: ...
     @typing.overload

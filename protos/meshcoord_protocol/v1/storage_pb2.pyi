@@ -11,6 +11,7 @@ import google.protobuf.message
 import meshcoord_protocol.v1.agent_pb2
 import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
+import meshcoord_protocol.v1.snapshots_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -99,6 +100,9 @@ class Record(google.protobuf.message.Message):
     FAILURE_AGES_FIELD_NUMBER: builtins.int
     LAUNCHES_FIELD_NUMBER: builtins.int
     GREW_FROM_FIELD_NUMBER: builtins.int
+    RESTORED_FIELD_NUMBER: builtins.int
+    FAILED_AFTER_FIELD_NUMBER: builtins.int
+    SNAPSHOTS_FROM_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     serial: builtins.int
@@ -128,6 +132,8 @@ class Record(google.protobuf.message.Message):
     """and those that were counted."""
     grew_from: builtins.int
     """The number of hosts before the job grew. Those in later slots are on trial. 0 if none is."""
+    snapshots_from: builtins.int
+    """An operator has discarded the snapshots of the generations before this one."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -164,6 +170,16 @@ class Record(google.protobuf.message.Message):
     def launches(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The distinct hashes of script and arguments among the latest plan's hosts, unless they are many."""
 
+    @property
+    def restored(self) -> meshcoord_protocol.v1.snapshots_pb2.Restored:
+        """Of the latest generation that has called restore()."""
+
+    @property
+    def failed_after(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.snapshots_pb2.SnapshotId]:
+        """For each of the script's latest failures between restoring a snapshot and taking the next, the
+        snapshot.
+        """
+
     def __init__(
         self,
         *,
@@ -194,9 +210,12 @@ class Record(google.protobuf.message.Message):
         failure_ages: collections.abc.Iterable[builtins.float] | None = ...,
         launches: collections.abc.Iterable[builtins.str] | None = ...,
         grew_from: builtins.int = ...,
+        restored: meshcoord_protocol.v1.snapshots_pb2.Restored | None = ...,
+        failed_after: collections.abc.Iterable[meshcoord_protocol.v1.snapshots_pb2.SnapshotId] | None = ...,
+        snapshots_from: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "halt", b"halt", "highest_step", b"highest_step", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "spec", b"spec", "stop_at", b"stop_at", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "failure_ages", b"failure_ages", "failures_in_a_row", b"failures_in_a_row", "free_restarts_in_a_row", b"free_restarts_in_a_row", "generation", b"generation", "grew_from", b"grew_from", "halt", b"halt", "highest_step", b"highest_step", "job", b"job", "launches", b"launches", "layout", b"layout", "makes_steps", b"makes_steps", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "signalled", b"signalled", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "strict", b"strict", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "halt", b"halt", "highest_step", b"highest_step", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "restored", b"restored", "spec", b"spec", "stop_at", b"stop_at", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "failed_after", b"failed_after", "failure_ages", b"failure_ages", "failures_in_a_row", b"failures_in_a_row", "free_restarts_in_a_row", b"free_restarts_in_a_row", "generation", b"generation", "grew_from", b"grew_from", "halt", b"halt", "highest_step", b"highest_step", "job", b"job", "launches", b"launches", "layout", b"layout", "makes_steps", b"makes_steps", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "restored", b"restored", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "signalled", b"signalled", "snapshots_from", b"snapshots_from", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "strict", b"strict", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_halt", b"_halt"]) -> typing.Literal["halt"] | None: ...
     @typing.overload

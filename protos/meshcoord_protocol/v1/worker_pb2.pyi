@@ -14,6 +14,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import meshcoord_protocol.v1.job_pb2
+import meshcoord_protocol.v1.snapshots_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -32,6 +33,13 @@ class WorkerRequest(google.protobuf.message.Message):
     RECALL_FIELD_NUMBER: builtins.int
     BOARD_FIELD_NUMBER: builtins.int
     SIGNALLED_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    RESERVE_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    FIND_SNAPSHOTS_FIELD_NUMBER: builtins.int
+    FETCH_FIELD_NUMBER: builtins.int
+    RESTORE_RESULT_FIELD_NUMBER: builtins.int
+    END_RESTORE_FIELD_NUMBER: builtins.int
     local_rank: builtins.int
     @property
     def hello(self) -> global___Hello:
@@ -63,6 +71,22 @@ class WorkerRequest(google.protobuf.message.Message):
 
     @property
     def signalled(self) -> global___Signalled: ...
+    @property
+    def share(self) -> meshcoord_protocol.v1.snapshots_pb2.Share:
+        """snapshots.proto says how these are answered."""
+
+    @property
+    def reserve(self) -> meshcoord_protocol.v1.snapshots_pb2.Reserve: ...
+    @property
+    def commit(self) -> meshcoord_protocol.v1.snapshots_pb2.Commit: ...
+    @property
+    def find_snapshots(self) -> meshcoord_protocol.v1.snapshots_pb2.FindSnapshots: ...
+    @property
+    def fetch(self) -> meshcoord_protocol.v1.snapshots_pb2.Fetch: ...
+    @property
+    def restore_result(self) -> meshcoord_protocol.v1.snapshots_pb2.RestoreResult: ...
+    @property
+    def end_restore(self) -> meshcoord_protocol.v1.snapshots_pb2.EndRestore: ...
     def __init__(
         self,
         *,
@@ -76,10 +100,17 @@ class WorkerRequest(google.protobuf.message.Message):
         recall: global___RecallValue | None = ...,
         board: global___GetBoard | None = ...,
         signalled: global___Signalled | None = ...,
+        share: meshcoord_protocol.v1.snapshots_pb2.Share | None = ...,
+        reserve: meshcoord_protocol.v1.snapshots_pb2.Reserve | None = ...,
+        commit: meshcoord_protocol.v1.snapshots_pb2.Commit | None = ...,
+        find_snapshots: meshcoord_protocol.v1.snapshots_pb2.FindSnapshots | None = ...,
+        fetch: meshcoord_protocol.v1.snapshots_pb2.Fetch | None = ...,
+        restore_result: meshcoord_protocol.v1.snapshots_pb2.RestoreResult | None = ...,
+        end_restore: meshcoord_protocol.v1.snapshots_pb2.EndRestore | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "hello", b"hello", "raised", b"raised", "recall", b"recall", "report", b"report", "restart", b"restart", "signalled", b"signalled", "went_cold", b"went_cold"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "recall", b"recall", "report", b"report", "restart", b"restart", "signalled", b"signalled", "went_cold", b"went_cold"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall", "board", "signalled"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "went_cold", b"went_cold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "went_cold", b"went_cold"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall", "board", "signalled", "share", "reserve", "commit", "find_snapshots", "fetch", "restore_result", "end_restore"] | None: ...
 
 global___WorkerRequest = WorkerRequest
 
@@ -231,6 +262,10 @@ class WorkerReply(google.protobuf.message.Message):
     BARRIER_FAILURE_FIELD_NUMBER: builtins.int
     PASSED_FIELD_NUMBER: builtins.int
     DECIDED_FIELD_NUMBER: builtins.int
+    SHARED_FIELD_NUMBER: builtins.int
+    RESERVED_FIELD_NUMBER: builtins.int
+    RESTORE_OFFER_FIELD_NUMBER: builtins.int
+    FETCHED_FIELD_NUMBER: builtins.int
     @property
     def done(self) -> global___Done: ...
     @property
@@ -241,6 +276,14 @@ class WorkerReply(google.protobuf.message.Message):
     def passed(self) -> global___Passed: ...
     @property
     def decided(self) -> meshcoord_protocol.v1.job_pb2.Decided: ...
+    @property
+    def shared(self) -> meshcoord_protocol.v1.snapshots_pb2.Shared: ...
+    @property
+    def reserved(self) -> meshcoord_protocol.v1.snapshots_pb2.Reserved: ...
+    @property
+    def restore_offer(self) -> meshcoord_protocol.v1.snapshots_pb2.RestoreOffer: ...
+    @property
+    def fetched(self) -> meshcoord_protocol.v1.snapshots_pb2.Fetched: ...
     def __init__(
         self,
         *,
@@ -249,10 +292,14 @@ class WorkerReply(google.protobuf.message.Message):
         barrier_failure: meshcoord_protocol.v1.job_pb2.BarrierFailure | None = ...,
         passed: global___Passed | None = ...,
         decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
+        shared: meshcoord_protocol.v1.snapshots_pb2.Shared | None = ...,
+        reserved: meshcoord_protocol.v1.snapshots_pb2.Reserved | None = ...,
+        restore_offer: meshcoord_protocol.v1.snapshots_pb2.RestoreOffer | None = ...,
+        fetched: meshcoord_protocol.v1.snapshots_pb2.Fetched | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "done", b"done", "passed", b"passed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "done", b"done", "passed", b"passed"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["done", "briefing", "barrier_failure", "passed", "decided"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "done", b"done", "fetched", b"fetched", "passed", b"passed", "reserved", b"reserved", "restore_offer", b"restore_offer", "shared", b"shared"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "done", b"done", "fetched", b"fetched", "passed", b"passed", "reserved", b"reserved", "restore_offer", b"restore_offer", "shared", b"shared"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["done", "briefing", "barrier_failure", "passed", "decided", "shared", "reserved", "restore_offer", "fetched"] | None: ...
 
 global___WorkerReply = WorkerReply
 

@@ -14,9 +14,9 @@ from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_agent.preload.script import Script
 from meshcoord_agent.preload.select import Preload
 from meshcoord_agent.template.imports.variables import PER_GENERATION, changes
+from meshcoord_agent.workers.memory import Memory
 from meshcoord_agent.workers.spawn_requests import WorkerSettings, spare_settings
 from meshcoord_agent.workers.standby import plan
-from meshcoord_agent.workers.standby.memory import Memory
 from meshcoord_agent.workers.standby.plan import ImportRefusal
 from meshcoord_agent.workers.standby.planner import Planner
 from meshcoord_agent.workers.standby.process import Died, StandbyProcess

@@ -8,10 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 from jax._src import api, distributed, xla_bridge
+from jax._src.lax import lax
 
 
 def backend_has_started() -> bool:
     return xla_bridge.backends_are_initialized()
+
+
+def key_implementation(dtype: Any) -> str:
+    return str(dtype._impl.name)
+
+
+def weakly_typed(array: Any) -> Any:
+    return lax._convert_element_type(array, array.dtype, weak_type=True)
 
 
 def after_backend_starts(callback: Callable[[], None]) -> None:

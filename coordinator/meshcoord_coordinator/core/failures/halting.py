@@ -8,6 +8,8 @@ from meshcoord_coordinator.core.failures import restart_budget
 from meshcoord_coordinator.core.failures.verdicts import final_verdict, truncate
 from meshcoord_coordinator.core.hosts import selection
 from meshcoord_coordinator.core.hosts.contact import Contact
+from meshcoord_coordinator.core.snapshots import passing_over
+from meshcoord_coordinator.core.snapshots.inventory import Inventory
 from meshcoord_coordinator.core.stalls.stragglers import StragglerCheck
 from meshcoord_coordinator.core.state import Gathering, HangCheck, Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
@@ -122,6 +124,7 @@ def end(
     transition.update(halt=None, outcome=Outcome(phase, code, message, verdict))
     transition.log(EventKind(phase.value), message)
     job.contact, job.gathering, job.kept_out = Contact(), Gathering(), {}
+    job.snapshots = Inventory()
     _forget_stalls(job)
     transition.resend_orders(job.hosts)
 
@@ -185,6 +188,7 @@ def _settle_verdict(transition: Transition) -> Verdict:
     transition.update(verdict=verdict)
     kind = EventKind.RESTART if verdict.cause.preempted else EventKind.FAILURE
     transition.log(kind, str(verdict))
+    passing_over.on_failure(transition, verdict)
     if not verdict.suspects and not verdict.cause.cut_short:
         transition.update(blamed=(*job.record.blamed, verdict.cause.host)[-_BLAME_REMEMBERED:])
         selection.keep_out_after_failure(job, verdict.cause.host, transition.now)

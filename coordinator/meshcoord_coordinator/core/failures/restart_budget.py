@@ -7,6 +7,7 @@ from enum import Enum, auto
 from meshcoord_coordinator.core.hosts.selection import has_failed_trial
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Transition
+from meshcoord_protocol.errors import SnapshotMismatch
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.text import count
 
@@ -53,6 +54,8 @@ def why_no_restart(job: Job, cost: Cost) -> str | None:
         used = count(spec.max_restarts, "restart")
         window = f" in {spec.restart_window:g} s" if spec.restart_window else ""
         return f"That was after {used}{window}, all that --max-restarts allows."
+    if cost is Cost.COUNTED and record.cause and SnapshotMismatch.__name__ in record.cause.detail:
+        return "It was not restarted, since the snapshot would fit no better the next time."
     is_last = record.free_restarts_in_a_row + 1 >= MOST_FREE_RESTARTS
     if cost is Cost.FREE and is_last and not _has_made_progress(job):
         return (

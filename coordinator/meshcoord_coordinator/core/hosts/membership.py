@@ -150,6 +150,7 @@ def remove(transition: Transition, host: str, kind: EventKind, why: str) -> None
     _retire(transition, host, why, preempted=kind is EventKind.LEFT)
     if job.hosts.pop(host).hardware_error:
         job.kept_out.pop(host, None)  # It may come back repaired.
+    job.snapshots.forget(host)
     job.contact.forget(host)
     transition.change.hosts[host] = None
     _announce_soon(transition)

@@ -88,6 +88,8 @@ function figuresOf({ progress, generations, ...job }) {
       ? `${job.restarts}; at most ${job.max_restarts} in ${duration(job.restart_window)}`
       : `${job.restarts} of ${job.max_restarts}`,
     ...(job.generation && { "Time lost": duration(lost) }),
+    ...(job.snapshot && { Snapshot: job.snapshot.message }),
+    ...(job.restored && { [`State of generation ${job.restored.generation}`]: job.restored.message }),
     ...(progress && { Step: `${progress.step}` }),
     ...(rate && { "Steps a second": `${+rate.toPrecision(3)}` }),
   };
@@ -126,9 +128,11 @@ function showGenerations({ generations, now, phase }) {
     each.started ? duration(Math.max(0, (each.ended ?? now) - each.started)) : "",
     badge(each.ending ?? phase),
     each.seconds_lost === null ? "" : duration(each.seconds_lost),
+    `${each.steps_lost ?? ""}`,
     each.message,
   ]));
-  fill("generations", row(["#", "Began", "Ran for", "Ending", "Time lost", "Cause"], "th"), ...rows.reverse());
+  const headings = ["#", "Began", "Ran for", "Ending", "Time lost", "Steps lost", "Cause"];
+  fill("generations", row(headings, "th"), ...rows.reverse());
 }
 
 function bar(state, from, to) {

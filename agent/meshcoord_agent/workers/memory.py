@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from meshcoord_agent.workers.oom import memory_cgroups
 
-# A standby may use only what is free beyond this share of each limit.
+# Standbys and snapshots may use only what is free beyond this share of each limit.
 _RESERVE = 0.1
 _LEAST_RESERVE = 256 * 2**20
 # For cgroup v2 and v1: the files with limits, the one with the usage, and the prefix in the stats.
@@ -42,9 +42,10 @@ class Memory:
             if (folder / layout[1]).exists()
         ]
 
-    def shortage(self, reserves: int = 1) -> Room | None:
-        """The first limit under which less than this many reserves are free."""
-        return next((room for room in self._rooms() if room.free < reserves * room.reserve), None)
+    def shortage(self, reserves: float = 1, wanted: int = 0) -> Room | None:
+        """The first limit under which `wanted` more bytes would leave fewer reserves free."""
+        tight = (room for room in self._rooms() if room.free - wanted < reserves * room.reserve)
+        return next(tight, None)
 
     def _rooms(self) -> Iterator[Room]:
         host = _table(self._meminfo)

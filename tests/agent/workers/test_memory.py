@@ -1,6 +1,6 @@
 import pytest
 
-from meshcoord_agent.workers.standby.memory import Memory
+from meshcoord_agent.workers.memory import Memory
 
 GIB = 2**30
 V1 = {"memory.limit_in_bytes": 10 * GIB, "memory.stat": f"total_inactive_file {GIB}"}

@@ -1,0 +1,92 @@
+"""Shared memory for one rank's state. It has no name, so it can't outlast its processes."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import mmap
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from xxhash import xxh3_64_intdigest
+
+from meshcoord_agent.template import linux
+from meshcoord_agent.workers.memory import Memory
+from meshcoord_protocol.snapshots import Blocks, starts_of
+
+# The most that is fetched and verified for the sake of one byte.
+_BLOCK_BYTES = 4 * 2**20
+# An index is a little longer or shorter at each step, which shouldn't take a new buffer.
+_SLACK = 2**17
+
+
+class Buffer:
+    _numbers = itertools.count(1)
+
+    def __init__(self, size: int) -> None:
+        """It takes no memory until that is allocated."""
+        self.number = next(self._numbers)
+        self.size = size + _SLACK
+        self.fd = linux.memory_file()
+        weakref.finalize(self, os.close, self.fd)
+        os.ftruncate(self.fd, self.size)
+
+    def suits(self, size: int) -> bool:
+        return size <= self.size <= size + size // 16 + 2 * _SLACK
+
+    def map(self, to_fill: bool = False) -> memoryview:
+        """Keep it only briefly. Mapped memory would draw the OOM killer to the agent."""
+        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if to_fill else 0)
+        return memoryview(mmap.mmap(self.fd, self.size, flags))
+
+    def checksum(self, pieces: Sequence[int]) -> Blocks:
+        """The blocks of pieces of these sizes. The last piece is the index, which isn't split."""
+        *data, index = pieces
+        split = (min(_BLOCK_BYTES, n - at) for n in data for at in range(0, n, _BLOCK_BYTES))
+        sizes, view = (*split, index), self.map()
+        spans = zip(starts_of(sizes), sizes, strict=False)
+        return Blocks(sizes, tuple(xxh3_64_intdigest(view[at : at + n]) for at, n in spans))
+
+    def damaged(self, blocks: Blocks, among: Iterable[int]) -> list[int]:
+        view = self.map()
+        return [n for n in among if xxh3_64_intdigest(view[span(blocks, n)]) != blocks.checksums[n]]
+
+
+def span(blocks: Blocks, number: int) -> slice:
+    return slice(blocks.starts[number], blocks.starts[number] + blocks.sizes[number])
+
+
+class Allocator:
+    """Takes and frees buffers' memory in one thread, so that each check sees all before it."""
+
+    def __init__(self) -> None:
+        self._memory = Memory()
+        self._thread = ThreadPoolExecutor(1, "snapshot memory")
+
+    async def shortage(self, wanted: int, reserves: float = 1) -> str:
+        """Why this many more bytes are too many. Empty if they aren't."""
+        return await asyncio.wrap_future(self._thread.submit(self._shortage, wanted, reserves))
+
+    async def allocate(self, buffer: Buffer, spans: Sequence[slice], headroom: int = 0) -> str:
+        """Take the memory for these parts of it, if `headroom` more would fit. Or say why not."""
+
+        def allocate() -> str:
+            if why_not := self._shortage(headroom + sum(s.stop - s.start for s in spans), 1):
+                return why_not
+            try:
+                for each in spans:
+                    os.posix_fallocate(buffer.fd, each.start, each.stop - each.start)
+            except OSError as error:
+                return f"the kernel refused it: {error.strerror}"
+            return ""
+
+        return await asyncio.wrap_future(self._thread.submit(allocate))
+
+    def free(self, buffer: Buffer) -> None:
+        """Give its memory back, even if a worker or a worker's child still has it mapped."""
+        self._thread.submit(lambda: linux.punch_hole(buffer.fd, buffer.size))
+
+    def _shortage(self, wanted: int, reserves: float) -> str:
+        return str(self._memory.shortage(reserves, wanted) or "")

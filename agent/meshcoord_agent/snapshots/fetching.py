@@ -1,0 +1,165 @@
+"""Bringing the blocks that a restoring worker needs to this host, and verifying each of them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+
+from meshcoord_agent.snapshots.buffers import Buffer, span
+from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect, why_broken
+from meshcoord_agent.snapshots.parts import Origin, Part
+from meshcoord_agent.snapshots.store import Store
+from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.snapshots import (
+    Blocks,
+    Fetch,
+    GetBlocks,
+    PartId,
+    Peer,
+    PeerReply,
+    PeerRequest,
+    SnapshotId,
+)
+from meshcoord_protocol.text import listed
+
+_VERIFYING_THREADS = min(4, len(os.sched_getaffinity(0)))
+
+
+class Fetching:
+    """For one call of restore()."""
+
+    def __init__(
+        self,
+        store: Store,
+        holders_of: Callable[[PartId], Awaitable[Sequence[Peer]]],
+        say: Callable[[str], None],
+    ) -> None:
+        # The hosts that have sent us any of each snapshot.
+        self.sources: dict[SnapshotId, set[str]] = defaultdict(set)
+        self._store = store
+        self._holders_of = holders_of
+        self._say = say
+        self._locks: dict[tuple[PartId, int | None], asyncio.Lock] = defaultdict(asyncio.Lock)
+        # The blocks of each buffer that are here and sound.
+        self._verified: dict[tuple[Part, int], set[int]] = defaultdict(set)
+        # Each would cost its timeout again at every fetch.
+        self._unreachable: dict[str, str] = {}
+
+    async def fetch(self, reader: int, request: Fetch) -> Part:
+        """Raises Unavailable if there is no good copy of some block."""
+        async with self._locks[request.part, None]:
+            part = self._store.parts.get(request.part)
+            if not part or not (part.is_whole or part.readers):
+                part = await self._begin(request.part)
+            part.readers.add(reader)
+        if (local_rank := request.local_rank) >= part.ranks:
+            return part
+        async with self._locks[request.part, local_rank]:
+            verified = self._verified[part, local_rank]
+            lacking = sorted(_blocks_for(request, part.blocks[local_rank]) - verified)
+            if (
+                lacking
+                and part.is_whole
+                and (lacking := await self._verify(part, local_rank, lacking))
+            ):
+                self._say(f"warning: this host's copy of step {part.id.snapshot.step} is damaged")
+            if lacking:
+                await self._get(part, local_rank, lacking)
+        return part
+
+    def release(self, reader: int) -> None:
+        """Let go of the parts that a rank has read. One that was fetched whole is worth keeping."""
+        for part in list(self._store.parts.values()):
+            was_read = reader in part.readers
+            part.readers.discard(reader)
+            if was_read and not part.readers and not part.is_whole:
+                verified = (self._verified[part, rank] for rank in range(part.ranks))
+                sizes = (part.blocks[rank].sizes for rank in range(part.ranks))
+                part.is_whole = list(map(len, verified)) == list(map(len, sizes))
+                if not part.is_whole:
+                    self._store.drop(part)
+        self._store.state.changed()
+
+    async def _begin(self, key: PartId) -> Part:
+        part = None
+
+        async def get_manifest(peer: Peer, connection: Connection) -> None:
+            nonlocal part
+            manifest = (await _ask(connection, GetBlocks(key))).manifest
+            if not manifest or manifest.part != key:
+                raise Unavailable("it sent another part")
+            part = Part(key, Origin.FETCHED, len(manifest.buffers))
+            part.blocks = dict(enumerate(manifest.buffers))
+            part.buffers = {rank: Buffer(blocks.end) for rank, blocks in part.blocks.items()}
+
+        await self._from_any_holder(key, get_manifest)
+        assert part
+        return self._store.add(part)
+
+    async def _get(self, part: Part, local_rank: int, lacking: list[int]) -> None:
+        blocks, buffer = part.blocks[local_rank], part.buffers[local_rank]
+        spans = [span(blocks, number) for number in lacking]
+        if not part.is_whole and (why_not := await self._store.allocate(buffer, spans, part)):
+            raise Unavailable(f"there is no memory to fetch it into: {why_not}")
+
+        async def get_blocks(peer: Peer, connection: Connection) -> None:
+            nonlocal lacking
+            await _ask(connection, GetBlocks(part.id, local_rank, tuple(lacking)))
+            view = buffer.map()
+            await connection.receive_bytes(view[span(blocks, number)] for number in lacking)
+            if lacking := await self._verify(part, local_rank, lacking):
+                raise Unavailable("its copy is damaged")
+            self.sources[part.id.snapshot].add(peer.host)
+
+        try:
+            await self._from_any_holder(part.id, get_blocks)
+        except Unavailable:
+            part.is_whole = False
+            raise
+
+    async def _from_any_holder(
+        self, key: PartId, get: Callable[[Peer, Connection], Awaitable[None]]
+    ) -> None:
+        reasons = []
+        for peer in await self._holders_of(key):
+            if not (why := self._unreachable.get(peer.host)):
+                try:
+                    async with connect(peer.endpoint) as connection:
+                        return await get(peer, connection)
+                except BROKEN as error:
+                    why = why_broken(error)
+                    if not isinstance(error, Unavailable):
+                        self._unreachable[peer.host] = why
+            reasons.append(f"host {peer.host}: {why}")
+        tried = f" ({listed(reasons, '; ')})" if reasons else ""
+        raise Unavailable(f"there is no good copy{tried}")
+
+    async def _verify(self, part: Part, local_rank: int, numbers: list[int]) -> list[int]:
+        """Returns the blocks that are damaged."""
+        blocks, buffer = part.blocks[local_rank], part.buffers[local_rank]
+        shares = filter(None, (numbers[n::_VERIFYING_THREADS] for n in range(_VERIFYING_THREADS)))
+        found = await asyncio.gather(
+            *(asyncio.to_thread(buffer.damaged, blocks, s) for s in shares)
+        )
+        damaged = set[int]().union(*found)
+        self._verified[part, local_rank].update(set(numbers) - damaged)
+        return sorted(damaged)
+
+
+def _blocks_for(request: Fetch, blocks: Blocks) -> set[int]:
+    index = len(blocks.sizes) - 1
+    numbers = {index}
+    for start, end in zip(request.starts, request.ends, strict=True):
+        first = bisect_right(blocks.starts, start) - 1
+        numbers.update(range(first, min(bisect_left(blocks.starts, end), index)))
+    return numbers
+
+
+async def _ask(connection: Connection, request: GetBlocks) -> PeerReply:
+    await connection.send(PeerRequest(request))
+    if (reply := await connection.receive(PeerReply)).refusal:
+        raise Unavailable(reply.refusal)
+    return reply

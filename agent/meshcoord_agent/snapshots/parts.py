@@ -1,0 +1,74 @@
+"""One host's part of one snapshot, wherever it is held."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from meshcoord_agent.snapshots.buffers import Buffer
+from meshcoord_protocol.errors import Error
+from meshcoord_protocol.snapshots import Blocks, Manifest, PartId
+
+_SLICE_BYTES = 16 * 2**20
+
+
+class PartDropped(Error):
+    pass
+
+
+class Origin(Enum):
+    # This host's workers wrote it.
+    OWN = auto()
+    # Another agent sent it here.
+    COPY = auto()
+    # Some or all of it was fetched for restore().
+    FETCHED = auto()
+
+
+@dataclass(eq=False)
+class Part:
+    id: PartId
+    origin: Origin
+    ranks: int
+    # Both by local rank. A buffer has its blocks once it is written and checksummed.
+    buffers: dict[int, Buffer] = field(default_factory=dict)
+    blocks: dict[int, Blocks] = field(default_factory=dict)
+    # All its bytes are here, and none is known to be damaged.
+    is_whole: bool = False
+    # Its buffers have been freed, or have gone to another part.
+    is_dropped: bool = False
+    # The local ranks that are restoring from it. It stays as it is until there are none.
+    readers: set[int] = field(default_factory=set)
+
+    # For one of our own. The local ranks that have written it, and when the last did.
+    written: set[int] = field(default_factory=set)
+    written_at: float = 0.0
+    # It is one of those that all hosts copy, and this many peers are being sent it.
+    is_for_copy: bool = False
+    senders: int = 0
+
+    @property
+    def is_written(self) -> bool:
+        return len(self.written) == self.ranks
+
+    @property
+    def size(self) -> int:
+        return sum(blocks.end for blocks in self.blocks.values())
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest(self.id, tuple(self.blocks[rank] for rank in range(self.ranks)))
+
+    def contents(self, to_fill: bool = False) -> Iterator[memoryview]:
+        """All its bytes, for a thread to send or receive. It gives up if the part is dropped."""
+        for local_rank in range(self.ranks):
+            view = self._buffer(local_rank).map(to_fill)[: self.blocks[local_rank].end]
+            for start in range(0, len(view), _SLICE_BYTES):
+                yield view[start : start + _SLICE_BYTES]
+                self._buffer(local_rank)
+
+    def _buffer(self, local_rank: int) -> Buffer:
+        if not (buffer := self.buffers.get(local_rank)):
+            raise PartDropped("a newer snapshot needed its memory")
+        return buffer

@@ -1,0 +1,173 @@
+"""The parts that this host holds, within the memory that it can spare."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from meshcoord_agent.snapshots import retention
+from meshcoord_agent.snapshots.buffers import Allocator, Buffer
+from meshcoord_agent.snapshots.parts import Origin, Part
+from meshcoord_common.condition import Condition
+from meshcoord_protocol.snapshots import Manifest, PartId, SnapshotId
+from meshcoord_protocol.text import byte_size
+
+_WATCH_SECONDS = 0.1
+# Memory is taken while a whole reserve stays free, and given back when only this much of one is.
+_GIVE_BACK_AT = 0.5
+_CURRENT_PARTS_TO_FORGET_EARLIER = 3
+
+
+class Store:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.parts: dict[PartId, Part] = {}
+        # Told of every change to the parts, and to whatever else is in the host's holdings.
+        self.state = Condition()
+        self.generation = 0
+        self.stride = 1
+        # The snapshot that this generation began from.
+        self.restored: SnapshotId | None = None
+        self._allocator = Allocator()
+        self._say = say
+        self._said: set[str] = set()
+
+    def whole(self, origin: Origin | None = None) -> list[Part]:
+        """The oldest first."""
+        parts = (self.parts[key] for key in sorted(self.parts))
+        return [part for part in parts if part.is_whole and origin in (None, part.origin)]
+
+    def add(self, part: Part, instead_of: Part | None = None) -> Part:
+        """Memory that has been used before is many times quicker to write than new memory."""
+        if instead_of:
+            kept = instead_of.buffers.keys() & range(part.ranks)
+            part.buffers = {rank: instead_of.buffers.pop(rank) for rank in kept}
+            self.drop(instead_of)
+        if twin := self.parts.get(part.id):
+            self.drop(twin)
+        self.parts[part.id] = part
+        return part
+
+    def drop(self, part: Part) -> None:
+        if not part.is_dropped:
+            del self.parts[part.id]
+        part.is_dropped, part.is_whole = True, False
+        while part.buffers:
+            self._allocator.free(part.buffers.popitem()[1])
+        self.state.changed()
+
+    def drop_all(self) -> None:
+        for part in list(self.parts.values()):
+            self.drop(part)
+
+    async def add_own(self, key: PartId, ranks: int) -> Part:
+        """Begin a part for our workers to write. Its buffers come with `provide`."""
+        most = retention.most_own(self.stride)
+        if 0 < len(own := self._own_by_worth()) < most and not await self._fits(own[-1].size):
+            most = len(own)
+        own = self._own_by_worth()
+        too_many = own[: max(0, len(own) + 1 - most)]
+        for part in too_many[1:]:
+            self.drop(part)
+        return self.add(Part(key, Origin.OWN, ranks), instead_of=next(iter(too_many), None))
+
+    async def provide(self, part: Part, local_rank: int, size: int) -> Buffer | None:
+        """A buffer for one of our workers. Copies, and then older parts, make room for it."""
+        if (buffer := self._reuse(part, local_rank, size)) or part.is_dropped:
+            return buffer
+        buffer = Buffer(size)
+        if why_not := await self.allocate(buffer, [slice(0, buffer.size)], part):
+            self._say_once(f"keeping no snapshots: one needs {byte_size(size)}, and {why_not}")
+            self.drop(part)
+        return self._attach(part, local_rank, buffer)
+
+    async def add_copy(self, manifest: Manifest) -> Part | None:
+        """Make room for a copy, unless our own snapshots would then lack it."""
+        replaced = retention.replaced_by_copy(self.parts.values(), manifest.part, self.restored)
+        part = self.add(Part(manifest.part, Origin.COPY, len(manifest.buffers)), replaced)
+        part.blocks = dict(enumerate(manifest.buffers))
+        own = self._own_by_worth()
+        own_to_come = max(0, retention.most_own(self.stride) - len(own))
+        headroom = own_to_come * max((each.size for each in own), default=0)
+        for local_rank, blocks in part.blocks.items():
+            if part.is_dropped or self._reuse(part, local_rank, blocks.end):
+                continue
+            why_not = await self._allocator.shortage(blocks.end)
+            if not why_not:
+                buffer = Buffer(blocks.end)
+                why_not = await self._allocator.allocate(buffer, [slice(0, buffer.size)], headroom)
+                self._attach(part, local_rank, buffer)
+            if why_not:
+                self._say_once(f"keeping fewer copies of other hosts' snapshots: {why_not}")
+                self.drop(part)
+        return None if part.is_dropped else part
+
+    async def allocate(self, buffer: Buffer, spans: Sequence[slice], part: Part) -> str:
+        """Take memory for this part, if need be from other snapshots' parts. Or say why not."""
+        while why_not := await self._allocator.allocate(buffer, spans):
+            others = (each for each in self._by_worth() if each.id.snapshot != part.id.snapshot)
+            if not (least_needed := next(others, None)):
+                break
+            self._give_up(least_needed, why_not)
+        return why_not
+
+    def forget_earlier_generations(self) -> None:
+        """Drop what is left of them, once this generation has enough of its own."""
+        current = [p for p in self.whole(Origin.OWN) if p.id.snapshot.generation == self.generation]
+        if (
+            current
+            and current[-1].id.snapshot.number > _CURRENT_PARTS_TO_FORGET_EARLIER * self.stride
+        ):
+            for part in self._by_worth():
+                if part.id.snapshot.generation < self.generation:
+                    self.drop(part)
+
+    async def watch_memory(self) -> NoReturn:
+        """Give memory back when the job comes to need it."""
+        while True:
+            await self.state.until(lambda: self.parts)
+            why = await self._allocator.shortage(0, _GIVE_BACK_AT)
+            if why and (parts := self._by_worth()):
+                self._give_up(parts[0], why)
+            else:
+                await asyncio.sleep(_WATCH_SECONDS)
+
+    async def _fits(self, size: int) -> bool:
+        """Whether another part of our own does, if need be in place of copies."""
+        while why_not := await self._allocator.shortage(size):
+            copies = [part for part in self._by_worth() if part.origin is Origin.COPY]
+            if not copies:
+                self._say_once(f"keeping fewer snapshots: {why_not}")
+                return False
+            self._give_up(copies[0], why_not)
+        return True
+
+    def _reuse(self, part: Part, local_rank: int, size: int) -> Buffer | None:
+        buffer = part.buffers.get(local_rank)
+        if buffer and not buffer.suits(size):
+            self._allocator.free(part.buffers.pop(local_rank))
+        return part.buffers.get(local_rank)
+
+    def _attach(self, part: Part, local_rank: int, buffer: Buffer) -> Buffer | None:
+        if part.is_dropped:
+            self._allocator.free(buffer)
+            return None
+        part.buffers[local_rank] = buffer
+        return buffer
+
+    def _own_by_worth(self) -> list[Part]:
+        return retention.own_by_worth(self.parts.values(), self.generation, self.restored)
+
+    def _by_worth(self) -> list[Part]:
+        copies = (part for _, part in sorted(self.parts.items()) if part.origin is Origin.COPY)
+        return [*(part for part in copies if not part.readers), *self._own_by_worth()]
+
+    def _give_up(self, part: Part, why: str) -> None:
+        what = "copies of other hosts' snapshots" if part.origin is Origin.COPY else "snapshots"
+        self._say_once(f"keeping fewer {what}: {why}")
+        self.drop(part)
+
+    def _say_once(self, message: str) -> None:
+        if (what := message.partition(":")[0]) not in self._said:
+            self._said.add(what)
+            self._say(f"warning: for lack of memory, this host is {message}. Training goes on.")

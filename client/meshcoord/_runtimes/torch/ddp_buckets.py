@@ -1,0 +1,55 @@
+"""Giving a restored DDP model the buckets that it had. All of this is torch's private API.
+
+DDP's first step has one order of buckets, and later steps have that in which the gradients came.
+Among three or more ranks, an element's place in its bucket decides the order of its sum. So the
+first step after a restore would round in another way than the same step of an undisturbed run.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+_orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+
+
+def gradient_order(ddp: Any) -> list[int]:
+    """The parameters' indices in its final buckets. Empty if it has none, or they don't matter."""
+    if ddp.process_group.size() <= 2 or ddp.find_unused_parameters or ddp.static_graph:
+        return []
+    if not _orders.get(ddp):
+        # Its next forward pass would do both. The first is a broadcast, once.
+        if ddp.reducer._rebuild_buckets():
+            ddp._has_rebuilt_buckets = True
+            ddp.logger.set_runtime_stats_and_log()
+        indices = ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+        _orders[ddp] = list(map(int, re.findall(r"\d+", indices)))
+    return _orders[ddp]
+
+
+def replay(ddp: Any, order: Sequence[int]) -> None:
+    """Have it reduce zeros in this order, unless the script's own hooks would see them."""
+    parameters, are_sparse = ddp._build_parameters_for_reducer()
+    has_hooks = ddp._comm_hooks or any(
+        each._backward_hooks
+        or each._post_accumulate_grad_hooks
+        or hasattr(each, "_in_backward_optimizers")
+        for each in parameters
+    )
+    is_as_saved = sorted(order) == list(range(len(parameters)))
+    if ddp._has_rebuilt_buckets or has_hooks or any(are_sparse) or not is_as_saved:
+        return
+    gradients = [each.grad for each in parameters]
+    ddp.zero_grad()
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+    for index in order:
+        parameters[index].backward(torch.zeros_like(parameters[index]))
+    for each, gradient in zip(parameters, gradients, strict=True):
+        each.grad = gradient
+    ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+    _orders[ddp] = list(order)

@@ -1,0 +1,1 @@
+"""`snapshot()` and `restore()`. A rank's state becomes pieces of bytes, and an index in JSON."""

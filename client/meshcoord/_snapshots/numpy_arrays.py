@@ -1,0 +1,70 @@
+"""numpy's arrays and scalars, as a `Library`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+from xxhash import xxh3_64_intdigest
+
+from meshcoord._snapshots.arrays import (
+    Array,
+    Box,
+    Entry,
+    Shard,
+    Source,
+    lengths,
+    overlap,
+    slices,
+    whole,
+)
+
+
+def describe(value: Any) -> Array | None:
+    if type(value) not in (numpy.ndarray, numpy.memmap) and not isinstance(value, numpy.generic):
+        return None
+    dtype = value.dtype
+    if dtype.hasobject or dtype.names:
+        raise ValueError(f"is a numpy array of dtype {dtype}")
+    # ml_dtypes' types, such as bfloat16, are known only by their names.
+    name = dtype.name if dtype.isbuiltin == 2 else dtype.str
+    shard = Shard(whole(value.shape), value.nbytes, value, id(value))
+    is_scalar = isinstance(value, numpy.generic)
+    is_weight = dtype.kind in "fcV" and not is_scalar
+    return Array("numpy", name, value.shape, [shard], is_weight, details={"scalar": is_scalar})
+
+
+def fingerprints(shards: Sequence[Any]) -> list[int]:
+    return [xxh3_64_intdigest(numpy.ravel(shard).view(numpy.uint8).data) for shard in shards]
+
+
+def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
+    for data, destination in copies:
+        numpy.copyto(numpy.ndarray(data.shape, data.dtype, destination), data)
+
+
+def release(buffer: memoryview) -> None:
+    """Nothing was done to it."""
+
+
+def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
+    return numpy.empty(entry["shape"], entry["dtype"])
+
+
+def load(template: Any, entry: Entry, sources: dict[Box, list[Source]]) -> Any:
+    box = whole(entry["shape"])
+    is_ours = isinstance(template, numpy.ndarray) and template.flags.writeable
+    array = template if is_ours else numpy.empty(entry["shape"], entry["dtype"])
+    fill(array, box, sources.get(box, ()))
+    return array[()] if entry["details"]["scalar"] else array
+
+
+def fill(array: Any, box: Box, sources: Sequence[Source]) -> None:
+    """Fill an array that stands for this box."""
+    for source in sources:
+        saved, both = (
+            numpy.ndarray(lengths(source.box), array.dtype, source.read()),
+            overlap(box, source.box),
+        )
+        array[slices(both, box)] = saved[slices(both, source.box)]

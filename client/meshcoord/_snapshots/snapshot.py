@@ -1,0 +1,12 @@
+"""What `restore()` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A restored snapshot: the `step` at which it was taken, and the `state` as it was then."""
+
+    step: int
+    state: Any = field(repr=False)

@@ -1,0 +1,106 @@
+"""Writing a rank's flattened state into a buffer of its agent's."""
+
+from __future__ import annotations
+
+import json
+import mmap
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from meshcoord._agent_link import AgentLink
+from meshcoord._snapshots.arrays import library
+from meshcoord._snapshots.flattening import Flattened, Piece
+from meshcoord_protocol.snapshots import Commit, Reserve, Reserved, Share, Shared, starts_of
+
+# Smaller pieces aren't worth sharing. They are also the likeliest to be equal by chance.
+_LEAST_SHARED_BYTES = 2**16
+
+
+class Writer:
+    def __init__(self, agent: AgentLink, has_neighbours: bool) -> None:
+        """`has_neighbours` is whether this host has other ranks."""
+        self._agent = agent
+        self._has_neighbours = has_neighbours
+        self._unshared: set[int] = set()
+        self._mapped: dict[int, memoryview] = {}
+        self._libraries: set[str] = set()
+
+    def write(self, step: int, state: Flattened, header: dict[str, Any]) -> None:
+        pieces = list(state.pieces.values())
+        keys, writers = self._share(step, pieces)
+        ours = [piece for piece in pieces if piece.number not in writers]
+        sizes = [piece.shard.size for piece in ours]
+        starts = dict(zip((piece.number for piece in ours), starts_of(sizes), strict=False))
+        places = [
+            {"size": p.shard.size, "key": keys.get(p.number)}
+            | ({"start": starts[p.number]} if p.number in starts else {"writer": writers[p.number]})
+            for p in pieces
+        ]
+        index = json.dumps({**header, "entries": state.entries, "places": places}).encode()
+
+        if (buffer := self._reserve(Reserve(step, (*sizes, len(index))))) is None:
+            return
+        for name, some in _by_library(ours).items():
+            self._libraries.add(name)
+            copies = [(p.shard.data, buffer[starts[p.number] :][: p.shard.size]) for p in some]
+            library(name).write(copies, buffer)
+        buffer[starts_of(sizes)[-1] :][: len(index)] = index
+        self._agent.ask(Commit())
+
+    def close(self) -> None:
+        self._keep_mapped(())
+
+    def _share(self, step: int, pieces: Sequence[Piece]) -> tuple[dict[int, int], dict[int, int]]:
+        """By piece: the keys of those that we offered, and which other local ranks write some."""
+        keys = {
+            piece.number: xxh3_64_intdigest(
+                repr((piece.path, piece.shard.box, piece.array.dtype)).encode()
+            )
+            for piece in (pieces if self._has_neighbours else ())
+            if piece.array.may_be_replicated and piece.shard.size >= _LEAST_SHARED_BYTES
+        }
+        offered = [pieces[number] for number, key in keys.items() if key not in self._unshared]
+        if not offered:
+            return keys, {}
+        fingerprints: dict[int, int] = {}
+        for name, some in _by_library(offered).items():
+            found = library(name).fingerprints([piece.shard.data for piece in some])
+            fingerprints |= zip((piece.number for piece in some), found, strict=True)
+        numbers = list(fingerprints)
+        shared = self._agent.ask(
+            Share(
+                step,
+                tuple(keys[number] for number in numbers),
+                tuple(fingerprints.values()),
+                tuple(pieces[number].shard.size for number in numbers),
+            )
+        )
+        assert isinstance(shared, Shared)
+        self._unshared.update(shared.unshared)
+        writers = zip(numbers, shared.writers, strict=True)
+        return keys, {number: rank for number, rank in writers if rank != self._agent.local_rank}
+
+    def _reserve(self, request: Reserve) -> memoryview | None:
+        with self._agent.asking(request) as (reserved, fd):
+            assert isinstance(reserved, Reserved)
+            self._keep_mapped(reserved.buffers)
+            if fd is not None and reserved.buffer not in self._mapped:
+                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                self._mapped[reserved.buffer] = memoryview(mmap.mmap(fd, 0, flags))
+        return self._mapped.get(reserved.buffer)
+
+    def _keep_mapped(self, numbers: Sequence[int]) -> None:
+        for number in self._mapped.keys() - set(numbers):
+            buffer = self._mapped.pop(number)
+            for name in self._libraries:
+                library(name).release(buffer)
+
+
+def _by_library(pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
+    grouped = defaultdict(list)
+    for piece in pieces:
+        grouped[piece.array.library].append(piece)
+    return grouped

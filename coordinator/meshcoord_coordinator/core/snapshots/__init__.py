@@ -1,0 +1,1 @@
+"""The coordinator's share of snapshots: where copies go, and which step is restored."""

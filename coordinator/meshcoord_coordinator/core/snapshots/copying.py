@@ -1,0 +1,94 @@
+"""Telling each host where to copy its snapshots, and which ones."""
+
+from __future__ import annotations
+
+from itertools import cycle
+
+from meshcoord_coordinator.core.derived import outside_address
+from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.transition import Transition
+from meshcoord_coordinator.placement.copy_targets import copy_targets
+from meshcoord_protocol.address import is_loopback
+from meshcoord_protocol.snapshots import Copying, Holdings, Peer
+
+# A review's cost grows with the hosts, and so does the least time between two.
+_PAUSE_PER_HOST = 0.0005
+
+
+def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
+    inventory = transition.job.snapshots
+    earlier = inventory.holdings.get(host, Holdings(0))
+    inventory.holdings[host] = holdings
+    is_first = bool(holdings.parts) and not inventory.has_snapshots
+    inventory.has_snapshots |= is_first
+    if is_first or (earlier.endpoint, earlier.stride) != (holdings.endpoint, holdings.stride):
+        review_soon(transition)
+
+
+def on_new_stream(transition: Transition, host: str) -> None:
+    transition.job.snapshots.told.pop(host, None)
+    review_soon(transition)
+
+
+def review_soon(transition: Transition) -> None:
+    job, inventory = transition.job, transition.job.snapshots
+    if inventory.has_snapshots and inventory.review_at is None:
+        inventory.review_at = inventory.reviewed_at + _PAUSE_PER_HOST * len(job.hosts)
+
+
+def proceed(transition: Transition) -> None:
+    """Send the orders that have changed, if a review is due."""
+    job, inventory = transition.job, transition.job.snapshots
+    if transition.change.record or transition.change.hosts:
+        review_soon(transition)
+    if inventory.review_at is None or transition.now < inventory.review_at:
+        return
+    inventory.reviewed_at, inventory.review_at = transition.now, None
+    for host, order in _orders(job).items():
+        if inventory.told.get(host) != order:
+            inventory.told[host] = order
+            transition.send([host], order)
+
+
+def _orders(job: Job) -> dict[str, Copying]:
+    if len(job.hosts) < 2 and not job.snapshots.told:
+        return {}  # With no one to talk to, it needs no port.
+    holdings, record = job.snapshots.holdings, job.record
+    peers = {host: Peer(host, held.endpoint) for host, held in holdings.items() if held.endpoint}
+    planned = [host for host in job.hosts.values() if job.is_active(host.id)]
+    spares = [job.hosts[host] for host in sorted(peers) if not job.is_active(host)]
+    targets = copy_targets(planned, spares, record.spec.copies)
+
+    leaving = _leaving(job)
+    in_order = (host.id for host in (*spares, *planned))
+    staying = [host for host in in_order if host in peers and host not in leaving]
+    stand_ins = cycle(staying)
+    for host in sorted(leaving):
+        usual = [target for target in targets[host] if target not in leaving]
+        targets[host] = usual or ([next(stand_ins)] if staying else [])
+
+    stride = max((holdings[host].stride for host in targets if host in holdings), default=1)
+    outside = outside_address(job.hosts.values())
+    return {
+        host.id: Copying(
+            record.generation,
+            outside if outside and is_loopback(host.address) else host.address,
+            tuple(peers[target] for target in targets.get(host.id, ()) if target in peers),
+            stride,
+            hand_over=host.id in leaving,
+        )
+        for host in job.hosts.values()
+    }
+
+
+def _leaving(job: Job) -> set[str]:
+    """The hosts that will go once they have halted, from a job that goes on."""
+    if job.record.stopping:
+        return set()
+    statuses, drained = job.host_progress.statuses, set(job.record.drained)
+    return {
+        name
+        for name, host in job.hosts.items()
+        if job.is_active(name)
+        and (host.agent_id in drained or (name in statuses and statuses[name].leaving))
+    }

@@ -1,0 +1,68 @@
+"""What hosts have said of their snapshots. Agents resend it, so none of it is stored."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+
+from meshcoord_protocol.snapshots import Copying, Holdings, PartId, SnapshotId
+
+
+@dataclass
+class Whereabouts:
+    """Who holds the parts of one snapshot."""
+
+    hosts: int
+    # Both by host rank.
+    holders: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+    sizes: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.holders) == self.hosts
+
+
+@dataclass
+class RestoreRound:
+    """One call of restore(), on every host of a generation."""
+
+    generation: int
+    restores: int
+    # The hosts that have yet to make the call, and those that have yet to tell its result.
+    unasked: set[str]
+    unreported: set[str]
+    # Once all have made it: the snapshots that may be restored, the newest first, or why none may.
+    offered: dict[PartId, Whereabouts] | None = None
+    reason: str = ""
+
+
+@dataclass
+class Inventory:
+    # Empty in a job that has never called snapshot() or restore().
+    holdings: dict[str, Holdings] = field(default_factory=dict)
+    # Some host has held a part. No port is opened before that.
+    has_snapshots: bool = False
+    # Each stream's latest order.
+    told: dict[str, Copying] = field(default_factory=dict)
+    # Orders are worked out for all hosts at once: when that was last done, and when it is due.
+    reviewed_at: float = -inf
+    review_at: float | None = None
+    round: RestoreRound | None = None
+
+    def forget(self, host: str) -> None:
+        self.holdings.pop(host, None)
+        self.told.pop(host, None)
+
+
+def whereabouts(holdings: Mapping[str, Holdings]) -> dict[SnapshotId, Whereabouts]:
+    """Of every snapshot of which any part is held, the newest first."""
+    found: dict[SnapshotId, Whereabouts] = {}
+    for host, held in holdings.items():
+        for part in held.parts:
+            where = found.setdefault(part.id.snapshot, Whereabouts(part.id.hosts))
+            if part.id.hosts == where.hosts:
+                where.holders[part.id.host_rank].append(host)
+                where.sizes[part.id.host_rank] = part.bytes
+    return {snapshot: found[snapshot] for snapshot in sorted(found, reverse=True)}

@@ -1,0 +1,33 @@
+"""A job's latest snapshot, as operators see it."""
+
+from __future__ import annotations
+
+from meshcoord_coordinator.core.snapshots.restoring import restorable
+from meshcoord_coordinator.core.state import Job
+from meshcoord_protocol.snapshots import SnapshotStatus
+
+
+def snapshot_status(job: Job) -> SnapshotStatus | None:
+    if not job.snapshots.has_snapshots:
+        return None
+    wanted = min(job.record.spec.copies, max(0, len(job.hosts) - 1))
+    reports = [
+        held.latest
+        for host, held in job.snapshots.holdings.items()
+        if held.latest and held.generation == job.record.generation and job.is_active(host)
+    ]
+    if job.plan and len(reports) == len(job.plan.slots):
+        # Hosts report at different moments, so the parts that they list seldom add up.
+        copied = [each.copied_step for each in reports if each.copied_step is not None]
+        return SnapshotStatus(
+            step=min(each.step for each in reports),
+            bytes=sum(each.bytes for each in reports),
+            copies=min(each.copies for each in reports),
+            copied_step=min(copied) if len(copied) == len(reports) else None,
+            copies_wanted=wanted,
+        )
+    for first, where in restorable(job)[0].items():
+        step, copies = first.snapshot.step, min(map(len, where.holders.values())) - 1
+        size = sum(where.sizes.values())
+        return SnapshotStatus(step, size, copies, step if copies else None, wanted)
+    return None

@@ -1,0 +1,233 @@
+"""The values of snapshots.proto, which documents their fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+
+from meshcoord_protocol import limits
+
+_ALIGNMENT = 64
+
+
+def starts_of(sizes: Iterable[int]) -> list[int]:
+    """Where pieces or blocks of these sizes begin in a buffer. One more entry gives its end."""
+    return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+
+
+@dataclass(frozen=True, order=True)
+class SnapshotId:
+    generation: int
+    number: int
+    step: int
+
+
+@dataclass(frozen=True, order=True)
+class PartId:
+    snapshot: SnapshotId
+    host_rank: int
+    hosts: int
+
+    def __post_init__(self) -> None:
+        limits.check_range("a snapshot's hosts", self.hosts, self.host_rank + 1, limits.MAX_HOSTS)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    sizes: tuple[int, ...]
+    checksums: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        blocks = max(1, len(self.checksums))
+        limits.check_range("a buffer's number of blocks", len(self.sizes), blocks, blocks)
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return starts_of(self.sizes)
+
+    @property
+    def end(self) -> int:
+        return self.starts[-1]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    port: int
+    secret: bytes = field(repr=False)
+    certificate: bytes = b""
+
+    def __post_init__(self) -> None:
+        limits.check_name("an agent's address", self.address)
+        limits.check_range("an agent's port", self.port, 1, 2**16 - 1)
+        for key in (self.secret, self.certificate):
+            limits.check_range("the length of a key", len(key), 0, 32)
+
+
+@dataclass(frozen=True)
+class Peer:
+    host: str
+    endpoint: Endpoint
+
+
+@dataclass(frozen=True)
+class HeldPart:
+    id: PartId
+    bytes: int
+
+
+@dataclass(frozen=True)
+class SnapshotStatus:
+    step: int
+    bytes: int
+    copies: int
+    copied_step: int | None = None
+    copies_wanted: int = 0
+
+
+@dataclass(frozen=True)
+class RestoreResult:
+    snapshot: SnapshotId | None
+    reason: str = ""
+    sources: tuple[str, ...] = ()
+    reached: int | None = None
+
+
+@dataclass(frozen=True)
+class Holdings:
+    generation: int
+    endpoint: Endpoint | None = None
+    parts: tuple[HeldPart, ...] = ()
+    latest: SnapshotStatus | None = None
+    stride: int = 1
+    restores: int = 0
+    wants_offer: bool = False
+    wants_all_parts: bool = False
+    result: RestoreResult | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_range("a host's number of parts", len(self.parts), 0, limits.MAX_HOSTS)
+        limits.check_range("a stride", self.stride, 1, limits.MAX_STRIDE)
+
+
+@dataclass(frozen=True)
+class Copying:
+    generation: int
+    address: str
+    peers: tuple[Peer, ...] = ()
+    stride: int = 1
+    hand_over: bool = False
+
+
+@dataclass(frozen=True)
+class Holder:
+    peer: Peer
+    parts: tuple[PartId, ...]
+
+
+@dataclass(frozen=True)
+class RestoreOffer:
+    generation: int
+    restores: int
+    snapshots: tuple[PartId, ...] = ()
+    reason: str = ""
+    holders: tuple[Holder, ...] = ()
+    has_all_parts: bool = False
+
+
+@dataclass(frozen=True)
+class Restored:
+    generation: int
+    step: int | None
+    steps_lost: int | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    part: PartId
+    buffers: tuple[Blocks, ...]
+
+    def __post_init__(self) -> None:
+        limits.check_range("a part's buffers", len(self.buffers), 1, limits.MAX_DEVICES_PER_HOST)
+
+
+@dataclass(frozen=True)
+class GetBlocks:
+    part: PartId
+    local_rank: int = 0
+    blocks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class PeerRequest:
+    body: Manifest | GetBlocks | None
+
+
+@dataclass(frozen=True)
+class PeerReply:
+    refusal: str = ""
+    wants_bytes: bool = False
+    manifest: Manifest | None = None
+
+
+@dataclass(frozen=True)
+class Share:
+    step: int
+    keys: tuple[int, ...]
+    fingerprints: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shared:
+    writers: tuple[int, ...]
+    unshared: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reserve:
+    step: int
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reserved:
+    buffer: int
+    buffers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Commit:
+    pass
+
+
+@dataclass(frozen=True)
+class FindSnapshots:
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Fetch:
+    part: PartId
+    local_rank: int
+    starts: tuple[int, ...] = ()
+    ends: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fetched:
+    refusal: str = ""
+    blocks: Blocks | None = None
+    ranks: int = 0
+
+
+@dataclass(frozen=True)
+class EndRestore:
+    pass
+
+
+SnapshotRequest = Share | Reserve | Commit | FindSnapshots | Fetch | RestoreResult | EndRestore
+SnapshotReply = Shared | Reserved | RestoreOffer | Fetched
