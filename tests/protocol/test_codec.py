@@ -9,7 +9,7 @@ from google.protobuf import descriptor_pool
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from meshcoord_protocol import agent, codec, failure, framing, job, operator, storage, worker
+from meshcoord_protocol import agent, codec, failure, framing, job, operator, snapshots, stalls, storage, worker
 from meshcoord_protocol.agent import AgentMessage
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.mesh import Mesh
@@ -20,12 +20,23 @@ from tests.support.fuzzing import refusal_allowed
 
 TYPES = [
     value
-    for module in (agent, failure, job, operator, storage, worker)
+    for module in (agent, failure, job, operator, snapshots, stalls, storage, worker)
     for value in vars(module).values()
     if isinstance(value, type) and value.__module__ == module.__name__
 ]
 MESSAGES = [cls for cls in TYPES if dataclasses.is_dataclass(cls)]
 ENUMS = [cls for cls in TYPES if issubclass(cls, Enum) and len(cls)]
+WITHIN_LIMITS = {
+    job.JobSpec: {
+        "min_nodes": st.sampled_from([None, 1]),
+        "last_call": st.floats(0, 60),
+        "restart_backoff": st.none() | st.floats(0, 60),
+        "snapshot_copies": st.sampled_from([None, 0, 2]),
+    },
+    snapshots.PartId: {"hosts": st.just(300)},
+    snapshots.Blocks: dict.fromkeys(("sizes", "checksums"), st.tuples(st.integers(0, 2**64 - 1))),
+    snapshots.Manifest: {"buffers": st.just((snapshots.Blocks((1,), (2,)),))},
+}
 
 
 def arbitrary(hint):
@@ -33,16 +44,13 @@ def arbitrary(hint):
         return st.sampled_from(["dp=-1", "dp=2,tp=4"]).map(Mesh.parse)
     if dataclasses.is_dataclass(hint):
         parts = {name: arbitrary(part) for name, part in typing.get_type_hints(hint).items()}
-        if hint is job.JobSpec:
-            parts |= {"min_nodes": st.sampled_from([None, 1]), "last_call": st.floats(0, 60)}
-            parts["restart_backoff"] = st.none() | st.floats(0, 60)
-        return st.builds(hint, **parts)
+        return st.builds(hint, **parts | WITHIN_LIMITS.get(hint, {}))
     if isinstance(hint, types.UnionType):
         return st.one_of(*map(arbitrary, typing.get_args(hint)))
     if typing.get_origin(hint) is tuple:
         return st.lists(arbitrary(typing.get_args(hint)[0]), max_size=2).map(tuple)
     valid = {
-        bytes: st.binary(),
+        bytes: st.binary(max_size=32),
         int: st.integers(1, 256),
         float: st.floats(1, 1e6),
         str: st.text("aé/1", min_size=1),

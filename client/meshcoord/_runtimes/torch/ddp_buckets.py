@@ -33,7 +33,12 @@ def gradient_order(ddp: Any) -> list[int]:
 
 def replay(ddp: Any, order: Sequence[int]) -> None:
     """Have it reduce zeros in this order, unless the script's own hooks would see them."""
-    parameters, are_sparse = ddp._build_parameters_for_reducer()
+    parameters = [
+        each
+        for name, each in ddp.module.named_parameters()
+        if each.requires_grad and name not in ddp.parameters_to_ignore
+    ]
+    is_sparse = any(getattr(module, "sparse", False) is True for module in ddp.modules())
     has_hooks = ddp._comm_hooks or any(
         each._backward_hooks
         or each._post_accumulate_grad_hooks
@@ -41,7 +46,7 @@ def replay(ddp: Any, order: Sequence[int]) -> None:
         for each in parameters
     )
     is_as_saved = sorted(order) == list(range(len(parameters)))
-    if ddp._has_rebuilt_buckets or has_hooks or any(are_sparse) or not is_as_saved:
+    if ddp._has_rebuilt_buckets or has_hooks or is_sparse or not is_as_saved:
         return
     gradients = [each.grad for each in parameters]
     ddp.zero_grad()
