@@ -29,7 +29,7 @@ test: install ## Run the tests
 test-faults: install ## Run the tests that stop, hang, kill and cut off real processes
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m faults
 
-test-ecosystem: install ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
+test-ecosystem: install build/torchtitan ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem
 
 test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
@@ -49,18 +49,21 @@ test-gpu: ## Test on one GPU, in this Python and with no network, and write REPO
 gpu-wheels: ## Fetch into build/wheels what `make test-gpu` needs and a GPU image seldom has
 	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
 		grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3
+	set -e; for version in 3.10 3.11 3.12 3.13; do $(PYTHON) -m pip download --quiet --no-deps \
+		--dest build/wheels --only-binary :all: --python-version $$version xxhash; done
 
-chaos: install ## Simulate 100,000 fault schedules, then inject 300 faults and 100 stalls into real training
+chaos: install ## Simulate 100,000 fault schedules, then inject faults and stalls into real training
 	$(BIN)/python -m tests.simulation.schedules 100000
 	$(BIN)/python -m tests.chaos.run 300
 	$(BIN)/python -m tests.chaos.stalls 100
+	$(BIN)/python -m tests.chaos.snapshots.run 56
 
-demo: install ## Train on two agents, kill a worker, and resume
+demo: install ## Train on two agents, kill a worker and then a host, and go on from memory
 	$(BIN)/python examples/demo.py
 
 bench: install build/torchtitan ## Measure all that docs/performance.md reports
 	set -e; for name in launch launch_jax first_step stacks overhead watching groups rendezvous \
-		scale placement failover memory; do $(BIN)/python -m benchmarks.$$name; done
+		scale placement failover memory snapshots; do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart docs/restarts.svg

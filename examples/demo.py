@@ -1,5 +1,6 @@
-"""`make demo`: a coordinator, two agents with two workers each, and a worker killed on the way.
+"""`make demo`: train on two agents, kill a worker and then a whole host, and see the loss go on.
 
+No checkpoint is written: the state comes from snapshots in the agents' memory.
 Arguments are passed on to transformer.py. Everything stays on this machine, in a scratch folder.
 """
 
@@ -17,7 +18,7 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 SCRIPT = Path(__file__).with_name("transformer.py")
-KILL_AT_STEP, VICTIM = 25, 3
+KILL_WORKER_AT, KILL_HOST_AT, VICTIM = 25, 50, 3
 
 
 def narrate(text):
@@ -46,6 +47,13 @@ def kill_a_worker():
     os.kill(pid, signal.SIGKILL)
 
 
+def kill_a_host(agent):
+    narrate(
+        f"$ kill -9 {agent.pid}    # host b's agent, which takes its workers and memory with it"
+    )
+    agent.kill()
+
+
 def main(stack):
     scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="meshcoord-demo-"))
     os.environ["MESHCOORD_TOKEN"] = secrets.token_hex()
@@ -60,8 +68,10 @@ def main(stack):
     os.environ["MESHCOORD_COORDINATOR"] = listening[1]
     print(f"$ export MESHCOORD_COORDINATOR={listening[1]}")
 
-    job = shlex.split("--job demo --nnodes 2 --nproc-per-node 2 --mesh dp=2,tp=2 --max-restarts 1")
-    script = (os.path.relpath(SCRIPT), "--checkpoints", f"{scratch}/ckpt")
+    job = shlex.split(
+        "--job demo --nnodes 1:2 --nproc-per-node 2 --mesh dp=-1,tp=2 --max-restarts 1"
+    )
+    script = (os.path.relpath(SCRIPT), "--snapshots")
     a, b = (
         stack.enter_context(
             running("meshrun", *job, "--host-id", host, *script, *sys.argv[1:], **io)
@@ -69,14 +79,13 @@ def main(stack):
         for host, io in (("a", {"stdout": subprocess.PIPE}), ("b", {}))
     )
     print(flush=True)
-    killed = False
+    kills = {KILL_WORKER_AT: kill_a_worker, KILL_HOST_AT: lambda: kill_a_host(b)}
     for line in a.stdout:
         print(line, end="", flush=True)
-        if not killed and line.startswith(f"step {KILL_AT_STEP:3}"):
-            kill_a_worker()
-            killed = True
+        if (step := re.match(r"step +(\d+)", line)) and (kill := kills.pop(int(step[1]), None)):
+            kill()
 
-    exit_code = a.wait() or b.wait()
+    exit_code = a.wait()
     narrate("$ coordinator events demo")
     print(ask("events", "demo"), end="")
     return exit_code

@@ -107,6 +107,7 @@ def main():
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--checkpoints", type=Path, help="a folder that every host can reach")
     parser.add_argument("--save-every", type=int, default=20)
+    parser.add_argument("--snapshots", action="store_true", help="keep every step in memory")
     parser.add_argument("--log-every", type=int, default=5)
     args = parser.parse_args()
 
@@ -118,7 +119,11 @@ def main():
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False)
         corpus = read_corpus()
 
-        done = resume(args.checkpoints, model, optimizer) if args.checkpoints else 0
+        state = {"model": model, "optimizer": optimizer}
+        if args.snapshots and (kept := session.restore(state)):
+            done = kept.step
+        else:
+            done = resume(args.checkpoints, model, optimizer) if args.checkpoints else 0
         if done and session.rank == 0:
             print(f"resumed from step {done}")
         for step in range(done + 1, args.steps + 1):
@@ -133,6 +138,8 @@ def main():
                 dist.all_reduce(total, group=session.group("dp"))
                 if session.rank == 0:
                     print(f"step {step:3}  loss {total.item() / session.mesh['dp'].size():.4f}")
+            if args.snapshots:
+                session.snapshot(step, state)
             session.step(step)
             if args.checkpoints and (session.should_stop or step % args.save_every == 0):
                 save(args.checkpoints, step, model, optimizer, session)

@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support.harness")
 
-from tests.support.harness import Lab  # noqa: E402
+from tests.support.harness import Lab, kill_all, wait_until  # noqa: E402
 from tests.support.network import Network, why_unavailable  # noqa: E402
 
 settings.register_profile(
@@ -26,3 +28,26 @@ def network():
     network = Network()
     yield network
     network.close()
+
+
+@pytest.fixture
+def cgroup(lab):
+    """A memory cgroup below our own, with a limit of 2 GiB."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    paths = {controllers: path for _, controllers, path in lines}
+    parent = f"memory{paths['memory']}" if "memory" in paths else f".{paths['']}"
+    folder = Path("/sys/fs/cgroup", parent, f"lab-{lab.environment['TEST_LAB']}")
+    try:
+        folder.mkdir()
+    except OSError as error:
+        pytest.skip(f"can't make a cgroup: {error}")
+    try:
+        limit = folder / ("memory.limit_in_bytes" if "memory" in paths else "memory.max")
+        if not limit.exists():
+            pytest.skip("our cgroup doesn't delegate the memory controller")
+        limit.write_text(str(2 * 2**30))
+        yield folder
+    finally:
+        members = folder / "cgroup.procs"
+        wait_until(lambda: kill_all(lab.living()) or not members.read_text())
+        folder.rmdir()

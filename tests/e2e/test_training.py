@@ -17,18 +17,20 @@ def losses(output):
 
 
 @pytest.mark.faults
-def test_the_demo_survives_a_kill_and_matches_a_single_process(lab):
-    arguments = ("--log-every", 1, "--steps", 60)
+def test_the_demo_survives_its_kills_and_matches_a_single_process(lab):
+    arguments = ("--log-every", 1, "--steps", 80)
     demo = lab.python(ROOT / "examples/demo.py", *arguments).exits(0)
     alone = dict(losses(lab.python(ROOT / "examples/transformer.py", *arguments).exits(0).out))
 
     assert re.search(r"3 +b +1 +dp=1,tp=1 +\d+ +initialized +gloo", demo.out)
     assert "rank 3 on host b was killed by SIGKILL" in demo.out
-    assert re.search(r"resumed from step [24]0", demo.out)
-    assert {step for step, _ in losses(demo.out)} == set(range(1, 61))
+    assert "host b was lost" in demo.out
+    assert re.search(r"gen 1 +restored +restored step \d+ from each host's own memory", demo.out)
+    assert re.search(r"gen 2 +starting +mesh dp=1,tp=2.*\n.*\n.*restored step \d+", demo.out)
+    assert {step for step, _ in losses(demo.out)} == set(range(1, 81))
     for step, loss in losses(demo.out):
         assert loss == pytest.approx(alone[step], abs=1e-3)
-    assert alone[60] < alone[1] - 2
+    assert alone[80] < alone[1] - 2
 
 
 def test_a_coordinator_killed_in_mid_training_restarts_no_worker_and_loses_nothing(lab):
@@ -66,7 +68,8 @@ def test_a_coordinator_killed_in_mid_training_restarts_no_worker_and_loses_nothi
     b.wait_for("trained step 3", times=2)
     lab.serve()
 
-    assert lab.status(until=all_reported) == before
+    moving = {"progress": None, "generations": None}
+    assert lab.status(until=all_reported) | moving == before | moving
     with lab.client() as client:
         *kept, added = client.events("job")
     assert (kept, added["kind"]) == (events, "recovered")

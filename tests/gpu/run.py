@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 HOME, WHEELS = ROOT / "build/gpu", ROOT / "build/wheels"
 SOURCE = [ROOT / name for name in ("agent", "client", "common", "coordinator", "protos")]
 COMMANDS = {"meshrun": "meshcoord_agent.cli", "coordinator": "meshcoord_coordinator.cli.main"}
-NEEDS = "import grpc_health, grpc_reflection, hypothesis, pynvml, pytest_timeout, meshcoord"
+NEEDS = "import grpc_health, grpc_reflection, hypothesis, pynvml, pytest_timeout, xxhash, meshcoord"
 
 
 def make_environment():

@@ -9,7 +9,18 @@ from google.protobuf import descriptor_pool
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from meshcoord_protocol import agent, codec, failure, framing, job, operator, snapshots, stalls, storage, worker
+from meshcoord_protocol import (
+    agent,
+    codec,
+    failure,
+    framing,
+    job,
+    operator,
+    snapshots,
+    stalls,
+    storage,
+    worker,
+)
 from meshcoord_protocol.agent import AgentMessage
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.mesh import Mesh

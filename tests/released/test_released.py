@@ -23,7 +23,7 @@ def public_names():
             yield path
             if inspect.isfunction(each) or each is meshcoord.Client:
                 yield from (f"{path}({key})" for key in inspect.signature(each).parameters)
-    for module in ("agent", "failure", "job", "operator", "storage", "worker"):
+    for module in ("agent", "failure", "job", "operator", "snapshots", "storage", "worker"):
         file = importlib.import_module(f"meshcoord_protocol.v1.{module}_pb2").DESCRIPTOR
         for message in file.message_types_by_name.values():
             yield from (f"{f.full_name} = {f.number}, type {f.type}" for f in message.fields)

@@ -5,3 +5,8 @@ def test_no_schedule_of_faults_breaks_a_rule():
     kinds = simulate(range(400))
     reached = "lost left drained refused failure restart recovered succeeded failed stopped"
     assert min(kinds[kind] for kind in reached.split()) >= 2, kinds
+
+
+def test_schedules_with_rare_coincidences():
+    """A backup is restored between Prepare and Start, or as a value's last holder is leaving."""
+    assert simulate([88996, 51594])["recovered"] >= 2

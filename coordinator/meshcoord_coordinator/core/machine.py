@@ -76,6 +76,8 @@ def advance(job: Job, happened: Input, now: float) -> Change:
             _attach(transition, host)
         case Detached(host) if host in job.hosts:
             absence.detach(transition, happened)
+        case Received(_, Decided() as decided):  # Even from a host that has just left.
+            decided_values.take_back(transition, decided)
         case Received(host, update) if host in job.hosts:
             _on_update(transition, host, update)
         case StopRequested(at_once, why):
@@ -160,9 +162,7 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
             (host, decided_values.answer_for(job, name)) for name in update.names
         ]
         return
-    if isinstance(update, Decided):
-        decided_values.take_back(transition, update)
-        return
+    assert not isinstance(update, Decided)
     current = job.is_active(host) and update.generation == job.record.generation
     if current and job.plan:
         validate(update, host, job.plan)

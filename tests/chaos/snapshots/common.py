@@ -63,11 +63,11 @@ def train(session, state, take_step, digest):
         state, done = take_step(state), done + 1
         with open("done", "a") as log:
             log.write(f"{session.generation} {done}\n")
+        if "--digests" in sys.argv:
+            cues.tell(rank=session.rank, step=done, digest=digest(state))
         obey(session.rank)
         session.snapshot(done, state)
         session.step(done)
-        if "--digests" in sys.argv:
-            cues.tell(rank=session.rank, step=done, digest=digest(state))
         if session.should_stop:
             return
     cues.tell(rank=session.rank, end=done, digest=digest(state))

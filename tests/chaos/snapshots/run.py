@@ -1,7 +1,7 @@
 """Kill workers and hosts at random moments, with no checkpoint on disk. Count the steps that are
 repeated, and compare the final state with an undisturbed run's, bit for bit.
 
-python -m tests.chaos.snapshots.run 40
+python -m tests.chaos.snapshots.run 56
 """
 
 import contextlib

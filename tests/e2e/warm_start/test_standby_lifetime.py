@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.warm_start.restarting import LIBRARY, last, restarted, write
-from tests.support.harness import is_alive, kill_all, wait_until
+from tests.support.harness import is_alive, wait_until
 
 pytestmark = pytest.mark.faults
 CONFIG = "VALUE = open('config').read() if os.path.exists('config') else 'none'"
@@ -130,29 +130,6 @@ def test_a_user_with_no_privileges_gets_a_worker_like_any_other(lab):
     lab.cue("end-0"), lab.cue("end-1")
     first, second = agent.exits(0).facts
     assert (second["ahead"], second["found"]) == (True, first["found"])
-
-
-@pytest.fixture
-def cgroup(lab):
-    """A memory cgroup below our own, with a limit of 2 GiB."""
-    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    paths = {controllers: path for _, controllers, path in lines}
-    parent = f"memory{paths['memory']}" if "memory" in paths else f".{paths['']}"
-    folder = Path("/sys/fs/cgroup", parent, f"lab-{lab.environment['TEST_LAB']}")
-    try:
-        folder.mkdir()
-    except OSError as error:
-        pytest.skip(f"can't make a cgroup: {error}")
-    try:
-        limit = folder / ("memory.limit_in_bytes" if "memory" in paths else "memory.max")
-        if not limit.exists():
-            pytest.skip("our cgroup doesn't delegate the memory controller")
-        limit.write_text(str(2 * 2**30))
-        yield folder
-    finally:
-        members = folder / "cgroup.procs"
-        wait_until(lambda: kill_all(lab.living()) or not members.read_text())
-        folder.rmdir()
 
 
 @pytest.mark.parametrize("pause", [0.02, 0], ids=["slowly", "at once"])

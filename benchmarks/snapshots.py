@@ -1,0 +1,87 @@
+"""What snapshots of 1 GiB cost in time and memory, beside a bare copy and a bare socket."""
+
+import asyncio
+import mmap
+import socket
+import statistics
+import threading
+import time
+from pathlib import Path
+
+from benchmarks.figures import measure
+from meshcoord_agent.snapshots import copying
+from meshcoord_agent.snapshots.listener import Listener
+from meshcoord_agent.snapshots.store import Store
+from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId
+from tests.support.harness import scratch_lab
+
+WORKER = Path(__file__).parent / "workers/snapshots.py"
+GIB, TIMES = 2**30, 5
+
+
+def on_one_host():
+    with scratch_lab() as lab:
+        lab.write("train.py", WORKER.read_text())
+        taking, restoring = lab.meshrun("--max-restarts", 1, "--no-warm", "train.py").exits(0).facts
+    return {
+        "snapshot() blocks, s": taking["snapshot"],
+        "  over a bare copy": taking["snapshot"] / taking["bare"],
+        "  over dcp.async_save": taking["snapshot"] / taking["async_save"],
+        "restore() from the host's memory, s": restoring["restore"],
+        "  over a bare copy, then": restoring["restore"] / restoring["bare"],
+    }
+
+
+def bare_socket():
+    """Seconds from one thread's memory to another's, both of which have been used before."""
+    source, target = (
+        memoryview(mmap.mmap(-1, GIB, mmap.MAP_SHARED | mmap.MAP_POPULATE)) for _ in "st"
+    )
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as sender,
+        server.accept()[0] as receiver,
+    ):
+        began = time.perf_counter()
+        threading.Thread(target=sender.sendall, args=[source]).start()
+        assert receiver.recv_into(target, GIB, socket.MSG_WAITALL) == GIB
+        return time.perf_counter() - began
+
+
+async def to_a_peer():
+    """The agent's own sender and listener. Meanwhile, the event loop's longest delay is noted."""
+    ours, theirs, delays = Store(print), Store(print), []
+    listener = Listener(theirs, "127.0.0.1", 0, uses_tls=False)
+
+    async def note_delays():
+        while True:
+            began = time.perf_counter()
+            await asyncio.sleep(0.001)
+            delays.append(time.perf_counter() - began - 0.001)
+
+    times, bare = [], []
+    for number in range(2 + TIMES):
+        part = await ours.add_own(PartId(SnapshotId(0, number, number), 0, 2), ranks=1)
+        buffer = await ours.provide(part, 0, GIB + 64)
+        part.blocks[0], part.is_whole, part.written = buffer.checksum([GIB, 64]), True, {0}
+        noting, began = asyncio.create_task(note_delays()), time.perf_counter()
+        assert await copying.hand_over(ours, [Peer("peer", listener.endpoint)])
+        times.append(time.perf_counter() - began)
+        noting.cancel()
+        bare.append(bare_socket())
+    await listener.close()
+    held = sum(buffer.size for part in theirs.parts.values() for buffer in part.buffers.values())
+    own = sum(buffer.size for part in ours.parts.values() for buffer in part.buffers.values())
+    ours.drop_all(), theirs.drop_all()
+    seconds = statistics.median(times[-TIMES:])
+    return {
+        "a copy to a peer, GiB/s": 1 / seconds,
+        "  as a share of a bare socket's rate": statistics.median(bare) / seconds,
+        "  the event loop's longest delay, s": max(delays),
+        "GiB for a host's own snapshots": own / GIB,
+        "GiB for one other host's": held / GIB,
+    }
+
+
+if __name__ == "__main__":
+    measure("snapshots", __doc__, {"meshcoord": lambda: on_one_host() | asyncio.run(to_a_peer())})

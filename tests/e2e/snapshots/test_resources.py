@@ -1,0 +1,110 @@
+"""What snapshots take of memory and ports, and that the lack of either never stops training."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.harness import wait_until
+
+MIB = 2**20
+
+
+def megabytes(counting, host):
+    return sum(path.stat().st_blocks * 512 for path in counting.buffers(host)) / MIB
+
+
+def test_replicas_are_kept_once_a_host_and_three_times_over(lab, counting):
+    lab.serve()
+    counting.start("a", "--nproc-per-node", 3, nnodes=1, env={"SIZE": str(MIB)})
+    state = counting.run_until(8, copies=0)["snapshot"]["bytes"] / MIB
+    assert state == pytest.approx(3 * 8 + 8, abs=0.1)
+    assert 3 * state < megabytes(counting, "a") < 3.05 * state
+
+    os.kill(counting.restored(0, 3)[0]["pid"], signal.SIGKILL)
+    got = counting.restored(1, 3)
+    assert [(each["own"], each["same"]) for each in got] == [
+        ([n + 8], [8]) for n in (0, 1000, 2000)
+    ]
+
+
+def test_no_port_opens_until_the_job_takes_a_snapshot(lab, counting):
+    def ports():
+        agents = (psutil.Process(agent.pid) for agent in counting.agents.values())
+        return [c.laddr.ip for agent in agents for c in agent.net_connections() if not c.raddr]
+
+    lab.serve()
+    counting.start("ab")
+    counting.restored(0)
+    assert (ports(), lab.status()["snapshot"]) == ([], None)
+    counting.run_until(1)
+    assert ports() == ["127.0.0.1"] * 2
+
+
+@pytest.mark.faults
+def test_a_frozen_peer_stalls_nothing_and_status_shows_copies_behind(lab, counting):
+    lab.serve("--host-timeout", 600)
+    counting.start("ab", nnodes=1, env={"SIZE": str(MIB)})
+    active = counting.run_until(2)["ranks"][0]["host"]
+    [spare] = set("ab") - {active}
+    counting.agents[spare].signal(signal.SIGSTOP)
+    snapshot = counting.run_until(12, copies=0)["snapshot"]
+    assert snapshot["message"].endswith("copies are behind, at step 2")
+    counting.agents[spare].signal(signal.SIGCONT)
+    counting.run_until(12, copies=1)
+
+
+@pytest.mark.faults
+def test_copies_that_are_slower_than_steps_still_add_up_to_a_step(lab, counting):
+    lab.serve()
+    counting.start("abc", "--spares", 1, env={"SIZE": str(4 * MIB), "PAUSE": "0"})
+    counting.put("until", "100000")
+    status = lab.status(until=lambda s: ((s["snapshot"] or {}).get("copied_step") or 0) > 60)
+    counting.agents[status["ranks"][1]["host"]].signal_all(signal.SIGKILL)
+    first, second = counting.restored(1)
+    assert first["step"] == second["step"] > 50
+    assert second["own"] == [1000 + first["step"]]
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(("megabytes_of_state", "kept"), [(520, "fewer"), (1000, "no")])
+def test_in_a_tight_cgroup_fewer_are_kept_or_none(lab, counting, cgroup, megabytes_of_state, kept):
+    script = lab.script(f"""
+        import cues, meshcoord
+        session, state = meshcoord.init(groups=False), {{"bytes": b"x" * {megabytes_of_state} * 2**20}}
+        for step in range(5):
+            session.snapshot(step, state)
+    """)
+    agent = lab.meshrun(script, preexec_fn=lambda: (cgroup / "cgroup.procs").write_text("0"))
+    assert agent.exits(0).err.count("for lack of memory") == 1
+    assert f"this host is keeping {kept} snapshots" in agent.err
+
+
+@pytest.mark.faults
+def test_a_job_that_comes_to_need_the_memory_gets_it(lab, cgroup):
+    script = lab.script("""
+        import time, meshcoord
+        session, state = meshcoord.init(groups=False), {"bytes": b"x" * 400 * 2**20}
+        for step in range(4):
+            session.snapshot(step, state)
+        more = [time.sleep(0.02) or b"x" * 2**23 for _ in range(128)]
+    """)
+    agent = lab.meshrun(script, preexec_fn=lambda: (cgroup / "cgroup.procs").write_text("0"))
+    assert "keeping fewer snapshots: the cgroup has" in agent.exits(0).err
+
+
+def test_the_memory_is_freed_even_if_a_child_outlives_the_job(lab):
+    script = lab.script("""
+        import os, time, cues, meshcoord
+        meshcoord.init(groups=False).snapshot(1, {"bytes": b"x" * 2**24})
+        if child := os.fork():
+            cues.tell(child=child)
+        else:
+            cues.wait("seen")
+    """)
+    [told] = lab.meshrun(script).exits(0).facts
+    files = [f"/proc/{told['child']}/fd/{fd}" for fd in os.listdir(f"/proc/{told['child']}/fd")]
+    [buffer] = [file for file in files if os.stat(file).st_size > 2**24]
+    wait_until(lambda: os.stat(buffer).st_blocks == 0)
+    lab.cue("seen")

@@ -1,0 +1,158 @@
+"""What a state may hold, and what comes back of it."""
+
+import pytest
+
+from tests.support.harness import needs_jax
+
+
+def test_plain_data_and_generators_come_back_with_their_types(lab):
+    script = lab.script("""
+        import collections, io, random, numpy, meshcoord
+
+        Pair = collections.namedtuple("Pair", "one other")
+
+        def state_of(n):
+            return {
+                "scalars": [None, True, 2**80 + n, -0.0, float("nan"), 1j * n, "é\\ud800" * n],
+                "keys": {0: n, "0": -n, (1, ("a", None)): [n]},
+                "counter": collections.Counter({3: n}),
+                "deque": collections.deque([n], maxlen=4),
+                "pair": Pair(n, (b"x" * n, bytearray(n))),
+                "sets": [{n, "a"}, frozenset([n])],
+                "arrays": [numpy.full((3, 2), n, ">i2").T, numpy.float32(n), numpy.zeros((0, 2))],
+                "growing": [[k] for k in range(n)],
+            }
+
+        def draws():
+            return random.gauss(0, 1), numpy.random.randn()
+
+        session, state = meshcoord.init(groups=False), state_of(0) | {"file": io.BytesIO()}
+        assert session.restore(state) is None
+        draws()
+        session.snapshot(7, state_of(3) | {"file": io.BytesIO(b"abc")})
+        session.snapshot(7, object())
+        expected = draws()
+
+        kept = session.restore(state)
+        assert (kept.step, kept.state is state, draws()) == (7, True, expected)
+        assert state.pop("file").getvalue() == b"abc"
+        assert repr(state) == repr(state_of(3)), state
+    """)
+    lab.meshrun(script).exits(0)
+
+
+def test_what_cant_be_kept_is_named(lab):
+    script = lab.script("""
+        import pathlib, numpy, meshcoord
+
+        session, loop = meshcoord.init(groups=False), []
+        loop.append(loop)
+        for step, state in [
+            (1, {"config": {"folders": [pathlib.Path()]}}),
+            (1, {"table": {len: 1}}),
+            (1, {"objects": numpy.array([print])}),
+            (1, {"loop": loop}),
+            (1.5, {}),
+        ]:
+            try:
+                session.snapshot(step, state)
+            except meshcoord.UsageError as error:
+                print(error)
+    """)
+    said = lab.meshrun(script).exits(0).out.splitlines()
+    assert [line.partition(". ")[0] for line in said] == [
+        "snapshot() can't keep config.folders.0, which is a PosixPath",
+        "snapshot() can't keep table, which has a key that is a builtin_function_or_method.",
+        "snapshot() can't keep objects, which is a numpy array of dtype object.",
+        "snapshot() can't keep loop.0.0, which is nested over 64 deep, or contains itself.",
+        "snapshot() takes the step first, as a whole number, not 1.5.",
+    ]
+
+
+def test_with_no_agent_nothing_is_kept(lab):
+    script = "s = meshcoord.init(groups=False); s.snapshot(1, {'a': 1}); print(s.restore({}))"
+    assert lab.python("-c", f"import meshcoord; {script}").exits(0).out == "None\n"
+
+
+def test_ranks_that_snapshot_at_different_steps_restore_nothing_and_are_told(lab):
+    script = lab.script("""
+        import cues, meshcoord
+        session = meshcoord.init(groups=False)
+        session.snapshot(session.rank, {})
+        cues.tell(kept=session.restore({}))
+    """)
+    agent = lab.meshrun("--nproc-per-node", 2, script).exits(0)
+    assert [told["kept"] for told in agent.facts] == [None, None]
+    assert "every rank must call it at the same steps" in agent.err
+
+
+@pytest.mark.torch
+def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
+    script = lab.script("""
+        import os, meshcoord, torch
+        from meshcoord._runtimes.torch.cuda_copies import sums
+
+        def made(seed, width=3):
+            torch.manual_seed(seed)
+            model = torch.nn.Sequential(torch.nn.Conv2d(2, width, 2), torch.nn.BatchNorm2d(width))
+            model.to(torch.bfloat16, memory_format=torch.channels_last)
+            odd = [torch.randn(4, 3).T, torch.randn(2, dtype=torch.cfloat).conj(), torch.rand(5) > 0.5]
+            return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "odd": odd}
+
+        def tensors(state):
+            moments = [t for s in state["optimizer"].state.values() for t in s.values()]
+            return [(t.dtype, t.tolist()) for t in (*state["model"].state_dict().values(), *moments, *state["odd"])]
+
+        session = meshcoord.init()
+        if session.generation:
+            session.restore(made(0, width=4))
+        old, new = made(1), made(2)
+        old["model"](torch.randn(2, 2, 4, 4).bfloat16()).square().sum().backward()
+        old["optimizer"].step()
+        next(iter(old["optimizer"].state.values()))["master"] = torch.rand(3)
+        session.snapshot(1, old)
+        drawn, weight = torch.rand(1), new["model"][0].weight
+        session.restore(new)
+        assert (tensors(new), torch.rand(1)) == (tensors(old), drawn)
+        assert new["model"][0].weight is weight
+
+        words = torch.arange(5000)
+        swapped = torch.cat([words[:2].flip(0), words[2:]])
+        assert not sums(words.view(torch.uint8)).equal(sums(swapped.view(torch.uint8)))
+        print("all came back")
+        os._exit(1)
+    """)
+    agent = lab.meshrun("--max-restarts", 9, script).exits(1)
+    assert agent.out == "all came back\n", agent
+    assert "model.0.weight is bfloat16 [4, 2, 2, 2] in the script's state, but" in agent.err
+    assert "generation 2" not in agent.err
+
+
+@needs_jax
+def test_jaxs_pytrees_come_back_into_arrays_or_their_shapes(lab):
+    script = lab.script("""
+        import jax, jax.numpy as jnp, meshcoord, optax, pytest
+        from flax import nnx
+        from jax.sharding import NamedSharding, PartitionSpec as P
+
+        def made(seed, spec):
+            model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
+            sharded = jax.device_put(jnp.arange(8.0).reshape(2, 4) + seed, NamedSharding(session.mesh, spec))
+            optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+            return {"model": nnx.state(model), "optimizer": optimizer, "sharded": sharded, "weak": jnp.asarray(seed + 0.5)}
+
+        def shown(tree):
+            return [(repr(leaf), jax.typeof(leaf).weak_type) for leaf in jax.tree.leaves(tree)]
+
+        session = meshcoord.init()
+        old, new = made(1, P("dp")), made(2, P(None, "dp"))
+        before = shown(new)
+        session.snapshot(1, old)
+        kept = session.restore(new)
+        assert (shown(kept.state), shown(new)) == (shown(old), before)
+        assert kept.state["sharded"].sharding == new["sharded"].sharding
+        assert shown(session.restore(jax.eval_shape(lambda: new)).state) == shown(old)
+        with pytest.raises(meshcoord.SnapshotMismatch, match="extra is in the script's state, but not"):
+            session.restore(new | {"extra": jnp.ones(2)})
+    """)
+    lab.meshrun("--devices-per-host", 2, script).exits(0)
