@@ -19,7 +19,8 @@ SCRIPT = """
             return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
 
         def load_state_dict(self, state):
-            set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+            parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+            set_state_dict(model, optimizer, **parts)
 
     session = meshcoord.init()
     torch.manual_seed(0)
@@ -28,7 +29,8 @@ SCRIPT = """
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, 2, 20)
     torch.manual_seed(session.rank)
-    loader = StatefulDataLoader(torch.randint(101, (10, 8)), 2, shuffle=True, num_workers=int(sys.argv[1]))
+    texts = torch.randint(101, (10, 8))
+    loader = StatefulDataLoader(texts, 2, shuffle=True, num_workers=int(sys.argv[1]))
 
     state = {"app": AppState(), "scheduler": scheduler, "loader": loader}
     kept = session.restore(state)

@@ -28,7 +28,7 @@ class Buffer:
     def __init__(self, size: int) -> None:
         """It takes no memory until that is allocated."""
         self.number = next(self._numbers)
-        self.size = size + _SLACK
+        self.size = size + -size % mmap.PAGESIZE + _SLACK
         self.fd = linux.memory_file()
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, self.size)

@@ -13,7 +13,7 @@ SCRIPT = """
     state = {"own": numpy.zeros(size), "same": numpy.zeros(size)}
     kept = session.restore(state)
     done = kept.step if kept else 0
-    values = {name: sorted(set(array.tolist())) for name, array in state.items()}
+    values = {name: numpy.unique(array).tolist() for name, array in state.items()}
     cues.tell(generation=session.generation, step=kept and kept.step, pid=os.getpid(), **values)
     while not session.should_stop:
         if os.path.exists(order := f"order-{session.generation}") and session.rank == 0:

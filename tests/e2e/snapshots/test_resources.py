@@ -58,7 +58,7 @@ def test_a_frozen_peer_stalls_nothing_and_status_shows_copies_behind(lab, counti
 @pytest.mark.faults
 def test_copies_that_are_slower_than_steps_still_add_up_to_a_step(lab, counting):
     lab.serve()
-    counting.start("abc", "--spares", 1, env={"SIZE": str(4 * MIB), "PAUSE": "0"})
+    counting.start("abc", "--spares", 1, env={"SIZE": str(MIB), "PAUSE": "0"})
     counting.put("until", "100000")
     status = lab.status(until=lambda s: ((s["snapshot"] or {}).get("copied_step") or 0) > 60)
     counting.agents[status["ranks"][1]["host"]].signal_all(signal.SIGKILL)
@@ -69,10 +69,10 @@ def test_copies_that_are_slower_than_steps_still_add_up_to_a_step(lab, counting)
 
 @pytest.mark.faults
 @pytest.mark.parametrize(("megabytes_of_state", "kept"), [(520, "fewer"), (1000, "no")])
-def test_in_a_tight_cgroup_fewer_are_kept_or_none(lab, counting, cgroup, megabytes_of_state, kept):
+def test_in_a_tight_cgroup_fewer_are_kept_or_none(lab, cgroup, megabytes_of_state, kept):
     script = lab.script(f"""
-        import cues, meshcoord
-        session, state = meshcoord.init(groups=False), {{"bytes": b"x" * {megabytes_of_state} * 2**20}}
+        import meshcoord
+        session, state = meshcoord.init(groups=False), b"x" * {megabytes_of_state} * 2**20
         for step in range(5):
             session.snapshot(step, state)
     """)

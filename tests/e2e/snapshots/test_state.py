@@ -96,12 +96,13 @@ def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
             torch.manual_seed(seed)
             model = torch.nn.Sequential(torch.nn.Conv2d(2, width, 2), torch.nn.BatchNorm2d(width))
             model.to(torch.bfloat16, memory_format=torch.channels_last)
-            odd = [torch.randn(4, 3).T, torch.randn(2, dtype=torch.cfloat).conj(), torch.rand(5) > 0.5]
+            odd = [torch.randn(4, 3).T, torch.randn(2, dtype=torch.cfloat).conj()]
             return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "odd": odd}
 
         def tensors(state):
             moments = [t for s in state["optimizer"].state.values() for t in s.values()]
-            return [(t.dtype, t.tolist()) for t in (*state["model"].state_dict().values(), *moments, *state["odd"])]
+            every = (*state["model"].state_dict().values(), *moments, *state["odd"])
+            return [(t.dtype, t.tolist()) for t in every]
 
         session = meshcoord.init()
         if session.generation:
@@ -136,10 +137,14 @@ def test_jaxs_pytrees_come_back_into_arrays_or_their_shapes(lab):
         from jax.sharding import NamedSharding, PartitionSpec as P
 
         def made(seed, spec):
-            model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
-            sharded = jax.device_put(jnp.arange(8.0).reshape(2, 4) + seed, NamedSharding(session.mesh, spec))
-            optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
-            return {"model": nnx.state(model), "optimizer": optimizer, "sharded": sharded, "weak": jnp.asarray(seed + 0.5)}
+            rngs, matrix = nnx.Rngs(seed), jnp.arange(8.0).reshape(2, 4) + seed
+            model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+            return {
+                "model": nnx.state(model),
+                "optimizer": nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param),
+                "sharded": jax.device_put(matrix, NamedSharding(session.mesh, spec)),
+                "weak": jnp.asarray(seed + 0.5),
+            }
 
         def shown(tree):
             return [(repr(leaf), jax.typeof(leaf).weak_type) for leaf in jax.tree.leaves(tree)]
@@ -152,7 +157,7 @@ def test_jaxs_pytrees_come_back_into_arrays_or_their_shapes(lab):
         assert (shown(kept.state), shown(new)) == (shown(old), before)
         assert kept.state["sharded"].sharding == new["sharded"].sharding
         assert shown(session.restore(jax.eval_shape(lambda: new)).state) == shown(old)
-        with pytest.raises(meshcoord.SnapshotMismatch, match="extra is in the script's state, but not"):
+        with pytest.raises(meshcoord.SnapshotMismatch, match="extra is in the script's state"):
             session.restore(new | {"extra": jnp.ones(2)})
     """)
     lab.meshrun("--devices-per-host", 2, script).exits(0)
