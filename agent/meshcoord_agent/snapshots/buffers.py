@@ -9,6 +9,7 @@ import os
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -36,26 +37,42 @@ class Buffer:
     def suits(self, size: int) -> bool:
         return size <= self.size <= size + size // 16 + 2 * _SLACK
 
-    def map(self, to_fill: bool = False) -> memoryview:
-        """Keep it only briefly. Mapped memory would draw the OOM killer to the agent."""
-        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if to_fill else 0)
-        return memoryview(mmap.mmap(self.fd, self.size, flags))
+    def all(self) -> list[Extent]:
+        return [Extent(self, 0, self.size)]
+
+    def extents(self, blocks: Blocks, numbers: Iterable[int]) -> list[Extent]:
+        return [Extent(self, blocks.starts[number], blocks.sizes[number]) for number in numbers]
 
     def checksum(self, pieces: Sequence[int]) -> Blocks:
         """The blocks of pieces of these sizes. The last piece is the index, which isn't split."""
         *data, index = pieces
         split = (min(_BLOCK_BYTES, n - at) for n in data for at in range(0, n, _BLOCK_BYTES))
-        sizes, view = (*split, index), self.map()
+        sizes, view = (*split, index), self._map()
         spans = zip(starts_of(sizes), sizes, strict=False)
         return Blocks(sizes, tuple(xxh3_64_intdigest(view[at : at + n]) for at, n in spans))
 
     def damaged(self, blocks: Blocks, among: Iterable[int]) -> list[int]:
-        view = self.map()
-        return [n for n in among if xxh3_64_intdigest(view[span(blocks, n)]) != blocks.checksums[n]]
+        view = self._map()
+        found = ((n, xxh3_64_intdigest(view[blocks.starts[n] :][: blocks.sizes[n]])) for n in among)
+        return [number for number, checksum in found if checksum != blocks.checksums[number]]
+
+    def _map(self) -> memoryview:
+        """Keep it only briefly. Mapped memory would draw the OOM killer to the agent."""
+        return memoryview(mmap.mmap(self.fd, self.size))
 
 
-def span(blocks: Blocks, number: int) -> slice:
-    return slice(blocks.starts[number], blocks.starts[number] + blocks.sizes[number])
+class Extent(NamedTuple):
+    """Some of a buffer's bytes."""
+
+    buffer: Buffer
+    start: int
+    size: int
+
+    def map(self) -> memoryview:
+        """All pages at once, which is much quicker than a fault for each."""
+        lead, flags = self.start % mmap.PAGESIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
+        pages = mmap.mmap(self.buffer.fd, lead + self.size, flags, offset=self.start - lead)
+        return memoryview(pages)[lead:]
 
 
 class Allocator:
@@ -69,15 +86,15 @@ class Allocator:
         """Why this many more bytes are too many. Empty if they aren't."""
         return await asyncio.wrap_future(self._thread.submit(self._shortage, wanted, reserves))
 
-    async def allocate(self, buffer: Buffer, spans: Sequence[slice], headroom: int = 0) -> str:
-        """Take the memory for these parts of it, if `headroom` more would fit. Or say why not."""
+    async def allocate(self, extents: Sequence[Extent], headroom: int = 0) -> str:
+        """Take the memory for these, if `headroom` more would fit. Or say why not."""
 
         def allocate() -> str:
-            if why_not := self._shortage(headroom + sum(s.stop - s.start for s in spans), 1):
+            if why_not := self._shortage(headroom + sum(each.size for each in extents), 1):
                 return why_not
             try:
-                for each in spans:
-                    os.posix_fallocate(buffer.fd, each.start, each.stop - each.start)
+                for each in extents:
+                    os.posix_fallocate(each.buffer.fd, each.start, each.size)
             except OSError as error:
                 return f"the kernel refused it: {error.strerror}"
             return ""

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from meshcoord_agent.snapshots.buffers import Extent
 from meshcoord_protocol import codec, framing
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.snapshots import Endpoint
@@ -63,17 +64,21 @@ class Connection:
 
         return await self._run(receive)
 
-    async def send_bytes(self, views: Iterable[memoryview]) -> None:
+    async def send_bytes(self, extents: Iterable[Extent]) -> None:
         def send() -> None:
-            for view in views:
-                self._socket.sendall(view)
+            for extent in extents:
+                if isinstance(self._socket, ssl.SSLSocket):
+                    self._socket.sendall(extent.map())
+                else:
+                    with open(extent.buffer.fd, "rb", buffering=0, closefd=False) as file:
+                        self._socket.sendfile(file, extent.start, extent.size)
 
         await self._run(send)
 
-    async def receive_bytes(self, views: Iterable[memoryview]) -> None:
+    async def receive_bytes(self, extents: Iterable[Extent]) -> None:
         def receive() -> None:
-            for view in views:
-                self._fill(view)
+            for extent in extents:
+                self._fill(extent.map())
 
         await self._run(receive)
 

@@ -132,7 +132,7 @@ async def _put(connection: Connection, part: Part) -> None:
     try:
         await connection.send(PeerRequest(part.manifest))
         if (reply := await connection.receive(PeerReply)).wants_bytes:
-            await connection.send_bytes(part.contents())
+            await connection.send_bytes(part.extents())
             reply = await connection.receive(PeerReply)
     finally:
         part.senders -= 1

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
-from meshcoord_agent.snapshots.buffers import Buffer, span
+from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect, why_broken
 from meshcoord_agent.snapshots.parts import Origin, Part
 from meshcoord_agent.snapshots.store import Store
@@ -101,15 +101,14 @@ class Fetching:
 
     async def _get(self, part: Part, local_rank: int, lacking: list[int]) -> None:
         blocks, buffer = part.blocks[local_rank], part.buffers[local_rank]
-        spans = [span(blocks, number) for number in lacking]
-        if not part.is_whole and (why_not := await self._store.allocate(buffer, spans, part)):
+        extents = buffer.extents(blocks, lacking)
+        if not part.is_whole and (why_not := await self._store.allocate(extents, part)):
             raise Unavailable(f"there is no memory to fetch it into: {why_not}")
 
         async def get_blocks(peer: Peer, connection: Connection) -> None:
             nonlocal lacking
             await _ask(connection, GetBlocks(part.id, local_rank, tuple(lacking)))
-            view = buffer.map()
-            await connection.receive_bytes(view[span(blocks, number)] for number in lacking)
+            await connection.receive_bytes(buffer.extents(blocks, lacking))
             if lacking := await self._verify(part, local_rank, lacking):
                 raise Unavailable("its copy is damaged")
             self.sources[part.id.snapshot].add(peer.host)

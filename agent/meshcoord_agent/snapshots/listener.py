@@ -10,7 +10,6 @@ import ssl
 from typing import NoReturn
 
 from meshcoord_agent.network import listen_for_workers
-from meshcoord_agent.snapshots.buffers import span
 from meshcoord_agent.snapshots.connection import BROKEN, Connection
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_common.background import BackgroundTasks, log_crash
@@ -70,7 +69,7 @@ class Listener:
             await peer.send(PeerReply("" if held.is_whole else "it is restoring that step"))
         elif part := await self._store.add_copy(manifest):
             await peer.send(PeerReply(wants_bytes=True))
-            await peer.receive_bytes(part.contents(to_fill=True))
+            await peer.receive_bytes(part.extents())
             part.is_whole = not part.is_dropped
             self._store.state.changed()
             await peer.send(PeerReply())
@@ -86,6 +85,6 @@ class Listener:
         elif max(request.blocks) >= len((blocks := part.blocks[request.local_rank]).sizes):
             await peer.send(PeerReply("it has no such block"))
         else:
-            view = part.buffers[request.local_rank].map()
+            extents = part.buffers[request.local_rank].extents(blocks, request.blocks)
             await peer.send(PeerReply())
-            await peer.send_bytes(view[span(blocks, number)] for number in request.blocks)
+            await peer.send_bytes(extents)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from meshcoord_agent.snapshots.buffers import Buffer
+from meshcoord_agent.snapshots.buffers import Buffer, Extent
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.snapshots import Blocks, Manifest, PartId
 
-_SLICE_BYTES = 16 * 2**20
+_EXTENT_BYTES = 4 * 2**20
 
 
 class PartDropped(Error):
@@ -60,15 +60,11 @@ class Part:
     def manifest(self) -> Manifest:
         return Manifest(self.id, tuple(self.blocks[rank] for rank in range(self.ranks)))
 
-    def contents(self, to_fill: bool = False) -> Iterator[memoryview]:
+    def extents(self) -> Iterator[Extent]:
         """All its bytes, for a thread to send or receive. It gives up if the part is dropped."""
         for local_rank in range(self.ranks):
-            view = self._buffer(local_rank).map(to_fill)[: self.blocks[local_rank].end]
-            for start in range(0, len(view), _SLICE_BYTES):
-                yield view[start : start + _SLICE_BYTES]
-                self._buffer(local_rank)
-
-    def _buffer(self, local_rank: int) -> Buffer:
-        if not (buffer := self.buffers.get(local_rank)):
-            raise PartDropped("a newer snapshot needed its memory")
-        return buffer
+            end = self.blocks[local_rank].end
+            for start in range(0, end, _EXTENT_BYTES):
+                if not (buffer := self.buffers.get(local_rank)):
+                    raise PartDropped("a newer snapshot needed its memory")
+                yield Extent(buffer, start, min(_EXTENT_BYTES, end - start))

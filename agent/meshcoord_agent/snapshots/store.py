@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from meshcoord_agent.snapshots import retention
-from meshcoord_agent.snapshots.buffers import Allocator, Buffer
+from meshcoord_agent.snapshots.buffers import Allocator, Buffer, Extent
 from meshcoord_agent.snapshots.parts import Origin, Part
 from meshcoord_common.condition import Condition
 from meshcoord_protocol.snapshots import Manifest, PartId, SnapshotId
@@ -76,7 +76,7 @@ class Store:
         if (buffer := self._reuse(part, local_rank, size)) or part.is_dropped:
             return buffer
         buffer = Buffer(size)
-        if why_not := await self.allocate(buffer, [slice(0, buffer.size)], part):
+        if why_not := await self.allocate(buffer.all(), part):
             self._say_once(f"keeping no snapshots: one needs {byte_size(size)}, and {why_not}")
             self.drop(part)
         return self._attach(part, local_rank, buffer)
@@ -95,16 +95,16 @@ class Store:
             why_not = await self._allocator.shortage(blocks.end)
             if not why_not:
                 buffer = Buffer(blocks.end)
-                why_not = await self._allocator.allocate(buffer, [slice(0, buffer.size)], headroom)
+                why_not = await self._allocator.allocate(buffer.all(), headroom)
                 self._attach(part, local_rank, buffer)
             if why_not:
                 self._say_once(f"keeping fewer copies of other hosts' snapshots: {why_not}")
                 self.drop(part)
         return None if part.is_dropped else part
 
-    async def allocate(self, buffer: Buffer, spans: Sequence[slice], part: Part) -> str:
+    async def allocate(self, extents: Sequence[Extent], part: Part) -> str:
         """Take memory for this part, if need be from other snapshots' parts. Or say why not."""
-        while why_not := await self._allocator.allocate(buffer, spans):
+        while why_not := await self._allocator.allocate(extents):
             others = (each for each in self._by_worth() if each.id.snapshot != part.id.snapshot)
             if not (least_needed := next(others, None)):
                 break

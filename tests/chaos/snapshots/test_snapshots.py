@@ -31,6 +31,7 @@ def steps_lost(job, generation):
     """By the generation before, once this one has restored the very state that that had."""
     step, digest = job.start_of(generation)
     assert digest in {each["digest"] for each in job.facts("step") if each["step"] == step}
+    job.lab.status(until=lambda status: status["progress"] and status["progress"]["step"] > step)
     return job.last_step(generation - 1) - step
 
 
@@ -39,10 +40,10 @@ def test_the_state_follows_the_job_as_it_shrinks_and_grows(lab, style):
     job = Job(lab, style, nnodes="1:2", arguments=["--digests"])
     job.inject("kill a host", job.protected(0)["ranks"][0])
     assert steps_lost(job, 1) <= 2
-    assert len(lab.status()["ranks"]) == 2
+    assert lab.status()["mesh"] == {"dp": 2}
     job.add_host()
     assert steps_lost(job, 2) == 0
-    assert len(lab.status()["ranks"]) == 4
+    assert lab.status()["mesh"] == {"dp": 4}
     if style == "fsdp2":
         assert (
             "since they differed between ranks, or weren't saved: loader;"

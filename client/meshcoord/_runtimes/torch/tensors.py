@@ -11,6 +11,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from meshcoord._runtimes.torch import cuda_copies, dtensors
+from meshcoord._snapshots import memory_copies
 from meshcoord._snapshots.arrays import (
     Array,
     Box,
@@ -65,9 +66,7 @@ def fingerprints(shards: Sequence[Any]) -> list[int]:
 def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
     pairs = [(data, _tensor_in(to, data.dtype, data.shape)) for data, to in copies]
     with cuda_copies.copying([pair for pair in pairs if pair[0].is_cuda], buffer):
-        for data, destination in pairs:
-            if not data.is_cuda:
-                _copy(data, destination)
+        _copy([pair for pair in pairs if not pair[0].is_cuda])
 
 
 def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
@@ -89,10 +88,12 @@ def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
 def load(template: Any, entry: Entry, sources: dict[Box, list[Source]]) -> Any:
     local = dtensors.local_tensor(template) if _is_dtensor(template) else template
     for box, saved_shards in sources.items():
+        pairs = []
         for source in saved_shards:
             saved = _tensor_in(source.read(), local.dtype, lengths(source.box))
             both = overlap(box, source.box)
-            _copy(saved[slices(both, source.box)], local[slices(both, box)])
+            pairs.append((saved[slices(both, source.box)], local[slices(both, box)]))
+        _copy(pairs)
     return template
 
 
@@ -122,9 +123,12 @@ def _tensor_in(memory: memoryview, dtype: Any, shape: Sequence[int]) -> Any:
     return torch.frombuffer(memory, dtype=dtype).view(tuple(shape))
 
 
-def _copy(source: Any, destination: Any) -> None:
-    if all(each.is_cpu and _is_its_bytes(each) for each in (source, destination)):
-        # Up to twice as quick as torch's loop, on the one thread that a worker usually has.
-        ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
-    else:
-        destination.copy_(source)
+def _copy(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """torch's own loop would have the one thread that a worker is usually given."""
+    runs = []
+    for source, destination in pairs:
+        if all(each.is_cpu and _is_its_bytes(each) for each in (source, destination)):
+            runs.append((destination.data_ptr(), source.data_ptr(), source.nbytes))
+        else:
+            destination.copy_(source)
+    memory_copies.copy_all(runs)

@@ -1,0 +1,30 @@
+"""Copying runs of bytes on as many cores as a rank can count on, since its training waits."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+# The destination's address, the source's, and the size.
+Run = tuple[int, int, int]
+
+# More than this gain little, and a thread isn't worth starting for less.
+_MOST_THREADS, _LEAST_BYTES_EACH = 8, 16 * 2**20
+
+
+def copy_all(runs: Sequence[Run]) -> None:
+    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    threads = max(1, min(_MOST_THREADS, cores, sum(run[2] for run in runs) // _LEAST_BYTES_EACH))
+
+    def copy_share(share: int) -> None:
+        for destination, source, size in runs:
+            start, end = size * share // threads, size * (share + 1) // threads
+            ctypes.memmove(destination + start, source + start, end - start)
+
+    # They end here, so that a script may fork whenever it likes.
+    with ThreadPoolExecutor(threads, "meshcoord copy") as pool:
+        others = pool.map(copy_share, range(1, threads))
+        copy_share(0)
+        list(others)
