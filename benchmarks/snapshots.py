@@ -6,6 +6,7 @@ import socket
 import statistics
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks.figures import measure
@@ -19,10 +20,11 @@ WORKER = Path(__file__).parent / "workers/snapshots.py"
 GIB, TIMES = 2**30, 5
 
 
-def on_one_host():
+def on_one_host(tensors):
     with scratch_lab() as lab:
         lab.write("train.py", WORKER.read_text())
-        taking, restoring = lab.meshrun("--max-restarts", 1, "--no-warm", "train.py").exits(0).facts
+        agent = lab.meshrun("--max-restarts", 1, "--no-warm", "train.py", tensors)
+        taking, restoring = agent.exits(0).facts
     return {
         "snapshot() blocks, s": taking["snapshot"],
         "  over a bare copy": taking["snapshot"] / taking["bare"],
@@ -84,4 +86,6 @@ async def to_a_peer():
 
 
 if __name__ == "__main__":
-    measure("snapshots", __doc__, {"meshcoord": lambda: on_one_host() | asyncio.run(to_a_peer())})
+    trials = {f"{count} tensors": partial(on_one_host, count) for count in (4, 64)}
+    trials["two agents' code"] = lambda: asyncio.run(to_a_peer())
+    measure("snapshots", __doc__, trials)

@@ -215,7 +215,7 @@ class Agent:
             self._snapshots = HostSnapshots(
                 self._options, welcome, self._stream.send, self._console.say
             )
-        self._snapshots.on_new_stream()
+        self._snapshots.on_welcome(welcome)
 
     def _on_stream_error(self, error: Error) -> None:
         file = self._options.token_file

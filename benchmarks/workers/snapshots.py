@@ -1,8 +1,9 @@
-"""One rank with 1 GiB of state. It times snapshot() and restore(), and their peers."""
+"""One rank with 1 GiB in this many tensors. It times snapshot() and restore(), and their peers."""
 
 import ctypes
 import os
 import statistics
+import sys
 import time
 
 import cues
@@ -11,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import meshcoord
 
-TENSORS, TIMES = 64, 7
+TENSORS, TIMES = int(sys.argv[1]), 7
 
 
 def seconds(work):

@@ -146,6 +146,7 @@ class Welcome:
     host_id: str
     term: int
     embedded: bool = False
+    knows_snapshots: bool = False
 
 
 @dataclass(frozen=True)

@@ -193,3 +193,27 @@ def test_one_rank_in_32768_can_be_seen_and_pointed_at(lab, page):
     shown = lab.ask("status", "job", env=variables).exits(0).out
     assert "1 stopping: node1234" in shown
     assert len(shown.splitlines()) < 12
+
+
+def test_the_snapshot_and_what_a_failure_cost_are_shown(lab, page):
+    page.goto(lab.serve("--http", "127.0.0.1:0").wait_for(r"open (http\S+)"))
+    script = lab.script("""
+        import cues, meshcoord
+        session = meshcoord.init(groups=False)
+        if session.restore({}):
+            cues.wait("end")
+        session.snapshot(4, {}), session.step(7), session.barrier()
+        cues.wait("fail")
+        raise ValueError
+    """)
+    lab.agents("--max-restarts", 1, script)
+    expect(page.locator("#figures")).to_contain_text(
+        re.compile("step 4, .* copied to 1 other host")
+    )
+    lab.cue("fail")
+    for part in ("#figures", "#verdict"):
+        expect(page.locator(part)).to_contain_text(
+            "step 4 from each host's own memory; 3 steps lost"
+        )
+    expect(page.locator("#generations tr").nth(2).locator("td").nth(5)).to_have_text("3")
+    picture(page, "snapshots")

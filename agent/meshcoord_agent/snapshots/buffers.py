@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import mmap
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from meshcoord_agent.template import linux
-from meshcoord_agent.workers.memory import Memory
 from meshcoord_protocol.snapshots import Blocks, starts_of
 
 # The most that is fetched and verified for the sake of one byte.
@@ -73,37 +70,3 @@ class Extent(NamedTuple):
         lead, flags = self.start % mmap.PAGESIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
         pages = mmap.mmap(self.buffer.fd, lead + self.size, flags, offset=self.start - lead)
         return memoryview(pages)[lead:]
-
-
-class Allocator:
-    """Takes and frees buffers' memory in one thread, so that each check sees all before it."""
-
-    def __init__(self) -> None:
-        self._memory = Memory()
-        self._thread = ThreadPoolExecutor(1, "snapshot memory")
-
-    async def shortage(self, wanted: int, reserves: float = 1) -> str:
-        """Why this many more bytes are too many. Empty if they aren't."""
-        return await asyncio.wrap_future(self._thread.submit(self._shortage, wanted, reserves))
-
-    async def allocate(self, extents: Sequence[Extent], headroom: int = 0) -> str:
-        """Take the memory for these, if `headroom` more would fit. Or say why not."""
-
-        def allocate() -> str:
-            if why_not := self._shortage(headroom + sum(each.size for each in extents), 1):
-                return why_not
-            try:
-                for each in extents:
-                    os.posix_fallocate(each.buffer.fd, each.start, each.size)
-            except OSError as error:
-                return f"the kernel refused it: {error.strerror}"
-            return ""
-
-        return await asyncio.wrap_future(self._thread.submit(allocate))
-
-    def free(self, buffer: Buffer) -> None:
-        """Give its memory back, even if a worker or a worker's child still has it mapped."""
-        self._thread.submit(lambda: linux.punch_hole(buffer.fd, buffer.size))
-
-    def _shortage(self, wanted: int, reserves: float) -> str:
-        return str(self._memory.shortage(reserves, wanted) or "")

@@ -58,6 +58,7 @@ class HostSnapshots:
         self._peers = Peers(self._store, options.snapshot_port, bool(options.tls), say)
         self._tasks = BackgroundTasks(log_crash)
         self._is_used = False
+        self._gets_offers = welcome.knows_snapshots
         self._told: Holdings | None = None
         # The step that the workers had reached when they last ended, if that is known.
         self._reached: int | None = None
@@ -84,8 +85,8 @@ class HostSnapshots:
                 self._restoring.release(local_rank)
         self._report()
 
-    def on_new_stream(self) -> None:
-        self._told = None
+    def on_welcome(self, welcome: Welcome) -> None:
+        self._told, self._gets_offers = None, welcome.knows_snapshots
         self._report()
 
     def on_order(self, order: Copying | RestoreOffer) -> None:
@@ -111,6 +112,9 @@ class HostSnapshots:
                 return Reserved(buffer.number if buffer else 0, held), _fd(buffer)
             case Commit():
                 taking.commit(local_rank)
+            case FindSnapshots() if not self._gets_offers:
+                self._say("warning: restore() finds nothing, since the coordinator is too old")
+                return RestoreOffer(self._store.generation, 0), None
             case FindSnapshots(timeout):
                 await taking.settle()
                 return await self._restoring_for(local_rank, timeout).find(), None

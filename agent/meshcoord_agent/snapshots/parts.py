@@ -57,6 +57,10 @@ class Part:
         return sum(blocks.end for blocks in self.blocks.values())
 
     @property
+    def capacity(self) -> int:
+        return sum(buffer.size for buffer in self.buffers.values())
+
+    @property
     def manifest(self) -> Manifest:
         return Manifest(self.id, tuple(self.blocks[rank] for rank in range(self.ranks)))
 

@@ -50,9 +50,9 @@ def own_by_worth(
 
 
 def replaced_by_copy(
-    parts: Collection[Part], arriving: PartId, restored: SnapshotId | None
+    parts: Collection[Part], arriving: PartId, restored: SnapshotId | None, is_short: bool
 ) -> Part | None:
-    """The copy whose buffers an arriving one takes, if any."""
+    """The copy whose buffers an arriving one takes, if any. `is_short` is of memory for another."""
     generation = arriving.snapshot.generation
     copies = [part for part in parts if part.origin is Origin.COPY and not part.readers]
     copies.sort(key=lambda part: (part.is_whole, part.id.snapshot == restored, part.id))
@@ -65,4 +65,5 @@ def replaced_by_copy(
     if len(of_sender) >= COPIES_OF_EACH or (of_sender and not of_sender[0].is_whole):
         return min(of_sender, key=lambda part: (part.is_whole, part.id))
     # The snapshot that the generation began from is needed until a later one has been copied.
-    return next((part for part in earlier if of_sender or part.id.snapshot != restored), None)
+    spent = [part for part in earlier if of_sender or part.id.snapshot != restored]
+    return next(iter(spent + earlier + of_sender if is_short else spent), None)

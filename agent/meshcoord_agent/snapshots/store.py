@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from meshcoord_agent.snapshots import retention
-from meshcoord_agent.snapshots.buffers import Allocator, Buffer, Extent
+from meshcoord_agent.snapshots.allocator import Allocator
+from meshcoord_agent.snapshots.buffers import Buffer, Extent
 from meshcoord_agent.snapshots.parts import Origin, Part
 from meshcoord_common.condition import Condition
 from meshcoord_protocol.snapshots import Manifest, PartId, SnapshotId
@@ -40,7 +41,9 @@ class Store:
     def add(self, part: Part, instead_of: Part | None = None) -> Part:
         """Memory that has been used before is many times quicker to write than new memory."""
         if instead_of:
-            kept = instead_of.buffers.keys() & range(part.ranks)
+            # The rest of a copy that broke off may yet arrive.
+            is_arriving = instead_of.origin is Origin.COPY and not instead_of.is_whole
+            kept = () if is_arriving else instead_of.buffers.keys() & range(part.ranks)
             part.buffers = {rank: instead_of.buffers.pop(rank) for rank in kept}
             self.drop(instead_of)
         if twin := self.parts.get(part.id):
@@ -63,7 +66,7 @@ class Store:
     async def add_own(self, key: PartId, ranks: int) -> Part:
         """Begin a part for our workers to write. Its buffers come with `provide`."""
         most = retention.most_own(self.stride)
-        if 0 < len(own := self._own_by_worth()) < most and not await self._fits(own[-1].size):
+        if 0 < len(own := self._own_by_worth()) < most and not await self._fits(_largest(own)):
             most = len(own)
         own = self._own_by_worth()
         too_many = own[: max(0, len(own) + 1 - most)]
@@ -83,23 +86,25 @@ class Store:
 
     async def add_copy(self, manifest: Manifest) -> Part | None:
         """Make room for a copy, unless our own snapshots would then lack it."""
-        replaced = retention.replaced_by_copy(self.parts.values(), manifest.part, self.restored)
-        part = self.add(Part(manifest.part, Origin.COPY, len(manifest.buffers)), replaced)
+        key, own = manifest.part, self._own_by_worth()
+        headroom = max(0, retention.most_own(self.stride) - len(own)) * _largest(own)
+        size = sum(blocks.end for blocks in manifest.buffers)
+        why_not = await self._allocator.shortage(size + headroom)
+        replaced = retention.replaced_by_copy(
+            self.parts.values(), key, self.restored, bool(why_not)
+        )
+        if why_not and not (replaced and replaced.capacity >= size):
+            self._say_once(f"keeping fewer copies of other hosts' snapshots: {why_not}")
+            return None
+
+        part = self.add(Part(key, Origin.COPY, len(manifest.buffers)), replaced)
         part.blocks = dict(enumerate(manifest.buffers))
-        own = self._own_by_worth()
-        own_to_come = max(0, retention.most_own(self.stride) - len(own))
-        headroom = own_to_come * max((each.size for each in own), default=0)
         for local_rank, blocks in part.blocks.items():
-            if part.is_dropped or self._reuse(part, local_rank, blocks.end):
-                continue
-            why_not = await self._allocator.shortage(blocks.end)
-            if not why_not:
+            if not part.is_dropped and not self._reuse(part, local_rank, blocks.end):
                 buffer = Buffer(blocks.end)
-                why_not = await self._allocator.allocate(buffer.all(), headroom)
+                if why_not := await self._allocator.allocate(buffer.all(), headroom):
+                    self._give_up(part, why_not)
                 self._attach(part, local_rank, buffer)
-            if why_not:
-                self._say_once(f"keeping fewer copies of other hosts' snapshots: {why_not}")
-                self.drop(part)
         return None if part.is_dropped else part
 
     async def allocate(self, extents: Sequence[Extent], part: Part) -> str:
@@ -171,3 +176,7 @@ class Store:
         if (what := message.partition(":")[0]) not in self._said:
             self._said.add(what)
             self._say(f"warning: for lack of memory, this host is {message}. Training goes on.")
+
+
+def _largest(parts: Sequence[Part]) -> int:
+    return max((part.capacity for part in parts), default=0)

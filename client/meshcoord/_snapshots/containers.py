@@ -81,7 +81,7 @@ def remake(kind: str, children: dict[Any, Any], like: Any, in_place: bool) -> An
 
 def _pytree_node(value: Any) -> tuple[dict[str, Any], Any] | None:
     """The children of a type that is registered with JAX, and its treedef."""
-    if not (jax := sys.modules.get("jax")) or value is None:
+    if not (jax := sys.modules.get("jax")) or is_scalar(value) or type(value) is object:
         return None
     children, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda child: child is not value)
     if jax.tree_util.treedef_is_leaf(treedef) and children:

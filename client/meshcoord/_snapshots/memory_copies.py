@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 # The destination's address, the source's, and the size.
 Run = tuple[int, int, int]
@@ -16,12 +17,15 @@ _MOST_THREADS, _LEAST_BYTES_EACH = 8, 16 * 2**20
 
 def copy_all(runs: Sequence[Run]) -> None:
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    threads = max(1, min(_MOST_THREADS, cores, sum(run[2] for run in runs) // _LEAST_BYTES_EACH))
+    *starts, total = accumulate((size for _, _, size in runs), initial=0)
+    threads = max(1, min(_MOST_THREADS, cores, total // _LEAST_BYTES_EACH))
 
     def copy_share(share: int) -> None:
-        for destination, source, size in runs:
-            start, end = size * share // threads, size * (share + 1) // threads
-            ctypes.memmove(destination + start, source + start, end - start)
+        first, last = total * share // threads, total * (share + 1) // threads
+        for (destination, source, size), start in zip(runs, starts, strict=True):
+            begin, end = max(0, first - start), min(size, last - start)
+            if begin < end:
+                ctypes.memmove(destination + begin, source + begin, end - begin)
 
     # They end here, so that a script may fork whenever it likes.
     with ThreadPoolExecutor(threads, "meshcoord copy") as pool:

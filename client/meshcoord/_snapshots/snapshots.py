@@ -68,8 +68,6 @@ class Snapshots:
         self._latest_step = step
 
     def restore(self, state: Any) -> Snapshot | None:
-        if self._identity.generation == 0 and self._latest_step is None:
-            return None
         # It names the ranks that never come, and all snapshots are written once it is passed.
         self._agreement.barrier("restore()", None)
         offer = self._agent.ask(FindSnapshots(self._agreement.timeout))
@@ -128,7 +126,12 @@ class Snapshots:
         loading = Loading(saved, in_place=self._identity.runtime is not Runtime.JAX)
         load_state = loading.prepare(Place(_STATE), state)
         names = next(iter(saved.entries(_GENERATORS).values()))["keys"]
-        load_generators = loading.prepare(Place(_GENERATORS), generators.generators(names))
+        load_generators = None
+        # A lone rank's are equal on all ranks only for want of others.
+        if saved.ours or len(saved.ranks) > 1:
+            load_generators = loading.prepare(Place(_GENERATORS), generators.generators(names))
+        else:
+            loading.left += [(*_GENERATORS, name) for name in names]
         saved.fetch()
 
         def load() -> Any:

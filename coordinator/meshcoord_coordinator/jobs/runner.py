@@ -76,7 +76,7 @@ class JobRunner:
         if (replaced := self._outboxes.get(host.id)) is not None:
             replaced.close()
         outbox = self._outboxes[host.id] = Outbox()
-        welcome = Welcome(self.job.record.run_id, host.id, term, embedded)
+        welcome = Welcome(self.job.record.run_id, host.id, term, embedded, knows_snapshots=True)
         if is_back:
             outbox.put(welcome)
         self.apply(Attached(host), first=None if is_back else (host.id, welcome))

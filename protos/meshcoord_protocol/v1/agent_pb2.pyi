@@ -554,6 +554,7 @@ class Welcome(google.protobuf.message.Message):
     HOST_ID_FIELD_NUMBER: builtins.int
     TERM_FIELD_NUMBER: builtins.int
     EMBEDDED_FIELD_NUMBER: builtins.int
+    KNOWS_SNAPSHOTS_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     host_id: builtins.str
     """The id that was asked for, perhaps with a suffix."""
@@ -561,6 +562,8 @@ class Welcome(google.protobuf.message.Message):
     """Rises each time a coordinator takes over the store."""
     embedded: builtins.bool
     """The coordinator lives in one of the job's agents, so no other will follow it."""
+    knows_snapshots: builtins.bool
+    """It answers Holdings. One of the first release doesn't."""
     def __init__(
         self,
         *,
@@ -568,8 +571,9 @@ class Welcome(google.protobuf.message.Message):
         host_id: builtins.str = ...,
         term: builtins.int = ...,
         embedded: builtins.bool = ...,
+        knows_snapshots: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["embedded", b"embedded", "host_id", b"host_id", "run_id", b"run_id", "term", b"term"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embedded", b"embedded", "host_id", b"host_id", "knows_snapshots", b"knows_snapshots", "run_id", b"run_id", "term", b"term"]) -> None: ...
 
 global___Welcome = Welcome
 

@@ -57,7 +57,7 @@ def test_a_frozen_peer_stalls_nothing_and_status_shows_copies_behind(lab, counti
 
 @pytest.mark.faults
 def test_copies_that_are_slower_than_steps_still_add_up_to_a_step(lab, counting):
-    lab.serve()
+    lab.serve("--host-timeout", 2)
     counting.start("abc", "--spares", 1, env={"SIZE": str(MIB), "PAUSE": "0"})
     counting.put("until", "100000")
     status = lab.status(until=lambda s: ((s["snapshot"] or {}).get("copied_step") or 0) > 60)

@@ -28,7 +28,7 @@ def damage(counting, host, value):
 
 
 def test_a_spare_gets_a_lost_hosts_state_and_every_report_says_so(lab, counting):
-    lab.serve()
+    lab.serve("--host-timeout", 2)
     counting.start("abc", "--spares", 1)
     status = counting.run_until(3)
     assert 4 * 800_000 < status["snapshot"]["bytes"] < 4 * 810_000
@@ -105,7 +105,7 @@ def test_a_host_that_leaves_hands_its_state_over_even_with_no_copies(lab, counti
 
 
 def test_two_copies_outlast_two_hosts_and_a_coordinator(lab, counting):
-    coordinator = lab.serve()
+    coordinator = lab.serve("--host-timeout", 2)
     counting.start("abc", "--snapshot-copies", 2, nnodes="1:3")
     counting.run_until(2, copies=2)
     coordinator.signal(signal.SIGKILL)
@@ -120,7 +120,7 @@ def test_two_copies_outlast_two_hosts_and_a_coordinator(lab, counting):
 
 
 def test_with_no_copy_of_a_lost_host_all_get_none_and_the_reason(lab, counting):
-    lab.serve()
+    lab.serve("--host-timeout", 2)
     counting.start("abc", "--spares", 1, "--snapshot-copies", 0)
     first, second = (rank["host"] for rank in counting.run_until(2, copies=0)["ranks"])
     counting.agents[second].signal_all(signal.SIGKILL)
