@@ -13,6 +13,7 @@ from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.failure import Exits, FailureKind
 from meshcoord_protocol.job import Accelerator, Assignment, JobSpec, Mode, Rendezvous
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.snapshots import Copying
 from meshcoord_protocol.worker import Raised
 
 LOST_PEER = b"Traceback (most recent call last):\n  File x\nRuntimeError: ncclRemoteError\n"
@@ -231,3 +232,21 @@ def test_a_driver_that_stops_answering_makes_its_devices_unhealthy():
     agent.feed(events.HealthChecked(()))
     agent.wait(1)
     assert agent.status.unhealthy == ()
+
+
+@pytest.mark.parametrize("ending", ["it is done", "it takes too long", "the halt turns urgent"])
+def test_a_leaving_host_has_not_halted_until_it_has_handed_over_its_snapshot(ending):
+    agent = Agent().start()
+    agent.order(Copying(0, "10.0.0.1", hand_over=True))
+    agent.order(Halt(0, Urgency.PROMPT))
+    agent.wait(1)
+    agent.feed(events.GenerationClosed())
+    agent.wait(100)
+    assert (len(agent.did(effects.HandOver)), agent.status.stage) == (1, Stage.RUNNING)
+    if ending == "it is done":
+        agent.feed(events.HandedOver())
+    elif ending == "it takes too long":
+        agent.wait(20)
+    else:
+        agent.order(Halt(0, Urgency.NOW))
+    assert agent.status.stage is Stage.HALTED
