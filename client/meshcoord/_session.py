@@ -391,7 +391,9 @@ class Session:
         if self._agent and not self._snapshots:
             from meshcoord._snapshots.snapshots import Snapshots
 
-            self._snapshots = Snapshots(self._agent, self._identity, self._agreement, self._axes)
+            self._snapshots = Snapshots(
+                self._agent, self._identity, self._agreement, self._axes, self.coords
+            )
         return self._snapshots
 
     def _need_agent(self, call: str) -> AgentLink:

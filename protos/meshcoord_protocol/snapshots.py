@@ -10,6 +10,9 @@ from itertools import accumulate
 from meshcoord_protocol import limits
 
 _ALIGNMENT = 64
+# A rank that has taken none when another has taken this many is unlikely ever to.
+SNAPSHOTS_TO_NOTICE = 5
+SAME_STEPS = "Nothing can be restored unless every rank calls it, at the same steps."
 
 
 def starts_of(sizes: Iterable[int]) -> list[int]:
@@ -106,6 +109,7 @@ class Holdings:
     wants_offer: bool = False
     wants_all_parts: bool = False
     result: RestoreResult | None = None
+    is_taking: bool = False
 
     def __post_init__(self) -> None:
         limits.check_range("a host's number of parts", len(self.parts), 0, limits.MAX_HOSTS)
@@ -164,6 +168,7 @@ class GetBlocks:
 @dataclass(frozen=True)
 class PeerRequest:
     body: Manifest | GetBlocks | None
+    newest: SnapshotId | None = None
 
 
 @dataclass(frozen=True)

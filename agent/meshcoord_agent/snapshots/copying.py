@@ -77,7 +77,7 @@ class Copier:
         part, began = self._next_part(), time.monotonic()
         assert part
         try:
-            await _put(connection, part)
+            await _put(connection, part, self._store.newest)
         except PartDropped:
             self.seconds.append(time.monotonic() - part.written_at)
             raise
@@ -98,15 +98,17 @@ class Copier:
             )
 
 
-def stride_for(copiers: Sequence[Copier], interval: float, stride: int) -> int:
-    """The power of two at which each copy would end before the next is due."""
+def stride_for(copiers: Sequence[Copier], interval: float, stride: int, lead: int = 0) -> int:
+    """The power of two at which each copy would end before the next is due.
+
+    It must also span `lead`, the snapshots by which this host and another are apart, or the two
+    would come to hold none in common.
+    """
     timed = [median(each.seconds) for each in copiers if len(each.seconds) == _COPIES_TIMED]
-    if not timed or not interval:
-        return stride
-    snapshots_per_copy = max(timed) / interval
-    while stride < min(snapshots_per_copy, MAX_STRIDE):
+    per_copy = max(timed) / interval if timed and interval else stride
+    while stride < min(max(per_copy, lead), MAX_STRIDE):
         stride *= 2
-    while stride > 1 and snapshots_per_copy < _MARGIN * stride / 2:
+    while stride > 1 and max(per_copy / _MARGIN, lead) <= stride // 2:
         stride //= 2
     return stride
 
@@ -127,10 +129,10 @@ async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
     return not parts
 
 
-async def _put(connection: Connection, part: Part) -> None:
+async def _put(connection: Connection, part: Part, newest: SnapshotId | None = None) -> None:
     part.senders += 1
     try:
-        await connection.send(PeerRequest(part.manifest))
+        await connection.send(PeerRequest(part.manifest, newest))
         if (reply := await connection.receive(PeerReply)).wants_bytes:
             await connection.send_bytes(part.extents())
             reply = await connection.receive(PeerReply)

@@ -73,7 +73,7 @@ class HostSnapshots:
     def on_generation_opened(self, assignment: Assignment) -> None:
         self._assignment, self._is_running = assignment, True
         self._store.generation, self._store.restored = assignment.generation, None
-        self._taking = Taking(self._store, assignment, self._say)
+        self._taking = Taking(self._store, assignment)
         self._restoring, self._restores = None, Counter()
         self._peers.follow(self._taking)
 
@@ -166,8 +166,10 @@ class HostSnapshots:
         taken = list(self._taking.last_steps) if self._taking else []
         if named or (len(taken) > 1 and taken[1] == taken[0] + 1):
             self._reached = max(named + taken[-1:])
-        elif taken or self._store.restored:
+        elif taken:
             self._reached = None
+        elif self._store.restored and self._reached is not None:
+            self._reached = first
 
     # Reports.
 
@@ -208,6 +210,7 @@ class HostSnapshots:
             wants_offer=bool(restoring and restoring.wants_offer),
             wants_all_parts=bool(restoring and restoring.wants_all_parts),
             result=restoring.result if restoring else None,
+            is_taking=bool(self._taking and self._taking.last_steps),
         )
 
 

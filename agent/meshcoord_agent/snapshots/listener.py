@@ -7,21 +7,32 @@ import contextlib
 import secrets
 import socket
 import ssl
+from collections import deque
 from typing import NoReturn
 
 from meshcoord_agent.network import listen_for_workers
 from meshcoord_agent.snapshots.connection import BROKEN, Connection
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_common.background import BackgroundTasks, log_crash
-from meshcoord_protocol.snapshots import Endpoint, GetBlocks, Manifest, PeerReply, PeerRequest
+from meshcoord_protocol.snapshots import (
+    Endpoint,
+    GetBlocks,
+    Manifest,
+    PeerReply,
+    PeerRequest,
+    SnapshotId,
+)
 
 # Each has a thread. More wait in the kernel's queue.
 _MOST_CONNECTIONS = 64
 _RETRY_SECONDS = 0.1
+_LEADS_KEPT = 32
 
 
 class Listener:
     def __init__(self, store: Store, address: str, port: int, uses_tls: bool) -> None:
+        # By how many snapshots we and the senders of the latest copies were apart.
+        self.leads: deque[int] = deque(maxlen=_LEADS_KEPT)
         self._store = store
         self._tls: ssl.SSLContext | None = None
         certificate = b""
@@ -55,13 +66,18 @@ class Listener:
         try:
             with contextlib.suppress(*BROKEN), contextlib.closing(Connection(accepted)) as peer:
                 await peer.greet_caller(self.endpoint.secret, self._tls)
-                while request := (await peer.receive(PeerRequest)).body:
-                    if isinstance(request, Manifest):
-                        await self._take_copy(peer, request)
+                while body := (request := await peer.receive(PeerRequest)).body:
+                    self._note_lead(request.newest)
+                    if isinstance(body, Manifest):
+                        await self._take_copy(peer, body)
                     else:
-                        await self._give(peer, request)
+                        await self._give(peer, body)
         finally:
             self._room.release()
+
+    def _note_lead(self, theirs: SnapshotId | None) -> None:
+        if theirs and (ours := self._store.newest) and ours.generation == theirs.generation:
+            self.leads.append(abs(ours.number - theirs.number))
 
     async def _take_copy(self, peer: Connection, manifest: Manifest) -> None:
         held = self._store.parts.get(manifest.part)

@@ -38,7 +38,8 @@ class Peers:
     @property
     def stride_wanted(self) -> int:
         interval = self._taking.interval if self._taking else 0.0
-        return copying.stride_for(list(self._copiers.values()), interval, self._store.stride)
+        lead = max(self._listener.leads, default=0) if self._listener else 0
+        return copying.stride_for(list(self._copiers.values()), interval, self._store.stride, lead)
 
     def latest(self) -> SnapshotStatus | None:
         """Our newest part, or the one before if only that has had the time to be copied."""

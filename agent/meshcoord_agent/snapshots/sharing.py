@@ -2,8 +2,8 @@
 
 Nothing tells us that two ranks' tensors are replicas, and nothing is assumed. Each rank gives a
 fingerprint of its piece at every snapshot. Ranks whose pieces were equal last time rely on one of
-them to write it, without waiting for it. If they turn out to differ, that snapshot is dropped, and
-from then on each writes its own.
+them to write it. If they have come to differ, each writes its own from then on. A rank waits only a
+moment for that writer's fingerprint, so one that comes late and differs costs that snapshot.
 """
 
 from __future__ import annotations
@@ -23,22 +23,39 @@ class Sharing:
     def __init__(self, expected: Mapping[Holding, int], unshared: set[Holding]) -> None:
         """`expected` gives the writers, and `unshared` lasts from one snapshot to the next."""
         self._expected, self._unshared = expected, unshared
+        # By local rank and key.
+        self._fingerprints: dict[int, dict[int, int]] = {}
         self._writers: dict[Holding, int] = {}
         # The ranks that have each key and fingerprint, in the order in which they came.
         self._having: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._sizes: dict[int, int] = {}
 
-    def on_share(self, rank: int, share: Share) -> Shared:
-        for key, fingerprint, size in zip(share.keys, share.fingerprints, share.sizes, strict=True):
-            having, self._sizes[key] = self._having[key, fingerprint], size
-            if (rank, key) in self._unshared:
-                self._writers[rank, key] = rank
-                continue
-            having.append(rank)
-            first_writer = self._writers.get((having[0], key), rank)
-            self._writers[rank, key] = self._expected.get((rank, key), first_writer)
-        unshared = tuple(key for key in share.keys if (rank, key) in self._unshared)
-        return Shared(tuple(self._writers[rank, key] for key in share.keys), unshared)
+    def offer(self, rank: int, share: Share) -> None:
+        self._fingerprints[rank] = dict(zip(share.keys, share.fingerprints, strict=True))
+        self._sizes |= zip(share.keys, share.sizes, strict=True)
+
+    def awaits_writers(self, rank: int) -> bool:
+        """Whether a rank that this one expects to rely on has yet to make its offer."""
+        writers = {self._expected.get((rank, key), rank) for key in self._fingerprints[rank]}
+        return not writers <= self._fingerprints.keys()
+
+    def answer(self, rank: int) -> Shared:
+        ours = self._fingerprints[rank]
+        for key, fingerprint in ours.items():
+            self._writers[rank, key] = self._writer(rank, key, fingerprint)
+            if (rank, key) not in self._unshared:
+                self._having[key, fingerprint].append(rank)
+        unshared = tuple(key for key in ours if (rank, key) in self._unshared)
+        return Shared(tuple(self._writers[rank, key] for key in ours), unshared)
+
+    def _writer(self, rank: int, key: int, fingerprint: int) -> int:
+        if (rank, key) in self._unshared:
+            return rank
+        if (expected := self._expected.get((rank, key))) is not None:
+            theirs = self._fingerprints.get(expected)
+            return expected if theirs is None or theirs.get(key) == fingerprint else rank
+        earlier = self._having.get((key, fingerprint))
+        return self._writers[earlier[0], key] if earlier else rank
 
     def settle(self) -> dict[Holding, int] | None:
         """Once all have written: the next snapshot's writers, or None if this one lacks a piece."""
@@ -58,4 +75,4 @@ class Sharing:
 
     def _largest_first(self, item: tuple[tuple[int, int], list[int]]) -> tuple[int, int, int]:
         (key, _), having = item
-        return -self._sizes[key], key, min(having, default=0)
+        return -self._sizes[key], key, min(having)

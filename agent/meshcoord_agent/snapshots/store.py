@@ -38,6 +38,18 @@ class Store:
         parts = (self.parts[key] for key in sorted(self.parts))
         return [part for part in parts if part.is_whole and origin in (None, part.origin)]
 
+    @property
+    def newest(self) -> SnapshotId | None:
+        """The latest snapshot that this generation's workers have written."""
+        written = (part.id.snapshot for part in self.parts.values() if part.is_written)
+        return max((each for each in written if each.generation == self.generation), default=None)
+
+    def warn_once(self, message: str) -> None:
+        """Warnings that are the same up to their first colon count as one."""
+        if (topic := message.partition(":")[0]) not in self._said:
+            self._said.add(topic)
+            self._say(f"warning: {message}")
+
     def add(self, part: Part, instead_of: Part | None = None) -> Part:
         """Memory that has been used before is many times quicker to write than new memory."""
         if instead_of:
@@ -80,7 +92,9 @@ class Store:
             return buffer
         buffer = Buffer(size)
         if why_not := await self.allocate(buffer.all(), part):
-            self._say_once(f"keeping no snapshots: one needs {byte_size(size)}, and {why_not}")
+            self._warn_of_memory(
+                f"keeping no snapshots: one needs {byte_size(size)}, and {why_not}"
+            )
             self.drop(part)
         return self._attach(part, local_rank, buffer)
 
@@ -94,7 +108,7 @@ class Store:
             self.parts.values(), key, self.restored, bool(why_not)
         )
         if why_not and not (replaced and replaced.capacity >= size):
-            self._say_once(f"keeping fewer copies of other hosts' snapshots: {why_not}")
+            self._warn_of_memory(f"keeping fewer copies of other hosts' snapshots: {why_not}")
             return None
 
         part = self.add(Part(key, Origin.COPY, len(manifest.buffers)), replaced)
@@ -142,7 +156,7 @@ class Store:
         while why_not := await self._allocator.shortage(size):
             copies = [part for part in self._by_worth() if part.origin is Origin.COPY]
             if not copies:
-                self._say_once(f"keeping fewer snapshots: {why_not}")
+                self._warn_of_memory(f"keeping fewer snapshots: {why_not}")
                 return False
             self._give_up(copies[0], why_not)
         return True
@@ -169,13 +183,11 @@ class Store:
 
     def _give_up(self, part: Part, why: str) -> None:
         what = "copies of other hosts' snapshots" if part.origin is Origin.COPY else "snapshots"
-        self._say_once(f"keeping fewer {what}: {why}")
+        self._warn_of_memory(f"keeping fewer {what}: {why}")
         self.drop(part)
 
-    def _say_once(self, message: str) -> None:
-        if (what := message.partition(":")[0]) not in self._said:
-            self._said.add(what)
-            self._say(f"warning: for lack of memory, this host is {message}. Training goes on.")
+    def _warn_of_memory(self, what: str) -> None:
+        self.warn_once(f"for lack of memory, this host is {what}. Training goes on.")
 
 
 def _largest(parts: Sequence[Part]) -> int:

@@ -54,7 +54,8 @@ class Flattened:
             raise _cant_keep(
                 path,
                 f"is a {type(value).__qualname__}. Leaves must be tensors, arrays, bytes or plain "
-                "Python data; other objects need state_dict() and load_state_dict()",
+                "Python data; other objects need state_dict() and load_state_dict(), or give "
+                "their state in their place",
             )
 
         kind, children = container

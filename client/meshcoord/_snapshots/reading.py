@@ -58,11 +58,27 @@ class SavedPiece(NamedTuple):
         return self.writer.view[self.start :][: self.size]
 
 
+@dataclass
+class Found:
+    """What some ranks had at one path."""
+
+    entries: dict[SavedRank, Entry]
+    is_on_all: bool
+
+    def __bool__(self) -> bool:
+        return bool(self.entries)
+
+    @property
+    def first(self) -> Entry:
+        return next(iter(self.entries.values()))
+
+
 class SavedSnapshot:
     def __init__(self, agent: AgentLink, first: PartId, host_rank: int, header: dict[str, Any]):
         """`header` has this rank and its job's layout, as an index does."""
         self._agent = agent
         self._first = first
+        self._header = header
         self._ranks: dict[tuple[int, int], SavedRank] = {}
         self._wanted: dict[SavedRank, list[tuple[int, int]]] = defaultdict(list)
 
@@ -85,9 +101,26 @@ class SavedSnapshot:
         """Those whose values may be this rank's."""
         return [self.ours] if self.ours else self.all_ranks
 
-    def entries(self, path: Path, of_all: bool = False) -> dict[SavedRank, Entry]:
-        key, ranks = repr(path), self.all_ranks if of_all else self.ranks
-        return {rank: rank.index["entries"][key] for rank in ranks if key in rank.index["entries"]}
+    @cached_property
+    def counterparts(self) -> list[SavedRank]:
+        """Those that had this rank's place along each axis whose size is unchanged.
+
+        They had the same share of a model that the script splits by hand.
+        """
+        now = self._header
+        before = self.ranks[0].index["axes"]
+        kept = [axis for axis in now["coords"] if before.get(axis) == now["axes"][axis]]
+        alike = [
+            rank
+            for rank in self.ranks
+            if all(rank.index["coords"].get(axis) == now["coords"][axis] for axis in kept)
+        ]
+        return alike or self.ranks
+
+    def find(self, path: Path, among: list[SavedRank]) -> Found:
+        key = repr(path)
+        entries = {r: r.index["entries"][key] for r in among if key in r.index["entries"]}
+        return Found(entries, is_on_all=len(entries) == len(among))
 
     def pieces(self, rank: SavedRank, entry: Entry) -> list[SavedPiece]:
         pieces = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
@@ -13,14 +13,15 @@ from meshcoord._agent_link import AgentLink
 from meshcoord._agreement.agreement import Agreement
 from meshcoord._identity import WorkerIdentity
 from meshcoord._snapshots import generators
-from meshcoord._snapshots.containers import Path, name_of
+from meshcoord._snapshots.containers import name_of
 from meshcoord._snapshots.flattening import Flattened
-from meshcoord._snapshots.loading import Loading, Place
+from meshcoord._snapshots.loading import Loading
+from meshcoord._snapshots.places import Load, Place
 from meshcoord._snapshots.reading import SavedSnapshot, Unreadable
 from meshcoord._snapshots.snapshot import Snapshot
 from meshcoord._snapshots.writing import Writer
 from meshcoord_protocol.errors import SnapshotMismatch, UsageError
-from meshcoord_protocol.job import Runtime
+from meshcoord_protocol.job import Mode, Runtime
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.snapshots import (
     EndRestore,
@@ -33,13 +34,20 @@ from meshcoord_protocol.snapshots import (
 from meshcoord_protocol.text import listed, one_line
 
 _STATE, _GENERATORS = ("state",), ("generators",)
+_MOST_NAMES_TOLD = 32
+_AFTER_MISMATCH = (
+    "To change the state's shape in a running job, use "
+    "`coordinator restart JOB --discard-snapshots`."
+)
 
 
 class _Attempt(NamedTuple):
     """The newest snapshot that this rank is ready to load, if any."""
 
     snapshot: SnapshotId | None = None
-    load: Callable[[], Any] | None = None
+    load: Load | None = None
+    left: tuple[str, ...] = ()
+    warning: str = ""
     # Why it isn't a newer one.
     reason: str = ""
     mismatch: str = ""
@@ -47,13 +55,23 @@ class _Attempt(NamedTuple):
 
 class Snapshots:
     def __init__(
-        self, agent: AgentLink, identity: WorkerIdentity, agreement: Agreement, mesh: Mesh
+        self,
+        agent: AgentLink,
+        identity: WorkerIdentity,
+        agreement: Agreement,
+        mesh: Mesh,
+        coords: dict[str, int],
     ) -> None:
         assert identity.assignment
         self._agent = agent
         self._identity = identity
         self._agreement = agreement
-        self._header = {"rank": identity.rank, "layout": f"{mesh}, {identity.mode}"}
+        self._header = {
+            "rank": identity.rank,
+            "layout": f"{mesh}, {identity.mode}",
+            "axes": dict(zip(mesh.names, mesh.shape, strict=True)),
+            "coords": coords if identity.mode is Mode.PER_DEVICE else {},
+        }
         self._writer = Writer(agent, has_neighbours=len(identity.assignment.ranks) > 1)
         self._latest_step: int | None = None
 
@@ -75,74 +93,83 @@ class Snapshots:
         try:
             # Asking an object for its state may draw random numbers.
             with generators.undisturbed():
-                snapshot, load, reason = self._agree_on_one(offer, state)
-            self._agent.ask(RestoreResult(snapshot, reason))
-            if not snapshot or not load:
+                ours, reason = self._agree_on_one(offer.snapshots, state)
+            self._agent.ask(RestoreResult(ours.snapshot, reason or offer.reason))
+            if not ours.snapshot or not ours.load:
                 return None
-            self._latest_step = snapshot.step
-            return Snapshot(snapshot.step, load())
+            self._latest_step = ours.snapshot.step
+            return Snapshot(ours.snapshot.step, ours.load(), ours.left)
         finally:
             self._agent.ask(EndRestore())
 
     def close(self) -> None:
         self._writer.close()
 
-    def _agree_on_one(
-        self, offer: RestoreOffer, state: Any
-    ) -> tuple[SnapshotId | None, Callable[[], Any] | None, str]:
+    def _agree_on_one(self, offered: Sequence[PartId], state: Any) -> tuple[_Attempt, str]:
         """Each round ends in agreement, or goes on from the oldest that any rank has proposed."""
-        ours, reason = self._attempt(offer.snapshots, state), offer.reason
-        while True:
-            proposal = [ours.snapshot and astuple(ours.snapshot), ours.reason, ours.mismatch]
-            gathered = self._agreement.gather("restore(): which", json.dumps(proposal).encode())
-            steps, reasons, mismatches = zip(*map(json.loads, gathered), strict=True)
+        ours, reason = self._attempt(offered, state), ""
+        while offered:
+            # Apart from the text, whose rarer variants a barrier would leave out.
+            proposals = self._gather("steps", ours.snapshot and astuple(ours.snapshot))
+            told = self._gather("why", [ours.left[:_MOST_NAMES_TOLD], ours.reason, ours.mismatch])
+            left, reasons, mismatches = zip(*told, strict=True)
             if mismatch := ours.mismatch or max(mismatches):
-                raise SnapshotMismatch(
-                    f"{mismatch}\nTo change the state's shape in a running job, use "
-                    "`coordinator restart JOB --discard-snapshots`."
-                )
-            reason = max(reasons) or reason
-            if None in steps:
-                return None, None, reason
-            oldest = min(SnapshotId(*each) for each in steps)
-            if all(SnapshotId(*each) == oldest for each in steps):
-                return oldest, ours.load, reason
-            if ours.snapshot != oldest:
-                ours = self._attempt([p for p in offer.snapshots if p.snapshot <= oldest], state)
+                raise SnapshotMismatch(f"{mismatch}\n{_AFTER_MISMATCH}")
+            reason = reason or max(reasons)
+            if None in proposals:
+                break
+            if len(proposals) == 1:
+                if self._identity.rank == 0:
+                    _warn([name for names in left for name in names], ours.warning)
+                return ours, reason
+            if ours.snapshot != (oldest := SnapshotId(*min(proposals))):
+                ours = self._attempt([part for part in offered if part.snapshot <= oldest], state)
+        return _Attempt(), reason
+
+    def _gather(self, what: str, value: Any) -> list[Any]:
+        gathered = self._agreement.gather(f"restore(): {what}", json.dumps(value).encode())
+        return list(map(json.loads, gathered))
 
     def _attempt(self, offered: Sequence[PartId], state: Any) -> _Attempt:
         reason = ""
         for first in offered:
             try:
-                return _Attempt(first.snapshot, self._prepare(first, state), reason)
+                return self._prepare(first, state)._replace(reason=reason)
             except Unreadable as error:
                 reason = reason or one_line(f"step {first.snapshot.step} can't be read: {error}")
             except SnapshotMismatch as error:
                 return _Attempt(mismatch=one_line(str(error)))
         return _Attempt(reason=reason)
 
-    def _prepare(self, first: PartId, state: Any) -> Callable[[], Any]:
+    def _prepare(self, first: PartId, state: Any) -> _Attempt:
         saved = SavedSnapshot(self._agent, first, self._identity.host_rank, self._header)
         loading = Loading(saved, in_place=self._identity.runtime is not Runtime.JAX)
         load_state = loading.prepare(Place(_STATE), state)
-        names = next(iter(saved.entries(_GENERATORS).values()))["keys"]
-        load_generators = None
-        # A lone rank's are equal on all ranks only for want of others.
-        if saved.ours or len(saved.ranks) > 1:
-            load_generators = loading.prepare(Place(_GENERATORS), generators.generators(names))
-        else:
-            loading.left += [(*_GENERATORS, name) for name in names]
+        left = list(map(name_of, loading.findings.left))
+
+        # A lone rank's generators are equal on all ranks only for want of others.
+        are_comparable = saved.ours or len(saved.ranks) > 1
+        load_generators = []
+        names = saved.find(_GENERATORS, saved.ranks).first["keys"]
+        for name, generator in generators.generators(names).items():
+            if are_comparable and (its := loading.prepare(Place((*_GENERATORS, name)), generator)):
+                load_generators.append(its)
+            else:
+                left.append(f"the generator of {name}")
         saved.fetch()
 
         def load() -> Any:
             restored = load_state() if load_state else state
-            if load_generators:
-                load_generators()
-            if loading.left and self._identity.rank == 0:
-                _warn_of(loading.left, is_resized=not saved.ours)
+            for load_generator in load_generators:
+                load_generator()
             return restored
 
-        return load
+        bare = listed(list(map(name_of, loading.bare_optimizers)))
+        warning = bare and (
+            f"{bare} is an optimizer's state dict, so restore() can't reach the optimizer. Put the "
+            "optimizer itself into the state, or give its load_state_dict() the restored dict."
+        )
+        return _Attempt(first.snapshot, load, tuple(left), warning)
 
 
 def _checked_step(step: Any) -> int:
@@ -156,12 +183,11 @@ def _checked_step(step: Any) -> int:
     )
 
 
-def _warn_of(left: Sequence[Path], is_resized: bool) -> None:
-    names = [name_of(path) for path in left if path[:1] == _STATE]
-    if modules := [name_of(path) for path in left if path[:1] == _GENERATORS]:
-        names.append(f"the generators of {', '.join(modules)}")
-    why = "differed between ranks, or weren't saved" if is_resized else "weren't saved"
-    message = (
-        f"restore() has left these as the script made them, since they {why}: {listed(names, '; ')}"
+def _warn(left: Sequence[str], other: str) -> None:
+    names = listed(dict.fromkeys(left), "; ")
+    of_left = names and (
+        "restore() has left these as the script made them, since they differed between ranks, or "
+        f"weren't saved: {names}"
     )
-    print(f"meshcoord: warning: {one_line(message)}", file=sys.stderr, flush=True)
+    for warning in filter(None, (of_left, other)):
+        print(f"meshcoord: warning: {one_line(warning)}", file=sys.stderr, flush=True)

@@ -13,8 +13,8 @@ from meshcoord._snapshots.containers import Path
 class Stateful:
     # The errors with which it says that a state doesn't fit it.
     refusals: tuple[type[Exception], ...] = ()
-    # Where ranks differ, the first rank's value is the one that counts.
-    follows_first_rank = False
+    # It is a model or its optimizer, of which a rank's place in the mesh decides its share.
+    is_of_model = False
 
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
@@ -29,6 +29,15 @@ class Stateful:
     def fixes(self, path: Path) -> bool:
         """Whether what is at this path of its state is there, and of one shape, from the start."""
         return False
+
+    def follows_first_rank(self, path: Path) -> bool:
+        """Whether, where ranks differ at this path, the first one's value will do for all."""
+        # Each rank's batch norms estimate the same thing from other batches.
+        return bool(path) and str(path[-1]).rpartition(".")[2] in ("running_mean", "running_var")
+
+    def why_unfit(self, notes: Any) -> str:
+        """Why it can't take the state of the object that gave these notes. Empty if it can."""
+        return ""
 
     def like(self, path: Path) -> Any:
         """The tensor whose sharding a missing one at this path of its state should have."""

@@ -185,6 +185,7 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
             copying.on_holdings(transition, host, update)
             if current:
                 restoring.on_holdings(transition, host, update)
+                restoring.check_all_take_part(transition, update)
         case Workloads() if current:
             job.stragglers.update(transition.now, host, update.workloads, len(job.hosts))
         case Progress() if current and job.is_first(host):

@@ -242,6 +242,7 @@ class Holdings(google.protobuf.message.Message):
     WANTS_OFFER_FIELD_NUMBER: builtins.int
     WANTS_ALL_PARTS_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
+    IS_TAKING_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stride: builtins.int
     """The stride at which its copies would keep up."""
@@ -251,6 +252,8 @@ class Holdings(google.protobuf.message.Message):
     """It waits for a RestoreOffer,"""
     wants_all_parts: builtins.bool
     """which should locate every part, not only that of its own slot."""
+    is_taking: builtins.bool
+    """A worker has called snapshot() in this generation, whatever has come of it."""
     @property
     def endpoint(self) -> global___Endpoint: ...
     @property
@@ -273,9 +276,10 @@ class Holdings(google.protobuf.message.Message):
         wants_offer: builtins.bool = ...,
         wants_all_parts: builtins.bool = ...,
         result: global___RestoreResult | None = ...,
+        is_taking: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["endpoint", b"endpoint", "latest", b"latest", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["endpoint", b"endpoint", "generation", b"generation", "latest", b"latest", "parts", b"parts", "restores", b"restores", "result", b"result", "stride", b"stride", "wants_all_parts", b"wants_all_parts", "wants_offer", b"wants_offer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["endpoint", b"endpoint", "generation", b"generation", "is_taking", b"is_taking", "latest", b"latest", "parts", b"parts", "restores", b"restores", "result", b"result", "stride", b"stride", "wants_all_parts", b"wants_all_parts", "wants_offer", b"wants_offer"]) -> None: ...
 
 global___Holdings = Holdings
 
@@ -348,7 +352,7 @@ class RestoreOffer(google.protobuf.message.Message):
     generation: builtins.int
     restores: builtins.int
     reason: builtins.str
-    """Why there is none."""
+    """Why there is none, or why a newer one was passed over."""
     has_all_parts: builtins.bool
     @property
     def snapshots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PartId]:
@@ -411,6 +415,7 @@ class PeerRequest(google.protobuf.message.Message):
 
     PUT_FIELD_NUMBER: builtins.int
     GET_FIELD_NUMBER: builtins.int
+    NEWEST_FIELD_NUMBER: builtins.int
     @property
     def put(self) -> global___Manifest:
         """Answered with PeerReply. If that wants it, the buffers' bytes follow, and another PeerReply."""
@@ -419,14 +424,19 @@ class PeerRequest(google.protobuf.message.Message):
     def get(self) -> global___GetBlocks:
         """Answered with PeerReply, and then the blocks' bytes."""
 
+    @property
+    def newest(self) -> global___SnapshotId:
+        """The latest snapshot that the sender's own workers have written."""
+
     def __init__(
         self,
         *,
         put: global___Manifest | None = ...,
         get: global___GetBlocks | None = ...,
+        newest: global___SnapshotId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "get", b"get", "put", b"put"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "get", b"get", "put", b"put"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "get", b"get", "newest", b"newest", "put", b"put"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "get", b"get", "newest", b"newest", "put", b"put"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["put", "get"] | None: ...
 
 global___PeerRequest = PeerRequest

@@ -108,3 +108,24 @@ def test_the_memory_is_freed_even_if_a_child_outlives_the_job(lab):
     [buffer] = [file for file in files if os.stat(file).st_size > 2**24]
     wait_until(lambda: os.stat(buffer).st_blocks == 0)
     lab.cue("seen")
+
+
+@pytest.mark.faults
+def test_hosts_that_drift_apart_between_collectives_still_keep_a_step_in_common(lab):
+    script = lab.script("""
+        import os, time, cues, meshcoord
+        session = meshcoord.init(groups=False)
+        kept = session.restore({})
+        if session.generation:
+            raise SystemExit(cues.tell(step=kept and kept.step))
+        for step in range(1, 61):
+            time.sleep(0.03 * (1 + session.rank))
+            session.snapshot(step, {})
+            if (step, session.rank) == (60, 0):
+                os._exit(1)
+            if step % 10 == 0:
+                session.barrier()
+    """)
+    lab.serve()
+    a, b = (agent.exits(0).facts for agent in lab.agents("--max-restarts", 1, script))
+    assert a[0]["step"] == b[0]["step"] >= 32

@@ -80,7 +80,7 @@ def test_a_snapshot_is_passed_over_after_two_failures_of_the_scripts_own(lab, co
     for generation, failure in reversed(list(enumerate(failures))):
         counting.put(f"order-{generation}", failure)
     assert [counting.restored(n, 1)[0]["step"] for n in range(1, 6)] == [2, 2, 2, 2, 1]
-    assert "the script failed twice after restoring step 2" in lab.ask("events", "job").exits(0).out
+    counting.agents["a"].wait_for("step 1 from .*, since the script failed twice after restoring")
 
     lab.ask("restart", "job", "--discard-snapshots").exits(0)
     assert counting.restored(6, 1)[0]["step"] is None

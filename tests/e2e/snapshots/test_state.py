@@ -83,13 +83,72 @@ def test_ranks_that_snapshot_at_different_steps_restore_nothing_and_are_told(lab
     """)
     agent = lab.meshrun("--nproc-per-node", 2, script).exits(0)
     assert [told["kept"] for told in agent.facts] == [None, None]
-    assert "every rank must call it at the same steps" in agent.err
+    assert "ranks call snapshot() at different steps" in agent.err
+
+
+@pytest.mark.parametrize(
+    ("hosts", "each", "warning"),
+    [("a", 2, r"don't call snapshot\(\): rank 1"), ("ab", 1, r"called snapshot\(\) on b")],
+)
+def test_a_script_that_snapshots_on_rank_0_alone_is_told(lab, hosts, each, warning):
+    script = lab.script("""
+        import cues, meshcoord
+        session = meshcoord.init(groups=False)
+        session.restore({})
+        for step in range(6 if session.rank == 0 else 0):
+            session.snapshot(step, {})
+        cues.wait("end")
+    """)
+    lab.serve()
+    agents = [
+        lab.agent(host, "--nproc-per-node", each, script, nnodes=len(hosts)) for host in hosts
+    ]
+    agents[0].wait_for(warning)
+
+
+@pytest.mark.torch
+def test_a_model_that_is_split_by_hand_follows_its_axis_and_is_never_mixed_up(lab):
+    script = lab.script("""
+        import cues, meshcoord, torch
+        from torch import nn
+
+        session = meshcoord.init(groups=False)
+        stage = session.coords["pp"]
+        names = [["a"], ["b", "c"]][stage] if session.generation < 2 else ["a", "b", "c"]
+        layers = nn.ParameterDict({name: torch.zeros(2) for name in names})
+        state = {"stage": layers, "adam": torch.optim.Adam(layers.values())}
+        state["same name"] = nn.BatchNorm1d(1)
+        if kept := session.restore(state):
+            moments = state["adam"].state
+            cues.tell(
+                generation=session.generation,
+                weights={name: round(p[0].item(), 4) for name, p in layers.items()},
+                moments=[round(moments[p]["exp_avg"][0].item(), 4) for p in moments],
+                norm=[state["same name"].bias.item(), state["same name"].running_mean.item()],
+                left=kept.left,
+            )
+        else:
+            for name, layer in layers.items():
+                layer.grad = torch.full((2,), 10.0 * (1 + "abc".index(name)))
+            state["adam"].step()
+            state["same name"].bias.data += 5 + stage
+            state["same name"].running_mean += 1 + session.rank
+            session.snapshot(1, state)
+        if session.generation < 2:
+            session.restart(mesh=["ep=2,pp=2", "dp=4,pp=1"][session.generation])
+    """)
+    facts = lab.meshrun("--nproc-per-node", 4, "--mesh", "dp=2,pp=2", script).exits(0).facts
+    kept_stages = [(f["moments"], f["norm"]) for f in facts if f["generation"] == 1]
+    assert kept_stages == [([1], [5, 1]), ([2, 3], [6, 2])] * 2
+    merged = facts[-1]
+    assert (merged["weights"], merged["moments"]) == (dict.fromkeys("abc", -0.001), [])
+    assert {"adam.state.0.exp_avg", "same name.bias"} <= set(merged["left"])
 
 
 @pytest.mark.torch
 def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
     script = lab.script("""
-        import os, meshcoord, torch
+        import os, meshcoord, pytest, torch
         from meshcoord._runtimes.torch.cuda_copies import sums
 
         def made(seed, width=3):
@@ -117,6 +176,13 @@ def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
         assert (tensors(new), torch.rand(1)) == (tensors(old), drawn)
         assert new["model"][0].weight is weight
 
+        with pytest.raises(meshcoord.SnapshotMismatch, match="is SGD in the script, but Adam"):
+            session.restore(new | {"optimizer": torch.optim.SGD(new["model"].parameters())})
+        new["model"][0], new["odd"][0] = torch.nn.LazyConv2d(3, 2), torch.zeros(1).expand(3, 4)
+        session.restore(new | {"optimizer": new["optimizer"].state_dict()})
+        assert new["model"][0].weight.equal(old["model"][0].weight.float())
+        assert new["odd"][0].equal(old["odd"][0])
+
         words = torch.arange(5000)
         swapped = torch.cat([words[:2].flip(0), words[2:]])
         assert not sums(words.view(torch.uint8)).equal(sums(swapped.view(torch.uint8)))
@@ -126,6 +192,7 @@ def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
     agent = lab.meshrun("--max-restarts", 9, script).exits(1)
     assert agent.out == "all came back\n", agent
     assert "model.0.weight is bfloat16 [4, 2, 2, 2] in the script's state, but" in agent.err
+    assert "optimizer is an optimizer's state dict, so restore() can't reach" in agent.err
     assert "generation 2" not in agent.err
 
 

@@ -13,6 +13,8 @@ from meshcoord._snapshots.stateful import Stateful
 
 
 class _Module(Stateful):
+    is_of_model = True
+
     def fixes(self, path: Path) -> bool:
         return not any(str(key).endswith("_extra_state") for key in path)
 
@@ -26,7 +28,6 @@ class _Ddp(_Module):
     def __init__(self, wrapped: Any, ddp: Any) -> None:
         super().__init__(wrapped)
         self._ddp = ddp
-        self.follows_first_rank = ddp.broadcast_buffers
 
     def notes(self) -> Any:
         return ddp_buckets.gradient_order(self._ddp)
@@ -38,7 +39,15 @@ class _Ddp(_Module):
 
 
 class _Optimizer(Stateful):
+    is_of_model = True
     refusals = (ValueError,)
+
+    def notes(self) -> Any:
+        return type(self.wrapped).__name__
+
+    def why_unfit(self, notes: Any) -> str:
+        is_another = isinstance(notes, str) and notes != self.notes()
+        return f"is {self.notes()} in the script, but {notes} in the snapshot" if is_another else ""
 
     def like(self, path: Path) -> Any:
         match path:

@@ -29,7 +29,7 @@ _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 def describe(value: Any) -> Array | None:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return None
     local, box, group, may_be_replicated = value, whole(value.shape), None, True
     details: dict[str, Any] = {}
@@ -86,6 +86,11 @@ def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
 
 @torch.no_grad()
 def load(template: Any, entry: Entry, sources: dict[Box, list[Source]]) -> Any:
+    if any(
+        n > 1 and not stride for n, stride in zip(template.shape, template.stride(), strict=True)
+    ):
+        # Its elements share memory, as after expand().
+        template = template.clone(memory_format=torch.contiguous_format)
     local = dtensors.local_tensor(template) if _is_dtensor(template) else template
     for box, saved_shards in sources.items():
         pairs = []

@@ -49,6 +49,8 @@ class Inventory:
     # Orders are worked out for all hosts at once: when that was last done, and when it is due.
     reviewed_at: float = -inf
     review_at: float | None = None
+    # The latest generation in which we have looked for hosts that take no snapshots.
+    checked_generation: int = -1
     round: RestoreRound | None = None
 
     def forget(self, host: str) -> None:

@@ -11,6 +11,8 @@ from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Notice
 from meshcoord_protocol.snapshots import (
+    SAME_STEPS,
+    SNAPSHOTS_TO_NOTICE,
     Holder,
     Holdings,
     PartId,
@@ -51,20 +53,38 @@ def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
             _record(transition)
 
 
+def check_all_take_part(transition: Transition, holdings: Holdings) -> None:
+    """Once one host is well under way, warn of those that have yet to begin."""
+    job, inventory, generation = transition.job, transition.job.snapshots, holdings.generation
+    current = (
+        part.id.snapshot for part in holdings.parts if part.id.snapshot.generation == generation
+    )
+    if inventory.checked_generation == generation or all(
+        each.number < SNAPSHOTS_TO_NOTICE for each in current
+    ):
+        return
+    inventory.checked_generation = generation
+    active = {host: held for host, held in inventory.holdings.items() if job.is_active(host)}
+    if idle := [host for host, held in active.items() if not held.is_taking]:
+        warning = f"no rank has called snapshot() on {folded(idle)}. {SAME_STEPS}"
+        transition.log(EventKind.WARNING, warning)
+        transition.send(active, Notice(f"warning: {warning}"))
+
+
 def restorable(job: Job) -> tuple[dict[PartId, Whereabouts], str]:
-    """The snapshots that may be restored, by their first parts, and why if there are none."""
+    """The snapshots that may be restored, by their first parts, and why they aren't newer."""
     usable: dict[PartId, Whereabouts] = {}
-    reasons = []
+    passed_over = incomplete = ""
     for snapshot, where in whereabouts(job.snapshots.holdings).items():
         if why := why_unusable(job.record, snapshot):
-            reasons.append(why)
+            passed_over = passed_over or ("" if usable else why)
         elif where.is_whole and len(usable) < _MOST_OFFERED:
             usable[PartId(snapshot, 0, where.hosts)] = where
         elif not where.is_whole:
             missing = where.hosts - len(where.holders)
             lacks = f"step {snapshot.step} lacks the state of {missing} of {where.hosts} hosts"
-            reasons.append(f"no step is whole: {lacks}")
-    return usable, "" if usable else next(iter(reasons), "no host holds one")
+            incomplete = incomplete or f"no step is whole: {lacks}"
+    return usable, passed_over or ("" if usable else incomplete or "no host holds one")
 
 
 def _send_offers(transition: Transition, current: RestoreRound, hosts: list[str]) -> None:
