@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcoord._snapshots import memory_copies
+from meshcoord._snapshots.values import memory_copies
 
 
 @given(st.lists(st.integers(0, 40), max_size=6), st.integers(1, 8))

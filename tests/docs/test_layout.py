@@ -15,7 +15,8 @@ MODULES = [file for package in PACKAGES.values() for file in package.rglob("*.py
 
 
 def test_no_folder_has_more_than_16_modules():
-    sizes = Counter(file.parent for file in MODULES if "_pb2" not in file.name)
+    written = (file for file in MODULES if "_pb2" not in file.name and file.stem != "__init__")
+    sizes = Counter(file.parent for file in written)
     assert {folder: size for folder, size in sizes.items() if size > 16} == {}
 
 

@@ -6,9 +6,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from meshcoord._snapshots import resharding
-from meshcoord._snapshots.arrays import Array, Entry, library
 from meshcoord._snapshots.places import ABSENT, Load, Place
 from meshcoord._snapshots.reading import Found, SavedPiece, SavedSnapshot
+from meshcoord._snapshots.values.arrays import Array, Entry, library
 
 
 class ArrayLoading:

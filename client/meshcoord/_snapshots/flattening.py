@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from meshcoord._snapshots import containers
-from meshcoord._snapshots.arrays import Array, Entry, Shard, describe
-from meshcoord._snapshots.containers import Path, name_of
-from meshcoord._snapshots.stateful import as_stateful
+from meshcoord._snapshots.values import containers
+from meshcoord._snapshots.values.arrays import Array, Entry, Shard, describe
+from meshcoord._snapshots.values.containers import Path, name_of
+from meshcoord._snapshots.values.stateful import as_stateful
 from meshcoord_protocol.errors import UsageError
 
 _DEEPEST = 64

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshcoord._snapshots import containers
 from meshcoord._snapshots.array_loading import ArrayLoading
-from meshcoord._snapshots.containers import PYTREE_NODE, Path, key_from_json
 from meshcoord._snapshots.places import ABSENT, Load, Place
 from meshcoord._snapshots.reading import Found, SavedSnapshot
-from meshcoord._snapshots.stateful import Stateful, as_stateful
+from meshcoord._snapshots.values import containers
+from meshcoord._snapshots.values.containers import PYTREE_NODE, Path, key_from_json
+from meshcoord._snapshots.values.stateful import Stateful, as_stateful
 
 _NOT_SAVED = "is in the script's state, and the snapshot has no such array"
 _OPTIMIZERS_KEYS = {"state", "param_groups"}

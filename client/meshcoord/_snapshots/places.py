@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from meshcoord._snapshots.arrays import Array, describe
-from meshcoord._snapshots.containers import Path, name_of
-from meshcoord._snapshots.stateful import Stateful
+from meshcoord._snapshots.values.arrays import Array, describe
+from meshcoord._snapshots.values.containers import Path, name_of
+from meshcoord._snapshots.values.stateful import Stateful
 from meshcoord_protocol.errors import SnapshotMismatch
 
 # Changes the script's value or makes a new one, and returns it.

@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from meshcoord._agent_link import AgentLink
-from meshcoord._snapshots.arrays import Box, Entry, Source, overlap
-from meshcoord._snapshots.containers import Path
+from meshcoord._snapshots.values.arrays import Box, Entry, Source, overlap
+from meshcoord._snapshots.values.containers import Path
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.snapshots import Blocks, Fetch, Fetched, PartId
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from meshcoord._snapshots.arrays import Array, Box, Entry, Source, overlap, volume
 from meshcoord._snapshots.reading import SavedPiece, SavedRank, SavedSnapshot
+from meshcoord._snapshots.values.arrays import Array, Box, Entry, Source, overlap, volume
 
 
 def versions(saved: SavedSnapshot, entries: Mapping[SavedRank, Entry]) -> list[list[SavedPiece]]:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from meshcoord._agent_link import AgentLink
 from meshcoord._agreement.agreement import Agreement
 from meshcoord._identity import WorkerIdentity
-from meshcoord._snapshots import generators
-from meshcoord._snapshots.containers import name_of
 from meshcoord._snapshots.flattening import Flattened
 from meshcoord._snapshots.loading import Loading
 from meshcoord._snapshots.places import Load, Place
 from meshcoord._snapshots.reading import SavedSnapshot, Unreadable
 from meshcoord._snapshots.snapshot import Snapshot
+from meshcoord._snapshots.values import generators
+from meshcoord._snapshots.values.containers import name_of
 from meshcoord._snapshots.writing import Writer
 from meshcoord_protocol.errors import SnapshotMismatch, UsageError
 from meshcoord_protocol.job import Mode, Runtime

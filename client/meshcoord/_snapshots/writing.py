@@ -11,8 +11,8 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from meshcoord._agent_link import AgentLink
-from meshcoord._snapshots.arrays import library
 from meshcoord._snapshots.flattening import Flattened, Piece
+from meshcoord._snapshots.values.arrays import library
 from meshcoord_protocol.snapshots import Commit, Reserve, Reserved, Share, Shared, starts_of
 
 # Smaller pieces aren't worth sharing. They are also the likeliest to be equal by chance.

@@ -9,8 +9,17 @@ import jax
 import numpy
 
 from meshcoord._runtimes.jax import private
-from meshcoord._snapshots import numpy_arrays
-from meshcoord._snapshots.arrays import Array, Box, Entry, Shard, Source, lengths, volume, whole
+from meshcoord._snapshots.values import numpy_arrays
+from meshcoord._snapshots.values.arrays import (
+    Array,
+    Box,
+    Entry,
+    Shard,
+    Source,
+    lengths,
+    volume,
+    whole,
+)
 
 release = numpy_arrays.release
 

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from meshcoord._snapshots.arrays import Box
+from meshcoord._snapshots.values.arrays import Box
 
 # The shard's box, the first rank of its mesh, and what `empty` needs.
 Place = tuple[Box, int, dict[str, Any]]

@@ -8,8 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from meshcoord._runtimes.torch import ddp_buckets
-from meshcoord._snapshots.containers import Path
-from meshcoord._snapshots.stateful import Stateful
+from meshcoord._snapshots.values.containers import Path
+from meshcoord._snapshots.values.stateful import Stateful
 
 
 class _Module(Stateful):

@@ -11,8 +11,8 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from meshcoord._runtimes.torch import cuda_copies, dtensors
-from meshcoord._snapshots import memory_copies
-from meshcoord._snapshots.arrays import (
+from meshcoord._snapshots.values import memory_copies
+from meshcoord._snapshots.values.arrays import (
     Array,
     Box,
     Entry,

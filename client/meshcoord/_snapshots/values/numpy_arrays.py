@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 from xxhash import xxh3_64_intdigest
 
-from meshcoord._snapshots.arrays import (
+from meshcoord._snapshots.values.arrays import (
     Array,
     Box,
     Entry,

@@ -17,10 +17,10 @@ Entry = dict[str, Any]
 
 # Each library's name in an index, the module that a script with such arrays has imported, and ours.
 _LIBRARIES = {
-    "bytes": ("builtins", "meshcoord._snapshots.byte_strings"),
+    "bytes": ("builtins", "meshcoord._snapshots.values.byte_strings"),
     "torch": ("torch", "meshcoord._runtimes.torch.tensors"),
     "jax": ("jax", "meshcoord._runtimes.jax.arrays"),
-    "numpy": ("numpy", "meshcoord._snapshots.numpy_arrays"),
+    "numpy": ("numpy", "meshcoord._snapshots.values.numpy_arrays"),
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
-from meshcoord._snapshots.containers import Path
+from meshcoord._snapshots.values.containers import Path
 
 
 class Stateful:

@@ -8,7 +8,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from meshcoord._snapshots.arrays import Array, Box, Entry, Shard, Source, whole
+from meshcoord._snapshots.values.arrays import Array, Box, Entry, Shard, Source, whole
 
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (bytes, bytearray, io.BytesIO)}
 

@@ -1,0 +1,1 @@
+"""The kinds of value that a state may hold, each with how it is taken apart and put together."""
