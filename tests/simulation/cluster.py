@@ -70,9 +70,10 @@ class SimulatedCluster:
                 host.on_stream_error(Unavailable("can't reach a coordinator."))
         self.clock.after(after, self.coordinator.recover, from_backup)
 
-    def on_worker_death(self, generation):
+    def on_worker_death(self, assignment):
+        """Its peers are those that it met. After a backup, two starts may have one number."""
         for host in self.hosts:
-            if host.processes and host.processes.generation == generation:
+            if host.processes and host.processes.assignment.rendezvous == assignment.rendezvous:
                 for worker in host.workers:
                     worker.lose_peer()
 

@@ -6,6 +6,8 @@ python -m tests.simulation.schedules --show 7   prints the transcript of one
 
 import argparse
 import contextlib
+import itertools
+import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from random import Random
@@ -236,6 +238,17 @@ def simulate(seeds):
     return kinds
 
 
+def broken_rules(seeds):
+    """What each of these schedules has broken, so that one doesn't hide the rest."""
+    broken = []
+    for seed in seeds:
+        try:
+            simulate([seed])
+        except AssertionError as error:
+            broken.append(str(error))
+    return broken
+
+
 def show(seed):
     schedule = Schedule(seed, records=True)
     try:
@@ -248,15 +261,20 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("number", type=int)
     parser.add_argument("--show", action="store_true")
+    parser.add_argument("--first", type=int, default=0, help="the seed to begin with")
     given = parser.parse_args()
     if given.show:
         show(given.number)
         return
-    seeds = range(given.number)
-    batches = [seeds[first : first + _BATCH] for first in seeds[::_BATCH]]
+    seeds = range(given.first, given.number)
+    batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
     with ProcessPoolExecutor() as pool:
-        kinds = sum(pool.map(simulate, batches), Counter())
-    print(f"{given.number} schedules broke no rule. Events: {dict(kinds)}")
+        broken = 0
+        for line in itertools.chain.from_iterable(pool.map(broken_rules, batches)):
+            broken += 1
+            print(line, flush=True)
+    print(f"{broken} of {len(seeds)} schedules broke a rule")
+    sys.exit(broken > 0)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ class SimulatedWorker:
                 self._processes.emit(events.HandlerChanged(self.local_rank, events.Handler.IDLE))
             self._processes.on_exit(self, status)
             if status or self.stderr:
-                self._cluster.on_worker_death(self._processes.generation)
+                self._cluster.on_worker_death(self._processes.assignment)
 
     # Its script.
 

@@ -12,6 +12,8 @@ import pytest
 from tests.support.certificates import Authority
 from tests.support.harness import wait_until
 
+pytestmark = pytest.mark.faults
+
 
 def kill_a_worker(counting, generation, ranks=2):
     os.kill(counting.restored(generation, ranks)[0]["pid"], signal.SIGKILL)
