@@ -8,5 +8,5 @@ def test_no_schedule_of_faults_breaks_a_rule():
 
 
 def test_schedules_with_rare_coincidences():
-    """A backup is restored between Prepare and Start, or as a value's last holder is leaving."""
-    assert simulate([88996, 51594])["recovered"] >= 2
+    """A backup is restored around Prepare, or as a decided value's last holder is leaving."""
+    assert simulate([51594, 54376, 64084, 88996])["recovered"] >= 4

@@ -231,6 +231,9 @@ class AgentCore:
             case Prepare() if not self._rendezvous_of(order.generation):
                 self._close_rendezvous(transition)
                 transition.do(effects.OpenRendezvous(order))
+            case Prepare():
+                # A coordinator that had no plan yet has paid no heed to the port.
+                self._updates.assume_known(NO_STATUS)
             case Start():
                 self._start(transition, order)
             case Halt():
