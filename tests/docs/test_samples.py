@@ -24,7 +24,21 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 model, loss, config, state = torch.nn.Linear(8, 8), torch.ones(1), {}, {"weights": torch.ones(8)}
-start, steps, save, train_step = 0, 3, print, dict
+start, steps, save, train_step, load_checkpoint = 0, 3, print, dict, lambda state: 0
+optimizer, scheduler, loader = {}, {}, {}
+"""
+GIVEN_TO_TRAINER = """
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+model = GPT2LMHeadModel(GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1))
+args, data = TrainingArguments("out", max_steps=2), [{"input_ids": [1, 2], "labels": [1, 2]}] * 8
+"""
+GIVEN_TO_LIGHTNING = """
+import lightning
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+model, data = BoringModel(), None
 """
 # A sample that restarts would do so for ever.
 SESSION = "session = meshcoord.init()\nif session.generation: sys.exit()\n"
@@ -43,6 +57,10 @@ def test_a_sample_runs(lab, sample):
     elif "meshcoord.launch(" in sample:
         script = lab.script(f"import meshcoord\n{sample}\nprint(results[-1])")
         assert lab.python(script).exits(0).out == "{'dp': 1, 'tp': 1}\n"
+    elif "_callback()" in sample:
+        given = GIVEN_TO_LIGHTNING if "lightning" in sample else GIVEN_TO_TRAINER
+        script = lab.script(given + sample.replace("devices=8, num_nodes=2", "max_steps=2"))
+        lab.meshrun(script, env={"HF_HUB_OFFLINE": "1"}).exits(0)
     else:
         given = "" if "import torch" in sample else GIVEN + SESSION * ("init(" not in sample)
         script = lab.script(given + sample)

@@ -44,6 +44,7 @@ arguments = TrainingArguments(
 )
 data, callbacks = [{"x": torch.ones(4)}] * 4096, [Log(), meshcoord.trainer_callback()]
 trainer = Trainer(Model(4, 1), arguments, train_dataset=data, callbacks=callbacks)
+os.makedirs("out", exist_ok=True)
 trainer.train(resume_from_checkpoint=get_last_checkpoint("out"))
 cues.tell(finished=trainer.state.global_step)
 """

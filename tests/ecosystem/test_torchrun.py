@@ -20,7 +20,7 @@ SCRIPT = """
 """
 # docs/torchrun.md gives the reason for each.
 MAY_DIFFER = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}
-OURS = {"MESHCOORD_AGENT", "GLOO_SOCKET_IFNAME", "PYTHONPATH"}
+OURS = {"MESHCOORD_AGENT", "GLOO_SOCKET_IFNAME", "PYTHONPATH", "TORCH_FR_BUFFER_SIZE"}
 
 
 def observe(lab, launcher, line, variables, hosts):
