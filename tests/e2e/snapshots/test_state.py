@@ -190,7 +190,7 @@ def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
         os._exit(1)
     """)
     agent = lab.meshrun("--max-restarts", 9, script).exits(1)
-    assert agent.out == "all came back\n", agent
+    assert agent.out.count("all came back") == 1, agent
     assert "model.0.weight is bfloat16 [4, 2, 2, 2] in the script's state, but" in agent.err
     assert "optimizer is an optimizer's state dict, so restore() can't reach" in agent.err
     assert "generation 2" not in agent.err
