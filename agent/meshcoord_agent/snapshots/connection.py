@@ -15,8 +15,8 @@ from typing import TypeVar
 
 from meshcoord_agent.snapshots.buffers import Extent
 from meshcoord_protocol import codec, framing
-from meshcoord_protocol.errors import Error
-from meshcoord_protocol.snapshots import Endpoint
+from meshcoord_protocol.errors import Error, Unavailable
+from meshcoord_protocol.snapshots import Endpoint, PeerReply, PeerRequest
 
 T = TypeVar("T")
 
@@ -63,6 +63,16 @@ class Connection:
             return codec.from_bytes(kind, self._read(length))
 
         return await self._run(receive)
+
+    async def ask(self, request: PeerRequest) -> PeerReply:
+        await self.send(request)
+        return await self.reply()
+
+    async def reply(self) -> PeerReply:
+        """The listener's next one. Raises Unavailable if that is a refusal."""
+        if (reply := await self.receive(PeerReply)).refusal:
+            raise Unavailable(reply.refusal)
+        return reply
 
     async def send_bytes(self, extents: Iterable[Extent]) -> None:
         def send() -> None:

@@ -17,13 +17,12 @@ from meshcoord_agent.snapshots.connection import (
     connect,
     why_broken,
 )
-from meshcoord_agent.snapshots.parts import Origin, Part, PartDropped
+from meshcoord_agent.snapshots.parts import Part, PartDropped
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.limits import MAX_STRIDE
-from meshcoord_protocol.snapshots import Peer, PeerReply, PeerRequest, SnapshotId
+from meshcoord_protocol.snapshots import Peer, PeerRequest, SnapshotId
 
 _RETRY_SECONDS = 0.5
 # A peer that is away for less than this is most likely being replaced, and needs no warning.
@@ -68,8 +67,8 @@ class Copier:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _next_part(self) -> Part | None:
-        due = [part for part in self._store.whole(Origin.OWN) if part.is_for_copy]
-        if not due or due[-1].id.snapshot.generation != self._store.generation:
+        due = [part for part in self._store.taken() if part.is_for_copy]
+        if not due:
             return None
         return None if self.copied and due[-1].id.snapshot <= self.copied[-1] else due[-1]
 
@@ -115,11 +114,10 @@ def stride_for(copiers: Sequence[Copier], interval: float, stride: int, lead: in
 
 async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
     """Leave the newest snapshot with the first peer that takes it, since this host is going."""
-    own = [p for p in store.whole(Origin.OWN) if p.id.snapshot.generation == store.generation]
     # Until a generation has a snapshot of its own, we may have the only copy of another host's.
     whole = store.whole()
     needed = store.restored or (whole and whole[-1].id.snapshot)
-    parts = own[-1:] or [part for part in whole if part.id.snapshot == needed]
+    parts = store.taken()[-1:] or [part for part in whole if part.id.snapshot == needed]
     for peer in peers if parts else ():
         with contextlib.suppress(*BROKEN):
             async with connect(peer.endpoint) as connection:
@@ -132,11 +130,8 @@ async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
 async def _put(connection: Connection, part: Part, newest: SnapshotId | None = None) -> None:
     part.senders += 1
     try:
-        await connection.send(PeerRequest(part.manifest, newest))
-        if (reply := await connection.receive(PeerReply)).wants_bytes:
+        if (await connection.ask(PeerRequest(part.manifest, newest))).wants_bytes:
             await connection.send_bytes(part.extents())
-            reply = await connection.receive(PeerReply)
+            await connection.reply()
     finally:
         part.senders -= 1
-    if reply.refusal:
-        raise Unavailable(reply.refusal)

@@ -7,6 +7,7 @@ import os
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect, why_broken
@@ -19,11 +20,12 @@ from meshcoord_protocol.snapshots import (
     GetBlocks,
     PartId,
     Peer,
-    PeerReply,
     PeerRequest,
     SnapshotId,
 )
 from meshcoord_protocol.text import listed
+
+T = TypeVar("T")
 
 _VERIFYING_THREADS = min(4, len(os.sched_getaffinity(0)))
 
@@ -84,20 +86,15 @@ class Fetching:
         self._store.state.changed()
 
     async def _begin(self, key: PartId) -> Part:
-        part = None
-
-        async def get_manifest(peer: Peer, connection: Connection) -> None:
-            nonlocal part
-            manifest = (await _ask(connection, GetBlocks(key))).manifest
+        async def get_part(peer: Peer, connection: Connection) -> Part:
+            manifest = (await connection.ask(PeerRequest(GetBlocks(key)))).manifest
             if not manifest or manifest.part != key:
                 raise Unavailable("it sent another part")
-            part = Part(key, Origin.FETCHED, len(manifest.buffers))
-            part.blocks = dict(enumerate(manifest.buffers))
+            part = Part.of(manifest, Origin.FETCHED)
             part.buffers = {rank: Buffer(blocks.end) for rank, blocks in part.blocks.items()}
+            return part
 
-        await self._from_any_holder(key, get_manifest)
-        assert part
-        return self._store.add(part)
+        return self._store.add(await self._from_any_holder(key, get_part))
 
     async def _get(self, part: Part, local_rank: int, lacking: list[int]) -> None:
         blocks, buffer = part.blocks[local_rank], part.buffers[local_rank]
@@ -107,7 +104,7 @@ class Fetching:
 
         async def get_blocks(peer: Peer, connection: Connection) -> None:
             nonlocal lacking
-            await _ask(connection, GetBlocks(part.id, local_rank, tuple(lacking)))
+            await connection.ask(PeerRequest(GetBlocks(part.id, local_rank, tuple(lacking))))
             await connection.receive_bytes(buffer.extents(blocks, lacking))
             if lacking := await self._verify(part, local_rank, lacking):
                 raise Unavailable("its copy is damaged")
@@ -120,8 +117,8 @@ class Fetching:
             raise
 
     async def _from_any_holder(
-        self, key: PartId, get: Callable[[Peer, Connection], Awaitable[None]]
-    ) -> None:
+        self, key: PartId, get: Callable[[Peer, Connection], Awaitable[T]]
+    ) -> T:
         reasons = []
         for peer in await self._holders_of(key):
             if not (why := self._unreachable.get(peer.host)):
@@ -155,10 +152,3 @@ def _blocks_for(request: Fetch, blocks: Blocks) -> set[int]:
         first = bisect_right(blocks.starts, start) - 1
         numbers.update(range(first, min(bisect_left(blocks.starts, end), index)))
     return numbers
-
-
-async def _ask(connection: Connection, request: GetBlocks) -> PeerReply:
-    await connection.send(PeerRequest(request))
-    if (reply := await connection.receive(PeerReply)).refusal:
-        raise Unavailable(reply.refusal)
-    return reply

@@ -48,6 +48,12 @@ class Part:
     is_for_copy: bool = False
     senders: int = 0
 
+    @classmethod
+    def of(cls, manifest: Manifest, origin: Origin) -> Part:
+        """One that another host has described. It has no buffers yet."""
+        blocks = dict(enumerate(manifest.buffers))
+        return cls(manifest.part, origin, len(blocks), blocks=blocks)
+
     @property
     def is_written(self) -> bool:
         return len(self.written) == self.ranks

@@ -11,7 +11,7 @@ from typing import NoReturn
 from meshcoord_agent.snapshots import copying
 from meshcoord_agent.snapshots.copying import Copier
 from meshcoord_agent.snapshots.listener import Listener
-from meshcoord_agent.snapshots.parts import Origin, Part
+from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_agent.snapshots.taking import Taking
 from meshcoord_protocol.address import Address
@@ -43,7 +43,7 @@ class Peers:
 
     def latest(self) -> SnapshotStatus | None:
         """Our newest part, or the one before if only that has had the time to be copied."""
-        if not (parts := self._own_parts()):
+        if not (parts := self._store.taken()):
             return None
         copied = [copier.copied for copier in self._copiers.values() if copier.copied]
 
@@ -84,10 +84,6 @@ class Peers:
         while self._copiers:
             self._copiers.popitem()[1].close()
 
-    def _own_parts(self) -> list[Part]:
-        parts = self._store.whole(Origin.OWN)
-        return [part for part in parts if part.id.snapshot.generation == self._store.generation]
-
     async def _listen(self) -> NoReturn:
         """Our address changes when a job on one machine is joined by another."""
         while True:
@@ -112,7 +108,7 @@ class Peers:
         """When the script pauses between two snapshots that are for copying, copy its latest."""
 
         def passed_by() -> Part | None:
-            return next((part for part in self._own_parts()[-1:] if not part.is_for_copy), None)
+            return next((part for part in self._store.taken()[-1:] if not part.is_for_copy), None)
 
         while True:
             await self._store.state.until(passed_by)

@@ -33,10 +33,14 @@ class Store:
         self._say = say
         self._said: set[str] = set()
 
-    def whole(self, origin: Origin | None = None) -> list[Part]:
+    def whole(self) -> list[Part]:
         """The oldest first."""
-        parts = (self.parts[key] for key in sorted(self.parts))
-        return [part for part in parts if part.is_whole and origin in (None, part.origin)]
+        return [part for _, part in sorted(self.parts.items()) if part.is_whole]
+
+    def taken(self) -> list[Part]:
+        """The whole parts that this generation's workers have written, the oldest first."""
+        own = (part for part in self.whole() if part.origin is Origin.OWN)
+        return [part for part in own if part.id.snapshot.generation == self.generation]
 
     @property
     def newest(self) -> SnapshotId | None:
@@ -111,8 +115,7 @@ class Store:
             self._warn_of_memory(f"keeping fewer copies of other hosts' snapshots: {why_not}")
             return None
 
-        part = self.add(Part(key, Origin.COPY, len(manifest.buffers)), replaced)
-        part.blocks = dict(enumerate(manifest.buffers))
+        part = self.add(Part.of(manifest, Origin.COPY), replaced)
         for local_rank, blocks in part.blocks.items():
             if not part.is_dropped and not self._reuse(part, local_rank, blocks.end):
                 buffer = Buffer(blocks.end)
@@ -132,7 +135,7 @@ class Store:
 
     def forget_earlier_generations(self) -> None:
         """Drop what is left of them, once this generation has enough of its own."""
-        current = [p for p in self.whole(Origin.OWN) if p.id.snapshot.generation == self.generation]
+        current = self.taken()
         if (
             current
             and current[-1].id.snapshot.number > _CURRENT_PARTS_TO_FORGET_EARLIER * self.stride
