@@ -31,7 +31,6 @@ from meshcoord_coordinator.core.inputs import (
 from meshcoord_coordinator.core.restart_requests import changed_layout, check_alive
 from meshcoord_coordinator.core.snapshots import copying, passing_over, restoring
 from meshcoord_coordinator.core.stalls import hangs
-from meshcoord_coordinator.core.stalls.hang_verdicts import is_timeout
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind, Transition
 from meshcoord_coordinator.core.validation import sanitize_failure, validate
@@ -49,6 +48,7 @@ from meshcoord_protocol.agent import (
 from meshcoord_protocol.errors import EXIT_FAILED, Unavailable, UsageError
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Decided, Host, Layout, Phase, Progress
+from meshcoord_protocol.rules.failure_priority import is_timeout
 from meshcoord_protocol.snapshots import Holdings
 from meshcoord_protocol.stalls import Workloads
 from meshcoord_protocol.text import one_line

@@ -1,5 +1,6 @@
 """Which of two failures is the cause. The agent asks within a host, the coordinator across them."""
 
+import re
 import signal
 
 from meshcoord_protocol.errors import exit_code_for_signal
@@ -14,6 +15,13 @@ _LIKELIEST_FIRST = (
     FailureKind.INIT,
     *_WORKERS_OWN,
 )
+# Gloo's, NCCL's watchdog's, the TCPStore's, and our own barriers'.
+_TIMEOUT = re.compile(r"timed out|timeout|monitoredBarrier", re.IGNORECASE)
+
+
+def is_timeout(failure: Failure) -> bool:
+    """Whether a worker has given up waiting for its peers."""
+    return failure.lost_peer and bool(_TIMEOUT.search(failure.detail))
 
 
 def likelier_cause(earlier: Failure | None, later: Failure) -> Failure:
@@ -23,11 +31,18 @@ def likelier_cause(earlier: Failure | None, later: Failure) -> Failure:
     return min(earlier, later, key=_unlikeliness)
 
 
-def _unlikeliness(failure: Failure) -> tuple[bool, bool, int, bool]:
+def _unlikeliness(failure: Failure) -> tuple[bool, bool, bool, int, bool]:
     kind = failure.kind
     if kind in _WORKERS_OWN and failure.hardware:
         kind = _WORKERS_OWN[0]
     elif kind is FailureKind.SIGNAL and failure.exit_code == exit_code_for_signal(signal.SIGABRT):
         kind = FailureKind.EXCEPTION  # It is how C++ ends on one, a victim's too.
-    # A worker that ran out of time to stop may have been waiting for one that had failed.
-    return failure.lost_peer, failure.cut_short, _LIKELIEST_FIRST.index(kind), not failure.hardware
+    return (
+        failure.lost_peer,
+        # A worker that ran out of time to stop may have been waiting for one that had failed.
+        failure.cut_short,
+        # A worker that times out closes its connections, and its peers may tell of that first.
+        not (is_timeout(failure) or failure.hardware) and failure.lost_peer,
+        _LIKELIEST_FIRST.index(kind),
+        not failure.hardware,
+    )

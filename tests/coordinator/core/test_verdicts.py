@@ -6,8 +6,9 @@ from meshcoord_common.reports.verdict_text import explain
 from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_protocol import codec
 from meshcoord_protocol.agent import Inspect, Stage, Start
-from meshcoord_protocol.failure import Activity, Exits, FailureKind, Frame, Stack, Timings
+from meshcoord_protocol.failure import Activity, Exits, Failure, FailureKind, Frame, Stack, Timings
 from meshcoord_protocol.job import Phase
+from meshcoord_protocol.rules.failure_priority import likelier_cause
 from tests.support.fake_cluster import Cluster
 
 TIMEOUT = 60
@@ -63,6 +64,14 @@ def test_where_only_victims_were_seen_the_quiet_ranks_are_suspects():
     verdict = cluster.record.verdict
     assert (verdict.suspects.first, verdict.victims.first) == ((1, 3), (0, 2))
     assert cluster.record.blamed == ()
+
+
+def test_a_timeout_outranks_the_closed_connection_that_was_told_before_it():
+    closed, timed_out = (
+        Failure(0, FailureKind.EXCEPTION, "a", rank, detail, 1, lost_peer=True)
+        for rank, detail in enumerate(("Connection closed by peer", "Timed out waiting 2000ms"))
+    )
+    assert likelier_cause(closed, timed_out) == likelier_cause(timed_out, closed) == timed_out
 
 
 WAITS = ("waiting", 1, 5)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -14,13 +13,6 @@ from meshcoord_protocol.failure import Activity, Failure, FailureKind, Ranks, St
 from meshcoord_protocol.text import one_line
 
 _STACKS_KEPT, _FRAMES_KEPT = 4, 4
-# Gloo's, NCCL's watchdog's, the TCPStore's, and our own barriers'.
-_TIMEOUT = re.compile(r"timed out|timeout|monitoredBarrier", re.IGNORECASE)
-
-
-def is_timeout(failure: Failure) -> bool:
-    """Whether a worker has given up waiting for its peers."""
-    return failure.lost_peer and bool(_TIMEOUT.search(failure.detail))
 
 
 def hang_verdict(job: Job, stall: Stall, why: str) -> Verdict:
