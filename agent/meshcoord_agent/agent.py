@@ -8,10 +8,10 @@ import socket
 import traceback
 from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from meshcoord_agent.config.drift_fingerprint import traits
-from meshcoord_agent.config.options import Options
+from meshcoord_agent.config.drift_fingerprint import arguments, traits
+from meshcoord_agent.config.options import Options, RendezvousPort
 from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.connection.stream import CoordinatorStream
 from meshcoord_agent.core import effects, events
@@ -34,6 +34,9 @@ from meshcoord_protocol.agent import Order, Prepare, Welcome
 from meshcoord_protocol.errors import Error, Unauthenticated
 from meshcoord_protocol.job import Outcome, Runtime
 
+if TYPE_CHECKING:
+    from meshcoord_coordinator.embed import SharedPort
+
 
 class Agent:
     """The core's connections: the stream, the timer, the health probe and the workers."""
@@ -45,7 +48,10 @@ class Agent:
         template: TemplateProcess,
         console: Console,
         logs: LogFiles,
+        shared_port: SharedPort | None,
     ) -> None:
+        """`shared_port` is that of a coordinator that we embed for other hosts too."""
+        self._shared_port = shared_port
         self._options = options
         self._token = coordinators.token
         self._template = template
@@ -53,13 +59,16 @@ class Agent:
         self._loop = asyncio.get_running_loop()
         self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
 
-        join = replace(options.join, host=replace(options.join.host, traits=traits(options)))
+        host = replace(options.join.host, traits=traits(options), arguments=arguments(options))
+        join = replace(options.join, host=host)
         settings = Settings(
             join.job,
             join.spec,
             join.host.accelerators,
             options.shutdown_timeout,
             options.mesh_is_explicit,
+            is_wrapped=options.command.is_program,
+            if_no_coordinator=options.coordinator_location.if_missing,
         )
         self._core = AgentCore(settings, self._loop.time())
         self._events: deque[events.Event] = deque()
@@ -161,23 +170,26 @@ class Agent:
                 self._processes.perform(effect)
 
     def _open_rendezvous(self, order: Prepare) -> None:
-        port = self._options.rendezvous_port
+        port = self._options.rendezvous_port.number
         hosted = self._options.join.spec.runtime is not Runtime.JAX and bool(find_module("torch"))
-        take_port = listen_for_workers if hosted else reserve_port
         try:
-            self._rendezvous = take_port(order.address, port)
+            self._rendezvous = _take_port(order.address, self._options.rendezvous_port, hosted)
         except OSError as error:
             why = f"can't listen on {Address(order.address, port)}: {os.strerror(error.errno or 0)}"
             if port:
                 why += ". Choose another --rendezvous-port"
             self.handle(events.RendezvousFailed(order, why))
         else:
-            self.handle(events.RendezvousOpened(order, self._rendezvous.getsockname()[1], hosted))
+            shared = self._shared_port.number if self._shared_port and hosted and not port else 0
+            port = self._rendezvous.getsockname()[1]
+            self.handle(events.RendezvousOpened(order, port, hosted, shared))
 
     def _open_generation(self, order: effects.OpenGeneration) -> None:
         if self._processes:
             self._processes.release()
         self._console.log.fields["generation"] = order.assignment.generation
+        if self._shared_port and (there := order.assignment.rendezvous).hosted:
+            self._shared_port.lead_to(Address(there.address, there.port))
         rendezvous, self._rendezvous = self._rendezvous, None
         assert self._snapshots
         self._snapshots.on_generation_opened(order.assignment)
@@ -195,6 +207,8 @@ class Agent:
             assert self._snapshots
             assert self._processes
             self._snapshots.on_generation_closed(self._processes.read_counters())
+            if self._shared_port:
+                self._shared_port.lead_to(None)
         self.handle(event)
 
     async def _hand_over(self) -> None:
@@ -247,3 +261,14 @@ class Agent:
         error = context.get("exception")
         details = "".join(traceback.format_exception(error)) if error else ""
         self._console.say(f"internal error: {context['message']}\n{details}".rstrip())
+
+
+def _take_port(address: str, port: RendezvousPort, hosted: bool) -> socket.socket:
+    try:
+        if hosted:
+            return listen_for_workers(address, port.number, port.is_public)
+        return reserve_port(address, port.number)
+    except OSError:
+        if port.is_optional:
+            return _take_port(address, RendezvousPort(), hosted)
+        raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -148,6 +149,7 @@ def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
     from meshcoord_agent.output.agent_log import AgentLog
     from meshcoord_agent.output.console import Console
     from meshcoord_agent.output.log_files import LogFiles, write_error_file
+    from meshcoord_agent.site.meshcoord_jax import RUNTIME_HINT
     from meshcoord_agent.workers.template_process import TemplateProcess
 
     log = AgentLog(flags.log_format)
@@ -164,6 +166,9 @@ def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
         from meshcoord_agent.main import serve
 
         outcome = asyncio.run(serve(options, template, console, logs))
+    output = outcome.verdict.cause.output if outcome.verdict else ()
+    if options.runtime_is_default and any("/jax/" in line for line in output):
+        outcome = replace(outcome, message=f"{outcome.message}\n{RUNTIME_HINT}")
     write_error_file(outcome)
     return log, outcome
 

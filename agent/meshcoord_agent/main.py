@@ -44,7 +44,8 @@ async def serve(
         named = Coordinators(options.coordinator_location.join, token, options.tls)
         coordinators = embedded.as_coordinators if embedded else named
 
-        agent = Agent(options, coordinators, template, console, logs)
+        shared_port = embedded.shared_port if embedded else None
+        agent = Agent(options, coordinators, template, console, logs, shared_port)
         ending = {*ENDING_SIGNALS, *options.ending_signals}
         signals.handle_in_loop(ending, leave, forward, console.resize)
         outcome = await agent.run()

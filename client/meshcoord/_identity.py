@@ -89,7 +89,7 @@ def _from_agent(agent: AgentLink, asked: Mesh | None, is_init: bool) -> WorkerId
         runtime=briefing.spec.runtime,
         mode=assignment.mode,
         mesh=mesh,
-        rendezvous=Address(assignment.rendezvous.address, assignment.rendezvous.port),
+        rendezvous=assignment.master,
         spec=briefing.spec,
         assignment=assignment,
     )

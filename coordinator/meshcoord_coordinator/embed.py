@@ -9,15 +9,17 @@ from meshcoord_common.rpc.tls import Tls
 from meshcoord_coordinator.core.inputs import StopRequested
 from meshcoord_coordinator.jobs.registry import Registry
 from meshcoord_coordinator.rpc.server import CantListen, Settings, serving
+from meshcoord_coordinator.rpc.shared_port import SharedPort
 from meshcoord_coordinator.stores.memory import MemoryStore
 from meshcoord_protocol.address import Address
 
-__all__ = ["CantListen", "EmbeddedCoordinator", "start"]
+__all__ = ["CantListen", "EmbeddedCoordinator", "SharedPort", "start"]
 
 
 class EmbeddedCoordinator:
-    def __init__(self, port: int, registry: Registry) -> None:
+    def __init__(self, port: int, registry: Registry, shared_port: SharedPort | None) -> None:
         self.port = port
+        self.shared_port = shared_port
         self._registry = registry
 
     @property
@@ -39,6 +41,10 @@ class EmbeddedCoordinator:
             await run.until(run.ended.is_set, to_end)
             await run.until(run.has_no_streams, to_leave)
 
+    async def wait_until_first_ends(self) -> None:
+        await self._registry.has_runs.wait()
+        await self._registry.latest_runs()[0].ended.wait()
+
     async def wait_for_extra_host(self) -> None:
         """Return when the first job has more hosts than it needs."""
         await self._registry.has_runs.wait()
@@ -48,10 +54,10 @@ class EmbeddedCoordinator:
 
 @contextlib.asynccontextmanager
 async def start(
-    listen: Address, token: str | None, tls: Tls, host_timeout: float
+    listen: Address, token: str | None, tls: Tls, host_timeout: float, shares_port: bool
 ) -> AsyncIterator[EmbeddedCoordinator]:
     """Serve from memory while the context lasts. Raises CantListen if the port can't be had."""
-    settings = Settings(listen, token, tls, host_timeout, embedded=True)
+    settings = Settings(listen, token, tls, host_timeout, embedded=True, shares_port=shares_port)
     async with serving(settings, MemoryStore) as coordinator:
         registry = coordinator.leadership.current().registry
-        yield EmbeddedCoordinator(coordinator.address.port, registry)
+        yield EmbeddedCoordinator(coordinator.address.port, registry, coordinator.shared_port)

@@ -39,6 +39,15 @@ class KnownState:
 
 
 @dataclass(frozen=True)
+class LaunchHints:
+    scheduled: tuple[str, ...] = ()
+    if_alone: str = ""
+
+    def __post_init__(self) -> None:
+        limits.check_range("the number of hosts", len(self.scheduled), 0, limits.MAX_HOSTS)
+
+
+@dataclass(frozen=True)
 class Join:
     job: str
     spec: JobSpec
@@ -49,9 +58,12 @@ class Join:
     port: int = 0
     job_is_guessed: bool = False
     age: float | None = None
+    time: float | None = None
+    hints: LaunchHints = field(default_factory=LaunchHints)
 
     def __post_init__(self) -> None:
         limits.check_name("the job name", self.job)
+        limits.check_range("the time", self.time or 0, -(10**12), 10**12)
 
 
 class Stage(Enum):

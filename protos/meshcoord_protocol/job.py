@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field, fields
 
 from meshcoord_protocol import limits
+from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
@@ -134,6 +135,8 @@ class Accelerator:
 
 # The names of the traits that tell one launch from another.
 SCRIPT_TRAIT, ARGUMENTS_TRAIT = "the script", "the arguments"
+# A trait's value begins with this if it is a hash.
+HASH_MARK = "#"
 
 
 @dataclass(frozen=True)
@@ -169,6 +172,11 @@ class Host:
     role: str = "default"
     unkillable: str = ""
     hardware_error: str = ""
+    coordinator_port: int = 0
+    other_addresses: tuple[str, ...] = ()
+    machine: str = ""
+    arguments: tuple[Trait, ...] = ()
+    clock_ahead: int = 0
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)
@@ -177,12 +185,16 @@ class Host:
         )
         if self.topology:
             limits.check_name("--topology", self.topology)
-        limits.check_name("--role", self.role)
-        for text in filter(None, (self.agent_id, self.address, self.coordinator_address)):
+        if self.role.strip(" "):
+            limits.check_name("--role", self.role)
+        limits.check_range("a host's number of IPs", len(self.other_addresses), 0, limits.MAX_IPS)
+        addresses = (self.address, self.coordinator_address, *self.other_addresses)
+        for text in filter(None, (self.agent_id, self.machine, *addresses)):
             limits.check_name("an agent's id or address", text)
         most = limits.MAX_DEVICES_PER_HOST
         limits.check_range("a host's number of accelerators", len(self.accelerators), 0, most)
-        limits.check_range("a host's number of traits", len(self.traits), 0, limits.MAX_TRAITS)
+        for traits in (self.traits, self.arguments):
+            limits.check_range("a host's number of traits", len(traits), 0, limits.MAX_TRAITS)
 
     @property
     def launch(self) -> str:
@@ -196,6 +208,7 @@ class Rendezvous:
     port: int
     hosted: bool
     host: str = ""
+    shared_port: int = 0
 
 
 @dataclass(frozen=True)
@@ -215,6 +228,14 @@ class Assignment:
     not_per_device: str = ""
     other_roles_before: int = 0
     other_roles: int = 0
+    route: Rendezvous | None = None
+    address_is_doubtful: bool = False
+
+    @property
+    def master(self) -> Address:
+        """The workers' MASTER_ADDR and MASTER_PORT."""
+        there = self.route or self.rendezvous
+        return Address(there.address, there.port)
 
     @property
     def world_size(self) -> int:

@@ -54,11 +54,68 @@ def test_flags_come_first_and_a_batch_script_is_one_host(lab):
         assert lab.meshrun(*flags, script, env=variables).exits(0).facts == [
             {"rank": 0, "world": "1"}
         ]
-    odd_pod = {"JOB_COMPLETION_INDEX": "0", "HOSTNAME": "node"}
+    odd_pod = {"JOB_COMPLETION_INDEX": "0", "JOB_COMPLETIONS": "2", "HOSTNAME": "node"}
     lab.meshrun(script, env=odd_pod).is_refused("must end in -0", "--standalone")
     lab.meshrun("--nnodes", 1, script, env=odd_pod).exits(0)
-    pod = {"JOB_COMPLETION_INDEX": "0", "HOSTNAME": "gpt-0"}
-    lab.meshrun(script, env=pod).is_refused("Set JOB_COMPLETIONS", "--nnodes")
+
+
+STEP = SCHEDULERS["Slurm"]("1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [
+        ("", STEP | {"SLURM_PTY_PORT": "4000"}),
+        ("", STEP | {"SLURM_STEP_ID": "4294967290"}),
+        ("", STEP | {"TORCHELASTIC_RUN_ID": "outer"}),
+        ("--rdzv_backend c10d --rdzv_endpoint localhost:0", STEP),
+        ("--master_addr 127.0.0.1", STEP),
+        ("--rdzv_backend c10d --rdzv_endpoint localhost:0", SCHEDULERS["Open MPI"]("1")),
+        ("", {"SLURM_JOB_NODELIST": "n[1-4]", "SLURM_STEP_NODELIST": "", "SLURM_STEP_ID": ""}),
+        ("", {"JOB_COMPLETION_INDEX": "3", "HOSTNAME": "sweep-3"}),
+        ("", {"JOB_COMPLETION_INDEX": "3", "HOSTNAME": "node"}),
+    ],
+)
+def test_a_line_that_means_one_host_is_one_host_under_a_scheduler(lab, flags, variables):
+    agent = lab.meshrun(*flags.split(), lab.script(TELLS), env=variables).exits(0)
+    assert agent.facts == [{"rank": 0, "world": "1"}]
+    assert ("Set JOB_COMPLETIONS" in agent.err) == ("HOSTNAME" in variables)
+
+
+def test_a_launch_from_inside_a_worker_is_a_job_of_its_own(lab):
+    inner = lab.write("inner.py", TELLS)
+    script = lab.script(f"""
+        import subprocess, sys
+        subprocess.run([sys.executable, "-m", "meshcoord", "--nproc-per-node=3", "{inner}"])
+    """)
+    port = {"MASTER_PORT": str(free_port())}
+    for agent in [lab.meshrun(script, env=SCHEDULERS["Slurm"](n) | port) for n in "01"]:
+        assert [told["world"] for told in agent.exits(0).facts] == ["3"] * 3
+
+
+def test_the_hosts_that_a_scheduler_has_started_and_that_are_missing_are_named(lab):
+    step = {"SLURM_STEP_NODELIST": "127.0.0.[1-4]", "MASTER_PORT": str(free_port())}
+    script = lab.script("")
+    agents = [lab.meshrun(script, env=SCHEDULERS["Slurm"](n) | step) for n in "02"]
+    for agent in agents:
+        agent.wait_for(r"2 of 4 joined .* Missing: 127.0.0.\[2,4\]")
+
+
+def test_of_two_agents_on_each_node_one_is_taken_and_all_are_warned(lab):
+    step = {"SLURM_STEP_TASKS_PER_NODE": "2(x2)", "MASTER_PORT": str(free_port())}
+    script = lab.script(TELLS + "; cues.wait('go')")
+
+    def start(node):
+        tasks = (SCHEDULERS["Slurm"](node) | step | {"SLURM_LOCALID": task} for task in "01")
+        return [lab.meshrun("--nnodes", 2, script, env=task) for task in tasks]
+
+    first = start("0")
+    first[0].wait_for("so as to have one host on each machine")
+    second = start("1")
+    for agent in (*first, *second):
+        agent.wait_for("warning: .* Start one agent on each machine")
+    lab.cue("go")
+    assert [sum(len(a.exits(0).facts) for a in node) for node in (first, second)] == [1, 1]
 
 
 def test_node_ranks_may_run_against_the_schedulers_order(lab):

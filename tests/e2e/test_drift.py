@@ -7,19 +7,23 @@ def test_the_odd_host_is_named_though_it_joined_first_and_no_secret_travels(lab)
     script, other = lab.script(""), lab.write("edited.py", "pass")
     (lab.folder.parent / "site-packages/torch-1.0.dist-info").mkdir()
     coordinator = lab.serve()
-    odd = lab.agent("a", other, "--key=hunter2", nnodes=3, env={"NCCL_DEBUG": "hunter2"})
+    secrets = ("--key=hunter2", "--pass", "-hunter2", "--lr", "1", "model.size=hunter2")
+    odd = lab.agent("a", other, *secrets, nnodes=3, env={"NCCL_DEBUG": "hunter2"})
     odd.wait_for("waiting for 2 more hosts")
-    usual = [lab.agent(name, script, nnodes=3, env={"PYTHONPATH": ""}) for name in "bc"]
+    usual = [
+        lab.agent(name, script, "--pass", "x", "--lr", "1", nnodes=3, env={"PYTHONPATH": ""})
+        for name in "bc"
+    ]
     for agent in (odd, *usual):
-        warnings = re.findall(
-            r"warning: (.*) differs?: (\S+) on a, but (\S+) on b, c", agent.exits(0).err
-        )
-        assert [field for field, *_ in warnings] == [
-            "NCCL_DEBUG",
-            "the arguments",
-            "the script",
-            "torch",
+        *hashed, version = re.findall(r"warning: (.*)", agent.exits(0).err)
+        assert hashed == [
+            "NCCL_DEBUG differs: it is set on a, but not on b, c",
+            "the script's --key differs: it is set on a, but not on b, c",
+            "the script's --pass differs between a and b, c",
+            "the script's model.size differs: it is set on a, but not on b, c",
+            "the script differs between a and b, c",
         ]
+        assert re.fullmatch(r"torch differs: 1.0 on a, but \S+ on b, c", version)
     stored = b"".join(file.read_bytes() for file in lab.folder.glob("jobs.db*"))
     assert b"NCCL_DEBUG" in stored
     assert b"hunter2" not in stored + coordinator.err.encode()
@@ -34,3 +38,15 @@ def test_strict_refuses_a_host_that_differs(lab):
         "host b isn't like", "XLA_FLAGS differs"
     )
     lab.agent("b", "--strict", script).exits(0)
+
+
+def test_a_clock_that_is_minutes_off_is_warned_of(lab):
+    script = lab.script("")
+    slow = "import time; now = time.time; time.time = lambda: now() - 420; import runpy"
+    lab.serve()
+    flags = ("--coordinator", lab.address, "--job", "job", "--nnodes", 2, "--host-id", "b", script)
+    b = lab.python("-c", f"{slow}; runpy.run_module('meshcoord', run_name='__main__')", *flags)
+    for agent in (lab.agent("a", script), b):
+        assert re.findall("the clock on (.*) the coordinator's", agent.exits(0).err) == [
+            "b is 7 min behind"
+        ]

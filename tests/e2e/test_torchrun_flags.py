@@ -12,7 +12,7 @@ TELLS = "import os, cues; cues.tell(**os.environ)"
 
 
 def test_a_flag_with_no_meaning_costs_one_line(lab):
-    flags = "--monitor_interval 5 --logs-specs x --rdzv-conf store_type=tcp --numa-binding node"
+    flags = "--monitor_interval 5 --logs-specs x --rdzv-conf use_libuv=0 --numa-binding node"
     agent = lab.meshrun(*flags.split(), "--rdzv-backend=c10d", "--node-rank=3", lab.script(""))
     assert agent.exits(0).err.count(" no effect") == 5
 
@@ -28,7 +28,11 @@ def test_a_flag_with_no_meaning_costs_one_line(lab):
         ("--signals-to-handle SIGKILL", "not a signal that we can handle"),
         ("--log-dir train.py", "can't write logs in train.py"),
         ("--rdzv 1", "No such option"),
-        ("--nnodes 2 --rdzv-backend etcd --rdzv-endpoint 127.0.0.1:1", "Give --coordinator"),
+        ("--nnodes 2 --rdzv-backend zeus --rdzv-endpoint 127.0.0.1:1", "Give --coordinator"),
+        ("--rdzv-conf store_type=redis", "must be tcp or file"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint no/x", "meet"),
+        ("--nnodes= --role=", "neither a number of hosts"),
+        ("--local-addr a/b", "can't read address"),
     ],
 )
 def test_a_bad_value_is_named(lab, flags, complaint):
@@ -69,6 +73,7 @@ def test_hosts_with_separate_homes_are_told_how_to_share_the_token(lab, tmp_path
     lab.meshrun(*flags, 1, script, env=elsewhere).is_refused(
         "`coordinator token`", "MESHCOORD_TOKEN"
     )
+    first.wait_for("an agent at 127.0.0.1 was turned away: it has no token. .* MESHCOORD_TOKEN")
     token = lab.coordinator("token").exits(0).out.strip()
     lab.meshrun(*flags, 1, script, env=elsewhere | {"MESHCOORD_TOKEN": token}).exits(0)
     first.exits(0)

@@ -140,6 +140,19 @@ def test_the_resilient_script_requeues_after_its_signal_and_survives_a_lost_agen
     assert "Restarts=1" in slurm.until(job, "COMPLETED")
 
 
+def test_a_line_typed_in_a_steps_shell_is_one_host_and_srun_in_it_spans_the_nodes(lab, slurm):
+    lab.script("import os; print('world of', os.environ['WORLD_SIZE'])")
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "w") as typed, open(terminal) as ours:
+        command = ("srun", "--nodes=2", "--pty", "bash", "--norc")
+        shell = lab.start(*command, inside=slurm.machine, stdin=ours, stdout=ours)
+        print("meshrun train.py >> output", file=typed, flush=True)
+        slurm.until_output("world of 1")
+        print("srun --overlap --nodes=2 meshrun train.py >> output; exit", file=typed, flush=True)
+        shell.exits(0)
+    assert re.findall(r"world of (\d)", slurm.output) == ["1", "2", "2"]
+
+
 def is_agent_on(process, node):
     is_agent = process.info["environ"].get("SLURMD_NODENAME") == node
     return is_agent and process.is_running() and process.name() == "meshrun"

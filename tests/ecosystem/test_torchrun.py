@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 
@@ -21,6 +22,7 @@ SCRIPT = """
 # docs/torchrun.md gives the reason for each.
 MAY_DIFFER = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}
 OURS = {"MESHCOORD_AGENT", "GLOO_SOCKET_IFNAME", "PYTHONPATH", "TORCH_FR_BUFFER_SIZE"}
+OURS |= {"MESHCOORD_AGENT_RUNTIME_IS_DEFAULT"}
 
 
 def observe(lab, launcher, line, variables, hosts):
@@ -29,7 +31,7 @@ def observe(lab, launcher, line, variables, hosts):
     agents = [
         lab.start(
             BIN / launcher,
-            *line.format(port=port, host=host, folder=folder).split(),
+            *shlex.split(line.format(port=port, host=host, folder=folder)),
             env={name: value.format(port=port, host=host) for name, value in variables.items()},
         )
         for host in range(hosts)
@@ -90,7 +92,35 @@ LINES = [
         "--role role{host} train.py {host}",
         {},
         2,
-        ("MASTER_ADDR",),
+        ("MASTER_ADDR", "MASTER_PORT"),
+    ),
+    # As TorchX writes it.
+    (
+        "--rdzv_backend c10d --rdzv_endpoint localhost:0 --rdzv_id gpt --nnodes 1 "
+        "--nproc_per_node 2 --tee 3 --role '' --log-dir logs train.py ''",
+        {},
+        1,
+        ("TORCHELASTIC_RUN_ID",),
+    ),
+    (
+        "--rdzv-endpoint '' --rdzv-conf '' --log-dir '' --local-addr '' --master-addr '' "
+        "--local-ranks-filter '' --virtual-local-rank train.py",
+        {"PET_ROLE": "", "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "", "MASTER_ADDR": ""},
+        1,
+        (),
+    ),
+    (
+        "--rdzv-endpoint 127.0.0.1:{port} --rdzv-conf join_timeout=x train.py",
+        {},
+        1,
+        ("MASTER_PORT",),
+    ),
+    (
+        f"{TWO} --rdzv-backend c10d --rdzv-endpoint {{folder}}/f{{port}} --local-addr 127.0.0.1 "
+        "--rdzv-conf \"store_type=file,'join_timeout=80,timeout=80'\" train.py",
+        {},
+        2,
+        (),
     ),
     (
         f"{TWO} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{{port}} --rdzv-id gpt "
@@ -112,7 +142,7 @@ LINES = [
             "WORLD_SIZE": "99",
         },
         2,
-        ("MASTER_ADDR",),
+        ("MASTER_ADDR", "MASTER_PORT"),
     ),
 ]
 

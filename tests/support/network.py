@@ -4,7 +4,9 @@ import os
 import secrets
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 
 def run(*command, **settings):
@@ -26,6 +28,8 @@ class Machine:
     namespace: str
     # One for each switch.
     addresses: list[str]
+    # Once it exists, it stands in for /etc/hosts.
+    hosts_file: Path
 
     @property
     def address(self):
@@ -35,7 +39,14 @@ class Machine:
     def prefix(self):
         """For a command to run there, under a hostname that doesn't resolve."""
         rename = f'echo {self.namespace} > /proc/sys/kernel/hostname; exec "$@"'
+        if self.hosts_file.exists():
+            rename = f"mount --bind {self.hosts_file} /etc/hosts; {rename}"
         return ("ip", "netns", "exec", self.namespace, "unshare", "--uts", "sh", "-c", rename, "sh")
+
+    def resolve(self, names):
+        """Let these names resolve there. Only commands that start after the first call see it."""
+        lines = (f"{ip} {name}\n" for name, ip in {"localhost": "127.0.0.1", **names}.items())
+        self.hosts_file.write_text("".join(lines))
 
     def at(self, port, switch=0):
         address = self.addresses[switch]
@@ -47,6 +58,18 @@ class Machine:
         self._nft(f"""table inet faults {{
             chain incoming {{ type filter hook input priority 0; {match} drop; }}
             chain outgoing {{ type filter hook output priority 0; {outgoing}; }}
+        }}""")
+
+    def ip(self, arguments):
+        run("ip", "-n", self.namespace, *arguments.split())
+
+    def forward(self, outside, port, to_port):
+        """Let one port of an address lead here, as a Kubernetes Service does. Nothing else does."""
+        self._nft(f"""table ip service {{
+            chain incoming {{
+                type nat hook prerouting priority -100;
+                ip daddr {outside} tcp dport {port} dnat to {self.address}:{to_port};
+            }}
         }}""")
 
     def mend(self):
@@ -61,6 +84,7 @@ class Network:
         self._stem = f"meshtest-{secrets.token_hex(4)}"
         self._namespaces = []
         self._switches = set()
+        self._folder = tempfile.TemporaryDirectory()
         self._hub = self._add_namespace()
 
     def machine(self, switches=(0,), ipv6=False):
@@ -81,9 +105,11 @@ class Network:
             subnet = (f"{address}/64", "nodad") if ipv6 else (f"{address}/24",)
             run(*here, "address", "add", *subnet, "dev", interface)
             run(*here, "link", "set", interface, "up")
-        return Machine(namespace, [addresses[switch] for switch in switches])
+        hosts_file = Path(self._folder.name, namespace)
+        return Machine(namespace, [addresses[switch] for switch in switches], hosts_file)
 
     def close(self):
+        self._folder.cleanup()
         for namespace in self._namespaces:
             run("ip", "netns", "delete", namespace)
 

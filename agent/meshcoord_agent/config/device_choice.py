@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 
 from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.preload.command import Command
 from meshcoord_agent.preload.scan_env_writes import Sets
 from meshcoord_agent.preload.scan_imports import Calls, Imports, read_script
+from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, Host, Mode, Runtime
 from meshcoord_protocol.rules.compatibility import default_mode
 
@@ -23,6 +26,29 @@ def device_asked_for(flags: Flags, runtime: Runtime | None) -> DeviceKind | None
         return DeviceKind(flags.device)
     first, *others = os.environ.get(_VARIABLES.get(runtime, ""), "").lower().split(",")
     return None if "cpu" in others else _PLATFORMS.get(first)
+
+
+def devices_wanted(flags: Flags, kind: DeviceKind) -> int | None:
+    """How many devices this host should bring, or None for all that it has."""
+    wanted = flags.nproc_per_node if flags.devices is None else flags.devices
+    if wanted == "cpu" or (wanted == "auto" and kind is DeviceKind.CPU):
+        return len(os.sched_getaffinity(0))
+    if isinstance(wanted, str):
+        return None if wanted in ("auto", "gpu") else _counted_by_torch(wanted)
+    return wanted
+
+
+def _counted_by_torch(kind: str) -> int:
+    """For devices of which we have no inventory, such as Intel's xpu."""
+    ask = "import sys, torch; print(getattr(torch, sys.argv[1]).device_count())"
+    answer = subprocess.run([sys.executable, "-c", ask, kind], capture_output=True, text=True)
+    last_word = "".join(answer.stdout.split()[-1:])
+    if not (last_word.isdecimal() and int(last_word)):
+        raise UsageError(
+            f"--nproc-per-node {kind} is not a number, auto, gpu or cpu, and torch finds no such "
+            "device here."
+        )
+    return int(last_word)
 
 
 def platform_variables(flags: Flags, runtime: Runtime, device: DeviceKind) -> dict[str, str]:

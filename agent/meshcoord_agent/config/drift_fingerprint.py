@@ -6,12 +6,16 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 import shutil
 import sys
+from collections import defaultdict
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from meshcoord_agent.config.options import Options
-from meshcoord_protocol.job import ARGUMENTS_TRAIT, SCRIPT_TRAIT, Runtime, Trait
+from meshcoord_protocol.job import ARGUMENTS_TRAIT, HASH_MARK, SCRIPT_TRAIT, Runtime, Trait
 
 _PACKAGES = {
     Runtime.TORCH: ("torch",),
@@ -21,14 +25,14 @@ _PACKAGES = {
 _SETTINGS = ("NCCL_", "XLA_")
 _MEANT_TO_DIFFER = ("NCCL_HOSTID", "NCCL_DEBUG_FILE")
 _MOST_SCRIPT_BYTES = 2**24
+_MOST_ARGUMENTS = 128
+# Only what is plainly a name is sent: --lr, -b, or Hydra's model.layers=4.
+_FLAG = re.compile(r"(--[a-z][a-z0-9_.-]{0,63}|-[a-zA-Z])(=.*)?", re.DOTALL)
+_SETTING = re.compile(r"([+~]{0,2}[a-z][a-z0-9_./]{0,63})=[^=].*", re.DOTALL)
 
 
 def traits(options: Options) -> tuple[Trait, ...]:
-    def hashed(data: bytes) -> str:
-        # With the job's name mixed in, equal values in two jobs don't show as equal.
-        return "#" + hashlib.sha256(os.fsencode(options.join.job) + b"\0" + data).hexdigest()[:12]
-
-    command = options.command
+    command, hashed = options.command, partial(_hashed, options.join.job)
     found = {
         "Python": platform.python_version(),
         ARGUMENTS_TRAIT: hashed(b"\0".join(map(os.fsencode, command.arguments))),
@@ -49,6 +53,29 @@ def traits(options: Options) -> tuple[Trait, ...]:
         if name.startswith(_SETTINGS) and name not in _MEANT_TO_DIFFER and name.isprintable():
             found[name] = hashed(os.fsencode(value))
     return tuple(Trait(name, value) for name, value in sorted(found.items()))
+
+
+def arguments(options: Options) -> tuple[Trait, ...]:
+    """The name of each of the script's flags, with a hash too short to give a value away."""
+    values: dict[str, list[str]] = defaultdict(list)
+    flag = ""
+    for number, word in enumerate(options.command.arguments, start=1):
+        if named := _FLAG.fullmatch(word):
+            flag = name = named[1]
+        elif (named := _SETTING.fullmatch(word)) and values.get(flag, [])[-1:] != [flag]:
+            flag, name = "", named[1]
+        else:
+            name = flag or f"argument {number}"
+        values[name].append(word)
+    return tuple(
+        Trait(name, _hashed(options.join.job, os.fsencode("\0".join(words)), digits=5))
+        for name, words in islice(values.items(), _MOST_ARGUMENTS)
+    )
+
+
+def _hashed(job: str, data: bytes, digits: int = 12) -> str:
+    # With the job's name mixed in, equal values in two jobs don't show as equal.
+    return HASH_MARK + hashlib.sha256(os.fsencode(job) + b"\0" + data).hexdigest()[:digits]
 
 
 def _installed() -> dict[str, str]:

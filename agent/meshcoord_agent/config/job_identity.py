@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import getpass
+import hashlib
 import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from meshcoord_agent.config.coordinator_address import (
     CoordinatorLocation,
+    Locator,
     endpoint_of,
     is_static,
-    locate_coordinator,
 )
 from meshcoord_agent.config.flags import Flags
+from meshcoord_agent.config.hostnames import is_localhost
+from meshcoord_agent.config.launch_context import is_started_alone
+from meshcoord_agent.config.rdzv_conf import RdzvConf
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_common.schedulers import detect
 from meshcoord_common.schedulers.cluster import Cluster
+from meshcoord_protocol.address import Address
+from meshcoord_protocol.agent import LaunchHints
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.limits import MAX_NAME_LENGTH
 from meshcoord_protocol.text import count
+
+# So many of a scheduler's hosts tell the coordinator of all the others. One of them will come.
+_HOSTS_THAT_LIST_ALL = 8
 
 
 @dataclass(frozen=True)
@@ -30,69 +41,97 @@ class JobIdentity:
     min_nodes: int
     nnodes: int
     host_id: str
+    machine: str
     # What the scheduler has given this host.
     devices: int | None
     topology: str
+    # Where torchrun would have had its rendezvous.
+    endpoint: Address | None
     coordinator_location: CoordinatorLocation
+    hints: LaunchHints
     node_rank: int | None
     job_is_explicit: bool
     # Not even a scheduler has named it.
     job_is_guessed: bool
+    # For the user, where the job has other hosts or a scheduler.
+    summary: str
 
 
-def find_job_identity(
-    flags: Flags, script: str, is_host: bool | None, say: LogFunction
-) -> JobIdentity:
-    variables = {"HOSTNAME": socket.gethostname(), **os.environ}
+def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunction) -> JobIdentity:
+    variables = {name: value for name, value in os.environ.items() if value}
+    variables.setdefault("HOSTNAME", socket.gethostname())
+    endpoint = endpoint_of(flags, rdzv, say)
     found = _detect(flags, variables, say)
-    if found and not found.runs_everywhere:
-        # Nothing has started an agent on the allocation's other nodes.
-        found = replace(found, hosts=("",), index=0, job="", devices=found.devices[:1])
+    if found and _is_only_agent(found, flags, endpoint, variables, say):
+        devices, name = found.devices[:1], found.host_id
+        found = replace(found, hosts=(name,), index=0, job="", devices=devices)
     cluster = found or Cluster("", ("",), index=None)
 
-    if not cluster.hosts and flags.nnodes is None:
-        raise UsageError(
-            f"{cluster.source} doesn't say how many hosts there are.\n"
-            f"{cluster.advice} Or give --nnodes."
-        )
     spares = flags.spares
     min_nodes, nnodes = flags.nnodes or (_hosts_to_use(cluster, spares),) * 2
+    hosts = nnodes + spares
     if flags.node_rank is not None and not is_static(flags):
         say("--node-rank has no effect: it is for a static rendezvous")
         flags = replace(flags, node_rank=None)
     listed = _first(cluster.index, flags.node_rank)
     ours = slice(0, 0) if listed is None or listed < 0 else slice(listed, listed + 1)
 
-    endpoint = endpoint_of(flags, say)
     named = _first(flags.job, None if flags.standalone else flags.rdzv_id or None)
     derived = f"{_user()}-{cluster.job or script}"[:MAX_NAME_LENGTH]
-    if endpoint and flags.coordinator is None and nnodes + spares > 1:
+    if (endpoint or rdzv.store != "tcp") and flags.coordinator is None and hosts > 1:
         # As under torchrun, whoever comes to the endpoint belongs, whatever its user or script.
-        derived = f"port-{endpoint.port}"
+        derived = f"port-{endpoint.port}" if endpoint else f"{rdzv.store}-store"
     job = _first(named, derived)
-    coordinator_location = locate_coordinator(
-        flags, endpoint, is_host, cluster, nnodes + spares, job, variables
-    )
+    location = Locator(flags, rdzv, endpoint, cluster, job, variables, say).locate(hosts)
 
+    summary = f"job {job}, {count(hosts, 'host')}" if found or hosts > 1 else ""
     if found:
-        which = "" if listed is None else f", of which this is number {listed}"
-        say(
-            f"from {found.source}: job {job}, {count(nnodes + spares, 'host')}{which}",
-            is_routine=True,
-        )
+        which = f", of which this is number {listed}" if listed in range(hosts) else ""
+        summary = f"from {found.source}: {summary}{which}"
+    lists_all = hosts > 1 and not flags.host_id and cluster.index in range(_HOSTS_THAT_LIST_ALL)
     known_id = cluster.host_id or "".join(cluster.hosts[ours]) or socket.gethostname()
     return JobIdentity(
         job=job,
         min_nodes=min_nodes,
         nnodes=nnodes,
         host_id=_first(flags.host_id, known_id),
+        machine=cluster.machine or _machine(),
         devices=_first(*cluster.devices[ours], None),
         topology=flags.topology or cluster.topology,
-        coordinator_location=coordinator_location,
+        endpoint=endpoint,
+        coordinator_location=location,
+        hints=LaunchHints(
+            tuple(filter(None, cluster.hosts)) if lists_all else (), location.if_alone
+        ),
         node_rank=flags.node_rank if min_nodes == nnodes else None,
         job_is_explicit=named is not None,
         job_is_guessed=named is None and not cluster.job,
+        summary=summary,
     )
+
+
+def _is_only_agent(
+    cluster: Cluster,
+    flags: Flags,
+    endpoint: Address | None,
+    variables: Mapping[str, str],
+    say: LogFunction,
+) -> bool:
+    """Whether the scheduler's other hosts are no part of this launch."""
+    if not cluster.runs_everywhere or is_started_alone(variables):
+        return True
+    if flags.nnodes:
+        return False
+    if not cluster.hosts:
+        say(
+            f"{cluster.source} doesn't say how many hosts there are, so this one runs alone. "
+            f"{cluster.advice} Or give --nnodes."
+        )
+        return True
+    if not endpoint or flags.coordinator:
+        return False
+    # No other machine could find such an endpoint, and with port 0 no other agent could.
+    return not endpoint.port or (is_localhost(endpoint.host) and not cluster.is_one_machine)
 
 
 def _hosts_to_use(cluster: Cluster, spares: int) -> int:
@@ -113,6 +152,15 @@ def _detect(flags: Flags, variables: Mapping[str, str], say: LogFunction) -> Clu
             say(f"going by the flags alone: {error}")
             return None
         raise UsageError(f"{error}\n--standalone ignores the scheduler's variables.") from None
+
+
+def _machine() -> str:
+    """What agents have in common only on one machine, or in one container."""
+    marks = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        marks.append(os.readlink("/proc/self/ns/net"))
+    return hashlib.sha256(os.fsencode("".join(marks))).hexdigest()[:12]
 
 
 def _first(*choices: Any) -> Any:

@@ -9,9 +9,19 @@ import sys
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from meshcoord_agent.config.coordinator_address import CoordinatorLocation, ips_of, is_static
-from meshcoord_agent.config.device_choice import choose_mode, device_asked_for, platform_variables
+from meshcoord_agent.config.coordinator_address import (
+    CoordinatorLocation,
+    is_static,
+    torchruns_backend,
+)
+from meshcoord_agent.config.device_choice import (
+    choose_mode,
+    device_asked_for,
+    devices_wanted,
+    platform_variables,
+)
 from meshcoord_agent.config.flags import Flags
+from meshcoord_agent.config.hostnames import is_localhost, wait_for_ips
 from meshcoord_agent.config.job_identity import JobIdentity, find_job_identity
 from meshcoord_agent.config.rdzv_conf import RdzvConf, read_rdzv_conf
 from meshcoord_agent.config.torchrun_flags import mention_meaningless
@@ -26,9 +36,10 @@ from meshcoord_agent.preload.command import Command
 from meshcoord_agent.preload.detect_runtime import detect_runtime
 from meshcoord_agent.preload.find_module import find_module
 from meshcoord_agent.preload.select import Preload, plan_preloads
+from meshcoord_agent.site.meshcoord_jax import RUNTIME_IS_DEFAULT
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.schedulers.variables import number
-from meshcoord_protocol.address import is_loopback
+from meshcoord_protocol.address import DEFAULT_PORT, is_loopback
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
@@ -41,6 +52,18 @@ _TORCHRUNS_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 @dataclass(frozen=True)
+class RendezvousPort:
+    """For the TCPStore or JAX's service."""
+
+    # 0 takes a free one.
+    number: int = 0
+    # If it is taken, a free one will do.
+    is_optional: bool = False
+    # The script may dial it by this machine's name, though the job has no other.
+    is_public: bool = False
+
+
+@dataclass(frozen=True)
 class Options:
     command: Command
     join: Join
@@ -50,12 +73,13 @@ class Options:
     preloads: list[Preload]
     coordinator_location: CoordinatorLocation
     rdzv: RdzvConf
-    # For the TCPStore or JAX's service. 0 takes a free one.
-    rendezvous_port: int
+    rendezvous_port: RendezvousPort
     snapshot_port: int
     names_coordinator: bool
     job_is_explicit: bool
     mesh_is_explicit: bool
+    # Neither a flag nor the script's source has told, as behind a wrapper.
+    runtime_is_default: bool
     # As far as its source shows.
     imports_torch: bool
     shutdown_timeout: float | None
@@ -78,18 +102,23 @@ class Options:
 def read_options(flags: Flags, say: LogFunction) -> Options:
     mention_meaningless(flags, say)
     flags = _in_our_terms(flags)
-    rdzv = read_rdzv_conf(flags.rdzv_conf, say)
+    rdzv = read_rdzv_conf(flags.rdzv_conf, torchruns_backend(flags), say)
+    rdzv = replace(rdzv, join_timeout=flags.join_timeout or rdzv.join_timeout)
     for one, other in (("preload", "no_warm"), ("preload", "no_python"), ("module", "no_python")):
         _not_both(flags, one, other)
     command = _command(flags)
-    identity = find_job_identity(flags, command.name, rdzv.is_host, say)
-    runtime = Runtime(flags.runtime) if flags.runtime else detect_runtime(command)
+    told = (
+        Runtime(flags.runtime) if flags.runtime else detect_runtime(command, _is_torchruns(flags))
+    )
+    identity = find_job_identity(flags, command.name, rdzv, say)
     is_counted = isinstance(flags.nproc_per_node if flags.devices is None else flags.devices, int)
-    inventory = take_inventory(device_asked_for(flags, runtime), identity.nnodes, say, is_counted)
+    inventory = take_inventory(device_asked_for(flags, told), identity.nnodes, say, is_counted)
     if inventory.kind is DeviceKind.TPU and flags.nnodes is None and identity.nnodes == 1:
         check_is_whole_slice(say)
-    runtime = runtime or _default_runtime(command, inventory.kind)
-    host = _host(flags, identity, inventory)
+    runtime = told or _default_runtime(command, inventory.kind)
+    if identity.summary:
+        say(f"{identity.summary}, runtime {runtime}", is_routine=True)
+    host = replace(_host(flags, identity, inventory), address=_local_address(flags, rdzv, say))
     mode = choose_mode(flags, runtime, command, host)
     spec = _spec(flags, identity, rdzv, runtime, mode, inventory.kind)
 
@@ -114,9 +143,8 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     environment |= platform_variables(flags, runtime, spec.device)
     if flags.no_monitor:
         environment["MESHCOORD_AGENT_NO_MONITOR"] = "1"
-    # An embedded coordinator of several hosts has --master-port for itself.
-    is_free = spec.nnodes + spec.spares == 1 or flags.coordinator
-    master_port = flags.master_port if is_free and is_static(flags) else None
+    if not told:
+        environment[RUNTIME_IS_DEFAULT] = "1"
     extra = [name for name in map(str.strip, flags.preload.split(",")) if name]
     preloads = plan_preloads(command, spec.runtime, environment, extra)
     return Options(
@@ -127,17 +155,19 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
             host,
             id_is_explicit=flags.host_id is not None,
             job_is_guessed=identity.job_is_guessed,
+            hints=identity.hints,
         ),
         inventory=inventory,
         environment=environment,
         preloads=[] if flags.no_warm else preloads,
         coordinator_location=identity.coordinator_location,
         rdzv=rdzv,
-        rendezvous_port=flags.rendezvous_port or master_port or 0,
+        rendezvous_port=_rendezvous_port(flags, identity),
         snapshot_port=flags.snapshot_port or 0,
         names_coordinator=bool(flags.coordinator),
         job_is_explicit=identity.job_is_explicit,
         mesh_is_explicit=flags.mesh is not None,
+        runtime_is_default=not told,
         imports_torch=spec.runtime is Runtime.TORCH and any(p.module == "torch" for p in preloads),
         shutdown_timeout=flags.shutdown_timeout,
         token_file=flags.token_file,
@@ -164,12 +194,36 @@ def _in_our_terms(flags: Flags) -> Flags:
     return flags
 
 
-def _devices_wanted(flags: Flags, kind: DeviceKind) -> int | None:
-    """How many devices this host should bring, or None for all that it has."""
-    wanted = flags.nproc_per_node if flags.devices is None else flags.devices
-    if wanted == "cpu" or (wanted == "auto" and kind is DeviceKind.CPU):
-        return len(os.sched_getaffinity(0))
-    return wanted if isinstance(wanted, int) else None
+def _is_torchruns(flags: Flags) -> bool:
+    """Whether the line seems to have been written for torchrun."""
+    return bool(
+        flags.nproc_per_node or flags.rdzv_endpoint or flags.master_addr or flags.standalone
+    )
+
+
+def _rendezvous_port(flags: Flags, identity: JobIdentity) -> RendezvousPort:
+    """A script may name the port that torchrun's flags give, and expect the TCPStore there."""
+    if flags.rendezvous_port:
+        return RendezvousPort(flags.rendezvous_port)
+    endpoint, is_alone = identity.endpoint, identity.nnodes + flags.spares == 1
+    if not (is_alone or flags.coordinator):
+        return RendezvousPort()  # The embedded coordinator has that port, and shares it.
+    is_public = bool(endpoint and not is_localhost(endpoint.host))
+    if flags.master_port and is_static(flags):
+        return RendezvousPort(flags.master_port, is_public=is_public)
+    # The usual port is left to coordinators.
+    is_ours = flags.rdzv_endpoint and identity.coordinator_location.listen
+    if is_ours and endpoint and endpoint.port not in (0, DEFAULT_PORT):
+        return RendezvousPort(endpoint.port, is_optional=True, is_public=is_public)
+    return RendezvousPort()
+
+
+def _local_address(flags: Flags, rdzv: RdzvConf, say: LogFunction) -> str:
+    if not (name := flags.local_addr):
+        return ""
+    ip = wait_for_ips(name, "--local-addr", rdzv.join_timeout, say)[0]
+    # A machine's own name often resolves to loopback, which would tell others nothing.
+    return "" if is_loopback(ip) and name not in ("localhost", ip) else ip
 
 
 def _command(flags: Flags) -> Command:
@@ -180,23 +234,16 @@ def _command(flags: Flags) -> Command:
 
 
 def _under_python_exec(flags: Flags, command: Command) -> Command:
-    python = os.environ.get("PYTHON_EXEC", sys.executable)
+    python = os.environ.get("PYTHON_EXEC") or sys.executable
     if python == sys.executable or flags.no_python or flags.run_path:
         return command
     return replace(commands.program(python, command.argv[1:]), name=command.name)
 
 
 def _host(flags: Flags, identity: JobIdentity, inventory: Inventory) -> Host:
-    node_rank, wanted = identity.node_rank, _devices_wanted(flags, inventory.kind)
-    host = Host(
-        identity.host_id, secrets.token_hex(8), 1, topology=identity.topology, role=flags.role
-    )
-    if name := flags.local_addr:
-        if not (ips := ips_of(name)):
-            raise UsageError(f"--local-addr {name} is neither an IP nor a name that resolves.")
-        # A machine's own name often resolves to loopback, which would tell others nothing.
-        is_useless = is_loopback(ips[0]) and name not in ("localhost", ips[0])
-        host = replace(host, address="" if is_useless else ips[0])
+    node_rank, wanted = identity.node_rank, devices_wanted(flags, inventory.kind)
+    host = Host(identity.host_id, secrets.token_hex(8), 1, topology=identity.topology)
+    host = replace(host, role=flags.role, machine=identity.machine)
     host = replace(inventory.offer(host, wanted), node_rank=node_rank, strict=flags.strict)
 
     # The user may have hidden some of the accelerators that the scheduler gave, or want none.
@@ -242,7 +289,7 @@ def _spec(
         restart_window=flags.restart_window,
         restart_backoff=flags.restart_backoff,
         snapshot_copies=flags.snapshot_copies,
-        join_timeout=flags.join_timeout or rdzv.join_timeout,
+        join_timeout=rdzv.join_timeout,
         last_call=rdzv.last_call,
         device=device,
         eager=_either(flags, "eager", "lazy"),

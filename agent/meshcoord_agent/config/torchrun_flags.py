@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 from collections.abc import Callable
@@ -57,7 +58,7 @@ def host_range(text: str) -> tuple[int, int]:
 
 
 def device_count(text: str) -> int | str:
-    match = _matching(r"(-?\d{1,9})|auto|gpu|cpu", text, "not a number, auto, gpu or cpu")
+    match = _matching(r"([-+]?\d{1,9})|[a-z]+", text, "not a number, auto, gpu or cpu")
     return int(match[1]) if match[1] else match[0]
 
 
@@ -89,9 +90,10 @@ def signals(text: str) -> tuple[signal.Signals, ...]:
 
 
 def settings(text: str) -> dict[str, str]:
-    form = "not a list like join_timeout=900,is_host=1"
+    """Quotes are dropped: a line that has passed through a YAML file or a script often has some."""
+    form, text = "not a list like join_timeout=900,is_host=1", re.sub("['\"]", "", text)
     entries = text.split(",") if text.strip() else []
-    matches = (_matching(r"(\w+)\s*=\s*(.+)", entry, form) for entry in entries)
+    matches = (_matching(r"([^=]+?)\s*=\s*(.+)", entry, form) for entry in entries)
     return {match[1]: match[2] for match in matches}
 
 
@@ -129,7 +131,11 @@ _FLAGS: list[Callable[[Any], Any]] = [
     _flag("--run-path", is_flag=True, help="SCRIPT is a Python file, whatever else is said."),
     _flag("--master-addr", metavar="HOST", help="Where --node-rank 0 embeds the coordinator."),
     _flag("--master-port", type=_PORT, metavar="PORT", help="Its port there.  [default: 29500]"),
-    _flag("--rdzv-backend", metavar="static|c10d", help="With c10d, no host needs a --node-rank."),
+    _flag(
+        "--rdzv-backend",
+        metavar="static|c10d|etcd",
+        help="Only with static does a host need a --node-rank.",
+    ),
     _flag("--rdzv-endpoint", metavar="HOST:PORT", help="Where an agent embeds the coordinator."),
     _flag("--rdzv-id", metavar="NAME", help="As --job."),
     _flag(
@@ -137,10 +143,16 @@ _FLAGS: list[Callable[[Any], Any]] = [
         type=settings,
         default="",
         metavar="KEY=VALUE,...",
-        help="is_host, and timeouts.",
+        help="is_host, store_type, and timeouts.",
     ),
     _flag("--local-addr", metavar="HOST", help="The address by which other hosts know this one."),
-    _flag("--role", default="default", help="The workers' ROLE_NAME."),
+    _flag(
+        "--role",
+        # click passes over a variable that is empty.
+        default=lambda: os.environ.get("PET_ROLE", "default"),
+        show_default="default",
+        help="The workers' ROLE_NAME.",
+    ),
     _flag("--log-dir", metavar="FOLDER", help="Where logs and error files go."),
     _flag(
         "--redirects", "-r", type=streams, metavar="0-3", help="Log stdout (1), stderr (2) or both."

@@ -13,19 +13,23 @@ from meshcoord_protocol.job import Assignment, DeviceKind, Host, JobSpec, Mode, 
 from meshcoord_protocol.worker import AGENT_VARIABLE
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+# An empty one comes from a template, and its reader would fail on it or take it for a choice.
+_NEVER_EMPTY = ("GLOO_", "OMP_NUM_THREADS", "TORCH_DISTRIBUTED_", "TORCH_FR_", "TORCH_NCCL_")
 
 
 def common_environment(spec: JobSpec, host: Host, ending: Sequence[Signals]) -> dict[str, str]:
     """What all workers and generations share, and so can be set before the template imports."""
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if spec.runtime is Runtime.TORCH and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
+    if spec.runtime is Runtime.TORCH and not os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"):
         defaults["TORCH_FR_BUFFER_SIZE"] = "2000"  # Newer torch's default. In 2.9 it is off.
     if host.devices > 1 and spec.mode is Mode.PER_DEVICE:
         defaults["OMP_NUM_THREADS"] = "1"
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(VARIABLE_PREFIX) and name not in PER_WORKER
+        if not name.startswith(VARIABLE_PREFIX)
+        and name not in PER_WORKER
+        and (value or not name.startswith(_NEVER_EMPTY))
     }
     fixed = {
         "ROLE_NAME": host.role,
@@ -54,7 +58,7 @@ def runtime_variables(spec: JobSpec, assignment: Assignment) -> dict[str, str]:
 
 
 def worker_variables(
-    assignment: Assignment, local_rank: int, run_name: str, socket_name: str, interface: str | None
+    assignment: Assignment, local_rank: int, run_name: str, socket_name: str
 ) -> dict[str, str]:
     rank = assignment.ranks[local_rank]
     variables = {
@@ -66,16 +70,13 @@ def worker_variables(
         "LOCAL_WORLD_SIZE": len(assignment.ranks),
         "GROUP_WORLD_SIZE": assignment.hosts,
         "ROLE_WORLD_SIZE": assignment.world_size - assignment.other_roles,
-        "MASTER_ADDR": assignment.rendezvous.address,
-        "MASTER_PORT": assignment.rendezvous.port,
+        "MASTER_ADDR": assignment.master.host,
+        "MASTER_PORT": assignment.master.port,
         "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
         "TORCHELASTIC_RUN_ID": run_name,
         "TORCHELASTIC_USE_AGENT_STORE": assignment.rendezvous.hosted,
         AGENT_VARIABLE: f"{socket_name}:{local_rank}",
     }
-    # Left to itself, Gloo advertises whatever the hostname resolves to, which is often 127.0.1.1.
-    if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
-        variables["GLOO_SOCKET_IFNAME"] = interface
     return {name: str(value) for name, value in variables.items()}
 
 
@@ -91,9 +92,10 @@ def without_sign_of_torchrun(
 def with_virtual_local_rank(variables: dict[str, str], assignment: Assignment) -> dict[str, str]:
     """The variables for a script that was written to use cuda:0."""
     local_rank, virtual = int(variables["LOCAL_RANK"]), {"LOCAL_RANK": "0"}
-    if assignment.accelerators and assignment.mode is Mode.PER_DEVICE:
-        listed = variables.get(_VISIBLE) or os.environ.get(_VISIBLE)
-        virtual[_VISIBLE] = listed.split(",")[local_rank].strip() if listed else str(local_rank)
+    listed = variables.get(_VISIBLE, os.environ.get(_VISIBLE))
+    devices = range(len(assignment.ranks)) if listed is None else listed.split(",")
+    if assignment.mode is Mode.PER_DEVICE and local_rank < len(devices):
+        virtual[_VISIBLE] = str(devices[local_rank]).strip()
         if "HIP_VISIBLE_DEVICES" in variables:
             virtual["HIP_VISIBLE_DEVICES"] = virtual[_VISIBLE]
     return variables | virtual

@@ -7,6 +7,7 @@ import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from meshcoord_agent.config.meeting_points import MeetingPoint
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.core.stop_sequence import SAVE_SECONDS
@@ -16,6 +17,7 @@ from meshcoord_common.rpc.credentials import ensure_token, new_token
 from meshcoord_common.rpc.tls import PLAIN
 from meshcoord_coordinator import embed
 from meshcoord_protocol.address import Address
+from meshcoord_protocol.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Embedded:
     as_coordinators: Coordinators
     _coordinator: embed.EmbeddedCoordinator
     _say: LogFunction
+
+    @property
+    def shared_port(self) -> embed.SharedPort | None:
+        return self._coordinator.shared_port
 
     def stop_job(self, why: str) -> None:
         self._coordinator.stop_jobs(f"the agent that runs the coordinator {why}")
@@ -54,11 +60,13 @@ async def embedded_coordinator(
 
     async with contextlib.AsyncExitStack() as stack:
         try:
-            starting = embed.start(location.listen, token, tls, options.rdzv.host_timeout)
+            timeout = options.rdzv.host_timeout
+            starting = embed.start(location.listen, token, tls, timeout, has_other_hosts)
             coordinator = await stack.enter_async_context(starting)
-        except embed.CantListen:
+        except embed.CantListen as error:
             if not location.join:
-                raise
+                twin = "If another agent of this job has it, give each a --node-rank of its own."
+                raise UsageError(f"{error}\n{twin}") from None
             coordinator = None
         if coordinator is None:
             say(f"port {location.listen.port} is taken, so we join whoever has it")
@@ -75,12 +83,14 @@ async def embedded_coordinator(
         name = (location.known_as or socket.gethostname()) if tls else "127.0.0.1"
         ourselves = Coordinators([Address(name, coordinator.port)], lambda: token, tls)
         embedded = Embedded(ourselves, coordinator, say)
-        warning = BackgroundTasks(log_crash)
-        warning.start(_warn_of_spares(coordinator, say))
+        tasks = BackgroundTasks(log_crash)
+        tasks.start(_warn_of_spares(coordinator, say))
+        if location.meeting_point:
+            tasks.start(_release_at_end(coordinator, location.meeting_point))
         try:
             yield embedded
         finally:
-            warning.cancel()
+            await tasks.cancel_and_wait()
 
         # The job can't go on without us, and every agent should hear how it ended.
         embedded.stop_job("has left")
@@ -88,6 +98,14 @@ async def embedded_coordinator(
         await coordinator.wait_until_agents_have_left(
             to_end=saving + options.rdzv.host_timeout, to_leave=options.rdzv.close_timeout
         )
+
+
+async def _release_at_end(coordinator: embed.EmbeddedCoordinator, claimed: MeetingPoint) -> None:
+    """Before any agent has left, so that one that is launched again doesn't come to us."""
+    try:
+        await coordinator.wait_until_first_ends()
+    finally:
+        claimed.release()
 
 
 async def _warn_of_spares(coordinator: embed.EmbeddedCoordinator, say: LogFunction) -> None:

@@ -13,14 +13,14 @@ import grpc
 
 from meshcoord_agent.connection.leader_lookup import Coordinators, LeaderLookup
 from meshcoord_agent.core.outage import is_refusal
-from meshcoord_agent.network import dial
+from meshcoord_agent.network import dial, outside_ips
 from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.condition import Condition
 from meshcoord_common.rpc import transport
 from meshcoord_common.rpc.leader_search import outdated
 from meshcoord_common.rpc.routes import routes_to
 from meshcoord_common.rpc.transport import NotACoordinator, NotLeader, Unreachable
-from meshcoord_protocol.address import Address
+from meshcoord_protocol.address import Address, is_loopback
 from meshcoord_protocol.agent import (
     AgentMessage,
     AgentUpdate,
@@ -146,6 +146,8 @@ class CoordinatorStream:
         ours, theirs = await self._ips(address)
         host = self._join.host
         host = replace(host, address=host.address or ours, coordinator_address=theirs)
+        others = outside_ips() if is_loopback(host.address) else ()
+        host = replace(host, coordinator_port=address.port, other_addresses=others)
         options = (
             *transport.keepalive_options(transport.FROZEN_SECONDS),
             # Whatever its name says, this is how long gRPC waits for the server's greeting.
@@ -197,7 +199,7 @@ class CoordinatorStream:
             await call.done_writing()
 
     async def _outgoing(self, join: Join) -> AsyncIterator[agent_pb2.AgentMessage]:
-        yield encode(AgentMessage(join))
+        yield encode(AgentMessage(replace(join, time=time.time())))
         told = None
         while await self._state.until(lambda: self._unsent or self._closing) and self._unsent:
             update = self._unsent.pop(next(iter(self._unsent)))

@@ -78,6 +78,8 @@ class RendezvousOpened:
     port: int
     # We will run a TCPStore on it. Otherwise the port is only reserved for rank 0.
     hosted: bool
+    # As in Rendezvous.
+    shared_port: int = 0
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Generation:
         """`values` are the run's decided values that this host has heard of."""
         self.number = assignment.generation
         self.state = _S.OPENING
-        self.workers = WorkerGroup(assignment, host)
+        self.workers = WorkerGroup(assignment, host, settings.is_wrapped)
         self.requests = WorkerRequests(settings, assignment, self.workers, values)
         self.must_hand_over = False
         self._settings = settings
@@ -323,6 +323,7 @@ class Generation:
         others = f", one of {ours.hosts}" if ours.hosts > 1 else ""
         transition.say(
             f"job {self._settings.job}, generation {self.number}: mesh {ours.mesh}, {ours.mode}, "
-            f"{named_ranks(ours.ranks)} on host {self._host}{others}",
+            f"{named_ranks(ours.ranks)} on host {self._host}{others}, "
+            f"runtime {self._settings.spec.runtime}",
             is_routine=True,
         )

@@ -73,7 +73,7 @@ class AgentCore:
         # Set once we are to exit, which we do when the generation has halted.
         self._ending: Outcome | Error | None = None
         self._has_exited = False
-        self._outage = Outage(settings.spec.join_timeout)
+        self._outage = Outage(settings)
         self._health = DeviceHealth(settings.accelerators, now)
         self._updates = StatusUpdates()
         self._messages = JobMessages()
@@ -117,9 +117,10 @@ class AgentCore:
                 self._health.on_checked(unhealthy)
                 if generation:
                     generation.on_health_checked()
-            case events.RendezvousOpened(order, port, hosted):
+            case events.RendezvousOpened(order, port, hosted, shared_port):
                 assert self._welcome
-                rendezvous = Rendezvous(order.address, port, hosted, self._welcome.host_id)
+                host = self._welcome.host_id
+                rendezvous = Rendezvous(order.address, port, hosted, host, shared_port)
                 self._idle = HostStatus(order.generation, Stage.IDLE, rendezvous)
             case events.RendezvousFailed(order, why):
                 failure = Failure(order.generation, FailureKind.INIT, "", None, why, EXIT_FAILED)
@@ -269,7 +270,7 @@ class AgentCore:
 
     def _on_welcome(self, transition: Transition, welcome: Welcome) -> None:
         if not self._welcome:
-            self._outage = Outage(self._settings.spec.join_timeout)
+            self._outage = Outage(self._settings)
         self._welcome = welcome
         self._outage.on_welcome(transition.now)
         self._updates.assume_known(NO_STATUS)
@@ -279,7 +280,7 @@ class AgentCore:
     def _end_outage(self, transition: Transition) -> None:
         if self._outage.was_mentioned:
             transition.say("the coordinator is back", is_routine=True)
-        self._outage = Outage(self._settings.spec.join_timeout)
+        self._outage = Outage(self._settings)
 
     def _on_stream_failed(self, transition: Transition, event: events.StreamFailed) -> None:
         if self._ending:

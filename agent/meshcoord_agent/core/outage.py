@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from meshcoord_agent.core.settings import Settings
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavailable
 
@@ -22,11 +23,12 @@ def is_refusal(error: Error) -> bool:
 class Outage:
     """One stretch of time without a stream, from its first error until a Welcome holds."""
 
-    def __init__(self, join_timeout: float) -> None:
+    def __init__(self, settings: Settings) -> None:
         # When it is over, if the stream that we have now lasts until then.
         self.deadline = NEVER
         self.began_at = NEVER
-        self._join_timeout = join_timeout
+        self._join_timeout = settings.spec.join_timeout
+        self._advice = settings.if_no_coordinator
         self._began_while_working = False
         self._was_refused = False
         self._needed_since = self._unauthenticated_since = NEVER
@@ -70,19 +72,22 @@ class Outage:
             token_is_late = now - self._unauthenticated_since >= _TOKEN_SECONDS
             return error if has_token or token_is_late else None
         if self._waited(now) >= limit:
-            return Unavailable(
-                f"{error}\nGave up after {limit:g} s. Start one with "
-                "`coordinator serve`, check --coordinator, or raise --join-timeout."
+            advice = self._advice or (
+                "Start one with `coordinator serve`, check --coordinator, or raise --join-timeout."
             )
-        self._remind(transition, error, f"Waiting up to {limit:g} s for it.")
+            return Unavailable(f"{error}\nGave up after {limit:g} s. {advice}")
+        advice = self._advice if self._waited(now) >= _REMINDER_SECONDS else ""
+        self._remind(transition, error, f"Waiting up to {limit:g} s for it.", advice)
         return None
 
     def _waited(self, now: float) -> float:
         self._needed_since = min(self._needed_since, now)
         return now - self._needed_since
 
-    def _remind(self, transition: Transition, error: Error, consequence: str) -> None:
+    def _remind(
+        self, transition: Transition, error: Error, consequence: str, advice: str = ""
+    ) -> None:
         message = f"{error} {consequence}"
         if transition.now - self._said_at.get(message, -NEVER) >= _REMINDER_SECONDS:
             self._said_at[message] = transition.now
-            transition.say(message)
+            transition.say(f"{message} {advice}".rstrip())

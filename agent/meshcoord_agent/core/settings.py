@@ -15,3 +15,7 @@ class Settings:
     accelerators: tuple[Accelerator, ...] = ()
     shutdown_timeout: float | None = None
     mesh_is_explicit: bool = False
+    # A worker may be a shell, with the script as its child.
+    is_wrapped: bool = False
+    # What to check if the agent that should embed the coordinator can't be reached.
+    if_no_coordinator: str = ""

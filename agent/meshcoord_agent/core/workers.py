@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 from meshcoord_agent.core.diagnosis.exits import (
     Diagnosis,
+    behind_shell,
     explain_cut_short,
     explain_exit,
     explain_raised,
@@ -151,12 +152,13 @@ class WorkerRecord:
 class WorkerGroup:
     """The workers by local rank, and the likeliest cause among this host's failures."""
 
-    def __init__(self, assignment: Assignment, host: str) -> None:
+    def __init__(self, assignment: Assignment, host: str, is_wrapped: bool) -> None:
         self.all = [WorkerRecord(*each) for each in enumerate(assignment.ranks)]
         self.failure: Failure | None = None
         self.process_groups_are_empty = False
         self._generation = assignment.generation
         self._host = host
+        self._is_wrapped = is_wrapped
 
     @property
     def started(self) -> list[WorkerRecord]:
@@ -248,6 +250,8 @@ class WorkerGroup:
         worker = self.all[output.local_rank]
         # A script that has failed may have exited with 0, or not at all.
         status = output.status or (worker.raised.exit_code if worker.raised else 0)
+        if self._is_wrapped and not worker.raised:
+            status = behind_shell(status)
         if output.status is not None:
             self._blame(worker, explain_exit(status, output, worker.raised))
             worker.move_to(_S.FAILED)

@@ -24,9 +24,14 @@ class Command:
     module: str | None = None
 
     @property
+    def is_program(self) -> bool:
+        """Whether it is something other than our own Python, such as a shell wrapper."""
+        return self.argv[:2] != (sys.executable, "-u")
+
+    @property
     def arguments(self) -> tuple[str, ...]:
         """The arguments that follow the script's name."""
-        if self.argv[:2] != (sys.executable, "-u"):
+        if self.is_program:
             return self.argv[1:]
         return self.argv[4:] if self.module else self.argv[3:]
 

@@ -2,28 +2,68 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
+
 from meshcoord_agent.preload.command import Command
 from meshcoord_agent.preload.find_module import find_module
-from meshcoord_agent.preload.scan_imports import Imports, read_script
+from meshcoord_agent.preload.scan_imports import Depth, Imports, read_script
+from meshcoord_agent.preload.scan_libraries import packages_reached, requires_torch
+from meshcoord_agent.template.imports.origin import package_of
 from meshcoord_protocol.job import Runtime
 from meshcoord_protocol.rules.runtime_detection import FRAMEWORKS, SIGNS, runtime_of
 
 
-def detect_runtime(command: Command) -> Runtime | None:
-    """The script's runtime, or None if its imports don't tell."""
+def detect_runtime(command: Command, is_for_torchrun: bool = False) -> Runtime | None:
+    """The script's runtime, or None if its imports don't tell.
+
+    Those at the top level tell first, then what their libraries import, then those in functions.
+    """
     if command.source is None:
         return None
     installed = {runtime for module, runtime in FRAMEWORKS.items() if find_module(module)}
-    imported: set[str] = set()
-    for action in read_script(command, {}, SIGNS):
-        if isinstance(action, Imports) and (package := action.module.partition(".")[0]) in SIGNS:
-            imported.add(package)
-            if {SIGNS[each] for each in imported} >= installed:
-                break
-    # The import of a framework that isn't installed is behind a `try`, or never reached.
-    usable = {package for package in imported if SIGNS[package] in installed}
+
+    def imports(depth: Depth) -> Iterator[str]:
+        """They end once every framework that is installed has been seen."""
+        unseen = set(installed)
+        for action in read_script(command, {}, SIGNS, depth=depth):
+            if isinstance(action, Imports):
+                yield action.module
+                if (runtime := SIGNS.get(package_of(action.module))) and unseen <= {runtime}:
+                    return
+                unseen -= {runtime}
+
+    def usable(packages: set[str]) -> set[str]:
+        """The import of a framework that isn't installed is behind a `try`, or never reached."""
+        return {package for package in packages if SIGNS.get(package) in installed}
+
+    modules = list(imports(Depth.TOP_LEVEL))
+    packages = set(map(package_of, modules))
+    if any(re.fullmatch(r"transformers\.\w*Trainer", module) for module in modules):
+        packages.add("torch")  # The rest of that library is used with JAX too.
+    signs = usable(packages) or usable(_through_libraries(modules, installed))
+    if not signs:
+        packages = set(map(package_of, imports(Depth.ALL_FUNCTIONS)))
+        signs = usable(packages) or packages & SIGNS.keys()
+    elif Runtime.XLA in installed:
+        # A script that can do without a TPU imports this only where it needs it.
+        signs |= {"torch_xla"}.intersection(map(package_of, imports(Depth.CALLED_FUNCTIONS)))
+
+    if is_for_torchrun and "meshcoord" not in packages:
+        signs = {sign for sign in signs if SIGNS[sign] is not Runtime.JAX} or signs
     return runtime_of(
-        usable or imported,
+        signs,
         f"{command.name} imports both jax and torch, so we can't tell which runs the job.\n"
         "Give --runtime jax, torch or xla.",
+    )
+
+
+def _through_libraries(modules: list[str], installed: set[Runtime]) -> set[str]:
+    """Where they reach both torch and JAX, torch counts."""
+    reached = packages_reached(modules, SIGNS) if installed - {Runtime.TORCH} else set()
+    if of_torch := {sign for sign in reached if SIGNS[sign] is not Runtime.JAX}:
+        return of_torch
+    # Such a library may import torch only when one of its classes is used.
+    return reached or (
+        {"torch"} if any(map(requires_torch, set(map(package_of, modules)))) else set()
     )

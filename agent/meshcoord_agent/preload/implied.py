@@ -6,14 +6,13 @@ is imported, which all workers would then share.
 
 from __future__ import annotations
 
-import importlib.metadata
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from meshcoord_agent.preload.find_module import find_module
 from meshcoord_agent.preload.scan_imports import Action, Imports, Mentions, is_repeatable
+from meshcoord_agent.preload.scan_libraries import requires_torch
 from meshcoord_agent.preload.script import NEED_DYNAMO
 from meshcoord_agent.preload.select import Preload, preload_for
 from meshcoord_agent.template.imports.variables import Reads
@@ -27,8 +26,6 @@ _SAFE = tuple(
         *(f"distributed.{each}" for each in ("checkpoint", "fsdp", "pipelining", "tensor")),
     )
 )
-# Outright, or in an extra of that name. An extra for a library's own tests says nothing.
-_TORCH_REQUIREMENT = re.compile(r"""torch(?![\w.-])(?!.*extra *== *["'](?!torch["']))""")
 _PREFIXES = ("torch", "torchdynamo", "torchinductor", "triton")
 # What `meshcoord.init()` loads, and what a JAX worker does to find its place.
 _OURS = ("meshcoord", "meshcoord._session", "meshcoord_protocol.v1.worker_pb2")
@@ -84,15 +81,7 @@ def _opens_with_torch_library(actions: Sequence[Action]) -> bool:
     """
     opening = takewhile(is_repeatable, actions)
     packages = {_package(a) for a in opening if isinstance(a, Imports) and a.is_certain}
-    return any(map(_requires_torch, packages - {"torch", "numpy", "meshcoord"}))
-
-
-def _requires_torch(package: str) -> bool:
-    try:
-        requirements = importlib.metadata.requires(package) or ()
-    except importlib.metadata.PackageNotFoundError:
-        return False
-    return any(map(_TORCH_REQUIREMENT.match, requirements))
+    return any(map(requires_torch, packages - {"torch", "numpy", "meshcoord"}))
 
 
 def _package(action: Action) -> str:

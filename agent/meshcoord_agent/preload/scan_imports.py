@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from meshcoord_agent.preload.command import Command
@@ -85,6 +86,14 @@ class Mentions:
 Action = Imports | Uses | Patches | Mentions | Calls | AddsPath | Opens | Sets | MaySet
 
 
+class Depth(Enum):
+    """How much of a script to read."""
+
+    TOP_LEVEL = auto()
+    CALLED_FUNCTIONS = auto()
+    ALL_FUNCTIONS = auto()
+
+
 def is_repeatable(action: Action) -> bool:
     return not isinstance(action, Calls) or action.is_repeatable
 
@@ -94,13 +103,14 @@ def read_script(
     environment: Mapping[str, str],
     libraries: Collection[str],
     names: Collection[str] = (),
+    depth: Depth = Depth.ALL_FUNCTIONS,
 ) -> Iterator[Action]:
     """What a script does, in order. `libraries` count as such wherever they are installed.
 
     It is lazy, so that a caller who has seen enough doesn't pay for the rest of a large project.
     """
     assert command.source
-    reader = _Reader(command.home, environment, libraries, names)
+    reader = _Reader(command.home, environment, libraries, names, depth)
     for spec in filter(None, map(find_module, STARTUP_MODULES)):
         actions = reader.file(Path(spec.origin or ""), _Scope(""), certain=True)
         yield from (action for action in actions if isinstance(action, Sets | MaySet | Patches))
@@ -108,7 +118,8 @@ def read_script(
     if package:
         yield from reader.module(package, certain=True)
     yield from reader.file(command.source, _Scope(package, is_main=True), certain=True)
-    yield from reader.functions_not_seen_called()
+    if depth is Depth.ALL_FUNCTIONS:
+        yield from reader.functions_not_seen_called()
 
 
 @dataclass(frozen=True)
@@ -124,7 +135,9 @@ class _Reader:
         environment: Mapping[str, str],
         libraries: Collection[str],
         names: Collection[str],
+        depth: Depth,
     ) -> None:
+        self._depth = depth
         self._names = names
         self._home = home
         self._libraries = libraries
@@ -169,7 +182,8 @@ class _Reader:
         for node in nodes:
             match node:
                 case ast.FunctionDef(name, body=body) | ast.AsyncFunctionDef(name, body=body):
-                    self._functions.setdefault(name, []).append((body, scope))
+                    if self._depth is not Depth.TOP_LEVEL:
+                        self._functions.setdefault(name, []).append((body, scope))
                 case ast.Import(names):
                     for alias in names:
                         bound = alias.name if alias.asname else package_of(alias.name)

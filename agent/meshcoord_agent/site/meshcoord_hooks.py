@@ -7,6 +7,7 @@ TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python
 if TYPE_CHECKING or __package__:
     from meshcoord_agent.site import (
         meshcoord_exit,
+        meshcoord_gloo,
         meshcoord_imports,
         meshcoord_jax,
         meshcoord_loaders,
@@ -20,6 +21,7 @@ if TYPE_CHECKING or __package__:
     )
 else:  # Behind a wrapper, this folder may be all that the Python has of ours.
     import meshcoord_exit
+    import meshcoord_gloo
     import meshcoord_imports
     import meshcoord_jax
     import meshcoord_loaders
@@ -49,9 +51,10 @@ class Hooks:
         after_import = {
             meshcoord_steps.MODULE: meshcoord_steps.register,
             meshcoord_teardown.MODULE: self._after_c10d,
+            meshcoord_jax.MODULE: self._after_jax,
         }
         if self._monitors:
-            after_import.update({**self._phases.hooks(), meshcoord_jax.MODULE: self._after_jax})
+            after_import.update(self._phases.hooks())
         sys.meta_path.insert(0, meshcoord_imports.AfterImport(after_import))
 
     def connect(self) -> None:
@@ -87,7 +90,10 @@ class Hooks:
         if self._monitors:
             self._phases.wrap_collectives(c10d)
             self._monitor.on_framework()
+        meshcoord_gloo.wrap(c10d)
 
     def _after_jax(self, api: "dict[str, Any]") -> None:
-        self._jitted.register(api)
-        self._monitor.on_framework()
+        meshcoord_jax.warn_if_unexpected()
+        if self._monitors:
+            self._jitted.register(api)
+            self._monitor.on_framework()

@@ -4,6 +4,7 @@ A training step takes and returns the model's whole state. So only the functions
 as many arrays as any does are counted, and not an evaluation, a gradient's part or a helper.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python.
@@ -16,6 +17,17 @@ MODULE = "jax._src.api"
 # These jit their own small functions, which a step may call many times.
 _LIBRARIES = ("jax.", "optax.", "orbax.")
 _ABOUT_AS_MANY = 0.9
+RUNTIME_IS_DEFAULT = "MESHCOORD_AGENT_RUNTIME_IS_DEFAULT"
+RUNTIME_HINT = (
+    "We couldn't see which framework it uses, and took torch. For JAX, give --runtime jax."
+)
+
+
+def warn_if_unexpected() -> None:
+    """Started as a torch job, each of its workers would run alone, or fail to find the others."""
+    is_first = os.environ.get("LOCAL_RANK") == "0"
+    if os.environ.pop(RUNTIME_IS_DEFAULT, None) and is_first and "torch" not in sys.modules:
+        print(f"meshrun: warning: the script imports jax. {RUNTIME_HINT}", file=sys.stderr)
 
 
 class JittedCalls:

@@ -18,7 +18,7 @@ import psutil
 
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.core import effects, events
-from meshcoord_agent.network import check_reachable
+from meshcoord_agent.network import check_reachable, ip_of_hostname
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.site.meshcoord_loaders import catches
@@ -123,8 +123,12 @@ class GenerationProcesses:
     async def _run(self) -> None:
         try:
             async with self._server.listening() as name, self._stacks.listening(name):
+                ours = self._assignment
+                named = (
+                    await asyncio.to_thread(ip_of_hostname) if ours.address_is_doubtful else None
+                )
                 self._requests = SpawnRequests(
-                    self._host.options, self._assignment, self._run_id, name
+                    self._host.options, ours, self._run_id, name, named or ours.address
                 )
                 if keeper := await self._keeper_unless_closing():
                     await self._listen(keeper)
@@ -147,7 +151,7 @@ class GenerationProcesses:
         return getting.result()
 
     async def _get_keeper(self) -> KeeperProcess:
-        host, there = self._host, self._assignment.rendezvous.address
+        host, there = self._host, self._assignment.master.host
         if there != self._assignment.address and there not in host.reachable:
             await check_reachable(self._assignment)
             host.reachable.add(there)

@@ -12,7 +12,7 @@ from meshcoord_agent.config.worker_environment import (
     worker_variables,
 )
 from meshcoord_agent.devices import numa
-from meshcoord_agent.network import interface_of
+from meshcoord_agent.network import gloo_variables
 from meshcoord_agent.output.log_files import ERROR_FILE, WorkerLogs
 from meshcoord_agent.template.imports.variables import PER_WORKER
 from meshcoord_agent.template.messages import StartStore, StartWorker
@@ -43,13 +43,14 @@ def spare_settings(options: Options) -> list[WorkerSettings]:
 
 class SpawnRequests:
     def __init__(
-        self, options: Options, assignment: Assignment, run_id: str, socket_name: str
+        self, options: Options, assignment: Assignment, run_id: str, socket_name: str, ip: str
     ) -> None:
+        """`ip` is the one that Gloo is to use."""
         self.run_name = options.join.job if options.job_is_explicit else run_id
         self._options = options
         self._assignment = assignment
         self._socket_name = socket_name
-        self._interface = interface_of(assignment.address)
+        self._for_gloo = gloo_variables(ip)
         self.settings = [
             self._settings_of(local_rank) for local_rank in range(len(assignment.ranks))
         ]
@@ -66,9 +67,8 @@ class SpawnRequests:
     def _settings_of(self, local_rank: int) -> WorkerSettings:
         options, assignment = self._options, self._assignment
         variables = {
-            **worker_variables(
-                assignment, local_rank, self.run_name, self._socket_name, self._interface
-            ),
+            **worker_variables(assignment, local_rank, self.run_name, self._socket_name),
+            **self._for_gloo,
             **runtime_variables(options.join.spec, assignment),
             **options.inventory.variables(assignment, local_rank),
         }

@@ -15,4 +15,5 @@ _SOURCES = (open_mpi, slurm, tpu, kubernetes, xrt)
 
 
 def detect(variables: Variables) -> Cluster | None:
+    variables = {name: value for name, value in variables.items() if value}
     return next(filter(None, (source.detect(variables) for source in _SOURCES)), None)

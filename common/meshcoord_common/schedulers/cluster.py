@@ -23,6 +23,10 @@ class Cluster:
     # Ours, if `hosts` doesn't give it.
     host_id: str = ""
     topology: str = ""
+    # The name of our machine, where several of the hosts may share one.
+    machine: str = ""
+    # All the hosts are known to share it.
+    is_one_machine: bool = False
     # False where we are one process that can see a whole allocation, as in a batch script.
     runs_everywhere: bool = True
     # What to set if something that is needed is missing.

@@ -1,4 +1,4 @@
-"""Hostfiles: ours, and those of Open MPI, MPICH and DeepSpeed."""
+"""Hostfiles: ours, and those of Open MPI, MPICH, DeepSpeed, PBS, LSF and Grid Engine."""
 
 from __future__ import annotations
 
@@ -47,13 +47,21 @@ def read_hostfile(path: Path, default_slots: int | None) -> list[Host]:
 
 def _read_line(line: str) -> list[tuple[Host, bool]]:
     content = unicodedata.normalize("NFKC", line).replace("\ufeff", "").partition("#")[0]
-    if not (words := re.sub(r"\s*=\s*", "=", content).split()):
-        return []
-    if not (first := _NAME.fullmatch(words[0])):
+    words = re.sub(r"\s*=\s*", "=", content).split()
+    if len(words) == 4 and "@" in words[2]:
+        words = words[:2]  # Grid Engine adds the queue and the cores.
+    if len(words) > 2 and len(words) % 2 == 0 and all(map(str.isdecimal, words[1::2])):
+        # LSF can list them all on one line.
+        return [host for at in range(0, len(words), 2) for host in _read_host(words[at : at + 2])]
+    return _read_host(words) if words else []
+
+
+def _read_host(words: list[str]) -> list[tuple[Host, bool]]:
+    if not (first := _NAME.fullmatch(words[0])) or (words[0].isdecimal() and words[1:]):
         raise UsageError(f"{words[0]!r} is not a host's name.")
     settings = {"slots": first["slots"]} if first["slots"] else {}
     for word in words[1:]:
-        key, equals, value = word.partition("=")
+        key, equals, value = (f"slots={word}" if word.isdecimal() else word).partition("=")
         key = "slots" if key.lower() in _SLOTS else key.lower()
         if not equals or key not in ("slots", "topology", *_IGNORED):
             raise UsageError(f"{word!r} is not slots=N or topology=ZONE/RACK.")

@@ -7,6 +7,8 @@ from meshcoord_common.schedulers.variables import Variables, number, required
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.limits import MAX_HOSTS
 
+_ADVICE = "Set JOB_COMPLETIONS to the Job's completions."
+
 
 def detect(variables: Variables) -> Cluster | None:
     if not variables.get("JOB_COMPLETION_INDEX"):
@@ -24,6 +26,8 @@ def detect(variables: Variables) -> Cluster | None:
     hostname = variables.get("HOSTNAME", "")
     suffix = f"-{job}-{pod}" if jobset else f"-{pod}"
     if not hostname.endswith(suffix):
+        if not pods:  # Its pods may have nothing to do with each other, as in a sweep.
+            return Cluster("a Kubernetes Job", (), pod, advice=_ADVICE)
         raise UsageError(f"HOSTNAME is {hostname!r}, but an indexed pod's must end in {suffix}.")
     stem = hostname.removesuffix(suffix)
     stems = [f"{stem}-{number}" for number in range(jobs)] if jobset else [stem]
@@ -35,5 +39,5 @@ def detect(variables: Variables) -> Cluster | None:
         job=f"{stem}.{variables.get('JOBSET_RESTART_ATTEMPT', '0')}" if jobset else stem,
         first_machine=f"{stems[0]}-0.{subdomain}",
         host_id=hostname,
-        advice="Set JOB_COMPLETIONS to the Job's completions.",
+        advice=_ADVICE,
     )

@@ -9,11 +9,16 @@ from meshcoord_common.schedulers.hostlist import expand
 from meshcoord_common.schedulers.variables import Variables, device_count, number
 from meshcoord_protocol.errors import UsageError
 
+# Steps from this number on are Slurm's own: a batch script, salloc's shell, an adopted ssh session.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
 
 def detect(variables: Variables) -> Cluster | None:
     if not (nodes := node_names(variables)):
         return None
     in_step = "SLURM_STEP_NODELIST" in variables or "SLURM_STEP_ID" in variables
+    step = variables.get("SLURM_STEP_ID", "0")
+    is_special = not step.isdecimal() or len(step) > 10 or int(step) >= _FIRST_SPECIAL_STEP
     size = "SLURM_STEP_NUM_NODES" if "SLURM_STEP_NODELIST" in variables else "SLURM_JOB_NUM_NODES"
     if number(variables, size, 1) not in (None, len(nodes)):
         raise UsageError(f"{size} is {variables[size]}, but Slurm's node list has {len(nodes)}.")
@@ -34,7 +39,9 @@ def detect(variables: Variables) -> Cluster | None:
         first_machine=nodes[0],
         devices=(gpus,) * len(hosts) if gpus else (),
         topology=topology(variables),
-        runs_everywhere=in_step,
+        machine="" if node is None else nodes[node],
+        is_one_machine=len(nodes) == 1,
+        runs_everywhere=in_step and not is_special,
         advice="Set SLURM_NODEID.",
     )
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.host_progress import HostProgress
-from meshcoord_coordinator.core.hosts.drift import drift
+from meshcoord_coordinator.core.hosts.addresses import came_by_several_routes, outside_addresses
+from meshcoord_coordinator.core.hosts.drift import clock_warnings, drift
+from meshcoord_coordinator.core.hosts.machines import first_on_each
 from meshcoord_coordinator.core.state import Job, PlanFacts
 from meshcoord_coordinator.placement.axis_spans import axis_spans
-from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import HostStatus, Stage
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.storage import Plan
@@ -22,11 +23,19 @@ def derive(job: Job) -> None:
         return
     planned = [job.hosts[host] for host in plan.host_ranks if host in job.hosts]
     spans = axis_spans(plan, job.hosts)
+    machines, sharing = first_on_each(planned)
     job.facts = PlanFacts(
-        outside_address=outside_address(planned),
+        outside_addresses=outside_addresses(planned),
+        addresses_are_doubtful=came_by_several_routes(planned),
+        machines=machines,
+        sharing=sharing,
         not_per_device=max((host.not_per_device for host in job.hosts.values()), default=""),
         other_roles=_other_roles(plan, planned),
-        warnings=(*(span.warning for span in spans if span.warning), *drift(planned)),
+        warnings=(
+            *(span.warning for span in spans if span.warning),
+            *drift(planned),
+            *clock_warnings(planned),
+        ),
         # A record of the first release doesn't have `strict`.
         is_strict=job.record.strict or any(host.strict for host in planned),
     )
@@ -49,8 +58,3 @@ def _other_roles(plan: Plan, planned: Sequence[Host]) -> dict[str, tuple[int, in
         before[host.id] = plan.ranks_of(host.id).start - ranks[host.role]
         ranks[host.role] += len(plan.ranks_of(host.id))
     return {host.id: (before[host.id], plan.world_size - ranks[host.role]) for host in planned}
-
-
-def outside_address(planned: Iterable[Host]) -> str:
-    """The IP at which remote hosts reach us, and so any agent that reached us over loopback."""
-    return next((h.coordinator_address for h in planned if not is_loopback(h.address)), "")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from meshcoord_protocol.agent import AgentUpdate, KnownState
+from meshcoord_protocol.agent import AgentUpdate, KnownState, LaunchHints
 from meshcoord_protocol.job import Host, Layout
 
 
 @dataclass(frozen=True)
 class Attached:
     host: Host
+    hints: LaunchHints = field(default_factory=LaunchHints)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,17 @@ class Claimed:
 
     host: Host
     known: KnownState
+
+
+@dataclass(frozen=True)
+class Clue:
+    """Something has happened outside the job that may be why it lacks hosts."""
+
+    # A later clue about the same takes its place. A host's id or IP goes when that host joins.
+    about: str
+    text: str
+    # It is told at once, and not only if the job gives up.
+    is_urgent: bool = True
 
 
 @dataclass(frozen=True)
@@ -72,5 +84,13 @@ class Tick:
 
 OperatorRequest = RestartRequested | DrainRequested | StacksRequested
 Input = (
-    Attached | Detached | Claimed | Received | StopRequested | OperatorRequest | Recovered | Tick
+    Attached
+    | Detached
+    | Claimed
+    | Clue
+    | Received
+    | StopRequested
+    | OperatorRequest
+    | Recovered
+    | Tick
 )

@@ -13,10 +13,11 @@ from dataclasses import replace
 from meshcoord_coordinator.core import catch_up, decided_values, starting
 from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting
-from meshcoord_coordinator.core.hosts import absence, membership, selection
+from meshcoord_coordinator.core.hosts import absence, launch_clues, membership, selection
 from meshcoord_coordinator.core.inputs import (
     Attached,
     Claimed,
+    Clue,
     Detached,
     DrainRequested,
     Input,
@@ -72,8 +73,11 @@ def advance(job: Job, happened: Input, now: float) -> Change:
 
     halt = job.record.halt
     match happened:
-        case Attached(host):
+        case Attached(host, hints):
             _attach(transition, host)
+            launch_clues.on_join(transition, host, hints)
+        case Clue():
+            launch_clues.on_clue(transition, happened)
         case Detached(host) if host in job.hosts:
             absence.detach(transition, happened)
         case Received(_, Decided() as decided):  # Even from a host that has just left.
@@ -96,6 +100,7 @@ def advance(job: Job, happened: Input, now: float) -> Change:
         case Tick():
             job.contact.pass_time(now)
             membership.tick(transition)
+            launch_clues.tick(transition)
             _name_stragglers(transition)
     # A host's routine updates change nothing about whom to wait for, and must stay cheap.
     _follow_through(
@@ -115,7 +120,7 @@ def _while_catching_up(transition: Transition, happened: Input) -> None:
             absence.detach(transition, happened)
         case Received(_, Decided() as decided):
             decided_values.take_back(transition, decided)
-        case Received() | Detached() | Tick():
+        case Received() | Detached() | Clue() | Tick():
             pass
         case _:
             raise Unavailable(f"job {job.record.job} is {reason(job)}.")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from meshcoord_coordinator.core.failures.verdicts import truncate
+from meshcoord_coordinator.core.hosts.addresses import route_to
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.wait_reasons import spare_reason, waiting_reason
-from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Halt, Order, Prepare, Start, Wait
 from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.job import Assignment, Phase
@@ -38,9 +38,7 @@ def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order
         return Halt(record.generation, record.halt, record.stop_at)
 
     host_rank = plan.host_ranks[host]
-    address = job.hosts[host].address
-    if is_loopback(address):
-        address = job.facts.outside_address or address
+    address = job.facts.outside_addresses.get(host, job.hosts[host].address)
     if record.rendezvous is None:
         return Prepare(record.generation, address) if host_rank == 0 else None
     before, in_all = job.facts.other_roles.get(host, (0, 0))
@@ -60,5 +58,7 @@ def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order
         not_per_device=job.facts.not_per_device,
         other_roles_before=before,
         other_roles=in_all,
+        route=route_to(record.rendezvous, job.hosts[host], address, plan.world_size),
+        address_is_doubtful=job.facts.addresses_are_doubtful,
     )
     return Start(assignment, after, job.facts.warnings)

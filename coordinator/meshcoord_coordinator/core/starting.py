@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting
-from meshcoord_coordinator.core.hosts import membership
+from meshcoord_coordinator.core.hosts import launch_clues, machines, membership
 from meshcoord_coordinator.core.hosts.admission import odd_hosts
 from meshcoord_coordinator.core.hosts.selection import best_plan
 from meshcoord_coordinator.core.state import Gathering, Job, WaitingFor
@@ -17,6 +17,8 @@ from meshcoord_protocol.text import count
 
 # Past this many, hosts' arguments are taken to differ by design, and aren't stored.
 _MOST_LAUNCHES = 64
+# How long a job that could start waits for the rest of a scheduler's tasks, to spread out.
+_SCHEDULED_SECONDS = 30.0
 
 
 def start_or_wait(transition: Transition) -> None:
@@ -82,10 +84,7 @@ def _try_to_start(transition: Transition) -> None:
         transition.log(EventKind.WAITING, waiting_reason(job))
         transition.resend_orders(job.hosts)
     elif is_out_of_time:
-        why = (
-            f"gave up after {timeout:g} s of {waiting_reason(job)}.\n"
-            "Start the missing agents sooner, or raise --join-timeout."
-        )
+        why = f"gave up after {timeout:g} s of {waiting_reason(job)}.\n{launch_clues.advice(job)}"
         halting.end(transition, Phase.FAILED, EXIT_FAILED, why)
 
 
@@ -106,7 +105,23 @@ def _decide(transition: Transition) -> Plan | WaitingFor:
         return _what_is_missing(job)
     if more_may_join and is_first_plan and _uses_host_set_aside(job, plan):
         return WaitingFor.LAST_CALL
-    return plan
+    return (is_first_plan and _why_wait_for_machines(transition, plan)) or plan
+
+
+def _why_wait_for_machines(transition: Transition, plan: Plan) -> WaitingFor | None:
+    """The agents on the coordinator's own machine are the first to come, and may fill the plan."""
+    job, gathering = transition.job, transition.job.gathering
+    unpinned = (job.hosts[name] for name in plan.host_ranks if job.hosts[name].node_rank is None)
+    if not machines.first_on_each(unpinned)[1]:
+        return None
+    if job.missing_hosts and gathering.give_up_at is not None:
+        timeout = job.record.spec.join_timeout
+        until = gathering.give_up_at - max(0, timeout - _SCHEDULED_SECONDS)
+        if transition.now < until:
+            gathering.last_call_ends = until
+            return WaitingFor.OTHER_MACHINES
+    is_last_call = gathering.last_call_ends is not None and not gathering.scheduled
+    return WaitingFor.LAST_CALL if is_last_call and machines.may_get_other_machines(job) else None
 
 
 def _what_is_missing(job: Job) -> WaitingFor:
@@ -154,6 +169,7 @@ def _start(transition: Transition, plan: Plan) -> None:
     hosts = count(len(plan.slots), "host")
     summary = f"mesh {plan.mesh}, {plan.mode}, on {hosts}, plan {plan.digest[:12]}"
     transition.log(EventKind.STARTING, summary)
+    membership.warn_of_sharing(transition, job.hosts.values())
     transition.resend_orders(job.hosts)
 
 

@@ -30,6 +30,8 @@ class WaitingFor(Enum):
     REPLACEMENTS = auto()
     # There are enough, but more may be about to join.
     LAST_CALL = auto()
+    # There are enough, but some share a machine, and a scheduler has started others.
+    OTHER_MACHINES = auto()
     # An elastic job has enough hosts, but its mesh fits no number of them.
     SIZE_THAT_FITS = auto()
     WHOLE_TPU_SLICES = auto()
@@ -51,6 +53,12 @@ class Gathering:
     # The pause before a restart: how long it is, and when it ends.
     backoff: float = 0.0
     backoff_ends: float | None = None
+    # As in LaunchHints, and when to tell a host that is still alone.
+    scheduled: tuple[str, ...] = ()
+    if_alone: str = ""
+    advise_at: float | None = None
+    # The text of each Clue, by what it is about.
+    clues: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -67,8 +75,12 @@ class CatchUp:
 class PlanFacts:
     """What follows from the plan and its hosts, worked out once for all hosts' orders."""
 
-    # The IP at which other machines reach the coordinator's; empty if the plan has no others.
-    outside_address: str = ""
+    # The IP by which the others know each host that reached us over loopback.
+    outside_addresses: Mapping[str, str] = field(default_factory=dict)
+    addresses_are_doubtful: bool = False
+    # The first host on each machine, and two hosts that share one.
+    machines: Mapping[str, str] = field(default_factory=dict)
+    sharing: tuple[str, ...] = ()
     # Why some host can't run in per-device mode.
     not_per_device: str = ""
     # For each host, how many ranks of other roles come before it, and how many there are in all.
@@ -132,6 +144,7 @@ class Job:
     kept_out: dict[str, float] = field(default_factory=dict)
     # When the current part of a restart began, for the verdict's timings.
     timed_since: float | None = None
+    has_warned_of_sharing: bool = False
 
     @property
     def deadline(self) -> float | None:
@@ -145,6 +158,7 @@ class Job:
             self.gathering.backoff_ends,
             self.gathering.give_up_at if self.record.phase is Phase.WAITING else None,
             self.gathering.announce_at,
+            self.gathering.advise_at,
             self.gathering.last_call_ends,
             self.hang_check.recheck_at,
             # No look begins until the last has ended.
@@ -158,6 +172,11 @@ class Job:
     def hosts_at_hand(self) -> int:
         """How many are in contact, and could run workers."""
         return len(self.hosts) - len(self.contact.absent) - len(self.unkillable_in_contact)
+
+    @property
+    def missing_hosts(self) -> list[str]:
+        """Those that a scheduler has started, and that haven't joined."""
+        return [host for host in self.gathering.scheduled if host not in self.hosts]
 
     @property
     def unkillable_in_contact(self) -> list[str]:

@@ -75,6 +75,8 @@ def waiting_reason(job: Job) -> str:
             what = "for every host of each TPU slice, as a slice only works whole"
         case WaitingFor.LAST_CALL:
             what = f"{spec.last_call:g} s in case more hosts join"
+        case WaitingFor.OTHER_MACHINES:
+            what = f"for {folded(job.missing_hosts)}, so as to have one host on each machine"
         case WaitingFor.SIZE_THAT_FITS:
             what = f"for more hosts, as {job.record.wanted.mesh.need()}"
         case WaitingFor.REPLACEMENTS:
@@ -99,6 +101,8 @@ def _obstacles(job: Job) -> str:
     spec, text = job.record.spec, ""
     if job.contact.absent:
         text += f", but {listed(job.contact.absent)} can't be reached"
+    if missing := job.missing_hosts:
+        text += f". Missing: {folded(missing)}"
     first = next(iter(job.hosts.values()), None)
     if first and not spec.is_elastic and not spec.mesh.fits(even := first.devices * spec.nnodes):
         text += f". Note that {spec.mesh.need()}, and hosts all like {first.id} would give {even}"

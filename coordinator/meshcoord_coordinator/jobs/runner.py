@@ -22,7 +22,7 @@ from meshcoord_coordinator.jobs.timeline import Timeline
 from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.views.status import summary
 from meshcoord_protocol.agent import AgentUpdate, BarrierResult, Inspect, Order, Welcome
-from meshcoord_protocol.job import Decided, Host, Phase
+from meshcoord_protocol.job import Decided, Phase
 from meshcoord_protocol.operator import Event, JobStatus
 
 log = logging.getLogger(__name__)
@@ -70,16 +70,17 @@ class JobRunner:
             self.ended.set()
 
     def attach(
-        self, host: Host, term: int, embedded: bool = False, is_back: bool = False
+        self, joined: Attached, term: int, embedded: bool = False, is_back: bool = False
     ) -> Outbox:
         """Take a new stream. An agent that `is_back` is welcomed before the store is written."""
+        host = joined.host
         if (replaced := self._outboxes.get(host.id)) is not None:
             replaced.close()
         outbox = self._outboxes[host.id] = Outbox()
         welcome = Welcome(self.job.record.run_id, host.id, term, embedded, knows_snapshots=True)
         if is_back:
             outbox.put(welcome)
-        self.apply(Attached(host), first=None if is_back else (host.id, welcome))
+        self.apply(joined, first=None if is_back else (host.id, welcome))
         return outbox
 
     def receive(self, host: str, outbox: Outbox, update: AgentUpdate) -> None:

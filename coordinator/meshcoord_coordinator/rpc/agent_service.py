@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from dataclasses import replace
 
 import grpc
@@ -11,10 +12,12 @@ import grpc
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_coordinator.core.decided_values import recall_lost
 from meshcoord_coordinator.core.hosts.admission import order_to_leave
-from meshcoord_coordinator.core.inputs import Detached
+from meshcoord_coordinator.core.hosts.launch_clues import lacks_hosts
+from meshcoord_coordinator.core.inputs import Attached, Detached
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.outbox import Outbox
 from meshcoord_coordinator.jobs.runner import JobRunner
+from meshcoord_coordinator.jobs.strays import Strays
 from meshcoord_coordinator.rpc.disconnect_probe import DisconnectProbe
 from meshcoord_coordinator.rpc.errors import Context, errors_as_status
 from meshcoord_coordinator.rpc.throttle import Throttle
@@ -31,6 +34,7 @@ from meshcoord_protocol.v1 import agent_pb2
 
 NAME = agent_pb2.DESCRIPTOR.services_by_name["AgentService"].full_name
 _JOIN_SECONDS = 60.0
+_CLOCK_SECONDS = 100.0
 
 
 class AgentService:
@@ -47,6 +51,7 @@ class AgentService:
         self._disconnect_probe = disconnect_probe
         self._ping_timeout = ping_timeout
         self._embedded = embedded
+        self._strays = Strays(embedded)
         self._tasks = BackgroundTasks(log_crash)
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -55,6 +60,10 @@ class AgentService:
             "Attach": grpc.stream_stream_rpc_method_handler(self._attach)
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(NAME, methods)])
+
+    def on_bad_token(self, method: str, peer: str, has_one: bool) -> None:
+        if method.startswith(f"/{NAME}/") and (term := self._leadership.term):
+            self._strays.on_bad_token(term.registry, self._disconnect_probe.ip_of(peer), has_one)
 
     async def _attach(self, _: object, context: Context) -> None:
         async with errors_as_status(context):
@@ -94,8 +103,17 @@ class AgentService:
             raise UsageError("a stream must begin with Join.")
         if not join.run_id:
             self._leadership.check_can_decide()
-        run, host = term.registry.join(join)
-        outbox = run.attach(host, term.number, self._embedded, is_back=bool(join.run_id))
+        join = replace(join, host=replace(join.host, clock_ahead=_minutes_ahead(join)))
+        try:
+            run, host = term.registry.join(join)
+        except UsageError as refusal:
+            self._strays.on_refusal(term.registry, join, refusal)
+            raise
+        is_new_job = not (run.job.hosts or run.job.plan)
+        joined = Attached(host, join.hints)
+        outbox = run.attach(joined, term.number, self._embedded, is_back=bool(join.run_id))
+        if is_new_job and lacks_hosts(run.job):
+            self._strays.on_new_job(term.registry, run)
         if recall := recall_lost(run.job, join):
             outbox.put(recall)
         if trouble:
@@ -124,6 +142,12 @@ class AgentService:
             run.detach(replace(broken, silent_for=self._ping_timeout) if silent else broken, outbox)
 
         self._tasks.start(detach())
+
+
+def _minutes_ahead(join: Join) -> int:
+    """0 for a clock that is nearly right, since a Join may have waited its turn for a while."""
+    seconds = 0 if join.time is None else join.time - time.time()
+    return round(seconds / 60) if abs(seconds) >= _CLOCK_SECONDS else 0
 
 
 async def _first(context: Context) -> bytes | None:

@@ -25,6 +25,8 @@ def has_token(header: str, token: str) -> bool:
 class TokenInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._token = token
+        # It gets the method, the peer, and whether that has any token.
+        self.on_refusal: Callable[[str, str, bool], None] = lambda *_: None
 
     async def intercept_service(
         self,
@@ -38,6 +40,7 @@ class TokenInterceptor(grpc.aio.ServerInterceptor):
 
         async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
             why = "the token is wrong" if given else "it needs a token, and we have none"
+            self.on_refusal(handler_call_details.method, context.peer(), bool(given))
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, why)
 
         return grpc.stream_stream_rpc_method_handler(refuse)

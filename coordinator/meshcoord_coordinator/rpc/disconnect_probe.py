@@ -10,12 +10,18 @@ import asyncio
 import contextlib
 import re
 import struct
+from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
+from types import MappingProxyType
 from urllib.parse import unquote
+
+from meshcoord_coordinator.rpc.shared_port import Caller
 
 _TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 _SETTLE_SECONDS = 0.002
+# A caller may end its stream and keep its connection.
+_CLOSING_SECONDS = 0.25
 # As gRPC gives it, once unquoted. An IPv6 address is in brackets, and may have a zone.
 _PEER = re.compile(r"ipv[46]:\[?([0-9a-f.:]+)(?:%.*)?\]?:([0-9]+)")
 
@@ -23,8 +29,10 @@ _Endpoint = tuple[IPv4Address | IPv6Address, int]
 
 
 class DisconnectProbe:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, relayed: Mapping[int, Caller] = MappingProxyType({})) -> None:
+        """`relayed` has the real callers, if a shared port is in front of the server."""
         self._port = port
+        self._relayed = relayed
         self._closed_by_us = re.compile(rf":{port:04X} ([0-9A-F]+):([0-9A-F]{{4}}) 0[45] ")
         self._next_reading: asyncio.Task[set[_Endpoint]] | None = None
 
@@ -33,14 +41,23 @@ class DisconnectProbe:
         if dialled_port not in (0, self._port):
             return True
         with contextlib.suppress(ValueError):
-            if match := _PEER.fullmatch(unquote(peer)):
-                return _endpoint(match[1], 0) != _endpoint(address.partition("%")[0], 0)
+            return _endpoint(self.ip_of(peer), 0) != _endpoint(address.partition("%")[0], 0)
         return False
+
+    def ip_of(self, peer: str) -> str:
+        if not (match := _PEER.fullmatch(unquote(peer))):
+            return ""
+        caller = self._relayed.get(int(match[2]))
+        return caller.ip if caller else match[1]
 
     async def was_silent(self, peer: str) -> bool:
         """Whether it was we who closed this peer's stream, which has just ended."""
         if not (match := _PEER.fullmatch(unquote(peer))):
             return False
+        if caller := self._relayed.get(int(match[2])):
+            ended = asyncio.wrap_future(caller.was_dropped)
+            await asyncio.wait([ended], timeout=_CLOSING_SECONDS)
+            return ended.done() and ended.result()
         # Reading takes milliseconds, so streams that end together share one.
         self._next_reading = self._next_reading or asyncio.create_task(self._read_soon())
         return _endpoint(match[1], int(match[2])) in await asyncio.shield(self._next_reading)

@@ -7,8 +7,8 @@ import contextlib
 import errno
 import resource
 import socket
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import grpc
@@ -24,6 +24,7 @@ from meshcoord_coordinator.rpc.agent_service import AgentService
 from meshcoord_coordinator.rpc.auth import TokenInterceptor
 from meshcoord_coordinator.rpc.disconnect_probe import DisconnectProbe
 from meshcoord_coordinator.rpc.operator_service import OperatorService
+from meshcoord_coordinator.rpc.shared_port import SharedPort
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.stores.interface import Store
@@ -33,6 +34,7 @@ from meshcoord_protocol.limits import HOST_TIMEOUT, MAX_HOSTS
 from meshcoord_protocol.v1 import operator_pb2_grpc
 
 _SERVICES = ("meshcoord.v1.AgentService", "meshcoord.v1.OperatorService")
+_ANY_LOCAL = Address("127.0.0.1", 0)
 
 OPTIONS = (
     *COMMON_OPTIONS,
@@ -63,6 +65,8 @@ class Settings:
     # Where a standby should send callers, given the address that we listen on.
     advertise: Callable[[Address], Address] = lambda listening: listening
     embedded: bool = False
+    # The port leads to a TCPStore too.
+    shares_port: bool = False
     hooks: MetricsHooks = field(default_factory=MetricsHooks)
 
 
@@ -73,6 +77,7 @@ class Coordinator:
     leadership: Leadership
     # It ends only by raising.
     task: asyncio.Task[NoReturn]
+    shared_port: SharedPort | None
 
 
 @contextlib.asynccontextmanager
@@ -84,13 +89,21 @@ async def serving(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     ping_timeout = settings.host_timeout / 4
+    token_check = TokenInterceptor(settings.token) if settings.token else None
     server = grpc.aio.server(
-        interceptors=[TokenInterceptor(settings.token)] if settings.token else [],
+        interceptors=[token_check] if token_check else [],
         options=OPTIONS + keepalive_options(2 * ping_timeout),
     )
-    # The port comes first: a second `serve` should hear about that, not about the store's lock.
-    address = _bind(server, settings.listen, settings.tls)
+    settings.tls.check_can_serve()
     async with contextlib.AsyncExitStack() as stack:
+        # The port comes first: a second `serve` should hear about that, not about the store's lock.
+        shared_port = None
+        with _explaining(settings.listen):
+            if settings.shares_port:
+                shared_port = SharedPort(stack.enter_context(_listen(settings.listen)))
+            inner = _bind(server, _ANY_LOCAL if shared_port else settings.listen, settings.tls)
+        address = replace(settings.listen, port=shared_port.number) if shared_port else inner
+
         store = open_store()
         stack.push_async_callback(store.close)
         # A standby should learn now, not on the day that it is needed, that it could never lead.
@@ -98,11 +111,14 @@ async def serving(
             await schema.read(store)
 
         leadership = Leadership(store, settings.host_timeout, settings.token, settings.hooks)
-        throttle, disconnect_probe = Throttle(), DisconnectProbe(address.port)
+        throttle = Throttle()
+        disconnect_probe = DisconnectProbe(address.port, shared_port.callers if shared_port else {})
         agents = AgentService(
             leadership, throttle, disconnect_probe, ping_timeout, settings.embedded
         )
         agents.add_to(server)
+        if token_check:
+            token_check.on_refusal = agents.on_bad_token
         operators = OperatorService(leadership, throttle)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operators, server)
         background = BackgroundTasks(log_crash)
@@ -118,7 +134,9 @@ async def serving(
             task.result()
         leadership.check_same_token()
         await server.start()
-        yield Coordinator(address, store, leadership, task)
+        if shared_port:
+            await stack.enter_async_context(shared_port.relaying(inner))
+        yield Coordinator(address, store, leadership, task, shared_port)
 
 
 async def _step_down(leadership: Leadership, task: asyncio.Task[NoReturn]) -> None:
@@ -151,25 +169,36 @@ async def _report_health(checks: health.aio.HealthServicer, leadership: Leadersh
             await checks.set(service, status.SERVING if reported else status.NOT_SERVING)
 
 
+def _listen(where: Address) -> socket.socket:
+    """As with gRPC, 0.0.0.0 stands for IPv6's addresses too."""
+    if where.host == "0.0.0.0" and socket.has_dualstack_ipv6():
+        return socket.create_server(("", where.port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server((where.host, where.port))
+
+
 def _bind(server: grpc.aio.Server, listen: Address, tls: Tls) -> Address:
-    tls.check_can_serve()
+    # gRPC doesn't say why it couldn't bind, and settles for part of a name's addresses.
+    for family, *_, where in socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM):
+        try:
+            socket.create_server(where, family=family).close()
+        except OSError as error:
+            if error.errno in (errno.EADDRINUSE, errno.EACCES):
+                raise
+    if not tls:
+        return Address(listen.host, server.add_insecure_port(str(listen)))
+    key, cert, ca = map(tls.pem, ("key", "cert", "ca"))
+    assert key
+    assert cert
+    credentials = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=bool(ca))
+    return Address(listen.host, server.add_secure_port(str(listen), credentials))
+
+
+@contextlib.contextmanager
+def _explaining(listen: Address) -> Iterator[None]:
+    """Turn a failure to listen into CantListen."""
     try:
-        # gRPC doesn't say why it couldn't bind, and settles for part of a name's addresses.
-        for family, *_, where in socket.getaddrinfo(
-            listen.host, listen.port, type=socket.SOCK_STREAM
-        ):
-            try:
-                socket.create_server(where, family=family).close()
-            except OSError as error:
-                if error.errno in (errno.EADDRINUSE, errno.EACCES):
-                    raise
-        if not tls:
-            return Address(listen.host, server.add_insecure_port(str(listen)))
-        key, cert, ca = map(tls.pem, ("key", "cert", "ca"))
-        assert key
-        assert cert
-        credentials = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=bool(ca))
-        return Address(listen.host, server.add_secure_port(str(listen), credentials))
+        yield
+        return
     except OSError as error:
         in_use = error.errno == errno.EADDRINUSE
         why = "the port is in use" if in_use else str(error.strerror).partition(" (")[0]

@@ -8,8 +8,12 @@ from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Runtime
 
 FRAMEWORKS = {"torch": Runtime.TORCH, "jax": Runtime.JAX, "torch_xla": Runtime.XLA}
-# A script may import these, and never jax itself.
-SIGNS = FRAMEWORKS | dict.fromkeys(("flax", "optax", "equinox", "haiku"), Runtime.JAX)
+# These train a model, so they tell as much as the framework's own name does.
+SIGNS = (
+    FRAMEWORKS
+    | dict.fromkeys(("flax", "optax", "equinox", "haiku"), Runtime.JAX)
+    | dict.fromkeys(("accelerate", "deepspeed", "lightning", "pytorch_lightning"), Runtime.TORCH)
+)
 
 
 def runtime_of(packages: Iterable[str], if_ambiguous: str) -> Runtime | None:

@@ -153,6 +153,8 @@ class Join(google.protobuf.message.Message):
     PORT_FIELD_NUMBER: builtins.int
     JOB_IS_GUESSED_FIELD_NUMBER: builtins.int
     AGE_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    HINTS_FIELD_NUMBER: builtins.int
     job: builtins.str
     id_is_explicit: builtins.bool
     """The user chose the host's id, so a clash is refused and not settled with a suffix."""
@@ -164,6 +166,8 @@ class Join(google.protobuf.message.Message):
     """Neither the user nor a scheduler named the job, so another launch may have the same name."""
     age: builtins.float
     """Seconds since the agent started."""
+    time: builtins.float
+    """The agent's clock, in seconds since 1970."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -172,6 +176,8 @@ class Join(google.protobuf.message.Message):
     def known(self) -> global___KnownState:
         """Set with `run_id`, except by agents of the first release."""
 
+    @property
+    def hints(self) -> global___LaunchHints: ...
     def __init__(
         self,
         *,
@@ -184,12 +190,41 @@ class Join(google.protobuf.message.Message):
         port: builtins.int = ...,
         job_is_guessed: builtins.bool = ...,
         age: builtins.float | None = ...,
+        time: builtins.float | None = ...,
+        hints: global___LaunchHints | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_age", b"_age", "age", b"age", "host", b"host", "known", b"known", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_age", b"_age", "age", b"age", "host", b"host", "id_is_explicit", b"id_is_explicit", "job", b"job", "job_is_guessed", b"job_is_guessed", "known", b"known", "port", b"port", "run_id", b"run_id", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_age", b"_age", "_time", b"_time", "age", b"age", "hints", b"hints", "host", b"host", "known", b"known", "spec", b"spec", "time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_age", b"_age", "_time", b"_time", "age", b"age", "hints", b"hints", "host", b"host", "id_is_explicit", b"id_is_explicit", "job", b"job", "job_is_guessed", b"job_is_guessed", "known", b"known", "port", b"port", "run_id", b"run_id", "spec", b"spec", "time", b"time"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_age", b"_age"]) -> typing.Literal["age"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_time", b"_time"]) -> typing.Literal["time"] | None: ...
 
 global___Join = Join
+
+@typing.final
+class LaunchHints(google.protobuf.message.Message):
+    """What helps to explain a launch whose hosts don't all come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCHEDULED_FIELD_NUMBER: builtins.int
+    IF_ALONE_FIELD_NUMBER: builtins.int
+    if_alone: builtins.str
+    """The mistake that this host's flags make likely, should no other host come."""
+    @property
+    def scheduled(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of all the hosts that a scheduler has started. Only its first few hosts give them."""
+
+    def __init__(
+        self,
+        *,
+        scheduled: collections.abc.Iterable[builtins.str] | None = ...,
+        if_alone: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["if_alone", b"if_alone", "scheduled", b"scheduled"]) -> None: ...
+
+global___LaunchHints = LaunchHints
 
 @typing.final
 class KnownState(google.protobuf.message.Message):

@@ -388,6 +388,11 @@ class Host(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     UNKILLABLE_FIELD_NUMBER: builtins.int
     HARDWARE_ERROR_FIELD_NUMBER: builtins.int
+    COORDINATOR_PORT_FIELD_NUMBER: builtins.int
+    OTHER_ADDRESSES_FIELD_NUMBER: builtins.int
+    MACHINE_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    CLOCK_AHEAD_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
@@ -414,6 +419,12 @@ class Host(google.protobuf.message.Message):
     """Set by the coordinator, as in HostStatus."""
     hardware_error: builtins.str
     """Set by the coordinator: the error with which its hardware has failed a worker."""
+    coordinator_port: builtins.int
+    """The port that it dialled, at `coordinator_address`."""
+    machine: builtins.str
+    """The same for agents that share a machine."""
+    clock_ahead: builtins.int
+    """Set by the coordinator: by how many minutes its clock is ahead of the coordinator's."""
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Accelerator]:
         """In Join, all that the agent can see. After that, the `devices` of them that it was granted."""
@@ -422,6 +433,14 @@ class Host(google.protobuf.message.Message):
     def tpu(self) -> global___TpuPlace: ...
     @property
     def traits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trait]: ...
+    @property
+    def other_addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Its machine's other IPs, if `address` is loopback."""
+
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trait]:
+        """Each of the script's flags, with a short hash of its value. They say how arguments differ."""
+
     def __init__(
         self,
         *,
@@ -442,9 +461,14 @@ class Host(google.protobuf.message.Message):
         role: builtins.str = ...,
         unkillable: builtins.str = ...,
         hardware_error: builtins.str = ...,
+        coordinator_port: builtins.int = ...,
+        other_addresses: collections.abc.Iterable[builtins.str] | None = ...,
+        machine: builtins.str = ...,
+        arguments: collections.abc.Iterable[global___Trait] | None = ...,
+        clock_ahead: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "finished", b"finished", "node_rank", b"node_rank", "tpu", b"tpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "coordinator_address", b"coordinator_address", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "hardware_error", b"hardware_error", "id", b"id", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits", "unkillable", b"unkillable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "arguments", b"arguments", "clock_ahead", b"clock_ahead", "coordinator_address", b"coordinator_address", "coordinator_port", b"coordinator_port", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "hardware_error", b"hardware_error", "id", b"id", "machine", b"machine", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "other_addresses", b"other_addresses", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits", "unkillable", b"unkillable"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
     @typing.overload
@@ -462,6 +486,7 @@ class Rendezvous(google.protobuf.message.Message):
     PORT_FIELD_NUMBER: builtins.int
     HOSTED_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
+    SHARED_PORT_FIELD_NUMBER: builtins.int
     address: builtins.str
     port: builtins.int
     hosted: builtins.bool
@@ -470,6 +495,8 @@ class Rendezvous(google.protobuf.message.Message):
     """
     host: builtins.str
     """The first host's id."""
+    shared_port: builtins.int
+    """The port of the coordinator that the first host embeds, if that leads to the TCPStore too."""
     def __init__(
         self,
         *,
@@ -477,8 +504,9 @@ class Rendezvous(google.protobuf.message.Message):
         port: builtins.int = ...,
         hosted: builtins.bool = ...,
         host: builtins.str = ...,
+        shared_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "host", b"host", "hosted", b"hosted", "port", b"port"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "host", b"host", "hosted", b"hosted", "port", b"port", "shared_port", b"shared_port"]) -> None: ...
 
 global___Rendezvous = Rendezvous
 
@@ -503,6 +531,8 @@ class Assignment(google.protobuf.message.Message):
     NOT_PER_DEVICE_FIELD_NUMBER: builtins.int
     OTHER_ROLES_BEFORE_FIELD_NUMBER: builtins.int
     OTHER_ROLES_FIELD_NUMBER: builtins.int
+    ROUTE_FIELD_NUMBER: builtins.int
+    ADDRESS_IS_DOUBTFUL_FIELD_NUMBER: builtins.int
     generation: builtins.int
     mode: global___Mode.ValueType
     host_rank: builtins.int
@@ -521,6 +551,8 @@ class Assignment(google.protobuf.message.Message):
     other_roles_before: builtins.int
     """How many ranks of other roles come before the host's, and how many there are in all."""
     other_roles: builtins.int
+    address_is_doubtful: builtins.bool
+    """The hosts have reached the coordinator by several routes, so `address` may not do for all."""
     @property
     def mesh(self) -> global___Mesh:
         """With every size inferred."""
@@ -530,6 +562,10 @@ class Assignment(google.protobuf.message.Message):
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The index of each accelerator that it is to use, in mesh order. Empty on CPU."""
+
+    @property
+    def route(self) -> global___Rendezvous:
+        """The address and port at which this host's workers dial the rendezvous, if not at its own."""
 
     def __init__(
         self,
@@ -549,9 +585,11 @@ class Assignment(google.protobuf.message.Message):
         not_per_device: builtins.str = ...,
         other_roles_before: builtins.int = ...,
         other_roles: builtins.int = ...,
+        route: global___Rendezvous | None = ...,
+        address_is_doubtful: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["mesh", b"mesh", "rendezvous", b"rendezvous"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accelerators", b"accelerators", "address", b"address", "devices", b"devices", "first_device", b"first_device", "generation", b"generation", "host_rank", b"host_rank", "hosts", b"hosts", "mesh", b"mesh", "mesh_was_replaced", b"mesh_was_replaced", "mode", b"mode", "not_per_device", b"not_per_device", "other_roles", b"other_roles", "other_roles_before", b"other_roles_before", "rendezvous", b"rendezvous", "restarts", b"restarts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["mesh", b"mesh", "rendezvous", b"rendezvous", "route", b"route"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accelerators", b"accelerators", "address", b"address", "address_is_doubtful", b"address_is_doubtful", "devices", b"devices", "first_device", b"first_device", "generation", b"generation", "host_rank", b"host_rank", "hosts", b"hosts", "mesh", b"mesh", "mesh_was_replaced", b"mesh_was_replaced", "mode", b"mode", "not_per_device", b"not_per_device", "other_roles", b"other_roles", "other_roles_before", b"other_roles_before", "rendezvous", b"rendezvous", "restarts", b"restarts", "route", b"route"]) -> None: ...
 
 global___Assignment = Assignment
 

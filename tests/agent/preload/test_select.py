@@ -6,6 +6,7 @@ from hypothesis import given
 from meshcoord_agent.preload import command, select
 from meshcoord_agent.preload.detect_runtime import detect_runtime
 from meshcoord_agent.preload.select import plan_preloads
+from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Runtime
 from tests.support.fuzzing import made_of
 
@@ -85,11 +86,37 @@ def test_nothing_is_preloaded_for_a_script_that_cannot_use_it(plan, source):
         ("def main():\n import flax", "jax"),
         ("import torch_xla", "xla"),
         ("import torch\nif TYPE_CHECKING: import jax", "torch"),
+        ("import torch, helper", "torch"),
+        ("import helper\nfrom accelerate import Accelerator", "torch"),
+        ("import helper, transformers", "torch"),
+        ("import jax\nfrom transformers import AutoTokenizer", "jax"),
+        ("import helper, on_torch.parts", "torch"),
+        ("import on_jax\ndef unused(): import torch", "jax"),
+        ("import jax, on_torch", "jax"),
+        ("import numpy, helper", "jax"),
     ],
 )
-def test_the_runtime_is_what_the_script_imports(tmp_path, source, runtime):
-    (script := tmp_path / "train.py").write_text(source)
-    assert detect_runtime(command.script(str(script), [])) == runtime
+def test_the_runtime_is_what_the_script_imports(tmp_path, monkeypatch, source, runtime):
+    files = {
+        "train.py": source,
+        "helper.py": "def never_called():\n import jax",
+        "site-packages/on_torch/__init__.py": "from . import (\n  other,\n  inner as it,\n)",
+        "site-packages/on_torch/inner.py": "import os, torch.nn\nif False:\n import jax",
+        "site-packages/on_jax.py": "from jax import numpy",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    assert detect_runtime(command.script(str(tmp_path / "train.py"), [])) == runtime
+
+
+@pytest.mark.parametrize("torch", ["import torch", "from transformers import Trainer"])
+def test_a_script_with_both_frameworks_is_torchs_only_on_a_line_for_torchrun(tmp_path, torch):
+    (script := tmp_path / "train.py").write_text(f"import jax\n{torch}")
+    assert detect_runtime(command.script(str(script), []), is_for_torchrun=True) == "torch"
+    with pytest.raises(UsageError, match="imports both"):
+        detect_runtime(command.script(str(script), []))
 
 
 @given(

@@ -84,7 +84,7 @@ def test_pjrt_turns_xrt_off():
         (f"{SLURM} SLURM_STEP_NUM_NODES=3", "SLURM_STEP_NUM_NODES is 3, but"),
         (f"{SLURM} SLURM_STEP_TASKS_PER_NODE=1", "must cover 2 nodes"),
         ("OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK is not set"),
-        ("JOB_COMPLETION_INDEX=1 HOSTNAME=gpt", "must end in -1"),
+        ("JOB_COMPLETION_INDEX=1 JOB_COMPLETIONS=2 HOSTNAME=gpt", "must end in -1"),
         ("TPU_WORKER_HOSTNAMES=a:80", "must be like host0,host1"),
         ("XRT_WORKERS=localhost:1", "each must be like localservice:0;grpc://HOST:40934"),
         ("XRT_WORKERS=w:0;a:1|w:0;b:1", "names a worker twice"),

@@ -24,6 +24,9 @@ def hostfile(tmp_path):
         b"a:2\rme@b:2\r",
         b"a\nb\na\nb\n",
         b"a:1\nb:2\na:1\n",
+        b"a 1\nb\t2 # LSF\na 1\n",
+        b"a 2 b 2",
+        b"a 2 all.q@a UNDEFINED\nb 2 all.q@b 0,0:0,1\n",
     ],
 )
 def test_hostfiles_as_people_save_them(hostfile, data):
@@ -31,7 +34,19 @@ def test_hostfiles_as_people_save_them(hostfile, data):
 
 
 @pytest.mark.parametrize(
-    "line", ["b slots=x", "b slots=0", "b slot=2", "b 2", "b,slots=2", "a slots=2", "b slots=999"]
+    "line",
+    [
+        "b slots=x",
+        "b slots=0",
+        "b slot=2",
+        "b 0",
+        "b 2 3",
+        "2 b",
+        "b 2 slots=2",
+        "b,slots=2",
+        "a slots=2",
+        "b slots=999",
+    ],
 )
 def test_a_bad_line_is_named(hostfile, line):
     with pytest.raises(UsageError, match=f"(?s)hosts, line 3: .*{line}"):

@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from meshcoord_coordinator.core.inputs import Detached, StopRequested
+from meshcoord_coordinator.core.inputs import Attached, Detached, StopRequested
 from meshcoord_coordinator.jobs import registry, runner
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
@@ -32,7 +32,7 @@ async def coordinator():
 
 def join(jobs, job, host="a", nnodes=100):
     joined, admitted = jobs.join(Join(job, JobSpec(nnodes), Host(host, host, 1)))
-    return joined, joined.attach(admitted, term=1)
+    return joined, joined.attach(Attached(admitted), term=1)
 
 
 def test_nothing_is_announced_until_it_is_committed():

@@ -69,6 +69,11 @@ def explain_exit(status: int, output: OutputCollected, raised: Raised | None) ->
     return replace(how, output=lines)
 
 
+def behind_shell(status: int) -> int:
+    """The status of a shell's child. For one that a signal has ended, the shell adds 128."""
+    return 128 - status if 128 < status < 128 + signal.SIGRTMIN else status
+
+
 def explain_raised(raised: Raised) -> Diagnosis:
     """The diagnosis of a worker that had reported an exception, and that we then killed."""
     how = from_report(raised)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 
 from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts.admission import detected_hosts, shortfall
+from meshcoord_coordinator.core.hosts.machines import warning_about
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.core.wait_reasons import drift_from_plan, waiting_reason
-from meshcoord_protocol.agent import HostStatus, Refusal, Urgency
+from meshcoord_protocol.agent import HostStatus, Notice, Refusal, Urgency
 from meshcoord_protocol.errors import EXIT_STOPPED, NotFound
 from meshcoord_protocol.job import Host, Outcome, Phase
 from meshcoord_protocol.limits import check_name
@@ -57,10 +59,27 @@ def attach(transition: Transition, host: Host) -> None:
         host = replace(host, finished=None)
     transition.store(host)
     job.contact.forget(host.id)
+    if not known:
+        warn_of_sharing(transition, [host])
     if is_in_burst:
         transition.change.can_wait = True
     else:
         transition.resend_orders([host.id])
+
+
+def warn_of_sharing(transition: Transition, hosts: Iterable[Host]) -> None:
+    """All hosts hear of the first such spare. Each later one hears only of itself."""
+    job = transition.job
+    if not job.plan or job.record.phase is Phase.WAITING:
+        return
+    for spare in (host for host in hosts if host.id not in job.plan.host_ranks):
+        if warning := warning_about(job, spare):
+            told = [spare.id] if job.has_warned_of_sharing else job.hosts
+            transition.send(told, Notice(f"warning: {warning}"))
+            if not job.has_warned_of_sharing:
+                job.has_warned_of_sharing = True
+                transition.log(EventKind.WARNING, warning)
+                return
 
 
 def tick(transition: Transition) -> None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Container
 
+from meshcoord_coordinator.core.hosts.machines import first_on_each, spread_out
 from meshcoord_coordinator.core.state import FAILURES_TO_SET_ASIDE, Job
 from meshcoord_coordinator.placement.plan import place
+from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.storage import Plan
 
@@ -30,6 +33,13 @@ def best_plan(job: Job, without: Container[str] = ()) -> Plan | None:
         and not host.unkillable
     ]
     set_aside = {host.id for host in usable if job.why_set_aside(host)}
+    sound = [host for host in usable if host.id not in set_aside]
+    if first_on_each(sound)[1]:
+        wanted = job.record.wanted
+        with contextlib.suppress(UsageError):
+            plan = place(wanted, spread_out(sound, planned, wanted.nnodes), job.plan)
+            if plan and len(plan.slots) == wanted.nnodes:
+                return plan
     if job.kept_out:
         others = [host for host in usable if host.id not in job.kept_out]
         if plan := place(job.record.wanted, others, job.plan, set_aside):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from itertools import cycle
 
-from meshcoord_coordinator.core.derived import outside_address
+from meshcoord_coordinator.core.hosts.addresses import outside_addresses
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Transition
 from meshcoord_coordinator.placement.copy_targets import copy_targets
-from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.snapshots import Copying, Holdings, Peer
 
 # A review's cost grows with the hosts, and so does the least time between two.
@@ -68,11 +67,11 @@ def _orders(job: Job) -> dict[str, Copying]:
         targets[host] = usual or ([next(stand_ins)] if staying else [])
 
     stride = max((holdings[host].stride for host in targets if host in holdings), default=1)
-    outside = outside_address(job.hosts.values())
+    outside = outside_addresses(job.hosts.values())
     return {
         host.id: Copying(
             record.generation,
-            outside if outside and is_loopback(host.address) else host.address,
+            outside.get(host.id, host.address),
             tuple(peers[target] for target in targets.get(host.id, ()) if target in peers),
             stride,
             hand_over=host.id in leaving,

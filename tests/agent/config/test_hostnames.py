@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from meshcoord_agent.config import coordinator_address
+from meshcoord_agent.config import hostnames
 
 
 @pytest.mark.parametrize(
@@ -18,5 +18,5 @@ def test_an_endpoint_is_ours_by_name_only_if_the_names_agree(
     monkeypatch, hostname, endpoint, is_ours
 ):
     monkeypatch.setattr(socket, "gethostname", lambda: hostname)
-    monkeypatch.setattr(coordinator_address, "ips_of", lambda host: [])
-    assert coordinator_address._is_this_machine(endpoint) is is_ours
+    monkeypatch.setattr(hostnames, "ips_of", lambda host: [])
+    assert hostnames.is_this_machine(endpoint) is is_ours
