@@ -96,8 +96,9 @@ def test_on_a_terminal_meshrun_shows_its_progress_on_one_line(lab):
     first.exits(0)
     left = [line.rpartition("\r\x1b[K")[2] for line in screen().split("\r\n")]
     summary = "meshrun: job job, generation 0: mesh dp=3, per-device, rank {} on host {}, one of 3"
-    assert left == [summary.format(0, "a"), "hello", ""]
-    assert piped.exits(0).err == summary.format(2, "c") + "\n"
+    opening, summary = "meshrun: job job, 3 hosts, runtime torch", f"{summary}, runtime torch"
+    assert left == [opening, summary.format(0, "a"), "hello", ""]
+    assert piped.exits(0).err.splitlines() == [opening, summary.format(2, "c")]
 
 
 def test_both_daemons_can_log_json_and_nothing_else(lab):
