@@ -63,7 +63,7 @@ demo: install ## Train on two agents, kill a worker and then a host, and go on f
 
 bench: install build/torchtitan ## Measure all that docs/performance.md reports
 	set -e; for name in launch launch_jax first_step stacks overhead watching groups rendezvous \
-		scale placement failover memory snapshots; do $(BIN)/python -m benchmarks.$$name; done
+		scale placement failover memory snapshots ssh; do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart docs/restarts.svg

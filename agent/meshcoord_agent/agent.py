@@ -10,8 +10,11 @@ from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from meshcoord_agent.checks.host import Checks
 from meshcoord_agent.config.drift_fingerprint import arguments, traits
-from meshcoord_agent.config.options import Options, RendezvousPort
+from meshcoord_agent.config.options import Options
+from meshcoord_agent.config.rendezvous_port import RendezvousPort
+from meshcoord_agent.connection.announcements import Announcements
 from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.connection.stream import CoordinatorStream
 from meshcoord_agent.core import effects, events
@@ -25,12 +28,13 @@ from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.preload.find_module import find_module
 from meshcoord_agent.snapshots.host import HostSnapshots
 from meshcoord_agent.workers.generation import GenerationProcesses, HostResources
+from meshcoord_agent.workers.rank_logs import RankLogs
 from meshcoord_agent.workers.standby.pool import Standbys
 from meshcoord_agent.workers.template_process import TemplateProcess
 from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.agent import Order, Prepare, Welcome
+from meshcoord_protocol.agent import Notice, Order, Prepare, ReadLog, StopJob, Welcome
 from meshcoord_protocol.errors import Error, Unauthenticated
 from meshcoord_protocol.job import Outcome, Runtime
 
@@ -61,14 +65,16 @@ class Agent:
 
         host = replace(options.join.host, traits=traits(options), arguments=arguments(options))
         join = replace(options.join, host=host)
+        join = replace(join, has_coordinator=join.has_coordinator or shared_port is not None)
         settings = Settings(
             join.job,
             join.spec,
             join.host.accelerators,
             options.shutdown_timeout,
             options.mesh_is_explicit,
-            is_wrapped=options.command.is_program,
+            is_wrapped=options.command.may_be_shell,
             if_no_coordinator=options.coordinator_location.if_missing,
+            shares_terminal=options.launcher is not None,
         )
         self._core = AgentCore(settings, self._loop.time())
         self._events: deque[events.Event] = deque()
@@ -85,7 +91,14 @@ class Agent:
         self._standbys: Standbys | None = None
         if template.script and options.expects_restarts:
             self._standbys = Standbys(options, template, template.script, console.say)
-        self._resources = HostResources(options, template, self._standbys, console, logs)
+        self._rank_logs = RankLogs(self._stream.send)
+        self._resources = HostResources(
+            options, template, self._standbys, console, logs, self._rank_logs
+        )
+        self._checks = Checks(options, self._stream.send)
+        self._announcements = Announcements(options.on_event or "", join.job, console.say)
+        # Of the run that has welcomed us.
+        self.run_id = ""
         self._processes: GenerationProcesses | None = None
         self._rendezvous: socket.socket | None = None
         # For the run that has welcomed us.
@@ -102,8 +115,17 @@ class Agent:
         self._loop.set_exception_handler(self._report_crash)
         self._tasks.start(self._stream.run())
         try:
-            return await self._outcome
+            outcome = await self._outcome
+            if not self.is_leaving:
+                generation = self._core.generation
+                failure = generation.workers.failure if generation else None
+                self._announcements.on_end_alone(
+                    outcome, generation.number if generation else 0, failure
+                )
+            return outcome
         finally:
+            await self._checks.close()
+            await self._rank_logs.close()
             if self._processes:
                 self._processes.release()
             if self._standbys:
@@ -112,6 +134,10 @@ class Agent:
                 await self._snapshots.close()
             await self._stream.flush(timeout=1)
             self._tasks.cancel()
+            await self._announcements.close()
+
+    def stop_job(self, why: str) -> None:
+        self._stream.send(StopJob(why))
 
     def handle(self, event: events.Event) -> None:
         """Pass an event to the core. One that an effect causes waits for the other effects."""
@@ -134,8 +160,8 @@ class Agent:
                 self._stream.send(update)
             case effects.ForgetRun():
                 self._stream.forget_run()
-            case effects.Say(message, is_routine):
-                self._console.say(message, is_routine)
+            case effects.Say(message, is_routine, is_jobs):
+                self._console.say(message, is_routine, is_jobs)
             case effects.ShowProgress(message, is_worth_a_line):
                 self._console.progress(message, is_worth_a_line)
             case effects.CheckHealth():
@@ -172,6 +198,7 @@ class Agent:
     def _open_rendezvous(self, order: Prepare) -> None:
         port = self._options.rendezvous_port.number
         hosted = self._options.join.spec.runtime is not Runtime.JAX and bool(find_module("torch"))
+        hosted = hosted and not self._options.rendezvous_port.is_rank_0s
         try:
             self._rendezvous = _take_port(order.address, self._options.rendezvous_port, hosted)
         except OSError as error:
@@ -207,6 +234,7 @@ class Agent:
             assert self._snapshots
             assert self._processes
             self._snapshots.on_generation_closed(self._processes.read_counters())
+            self._rank_logs.on_generation_closed()
             if self._shared_port:
                 self._shared_port.lead_to(None)
         self.handle(event)
@@ -217,9 +245,21 @@ class Agent:
         self.handle(events.HandedOver())
 
     def _on_order(self, order: Order) -> None:
-        if isinstance(order, Welcome):
-            self._console.log.fields["host"] = order.host_id
-            self._keep_snapshots_for(order)
+        launcher = self._options.launcher
+        match order:
+            case Welcome():
+                self._console.log.fields["host"], self.run_id = order.host_id, order.run_id
+                self._keep_snapshots_for(order)
+                if launcher:
+                    launcher.tell("joined", run_id=order.run_id)
+            case Outcome(phase, code, message, is_hosts_only=False) if launcher:
+                launcher.tell("outcome", phase=phase.value, code=code, text=message)
+            case ReadLog():
+                self._rank_logs.on_order(order)
+            case Notice(message, is_report=True):
+                self._console.report(message)
+        self._checks.on_order(order)
+        self._announcements.on_order(order)
         self.handle(events.OrderReceived(order))
 
     def _keep_snapshots_for(self, welcome: Welcome) -> None:

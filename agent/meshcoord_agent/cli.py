@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -41,6 +42,19 @@ def _choice(words: Iterable[str]) -> Any:
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 )
+# A flag that is a plain click.option has no variable. `coordinator plan` reads MESHCOORD_HOSTS.
+@click.option("--hosts", metavar="LIST", help="Start an agent on each by ssh, as in 'node[01-04]'.")
+@click.option(
+    "--hostfile", type=click.Path(path_type=Path), help="The same, from lines of NAME slots=8."
+)
+@click.option("--detach", is_flag=True, help="Return once the job is launched on those hosts.")
+@option("--ssh", metavar="CMD", help="What to run as CMD HOST COMMAND.  [default: ssh -T]")
+@option("--export", multiple=True, metavar="NAME,...", help="More variables to give those hosts.")
+@option(
+    "--check", is_flag=True, help="Test the hosts' devices and links first. It needs no SCRIPT."
+)
+@click.option("--health-check", metavar="CMD", help="Set a host aside if this fails on it.")
+@commandline.on_event_option
 @option("--coordinator", metavar="HOST:PORT,...", help="Whom to join.  [default: embed one]")
 @option(
     "--job", metavar="NAME", help="Agents that give one name form a job.  [default: USER-SCRIPT]"
@@ -119,7 +133,7 @@ def _choice(words: Iterable[str]) -> Any:
 @client_tls_options
 @torchrun_flags.torchrun_options
 @click.version_option(package_name="meshcoord")
-@click.argument("script")
+@click.argument("script", required=False)
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def meshrun(**given: Any) -> int:
     """Run SCRIPT on this host's devices, as part of a job. What follows SCRIPT is the script's.
@@ -129,14 +143,24 @@ def meshrun(**given: Any) -> int:
     \b
     Examples:
       meshrun --nproc-per-node 4 train.py
+      meshrun --hosts 'node[01-04]' train.py
       meshrun --coordinator node1:29400 --job gpt --nnodes 2 \\
               --nproc-per-node 8 --mesh dp=-1,tp=4 train.py --lr 3e-4
     """
     flags = Flags(**given)
-    log, outcome = run_job(flags)
+    if flags.script is None and not flags.check:
+        raise click.MissingParameter(param_type="argument", param_hint="'SCRIPT'")
+    if flags.hosts is not None or flags.hostfile:
+        from meshcoord_agent.ssh.launch import launch
+
+        log, outcome = launch(flags)
+    elif flags.detach:
+        raise click.UsageError("--detach needs --hosts or --hostfile.")
+    else:
+        log, outcome = run_job(flags)
     job = log.fields["job"]
     if outcome.phase is Phase.FAILED:
-        failed = f"job {job} failed: {outcome.message}"
+        failed = f"job {job} failed: {outcome.message}" if flags.script else outcome.message
         click.echo(format_error(failed, flags.log_format, **log.fields), err=True)
     elif outcome.phase is Phase.STOPPED:
         log.say(f"leaving job {job}: {outcome.message}", is_routine=True)
@@ -152,7 +176,7 @@ def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
     from meshcoord_agent.site.meshcoord_jax import RUNTIME_HINT
     from meshcoord_agent.workers.template_process import TemplateProcess
 
-    log = AgentLog(flags.log_format)
+    log = AgentLog(flags.log_format, flags.launcher.tell if flags.launcher else None)
     options = read_options(flags, log.say)
     log.fields.update(job=options.join.job, host=options.join.host.id)
     with (

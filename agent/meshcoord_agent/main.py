@@ -13,6 +13,7 @@ from meshcoord_agent.core.events import EndingSignal, SignalForWorkers
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.workers.template_process import TemplateProcess
+from meshcoord_common.local_jobs import LocalJob, advertising, tls_files
 from meshcoord_common.rpc.credentials import find_token
 from meshcoord_protocol.job import Outcome
 
@@ -28,6 +29,8 @@ async def serve(
 
     def leave(signum: signal.Signals) -> None:
         console.hurry()
+        if options.launcher and options.launcher.is_stopping():
+            agent.stop_job(f"its launcher got {signum.name}")
         agent.handle(EndingSignal(signum))
         if embedded:
             embedded.stop_job(f"got {signum.name}")
@@ -35,6 +38,13 @@ async def serve(
     def forward(signum: signal.Signals) -> None:
         agent.handle(SignalForWorkers(signum))
 
+    def describe() -> LocalJob:
+        where, tls = ",".join(map(str, coordinators.addresses)), tls_files(coordinators.tls)
+        return LocalJob(options.join.job, agent.run_id, where, coordinators.token(), tls)
+
+    # The coordinator was started for this job, so the user may not know where it is.
+    launcher = options.launcher
+    is_our_own = launcher.owns_coordinator if launcher else not options.names_coordinator
     async with contextlib.AsyncExitStack() as stack:
         embedded = None
         if options.coordinator_location.listen:
@@ -48,6 +58,8 @@ async def serve(
         agent = Agent(options, coordinators, template, console, logs, shared_port)
         ending = {*ENDING_SIGNALS, *options.ending_signals}
         signals.handle_in_loop(ending, leave, forward, console.resize)
+        if is_our_own:
+            stack.enter_context(advertising(describe))
         outcome = await agent.run()
         if embedded:
             await embedded.serve_remaining_jobs()

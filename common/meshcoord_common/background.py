@@ -24,6 +24,9 @@ class BackgroundTasks:
 
     async def cancel_and_wait(self) -> None:
         self.cancel()
+        await self.wait()
+
+    async def wait(self) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks)
 

@@ -41,23 +41,35 @@ class EmbeddedCoordinator:
             await run.until(run.ended.is_set, to_end)
             await run.until(run.has_no_streams, to_leave)
 
-    async def wait_until_first_ends(self) -> None:
+    async def wait_for_job(self) -> None:
         await self._registry.has_runs.wait()
+
+    async def wait_until_first_ends(self) -> None:
+        await self.wait_for_job()
         await self._registry.latest_runs()[0].ended.wait()
 
     async def wait_for_extra_host(self) -> None:
         """Return when the first job has more hosts than it needs."""
-        await self._registry.has_runs.wait()
+        await self.wait_for_job()
         run = self._registry.latest_runs()[0]
         await run.until(lambda: len(run.job.hosts) > run.job.record.spec.fewest_hosts)
 
 
 @contextlib.asynccontextmanager
 async def start(
-    listen: Address, token: str | None, tls: Tls, host_timeout: float, shares_port: bool
+    listen: Address,
+    token: str | None,
+    tls: Tls,
+    host_timeout: float,
+    *,
+    shares_port: bool = False,
+    is_in_agent: bool = True,
 ) -> AsyncIterator[EmbeddedCoordinator]:
     """Serve from memory while the context lasts. Raises CantListen if the port can't be had."""
-    settings = Settings(listen, token, tls, host_timeout, embedded=True, shares_port=shares_port)
+    settings = Settings(
+        listen, token, tls, host_timeout, embedded=is_in_agent, shares_port=shares_port
+    )
     async with serving(settings, MemoryStore) as coordinator:
         registry = coordinator.leadership.current().registry
         yield EmbeddedCoordinator(coordinator.address.port, registry, coordinator.shared_port)
+        await coordinator.operators.let_callers_finish()

@@ -12,6 +12,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 
+from meshcoord_common.event_command import EventCommand
 from meshcoord_common.rpc.routes import routes_to
 from meshcoord_coordinator.rpc.server import Settings, serving
 from meshcoord_coordinator.stores.etcd.url import EtcdUrl
@@ -22,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 async def serve_until_signalled(
-    settings: Settings, open_store: Callable[[], Store], http: Address | None
+    settings: Settings,
+    open_store: Callable[[], Store],
+    http: Address | None,
+    on_event: str | None = None,
 ) -> None:
     """Serve until signalled. Jobs go on without us, and a later coordinator picks them up."""
     if http:
@@ -36,6 +40,10 @@ async def serve_until_signalled(
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, signalled.set)
     async with contextlib.AsyncExitStack() as stack:
+        if on_event:
+            command = EventCommand(on_event, lambda message: log.warning("%s", message))
+            stack.push_async_callback(command.close)
+            settings = replace(settings, on_event=command.run)
         coordinator = await stack.enter_async_context(serving(settings, open_store))
         if http:
             app = web.application(coordinator.leadership, metrics, settings.token)

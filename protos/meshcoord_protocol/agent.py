@@ -60,6 +60,8 @@ class Join:
     age: float | None = None
     time: float | None = None
     hints: LaunchHints = field(default_factory=LaunchHints)
+    announces: bool = False
+    has_coordinator: bool = False
 
     def __post_init__(self) -> None:
         limits.check_name("the job name", self.job)
@@ -142,8 +144,49 @@ class Recall:
         limits.check_range("the number of values asked for", len(self.names), 0, limits.MAX_VALUES)
 
 
+@dataclass(frozen=True)
+class LogChunk:
+    number: int
+    generation: int
+    rank: int
+    start: int = 0
+    data: bytes = b""
+    size: int | None = None
+    is_closed: bool = False
+    file: str = ""
+
+    def __post_init__(self) -> None:
+        limits.check_range("a log's bytes", len(self.data), 0, limits.MAX_LOG_BYTES)
+
+
+@dataclass(frozen=True)
+class StopJob:
+    why: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    rate: float
+    digest: str = ""
+    model: str = ""
+
+    def __post_init__(self) -> None:
+        limits.check_range("a measured rate", self.rate, 0, 1e30)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    number: int
+    error: str = ""
+    port: int = 0
+    measurements: tuple[Measurement, ...] = ()
+
+
 AgentUpdate = (
-    HostStatus | BarrierStatus | Recall | Stacks | Progress | Decided | Workloads | Holdings
+    CheckResult
+    | LogChunk
+    | StopJob
+    | (HostStatus | BarrierStatus | Recall | Stacks | Progress | Decided | Workloads | Holdings)
 )
 
 
@@ -159,6 +202,7 @@ class Welcome:
     term: int
     embedded: bool = False
     knows_snapshots: bool = False
+    knows_checks: bool = False
 
 
 @dataclass(frozen=True)
@@ -169,6 +213,7 @@ class StoreTrouble:
 @dataclass(frozen=True)
 class Notice:
     message: str
+    is_report: bool = False
 
 
 @dataclass(frozen=True)
@@ -227,6 +272,45 @@ class BarrierResult:
     variants: tuple[Variant, ...] = ()
 
 
+@dataclass(frozen=True)
+class ReadLog:
+    number: int
+    generation: int
+    rank: int
+    offset: int = 0
+    last: int = 0
+
+
+@dataclass(frozen=True)
+class Announce:
+    json: str
+
+
+@dataclass(frozen=True)
+class Deputy:
+    is_deputy: bool
+    coordinators_host: str = ""
+
+
+@dataclass(frozen=True)
+class CheckPeer:
+    address: str
+    port: int
+    is_first: bool
+    devices: int
+
+
+@dataclass(frozen=True)
+class Check:
+    number: int
+    address: str = ""
+    address_is_doubtful: bool = False
+    accelerators: tuple[int, ...] = ()
+    matmul: bool = False
+    peer: CheckPeer | None = None
+    is_over: bool = False
+
+
 Order = (
     Welcome
     | Refusal
@@ -243,6 +327,10 @@ Order = (
     | Notice
     | Copying
     | RestoreOffer
+    | ReadLog
+    | Announce
+    | Deputy
+    | Check
 )
 
 

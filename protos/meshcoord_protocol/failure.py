@@ -134,6 +134,7 @@ class Verdict:
     timings: Timings = Timings()
     dumps: str = ""
     restored: Restored | None = None
+    log: str = ""
 
     def __str__(self) -> str:
         if not self.suspects:

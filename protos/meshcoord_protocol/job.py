@@ -79,6 +79,9 @@ class JobSpec:
     restart_backoff: float | None = field(default=None, compare=False)
     first_step_timeout: float | None = None
     snapshot_copies: int | None = None
+    check: bool = False
+    health_check: bool = False
+    check_only: bool = False
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -116,7 +119,9 @@ class JobSpec:
 
     def _as_flags(self) -> dict[str, object]:
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
-        del values["min_nodes"]
+        del values["min_nodes"], values["check_only"]
+        if self.check_only:
+            values["check"] = "with no script"
         values["snapshot_copies"] = self.copies
         if self.is_elastic:
             values["nnodes"] = f"{self.min_nodes}:{self.nnodes}"
@@ -177,6 +182,9 @@ class Host:
     machine: str = ""
     arguments: tuple[Trait, ...] = ()
     clock_ahead: int = 0
+    launcher: str = ""
+    is_checked: bool = False
+    failed_check: str = ""
 
     def __post_init__(self) -> None:
         limits.check_name("the host id", self.id)
@@ -189,7 +197,7 @@ class Host:
             limits.check_name("--role", self.role)
         limits.check_range("a host's number of IPs", len(self.other_addresses), 0, limits.MAX_IPS)
         addresses = (self.address, self.coordinator_address, *self.other_addresses)
-        for text in filter(None, (self.agent_id, self.machine, *addresses)):
+        for text in filter(None, (self.agent_id, self.machine, self.launcher, *addresses)):
             limits.check_name("an agent's id or address", text)
         most = limits.MAX_DEVICES_PER_HOST
         limits.check_range("a host's number of accelerators", len(self.accelerators), 0, most)
@@ -264,6 +272,7 @@ class Outcome:
     exit_code: int
     message: str
     verdict: Verdict | None = None
+    is_hosts_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -291,6 +300,7 @@ class Worker:
     pid: int
     report: Report | None = None
     called_init: bool = False
+    log: str = ""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ MAX_BACKOFF = 3600
 MAX_OUTPUT_LINES = 32
 MAX_TRAITS = 1024
 MAX_IPS = 64
+# Of one worker's output, as its agent keeps it.
+MAX_LOG_BYTES = 2**18
 MAX_LIVE_JOBS = 10_000
 MAX_COORDINATORS = 16
 MAX_SNAPSHOT_COPIES = 8
@@ -26,6 +28,8 @@ MAX_MESSAGE_PARTS = 100_000
 
 # The default for how long a host may be out of contact, in seconds.
 HOST_TIMEOUT = 10.0
+# For a host's --health-check, and for each other round of a check.
+HEALTH_CHECK_SECONDS, CHECK_ROUND_SECONDS = 600.0, 120.0
 
 
 def check_name(what: str, name: str, longest: int = MAX_NAME_LENGTH) -> None:

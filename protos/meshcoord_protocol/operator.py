@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from meshcoord_protocol.agent import LogChunk
 from meshcoord_protocol.failure import Exits, Verdict
 from meshcoord_protocol.job import Accelerator, JobSpec, Layout, Mode, Phase, Progress, Worker
 from meshcoord_protocol.mesh import Mesh
@@ -58,6 +59,8 @@ class Chapter:
     message: str = ""
     stepped: float | None = None
     steps_lost: int | None = None
+    verdict: Verdict | None = None
+    log: LogChunk | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class JobStatus:
     stragglers: tuple[Straggler, ...] = ()
     snapshot: SnapshotStatus | None = None
     restored: Restored | None = None
+    earlier_runs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,23 @@ class RestartRequest:
     job: str
     layout: Layout
     discard_snapshots: bool = False
+    now: bool = False
+
+
+@dataclass(frozen=True)
+class LogRequest:
+    job: str
+    rank: int | None = None
+    generation: int | None = None
+    offset: int = 0
+    follow: bool = False
+
+
+@dataclass(frozen=True)
+class Log:
+    run_id: str
+    host: str
+    chunk: LogChunk
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ STEP = SCHEDULERS["Slurm"]("1")
     [
         ("", STEP | {"SLURM_PTY_PORT": "4000"}),
         ("", STEP | {"SLURM_STEP_ID": "4294967290"}),
-        ("", STEP | {"TORCHELASTIC_RUN_ID": "outer"}),
+        ("", STEP | {"TORCHELASTIC_RUN_ID": "outer", "LOCAL_RANK": "0"}),
         ("--rdzv_backend c10d --rdzv_endpoint localhost:0", STEP),
         ("--master_addr 127.0.0.1", STEP),
         ("--rdzv_backend c10d --rdzv_endpoint localhost:0", SCHEDULERS["Open MPI"]("1")),
@@ -80,6 +80,20 @@ def test_a_line_that_means_one_host_is_one_host_under_a_scheduler(lab, flags, va
     agent = lab.meshrun(*flags.split(), lab.script(TELLS), env=variables).exits(0)
     assert agent.facts == [{"rank": 0, "world": "1"}]
     assert ("Set JOB_COMPLETIONS" in agent.err) == ("HOSTNAME" in variables)
+
+
+@pytest.mark.parametrize(
+    ("source", "inherited"),
+    [
+        ("Open MPI", {"SLURM_PTY_PORT": "4000"}),
+        ("Slurm", {"SLURM_PTY_PORT": "4000", "SLURM_TASK_PID": "999999999"}),
+        ("Slurm", {"TORCHELASTIC_RUN_ID": "mine"}),
+    ],
+)
+def test_variables_that_the_tasks_have_only_inherited_do_not_split_a_job(lab, source, inherited):
+    script, inherited = lab.script(TELLS), inherited | {"MASTER_PORT": str(free_port())}
+    for agent in [lab.meshrun(script, env=SCHEDULERS[source](n) | inherited) for n in "01"]:
+        assert agent.exits(0).facts[0]["world"] == "2"
 
 
 def test_a_launch_from_inside_a_worker_is_a_job_of_its_own(lab):

@@ -7,19 +7,19 @@ def test_the_odd_host_is_named_though_it_joined_first_and_no_secret_travels(lab)
     script, other = lab.script(""), lab.write("edited.py", "pass")
     (lab.folder.parent / "site-packages/torch-1.0.dist-info").mkdir()
     coordinator = lab.serve()
-    secrets = ("--key=hunter2", "--pass", "-hunter2", "--lr", "1", "model.size=hunter2")
+    secrets = ("--key=hunter2", "--Pass", "-hunter2", "--lr", "1", "model.size=hunter2")
     odd = lab.agent("a", other, *secrets, nnodes=3, env={"NCCL_DEBUG": "hunter2"})
     odd.wait_for("waiting for 2 more hosts")
     usual = [
-        lab.agent(name, script, "--pass", "x", "--lr", "1", nnodes=3, env={"PYTHONPATH": ""})
+        lab.agent(name, script, "--Pass", "x", "--lr", "1", nnodes=3, env={"PYTHONPATH": ""})
         for name in "bc"
     ]
     for agent in (odd, *usual):
         *hashed, version = re.findall(r"warning: (.*)", agent.exits(0).err)
         assert hashed == [
             "NCCL_DEBUG differs: it is set on a, but not on b, c",
+            "the script's --Pass differs between a and b, c",
             "the script's --key differs: it is set on a, but not on b, c",
-            "the script's --pass differs between a and b, c",
             "the script's model.size differs: it is set on a, but not on b, c",
             "the script differs between a and b, c",
         ]

@@ -78,6 +78,8 @@ def test_an_embedded_coordinator_serves_tls_with_the_agents_own_flags(lab, autho
         "--job", "job", "--nnodes", 2, "--node-rank", 0, *flags, script, env=meeting
     )
     lab.agent("plain", script).is_refused("it uses TLS")
-    sockets = psutil.Process(first.pid).net_connections()
-    assert len([each for each in sockets if each.status == "LISTEN"]) == 1
+    for each in psutil.Process(first.pid).net_connections():
+        if each.status == "LISTEN":  # The shared port, and gRPC's own behind it.
+            asking = lab.coordinator("status", "--coordinator", f"127.0.0.1:{each.laddr.port}")
+            asking.is_refused("it uses TLS")
     lab.agent("b", *flags, script).exits(0), first.exits(0)

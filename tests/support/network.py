@@ -72,6 +72,15 @@ class Machine:
             }}
         }}""")
 
+    def throttle(self, destination, rate):
+        """Limit what it sends there."""
+        for rule in (
+            "qdisc add dev eth0 root handle 1: htb",
+            f"class add dev eth0 parent 1: classid 1:1 htb rate {rate}",
+            f"filter add dev eth0 parent 1: protocol ip u32 match ip dst {destination} flowid 1:1",
+        ):
+            run("tc", "-n", self.namespace, *rule.split())
+
     def mend(self):
         self._nft("delete table inet faults")
 

@@ -145,7 +145,10 @@ class Locator:
         name = (self.flags.local_addr or socket.gethostname()).strip("[]")
         first = meeting_point.claim(ours := Address(name, holder.getsockname()[1]))
         if first == ours:
-            why = "Every host needs the same --rdzv-endpoint and the same --rdzv-id."
+            why = (
+                f"Every host needs the same --rdzv-endpoint and --rdzv-id, and must reach {ours}. "
+                "--local-addr gives another address."
+            )
             return CoordinatorLocation(
                 (), replace(ours, host=_EVERYWHERE), name, meeting_point, why
             )
@@ -182,9 +185,9 @@ class Locator:
             listen = Address(_LOOPBACK if is_local else _EVERYWHERE, port)
             why = _if_alone(Address(machine, port), True, True) if flags.node_rank == 0 else ""
             return CoordinatorLocation((), listen, machine, if_alone=why)
+        why = f"The first host's agent runs it. See what that has printed, on {machine}."
         if "SLURM_JOB_ID" in variables and not is_local and not ips_of(machine):
             machine = _slurms_address_for(machine)
-        why = f"The first host's agent runs it. See what that has printed, on {machine}."
         if flags.job or flags.rdzv_id:
             why += " Every host needs the same --job or --rdzv-id."
         there = Address(_LOOPBACK if is_local else machine, port)

@@ -27,8 +27,8 @@ _MEANT_TO_DIFFER = ("NCCL_HOSTID", "NCCL_DEBUG_FILE")
 _MOST_SCRIPT_BYTES = 2**24
 _MOST_ARGUMENTS = 128
 # Only what is plainly a name is sent: --lr, -b, or Hydra's model.layers=4.
-_FLAG = re.compile(r"(--[a-z][a-z0-9_.-]{0,63}|-[a-zA-Z])(=.*)?", re.DOTALL)
-_SETTING = re.compile(r"([+~]{0,2}[a-z][a-z0-9_./]{0,63})=[^=].*", re.DOTALL)
+_FLAG = re.compile(r"(--[a-zA-Z][\w.-]{0,63}|-[a-zA-Z])(=.*)?", re.DOTALL)
+_SETTING = re.compile(r"([+~]{0,2}[a-zA-Z][\w./]{0,63})=[^=].*", re.DOTALL)
 
 
 def traits(options: Options) -> tuple[Trait, ...]:

@@ -2,17 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from signal import Signals
 
 
 @dataclass(frozen=True)
+class Launcher:
+    """What an agent knows of the `meshrun --hosts` that has started it."""
+
+    id: str
+    node_rank: int | None
+    # It has started the coordinator, and has done so on this host.
+    owns_coordinator: bool
+    coordinator_is_here: bool
+    # Whether its user has asked for the job to stop.
+    is_stopping: Callable[[], bool]
+    # It takes the kind of a piece of news, and its fields.
+    tell: Callable[..., None]
+
+
+@dataclass(frozen=True)
 class Flags:
-    script: str
+    script: str | None
     args: tuple[str, ...]
 
     # Ours.
+    hosts: str | None
+    hostfile: Path | None
+    ssh: str | None
+    export: tuple[str, ...]
+    detach: bool
+    check: bool
+    health_check: str | None
+    on_event: str | None
     coordinator: str | None
     job: str | None
     spares: int
@@ -80,3 +104,6 @@ class Flags:
     start_method: str | None
     event_log_handler: str | None
     logs_specs: str | None
+
+    # No flag gives this.
+    launcher: Launcher | None = None

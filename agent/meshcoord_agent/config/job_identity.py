@@ -20,7 +20,7 @@ from meshcoord_agent.config.coordinator_address import (
 )
 from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.config.hostnames import is_localhost
-from meshcoord_agent.config.launch_context import is_started_alone
+from meshcoord_agent.config.launch_context import is_inside_worker, is_typed_in_step
 from meshcoord_agent.config.rdzv_conf import RdzvConf
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_common.schedulers import detect
@@ -62,7 +62,8 @@ def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunctio
     variables.setdefault("HOSTNAME", socket.gethostname())
     endpoint = endpoint_of(flags, rdzv, say)
     found = _detect(flags, variables, say)
-    if found and _is_only_agent(found, flags, endpoint, variables, say):
+    why_alone = _why_alone(found, flags, endpoint, variables) if found else ""
+    if found and why_alone:
         devices, name = found.devices[:1], found.host_id
         found = replace(found, hosts=(name,), index=0, job="", devices=devices)
     cluster = found or Cluster("", ("",), index=None)
@@ -87,7 +88,8 @@ def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunctio
     summary = f"job {job}, {count(hosts, 'host')}" if found or hosts > 1 else ""
     if found:
         which = f", of which this is number {listed}" if listed in range(hosts) else ""
-        summary = f"from {found.source}: {summary}{which}"
+        why = f", as {why_alone}" if why_alone and hosts == 1 else which
+        summary = f"from {found.source}: {summary}{why}"
     lists_all = hosts > 1 and not flags.host_id and cluster.index in range(_HOSTS_THAT_LIST_ALL)
     known_id = cluster.host_id or "".join(cluster.hosts[ours]) or socket.gethostname()
     return JobIdentity(
@@ -110,28 +112,25 @@ def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunctio
     )
 
 
-def _is_only_agent(
-    cluster: Cluster,
-    flags: Flags,
-    endpoint: Address | None,
-    variables: Mapping[str, str],
-    say: LogFunction,
-) -> bool:
-    """Whether the scheduler's other hosts are no part of this launch."""
-    if not cluster.runs_everywhere or is_started_alone(variables):
-        return True
+def _why_alone(
+    cluster: Cluster, flags: Flags, endpoint: Address | None, variables: Mapping[str, str]
+) -> str:
+    """Why the scheduler's other hosts are no part of this launch. Empty if they are."""
+    if not cluster.runs_everywhere:
+        return "srun has not started it"
     if flags.nnodes:
-        return False
+        return ""
+    if is_inside_worker(variables):
+        return "a worker has started it"
+    if cluster.source == "Slurm" and is_typed_in_step(variables):
+        return "it was typed in one task's shell"
     if not cluster.hosts:
-        say(
-            f"{cluster.source} doesn't say how many hosts there are, so this one runs alone. "
-            f"{cluster.advice} Or give --nnodes."
-        )
-        return True
-    if not endpoint or flags.coordinator:
-        return False
-    # No other machine could find such an endpoint, and with port 0 no other agent could.
-    return not endpoint.port or (is_localhost(endpoint.host) and not cluster.is_one_machine)
+        return f"nothing says how many there are. {cluster.advice} Or give --nnodes"
+    if endpoint and not flags.coordinator:
+        is_private = is_localhost(endpoint.host) and not cluster.is_one_machine
+        if is_private or not endpoint.port:
+            return f"no other could find {endpoint}"
+    return ""
 
 
 def _hosts_to_use(cluster: Cluster, spares: int) -> int:
@@ -145,7 +144,7 @@ def _hosts_to_use(cluster: Cluster, spares: int) -> int:
 
 def _detect(flags: Flags, variables: Mapping[str, str], say: LogFunction) -> Cluster | None:
     try:
-        return None if flags.standalone else detect(variables)
+        return None if flags.standalone or flags.launcher else detect(variables)
     except UsageError as error:
         says_where = flags.coordinator or flags.rdzv_endpoint or flags.master_addr
         if flags.nnodes == (1, 1) or (flags.nnodes and says_where):

@@ -7,20 +7,26 @@ import os
 from collections.abc import Mapping
 
 _SHELLS = ("bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh")
-_SIGNS_OF_A_WORKER = ("TORCHELASTIC_RUN_ID", "MESHCOORD_AGENT")
 
 
-def is_started_alone(variables: Mapping[str, str]) -> bool:
-    """Whether a person or a worker has started it, so that the other tasks start no agent."""
-    task = variables.get("SLURM_TASK_PID")
+def is_inside_worker(variables: Mapping[str, str]) -> bool:
+    """A worker's own `srun meshrun` doesn't count."""
+    is_task = variables.get("SLURM_TASK_PID") == str(os.getpid())
+    is_torchruns = {"TORCHELASTIC_RUN_ID", "LOCAL_RANK"} <= variables.keys()
+    return not is_task and (is_torchruns or "MESHCOORD_AGENT" in variables)
+
+
+def is_typed_in_step(variables: Mapping[str, str]) -> bool:
+    """Whether a person has started it in a Slurm task's shell, so that no other task does."""
+    if not (task := variables.get("SLURM_TASK_PID")):
+        return "SLURM_PTY_PORT" in variables
     if task == str(os.getpid()):
         return False
-    if any(name in variables for name in _SIGNS_OF_A_WORKER):
-        return True
-    if task and (is_typed := _is_typed_below(task)) is not None:
+    if (is_typed := _is_typed_below(task)) is not None:
         return is_typed
-    # We can't see the task, as from under tmux. Of a step with a terminal, only one task has it.
-    return "SLURM_PTY_PORT" in variables
+    # The task is out of sight, as from tmux or a container. A step that was started from such a
+    # shell has its variables too, but not its terminal.
+    return "SLURM_PTY_PORT" in variables and any(map(os.isatty, range(3)))
 
 
 def _is_typed_below(task: str) -> bool | None:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from meshcoord_agent.config.coordinator_address import (
     CoordinatorLocation,
-    is_static,
     torchruns_backend,
 )
 from meshcoord_agent.config.device_choice import (
@@ -20,10 +19,11 @@ from meshcoord_agent.config.device_choice import (
     devices_wanted,
     platform_variables,
 )
-from meshcoord_agent.config.flags import Flags
-from meshcoord_agent.config.hostnames import is_localhost, wait_for_ips
+from meshcoord_agent.config.flags import Flags, Launcher
+from meshcoord_agent.config.hostnames import wait_for_ips
 from meshcoord_agent.config.job_identity import JobIdentity, find_job_identity
 from meshcoord_agent.config.rdzv_conf import RdzvConf, read_rdzv_conf
+from meshcoord_agent.config.rendezvous_port import RendezvousPort, choose_rendezvous_port
 from meshcoord_agent.config.torchrun_flags import mention_meaningless
 from meshcoord_agent.config.worker_environment import common_environment
 from meshcoord_agent.devices import take_inventory
@@ -39,7 +39,7 @@ from meshcoord_agent.preload.select import Preload, plan_preloads
 from meshcoord_agent.site.meshcoord_jax import RUNTIME_IS_DEFAULT
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.schedulers.variables import number
-from meshcoord_protocol.address import DEFAULT_PORT, is_loopback
+from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
@@ -49,18 +49,6 @@ from meshcoord_protocol.rules.compatibility import check_mode, check_spec
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _TORCHRUNS_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-
-
-@dataclass(frozen=True)
-class RendezvousPort:
-    """For the TCPStore or JAX's service."""
-
-    # 0 takes a free one.
-    number: int = 0
-    # If it is taken, a free one will do.
-    is_optional: bool = False
-    # The script may dial it by this machine's name, though the job has no other.
-    is_public: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +78,9 @@ class Options:
     numa_binding: str | None
     virtual_local_rank: bool
     ending_signals: tuple[signal.Signals, ...]
+    health_check: str | None
+    on_event: str | None
+    launcher: Launcher | None
 
     @property
     def expects_restarts(self) -> bool:
@@ -106,17 +97,20 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     rdzv = replace(rdzv, join_timeout=flags.join_timeout or rdzv.join_timeout)
     for one, other in (("preload", "no_warm"), ("preload", "no_python"), ("module", "no_python")):
         _not_both(flags, one, other)
-    command = _command(flags)
-    told = (
-        Runtime(flags.runtime) if flags.runtime else detect_runtime(command, _is_torchruns(flags))
-    )
+    command, launcher = command_of(flags), flags.launcher
+    warn = say if _is_torchruns(flags) else None
+    told = Runtime(flags.runtime) if flags.runtime else detect_runtime(command, warn)
     identity = find_job_identity(flags, command.name, rdzv, say)
     is_counted = isinstance(flags.nproc_per_node if flags.devices is None else flags.devices, int)
     inventory = take_inventory(device_asked_for(flags, told), identity.nnodes, say, is_counted)
     if inventory.kind is DeviceKind.TPU and flags.nnodes is None and identity.nnodes == 1:
         check_is_whole_slice(say)
+    if flags.check and inventory.kind is DeviceKind.TPU:
+        raise UsageError("--check can't test a TPU, whose hosts only work all together.")
+    if flags.script is None and not told:
+        told = Runtime.TORCH if find_module("torch") else Runtime.JAX
     runtime = told or _default_runtime(command, inventory.kind)
-    if identity.summary:
+    if identity.summary and not launcher:
         say(f"{identity.summary}, runtime {runtime}", is_routine=True)
     host = replace(_host(flags, identity, inventory), address=_local_address(flags, rdzv, say))
     mode = choose_mode(flags, runtime, command, host)
@@ -143,7 +137,7 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     environment |= platform_variables(flags, runtime, spec.device)
     if flags.no_monitor:
         environment["MESHCOORD_AGENT_NO_MONITOR"] = "1"
-    if not told:
+    if not told and not command.source:
         environment[RUNTIME_IS_DEFAULT] = "1"
     extra = [name for name in map(str.strip, flags.preload.split(",")) if name]
     preloads = plan_preloads(command, spec.runtime, environment, extra)
@@ -156,13 +150,15 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
             id_is_explicit=flags.host_id is not None,
             job_is_guessed=identity.job_is_guessed,
             hints=identity.hints,
+            announces=bool(flags.on_event),
+            has_coordinator=bool(launcher and launcher.coordinator_is_here),
         ),
         inventory=inventory,
         environment=environment,
         preloads=[] if flags.no_warm else preloads,
         coordinator_location=identity.coordinator_location,
         rdzv=rdzv,
-        rendezvous_port=_rendezvous_port(flags, identity),
+        rendezvous_port=choose_rendezvous_port(flags, identity, command),
         snapshot_port=flags.snapshot_port or 0,
         names_coordinator=bool(flags.coordinator),
         job_is_explicit=identity.job_is_explicit,
@@ -177,6 +173,9 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         numa_binding=flags.numa_binding,
         virtual_local_rank=flags.virtual_local_rank,
         ending_signals=ending_signals,
+        health_check=flags.health_check,
+        on_event=flags.on_event,
+        launcher=launcher,
     )
 
 
@@ -201,23 +200,6 @@ def _is_torchruns(flags: Flags) -> bool:
     )
 
 
-def _rendezvous_port(flags: Flags, identity: JobIdentity) -> RendezvousPort:
-    """A script may name the port that torchrun's flags give, and expect the TCPStore there."""
-    if flags.rendezvous_port:
-        return RendezvousPort(flags.rendezvous_port)
-    endpoint, is_alone = identity.endpoint, identity.nnodes + flags.spares == 1
-    if not (is_alone or flags.coordinator):
-        return RendezvousPort()  # The embedded coordinator has that port, and shares it.
-    is_public = bool(endpoint and not is_localhost(endpoint.host))
-    if flags.master_port and is_static(flags):
-        return RendezvousPort(flags.master_port, is_public=is_public)
-    # The usual port is left to coordinators.
-    is_ours = flags.rdzv_endpoint and identity.coordinator_location.listen
-    if is_ours and endpoint and endpoint.port not in (0, DEFAULT_PORT):
-        return RendezvousPort(endpoint.port, is_optional=True, is_public=is_public)
-    return RendezvousPort()
-
-
 def _local_address(flags: Flags, rdzv: RdzvConf, say: LogFunction) -> str:
     if not (name := flags.local_addr):
         return ""
@@ -226,10 +208,13 @@ def _local_address(flags: Flags, rdzv: RdzvConf, say: LogFunction) -> str:
     return "" if is_loopback(ip) and name not in ("localhost", ip) else ip
 
 
-def _command(flags: Flags) -> Command:
-    if flags.module:
+def command_of(flags: Flags) -> Command:
+    """What the workers run. Raises UsageError if it isn't there."""
+    if flags.script is None:
+        return Command((sys.executable, "-u", "-c", ""), "check")
+    if flags.module and not flags.run_path:
         return commands.module(flags.script, flags.args)
-    make = commands.program if flags.no_python else commands.script
+    make = commands.program if flags.no_python and not flags.run_path else commands.script
     return make(flags.script, flags.args)
 
 
@@ -251,6 +236,10 @@ def _host(flags: Flags, identity: JobIdentity, inventory: Inventory) -> Host:
     if given and (given < host.devices or not host.accelerators):
         host = inventory.offer(host, given)
 
+    if flags.launcher:
+        # A TPU's hosts have an order of their own.
+        listed = None if host.tpu else flags.launcher.node_rank
+        host = replace(host, launcher=flags.launcher.id, node_rank=listed)
     if node_rank is not None:
         check_range("--node-rank", node_rank, 0, identity.nnodes - 1)
         fixed = host.tpu.slice_index * host.tpu.hosts + host.tpu.worker_id if host.tpu else None
@@ -295,6 +284,9 @@ def _spec(
         eager=_either(flags, "eager", "lazy"),
         split=_either(flags, "split", "no_split"),
         auto_sharding=flags.auto_sharding,
+        check=flags.check,
+        health_check=bool(flags.health_check),
+        check_only=flags.script is None,
     )
 
 

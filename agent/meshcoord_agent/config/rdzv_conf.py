@@ -43,11 +43,15 @@ def read_rdzv_conf(given: Mapping[str, str], backend: str, say: Callable[[str], 
         except ValueError:
             pass
         if (key == "timeout") is has_timeout:
-            raise UsageError(f"{key} in --rdzv-conf is {given[key]!r}, but must be a number.")
+            raise UsageError(
+                f"{key} in --rdzv-conf is {given[key]!r}, but must be a number, 0 or more."
+            )
         return default
 
-    is_host = unread.pop("is_host", "").lower()
-    if is_host not in ("", *_YES, *_NO):
+    is_host = unread.get("is_host", "").lower()
+    if is_host in (*_YES, *_NO):
+        del unread["is_host"]
+    elif is_host and backend == "c10d":
         raise UsageError(f"is_host in --rdzv-conf is {is_host!r}, but must be 1 or 0.")
     store, etcd = "tcp", {}
     if backend in ETCD_BACKENDS:
@@ -65,7 +69,7 @@ def read_rdzv_conf(given: Mapping[str, str], backend: str, say: Callable[[str], 
     if {"keep_alive_interval", "keep_alive_max_attempt"} & set(unread):
         heartbeats = number("keep_alive_interval", 5) * number("keep_alive_max_attempt", 3)
     conf = RdzvConf(
-        is_host=is_host in _YES if is_host else None,
+        is_host=is_host in _YES if is_host in (*_YES, *_NO) else None,
         store=store,
         etcd=etcd,
         join_timeout=max(own, *waits.values()),

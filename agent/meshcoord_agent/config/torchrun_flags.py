@@ -150,8 +150,8 @@ _FLAGS: list[Callable[[Any], Any]] = [
         "--role",
         # click passes over a variable that is empty.
         default=lambda: os.environ.get("PET_ROLE", "default"),
-        show_default="default",
-        help="The workers' ROLE_NAME.",
+        show_default=False,
+        help="The workers' ROLE_NAME.  [default: default]",
     ),
     _flag("--log-dir", metavar="FOLDER", help="Where logs and error files go."),
     _flag(

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import signal
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from meshcoord_agent.config.meeting_points import MeetingPoint
 from meshcoord_agent.config.options import Options
+from meshcoord_agent.config.rdzv_conf import RdzvConf
 from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.core.stop_sequence import SAVE_SECONDS
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_common.rpc.credentials import ensure_token, new_token
-from meshcoord_common.rpc.tls import PLAIN
+from meshcoord_common.rpc.tls import PLAIN, Tls
 from meshcoord_coordinator import embed
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import UsageError
+
+# After a launch's job has ended with no launcher there: for `coordinator wait` and `why`.
+_LINGER_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,9 @@ async def embedded_coordinator(
     async with contextlib.AsyncExitStack() as stack:
         try:
             timeout = options.rdzv.host_timeout
-            starting = embed.start(location.listen, token, tls, timeout, has_other_hosts)
+            starting = embed.start(
+                location.listen, token, tls, timeout, shares_port=has_other_hosts
+            )
             coordinator = await stack.enter_async_context(starting)
         except embed.CantListen as error:
             if not location.join:
@@ -98,6 +106,28 @@ async def embedded_coordinator(
         await coordinator.wait_until_agents_have_left(
             to_end=saving + options.rdzv.host_timeout, to_leave=options.rdzv.close_timeout
         )
+
+
+async def serve_one_job(
+    port: int, token: str | None, tls: Tls, rdzv: RdzvConf, on_listening: Callable[[int], None]
+) -> None:
+    """Be the coordinator of a launch on many hosts, until its job has ended or we get SIGTERM.
+
+    It is a process apart from the agents, whose workers go on without it.
+    """
+
+    async def until_over() -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(coordinator.wait_for_job(), rdzv.join_timeout)
+            await coordinator.wait_until_first_ends()
+            await asyncio.sleep(_LINGER_SECONDS)
+
+    listen = Address("0.0.0.0", port)
+    async with embed.start(listen, token, tls, rdzv.host_timeout, is_in_agent=False) as coordinator:
+        serving = asyncio.create_task(until_over())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
+        on_listening(coordinator.port)
+        await asyncio.wait([serving])
 
 
 async def _release_at_end(coordinator: embed.EmbeddedCoordinator, claimed: MeetingPoint) -> None:

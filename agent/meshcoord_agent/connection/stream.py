@@ -28,6 +28,7 @@ from meshcoord_protocol.agent import (
     HostStatus,
     Join,
     KnownState,
+    LogChunk,
     Order,
     StoreTrouble,
     Welcome,
@@ -71,12 +72,12 @@ class CoordinatorStream:
         # How the current stream ends: with an error, or with the address of such a replacement.
         self._ending: asyncio.Future[Address] | None = None
         # Messages carry state, so a newer one replaces an unsent one about the same thing.
-        self._unsent: dict[type | str, AgentUpdate] = {}
+        self._unsent: dict[object, AgentUpdate] = {}
         self._state = Condition()
 
     def send(self, update: AgentUpdate) -> None:
         if self._attached:
-            self._unsent[update.name if isinstance(update, Decided) else type(update)] = update
+            self._unsent[_subject(update)] = update
             self._state.changed()
 
     def forget_run(self) -> None:
@@ -202,7 +203,9 @@ class CoordinatorStream:
         yield encode(AgentMessage(replace(join, time=time.time())))
         told = None
         while await self._state.until(lambda: self._unsent or self._closing) and self._unsent:
-            update = self._unsent.pop(next(iter(self._unsent)))
+            # Workers' output waits for all else.
+            subject = min(self._unsent, key=lambda key: isinstance(self._unsent[key], LogChunk))
+            update = self._unsent.pop(subject)
             if isinstance(update, HostStatus):
                 # The workers' reports are most of a status, and would be most of a restart's cost.
                 earlier, told = told, (update.generation, update.workers)
@@ -225,3 +228,9 @@ class CoordinatorStream:
 
     async def _find_successor(self) -> None:
         self._end_stream(await self._lookup.find(self._term, lambda _: None, is_later=True))
+
+
+def _subject(update: AgentUpdate) -> object:
+    if isinstance(update, LogChunk):
+        return update.number, update.generation, update.rank
+    return update.name if isinstance(update, Decided) else type(update)

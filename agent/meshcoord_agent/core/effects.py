@@ -34,6 +34,8 @@ class ForgetRun:
 class Say:
     message: str
     is_routine: bool = False
+    # It is about the whole job, and other hosts say it too.
+    is_jobs: bool = False
 
 
 @dataclass(frozen=True)

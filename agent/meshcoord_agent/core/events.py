@@ -120,6 +120,8 @@ class KeeperReady:
 class WorkerStarted:
     local_rank: int
     pid: int
+    # As in Worker.
+    log: str = ""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from meshcoord_protocol.agent import HostStatus, Stacks, Stage, Urgency
 from meshcoord_protocol.failure import Activity, FailureKind, Stack
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.stalls import SequenceState
-from meshcoord_protocol.text import named_ranks
+from meshcoord_protocol.text import count, named_ranks
 
 _FINISHED_NOTICE_SECONDS = 2.0
 _KILL_REMINDER_SECONDS = 10.0
@@ -155,8 +155,8 @@ class Generation:
                 self._announce(transition)
                 self._steps.start(transition.now)
                 self._enter(_S.RUNNING)
-            case events.WorkerStarted(local_rank, pid):
-                workers.on_start(workers.all[local_rank], pid)
+            case events.WorkerStarted(local_rank, pid, log):
+                workers.on_start(workers.all[local_rank], pid, log)
             case events.WorkerAsked(number, request):
                 self._steps.quiet.on_request(request.local_rank)
                 self.requests.on_request(transition, number, request)
@@ -321,9 +321,11 @@ class Generation:
         """Say which ranks we run, before the first worker can print anything."""
         ours = self._assignment
         others = f", one of {ours.hosts}" if ours.hosts > 1 else ""
-        transition.say(
+        where = f"{named_ranks(ours.ranks)} on host {self._host}{others}"
+        if self._settings.shares_terminal:
+            where = f"{count(ours.world_size, 'rank')} on {count(ours.hosts, 'host')}"
+        transition.say_of_job(
             f"job {self._settings.job}, generation {self.number}: mesh {ours.mesh}, {ours.mode}, "
-            f"{named_ranks(ours.ranks)} on host {self._host}{others}, "
-            f"runtime {self._settings.spec.runtime}",
+            f"{where}, runtime {self._settings.spec.runtime}",
             is_routine=True,
         )

@@ -15,7 +15,8 @@ _STEPS_FROM = {Runtime.JAX: "jitted calls", Runtime.XLA: "optimizers"}
 
 
 class JobMessages:
-    def __init__(self) -> None:
+    def __init__(self, shares_terminal: bool) -> None:
+        self._shares_terminal = shares_terminal
         self._wait_reason = ""
         self._warnings: tuple[str, ...] = ()
         self._explained_generation = -1
@@ -27,11 +28,13 @@ class JobMessages:
     def explain(self, transition: Transition, verdict: Verdict | None) -> None:
         if verdict and verdict.cause.generation != self._explained_generation:
             self._explained_generation = verdict.cause.generation
-            transition.say(explain(replace(verdict, timings=Timings())))
+            transition.say_of_job(explain(replace(verdict, timings=Timings())))
 
     def on_wait(self, transition: Transition, order: Wait) -> None:
         self.explain(transition, order.after)
-        if order.reason != self._wait_reason:
+        # A launcher has started all the hosts, and says so itself if one doesn't come.
+        is_expected = self._shares_terminal and not (order.generation or order.is_spare)
+        if order.reason != self._wait_reason and not is_expected:
             self._wait_reason = order.reason
             transition.do(ShowProgress(order.reason))
 
@@ -39,15 +42,16 @@ class JobMessages:
         self.explain(transition, order.after)
         for warning in order.warnings:
             if warning not in self._warnings:
-                transition.say(f"warning: {warning}")
+                transition.say_of_job(f"warning: {warning}")
         self._warnings = order.warnings
-        self._restart_timings = order.after.timings if order.after else None
+        tells_times = not (self._shares_terminal and order.assignment.host_rank)
+        self._restart_timings = order.after.timings if order.after and tells_times else None
         self._started_at = transition.now
 
     def on_first_start(self, transition: Transition, spec: JobSpec, ours: Assignment) -> None:
         """Say what we can't see in this job."""
         if spec.runtime in _STEPS_FROM and ours.world_size > 1 and ours.host_rank == 0:
-            transition.say(
+            transition.say_of_job(
                 f"steps are counted from {_STEPS_FROM[spec.runtime]}. As {spec.runtime} keeps no "
                 "record of collectives, hangs are judged from stacks, and no slow rank is named.",
                 is_routine=True,
@@ -63,7 +67,7 @@ class JobMessages:
             starting = transition.now - self._started_at
             timings = replace(self._restart_timings, starting=starting, initializing=None)
             self._restart_timings = None
-            transition.say(f"the restart took {explain_timings(timings)}", is_routine=True)
+            transition.say_of_job(f"the restart took {explain_timings(timings)}", is_routine=True)
 
     def on_leaving(self, transition: Transition, status: HostStatus) -> None:
         """Tell of our own workers' failure, since we won't be there to hear the verdict."""

@@ -76,7 +76,7 @@ class AgentCore:
         self._outage = Outage(settings)
         self._health = DeviceHealth(settings.accelerators, now)
         self._updates = StatusUpdates()
-        self._messages = JobMessages()
+        self._messages = JobMessages(settings.shares_terminal)
 
     @property
     def deadline(self) -> float:
@@ -177,8 +177,8 @@ class AgentCore:
                 self._on_welcome(transition, order)
             case StoreTrouble(why):
                 self._messages.on_store_trouble(transition, why)
-            case Notice(message):
-                transition.say(strip_control_characters(message))
+            case Notice(message, is_report=False):
+                transition.say_of_job(strip_control_characters(message))
             case Recall(names):
                 for name in names:
                     transition.send(Decided(name, self.memory.values.get(name)))
@@ -190,7 +190,9 @@ class AgentCore:
                 self._end(transition, UsageError(message))
             case Outcome():
                 self._messages.explain(transition, order.verdict)
-                if order.phase is Phase.SUCCEEDED and not self.generation:
+                if order.phase is Phase.SUCCEEDED and self._settings.spec.check_only:
+                    transition.say_of_job(order.message, is_routine=True)
+                elif order.phase is Phase.SUCCEEDED and not self.generation:
                     transition.say(
                         "the job has succeeded, and this host ran no worker", is_routine=True
                     )
@@ -271,7 +273,9 @@ class AgentCore:
     def _on_welcome(self, transition: Transition, welcome: Welcome) -> None:
         if not self._welcome:
             self._outage = Outage(self._settings)
-        self._welcome = welcome
+        self._welcome, spec = welcome, self._settings.spec
+        if (spec.check or spec.health_check) and not welcome.knows_checks:
+            self._end(transition, UsageError("this coordinator can't check hosts. Upgrade it."))
         self._outage.on_welcome(transition.now)
         self._updates.assume_known(NO_STATUS)
         if self.generation and not self._idle:

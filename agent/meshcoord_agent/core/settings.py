@@ -19,3 +19,5 @@ class Settings:
     is_wrapped: bool = False
     # What to check if the agent that should embed the coordinator can't be reached.
     if_no_coordinator: str = ""
+    # All hosts' messages go to one terminal, as under --hosts.
+    shares_terminal: bool = False

@@ -28,5 +28,8 @@ class Transition:
     def say(self, message: str, is_routine: bool = False) -> None:
         self.do(Say(message, is_routine))
 
+    def say_of_job(self, message: str, is_routine: bool = False) -> None:
+        self.do(Say(message, is_routine, is_jobs=True))
+
     def send(self, update: AgentUpdate) -> None:
         self.do(Send(update))

@@ -96,6 +96,7 @@ class WorkerRecord:
     exit_status: int | None = None
     # A worker that has lost a peer gets this while it is still alive.
     failure: Diagnosis | None = None
+    log: str = ""
     # For TERMINATED: when to stop expecting a signal of our own.
     deadline: float = NEVER
 
@@ -181,7 +182,9 @@ class WorkerGroup:
 
     @property
     def for_status(self) -> tuple[Worker, ...]:
-        return tuple(Worker(w.local_rank, w.pid, w.report, w.called_init) for w in self.started)
+        return tuple(
+            Worker(w.local_rank, w.pid, w.report, w.called_init, w.log) for w in self.started
+        )
 
     @property
     def exits(self) -> Exits:
@@ -198,8 +201,8 @@ class WorkerGroup:
             waiting[0].move_to(_S.STARTING)
             transition.do(StartWorker(waiting[0].local_rank))
 
-    def on_start(self, worker: WorkerRecord, pid: int) -> None:
-        worker.pid, self.process_groups_are_empty = pid, False
+    def on_start(self, worker: WorkerRecord, pid: int, log: str) -> None:
+        worker.pid, worker.log, self.process_groups_are_empty = pid, log, False
         if worker.state is _S.STARTING:
             worker.move_to(_S.RUNNING)
 

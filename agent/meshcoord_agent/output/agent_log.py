@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 import click
@@ -16,7 +17,9 @@ class LogFunction(Protocol):
 
 
 class AgentLog:
-    def __init__(self, log_format: str) -> None:
+    def __init__(self, log_format: str, to_launcher: Callable[..., None] | None = None) -> None:
+        """`to_launcher` takes the messages of an agent whose user is on another machine."""
+        self.to_launcher = to_launcher
         self.is_json = log_format == "json"
         # Nobody reads stderr, so a write would never return.
         self.is_stalled = False
@@ -30,5 +33,7 @@ class AgentLog:
 
     def say(self, message: str, is_routine: bool = False) -> None:
         """Write a message straight to stderr, for when there is no Console."""
-        if not self.is_stalled:
+        if self.to_launcher:
+            self.to_launcher("message", text=message, is_routine=is_routine, is_jobs=False)
+        elif not self.is_stalled:
             click.echo(self.line(message, is_routine), err=True)

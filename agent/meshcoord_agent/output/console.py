@@ -18,8 +18,10 @@ from dataclasses import dataclass
 
 from meshcoord_agent.output.agent_log import AgentLog
 from meshcoord_agent.output.line_merger import LineMerger
+from meshcoord_agent.output.tail import Tail
 from meshcoord_agent.output.tee import StreamTee
 from meshcoord_common.cli.background_writer import BackgroundWriter
+from meshcoord_protocol.text import strip_control_characters
 
 _TAIL_BYTES = 2**16
 _CHUNK_BYTES = 2**16
@@ -31,6 +33,7 @@ _PATIENCE_SECONDS = 2.0
 class _Source:
     fd: int | None
     tee: StreamTee | None
+    log: Tail
     tail: bytes = b""
 
 
@@ -40,6 +43,7 @@ class Streams:
 
     fds: list[int]
     output_tail: Callable[[], list[Future[bytes]]]
+    log: Tail
 
     def close(self) -> None:
         """Call this once the child has its copies."""
@@ -58,11 +62,26 @@ class Console:
     def open_streams(self, tees: Sequence[StreamTee] = ()) -> Streams:
         """Open the output of a new child. With `tees`, stdout and stderr each get a pipe."""
         sinks = [self._sinks[0], self._sinks[-1]] if tees else self._sinks
-        fds, sources = zip(*map(_Sink.open, sinks, tees or (None, None)), strict=True)
-        return Streams(list(fds), lambda: list(map(_Sink.output_tail, sinks, sources)))
+        log = Tail()
+        fds, sources = zip(*map(_Sink.open, sinks, tees or (None, None), (log, log)), strict=True)
+        return Streams(list(fds), lambda: list(map(_Sink.output_tail, sinks, sources)), log)
 
-    def say(self, message: str, is_routine: bool = False) -> None:
-        self._write(self.log.line(message, is_routine) + "\n")
+    def say(self, message: str, is_routine: bool = False, is_jobs: bool = False) -> None:
+        """A message that `is_jobs` is about the whole job, and other hosts say it too."""
+        if self.log.to_launcher:
+            self.log.to_launcher("message", text=message, is_routine=is_routine, is_jobs=is_jobs)
+        else:
+            self._write(self.log.line(message, is_routine) + "\n")
+
+    def report(self, text: str) -> None:
+        """Print what the user has asked for, such as a table."""
+        if self.log.to_launcher:
+            self.log.to_launcher("report", text=text)
+        elif self.log.is_json:
+            self.say(text, is_routine=True)
+        else:
+            self._write("")
+            self._sinks[0].write(f"{strip_control_characters(text)}\n".encode())
 
     def progress(self, message: str, is_worth_a_line: bool = True) -> None:
         """Show a message that, on a terminal that is ours alone, the next one replaces."""
@@ -73,7 +92,7 @@ class Console:
             self._write(f"\r{line}")
             self._shows_progress = True
         elif is_worth_a_line:
-            self.say(message, is_routine=True)
+            self.say(message, is_routine=True, is_jobs=True)
 
     def resize(self) -> None:
         for sink in self._sinks:
@@ -122,10 +141,10 @@ class _Sink:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def open(self, tee: StreamTee | None) -> tuple[int, _Source]:
+    def open(self, tee: StreamTee | None, log: Tail) -> tuple[int, _Source]:
         ours, theirs = os.pipe() if tee and not tee.is_plain else self._pipe()
         os.set_blocking(ours, False)
-        source = _Source(ours, tee)
+        source = _Source(ours, tee, log)
         self._do(lambda: self._add(source, ours))
         return theirs, source
 
@@ -197,6 +216,7 @@ class _Sink:
             data = b""
         if data:
             self._merger.feed(source, source.tee.pass_on(data) if source.tee else data)
+            source.log.add(data)
             source.tail = (source.tail + data)[-_TAIL_BYTES:]
         else:
             self._selector.unregister(source.fd)

@@ -49,6 +49,8 @@ class WorkerLogs:
     error_file: Path | None = None
     # For stdout and stderr, unless both just go to the console.
     tees: Sequence[StreamTee] = ()
+    # Where its output is saved, if it is.
+    files: str = ""
 
 
 class LogFiles:
@@ -101,7 +103,9 @@ class LogFiles:
             for name, bit in _STREAMS.items()
             if redirected or teed or not is_wanted
         ]
-        return WorkerLogs(folder and folder / "error.json", tees)
+        saved = {1: "stdout.log", 2: "stderr.log", 3: "std{out,err}.log"}.get(redirected | teed)
+        files = one_line(str(folder / saved)) if folder and saved else ""
+        return WorkerLogs(folder and folder / "error.json", tees, files)
 
     def for_stall(self, generation: int) -> Path:
         """A folder that outlasts the agent. Raises OSError if there can be none."""

@@ -24,14 +24,13 @@ class Command:
     module: str | None = None
 
     @property
-    def is_program(self) -> bool:
-        """Whether it is something other than our own Python, such as a shell wrapper."""
-        return self.argv[:2] != (sys.executable, "-u")
+    def may_be_shell(self) -> bool:
+        return not Path(self.argv[0]).name.startswith("python")
 
     @property
     def arguments(self) -> tuple[str, ...]:
         """The arguments that follow the script's name."""
-        if self.is_program:
+        if self.argv[:2] != (sys.executable, "-u"):
             return self.argv[1:]
         return self.argv[4:] if self.module else self.argv[3:]
 

@@ -25,8 +25,8 @@ RUNTIME_HINT = (
 
 def warn_if_unexpected() -> None:
     """Started as a torch job, each of its workers would run alone, or fail to find the others."""
-    is_first = os.environ.get("LOCAL_RANK") == "0"
-    if os.environ.pop(RUNTIME_IS_DEFAULT, None) and is_first and "torch" not in sys.modules:
+    is_unexpected = RUNTIME_IS_DEFAULT in os.environ and "torch" not in sys.modules
+    if is_unexpected and os.environ.get("LOCAL_RANK") == "0":
         print(f"meshrun: warning: the script imports jax. {RUNTIME_HINT}", file=sys.stderr)
 
 

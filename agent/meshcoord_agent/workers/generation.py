@@ -24,6 +24,7 @@ from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.site.meshcoord_loaders import catches
 from meshcoord_agent.template import channel, messages, tcp_store
 from meshcoord_agent.workers.last_output import LastOutput
+from meshcoord_agent.workers.rank_logs import RankLogs
 from meshcoord_agent.workers.server import SnapshotServer, WorkerServer
 from meshcoord_agent.workers.signalling import forward, signal_helpers_last
 from meshcoord_agent.workers.spawn_requests import SpawnRequests
@@ -46,6 +47,7 @@ class HostResources:
     standbys: Standbys | None
     console: Console
     logs: LogFiles
+    rank_logs: RankLogs
     # Rendezvous addresses that we know we can dial.
     reachable: set[str] = field(default_factory=set)
 
@@ -78,6 +80,7 @@ class GenerationProcesses:
         self._last_output = LastOutput(emit)
         self._keeper: KeeperProcess | None = None
         self._import_logs: list[int] = []
+        self._log_files: dict[int, str] = {}
         self._is_closing: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks, self._optional_tasks = BackgroundTasks(on_crash), BackgroundTasks(log_crash)
         self._tasks.start(self._run())
@@ -171,7 +174,7 @@ class GenerationProcesses:
                 if isinstance(message, messages.Detached):
                     self._leave_running(keeper, message.pids)
                     return
-                self._emit(_as_event(message))
+                self._emit(_as_event(message, self._log_files))
         finally:
             self._keeper = None
             keeper.channel.close()
@@ -189,6 +192,8 @@ class GenerationProcesses:
         import_log = [self._import_logs[local_rank]] if self._import_logs else []
         with contextlib.closing(host.console.open_streams(logs.tees)) as streams:
             self._last_output.follow(local_rank, streams, logs.error_file)
+            host.rank_logs.keep(assignment.generation, rank, streams, logs.files)
+            self._log_files[local_rank] = logs.files
             request = requests.worker(local_rank, logs, len(streams.fds))
             self._tell_keeper(request, *streams.fds, *import_log)
 
@@ -236,10 +241,10 @@ class GenerationProcesses:
             self._host.console.say(f"got {signum.name}, and no worker has a handler for it")
 
 
-def _as_event(message: messages.Message) -> events.GenerationEvent:
+def _as_event(message: messages.Message, log_files: dict[int, str]) -> events.GenerationEvent:
     match message:
         case messages.WorkerStarted(local_rank, pid):
-            return events.WorkerStarted(local_rank, pid)
+            return events.WorkerStarted(local_rank, pid, log_files[local_rank])
         case messages.WorkerExited(local_rank, status):
             return events.WorkerExited(local_rank, status)
         case messages.GroupsEmpty():

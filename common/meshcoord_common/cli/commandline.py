@@ -77,6 +77,12 @@ def log_format_option(command: F) -> F:
     )(command)
 
 
+def on_event_option(command: F) -> F:
+    """Unlike the other flags it is no variable, since it runs a command."""
+    text = "Run this for each failure, stall, slow rank and end of a job, with JSON on its stdin."
+    return click.option("--on-event", metavar="CMD", help=text)(command)
+
+
 def seconds(text: str) -> float:
     """A click type for timeouts."""
     try:

@@ -26,6 +26,7 @@ def describe(status: JobStatus, with_ranks: bool = True) -> Json:
     ranks = RankViews(status.mode, status.generation, status.verdict)
     return {
         **summarize(status),
+        "earlier_runs": list(status.earlier_runs),
         "generations": list(_chapters(status)),
         "hosts": [_host(host) for host in status.hosts],
         "ranks": [rank_json(host, rank, status.mesh) for host in hosts for rank in ranks.of(host)],
@@ -96,7 +97,7 @@ def _chapters(status: JobStatus) -> Iterator[Json]:
     for chapter, after in zip_longest(status.generations, status.generations[1:]):
         back = (after and (_back_at(after, makes_steps) or after.ended)) or so_far
         yield {
-            **asdict(chapter),
+            **{key: value for key, value in vars(chapter).items() if key not in ("verdict", "log")},
             "ending": chapter.ending or None,
             "seconds_lost": max(0.0, back - chapter.ended) if back and chapter.ended else None,
         }

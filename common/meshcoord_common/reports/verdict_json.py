@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict
 from typing import Any
 
@@ -25,6 +26,7 @@ def why_json(status: JobStatus) -> dict[str, Any]:
         "counts": {name: some.count for name, some in ranks.items()},
         "stacks": [stack_json(stack) for stack in (verdict.stacks if verdict else ())],
         "dumps": (verdict and verdict.dumps) or None,
+        "log": (verdict and verdict.log) or None,
         "steps_lost": verdict and verdict.restored and verdict.restored.steps_lost,
         "restored": verdict and verdict.restored and asdict(verdict.restored),
         "timings": asdict(verdict.timings if verdict else Timings()),
@@ -45,6 +47,11 @@ def cause_json(verdict: Verdict) -> dict[str, Any]:
         "hardware": cause.is_hosts_hardware,
         "message": str(verdict),
     }
+
+
+def announcement(job: str, event: dict[str, Any], verdict: Verdict | None) -> str:
+    """What --on-event gets."""
+    return json.dumps(event | {"job": job, "cause": verdict and cause_json(verdict)})
 
 
 def stack_json(stack: Stack) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def explain(verdict: Verdict) -> str:
         "coords": coords,
         "hardware": cause.is_hosts_hardware and f"host {cause.host} is faulty, not the script",
         "output": "\n".join(cause.output),
+        "full log": verdict.log and f"{verdict.log} on host {cause.host}",
         "suspects": verdict.suspects,
         "victims": verdict.victims and f"{verdict.victims} {why_victims}",
         "also failed": verdict.also_failed,

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from meshcoord import Client
 
 _HTTP_PORT = 29401
+# For a job that was started in the background a moment ago.
+_LAUNCH_SECONDS = 5.0
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -59,6 +61,7 @@ def coordinator() -> None:
     metavar="HOST:PORT",
     help="Where a standby sends callers while we lead.  [default: where we listen]",
 )
+@commandline.on_event_option
 @commandline.log_format_option
 @token_options
 @tls_options("--tls", "Serve TLS with this certificate.", "Let in only this authority's clients.")
@@ -74,12 +77,12 @@ def serve(**flags: Any) -> None:
     import asyncio
 
     from meshcoord_common.rpc.tls import Tls
-    from meshcoord_coordinator.cli import logs
+    from meshcoord_coordinator.cli import serve_log
     from meshcoord_coordinator.rpc.server import Settings
     from meshcoord_coordinator.serve import advertised, serve_until_signalled
     from meshcoord_coordinator.stores import open_store
 
-    logs.set_up(flags["log_format"])
+    serve_log.set_up(flags["log_format"])
     listen, store = Address.parse(flags["listen"]), flags["store"]
     http, advertise = (
         None if flags[name] is None else Address.parse(flags[name], default_port)
@@ -97,33 +100,35 @@ def serve(**flags: Any) -> None:
         advertise=lambda listening: advertised(listening, advertise, store),
     )
     opening = functools.partial(open_store, store, etcd_tls, flags["etcd_password_file"])
-    asyncio.run(serve_until_signalled(settings, opening, http))
+    asyncio.run(serve_until_signalled(settings, opening, http, flags["on_event"]))
 
 
-def _operator_command(function: Callable[..., None]) -> click.Command:
+def _operator_command(function: Callable[..., int | None]) -> click.Command:
     """A subcommand that is handed a connected `client`, and `as_json`."""
 
     @coordinator.command()
     @option(
-        "--coordinator", default=str(DEFAULT_ADDRESS), metavar="HOST:PORT,...", help="Whom to ask."
+        "--coordinator",
+        metavar="HOST:PORT,...",
+        help=f"Whom to ask.  [default: your job's on this machine, or {DEFAULT_ADDRESS}]",
     )
     @option("--json", "as_json", is_flag=True, help="Print JSON.")
     @token_options
     @client_tls_options
     @functools.wraps(function)
-    def connected(coordinator: str, **rest: Any) -> None:
+    def connected(coordinator: str | None, **rest: Any) -> int | None:
         from meshcoord import Client
 
         names = ("token_file", "insecure", "tls_cert", "tls_key", "tls_ca")
         with Client(coordinator, **{name: rest.pop(name) for name in names}) as client:
-            function(client, **rest)
+            return function(client, **rest)
 
     return connected
 
 
 @_operator_command
 @click.argument("job", required=False)
-@option("--watch", is_flag=True, help="Keep it up to date, until the job ends.")
+@option("--watch", is_flag=True, help="Wait for the job, and keep it up to date until it ends.")
 def status(client: Client, job: str | None, watch: bool, as_json: bool) -> None:
     """Show what a job is doing or waiting for, or list the jobs.
 
@@ -177,12 +182,14 @@ def stop(client: Client, job: str, now: bool, as_json: bool) -> None:
 @option("--mode", metavar="per-device|spmd", help="The next generation's mode.")
 @option("--mesh", metavar="AXES", help="The next generation's mesh, over the same devices.")
 @option("--discard-snapshots", is_flag=True, help="Let restore() find none, as in a new job.")
+@option("--now", is_flag=True, help="Kill the workers without waiting for them to exit.")
 def restart(
     client: Client,
     job: str,
     mode: str | None,
     mesh: str | None,
     discard_snapshots: bool,
+    now: bool,
     as_json: bool,
 ) -> None:
     """Start a job's next generation. This doesn't spend --max-restarts.
@@ -193,7 +200,7 @@ def restart(
     Example:
       coordinator restart gpt --mode per-device
     """
-    status = client.restart(job, mode=mode, mesh=mesh, discard_snapshots=discard_snapshots)
+    status = client.restart(job, mode=mode, mesh=mesh, discard_snapshots=discard_snapshots, now=now)
     click.echo(json.dumps(status) if as_json else f"job {job} is restarting")
 
 
@@ -219,14 +226,15 @@ def drain(client: Client, job: str, host: str, as_json: bool) -> None:
 
 @_operator_command
 @click.argument("job")
-def why(client: Client, job: str, as_json: bool) -> None:
+@option("--generation", type=int, metavar="G", help="Explain this one's failure instead.")
+def why(client: Client, job: str, generation: int | None, as_json: bool) -> None:
     """Explain a job's latest failure: its cause, its victims, and the time that it cost.
 
     \b
     Example:
       coordinator why gpt
     """
-    verdict = client.why(job)
+    verdict = client.why(job, generation=generation)
     click.echo(json.dumps(verdict) if as_json else verdict["message"])
 
 
@@ -242,6 +250,42 @@ def stacks(client: Client, job: str, as_json: bool) -> None:
     found = client.stacks(job)
     text = "\n\n".join(stack["message"] for stack in found)
     click.echo(json.dumps({"stacks": found}) if as_json else text)
+
+
+@_operator_command
+@click.argument("job")
+@option("--rank", type=int, metavar="R", help="Whose.  [default: a failure's cause, or 0]")
+@option("--generation", type=int, metavar="G", help="From which.  [default: the latest]")
+@option("--follow", "-f", is_flag=True, help="Keep printing, through restarts, until the job ends.")
+def logs(client: Client, job: str, as_json: bool, **which: Any) -> None:
+    """Print what one rank has printed, on whichever host it runs.
+
+    \b
+    Example:
+      coordinator logs gpt --rank 5 --follow
+    """
+    from meshcoord_coordinator.cli import rank_output
+
+    rank_output.show(client.logs(job, **which), as_json)
+
+
+@_operator_command
+@click.argument("job")
+def wait(client: Client, job: str, as_json: bool) -> int:
+    """Wait until a job has ended, and exit with its code.
+
+    \b
+    Example:
+      coordinator wait gpt && ./evaluate.sh
+    """
+    from meshcoord_coordinator.cli.status import wait_until_known
+    from meshcoord_protocol.text import strip_control_characters
+
+    wait_until_known(client, job, _LAUNCH_SECONDS)
+    outcome = client.wait(job)
+    text = strip_control_characters(f"job {job} {outcome['phase']}: {outcome['reason']}")
+    click.echo(json.dumps(outcome) if as_json else text)
+    return int(outcome["exit_code"])
 
 
 @coordinator.command()

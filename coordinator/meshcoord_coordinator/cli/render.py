@@ -94,6 +94,8 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
             "history",
             f"{count(job['generation'], 'new generation')}, {lost} lost {which}: {latest}",
         )
+    if earlier := job["earlier_runs"]:
+        yield "earlier runs", f"{', '.join(earlier)}; give one in place of the name"
 
 
 def _ending(generation: Json) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from rich.text import Text
 from meshcoord import Client
 from meshcoord_common.reports.status_json import Json
 from meshcoord_coordinator.cli import render
-from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.errors import NotFound, Unavailable
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.text import strip_control_characters
 
@@ -32,6 +33,8 @@ def show(client: Client, job: str | None, as_json: bool) -> None:
 
 def watch(client: Client, job: str | None, as_json: bool) -> None:
     """Show the status again and again, until the job ends or we are interrupted."""
+    if job:
+        wait_until_known(client, job, math.inf)
     console = render.open_console()
     if as_json or not console.is_terminal or console.is_dumb_terminal:
         _watch_in_a_pipe(client, job, as_json)
@@ -40,6 +43,21 @@ def watch(client: Client, job: str | None, as_json: bool) -> None:
         for status, trouble in _statuses(client, job):
             warning = [Text(strip_control_characters(trouble), style="red")] if trouble else []
             live.update(Group(*warning, _laid_out(status)), refresh=True)
+
+
+def wait_until_known(client: Client, job: str, seconds: float) -> None:
+    """Wait for a job that is about to be launched, perhaps with its coordinator."""
+    deadline, told = time.monotonic() + seconds, ""
+    while True:
+        try:
+            client.status(job, ranks=False)
+            return
+        except (NotFound, Unavailable) as error:
+            if time.monotonic() >= deadline:
+                raise
+            if told != (told := strip_control_characters(str(error))):
+                print(f"waiting for job {job}: {told}", file=sys.stderr)
+        time.sleep(_EVERY_SECONDS / 4)
 
 
 def _watch_in_a_pipe(client: Client, job: str | None, as_json: bool) -> None:

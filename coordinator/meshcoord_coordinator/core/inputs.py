@@ -67,6 +67,7 @@ class StacksRequested:
 class RestartRequested:
     layout: Layout
     discard_snapshots: bool = False
+    now: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from meshcoord_coordinator.core import catch_up, decided_values, starting
+from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts import absence, launch_clues, membership, selection
@@ -39,11 +40,13 @@ from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_protocol.agent import (
     AgentUpdate,
     BarrierStatus,
+    CheckResult,
     HostStatus,
     Notice,
     Recall,
     Stacks,
     Stage,
+    StopJob,
     Urgency,
 )
 from meshcoord_protocol.errors import EXIT_FAILED, Unavailable, UsageError
@@ -86,8 +89,10 @@ def advance(job: Job, happened: Input, now: float) -> Change:
             _on_update(transition, host, update)
         case StopRequested(at_once, why):
             halting.stop(transition, at_once, why)
-        case RestartRequested(layout, discard_snapshots):
+        case RestartRequested(layout, discard_snapshots, at_once):
             _restart(transition, layout, "an operator")
+            if at_once and job.record.halt:
+                halting.hurry(transition)
             if discard_snapshots:
                 passing_over.discard(transition)
             job.gathering.backoff_ends, job.kept_out = None, {}
@@ -136,6 +141,7 @@ def _attach(transition: Transition, host: Host) -> None:
         absence.on_return(transition, host.id)
     membership.attach(transition, host)
     hangs.resend_request(transition, host.id)
+    checking.on_attach(transition, host.id)
     copying.on_new_stream(transition, host.id)
 
 
@@ -152,10 +158,12 @@ def _follow_through(transition: Transition, reviews: bool = True) -> None:
         membership.remove_dead_hosts(transition)
     if job.record.halt and halting.proceed(transition):
         membership.dismiss_drained_hosts(transition)
+    checking.proceed(transition)
     if job.record.phase is Phase.WAITING:
         starting.start_or_wait(transition)
     elif not job.record.halt and not job.record.outcome:
         starting.proceed(transition, last_call_has_ended)
+        checking.proceed(transition)
         if job.record.halt:  # It has decided to grow, which an overdue host must not hold up.
             _follow_through(transition)
 
@@ -166,6 +174,14 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
         transition.change.orders += [
             (host, decided_values.answer_for(job, name)) for name in update.names
         ]
+        return
+    if isinstance(update, StopJob):
+        launchers = {each.launcher for each in job.hosts.values()}
+        if len(launchers) == 1 and all(launchers):
+            halting.stop(transition, False, one_line(update.why))
+        return
+    if isinstance(update, CheckResult):
+        checking.on_result(transition, host, update)
         return
     assert not isinstance(update, Decided)
     current = job.is_active(host) and update.generation == job.record.generation

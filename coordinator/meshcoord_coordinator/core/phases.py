@@ -5,8 +5,8 @@ from meshcoord_protocol.job import Phase
 _ENDS = {Phase.SUCCEEDED, Phase.FAILED, Phase.STOPPED}
 
 NEXT_PHASES: dict[Phase, set[Phase]] = {
-    # There are too few hosts for a plan, so no workers could have succeeded.
-    Phase.WAITING: {Phase.STARTING, Phase.FAILED, Phase.STOPPED},
+    # There is no plan yet. Only a check with no script can succeed from here.
+    Phase.WAITING: {Phase.STARTING, *_ENDS},
     # There is a plan, and some host has yet to start its workers.
     Phase.STARTING: {Phase.RUNNING, Phase.RESTARTING, *_ENDS},
     # A job that is halting for good stays in this phase or the one above until it has halted.

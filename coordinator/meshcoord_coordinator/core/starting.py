@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts import launch_clues, machines, membership
@@ -33,7 +34,7 @@ def start_or_wait(transition: Transition) -> None:
         halting.end(transition, Phase.FAILED, EXIT_FAILED, "every host has gone")
     elif (backoff_ends := job.gathering.backoff_ends) and backoff_ends > transition.now:
         _back_off(transition)
-    else:
+    elif not job.checks.running:
         job.gathering.backoff_ends = None
         _try_to_start(transition)
 
@@ -75,7 +76,11 @@ def _try_to_start(transition: Transition) -> None:
         halting.end(transition, Phase.FAILED, misfit.exit_code, str(misfit))
         return
     if isinstance(decision, Plan):
-        _start(transition, decision)
+        if job.plan is None and checking.holds_up_start(transition, decision):
+            gathering.waiting_for, gathering.give_up_at = WaitingFor.CHECK, None
+            transition.resend_orders(job.hosts)
+        else:
+            _start(transition, decision)
         return
 
     gathering.waiting_for = decision

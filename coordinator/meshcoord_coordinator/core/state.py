@@ -8,6 +8,7 @@ from enum import Enum, auto
 from math import inf
 
 from meshcoord_coordinator.core.barrier import Barrier
+from meshcoord_coordinator.core.checks.progress import CheckProgress
 from meshcoord_coordinator.core.host_progress import HostProgress
 from meshcoord_coordinator.core.hosts.contact import Contact
 from meshcoord_coordinator.core.snapshots.inventory import Inventory
@@ -35,6 +36,8 @@ class WaitingFor(Enum):
     # An elastic job has enough hosts, but its mesh fits no number of them.
     SIZE_THAT_FITS = auto()
     WHOLE_TPU_SLICES = auto()
+    # There are enough, and they are being checked.
+    CHECK = auto()
     # Generations have failed in a row without progress.
     BACKOFF = auto()
 
@@ -139,6 +142,7 @@ class Job:
     hang_check: HangCheck = field(default_factory=HangCheck)
     stragglers: StragglerCheck = field(default_factory=StragglerCheck)
     snapshots: Inventory = field(default_factory=Inventory)
+    checks: CheckProgress = field(default_factory=CheckProgress)
     catch_up: CatchUp | None = None
     # Until when an elastic job would rather be smaller than use each of these hosts.
     kept_out: dict[str, float] = field(default_factory=dict)
@@ -165,6 +169,7 @@ class Job:
             (stack_request and stack_request.deadline) or self.hang_check.look_at,
             self.stragglers.deadline,
             self.snapshots.review_at,
+            self.checks.running.deadline if self.checks.running else None,
         )
         return min((time for time in times if time is not None), default=None)
 
@@ -214,6 +219,8 @@ class Job:
                 return f"its device {accelerator.index} is unhealthy: {accelerator.fault}"
         if host.hardware_error:
             return f"its hardware has failed a worker: {host.hardware_error}"
+        if host.failed_check:
+            return f"it has failed its check: {host.failed_check}"
         times = self.record.blamed.count(host.id)
         if times >= FAILURES_TO_SET_ASIDE:
             return f"it was the cause of {times} recent failures"

@@ -71,6 +71,8 @@ def waiting_reason(job: Job) -> str:
                 f"waiting {job.gathering.backoff:g} s before generation {job.record.generation}, "
                 f"after {job.record.failures_in_a_row} failures with no progress between them"
             )
+        case WaitingFor.CHECK:
+            return f"checking {count(len(job.hosts), 'host')}"
         case WaitingFor.WHOLE_TPU_SLICES:
             what = "for every host of each TPU slice, as a slice only works whole"
         case WaitingFor.LAST_CALL:

@@ -13,6 +13,7 @@ from typing import NoReturn
 from meshcoord_common.condition import Condition
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_common.rpc.transport import NotLeader
+from meshcoord_coordinator.jobs.announcer import OnEvent
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.jobs.registry import Registry
@@ -44,8 +45,14 @@ class Term:
 
 class Leadership:
     def __init__(
-        self, store: Store, host_timeout: float, token: str | None, hooks: MetricsHooks
+        self,
+        store: Store,
+        host_timeout: float,
+        token: str | None,
+        hooks: MetricsHooks,
+        on_event: OnEvent | None = None,
     ) -> None:
+        self._on_event = on_event
         self.term: Term | None = None
         # Why the store can't be used now.
         self.trouble = ""
@@ -120,8 +127,12 @@ class Leadership:
         return status
 
     def status(self, run: JobRunner, with_ranks: bool) -> JobStatus:
-        hosts, chapters = tuple(host_views(run.job, with_ranks)), tuple(run.timeline.chapters)
-        return replace(self.summary(run), hosts=hosts, generations=chapters)
+        return replace(
+            self.summary(run),
+            hosts=tuple(host_views(run.job, with_ranks)),
+            generations=tuple(replace(c, verdict=None, log=None) for c in run.timeline.chapters),
+            earlier_runs=self.current().registry.earlier_runs(run.job.record),
+        )
 
     async def run(self, address: Address) -> NoReturn:
         """Lead whenever we can. Raises UsageError if the store turns out to be unreadable."""
@@ -146,7 +157,7 @@ class Leadership:
     async def _lead(self, fencing_token: FencingToken) -> NoReturn:
         number, stored = await begin_term(self._store, fencing_token)
         commits = CommitQueue(self._store, fencing_token, self._review, self._hooks)
-        registry = Registry(commits, stored, self._host_timeout, self._hooks)
+        registry = Registry(commits, stored, self._host_timeout, self._hooks, self._on_event)
         self.term = term = Term(number, registry, commits)
         del stored  # It would keep every run of the last term alive.
         self._takeover_trouble = ""

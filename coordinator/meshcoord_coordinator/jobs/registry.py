@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections import deque
+from itertools import islice
 
 from meshcoord_coordinator.core import catch_up
 from meshcoord_coordinator.core.hosts import relaunch
@@ -12,6 +13,7 @@ from meshcoord_coordinator.core.hosts.admission import admit
 from meshcoord_coordinator.core.inputs import Claimed, Recovered, StopRequested
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.wait_reasons import reason
+from meshcoord_coordinator.jobs.announcer import OnEvent
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.device_sharing import Holder, grant
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
@@ -27,6 +29,7 @@ from meshcoord_protocol.storage import Record
 from meshcoord_protocol.text import did_you_mean
 
 MAX_ENDED_RUNS = 200
+_MOST_EARLIER_RUNS = 5
 
 
 class Registry:
@@ -36,7 +39,9 @@ class Registry:
         stored: list[schema.StoredRun],
         host_timeout: float,
         hooks: MetricsHooks,
+        on_event: OnEvent | None = None,
     ) -> None:
+        self._on_event = on_event
         self.has_runs = asyncio.Event()
         self._commit_queue = commits
         self._hooks = hooks
@@ -70,11 +75,18 @@ class Registry:
             run.retire()
 
     def find(self, name: str) -> JobRunner:
-        if run := self._by_name.get(name):
+        """The latest run of that name, or the run of that id."""
+        if run := self._by_name.get(name) or self._by_id.get(name):
             return run
         check_name("the job name", name)
         hint = did_you_mean(name, self._by_name, "`coordinator status` lists the jobs.")
         raise NotFound(f"there is no job {name!r}. {hint}")
+
+    def earlier_runs(self, record: Record) -> tuple[str, ...]:
+        """The ids of the latest few runs that had this one's name before it, the newest first."""
+        ended = (run.job.record for run in reversed(self._ended))
+        ids = (r.run_id for r in ended if r.job == record.job and r.serial < record.serial)
+        return tuple(islice(ids, _MOST_EARLIER_RUNS))
 
     def join(self, join: Join) -> tuple[JobRunner, Host]:
         """The run that an agent belongs to, and the host that it is there."""
@@ -128,9 +140,8 @@ class Registry:
         return Holder(run.job.record.job, name, in_contact=name not in run.job.contact.absent)
 
     def _add(self, job: Job, events: list[Event], chapters: list[Chapter]) -> JobRunner:
-        run = JobRunner(
-            job, events, Timeline(job, chapters, self._hooks), self._commit_queue, self._on_end
-        )
+        timeline = Timeline(job, chapters, self._hooks)
+        run = JobRunner(job, events, timeline, self._commit_queue, self._on_end, self._on_event)
         self._by_id[job.record.run_id] = self._by_name[job.record.job] = run
         self.has_runs.set()
         return run

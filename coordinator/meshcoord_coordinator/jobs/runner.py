@@ -16,12 +16,14 @@ from meshcoord_coordinator.core.inputs import Attached, Detached, Input, Receive
 from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind, PendingEvent
+from meshcoord_coordinator.jobs.agent_logs import AgentLogs
+from meshcoord_coordinator.jobs.announcer import Announcer, OnEvent
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.outbox import Outbox
 from meshcoord_coordinator.jobs.timeline import Timeline
 from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.views.status import summary
-from meshcoord_protocol.agent import AgentUpdate, BarrierResult, Inspect, Order, Welcome
+from meshcoord_protocol.agent import AgentUpdate, BarrierResult, Inspect, LogChunk, Order, Welcome
 from meshcoord_protocol.job import Decided, Phase
 from meshcoord_protocol.operator import Event, JobStatus
 
@@ -52,6 +54,7 @@ class JobRunner:
         timeline: Timeline,
         commits: CommitQueue,
         on_end: Callable[[JobRunner], None],
+        on_event: OnEvent | None = None,
     ) -> None:
         self.job = job
         self.timeline = timeline
@@ -60,12 +63,14 @@ class JobRunner:
         self._commit_queue = commits
         self._on_end = on_end
         self._outboxes: dict[str, Outbox] = {}
+        self.logs = AgentLogs(job, self._outboxes, self._keep_log)
+        self.announcer = Announcer(job, on_event)
         self._timer: asyncio.TimerHandle | None = None
         self._events = deque(events)
         self._committed_events = self._next_sequence()
         self._state = Condition()
         self._committed = self._uncommitted = self._uncommitted_values = 0
-        self._is_retired = False
+        self._is_retired = self._is_forgotten = False
         if job.record.outcome:
             self.ended.set()
 
@@ -73,23 +78,30 @@ class JobRunner:
         self, joined: Attached, term: int, embedded: bool = False, is_back: bool = False
     ) -> Outbox:
         """Take a new stream. An agent that `is_back` is welcomed before the store is written."""
-        host = joined.host
+        host, run_id = joined.host, self.job.record.run_id
         if (replaced := self._outboxes.get(host.id)) is not None:
             replaced.close()
         outbox = self._outboxes[host.id] = Outbox()
-        welcome = Welcome(self.job.record.run_id, host.id, term, embedded, knows_snapshots=True)
+        welcome = Welcome(run_id, host.id, term, embedded, knows_snapshots=True, knows_checks=True)
         if is_back:
             outbox.put(welcome)
         self.apply(joined, first=None if is_back else (host.id, welcome))
         return outbox
 
     def receive(self, host: str, outbox: Outbox, update: AgentUpdate) -> None:
-        if self._outboxes.get(host) is outbox:
+        if self._outboxes.get(host) is not outbox:
+            return
+        self.announcer.on_heard(host)
+        if isinstance(update, LogChunk):
+            self.logs.on_chunk(host, update)
+        else:
             self.apply(Received(host, update))
 
     def detach(self, broken: Detached, outbox: Outbox) -> None:
         if self._outboxes.get(broken.host) is outbox:
             del self._outboxes[broken.host]
+            self.announcer.on_detach(broken.host)
+            self.logs.state.changed()
             self.apply(broken)
 
     def apply(self, happened: Input, first: tuple[str, Order] | None = None) -> None:
@@ -100,6 +112,7 @@ class JobRunner:
         events = [self._add_event(pending) for pending in change.events]
         dropped = [self._events.popleft() for _ in range(len(self._events) - MAX_EVENTS)]
         chapters = self.timeline.follow(change)
+        self._follow(change)
         writes = schema.writes(
             run_id, change.record, change.plan, change.hosts, events, change.values, chapters
         )
@@ -117,7 +130,9 @@ class JobRunner:
             outgoing = [entry for entry in outgoing if not isinstance(entry[1], _UNSTORED)]
         if writes or (outgoing and self._uncommitted):
             self._uncommitted += 1
-            announce = partial(self._announce, change, outgoing, events)
+            announce = partial(
+                self._announce, change, outgoing, events, self.announcer.texts_for(events)
+            )
             self._commit_queue.submit(
                 writes, announce, can_wait=change.can_wait and not change.record
             )
@@ -178,18 +193,39 @@ class JobRunner:
         return not self._outboxes
 
     def forget(self) -> None:
+        self._is_forgotten = True
         job, chapters = self.job, {each.generation: each for each in self.timeline.chapters}
         stored = schema.writes(
             job.record.run_id, job.record, job.plan, job.hosts, self._events, job.values, chapters
         )
         self._commit_queue.submit(schema.deletion(stored))
 
+    def _follow(self, change: Change) -> None:
+        if change.record:
+            self.logs.note_plan()
+        if change.plan:
+            self.announcer.review_deputy()
+        verdict = self.job.record.verdict
+        if verdict and any(event.kind is EventKind.FAILURE for event in change.events):
+            self.logs.ask_for_cause(verdict.cause)
+
+    def _keep_log(self, chunk: LogChunk) -> None:
+        if not (self._is_retired or self._is_forgotten):
+            writes = schema.writes(self.job.record.run_id, chapters=self.timeline.keep_log(chunk))
+            self._commit_queue.submit(writes, can_wait=True)
+
     def _announce(
-        self, change: Change, outgoing: list[tuple[Outbox, Order]], events: list[Event]
+        self,
+        change: Change,
+        outgoing: list[tuple[Outbox, Order]],
+        events: list[Event],
+        announcements: list[str],
     ) -> None:
         self._committed += 1
         self._uncommitted -= 1
         self._uncommitted_values -= len(change.values)
+        # First, since an agent that has heard the job's outcome stays for nothing more.
+        self.announcer.announce(announcements)
         _deliver(outgoing)
         for event in events:
             self._log(event)

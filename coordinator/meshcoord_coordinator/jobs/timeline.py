@@ -9,15 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from meshcoord_common.reports.advice import is_overdue
+from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
+from meshcoord_protocol.agent import LogChunk
+from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import Chapter
 from meshcoord_protocol.snapshots import Restored
 from meshcoord_protocol.text import one_line
 
 MAX_CHAPTERS = 100
+_MOST_LOGS = 4
 PLANNED = "planned"
 
 
@@ -28,6 +32,7 @@ class Timeline:
         self._hooks = hooks
         self._phase, self._counted_until = job.record.phase, time.monotonic()
         self._was_stuck = False
+        self._verdict = job.record.verdict
         self._changed: dict[int, Chapter | None] = {}
 
     @property
@@ -73,8 +78,27 @@ class Timeline:
         if change.record and record.restored:
             self._count_lost_steps(record.restored)
         self._was_stuck = self._job.hang_check.stuck is not None
+        earlier, self._verdict = self._verdict, record.verdict
+        if earlier and earlier.cause.generation != (record.verdict or earlier).cause.generation:
+            self._amend(earlier.cause.generation, verdict=truncate(earlier))
         changed, self._changed = self._changed, {}
         return changed
+
+    def keep_log(self, log: LogChunk) -> dict[int, Chapter | None]:
+        """Add the end of a cause's output to its generation. It returns what to store."""
+        self._amend(log.generation, log=log)
+        for old in [each for each in self.chapters if each.log][:-_MOST_LOGS]:
+            self._amend(old.generation, log=None)
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def chapter(self, generation: int) -> Chapter | None:
+        return next((each for each in self.chapters if each.generation == generation), None)
+
+    def verdict_on(self, generation: int) -> Verdict | None:
+        if (latest := self._job.record.verdict) and latest.cause.generation == generation:
+            return latest
+        return chapter.verdict if (chapter := self.chapter(generation)) else None
 
     def count_time(self) -> None:
         """Tell the observer of the time that has passed in the job's phase."""
@@ -122,6 +146,11 @@ class Timeline:
             ended = replace(self.chapters[-2], steps_lost=restored.steps_lost)
             if ended != self.chapters[-2]:
                 self.chapters[-2] = self._changed[ended.generation] = ended
+
+    def _amend(self, generation: int, **fields: Any) -> None:
+        if chapter := self.chapter(generation):
+            amended = self._changed[generation] = replace(chapter, **fields)
+            self.chapters[self.chapters.index(chapter)] = amended
 
     def _update(self, **fields: Any) -> None:
         if (chapter := replace(self.chapters[-1], **fields)) != self.chapters[-1]:

@@ -86,7 +86,7 @@ class AgentService:
             assert isinstance(join, Join)
             is_proxied = self._disconnect_probe.is_proxied(peer, join.host.address, join.port)
             hung_up = Detached(host, is_proxied=is_proxied)
-            listening = asyncio.create_task(self._listen(context, peer, run, host, outbox))
+            listening = asyncio.create_task(self._listen(context, peer, run, host, outbox, join))
             # Not in the `finally` below, which a reader that has stalled would keep us from.
             listening.add_done_callback(lambda _: self._detach_later(peer, run, hung_up, outbox))
             try:
@@ -112,6 +112,7 @@ class AgentService:
         is_new_job = not (run.job.hosts or run.job.plan)
         joined = Attached(host, join.hints)
         outbox = run.attach(joined, term.number, self._embedded, is_back=bool(join.run_id))
+        run.announcer.on_attach(host.id, outbox, join)
         if is_new_job and lacks_hosts(run.job):
             self._strays.on_new_job(term.registry, run)
         if recall := recall_lost(run.job, join):
@@ -121,7 +122,7 @@ class AgentService:
         return run, host.id, outbox
 
     async def _listen(
-        self, context: Context, peer: str, run: JobRunner, host: str, outbox: Outbox
+        self, context: Context, peer: str, run: JobRunner, host: str, outbox: Outbox, join: Join
     ) -> None:
         try:
             with contextlib.suppress(grpc.aio.BaseError):
@@ -132,6 +133,9 @@ class AgentService:
                         if isinstance(update := _read(message), AgentUpdate):
                             run.receive(host, outbox, update)
                     await self._throttle.turn_of(peer)
+            if join.announces and run.job.record.outcome:
+                # Its leaving may be what has ended the job, and no other agent is left to tell.
+                await run.committed(unless=lambda: self._leadership.trouble)
         finally:
             outbox.close()
 

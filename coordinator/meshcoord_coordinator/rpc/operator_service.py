@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from meshcoord_common.condition import Condition
 from meshcoord_coordinator.core.failures.verdicts import final_verdict
 from meshcoord_coordinator.core.inputs import (
     DrainRequested,
@@ -19,11 +23,13 @@ from meshcoord_coordinator.core.stalls.stack_requests import merged
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.rpc.errors import Context, errors_as_status
+from meshcoord_coordinator.rpc.log_reading import read_log
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_protocol.codec import decode, encode
-from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.errors import NotFound, Unavailable
+from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.limits import MAX_TERM, check_range
-from meshcoord_protocol.operator import HostView, RestartRequest
+from meshcoord_protocol.operator import HostView, LogRequest, RestartRequest
 from meshcoord_protocol.v1 import operator_pb2 as wire
 from meshcoord_protocol.v1 import operator_pb2_grpc
 
@@ -31,12 +37,22 @@ _DEVICES_PER_PAGE = 1024
 # How long a reader waits for pending commits before it is shown what is still uncommitted.
 _CATCH_UP_SECONDS = 1.0
 _PATIENT_SECONDS = 3.0
+# A little more than `status --watch` takes between two calls.
+_WATCH_SECONDS = 1.5
 
 
 class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     def __init__(self, leadership: Leadership, throttle: Throttle) -> None:
         self._leadership = leadership
         self._throttle = throttle
+        self._calls, self._last_call_at = 0, -math.inf
+        self._state = Condition()
+
+    async def let_callers_finish(self) -> None:
+        """Before an exit: give whoever waits for a job, or watches it, a moment to see its end."""
+        if time.monotonic() - self._last_call_at < _WATCH_SECONDS:
+            await asyncio.sleep(_WATCH_SECONDS)
+        await self._state.until(lambda: not self._calls, _WATCH_SECONDS)
 
     async def Locate(self, request: wire.LocateRequest, context: Context) -> wire.Leader:
         leadership = self._leadership
@@ -82,6 +98,9 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             job, record = run.job, run.job.record
             with self._throttle.charging(context.peer()):
                 verdict = final_verdict(job) if record.cause and record.halt else record.verdict
+                is_latest = verdict and verdict.cause.generation == request.generation
+                if request.HasField("generation") and not is_latest:
+                    verdict = _earlier_verdict(run, request.generation)
                 status = encode(replace(self._leadership.summary(run), verdict=verdict))
             await self._catch_up()
             return status
@@ -95,6 +114,16 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             for stack in merged(stack_request.stacks):
                 yield encode(stack)
 
+    async def GetLog(self, request: wire.LogRequest, context: Context) -> AsyncIterator[Any]:
+        async with self._run(request.job, context) as run:
+            async for log in read_log(run, decode(LogRequest, request)):
+                yield encode(log)
+
+    async def Wait(self, request: wire.StatusRequest, context: Context) -> Any:
+        async with self._run(request.job, context) as run:
+            await run.until(run.ended.is_set)
+            return encode(run.job.record.outcome)
+
     async def Stop(self, request: wire.StopRequest, context: Context) -> Any:
         async with self._run(request.job, context) as run:
             await self._decide(run, StopRequested(request.now))
@@ -104,7 +133,9 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     async def Restart(self, request: wire.RestartRequest, context: Context) -> Any:
         async with self._run(request.job, context) as run:
             asked = decode(RestartRequest, request)
-            await self._decide(run, RestartRequested(asked.layout, asked.discard_snapshots))
+            await self._decide(
+                run, RestartRequested(asked.layout, asked.discard_snapshots, asked.now)
+            )
             return encode(self._leadership.summary(run))
 
     async def Drain(self, request: wire.DrainRequest, context: Context) -> Any:
@@ -125,7 +156,12 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             await self._throttle.turn_of(context.peer())
             with self._throttle.charging(context.peer()):
                 run = self._leadership.current().registry.find(job)
-            yield run
+            self._calls, self._last_call_at = self._calls + 1, time.monotonic()
+            try:
+                yield run
+            finally:
+                self._calls, self._last_call_at = self._calls - 1, time.monotonic()
+                self._state.changed()
 
     async def _decide(self, run: JobRunner, request: Input) -> None:
         self._leadership.check_can_decide()
@@ -142,6 +178,16 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     async def _catch_up(self) -> None:
         if not self._leadership.trouble:
             await self._leadership.current().commits.caught_up(_CATCH_UP_SECONDS)
+
+
+def _earlier_verdict(run: JobRunner, generation: int) -> Verdict:
+    check_range("--generation", generation, 0, run.job.record.generation)
+    if verdict := run.timeline.verdict_on(generation):
+        return verdict
+    why = "is no longer kept"
+    if chapter := run.timeline.chapter(generation):
+        why = f"has no verdict: {chapter.message}" if chapter.ended else "has not failed"
+    raise NotFound(f"generation {generation} of job {run.job.record.job} {why}.")
 
 
 def _pages(hosts: Iterable[HostView]) -> Iterator[tuple[HostView, ...]]:

@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_common.rpc.tls import PLAIN, Tls
 from meshcoord_common.rpc.transport import COMMON_OPTIONS, keepalive_options
+from meshcoord_coordinator.jobs.announcer import OnEvent
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.rpc.agent_service import AgentService
@@ -68,6 +69,7 @@ class Settings:
     # The port leads to a TCPStore too.
     shares_port: bool = False
     hooks: MetricsHooks = field(default_factory=MetricsHooks)
+    on_event: OnEvent | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Coordinator:
     # It ends only by raising.
     task: asyncio.Task[NoReturn]
     shared_port: SharedPort | None
+    operators: OperatorService
 
 
 @contextlib.asynccontextmanager
@@ -110,7 +113,9 @@ async def serving(
         with contextlib.suppress(Unavailable):
             await schema.read(store)
 
-        leadership = Leadership(store, settings.host_timeout, settings.token, settings.hooks)
+        leadership = Leadership(
+            store, settings.host_timeout, settings.token, settings.hooks, settings.on_event
+        )
         throttle = Throttle()
         disconnect_probe = DisconnectProbe(address.port, shared_port.callers if shared_port else {})
         agents = AgentService(
@@ -136,7 +141,7 @@ async def serving(
         await server.start()
         if shared_port:
             await stack.enter_async_context(shared_port.relaying(inner))
-        yield Coordinator(address, store, leadership, task, shared_port)
+        yield Coordinator(address, store, leadership, task, shared_port, operators)
 
 
 async def _step_down(leadership: Leadership, task: asyncio.Task[NoReturn]) -> None:

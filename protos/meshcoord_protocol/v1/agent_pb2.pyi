@@ -101,6 +101,9 @@ class AgentMessage(google.protobuf.message.Message):
     DECIDED_FIELD_NUMBER: builtins.int
     WORKLOADS_FIELD_NUMBER: builtins.int
     HOLDINGS_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
+    STOP_JOB_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -121,6 +124,12 @@ class AgentMessage(google.protobuf.message.Message):
     def workloads(self) -> meshcoord_protocol.v1.stalls_pb2.Workloads: ...
     @property
     def holdings(self) -> meshcoord_protocol.v1.snapshots_pb2.Holdings: ...
+    @property
+    def log(self) -> global___LogChunk: ...
+    @property
+    def stop_job(self) -> global___StopJob: ...
+    @property
+    def check(self) -> global___CheckResult: ...
     def __init__(
         self,
         *,
@@ -133,10 +142,13 @@ class AgentMessage(google.protobuf.message.Message):
         decided: meshcoord_protocol.v1.job_pb2.Decided | None = ...,
         workloads: meshcoord_protocol.v1.stalls_pb2.Workloads | None = ...,
         holdings: meshcoord_protocol.v1.snapshots_pb2.Holdings | None = ...,
+        log: global___LogChunk | None = ...,
+        stop_job: global___StopJob | None = ...,
+        check: global___CheckResult | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "holdings", b"holdings", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "workloads", b"workloads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "decided", b"decided", "holdings", b"holdings", "join", b"join", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "workloads", b"workloads"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress", "decided", "workloads", "holdings"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "check", b"check", "decided", b"decided", "holdings", b"holdings", "join", b"join", "log", b"log", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "stop_job", b"stop_job", "workloads", b"workloads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "check", b"check", "decided", b"decided", "holdings", b"holdings", "join", b"join", "log", b"log", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "stop_job", b"stop_job", "workloads", b"workloads"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress", "decided", "workloads", "holdings", "log", "stop_job", "check"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -155,6 +167,8 @@ class Join(google.protobuf.message.Message):
     AGE_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     HINTS_FIELD_NUMBER: builtins.int
+    ANNOUNCES_FIELD_NUMBER: builtins.int
+    HAS_COORDINATOR_FIELD_NUMBER: builtins.int
     job: builtins.str
     id_is_explicit: builtins.bool
     """The user chose the host's id, so a clash is refused and not settled with a suffix."""
@@ -168,6 +182,10 @@ class Join(google.protobuf.message.Message):
     """Seconds since the agent started."""
     time: builtins.float
     """The agent's clock, in seconds since 1970."""
+    announces: builtins.bool
+    """It has an --on-event."""
+    has_coordinator: builtins.bool
+    """The coordinator was started for this job, on this host, and would be lost with it."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -192,9 +210,11 @@ class Join(google.protobuf.message.Message):
         age: builtins.float | None = ...,
         time: builtins.float | None = ...,
         hints: global___LaunchHints | None = ...,
+        announces: builtins.bool = ...,
+        has_coordinator: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_age", b"_age", "_time", b"_time", "age", b"age", "hints", b"hints", "host", b"host", "known", b"known", "spec", b"spec", "time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_age", b"_age", "_time", b"_time", "age", b"age", "hints", b"hints", "host", b"host", "id_is_explicit", b"id_is_explicit", "job", b"job", "job_is_guessed", b"job_is_guessed", "known", b"known", "port", b"port", "run_id", b"run_id", "spec", b"spec", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_age", b"_age", "_time", b"_time", "age", b"age", "announces", b"announces", "has_coordinator", b"has_coordinator", "hints", b"hints", "host", b"host", "id_is_explicit", b"id_is_explicit", "job", b"job", "job_is_guessed", b"job_is_guessed", "known", b"known", "port", b"port", "run_id", b"run_id", "spec", b"spec", "time", b"time"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_age", b"_age"]) -> typing.Literal["age"] | None: ...
     @typing.overload
@@ -526,6 +546,10 @@ class CoordinatorMessage(google.protobuf.message.Message):
     NOTICE_FIELD_NUMBER: builtins.int
     COPYING_FIELD_NUMBER: builtins.int
     RESTORE_OFFER_FIELD_NUMBER: builtins.int
+    READ_LOG_FIELD_NUMBER: builtins.int
+    ANNOUNCE_FIELD_NUMBER: builtins.int
+    DEPUTY_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -556,6 +580,14 @@ class CoordinatorMessage(google.protobuf.message.Message):
     def copying(self) -> meshcoord_protocol.v1.snapshots_pb2.Copying: ...
     @property
     def restore_offer(self) -> meshcoord_protocol.v1.snapshots_pb2.RestoreOffer: ...
+    @property
+    def read_log(self) -> global___ReadLog: ...
+    @property
+    def announce(self) -> global___Announce: ...
+    @property
+    def deputy(self) -> global___Deputy: ...
+    @property
+    def check(self) -> global___Check: ...
     def __init__(
         self,
         *,
@@ -574,10 +606,14 @@ class CoordinatorMessage(google.protobuf.message.Message):
         notice: global___Notice | None = ...,
         copying: meshcoord_protocol.v1.snapshots_pb2.Copying | None = ...,
         restore_offer: meshcoord_protocol.v1.snapshots_pb2.RestoreOffer | None = ...,
+        read_log: global___ReadLog | None = ...,
+        announce: global___Announce | None = ...,
+        deputy: global___Deputy | None = ...,
+        check: global___Check | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "copying", b"copying", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "restore_offer", b"restore_offer", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "copying", b"copying", "decided", b"decided", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "recall", b"recall", "refusal", b"refusal", "restore_offer", b"restore_offer", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble", "recall", "notice", "copying", "restore_offer"] | None: ...
+    def HasField(self, field_name: typing.Literal["announce", b"announce", "barrier", b"barrier", "body", b"body", "check", b"check", "copying", b"copying", "decided", b"decided", "deputy", b"deputy", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "read_log", b"read_log", "recall", b"recall", "refusal", b"refusal", "restore_offer", b"restore_offer", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["announce", b"announce", "barrier", b"barrier", "body", b"body", "check", b"check", "copying", b"copying", "decided", b"decided", "deputy", b"deputy", "halt", b"halt", "inspect", b"inspect", "notice", b"notice", "outcome", b"outcome", "prepare", b"prepare", "read_log", b"read_log", "recall", b"recall", "refusal", b"refusal", "restore_offer", b"restore_offer", "start", b"start", "store_trouble", b"store_trouble", "wait", b"wait", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "wait", "prepare", "start", "halt", "outcome", "barrier", "refusal", "decided", "inspect", "store_trouble", "recall", "notice", "copying", "restore_offer", "read_log", "announce", "deputy", "check"] | None: ...
 
 global___CoordinatorMessage = CoordinatorMessage
 
@@ -590,6 +626,7 @@ class Welcome(google.protobuf.message.Message):
     TERM_FIELD_NUMBER: builtins.int
     EMBEDDED_FIELD_NUMBER: builtins.int
     KNOWS_SNAPSHOTS_FIELD_NUMBER: builtins.int
+    KNOWS_CHECKS_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     host_id: builtins.str
     """The id that was asked for, perhaps with a suffix."""
@@ -599,6 +636,8 @@ class Welcome(google.protobuf.message.Message):
     """The coordinator lives in one of the job's agents, so no other will follow it."""
     knows_snapshots: builtins.bool
     """It answers Holdings. One of the first release doesn't."""
+    knows_checks: builtins.bool
+    """It heeds the spec's `check` and `health_check`."""
     def __init__(
         self,
         *,
@@ -607,8 +646,9 @@ class Welcome(google.protobuf.message.Message):
         term: builtins.int = ...,
         embedded: builtins.bool = ...,
         knows_snapshots: builtins.bool = ...,
+        knows_checks: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["embedded", b"embedded", "host_id", b"host_id", "knows_snapshots", b"knows_snapshots", "run_id", b"run_id", "term", b"term"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embedded", b"embedded", "host_id", b"host_id", "knows_checks", b"knows_checks", "knows_snapshots", b"knows_snapshots", "run_id", b"run_id", "term", b"term"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -639,13 +679,17 @@ class Notice(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGE_FIELD_NUMBER: builtins.int
+    IS_REPORT_FIELD_NUMBER: builtins.int
     message: builtins.str
+    is_report: builtins.bool
+    """It is what the user has asked for, such as a check's table, and so goes to stdout."""
     def __init__(
         self,
         *,
         message: builtins.str = ...,
+        is_report: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_report", b"is_report", "message", b"message"]) -> None: ...
 
 global___Notice = Notice
 
@@ -831,3 +875,261 @@ class BarrierResult(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "generation", b"generation", "passed", b"passed", "variants", b"variants"]) -> None: ...
 
 global___BarrierResult = BarrierResult
+
+@typing.final
+class ReadLog(google.protobuf.message.Message):
+    """Send part of what a worker has printed. Offsets count the bytes of both its streams."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    generation: builtins.int
+    rank: builtins.int
+    offset: builtins.int
+    last: builtins.int
+    """If set, send this many of the last bytes instead."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        generation: builtins.int = ...,
+        rank: builtins.int = ...,
+        offset: builtins.int = ...,
+        last: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "last", b"last", "number", b"number", "offset", b"offset", "rank", b"rank"]) -> None: ...
+
+global___ReadLog = ReadLog
+
+@typing.final
+class LogChunk(google.protobuf.message.Message):
+    """The answer to ReadLog. An agent that is about to exit sends the rest of a log that is being
+    followed, with number 0.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    IS_CLOSED_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    generation: builtins.int
+    rank: builtins.int
+    start: builtins.int
+    """Of `data`. It is past the offset that was asked for if those bytes are no longer kept."""
+    data: builtins.bytes
+    size: builtins.int
+    """How much the worker has printed in all. Absent if the agent has no such log."""
+    is_closed: builtins.bool
+    """The worker has gone, so `size` is final."""
+    file: builtins.str
+    """The file that has it all, if there is one."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        generation: builtins.int = ...,
+        rank: builtins.int = ...,
+        start: builtins.int = ...,
+        data: builtins.bytes = ...,
+        size: builtins.int | None = ...,
+        is_closed: builtins.bool = ...,
+        file: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_size", b"_size", "size", b"size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_size", b"_size", "data", b"data", "file", b"file", "generation", b"generation", "is_closed", b"is_closed", "number", b"number", "rank", b"rank", "size", b"size", "start", b"start"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_size", b"_size"]) -> typing.Literal["size"] | None: ...
+
+global___LogChunk = LogChunk
+
+@typing.final
+class StopJob(google.protobuf.message.Message):
+    """The user has interrupted the launcher that started this agent. It stops the job only if that
+    launcher started all of its hosts.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WHY_FIELD_NUMBER: builtins.int
+    why: builtins.str
+    def __init__(
+        self,
+        *,
+        why: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["why", b"why"]) -> None: ...
+
+global___StopJob = StopJob
+
+@typing.final
+class Announce(google.protobuf.message.Message):
+    """To one host: run your --on-event."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_FIELD_NUMBER: builtins.int
+    json: builtins.str
+    """As the command gets it."""
+    def __init__(
+        self,
+        *,
+        json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["json", b"json"]) -> None: ...
+
+global___Announce = Announce
+
+@typing.final
+class Deputy(google.protobuf.message.Message):
+    """Should the coordinator vanish, this host is the one to run --on-event for the job's end. It holds
+    until the next Deputy or Welcome.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_DEPUTY_FIELD_NUMBER: builtins.int
+    COORDINATORS_HOST_FIELD_NUMBER: builtins.int
+    is_deputy: builtins.bool
+    coordinators_host: builtins.str
+    """The host whose loss would take the coordinator with it, if there is one."""
+    def __init__(
+        self,
+        *,
+        is_deputy: builtins.bool = ...,
+        coordinators_host: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coordinators_host", b"coordinators_host", "is_deputy", b"is_deputy"]) -> None: ...
+
+global___Deputy = Deputy
+
+@typing.final
+class Check(google.protobuf.message.Message):
+    """One round of a check, for one host. With none of `matmul`, `peer` and `is_over`, it is the first:
+    load the framework, and run --health-check.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    ADDRESS_IS_DOUBTFUL_FIELD_NUMBER: builtins.int
+    ACCELERATORS_FIELD_NUMBER: builtins.int
+    MATMUL_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    IS_OVER_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    address: builtins.str
+    """As in Assignment."""
+    address_is_doubtful: builtins.bool
+    matmul: builtins.bool
+    is_over: builtins.bool
+    """End all its processes."""
+    @property
+    def accelerators(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def peer(self) -> global___CheckPeer: ...
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        address: builtins.str = ...,
+        address_is_doubtful: builtins.bool = ...,
+        accelerators: collections.abc.Iterable[builtins.int] | None = ...,
+        matmul: builtins.bool = ...,
+        peer: global___CheckPeer | None = ...,
+        is_over: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["peer", b"peer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accelerators", b"accelerators", "address", b"address", "address_is_doubtful", b"address_is_doubtful", "is_over", b"is_over", "matmul", b"matmul", "number", b"number", "peer", b"peer"]) -> None: ...
+
+global___Check = Check
+
+@typing.final
+class CheckPeer(google.protobuf.message.Message):
+    """The two hosts of a pair meet at the first one's address and port."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    IS_FIRST_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    port: builtins.int
+    is_first: builtins.bool
+    devices: builtins.int
+    """How many devices of each take part. Each is paired with the other host's of the same number."""
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+        port: builtins.int = ...,
+        is_first: builtins.bool = ...,
+        devices: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "devices", b"devices", "is_first", b"is_first", "port", b"port"]) -> None: ...
+
+global___CheckPeer = CheckPeer
+
+@typing.final
+class CheckResult(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    MEASUREMENTS_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    error: builtins.str
+    """Empty if the round has gone well."""
+    port: builtins.int
+    """In the first round: where its peers can meet it."""
+    @property
+    def measurements(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Measurement]:
+        """By device."""
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        error: builtins.str = ...,
+        port: builtins.int = ...,
+        measurements: collections.abc.Iterable[global___Measurement] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "measurements", b"measurements", "number", b"number", "port", b"port"]) -> None: ...
+
+global___CheckResult = CheckResult
+
+@typing.final
+class Measurement(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RATE_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    rate: builtins.float
+    """Operations a second for a matmul, and bytes a second for a pair."""
+    digest: builtins.str
+    """Of a matmul's result."""
+    model: builtins.str
+    """Only devices of one model are compared for speed."""
+    def __init__(
+        self,
+        *,
+        rate: builtins.float = ...,
+        digest: builtins.str = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "model", b"model", "rate", b"rate"]) -> None: ...
+
+global___Measurement = Measurement

@@ -337,8 +337,11 @@ class Verdict(google.protobuf.message.Message):
     TIMINGS_FIELD_NUMBER: builtins.int
     DUMPS_FIELD_NUMBER: builtins.int
     RESTORED_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
     dumps: builtins.str
     """For a hang: the folder in which the cause's host has saved its stacks and recorders' dumps."""
+    log: builtins.str
+    """As in Worker, for the cause."""
     @property
     def cause(self) -> global___Failure: ...
     @property
@@ -384,8 +387,9 @@ class Verdict(google.protobuf.message.Message):
         timings: global___Timings | None = ...,
         dumps: builtins.str = ...,
         restored: meshcoord_protocol.v1.snapshots_pb2.Restored | None = ...,
+        log: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "restored", b"restored", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "coords", b"coords", "dumps", b"dumps", "restored", b"restored", "stacks", b"stacks", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "coords", b"coords", "dumps", b"dumps", "log", b"log", "restored", b"restored", "stacks", b"stacks", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> None: ...
 
 global___Verdict = Verdict

@@ -204,6 +204,9 @@ class JobSpec(google.protobuf.message.Message):
     RESTART_BACKOFF_FIELD_NUMBER: builtins.int
     FIRST_STEP_TIMEOUT_FIELD_NUMBER: builtins.int
     SNAPSHOT_COPIES_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
+    HEALTH_CHECK_FIELD_NUMBER: builtins.int
+    CHECK_ONLY_FIELD_NUMBER: builtins.int
     nnodes: builtins.int
     """The most hosts that it will use."""
     runtime: global___Runtime.ValueType
@@ -235,6 +238,12 @@ class JobSpec(google.protobuf.message.Message):
     """Seconds from the workers' start within which each must make a step. Absent for no limit."""
     snapshot_copies: builtins.int
     """How many other hosts keep a copy of each host's snapshots. Absent for 1."""
+    check: builtins.bool
+    """Test the hosts' devices and links before the first generation, and those of later spares."""
+    health_check: builtins.bool
+    """Each host has a command of its own to test it with."""
+    check_only: builtins.bool
+    """There is no script, so the job ends with the check."""
     @property
     def mesh(self) -> global___Mesh: ...
     def __init__(
@@ -258,9 +267,12 @@ class JobSpec(google.protobuf.message.Message):
         restart_backoff: builtins.float | None = ...,
         first_step_timeout: builtins.float | None = ...,
         snapshot_copies: builtins.int | None = ...,
+        check: builtins.bool = ...,
+        health_check: builtins.bool = ...,
+        check_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_snapshot_copies", b"_snapshot_copies", "_split", b"_split", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "mesh", b"mesh", "min_nodes", b"min_nodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "snapshot_copies", b"snapshot_copies", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_snapshot_copies", b"_snapshot_copies", "_split", b"_split", "auto_sharding", b"auto_sharding", "device", b"device", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "join_timeout", b"join_timeout", "last_call", b"last_call", "max_restarts", b"max_restarts", "mesh", b"mesh", "min_nodes", b"min_nodes", "mode", b"mode", "nnodes", b"nnodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "runtime", b"runtime", "snapshot_copies", b"snapshot_copies", "spares", b"spares", "split", b"split"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_eager", b"_eager", "_first_step_timeout", b"_first_step_timeout", "_hang_timeout", b"_hang_timeout", "_min_nodes", b"_min_nodes", "_restart_backoff", b"_restart_backoff", "_restart_window", b"_restart_window", "_snapshot_copies", b"_snapshot_copies", "_split", b"_split", "auto_sharding", b"auto_sharding", "check", b"check", "check_only", b"check_only", "device", b"device", "eager", b"eager", "first_step_timeout", b"first_step_timeout", "hang_timeout", b"hang_timeout", "health_check", b"health_check", "join_timeout", b"join_timeout", "last_call", b"last_call", "max_restarts", b"max_restarts", "mesh", b"mesh", "min_nodes", b"min_nodes", "mode", b"mode", "nnodes", b"nnodes", "restart_backoff", b"restart_backoff", "restart_window", b"restart_window", "runtime", b"runtime", "snapshot_copies", b"snapshot_copies", "spares", b"spares", "split", b"split"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eager", b"_eager"]) -> typing.Literal["eager"] | None: ...
     @typing.overload
@@ -393,6 +405,9 @@ class Host(google.protobuf.message.Message):
     MACHINE_FIELD_NUMBER: builtins.int
     ARGUMENTS_FIELD_NUMBER: builtins.int
     CLOCK_AHEAD_FIELD_NUMBER: builtins.int
+    LAUNCHER_FIELD_NUMBER: builtins.int
+    IS_CHECKED_FIELD_NUMBER: builtins.int
+    FAILED_CHECK_FIELD_NUMBER: builtins.int
     id: builtins.str
     agent_id: builtins.str
     """Random for each agent process. It tells an agent that comes back from one with the same id."""
@@ -425,6 +440,11 @@ class Host(google.protobuf.message.Message):
     """The same for agents that share a machine."""
     clock_ahead: builtins.int
     """Set by the coordinator: by how many minutes its clock is ahead of the coordinator's."""
+    launcher: builtins.str
+    """The same for the agents that one `meshrun --hosts` has started."""
+    is_checked: builtins.bool
+    """Set by the coordinator: that it has been checked, and what was found wrong with it."""
+    failed_check: builtins.str
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Accelerator]:
         """In Join, all that the agent can see. After that, the `devices` of them that it was granted."""
@@ -466,9 +486,12 @@ class Host(google.protobuf.message.Message):
         machine: builtins.str = ...,
         arguments: collections.abc.Iterable[global___Trait] | None = ...,
         clock_ahead: builtins.int = ...,
+        launcher: builtins.str = ...,
+        is_checked: builtins.bool = ...,
+        failed_check: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "finished", b"finished", "node_rank", b"node_rank", "tpu", b"tpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "arguments", b"arguments", "clock_ahead", b"clock_ahead", "coordinator_address", b"coordinator_address", "coordinator_port", b"coordinator_port", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "finished", b"finished", "hardware_error", b"hardware_error", "id", b"id", "machine", b"machine", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "other_addresses", b"other_addresses", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits", "unkillable", b"unkillable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "_node_rank", b"_node_rank", "accelerators", b"accelerators", "address", b"address", "agent_id", b"agent_id", "arguments", b"arguments", "clock_ahead", b"clock_ahead", "coordinator_address", b"coordinator_address", "coordinator_port", b"coordinator_port", "devices", b"devices", "devices_are_detected", b"devices_are_detected", "failed_check", b"failed_check", "finished", b"finished", "hardware_error", b"hardware_error", "id", b"id", "is_checked", b"is_checked", "launcher", b"launcher", "machine", b"machine", "node_rank", b"node_rank", "not_per_device", b"not_per_device", "other_addresses", b"other_addresses", "role", b"role", "strict", b"strict", "topology", b"topology", "tpu", b"tpu", "traits", b"traits", "unkillable", b"unkillable"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
     @typing.overload
@@ -603,9 +626,12 @@ class Outcome(google.protobuf.message.Message):
     EXIT_CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
+    IS_HOSTS_ONLY_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     exit_code: builtins.int
     message: builtins.str
+    is_hosts_only: builtins.bool
+    """It is only this host's part that has ended."""
     @property
     def verdict(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
         """Set if a worker's or a host's failure ended the job."""
@@ -617,9 +643,10 @@ class Outcome(google.protobuf.message.Message):
         exit_code: builtins.int = ...,
         message: builtins.str = ...,
         verdict: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
+        is_hosts_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "message", b"message", "phase", b"phase", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "is_hosts_only", b"is_hosts_only", "message", b"message", "phase", b"phase", "verdict", b"verdict"]) -> None: ...
 
 global___Outcome = Outcome
 
@@ -701,10 +728,13 @@ class Worker(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     CALLED_INIT_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
     local_rank: builtins.int
     pid: builtins.int
     called_init: builtins.bool
     """It has called init(). An agent sends no status for this alone, unless that takes long."""
+    log: builtins.str
+    """The file or files that have all its output, if any do."""
     @property
     def report(self) -> global___Report:
         """Absent until the worker has called init()."""
@@ -716,9 +746,10 @@ class Worker(google.protobuf.message.Message):
         pid: builtins.int = ...,
         report: global___Report | None = ...,
         called_init: builtins.bool = ...,
+        log: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["called_init", b"called_init", "local_rank", b"local_rank", "pid", b"pid", "report", b"report"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["called_init", b"called_init", "local_rank", b"local_rank", "log", b"log", "pid", b"pid", "report", b"report"]) -> None: ...
 
 global___Worker = Worker
 

@@ -12,47 +12,52 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from meshcoord_protocol.v1 import agent_pb2 as meshcoord__protocol_dot_v1_dot_agent__pb2
 from meshcoord_protocol.v1 import failure_pb2 as meshcoord__protocol_dot_v1_dot_failure__pb2
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
 from meshcoord_protocol.v1 import snapshots_pb2 as meshcoord__protocol_dot_v1_dot_snapshots__pb2
 from meshcoord_protocol.v1 import stalls_pb2 as meshcoord__protocol_dot_v1_dot_stalls__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$meshcoord_protocol/v1/operator.proto\x12\x0cmeshcoord.v1\x1a#meshcoord_protocol/v1/failure.proto\x1a\x1fmeshcoord_protocol/v1/job.proto\x1a%meshcoord_protocol/v1/snapshots.proto\x1a\"meshcoord_protocol/v1/stalls.proto\"H\n\rLocateRequest\x12\x0f\n\x07patient\x18\x01 \x01(\x08\x12\x12\n\nleast_term\x18\x02 \x01(\x04\x12\x12\n\nknown_term\x18\x03 \x01(\x04\"(\n\x06Leader\x12\x0c\n\x04term\x18\x01 \x01(\x04\x12\x10\n\x08in_doubt\x18\x02 \x01(\x08\"\x11\n\x0fListJobsRequest\"3\n\rStatusRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x15\n\rwithout_ranks\x18\x02 \x01(\x08\",\n\rEventsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"\'\n\x0bStopRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0b\n\x03now\x18\x02 \x01(\x08\"^\n\x0eRestartRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.meshcoord.v1.Layout\x12\x19\n\x11\x64iscard_snapshots\x18\x03 \x01(\x08\")\n\x0c\x44rainRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\"\xd3\x02\n\x08HostView\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.meshcoord.v1.HostState\x12\x10\n\x08topology\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x04 \x01(\r\x12\x19\n\x0c\x66irst_device\x18\x05 \x01(\rH\x00\x88\x01\x01\x12%\n\x07workers\x18\x06 \x03(\x0b\x32\x14.meshcoord.v1.Worker\x12/\n\x0c\x61\x63\x63\x65lerators\x18\x07 \x03(\x0b\x32\x19.meshcoord.v1.Accelerator\x12\x11\n\thost_rank\x18\x08 \x01(\r\x12+\n\x05stage\x18\t \x01(\x0e\x32\x17.meshcoord.v1.HostStageH\x01\x88\x01\x01\x12\"\n\x05\x65xits\x18\n \x01(\x0b\x32\x13.meshcoord.v1.ExitsB\x0f\n\r_first_deviceB\x08\n\x06_stage\"\xa3\x02\n\x07\x43hapter\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x62\x65gan\x18\x02 \x01(\x01\x12\x14\n\x07planned\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07started\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x0binitialized\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05\x65nded\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x0e\n\x06\x65nding\x18\x07 \x01(\t\x12\x0f\n\x07message\x18\x08 \x01(\t\x12\x14\n\x07stepped\x18\t \x01(\x01H\x04\x88\x01\x01\x12\x17\n\nsteps_lost\x18\n \x01(\x04H\x05\x88\x01\x01\x42\n\n\x08_plannedB\n\n\x08_startedB\x0e\n\x0c_initializedB\x08\n\x06_endedB\n\n\x08_steppedB\r\n\x0b_steps_lost\"\xb4\x05\n\tJobStatus\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\"\n\x05phase\x18\x03 \x01(\x0e\x32\x13.meshcoord.v1.Phase\x12\x12\n\ngeneration\x18\x04 \x01(\r\x12\x10\n\x08restarts\x18\x05 \x01(\r\x12#\n\x04spec\x18\x06 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12 \n\x04mesh\x18\x07 \x01(\x0b\x32\x12.meshcoord.v1.Mesh\x12\x0e\n\x06\x64igest\x18\x08 \x01(\t\x12\x0e\n\x06reason\x18\t \x01(\t\x12&\n\x07verdict\x18\n \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12%\n\x05hosts\x18\x0b \x03(\x0b\x32\x16.meshcoord.v1.HostView\x12 \n\x04mode\x18\x0c \x01(\x0e\x32\x12.meshcoord.v1.Mode\x12(\n\x08progress\x18\r \x01(\x0b\x32\x16.meshcoord.v1.Progress\x12\x15\n\x08step_age\x18\x0e \x01(\x01H\x00\x88\x01\x01\x12*\n\x0bgenerations\x18\x0f \x03(\x0b\x32\x15.meshcoord.v1.Chapter\x12\x0c\n\x04time\x18\x10 \x01(\x01\x12\x15\n\x08patience\x18\x11 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\tbacks_off\x18\x12 \x01(\x08\x12\"\n\x05stuck\x18\x13 \x01(\x0b\x32\x13.meshcoord.v1.Stuck\x12+\n\nstragglers\x18\x14 \x03(\x0b\x32\x17.meshcoord.v1.Straggler\x12.\n\x08snapshot\x18\x15 \x01(\x0b\x32\x1c.meshcoord.v1.SnapshotStatus\x12(\n\x08restored\x18\x16 \x01(\x0b\x32\x16.meshcoord.v1.RestoredB\x0b\n\t_step_ageB\x0b\n\t_patience\"Z\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x12\n\ngeneration\x18\x03 \x01(\r\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t*\xd0\x01\n\tHostState\x12\x1a\n\x16HOST_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11HOST_STATE_ACTIVE\x10\x01\x12\x14\n\x10HOST_STATE_SPARE\x10\x02\x12\x16\n\x12HOST_STATE_WAITING\x10\x03\x12\x1a\n\x16HOST_STATE_UNREACHABLE\x10\x04\x12\x13\n\x0fHOST_STATE_LOST\x10\x05\x12\x18\n\x14HOST_STATE_SET_ASIDE\x10\x06\x12\x17\n\x13HOST_STATE_DRAINING\x10\x07*\xd6\x01\n\tHostStage\x12\x1a\n\x16HOST_STAGE_UNSPECIFIED\x10\x00\x12\x17\n\x13HOST_STAGE_STARTING\x10\x01\x12\x16\n\x12HOST_STAGE_STARTED\x10\x02\x12\x1a\n\x16HOST_STAGE_INITIALIZED\x10\x03\x12\x16\n\x12HOST_STAGE_STALLED\x10\x04\x12\x17\n\x13HOST_STAGE_STOPPING\x10\x05\x12\x16\n\x12HOST_STAGE_STOPPED\x10\x06\x12\x17\n\x13HOST_STAGE_FINISHED\x10\x07\x32\xd9\x04\n\x0fOperatorService\x12;\n\x06Locate\x12\x1b.meshcoord.v1.LocateRequest\x1a\x14.meshcoord.v1.Leader\x12\x44\n\x08ListJobs\x12\x1d.meshcoord.v1.ListJobsRequest\x1a\x17.meshcoord.v1.JobStatus0\x01\x12\x43\n\tGetStatus\x12\x1b.meshcoord.v1.StatusRequest\x1a\x17.meshcoord.v1.JobStatus0\x01\x12?\n\tGetEvents\x12\x1b.meshcoord.v1.EventsRequest\x1a\x13.meshcoord.v1.Event0\x01\x12\x38\n\x04Stop\x12\x19.meshcoord.v1.StopRequest\x1a\x15.meshcoord.v1.Outcome\x12@\n\x07Restart\x12\x1c.meshcoord.v1.RestartRequest\x1a\x17.meshcoord.v1.JobStatus\x12<\n\x05\x44rain\x12\x1a.meshcoord.v1.DrainRequest\x1a\x17.meshcoord.v1.JobStatus\x12\x42\n\nGetVerdict\x12\x1b.meshcoord.v1.StatusRequest\x1a\x17.meshcoord.v1.JobStatus\x12?\n\tGetStacks\x12\x1b.meshcoord.v1.StatusRequest\x1a\x13.meshcoord.v1.Stack0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$meshcoord_protocol/v1/operator.proto\x12\x0cmeshcoord.v1\x1a!meshcoord_protocol/v1/agent.proto\x1a#meshcoord_protocol/v1/failure.proto\x1a\x1fmeshcoord_protocol/v1/job.proto\x1a%meshcoord_protocol/v1/snapshots.proto\x1a\"meshcoord_protocol/v1/stalls.proto\"H\n\rLocateRequest\x12\x0f\n\x07patient\x18\x01 \x01(\x08\x12\x12\n\nleast_term\x18\x02 \x01(\x04\x12\x12\n\nknown_term\x18\x03 \x01(\x04\"(\n\x06Leader\x12\x0c\n\x04term\x18\x01 \x01(\x04\x12\x10\n\x08in_doubt\x18\x02 \x01(\x08\"\x11\n\x0fListJobsRequest\"[\n\rStatusRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x15\n\rwithout_ranks\x18\x02 \x01(\x08\x12\x17\n\ngeneration\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_generation\",\n\rEventsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"}\n\nLogRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x11\n\x04rank\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x17\n\ngeneration\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0e\n\x06\x66ollow\x18\x05 \x01(\x08\x42\x07\n\x05_rankB\r\n\x0b_generation\"J\n\x03Log\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12%\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x16.meshcoord.v1.LogChunk\"\'\n\x0bStopRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0b\n\x03now\x18\x02 \x01(\x08\"k\n\x0eRestartRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.meshcoord.v1.Layout\x12\x19\n\x11\x64iscard_snapshots\x18\x03 \x01(\x08\x12\x0b\n\x03now\x18\x04 \x01(\x08\")\n\x0c\x44rainRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\"\xd3\x02\n\x08HostView\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.meshcoord.v1.HostState\x12\x10\n\x08topology\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x04 \x01(\r\x12\x19\n\x0c\x66irst_device\x18\x05 \x01(\rH\x00\x88\x01\x01\x12%\n\x07workers\x18\x06 \x03(\x0b\x32\x14.meshcoord.v1.Worker\x12/\n\x0c\x61\x63\x63\x65lerators\x18\x07 \x03(\x0b\x32\x19.meshcoord.v1.Accelerator\x12\x11\n\thost_rank\x18\x08 \x01(\r\x12+\n\x05stage\x18\t \x01(\x0e\x32\x17.meshcoord.v1.HostStageH\x01\x88\x01\x01\x12\"\n\x05\x65xits\x18\n \x01(\x0b\x32\x13.meshcoord.v1.ExitsB\x0f\n\r_first_deviceB\x08\n\x06_stage\"\xf0\x02\n\x07\x43hapter\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\r\n\x05\x62\x65gan\x18\x02 \x01(\x01\x12\x14\n\x07planned\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07started\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x0binitialized\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05\x65nded\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x0e\n\x06\x65nding\x18\x07 \x01(\t\x12\x0f\n\x07message\x18\x08 \x01(\t\x12\x14\n\x07stepped\x18\t \x01(\x01H\x04\x88\x01\x01\x12\x17\n\nsteps_lost\x18\n \x01(\x04H\x05\x88\x01\x01\x12&\n\x07verdict\x18\x0b \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12#\n\x03log\x18\x0c \x01(\x0b\x32\x16.meshcoord.v1.LogChunkB\n\n\x08_plannedB\n\n\x08_startedB\x0e\n\x0c_initializedB\x08\n\x06_endedB\n\n\x08_steppedB\r\n\x0b_steps_lost\"\xca\x05\n\tJobStatus\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\"\n\x05phase\x18\x03 \x01(\x0e\x32\x13.meshcoord.v1.Phase\x12\x12\n\ngeneration\x18\x04 \x01(\r\x12\x10\n\x08restarts\x18\x05 \x01(\r\x12#\n\x04spec\x18\x06 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12 \n\x04mesh\x18\x07 \x01(\x0b\x32\x12.meshcoord.v1.Mesh\x12\x0e\n\x06\x64igest\x18\x08 \x01(\t\x12\x0e\n\x06reason\x18\t \x01(\t\x12&\n\x07verdict\x18\n \x01(\x0b\x32\x15.meshcoord.v1.Verdict\x12%\n\x05hosts\x18\x0b \x03(\x0b\x32\x16.meshcoord.v1.HostView\x12 \n\x04mode\x18\x0c \x01(\x0e\x32\x12.meshcoord.v1.Mode\x12(\n\x08progress\x18\r \x01(\x0b\x32\x16.meshcoord.v1.Progress\x12\x15\n\x08step_age\x18\x0e \x01(\x01H\x00\x88\x01\x01\x12*\n\x0bgenerations\x18\x0f \x03(\x0b\x32\x15.meshcoord.v1.Chapter\x12\x0c\n\x04time\x18\x10 \x01(\x01\x12\x15\n\x08patience\x18\x11 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\tbacks_off\x18\x12 \x01(\x08\x12\"\n\x05stuck\x18\x13 \x01(\x0b\x32\x13.meshcoord.v1.Stuck\x12+\n\nstragglers\x18\x14 \x03(\x0b\x32\x17.meshcoord.v1.Straggler\x12.\n\x08snapshot\x18\x15 \x01(\x0b\x32\x1c.meshcoord.v1.SnapshotStatus\x12(\n\x08restored\x18\x16 \x01(\x0b\x32\x16.meshcoord.v1.Restored\x12\x14\n\x0c\x65\x61rlier_runs\x18\x17 \x03(\tB\x0b\n\t_step_ageB\x0b\n\t_patience\"Z\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x12\n\ngeneration\x18\x03 \x01(\r\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t*\xd0\x01\n\tHostState\x12\x1a\n\x16HOST_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11HOST_STATE_ACTIVE\x10\x01\x12\x14\n\x10HOST_STATE_SPARE\x10\x02\x12\x16\n\x12HOST_STATE_WAITING\x10\x03\x12\x1a\n\x16HOST_STATE_UNREACHABLE\x10\x04\x12\x13\n\x0fHOST_STATE_LOST\x10\x05\x12\x18\n\x14HOST_STATE_SET_ASIDE\x10\x06\x12\x17\n\x13HOST_STATE_DRAINING\x10\x07*\xd6\x01\n\tHostStage\x12\x1a\n\x16HOST_STAGE_UNSPECIFIED\x10\x00\x12\x17\n\x13HOST_STAGE_STARTING\x10\x01\x12\x16\n\x12HOST_STAGE_STARTED\x10\x02\x12\x1a\n\x16HOST_STAGE_INITIALIZED\x10\x03\x12\x16\n\x12HOST_STAGE_STALLED\x10\x04\x12\x17\n\x13HOST_STAGE_STOPPING\x10\x05\x12\x16\n\x12HOST_STAGE_STOPPED\x10\x06\x12\x17\n\x13HOST_STAGE_FINISHED\x10\x07\x32\xce\x05\n\x0fOperatorService\x12;\n\x06Locate\x12\x1b.meshcoord.v1.LocateRequest\x1a\x14.meshcoord.v1.Leader\x12\x44\n\x08ListJobs\x12\x1d.meshcoord.v1.ListJobsRequest\x1a\x17.meshcoord.v1.JobStatus0\x01\x12\x43\n\tGetStatus\x12\x1b.meshcoord.v1.StatusRequest\x1a\x17.meshcoord.v1.JobStatus0\x01\x12?\n\tGetEvents\x12\x1b.meshcoord.v1.EventsRequest\x1a\x13.meshcoord.v1.Event0\x01\x12\x38\n\x04Stop\x12\x19.meshcoord.v1.StopRequest\x1a\x15.meshcoord.v1.Outcome\x12@\n\x07Restart\x12\x1c.meshcoord.v1.RestartRequest\x1a\x17.meshcoord.v1.JobStatus\x12<\n\x05\x44rain\x12\x1a.meshcoord.v1.DrainRequest\x1a\x17.meshcoord.v1.JobStatus\x12\x42\n\nGetVerdict\x12\x1b.meshcoord.v1.StatusRequest\x1a\x17.meshcoord.v1.JobStatus\x12?\n\tGetStacks\x12\x1b.meshcoord.v1.StatusRequest\x1a\x13.meshcoord.v1.Stack0\x01\x12\x37\n\x06GetLog\x12\x18.meshcoord.v1.LogRequest\x1a\x11.meshcoord.v1.Log0\x01\x12:\n\x04Wait\x12\x1b.meshcoord.v1.StatusRequest\x1a\x15.meshcoord.v1.Outcomeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'meshcoord_protocol.v1.operator_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_HOSTSTATE']._serialized_start=2037
-  _globals['_HOSTSTATE']._serialized_end=2245
-  _globals['_HOSTSTAGE']._serialized_start=2248
-  _globals['_HOSTSTAGE']._serialized_end=2462
-  _globals['_LOCATEREQUEST']._serialized_start=199
-  _globals['_LOCATEREQUEST']._serialized_end=271
-  _globals['_LEADER']._serialized_start=273
-  _globals['_LEADER']._serialized_end=313
-  _globals['_LISTJOBSREQUEST']._serialized_start=315
-  _globals['_LISTJOBSREQUEST']._serialized_end=332
-  _globals['_STATUSREQUEST']._serialized_start=334
-  _globals['_STATUSREQUEST']._serialized_end=385
-  _globals['_EVENTSREQUEST']._serialized_start=387
-  _globals['_EVENTSREQUEST']._serialized_end=431
-  _globals['_STOPREQUEST']._serialized_start=433
-  _globals['_STOPREQUEST']._serialized_end=472
-  _globals['_RESTARTREQUEST']._serialized_start=474
-  _globals['_RESTARTREQUEST']._serialized_end=568
-  _globals['_DRAINREQUEST']._serialized_start=570
-  _globals['_DRAINREQUEST']._serialized_end=611
-  _globals['_HOSTVIEW']._serialized_start=614
-  _globals['_HOSTVIEW']._serialized_end=953
-  _globals['_CHAPTER']._serialized_start=956
-  _globals['_CHAPTER']._serialized_end=1247
-  _globals['_JOBSTATUS']._serialized_start=1250
-  _globals['_JOBSTATUS']._serialized_end=1942
-  _globals['_EVENT']._serialized_start=1944
-  _globals['_EVENT']._serialized_end=2034
-  _globals['_OPERATORSERVICE']._serialized_start=2465
-  _globals['_OPERATORSERVICE']._serialized_end=3066
+  _globals['_HOSTSTATE']._serialized_start=2427
+  _globals['_HOSTSTATE']._serialized_end=2635
+  _globals['_HOSTSTAGE']._serialized_start=2638
+  _globals['_HOSTSTAGE']._serialized_end=2852
+  _globals['_LOCATEREQUEST']._serialized_start=234
+  _globals['_LOCATEREQUEST']._serialized_end=306
+  _globals['_LEADER']._serialized_start=308
+  _globals['_LEADER']._serialized_end=348
+  _globals['_LISTJOBSREQUEST']._serialized_start=350
+  _globals['_LISTJOBSREQUEST']._serialized_end=367
+  _globals['_STATUSREQUEST']._serialized_start=369
+  _globals['_STATUSREQUEST']._serialized_end=460
+  _globals['_EVENTSREQUEST']._serialized_start=462
+  _globals['_EVENTSREQUEST']._serialized_end=506
+  _globals['_LOGREQUEST']._serialized_start=508
+  _globals['_LOGREQUEST']._serialized_end=633
+  _globals['_LOG']._serialized_start=635
+  _globals['_LOG']._serialized_end=709
+  _globals['_STOPREQUEST']._serialized_start=711
+  _globals['_STOPREQUEST']._serialized_end=750
+  _globals['_RESTARTREQUEST']._serialized_start=752
+  _globals['_RESTARTREQUEST']._serialized_end=859
+  _globals['_DRAINREQUEST']._serialized_start=861
+  _globals['_DRAINREQUEST']._serialized_end=902
+  _globals['_HOSTVIEW']._serialized_start=905
+  _globals['_HOSTVIEW']._serialized_end=1244
+  _globals['_CHAPTER']._serialized_start=1247
+  _globals['_CHAPTER']._serialized_end=1615
+  _globals['_JOBSTATUS']._serialized_start=1618
+  _globals['_JOBSTATUS']._serialized_end=2332
+  _globals['_EVENT']._serialized_start=2334
+  _globals['_EVENT']._serialized_end=2424
+  _globals['_OPERATORSERVICE']._serialized_start=2855
+  _globals['_OPERATORSERVICE']._serialized_end=3573
 # @@protoc_insertion_point(module_scope)

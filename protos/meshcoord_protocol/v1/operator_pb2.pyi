@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import meshcoord_protocol.v1.agent_pb2
 import meshcoord_protocol.v1.failure_pb2
 import meshcoord_protocol.v1.job_pb2
 import meshcoord_protocol.v1.snapshots_pb2
@@ -156,16 +157,22 @@ class StatusRequest(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     WITHOUT_RANKS_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
     job: builtins.str
     without_ranks: builtins.bool
     """For GetStatus: leave out the hosts' workers and accelerators, which are most of a large job's."""
+    generation: builtins.int
+    """For GetVerdict: the generation to explain, in place of the latest that has failed."""
     def __init__(
         self,
         *,
         job: builtins.str = ...,
         without_ranks: builtins.bool = ...,
+        generation: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "without_ranks", b"without_ranks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_generation", b"_generation", "generation", b"generation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "generation", b"generation", "job", b"job", "without_ranks", b"without_ranks"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
 
 global___StatusRequest = StatusRequest
 
@@ -187,6 +194,64 @@ class EventsRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["follow", b"follow", "job", b"job"]) -> None: ...
 
 global___EventsRequest = EventsRequest
+
+@typing.final
+class LogRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    FOLLOW_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    rank: builtins.int
+    """Unless given, the cause of that generation's failure, or else 0."""
+    generation: builtins.int
+    """Unless given, the latest that has started."""
+    offset: builtins.int
+    follow: builtins.bool
+    """Keep sending, through later generations, until the job ends."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        rank: builtins.int | None = ...,
+        generation: builtins.int | None = ...,
+        offset: builtins.int = ...,
+        follow: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "generation", b"generation", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "follow", b"follow", "generation", b"generation", "job", b"job", "offset", b"offset", "rank", b"rank"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+
+global___LogRequest = LogRequest
+
+@typing.final
+class Log(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    CHUNK_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    host: builtins.str
+    @property
+    def chunk(self) -> meshcoord_protocol.v1.agent_pb2.LogChunk: ...
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        host: builtins.str = ...,
+        chunk: meshcoord_protocol.v1.agent_pb2.LogChunk | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "host", b"host", "run_id", b"run_id"]) -> None: ...
+
+global___Log = Log
 
 @typing.final
 class StopRequest(google.protobuf.message.Message):
@@ -214,8 +279,11 @@ class RestartRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     DISCARD_SNAPSHOTS_FIELD_NUMBER: builtins.int
+    NOW_FIELD_NUMBER: builtins.int
     job: builtins.str
     discard_snapshots: builtins.bool
+    now: builtins.bool
+    """Kill the workers without waiting for them to exit."""
     @property
     def layout(self) -> meshcoord_protocol.v1.job_pb2.Layout: ...
     def __init__(
@@ -224,9 +292,10 @@ class RestartRequest(google.protobuf.message.Message):
         job: builtins.str = ...,
         layout: meshcoord_protocol.v1.job_pb2.Layout | None = ...,
         discard_snapshots: builtins.bool = ...,
+        now: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["discard_snapshots", b"discard_snapshots", "job", b"job", "layout", b"layout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard_snapshots", b"discard_snapshots", "job", b"job", "layout", b"layout", "now", b"now"]) -> None: ...
 
 global___RestartRequest = RestartRequest
 
@@ -318,6 +387,8 @@ class Chapter(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
     STEPS_LOST_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
     generation: builtins.int
     began: builtins.float
     """When the job began to wait for this generation's hosts."""
@@ -334,6 +405,14 @@ class Chapter(google.protobuf.message.Message):
     """When rank 0 made its first step."""
     steps_lost: builtins.int
     """How many of its steps the next generation had to repeat, if that restored a snapshot."""
+    @property
+    def verdict(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
+        """These two are only stored. The verdict is there once a later one has taken its place in Record."""
+
+    @property
+    def log(self) -> meshcoord_protocol.v1.agent_pb2.LogChunk:
+        """The end of what its cause has printed."""
+
     def __init__(
         self,
         *,
@@ -347,9 +426,11 @@ class Chapter(google.protobuf.message.Message):
         message: builtins.str = ...,
         stepped: builtins.float | None = ...,
         steps_lost: builtins.int | None = ...,
+        verdict: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
+        log: meshcoord_protocol.v1.agent_pb2.LogChunk | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "ended", b"ended", "initialized", b"initialized", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps_lost", b"steps_lost"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "began", b"began", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps_lost", b"steps_lost"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "ended", b"ended", "initialized", b"initialized", "log", b"log", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "began", b"began", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "log", b"log", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
@@ -391,6 +472,7 @@ class JobStatus(google.protobuf.message.Message):
     STRAGGLERS_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
     RESTORED_FIELD_NUMBER: builtins.int
+    EARLIER_RUNS_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -448,6 +530,10 @@ class JobStatus(google.protobuf.message.Message):
     def restored(self) -> meshcoord_protocol.v1.snapshots_pb2.Restored:
         """Of the latest generation that has called restore()."""
 
+    @property
+    def earlier_runs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of the latest few runs that had its name before. Only GetStatus gives them."""
+
     def __init__(
         self,
         *,
@@ -473,9 +559,10 @@ class JobStatus(google.protobuf.message.Message):
         stragglers: collections.abc.Iterable[meshcoord_protocol.v1.stalls_pb2.Straggler] | None = ...,
         snapshot: meshcoord_protocol.v1.snapshots_pb2.SnapshotStatus | None = ...,
         restored: meshcoord_protocol.v1.snapshots_pb2.Restored | None = ...,
+        earlier_runs: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "restored", b"restored", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stuck", b"stuck", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "digest", b"digest", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "restored", b"restored", "run_id", b"run_id", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stragglers", b"stragglers", "stuck", b"stuck", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "digest", b"digest", "earlier_runs", b"earlier_runs", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "restored", b"restored", "run_id", b"run_id", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stragglers", b"stragglers", "stuck", b"stuck", "time", b"time", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_patience", b"_patience"]) -> typing.Literal["patience"] | None: ...
     @typing.overload

@@ -8,7 +8,8 @@ from meshcoord_protocol.v1 import operator_pb2 as meshcoord__protocol_dot_v1_dot
 
 
 class OperatorServiceStub(object):
-    """A job's name means its latest run. An unknown name is NOT_FOUND.
+    """A job's name means its latest run, and a run's id may stand in its place. An unknown name
+    is NOT_FOUND.
 
     A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
     the trailer `meshcoord-leader` has that address.
@@ -65,10 +66,21 @@ class OperatorServiceStub(object):
                 request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
                 response_deserializer=meshcoord__protocol_dot_v1_dot_failure__pb2.Stack.FromString,
                 )
+        self.GetLog = channel.unary_stream(
+                '/meshcoord.v1.OperatorService/GetLog',
+                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.LogRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Log.FromString,
+                )
+        self.Wait = channel.unary_unary(
+                '/meshcoord.v1.OperatorService/Wait',
+                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_job__pb2.Outcome.FromString,
+                )
 
 
 class OperatorServiceServicer(object):
-    """A job's name means its latest run. An unknown name is NOT_FOUND.
+    """A job's name means its latest run, and a run's id may stand in its place. An unknown name
+    is NOT_FOUND.
 
     A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
     the trailer `meshcoord-leader` has that address.
@@ -137,6 +149,20 @@ class OperatorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetLog(self, request, context):
+        """What one worker has printed, as far as its agent or the store has kept it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wait(self, request, context):
+        """Answers when the job has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -185,6 +211,16 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.FromString,
                     response_serializer=meshcoord__protocol_dot_v1_dot_failure__pb2.Stack.SerializeToString,
             ),
+            'GetLog': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetLog,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.LogRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Log.SerializeToString,
+            ),
+            'Wait': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wait,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_job__pb2.Outcome.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'meshcoord.v1.OperatorService', rpc_method_handlers)
@@ -193,7 +229,8 @@ def add_OperatorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OperatorService(object):
-    """A job's name means its latest run. An unknown name is NOT_FOUND.
+    """A job's name means its latest run, and a run's id may stand in its place. An unknown name
+    is NOT_FOUND.
 
     A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
     the trailer `meshcoord-leader` has that address.
@@ -349,5 +386,39 @@ class OperatorService(object):
         return grpc.experimental.unary_stream(request, target, '/meshcoord.v1.OperatorService/GetStacks',
             meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
             meshcoord__protocol_dot_v1_dot_failure__pb2.Stack.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetLog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/meshcoord.v1.OperatorService/GetLog',
+            meshcoord__protocol_dot_v1_dot_operator__pb2.LogRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_operator__pb2.Log.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Wait(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshcoord.v1.OperatorService/Wait',
+            meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_job__pb2.Outcome.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -20,7 +20,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class OperatorServiceStub:
-    """A job's name means its latest run. An unknown name is NOT_FOUND.
+    """A job's name means its latest run, and a run's id may stand in its place. An unknown name
+    is NOT_FOUND.
 
     A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
     the trailer `meshcoord-leader` has that address.
@@ -82,8 +83,21 @@ class OperatorServiceStub:
     ]
     """What every worker is doing now, the rarest stack first."""
 
+    GetLog: grpc.UnaryStreamMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.LogRequest,
+        meshcoord_protocol.v1.operator_pb2.Log,
+    ]
+    """What one worker has printed, as far as its agent or the store has kept it."""
+
+    Wait: grpc.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        meshcoord_protocol.v1.job_pb2.Outcome,
+    ]
+    """Answers when the job has ended."""
+
 class OperatorServiceAsyncStub:
-    """A job's name means its latest run. An unknown name is NOT_FOUND.
+    """A job's name means its latest run, and a run's id may stand in its place. An unknown name
+    is NOT_FOUND.
 
     A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
     the trailer `meshcoord-leader` has that address.
@@ -144,8 +158,21 @@ class OperatorServiceAsyncStub:
     ]
     """What every worker is doing now, the rarest stack first."""
 
+    GetLog: grpc.aio.UnaryStreamMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.LogRequest,
+        meshcoord_protocol.v1.operator_pb2.Log,
+    ]
+    """What one worker has printed, as far as its agent or the store has kept it."""
+
+    Wait: grpc.aio.UnaryUnaryMultiCallable[
+        meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        meshcoord_protocol.v1.job_pb2.Outcome,
+    ]
+    """Answers when the job has ended."""
+
 class OperatorServiceServicer(metaclass=abc.ABCMeta):
-    """A job's name means its latest run. An unknown name is NOT_FOUND.
+    """A job's name means its latest run, and a run's id may stand in its place. An unknown name
+    is NOT_FOUND.
 
     A coordinator that stands by answers every call with FAILED_PRECONDITION. If it knows who leads,
     the trailer `meshcoord-leader` has that address.
@@ -223,5 +250,21 @@ class OperatorServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[meshcoord_protocol.v1.failure_pb2.Stack], collections.abc.AsyncIterator[meshcoord_protocol.v1.failure_pb2.Stack]]:
         """What every worker is doing now, the rarest stack first."""
+
+    @abc.abstractmethod
+    def GetLog(
+        self,
+        request: meshcoord_protocol.v1.operator_pb2.LogRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[meshcoord_protocol.v1.operator_pb2.Log], collections.abc.AsyncIterator[meshcoord_protocol.v1.operator_pb2.Log]]:
+        """What one worker has printed, as far as its agent or the store has kept it."""
+
+    @abc.abstractmethod
+    def Wait(
+        self,
+        request: meshcoord_protocol.v1.operator_pb2.StatusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshcoord_protocol.v1.job_pb2.Outcome, collections.abc.Awaitable[meshcoord_protocol.v1.job_pb2.Outcome]]:
+        """Answers when the job has ended."""
 
 def add_OperatorServiceServicer_to_server(servicer: OperatorServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -94,6 +94,8 @@ def test_nothing_is_preloaded_for_a_script_that_cannot_use_it(plan, source):
         ("import on_jax\ndef unused(): import torch", "jax"),
         ("import jax, on_torch", "jax"),
         ("import numpy, helper", "jax"),
+        ("import transformers\ndef main(): import jax\nmain()", "jax"),
+        ("import helper\ndef main(): import torch\nmain()", "torch"),
     ],
 )
 def test_the_runtime_is_what_the_script_imports(tmp_path, monkeypatch, source, runtime):
@@ -114,7 +116,9 @@ def test_the_runtime_is_what_the_script_imports(tmp_path, monkeypatch, source, r
 @pytest.mark.parametrize("torch", ["import torch", "from transformers import Trainer"])
 def test_a_script_with_both_frameworks_is_torchs_only_on_a_line_for_torchrun(tmp_path, torch):
     (script := tmp_path / "train.py").write_text(f"import jax\n{torch}")
-    assert detect_runtime(command.script(str(script), []), is_for_torchrun=True) == "torch"
+    warnings = []
+    assert detect_runtime(command.script(str(script), []), warnings.append) == "torch"
+    assert "--runtime jax" in warnings[0]
     with pytest.raises(UsageError, match="imports both"):
         detect_runtime(command.script(str(script), []))
 

@@ -26,6 +26,8 @@ def hostfile(tmp_path):
         b"a:1\nb:2\na:1\n",
         b"a 1\nb\t2 # LSF\na 1\n",
         b"a 2 b 2",
+        b"a a b b",
+        b"a:2:ifhn=x\nb:2",
         b"a 2 all.q@a UNDEFINED\nb 2 all.q@b 0,0:0,1\n",
     ],
 )

@@ -58,6 +58,23 @@ def test_a_script_may_name_the_launchers_port_in_every_generation(network, lab, 
     assert all(master.endswith(":6000") for master in launch(lab, machines, [head] * hosts, *flags))
 
 
+@pytest.mark.parametrize(
+    ("flags", "url", "unshared"),
+    [
+        ("--master-port 6000", "{ip}:6000", "0"),
+        ("--rdzv-backend c10d --rdzv-endpoint localhost", "localhost:29400", "0"),
+        ("--standalone", "localhost:7777", "1"),
+    ],
+)
+def test_one_host_has_its_store_where_torchrun_would(network, lab, flags, url, unshared):
+    machine, variables = network.machine(), {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": unshared}
+    line = (*flags.split(), "--nproc-per-node=2", lab.script(REDUCES))
+    agent = lab.meshrun(
+        *line, f"tcp://{url.format(ip=machine.address)}", inside=machine, env=variables
+    )
+    assert [told["total"] for told in agent.exits(0).facts] == [2, 2]
+
+
 def test_it_may_name_the_c10d_endpoint_though_rank_0_is_elsewhere(network, lab):
     head, other = network.machine(), network.machine()
     flags = ("--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", head.at(6000), "--host-id")

@@ -60,8 +60,8 @@ def test_a_signal_behind_a_shell_is_named_and_a_scripts_own_code_is_not_one(lab)
     lab.script("import os; os.kill(os.getpid(), 11)")
     wrapped = lab.meshrun("--no-python", "sh", "-c", "python train.py; exit $?")
     assert "was killed by SIGSEGV" in wrapped.exits(139).err
-    lab.script("import sys; sys.exit(139)")
-    assert "exited with code 139" in lab.meshrun("train.py").exits(139).err
+    lab.script("raise SystemExit(139)")
+    assert "exited with code 139" in lab.meshrun("--no-python", "python", "train.py").exits(139).err
 
 
 def test_an_empty_variable_that_would_break_the_job_counts_as_unset(lab):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from meshcoord_coordinator.core.checks.progress import CheckProgress
 from meshcoord_coordinator.core.failures import restart_budget
 from meshcoord_coordinator.core.failures.verdicts import final_verdict, truncate
 from meshcoord_coordinator.core.hosts import selection
@@ -75,6 +76,11 @@ def stop(transition: Transition, at_once: bool, why: str) -> None:
         _halt(transition, Urgency.NOW if at_once else Urgency.GRACEFUL)
 
 
+def hurry(transition: Transition) -> None:
+    """Have the workers of a generation that is halting killed."""
+    _halt(transition, Urgency.NOW)
+
+
 def proceed(transition: Transition) -> bool:
     """Move on a generation that is halting. Returns whether it has given way to the next."""
     job, host_progress = transition.job, transition.job.host_progress
@@ -124,7 +130,7 @@ def end(
     transition.update(halt=None, outcome=Outcome(phase, code, message, verdict))
     transition.log(EventKind(phase.value), message)
     job.contact, job.gathering, job.kept_out = Contact(), Gathering(), {}
-    job.snapshots = Inventory()
+    job.snapshots, job.checks = Inventory(), CheckProgress()
     _forget_stalls(job)
     transition.resend_orders(job.hosts)
 

@@ -9,6 +9,7 @@ from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.errors import EXIT_FAILED
 from meshcoord_protocol.failure import Coordinate, Failure, FailureKind, Ranks, Verdict
 from meshcoord_protocol.job import devices_of_worker
+from meshcoord_protocol.text import one_line
 
 _BRIEF_RANKS = 64
 
@@ -95,7 +96,9 @@ def _located(job: Job, verdict: Verdict) -> Verdict:
     coords = plan.mesh.coords(plan.first_devices[index] + device)
     # The worker knows best: init() may have chosen the mesh, and a TPU the positions.
     status = job.host_progress.statuses.get(cause.host)
-    for worker in status.workers if status else ():
-        if worker.local_rank == local_rank and worker.report and worker.report.positions:
+    workers = status.workers if status else ()
+    if worker := next((each for each in workers if each.local_rank == local_rank), None):
+        verdict = replace(verdict, log=one_line(worker.log))
+        if worker.report and worker.report.positions:
             coords = worker.report.mesh.coords(worker.report.positions[0])
     return replace(verdict, coords=tuple(Coordinate(*each) for each in coords.items()))

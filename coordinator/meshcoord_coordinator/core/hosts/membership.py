@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 
+from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts.admission import detected_hosts, shortfall
 from meshcoord_coordinator.core.hosts.machines import warning_about
@@ -17,7 +18,7 @@ from meshcoord_protocol.job import Host, Outcome, Phase
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.text import count, did_you_mean, one_line
 
-_DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host")
+_DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host", is_hosts_only=True)
 # Agents are remembered in case they miss the news, and come back.
 _MOST_DRAINED = 1024
 # However closely joins follow each other, they hold up a start for at most this many last calls.
@@ -55,6 +56,7 @@ def attach(transition: Transition, host: Host) -> None:
         # We know these better than the Join does, which is as old as the agent.
         host = replace(host, finished=known.finished, accelerators=known.accelerators)
         host = replace(host, unkillable=known.unkillable, hardware_error=known.hardware_error)
+        host = replace(host, is_checked=known.is_checked, failed_check=known.failed_check)
     elif host.finished is not None:
         host = replace(host, finished=None)
     transition.store(host)
@@ -167,9 +169,10 @@ def remove(transition: Transition, host: str, kind: EventKind, why: str) -> None
     job = transition.job
     transition.log(kind, f"{host}: {why}")
     _retire(transition, host, why, preempted=kind is EventKind.LEFT)
-    if job.hosts.pop(host).hardware_error:
+    if (gone := job.hosts.pop(host)).hardware_error or gone.failed_check:
         job.kept_out.pop(host, None)  # It may come back repaired.
     job.snapshots.forget(host)
+    checking.on_removal(job, host)
     job.contact.forget(host)
     transition.change.hosts[host] = None
     _announce_soon(transition)

@@ -66,7 +66,9 @@ def keep_out_after_failure(job: Job, host: str, now: float) -> None:
 
 
 def keep_out_for_hardware(job: Job, host: str, now: float) -> None:
-    if job.record.spec.is_elastic and job.hosts[host].hardware_error:
+    if job.record.spec.is_elastic and (
+        job.hosts[host].hardware_error or job.hosts[host].failed_check
+    ):
         job.kept_out[host] = max(job.kept_out.get(host, now), now + _AFTER_HARDWARE_SECONDS)
 
 

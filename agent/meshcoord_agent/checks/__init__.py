@@ -1,0 +1,1 @@
+"""`--check` and `--health-check` on one host."""

@@ -1,0 +1,188 @@
+"""The launcher's counterpart on one host. It starts the agent, and passes on what that writes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from meshcoord_agent.config.coordinator_address import torchruns_backend
+from meshcoord_agent.config.flags import Flags, Launcher
+from meshcoord_agent.config.options import command_of
+from meshcoord_agent.config.rdzv_conf import read_rdzv_conf
+from meshcoord_agent.ssh import coordinator_route
+from meshcoord_agent.ssh.spool import HEARTBEAT_SECONDS, MARK, News, Spool
+from meshcoord_common.cli.commandline import silence_grpc
+from meshcoord_common.rpc.credentials import TOKEN_VARIABLE
+from meshcoord_common.rpc.tls import Tls
+from meshcoord_protocol.address import Address
+from meshcoord_protocol.errors import EXIT_FAILED, EXIT_USAGE, Error, UsageError
+from meshcoord_protocol.job import Outcome
+
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 4.0
+
+
+class RemoteHost:
+    _flags: Flags
+
+    def __init__(
+        self, parse: Callable[[list[str]], Flags], run_agent: Callable[[Flags], Outcome]
+    ) -> None:
+        self._parse = parse
+        self._run_agent = run_agent
+        self._spool: Spool | None = None
+        self._offsets = {"news": 0, "stdout": 0, "stderr": 0}
+        self._has_agent = self._has_told_of_exit = self._is_over = False
+        self._spoke_at = time.monotonic()
+
+    def serve(self) -> None:
+        """Until the launcher has gone. A launch that has started an agent goes on without it."""
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        unread = b""
+        with contextlib.suppress(BrokenPipeError, FileNotFoundError):
+            while not self._is_over:
+                if select.select([0], [], [], _POLL_SECONDS)[0]:
+                    if not (data := os.read(0, 2**16)):
+                        break
+                    *lines, unread = (unread + data).split(b"\n")
+                    for line in lines:
+                        self._obey(json.loads(line))
+                self._pass_on()
+        if not self._has_agent:
+            self._clean_up()
+
+    def _obey(self, request: News) -> None:
+        spool = self._spool
+        match request["kind"]:
+            case "prepare":
+                self._prepare(request)
+            case "attach":
+                self._spool, self._offsets = Spool(Path(request["folder"])), request["offsets"]
+                self._has_agent = True
+                self._send({"kind": "attached"})
+            case "serve" if spool:
+                spool.start("coordinator", lambda: self._be_coordinator(spool, request["name"]))
+            case "start" if spool:
+                spool.start("agent", lambda: self._be_agent(spool, request))
+                self._has_agent = True
+            case "stop" if spool:
+                (spool.folder / "stop").touch()
+                spool.signal("agent", request["signal"])
+            case "close":
+                self._clean_up()
+                self._is_over = True
+
+    def _prepare(self, request: News) -> None:
+        """Take on the launcher's folder and variables, and see that the script is here."""
+        os.environ.update(request["variables"])
+        os.environ["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', '')}"
+        os.environ["PWD"] = request["folder"]
+        try:
+            try:
+                os.chdir(request["folder"])
+            except OSError as error:
+                raise UsageError(f"can't enter {request['folder']}: {error.strerror}.") from None
+            self._flags = self._parse(request["arguments"])
+            command_of(self._flags)
+            self._spool = Spool(Path(tempfile.mkdtemp(prefix="meshrun-launch-")))
+        except (Error, OSError, click.ClickException) as error:
+            self._send({"kind": "ended", "code": EXIT_USAGE, "error": str(error)})
+            self._is_over = True
+            return
+        if request["token"]:
+            os.environ[TOKEN_VARIABLE] = request["token"]
+        self._send({"kind": "ready", "folder": str(self._spool.folder)})
+
+    def _pass_on(self) -> None:
+        if self._spool and not self._is_over:
+            has_exited = self._has_agent and not self._spool.is_running("agent")
+            for news in self._spool.read(self._offsets):
+                self._send(news)
+            if has_exited and not self._has_told_of_exit:
+                self._has_told_of_exit = True
+                self._send({"kind": "ended", "code": EXIT_FAILED, "error": "its agent has died."})
+            self._is_over = not self._spool.folder.exists()
+        if time.monotonic() - self._spoke_at >= HEARTBEAT_SECONDS:
+            self._send({"kind": "heartbeat"})
+
+    def _send(self, news: News) -> None:
+        line = memoryview(b"\n" + MARK + json.dumps(news).encode() + b"\n")
+        while line:
+            line = line[os.write(1, line) :]
+        self._spoke_at = time.monotonic()
+
+    def _clean_up(self) -> None:
+        if self._spool:
+            for name in ("agent", "coordinator"):
+                self._spool.end(name, _EXIT_SECONDS)
+            shutil.rmtree(self._spool.folder, ignore_errors=True)
+
+    # These two run in processes of their own.
+
+    def _be_coordinator(self, spool: Spool, name: str) -> None:
+        silence_grpc()
+        import asyncio
+
+        from meshcoord_agent.connection.embedded_coordinator import serve_one_job
+
+        def on_listening(port: int) -> None:
+            spool.tell("listening", ips=ips, port=port)
+
+        flags, ips = self._flags, coordinator_route.our_ips(name)
+        try:
+            rdzv = read_rdzv_conf(flags.rdzv_conf, torchruns_backend(flags), lambda _: None)
+            rdzv = replace(rdzv, join_timeout=flags.join_timeout or rdzv.join_timeout)
+            token = None if flags.insecure else os.environ[TOKEN_VARIABLE]
+            tls = Tls(flags.tls_cert, flags.tls_key, flags.tls_ca)
+            asyncio.run(serve_one_job(flags.master_port or 0, token, tls, rdzv, on_listening))
+        except Error as error:
+            spool.tell("ended", code=error.exit_code, error=str(error))
+
+    def _be_agent(self, spool: Spool, request: News) -> None:
+        flags, served = self._flags, request["coordinator"]
+        if served:
+            # With TLS, we must dial the name in its certificate.
+            name, port = served["name"], served["port"]
+            ip = name if flags.tls_ca else coordinator_route.choose(served["ips"], name, port)
+            flags = replace(flags, coordinator=str(Address(ip, port)), master_port=None)
+        if flags.devices is None and flags.nproc_per_node is None:
+            flags = replace(flags, devices=request["devices"])
+        launcher = Launcher(
+            request["launcher"],
+            request["node_rank"],
+            owns_coordinator=bool(served),
+            coordinator_is_here=bool(served and served["name"] == request["name"]),
+            is_stopping=(spool.folder / "stop").exists,
+            tell=spool.tell,
+        )
+        flags = replace(
+            flags,
+            launcher=launcher,
+            job=request["job"],
+            host_id=request["name"],
+            nnodes=tuple(request["nnodes"]),
+            spares=request["spares"],
+            topology=request["topology"] or flags.topology,
+            token_file=None,
+        )
+        try:
+            outcome = self._run_agent(flags)
+            spool.tell(
+                "ended", code=outcome.exit_code, phase=outcome.phase.value, text=outcome.message
+            )
+        except Error as error:
+            spool.tell("ended", code=error.exit_code, error=str(error))
+        except KeyboardInterrupt:
+            spool.tell("ended", code=EXIT_FAILED, error="it was interrupted.")

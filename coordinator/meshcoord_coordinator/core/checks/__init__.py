@@ -1,0 +1,1 @@
+"""Testing hosts and their links before they are used."""
