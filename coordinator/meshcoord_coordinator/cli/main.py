@@ -276,7 +276,7 @@ def wait(client: Client, job: str, as_json: bool) -> int:
 
     \b
     Example:
-      coordinator wait gpt && ./evaluate.sh
+      coordinator wait gpt
     """
     from meshcoord_coordinator.cli.status import wait_until_known
     from meshcoord_protocol.text import strip_control_characters
