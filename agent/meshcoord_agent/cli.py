@@ -150,7 +150,7 @@ def meshrun(**given: Any) -> int:
     flags = Flags(**given)
     if flags.script is None and not flags.check:
         raise click.MissingParameter(param_type="argument", param_hint="'SCRIPT'")
-    if flags.hosts is not None or flags.hostfile:
+    if has_hosts := flags.hosts is not None or bool(flags.hostfile):
         from meshcoord_agent.ssh.launch import launch
 
         log, outcome = launch(flags)
@@ -163,7 +163,8 @@ def meshrun(**given: Any) -> int:
         failed = f"job {job} failed: {outcome.message}" if flags.script else outcome.message
         click.echo(format_error(failed, flags.log_format, **log.fields), err=True)
     elif outcome.phase is Phase.STOPPED:
-        log.say(f"leaving job {job}: {outcome.message}", is_routine=True)
+        doing = "ending" if has_hosts else "leaving"
+        log.say(f"{doing} job {job}: {outcome.message}", is_routine=True)
     return outcome.exit_code
 
 

@@ -33,6 +33,7 @@ class LocalJob:
     token: str | None
     # Its files: the certificate, the key and the authority.
     tls: tuple[str | None, ...]
+    has_ended: bool = False
 
 
 def tls_files(tls: Tls) -> tuple[str | None, ...]:

@@ -28,6 +28,11 @@ class EmbeddedCoordinator:
         records = (run.job.record for run in self._registry.latest_runs())
         return [record.job for record in records if not record.outcome and not record.stopping]
 
+    @property
+    def first_run_id(self) -> str:
+        """Empty until there is a job."""
+        return next((run.job.record.run_id for run in self._registry.latest_runs()), "")
+
     def stop_jobs(self, why: str) -> None:
         for run in self._registry.latest_runs():
             run.apply(StopRequested(why=why))

@@ -40,7 +40,11 @@ class Announcements:
                 failure = Failure(generation, FailureKind.HOST_LOST, host, None, why, EXIT_FAILED)
             verdict = Verdict(failure) if failure else None
         events = {"failure": str(verdict)} if verdict else {}
-        for kind, message in (events | {outcome.phase.value: outcome.message}).items():
+        if outcome.phase is Phase.SUCCEEDED:
+            events["unknown"] = f"the coordinator was lost. All we know is that {outcome.message}"
+        else:
+            events[outcome.phase.value] = outcome.message
+        for kind, message in events.items():
             event: dict[str, object] = {
                 "sequence": None,
                 "time": time.time(),

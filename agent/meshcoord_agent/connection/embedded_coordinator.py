@@ -16,6 +16,7 @@ from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.core.stop_sequence import SAVE_SECONDS
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_common.background import BackgroundTasks, log_crash
+from meshcoord_common.local_jobs import LocalJob, advertising, tls_files
 from meshcoord_common.rpc.credentials import ensure_token, new_token
 from meshcoord_common.rpc.tls import PLAIN, Tls
 from meshcoord_coordinator import embed
@@ -109,7 +110,12 @@ async def embedded_coordinator(
 
 
 async def serve_one_job(
-    port: int, token: str | None, tls: Tls, rdzv: RdzvConf, on_listening: Callable[[int], None]
+    job: str,
+    port: int,
+    token: str | None,
+    tls: Tls,
+    rdzv: RdzvConf,
+    on_listening: Callable[[int], None],
 ) -> None:
     """Be the coordinator of a launch on many hosts, until its job has ended or we get SIGTERM.
 
@@ -122,12 +128,18 @@ async def serve_one_job(
             await coordinator.wait_until_first_ends()
             await asyncio.sleep(_LINGER_SECONDS)
 
+    def describe() -> LocalJob:
+        here = Address(socket.gethostname() if tls else "127.0.0.1", coordinator.port)
+        has_ended = not coordinator.running_jobs
+        return LocalJob(job, coordinator.first_run_id, str(here), token, tls_files(tls), has_ended)
+
     listen = Address("0.0.0.0", port)
     async with embed.start(listen, token, tls, rdzv.host_timeout, is_in_agent=False) as coordinator:
         serving = asyncio.create_task(until_over())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
         on_listening(coordinator.port)
-        await asyncio.wait([serving])
+        with advertising(describe):
+            await asyncio.wait([serving])
 
 
 async def _release_at_end(coordinator: embed.EmbeddedCoordinator, claimed: MeetingPoint) -> None:

@@ -43,6 +43,8 @@ class HostConnection:
         # Its spool, once it is ready.
         self.folder = ""
         self.is_connected = False
+        # We have had it start an agent, and it has said that nothing of that is left.
+        self.has_agent = self.is_clean = False
         path = os.environ.get("PYTHONPATH")
         remote = ["env", *([f"PYTHONPATH={path}"] if path else []), sys.executable, "-c", _BOOT]
         self._command = [*ssh, target.login, shlex.join(remote)]
@@ -51,7 +53,6 @@ class HostConnection:
         self._offsets = dict.fromkeys(("news", *STREAMS), 0)
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
-        self._has_started = False
         self._is_closing = threading.Event()
 
     def open(self, *requests: News) -> None:
@@ -60,7 +61,7 @@ class HostConnection:
 
     def send(self, request: News) -> None:
         """It is lost if the connection is."""
-        self._has_started = self._has_started or request["kind"] == "start"
+        self.has_agent = self.has_agent or request["kind"] == "start"
         with self._lock, contextlib.suppress(OSError, ValueError):
             if self._process and self._process.stdin:
                 self._process.stdin.write(json.dumps(request).encode() + b"\n")
@@ -84,7 +85,7 @@ class HostConnection:
     def _run(self, requests: Sequence[News]) -> None:
         why, code = self._session(requests)
         pause, lost_at = _FIRST_PAUSE, time.monotonic()
-        while self._has_started and time.monotonic() < lost_at + _GIVE_UP_SECONDS:
+        while self.has_agent and time.monotonic() < lost_at + _GIVE_UP_SECONDS:
             if self.is_connected:
                 self.is_connected, pause, lost_at = False, _FIRST_PAUSE, time.monotonic()
                 self._on_news(self, {"kind": "dropped", "why": why})
@@ -124,7 +125,7 @@ class HostConnection:
         for fd in (out, err):
             selector.register(fd, selectors.EVENT_READ)
         while still_open := selector.get_map():
-            patience = _SILENT_SECONDS if self._has_started else None
+            patience = _SILENT_SECONDS if self.has_agent else None
             # A ControlMaster that ssh has left behind may keep stderr open.
             if not (ready := selector.select(patience if out in still_open else 0.2)):
                 return None if out in still_open else complaints
@@ -142,6 +143,7 @@ class HostConnection:
     def _hear(self, news: News) -> None:
         self.is_connected = True
         self._offsets = news.get("offsets", self._offsets)
+        self.is_clean = self.is_clean or news["kind"] == "clean"
         if news["kind"] == "ready":
             self.folder = news["folder"]
         if news["kind"] in STREAMS:

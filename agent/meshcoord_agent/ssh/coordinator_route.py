@@ -5,7 +5,6 @@ The name by which ssh knows that host may be an alias, which means nothing on th
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 from collections.abc import Sequence
@@ -13,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from meshcoord_agent.config.hostnames import ips_of
 from meshcoord_agent.network import outside_ips
+from meshcoord_protocol.address import Address
+from meshcoord_protocol.errors import Unavailable
 
 _DIAL_SECONDS = 3.0
 
@@ -25,18 +26,25 @@ def our_ips(name: str) -> list[str]:
 
 
 def choose(ips: Sequence[str], name: str, port: int) -> str:
-    """The first of the coordinator's IPs that answers us, or else its name."""
+    """The first of the coordinator's IPs that answers us, or else its name. Raises Unavailable."""
 
-    def answers(ip: str) -> bool:
-        with contextlib.suppress(OSError), socket.create_connection((ip, port), _DIAL_SECONDS):
-            return True
-        return False
+    def why_not(host: str) -> str:
+        try:
+            socket.create_connection((host, port), _DIAL_SECONDS).close()
+        except OSError as error:
+            return error.strerror or "no answer"
+        return ""
 
     if set(ips) == set(outside_ips()):
         return "127.0.0.1"
-    with ThreadPoolExecutor(max(1, len(ips))) as pool:
-        # One at a time at first, so that the usual case knocks on no other door.
-        if ips and answers(ips[0]):
-            return ips[0]
-        others = zip(ips[1:], pool.map(answers, ips[1:]), strict=True)
-        return next((ip for ip, has_answered in others if has_answered), name)
+    first, *others = dict.fromkeys([*ips, name])
+    # By itself at first, so that the usual case dials no other address.
+    if not (why := why_not(first)):
+        return first
+    with ThreadPoolExecutor(len(others) + 1) as pool:
+        for host, its_why in zip(others, pool.map(why_not, others), strict=True):
+            if not its_why:
+                return host
+    raise Unavailable(
+        f"its link to {name} is bad: can't reach the coordinator at {Address(first, port)}: {why}."
+    )

@@ -44,7 +44,8 @@ class RemoteHost:
         self._run_agent = run_agent
         self._spool: Spool | None = None
         self._offsets = {"news": 0, "stdout": 0, "stderr": 0}
-        self._has_agent = self._has_told_of_exit = self._is_over = False
+        self._has_agent = self._is_over = False
+        self._has_told_of_exit = self._has_told_of_disk = False
         self._spoke_at = time.monotonic()
 
     def serve(self) -> None:
@@ -73,7 +74,9 @@ class RemoteHost:
                 self._has_agent = True
                 self._send({"kind": "attached"})
             case "serve" if spool:
-                spool.start("coordinator", lambda: self._be_coordinator(spool, request["name"]))
+                spool.start("coordinator", lambda: self._be_coordinator(spool, request))
+            case "route":
+                self._route(**request["to"])
             case "start" if spool:
                 spool.start("agent", lambda: self._be_agent(spool, request))
                 self._has_agent = True
@@ -82,6 +85,7 @@ class RemoteHost:
                 spool.signal("agent", request["signal"])
             case "close":
                 self._clean_up()
+                self._send({"kind": "clean"})
                 self._is_over = True
 
     def _prepare(self, request: News) -> None:
@@ -105,9 +109,22 @@ class RemoteHost:
             os.environ[TOKEN_VARIABLE] = request["token"]
         self._send({"kind": "ready", "folder": str(self._spool.folder)})
 
+    def _route(self, name: str, ips: list[str], port: int) -> None:
+        try:
+            # With TLS, we must dial the name in its certificate.
+            host = name if self._flags.tls_ca else coordinator_route.choose(ips, name, port)
+        except Error as error:
+            self._send({"kind": "ended", "code": error.exit_code, "error": str(error)})
+        else:
+            self._send({"kind": "routed", "address": str(Address(host, port))})
+
     def _pass_on(self) -> None:
         if self._spool and not self._is_over:
             has_exited = self._has_agent and not self._spool.is_running("agent")
+            if not self._has_told_of_disk and self._spool.is_full():
+                self._has_told_of_disk = True
+                text = f"warning: output is being lost, as the disk of {self._spool.folder} is full"
+                self._send({"kind": "message", "text": text, "is_routine": False, "is_jobs": False})
             for news in self._spool.read(self._offsets):
                 self._send(news)
             if has_exited and not self._has_told_of_exit:
@@ -131,7 +148,7 @@ class RemoteHost:
 
     # These two run in processes of their own.
 
-    def _be_coordinator(self, spool: Spool, name: str) -> None:
+    def _be_coordinator(self, spool: Spool, request: News) -> None:
         silence_grpc()
         import asyncio
 
@@ -140,30 +157,31 @@ class RemoteHost:
         def on_listening(port: int) -> None:
             spool.tell("listening", ips=ips, port=port)
 
-        flags, ips = self._flags, coordinator_route.our_ips(name)
+        flags, ips = self._flags, coordinator_route.our_ips(request["name"])
         try:
             rdzv = read_rdzv_conf(flags.rdzv_conf, torchruns_backend(flags), lambda _: None)
             rdzv = replace(rdzv, join_timeout=flags.join_timeout or rdzv.join_timeout)
             token = None if flags.insecure else os.environ[TOKEN_VARIABLE]
             tls = Tls(flags.tls_cert, flags.tls_key, flags.tls_ca)
-            asyncio.run(serve_one_job(flags.master_port or 0, token, tls, rdzv, on_listening))
+            asyncio.run(
+                serve_one_job(
+                    request["job"], flags.master_port or 0, token, tls, rdzv, on_listening
+                )
+            )
         except Error as error:
             spool.tell("ended", code=error.exit_code, error=str(error))
 
     def _be_agent(self, spool: Spool, request: News) -> None:
         flags, served = self._flags, request["coordinator"]
         if served:
-            # With TLS, we must dial the name in its certificate.
-            name, port = served["name"], served["port"]
-            ip = name if flags.tls_ca else coordinator_route.choose(served["ips"], name, port)
-            flags = replace(flags, coordinator=str(Address(ip, port)), master_port=None)
+            flags = replace(flags, coordinator=served, master_port=None)
         if flags.devices is None and flags.nproc_per_node is None:
             flags = replace(flags, devices=request["devices"])
         launcher = Launcher(
             request["launcher"],
             request["node_rank"],
             owns_coordinator=bool(served),
-            coordinator_is_here=bool(served and served["name"] == request["name"]),
+            coordinator_is_here=request["has_coordinator"],
             is_stopping=(spool.folder / "stop").exists,
             tell=spool.tell,
         )
@@ -184,5 +202,3 @@ class RemoteHost:
             )
         except Error as error:
             spool.tell("ended", code=error.exit_code, error=str(error))
-        except KeyboardInterrupt:
-            spool.tell("ended", code=EXIT_FAILED, error="it was interrupted.")

@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -25,7 +26,7 @@ HEARTBEAT_SECONDS = 5.0
 STREAMS = ("stdout", "stderr")
 _CHUNK_BYTES = 2**16
 # What is this far behind a launcher has surely reached it, and is cut from the file.
-_KEPT_BYTES = 2**26
+_KEPT_BYTES = 2**24
 
 
 class Spool:
@@ -45,7 +46,7 @@ class Spool:
                     os.dup2(opened := os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT), fd)
                     os.close(opened)
                 work()
-            except BaseException:
+            except Exception:
                 traceback.print_exc()
             finally:
                 sys.stderr.flush()
@@ -71,6 +72,9 @@ class Spool:
             deadline = time.monotonic() + seconds
             while self.is_running(name) and time.monotonic() < deadline:
                 time.sleep(0.01)
+
+    def is_full(self) -> bool:
+        return self.folder.exists() and shutil.disk_usage(self.folder).free < _CHUNK_BYTES
 
     def tell(self, kind: str, **fields: object) -> None:
         """Leave news for the launcher, with its place in the output."""

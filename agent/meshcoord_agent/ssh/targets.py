@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from meshcoord_agent.config.flags import Flags
 from meshcoord_common.cli.commandline import VARIABLE_PREFIX
 from meshcoord_common.rpc.credentials import TOKEN_VARIABLE
-from meshcoord_common.schedulers.hostfile import read_entries
+from meshcoord_common.schedulers.hostfile import Entry, read_entries
 from meshcoord_common.schedulers.hostlist import expand
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.limits import check_name, check_range
@@ -52,7 +52,7 @@ _FOR_ONE_HOST = ("node_rank", "host_id", "local_addr", "master_addr", "rdzv_endp
 @dataclass(frozen=True)
 class Target:
     name: str
-    # As ssh takes it, perhaps with a user.
+    # As ssh takes it, perhaps with a user and a port.
     login: str
     devices: int | None = None
     topology: str = ""
@@ -65,15 +65,7 @@ def read_targets(flags: Flags) -> list[Target]:
     if flags.hostfile and flags.hosts is not None:
         raise UsageError("--hosts and --hostfile can't be used together.")
     if flags.hostfile:
-        targets = [
-            Target(
-                h.id,
-                f"{user}@{h.id}" if user else h.id,
-                h.devices if has_slots else None,
-                h.topology,
-            )
-            for h, has_slots, user in read_entries(flags.hostfile)
-        ]
+        targets = list(map(_from_entry, read_entries(flags.hostfile)))
     else:
         logins = expand(flags.hosts or "", "--hosts")
         targets = [Target(login.rpartition("@")[2], login) for login in logins]
@@ -81,11 +73,21 @@ def read_targets(flags: Flags) -> list[Target]:
     check_range("the number of hosts to start by ssh", len(targets), 1, _MOST_HOSTS)
     for target in targets:
         check_name("a host's name", target.name)
-        if not _LOGIN.fullmatch(target.login) or re.fullmatch(r"[^:]*:\d+", target.name):
+        if not _LOGIN.fullmatch(target.login.removeprefix("ssh://")) or re.fullmatch(
+            r"[^:]*:\d+", target.name
+        ):
             raise UsageError(f"{target.login!r} is not a host's name, or USER@NAME.")
     if repeated := [name for name, times in Counter(t.name for t in targets).items() if times > 1]:
         raise UsageError(f"--hosts names {repeated[0]} more than once.")
     return targets
+
+
+def _from_entry(entry: Entry) -> Target:
+    host = entry.host
+    login = f"{entry.user}@{host.id}" if entry.user else host.id
+    if entry.port:
+        login = f"ssh://{login}:{entry.port}"
+    return Target(host.id, login, host.devices if entry.has_slots else None, host.topology)
 
 
 def size_of_job(flags: Flags, hosts: int) -> tuple[int, int]:
@@ -94,7 +96,7 @@ def size_of_job(flags: Flags, hosts: int) -> tuple[int, int]:
     fewest, most = flags.nnodes or (hosts - flags.spares,) * 2
     if fewest > hosts and not flags.coordinator:
         raise UsageError(f"--nnodes is {fewest}, but the list has {count(hosts, 'host')}.")
-    return (fewest, most) if flags.script else (hosts, hosts)
+    return fewest, most
 
 
 def variables_to_pass(exported: Iterable[str]) -> dict[str, str]:
@@ -105,9 +107,8 @@ def variables_to_pass(exported: Iterable[str]) -> dict[str, str]:
         if name.startswith(_PASSED_ON) and not name.startswith(_KEPT_BACK)
     }
     for text in exported:
-        # A value may have commas of its own.
-        is_setting = "=" in text.partition(",")[0]
-        for entry in [text] if is_setting else filter(None, map(str.strip, text.split(","))):
+        # A value may have commas of its own. It goes on until the next NAME=.
+        for entry in map(str.strip, re.findall(r"[^,=]+=.*?(?=,\w+=|$)|[^,]+", text, re.DOTALL)):
             name, has_value, value = entry.partition("=")
             if not has_value and name not in os.environ:
                 raise UsageError(f"--export names {name!r}, which is not set here.")

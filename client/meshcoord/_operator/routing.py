@@ -24,6 +24,7 @@ class Routing:
 
     def for_job(self, job: str) -> LeaderRpc:
         runs = [each for each in self._candidates() if job in (each.job, each.run_id)]
+        runs = [run for run in runs if not run.has_ended] or runs
         if len(runs) > 1:
             ids = listed([run.run_id for run in runs])
             raise UsageError(f"{len(runs)} jobs here are named {job}. Give one's run id: {ids}.")

@@ -124,7 +124,7 @@ def error_for(failed: Any, address: Address) -> Error:
             return Unreachable(f"the connection to the coordinator at {address} broke.")
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return Unavailable(f"the coordinator at {address} did not answer in time.")
-    reason = (details or code.name).rpartition(": ")[2]
+    reason = (details or code.name).rpartition(": ")[2].rstrip("]")
     return Unreachable(f"can't reach a coordinator at {address}: {reason}.")
 
 

@@ -28,12 +28,14 @@ class Entry(NamedTuple):
     has_slots: bool
     # Whom to log in as. Empty if the file doesn't say.
     user: str
+    # Of its sshd. Empty if the file doesn't say.
+    port: str = ""
 
 
 def read_hostfile(path: Path, default_slots: int | None) -> list[Host]:
     return [
         replace(host, devices=default_slots) if default_slots and not has_slots else host
-        for host, has_slots, _ in read_entries(path)
+        for host, has_slots, *_ in read_entries(path)
     ]
 
 
@@ -91,7 +93,12 @@ def _read_host(words: list[str]) -> list[Entry]:
     topology = settings.get("topology", "")
     user = first["user"] or settings.get("user") or settings.get("username", "")
     return [
-        Entry(Host(name, name, int(slots or 1), topology=topology), bool(slots), user)
+        Entry(
+            Host(name, name, int(slots or 1), topology=topology),
+            bool(slots),
+            user,
+            settings.get("port", ""),
+        )
         for name in expand(first["name"], "the name")
     ]
 
@@ -103,5 +110,5 @@ def _add(entries: dict[str, Entry], entry: Entry, adds_up: bool) -> None:
         if not adds_up or host.topology != earlier.host.topology:
             raise UsageError(f"{host.id} is already listed.")
         host = replace(host, devices=earlier.host.devices + host.devices)
-        entry = Entry(host, True, earlier.user)
+        entry = earlier._replace(host=host, has_slots=True)
     entries[host.id] = entry

@@ -186,7 +186,7 @@ def _earlier_verdict(run: JobRunner, generation: int) -> Verdict:
         return verdict
     why = "is no longer kept"
     if chapter := run.timeline.chapter(generation):
-        why = f"has no verdict: {chapter.message}" if chapter.ended else "has not failed"
+        why = f"ended with no failure: {chapter.message}" if chapter.ended else "has not failed"
     raise NotFound(f"generation {generation} of job {run.job.record.job} {why}.")
 
 

@@ -50,6 +50,18 @@ def test_the_token_and_this_machines_gpus_are_not_passed_on(monkeypatch):
         variables_to_pass(["JAX_X,TYPO"])
 
 
+def test_an_exported_value_runs_on_to_the_next_setting(monkeypatch):
+    monkeypatch.setenv("A", "0")
+    passed = variables_to_pass(["A,B=1,2,C=x=y"])
+    assert [passed[name] for name in "ABC"] == ["0", "1,2", "x=y"]
+
+
+def test_a_hostfiles_user_and_port_are_for_ssh(tmp_path):
+    (file := tmp_path / "hosts").write_text("me@a\nb port=2222 user=you slots=2")
+    targets = read_targets(flags_of(f"--hostfile={file}"))
+    assert [(t.login, t.devices) for t in targets] == [("me@a", None), ("ssh://you@b:2222", 2)]
+
+
 def test_a_message_is_said_once_for_all_hosts_and_again_when_one_repeats_it():
     said = []
     messages = MergedMessages(lambda text, _: said.append(text))

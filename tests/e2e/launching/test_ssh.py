@@ -5,11 +5,12 @@ import re
 import signal
 import sys
 from pathlib import Path
+from subprocess import check_output
 
 import psutil
 import pytest
 
-from tests.support.harness import title_of, wait_until
+from tests.support.harness import kill_all, title_of, wait_until
 from tests.support.sshd import Sshds
 
 pytestmark = pytest.mark.faults
@@ -129,8 +130,9 @@ def test_a_dropped_connection_loses_no_output_and_ctrl_c_then_leaves_nothing(lab
 
 
 def test_a_detached_job_can_be_followed_as_it_says(lab, cluster):
-    launcher = cluster.launch("--hosts", "node[1-2]", "--detach", lab.script(WAITS)).exits(0)
-    cluster.laptop.resolve({name: machine.address for name, machine in cluster.machines.items()})
+    launcher = cluster.launch(
+        "--hosts", "node[1-2]", "--detach", "--job=job", lab.script(WAITS)
+    ).exits(0)
     status, logs, wait, _ = (
         line.split()[1:] for line in launcher.out.splitlines() if line.startswith("  coordinator")
     )
@@ -139,8 +141,29 @@ def test_a_detached_job_can_be_followed_as_it_says(lab, cluster):
     lab.cue("go")
     assert "succeeded" in wait.exits(0).out
     assert logs.exits(0).out.endswith("done 0\n")
+    lab.coordinator("wait", "job", inside=cluster.machines["node2"]).exits(0)
     for process in cluster.processes_of_ours():
-        process.terminate()  # The coordinator stays a while, for late questions.
+        process.terminate()  # The coordinator stays a while, for such late questions.
+
+
+def test_detach_fails_if_the_agents_do_not_join(lab, cluster):
+    flags = ("--hosts", "node1", "--detach", "--coordinator", cluster.laptop.at(29400))
+    errors = cluster.launch(*flags, "--join-timeout", 8, lab.script("")).exits(1).err
+    assert "can't reach a coordinator" in errors
+    assert nothing_is_left(lab, cluster)
+
+
+def test_a_job_that_has_lost_its_coordinators_host_ends_and_claims_no_success(lab, cluster):
+    flags = ("--hosts", "node1,node2", "--on-event", "cat >> told", "--join-timeout", 10)
+    launcher = cluster.launch(*flags, lab.script(WAITS))
+    launcher.wait_for_facts(2)
+    namespace = cluster.machines["node2"].namespace
+    kill_all(
+        psutil.Process(int(pid)) for pid in check_output(["ip", "netns", "pids", namespace]).split()
+    )
+    lab.cue("go")
+    assert "not every host's workers are known to have finished" in launcher.exits(1).err
+    assert json.loads((lab.folder / "told").read_text())["kind"] == "unknown"
 
 
 def test_each_host_that_cannot_take_part_is_named_with_the_cause(lab, cluster):
@@ -148,7 +171,7 @@ def test_each_host_that_cannot_take_part_is_named_with_the_cause(lab, cluster):
     cluster.servers["node2"].signal(signal.SIGKILL)
     script = lab.script("")
     errors = cluster.launch("--hosts", "node[1-3]", "--join-timeout", 6, script).exits(1).err
-    assert re.search(r"node1: ssh(: connect .*| got no answer)", errors)
+    assert re.search(r"node1: (ssh: connect|gave up .* for an answer by ssh)", errors)
     assert re.search(r"node2: ssh: connect .* Connection refused", errors)
     assert "node3" not in errors.partition("error:")[2]
 
@@ -180,4 +203,9 @@ def test_the_check_needs_only_the_list_and_prints_one_table(lab, cluster):
         *((f"node{n}", "ok") for n in (1, 2, 3)),
     ]
     assert launcher.err.count("all is sound: 3 hosts and 3 links") == 1
+
+    cluster.machines["node3"].drop(f"ip saddr {cluster.machines['node1'].address}")
+    launcher = cluster.launch("--hosts", "node[1-3]", "--check").exits(1)
+    assert "node1: its link to node3 is bad" in launcher.err
+    assert launcher.out.count(" ok\n") == 2
     assert nothing_is_left(lab, cluster)

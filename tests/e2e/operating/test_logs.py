@@ -51,7 +51,7 @@ def test_a_log_is_followed_through_restarts_and_the_causes_outlive_job_and_coord
         assert (why["cause"]["rank"], why["generation"]) == (rank, generation)
         tail = lab.ask("logs", "job", "--generation", generation).exits(0).out
         assert tail.count(f"rank {rank} line") == 100
-    lab.ask("why", "job", "--generation", 2).is_refused("has no verdict")
+    lab.ask("why", "job", "--generation", 2).is_refused("ended with no failure")
     lab.ask("logs", "job", "--rank", 0).is_refused("the job has ended")
 
 

@@ -176,8 +176,8 @@ def _conclude(transition: Transition, running: RunningCheck) -> None:
     for problem in problems:
         transition.log(EventKind.WARNING, one_line(problem))
     if aside := folded(to_set_aside.keys() & checked):
-        lines = [*problems, f"{aside} will be used only if no other host can be"]
-        transition.send(job.hosts, Notice("warning: " + "\n".join(lines)))
+        for line in (*problems, f"{aside} will be used only if no other host can be"):
+            transition.send(job.hosts, Notice(f"warning: {line}"))
     elif checked:
         transition.log(EventKind.HEALTHY, f"{folded(checked)} passed the check")
     if job.plan:
