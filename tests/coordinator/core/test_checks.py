@@ -76,7 +76,9 @@ def test_one_end_of_a_bad_link_is_set_aside_before_the_first_generation():
     assert cluster.job.plan is None
     cluster.answer_rounds()
     assert cluster.planned == "ac"
-    assert "between a and b" in cluster.last("c", Notice).message
+    table, warning = (each.message for each in cluster.orders["c"] if isinstance(each, Notice))
+    assert "between a and b" in table
+    assert "b will be used only if no other host can be" in warning
 
 
 def test_a_host_that_is_lost_in_a_check_does_not_hold_it_up():

@@ -57,18 +57,34 @@ def test_a_closed_stream_and_a_failed_worker_mean_a_dead_host_in_either_order():
         assert cluster.record.verdict.cause.kind is FailureKind.HOST_LOST
 
 
-@pytest.mark.parametrize("new_term", [False, True])
-def test_any_other_absent_host_keeps_its_time_even_if_a_worker_fails(new_term):
-    cluster = running("abc")
-    cluster.disconnect("b", silent_for=None if new_term else 0)
-    if new_term:
+@pytest.mark.parametrize("silent_first", [True, False])
+def test_silence_and_workers_that_have_lost_a_peer_mean_a_dead_host_in_either_order(silent_first):
+    cluster = running("abcde", nnodes=3)
+    cluster.slow = {"b", "c"}
+    if silent_first:
+        cluster.disconnect("b", silent_for=3)
+    cluster.fail("a", lost_peer=True)
+    cluster.disconnect("b", silent_for=3)
+    cluster.disconnect("c", silent_for=3)
+    assert (cluster.planned, cluster.record.restarts) == ("ade", 0)
+    assert str(cluster.record.verdict.cause).startswith("host b was lost: no contact for 3 s, and")
+
+
+@pytest.mark.parametrize("doubt", ["a new term", "another cause", "a mended network", "no spare"])
+def test_any_other_absent_host_keeps_its_time_even_if_a_worker_fails(doubt):
+    cluster = running("ab" if doubt == "no spare" else "abc")
+    cluster.disconnect("b")
+    if doubt == "a new term":
         cluster.replace_coordinator()
         cluster.join("a", "c")
-    cluster.fail("a", lost_peer=True)
+    elif doubt == "a mended network":
+        cluster.disconnect("a"), cluster.disconnect("c")
+        cluster.join("a", "c")
+    cluster.fail("a", lost_peer=doubt != "another cause")
     cluster.wait(HOST_TIMEOUT - 1)
-    assert cluster.planned == "ab"
+    assert "b" in cluster.job.hosts
     cluster.wait(1)
-    assert cluster.planned == "ac"
+    assert "b" not in cluster.job.hosts
 
 
 def test_time_spent_silent_counts_towards_the_timeout():

@@ -76,9 +76,9 @@ def stop(transition: Transition, at_once: bool, why: str) -> None:
         _halt(transition, Urgency.NOW if at_once else Urgency.GRACEFUL)
 
 
-def hurry(transition: Transition) -> None:
-    """Have the workers of a generation that is halting killed."""
-    _halt(transition, Urgency.NOW)
+def hurry(transition: Transition, urgency: Urgency = Urgency.NOW) -> None:
+    """Give the workers of a generation that is halting less time."""
+    _halt(transition, urgency)
 
 
 def proceed(transition: Transition) -> bool:

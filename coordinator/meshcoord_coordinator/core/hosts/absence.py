@@ -2,6 +2,7 @@
 
 Silence doesn't show that its workers have stopped: its network may come back, or the fault may be
 in our own. So a host is kept past its --host-timeout for as long as losing it would gain nothing.
+It is lost before that time if the other hosts' workers have lost it too.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from meshcoord_coordinator.core.inputs import Detached
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Urgency
+from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.text import folded
 
 # For hosts that have all fallen silent. Nobody is known to wait for them, so this can be long.
@@ -27,6 +29,8 @@ def detach(transition: Transition, broken: Detached) -> None:
         return
     if broken.silent_for is None:
         contact.hung_up.add(broken.host)
+    else:
+        contact.silent.add(broken.host)
     if broken.is_proxied:
         contact.proxied.add(broken.host)
     since = transition.now - (broken.silent_for or 0)
@@ -48,8 +52,9 @@ def on_return(transition: Transition, host: str) -> None:
 
 
 def review(transition: Transition) -> None:
-    """Lose the overdue hosts that are no longer worth keeping."""
+    """Lose the absent hosts that are no longer worth keeping."""
     job, contact = transition.job, transition.job.contact
+    _lose_confirmed(transition)
     was_keeping, contact.give_up_at = contact.give_up_at is not None, None
     if not (overdue := contact.overdue):
         return
@@ -76,6 +81,22 @@ def review(transition: Transition) -> None:
     if not was_keeping:
         why = "can't be reached. Nothing could take over, so the workers are left alone"
         transition.log(EventKind.WARNING, f"{folded(overdue)} {why}")
+
+
+def _lose_confirmed(transition: Transition) -> None:
+    """Lose the silent hosts at once, if nothing else explains why workers have lost their peers."""
+    job, cause = transition.job, transition.job.record.cause
+    if not cause or job.record.halt is Urgency.GRACEFUL:
+        return
+    silent = sorted(job.contact.silent & job.host_progress.unhalted)
+    if not silent or not (cause.lost_peer or cause.kind is FailureKind.HOST_LOST):
+        return
+    failures = (status.failure for status in job.host_progress.statuses.values())
+    if any(failure and failure.lost_peer for failure in failures) and _can_do_without(job):
+        for host in silent:
+            seconds = transition.now - job.contact.absent[host]
+            why = f"no contact for {seconds:.0f} s, and the other hosts' workers had lost a peer"
+            membership.remove(transition, host, EventKind.LOST, why)
 
 
 def _may_be_cut_off(job: Job) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import takewhile
+from math import inf
 
 
 @dataclass
@@ -15,6 +16,8 @@ class Contact:
     due: OrderedDict[str, float] = field(default_factory=OrderedDict)
     # Those whose stream was closed from the other end, and didn't just fall silent.
     hung_up: set[str] = field(default_factory=set)
+    # Those that have stopped answering, with no sign since that the fault was in a shared link.
+    silent: set[str] = field(default_factory=set)
     # Those that reach us through a proxy, which may be what has hung up.
     proxied: set[str] = field(default_factory=set)
     # When to give up on the hosts that are kept past their --host-timeout.
@@ -24,8 +27,9 @@ class Contact:
 
     @property
     def deadline(self) -> float | None:
-        times = (next(iter(self.due.values()), None), self.give_up_at)
-        return min((time for time in times if time is not None), default=None)
+        if not self.due:
+            return self.give_up_at
+        return min(next(iter(self.due.values())), self.give_up_at or inf)
 
     @property
     def overdue(self) -> list[str]:
@@ -47,6 +51,7 @@ class Contact:
 
     def expect_all(self, until: float) -> None:
         self.due = OrderedDict.fromkeys(self.absent, until)
+        self.silent.clear()
 
     def pass_time(self, now: float) -> None:
         while self.due and next(iter(self.due.values())) <= now:
@@ -57,4 +62,5 @@ class Contact:
         self.absent.pop(host, None)
         self.due.pop(host, None)
         self.hung_up.discard(host)
+        self.silent.discard(host)
         self.proxied.discard(host)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from meshcoord_coordinator.core.stalls.diagnosis import Diagnosis, Stall, users_frames
-from meshcoord_coordinator.core.stalls.stack_requests import merged
+from meshcoord_coordinator.core.stalls.stack_requests import StackRequest, merged
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.errors import EXIT_FAILED
 from meshcoord_protocol.failure import Activity, Failure, FailureKind, Ranks, Stack, Verdict
@@ -48,9 +48,7 @@ def after_timeout(job: Job, silent: Collection[int], victims: Collection[int]) -
     if not (check.timed_out and check.stack_request):
         return None
     diagnosis = Diagnosis(job.plan, check.stack_request)
-    at_work = (Activity.BUSY, Activity.BLOCKED, Activity.FROZEN, Activity.DEBUGGED)
-    stacks = (stack for stack in check.stack_request.stacks if stack.activity in at_work)
-    absent = tuple(sorted(rank for stack in stacks for rank in stack.ranks if rank in silent))
+    absent = tuple(rank for rank in ranks_at_work(check.stack_request) if rank in silent)
     # A look from before the timeout has the waiting ranks' numbers too.
     if (stall := check.stall) is None or stall.culprits != absent:
         if not absent:
@@ -65,6 +63,14 @@ def after_timeout(job: Job, silent: Collection[int], victims: Collection[int]) -
     shown = tuple(s for s in hang.stacks if not set(victims).issuperset(s.ranks)) or hang.stacks
     return replace(
         hang, cause=cause, victims=Ranks.of(waited), stacks=shown, timings=verdict.timings
+    )
+
+
+def ranks_at_work(request: StackRequest) -> list[int]:
+    """Those that are known neither to have exited nor to wait for others."""
+    at_work = (Activity.BUSY, Activity.BLOCKED, Activity.FROZEN, Activity.DEBUGGED)
+    return sorted(
+        rank for each in request.stacks if each.activity in at_work for rank in each.ranks
     )
 
 

@@ -11,7 +11,7 @@ from math import inf
 
 from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.stalls.diagnosis import Diagnosis, Stall
-from meshcoord_coordinator.core.stalls.hang_verdicts import hang_verdict
+from meshcoord_coordinator.core.stalls.hang_verdicts import hang_verdict, ranks_at_work
 from meshcoord_coordinator.core.stalls.stack_requests import StackRequest
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
@@ -104,6 +104,8 @@ def watch(transition: Transition) -> None:
         request.deadline = None
         if check.is_looking and may_look:
             _judge(transition, request)
+        elif check.timed_out and request.order.save and job.record.halt is Urgency.PATIENT:
+            _end_patience(transition, request)
     check.is_looking = False
     if not may_look or job.record.halt or check.recheck_at is not None:
         check.look_at = None
@@ -136,6 +138,15 @@ def _judge(transition: Transition, request: StackRequest) -> None:
         return
     check.acts_at = now + max(_LEAST_PAUSE, min(to_end, to_report))
     check.look_at = min(check.look_at or inf, check.acts_at, now + _LONGEST_PAUSE)
+
+
+def _end_patience(transition: Transition, request: StackRequest) -> None:
+    """A rank that its peers have timed out on, and that is still at work, isn't about to fail."""
+    job = transition.job
+    statuses = job.host_progress.statuses.values()
+    failed = {rank for each in statuses for rank in (*each.exits.victims, *each.exits.failed)}
+    if not failed.issuperset(ranks_at_work(request)):
+        halting.hurry(transition, Urgency.PROMPT)
 
 
 def _time_to_end(
