@@ -25,11 +25,15 @@ def trial(launcher):
 
         figures = {"launch, s": log.seconds_for(partial(add_hosts, HOSTS))}
         figures["PSS, MB"] = sum(each.memory_full_info().pss for each in lab.living()) / 1e6
+
+        def kill_a_worker():
+            os.kill(log.pids[HOSTS * DEVICES - 1], signal.SIGKILL)
+            for host in hosts if launcher is floor else ():
+                host.signal(signal.SIGUSR1)
+
+        figures["worker killed, s"] = log.seconds_for(kill_a_worker)
         if launcher is floor:
             return figures
-
-        victim = log.pids[HOSTS * DEVICES - 1]
-        figures["worker killed, s"] = log.seconds_for(partial(os.kill, victim, signal.SIGKILL))
 
         add_hosts(1)
         time.sleep(SPARE_SECONDS)

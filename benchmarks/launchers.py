@@ -40,7 +40,7 @@ def torchrun(lab, devices=DEVICES):
 def floor(lab):
     variables = {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
+        "MASTER_PORTS": f"{free_port()} {free_port()}",
         "WORLD_SIZE": str(HOSTS * DEVICES),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": "lo",

@@ -28,7 +28,7 @@ _SAFE = tuple(
 )
 _PREFIXES = ("torch", "torchdynamo", "torchinductor", "triton")
 # What `meshcoord.init()` loads, and what a JAX worker does to find its place.
-_OURS = ("meshcoord", "meshcoord._session", "meshcoord_protocol.v1.worker_pb2")
+_OURS = ("meshcoord", "meshcoord._session", "meshcoord._warm_up")
 
 
 def implied_preloads(

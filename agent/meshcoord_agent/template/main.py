@@ -78,7 +78,7 @@ def main(loaded_at_start: set[str]) -> None:
         renew_identity(hidden)
         warm.set_up_interpreter()
     if isinstance(request, messages.StartStandby):
-        linux.set_title(["meshcoord standby"])
+        linux.set_title(["meshcoord standby", "idle"])
         shared = dict(os.environ)
         _apply_settings(request, hidden)
         request, fds = Standby(socket.socket(fileno=fds[0]), hidden, request).run()

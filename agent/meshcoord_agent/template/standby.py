@@ -34,6 +34,7 @@ class Standby:
 
     def run(self) -> tuple[messages.StartWorker, list[int]]:
         """Serve the agent until told to become a worker. Returns that order and its files."""
+        self._imports.touch_template()
         self._hidden.on_mismatch = lambda mismatch: self._refuse(mismatch.reason)
         channel.send(self._agent, messages.Forked(os.getpid()))
         with self._agent, _first_to_be_killed(), no_terminal():

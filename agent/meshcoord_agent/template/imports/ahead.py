@@ -106,6 +106,17 @@ class ImportsAhead:
             check_read(min(uncertain & {*item.state_before, *patches}, default=None))
         return item
 
+    def touch_template(self) -> None:
+        """Reveal the template's modules and hide them again, as a rehearsal of the script's start.
+
+        Most of that is the kernel's copying of pages that we share with the template.
+        """
+        state.snapshot(self._hidden.get)
+        self._hidden.check_hidden()
+        for item in self._hidden.items:
+            self._hidden.reveal(item)
+        self.hide()
+
     def hide(self) -> None:
         """Leave the process as it was before the first import, as far as a script can see."""
         self._hidden.hide()

@@ -102,8 +102,11 @@ class Standbys:
         try:
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
-                # Even with no standby, it saves the next start a fork.
                 self._keeper = await self._template.new_keeper()
+                # Even with nothing to import, they spare the next start its forks.
+                if self._template.forks_workers and not memory.shortage(reserves=2):
+                    for local_rank, settings in enumerate(workers):
+                        self._process(self._keeper, local_rank, settings)
                 await self._await_need(memory, learn)
                 await self._keep(self._keeper, workers, memory, learn)
                 self._discard_all()
@@ -159,11 +162,18 @@ class Standbys:
     ) -> NoReturn:
         """Have one standby import all that its plan has, now and as the plan grows."""
         while True:
-            process = StandbyProcess(keeper, local_rank, settings, self._job_began)
-            self._processes[local_rank] = process
+            process = self._process(keeper, local_rank, settings)
             while await self._import_all(process, (plans := self._planner.plans)[local_rank]):
                 await self._rest(process, plans)
             self._processes.pop(local_rank).discard()
+
+    def _process(
+        self, keeper: KeeperProcess, local_rank: int, settings: WorkerSettings
+    ) -> StandbyProcess:
+        if local_rank not in self._processes:
+            process = StandbyProcess(keeper, local_rank, settings, self._job_began)
+            self._processes[local_rank] = process
+        return self._processes[local_rank]
 
     async def _import_all(self, process: StandbyProcess, preloads: Sequence[Preload]) -> bool:
         """Make a standby's imports. False if it refused one, and must be made again without it."""
