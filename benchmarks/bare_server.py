@@ -1,40 +1,79 @@
-"""The least that gRPC costs: a server that reads no Join, stores nothing and plans nothing.
+"""The least that gRPC costs: the coordinator's messages to `scale`'s hosts, all encoded ahead.
 
-python bare_server.py ADDRESS HOSTS
+It decodes nothing, stores nothing and plans nothing. python bare_server.py ADDRESS HOSTS
 """
 
 import asyncio
 import sys
+from collections import Counter
 
 import grpc
 
+from meshcoord_common.rpc.transport import keepalive_options
 from meshcoord_coordinator.rpc.agent_service import NAME
 from meshcoord_coordinator.rpc.server import OPTIONS
 from meshcoord_coordinator.serve import tune_for_many_hosts
-from meshcoord_protocol.agent import CoordinatorMessage, Start, Welcome
+from meshcoord_protocol import agent as wire
 from meshcoord_protocol.codec import to_bytes
-from meshcoord_protocol.job import Assignment, Mode, Rendezvous
-from meshcoord_protocol.mesh import DEFAULT_MESH
+from meshcoord_protocol.job import Assignment, Mode, Rendezvous, Variant
+from meshcoord_protocol.limits import HOST_TIMEOUT
+from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.snapshots import Copying, Endpoint, Peer
+from meshcoord_protocol.v1.agent_pb2 import AgentMessage
 
-SHARE = Assignment(0, DEFAULT_MESH, Mode.SPMD, 0, 1, 0, 1, "", Rendezvous("", 1, True), 0)
-WELCOME, START = (to_bytes(CoordinatorMessage(o)) for o in (Welcome("r", "h", 1), Start(SHARE)))
+HERE = "127.0.0.1"
+# A message's first byte is the tag of its body.
+KINDS = {field.number << 3 | 2: field.name for field in AgentMessage.DESCRIPTOR.fields}
 
 
-async def serve(address, missing):
-    all_have_joined = asyncio.Event()
+def encoded(order):
+    return to_bytes(wire.CoordinatorMessage(order))
+
+
+def script(hosts):
+    """By a kind of message and how many of those have come: what each host is then sent."""
+    mesh, rendezvous = Mesh.parse(f"dp={hosts},tp=8"), Rendezvous(HERE, 1, True)
+
+    def starts(generation):
+        places = ((generation, mesh, Mode.PER_DEVICE, n, hosts, 8 * n, 8) for n in range(hosts))
+        shares = (Assignment(*each, HERE, rendezvous, 0, tuple(range(8))) for each in places)
+        return [encoded(wire.Start(share)) for share in shares]
+
+    def to_all(order):
+        return [encoded(order)] * hosts
+
+    peer = Peer("node0000", Endpoint(HERE, 1, b"s" * 32))
+    agreed = Variant(b"f" * 64, 8 * hosts, (0,))
+    return {
+        ("join", hosts): starts(0),
+        ("holdings", 1): to_all(Copying(0, HERE)),
+        ("holdings", hosts): to_all(Copying(0, HERE, (peer,))),
+        ("barrier", hosts): to_all(wire.BarrierResult(0, 1, 1)),
+        ("barrier", 2 * hosts): to_all(wire.BarrierResult(0, 2, 2, (), (agreed,))),
+        # Each host has said that it runs, and has sent its reports. The next is the failure.
+        ("status", 2 * hosts + 1): to_all(wire.Halt(0, wire.Urgency.PROMPT)),
+        ("status", 3 * hosts + 1): starts(1),
+    }
+
+
+async def serve(address, answers):
+    heard, outboxes = Counter(), []
+    welcome = encoded(wire.Welcome("run", "node0000", 1))
+
+    async def listen(context):
+        while (message := await context.read()) is not grpc.aio.EOF:
+            heard[kind := KINDS[message[0]]] += 1
+            for outbox, order in zip(outboxes, answers.get((kind, heard[kind]), ()), strict=False):
+                outbox.put_nowait(order)
 
     async def attach(_, context):
-        nonlocal missing
-        await context.read()
-        await context.write(WELCOME)
-        if not (missing := missing - 1):
-            all_have_joined.set()
-        await all_have_joined.wait()
-        await context.write(START)
-        while await context.read() is not grpc.aio.EOF:
-            pass
+        outboxes.append(outbox := asyncio.Queue())
+        outbox.put_nowait(welcome)
+        listening = asyncio.create_task(listen(context))
+        while not listening.done():
+            await context.write(await outbox.get())
 
-    server = grpc.aio.server(options=OPTIONS)
+    server = grpc.aio.server(options=OPTIONS + keepalive_options(HOST_TIMEOUT / 2))
     methods = {"Attach": grpc.stream_stream_rpc_method_handler(attach)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(NAME, methods)])
     server.add_insecure_port(address)
@@ -44,5 +83,6 @@ async def serve(address, missing):
 
 
 if __name__ == "__main__":
+    answers = script(int(sys.argv[2]))
     tune_for_many_hosts()
-    asyncio.run(serve(sys.argv[1], int(sys.argv[2])))
+    asyncio.run(serve(sys.argv[1], answers))

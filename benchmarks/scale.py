@@ -1,10 +1,13 @@
-"""What a large job costs the coordinator. It needs etcd on the path."""
+"""What a large job costs the coordinator, beside a bare gRPC server. It needs etcd on the path."""
 
 import asyncio
 import contextlib
 import gc
+import itertools
 import multiprocessing
+import os
 import resource
+import time
 from functools import partial
 from random import Random
 
@@ -12,92 +15,106 @@ import psutil
 
 from benchmarks.figures import measure
 from meshcoord_agent.core.progress.workloads import MESSAGES_A_SECOND
+from meshcoord_agent.snapshots.host import REPORTS_A_SECOND
 from tests.support.etcd import Etcd
 from tests.support.harness import ROOT, scratch_lab
 from tests.support.swarm import TOKEN, Swarm
 
+HOSTS = int(os.environ.get("HOSTS", 16384))
 IDLE_SECONDS = 10
 VARIABLES = {"MESHCOORD_TOKEN": TOKEN}
 
 
-async def go_through_a_job(lab, coordinator, size, is_whole):
-    swarm, figures = Swarm(lab.address, size), {}
+class Meter:
+    def __init__(self, server, swarm):
+        self.figures, self._server, self._swarm = {}, server, swarm
 
-    def spent():
-        return sum(coordinator.cpu_times()[:2])
-
-    async def calm():
+    async def calm(self):
         """It may still be hearing answers, which must not count towards the next figure."""
-        for _ in range(100):
-            coordinator.cpu_percent()
+        for _ in range(200):
+            self._server.cpu_percent()
             await asyncio.sleep(0.5)
-            if coordinator.cpu_percent() < 25:
+            if self._server.cpu_percent() < 35:
                 return
 
     @contextlib.asynccontextmanager
-    async def cpu_seconds(name):
-        before = spent()
+    async def cpu_seconds(self, name):
+        before, orders = self._spent(), self._swarm.counts["orders"]
         yield
-        figures[f"{name}, CPU s"] = spent() - before
-        await calm()
-        if "assignment" in name:
-            figures[f"{name}, and hearing the answers, CPU s"] = spent() - before
+        self.figures[f"{name}, CPU s"] = self._spent() - before
+        await self.calm()
+        self.figures[f"{name}, orders a host"] = (self._swarm.counts["orders"] - orders) / HOSTS
 
-    async with cpu_seconds("first join to last assignment"):
+    async def share_of_a_core(self, name):
+        self._server.cpu_percent()
+        await asyncio.sleep(IDLE_SECONDS)
+        self.figures[f"{name}, % of a core"] = self._server.cpu_percent()
+        self.figures[f"{name}, MB"] = self._server.memory_info().rss / 1e6
+
+    def _spent(self):
+        return sum(self._server.cpu_times()[:2])
+
+
+async def train(swarm):
+    """Send the most that agents allow themselves, which they reach if no figure holds still."""
+    random, began = Random(0), time.monotonic()
+    timed, holding = itertools.cycle(swarm.hosts), itertools.cycle(swarm.hosts)
+    for tenths in itertools.count(1):
+        step = 10 + tenths // 10
+        if tenths % 10 == 0:
+            swarm.hosts[0].tell_step(step)
+        for host in itertools.islice(timed, MESSAGES_A_SECOND // 10):
+            host.tell_workloads(random)
+        for host in itertools.islice(holding, REPORTS_A_SECOND // 10):
+            host.tell_snapshots(step)
+        await asyncio.sleep(began + tenths / 10 - time.monotonic())
+
+
+async def go_through_a_job(lab, server, has_status):
+    swarm = Swarm(lab.address, HOSTS)
+    meter = Meter(psutil.Process(server.pid), swarm)
+    async with meter.cpu_seconds("first join to last assignment"):
         await swarm.join()
         await swarm.all_have("generation 0")
-    if is_whole:
-        async with cpu_seconds("hearing every worker's report"):
-            for host in swarm.hosts:
-                host.come_through_init()
-            await calm()
-
-        coordinator.cpu_percent()
-        await asyncio.sleep(IDLE_SECONDS)
-        figures["idle, % of a core"] = coordinator.cpu_percent()
-        figures["idle, MB"] = coordinator.memory_info().rss / 1e6
-
-        # The most that agents allow themselves, which they reach only if no figure holds still.
-        random = Random(0)
+    async with meter.cpu_seconds("hearing every worker's report"):
         for host in swarm.hosts:
-            host.tell_workloads(random)
-        await calm()
-        coordinator.cpu_percent()
-        for host in swarm.hosts[: MESSAGES_A_SECOND * 2 * IDLE_SECONDS]:
-            host.tell_workloads(random)
-            await asyncio.sleep(1 / MESSAGES_A_SECOND)
-        figures["stepping, % of a core"] = coordinator.cpu_percent()
+            host.come_through_init()
+        await meter.calm()
+    await meter.share_of_a_core("idle")
 
-        for ended, (call, payload) in enumerate({"barrier()": b"", "agree()": b"f" * 64}.items()):
-            async with cpu_seconds(f"one {call}"):
-                for host in swarm.hosts:
-                    host.reach_barrier(ended, payload)
-                await swarm.all_have(f"barrier {ended + 1}")
-
-        async with cpu_seconds("one round of status --watch"):
-            asking = lab.ask("status", "job", env=VARIABLES)
-            await asyncio.to_thread(asking.exits, 0)
-
-        async with cpu_seconds("a failure to the last new assignment"):
-            swarm.hosts[-1].fail()
-            await swarm.all_have("generation 1")
-    figures["broken streams"] = swarm.counts["broken streams"]
+    for host in swarm.hosts:
+        host.tell_snapshots(10)
+        host.tell_workloads(Random(host.assignment.host_rank))
+    await swarm.all_have("peers")
+    await meter.calm()
+    training = asyncio.create_task(train(swarm))
+    await meter.share_of_a_core("training")
+    for ended, (call, payload) in enumerate({"barrier()": b"", "agree()": b"f" * 64}.items()):
+        async with meter.cpu_seconds(f"one {call}"):
+            for host in swarm.hosts:
+                host.reach_barrier(ended, payload)
+            await swarm.all_have(f"barrier {ended + 1}")
+    if has_status:
+        async with meter.cpu_seconds("one round of status --watch"):
+            await asyncio.to_thread(lab.ask("status", "job", env=VARIABLES).exits, 0)
+    training.cancel()
+    async with meter.cpu_seconds("a failure to the last new assignment"):
+        swarm.hosts[-1].fail()
+        await swarm.all_have("generation 1")
+    broken = swarm.counts["broken streams"]
     await swarm.leave()
-    return figures
+    return meter.figures | {"broken streams": broken}
 
 
-def trial(size, store, is_whole=True):
+def trial(kind):
     with scratch_lab() as lab:
-        flags = ("--store", Etcd(lab).url()) if store == "etcd" else ()
-        coordinator = psutil.Process(lab.serve(*flags, env=VARIABLES).pid)
-        return asyncio.run(go_through_a_job(lab, coordinator, size, is_whole))
-
-
-def bare_trial(size):
-    with scratch_lab() as lab:
-        server = lab.python(ROOT / "benchmarks/bare_server.py", lab.address, size)
-        server.wait_for("listening")
-        return asyncio.run(go_through_a_job(lab, psutil.Process(server.pid), size, False))
+        if kind == "bare gRPC":
+            server = lab.python(ROOT / "benchmarks/bare_server.py", lab.address, HOSTS)
+            server.wait_for("listening")
+        else:
+            flags = ("--store", Etcd(lab).url()) if kind == "etcd" else ()
+            server = lab.serve(*flags, env=VARIABLES)
+        return asyncio.run(go_through_a_job(lab, server, has_status=kind != "bare gRPC"))
 
 
 def in_a_new_process(function, *arguments):
@@ -109,10 +126,6 @@ def in_a_new_process(function, *arguments):
 if __name__ == "__main__":
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    trials = {
-        f"{size} hosts, {store}": partial(in_a_new_process, trial, size, store, size > 400)
-        for store in ("sqlite", "etcd")
-        for size in (400, 4096)
-    }
-    trials["4096 hosts, bare gRPC"] = partial(in_a_new_process, bare_trial, 4096)
-    measure("scale", "The coordinator's cost for simulated hosts of 8 GPUs", trials)
+    kinds = ("bare gRPC", "SQLite", "etcd")
+    trials = {kind: partial(in_a_new_process, trial, kind) for kind in kinds}
+    measure("scale", f"The cost of {HOSTS:,} simulated hosts of 8 GPUs", trials)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ipaddress
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.limits import MAX_COORDINATORS, check_range
+from meshcoord_protocol.limits import MAX_COORDINATORS, MAX_HOSTS, check_range
 
 DEFAULT_PORT = 29400
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?", re.A)
@@ -45,6 +46,7 @@ def parse_addresses(text: str, default_port: int = DEFAULT_PORT) -> tuple[Addres
     return tuple(dict.fromkeys(Address.parse(part, default_port) for part in parts))
 
 
+@lru_cache(2 * MAX_HOSTS)
 def is_loopback(ip: str) -> bool:
     try:
         return ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback

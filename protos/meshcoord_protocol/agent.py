@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 
@@ -80,7 +81,7 @@ class HostStatus:
     generation: int
     stage: Stage
     rendezvous: Rendezvous | None = None
-    workers: tuple[Worker, ...] = ()
+    workers: Sequence[Worker] = ()
     failure: Failure | None = None
     leaving: bool = False
     restart: Layout | None = None
@@ -96,6 +97,7 @@ class HostStatus:
     highest_step: int | None = None
     quiet: tuple[int, ...] = ()
     lacks_first_step: bool = False
+    initialized: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,7 @@ AgentUpdate = (
 @dataclass(frozen=True)
 class AgentMessage:
     body: Join | AgentUpdate | None
+    holdings_first: Holdings | None = None
 
 
 @dataclass(frozen=True)

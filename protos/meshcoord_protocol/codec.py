@@ -2,17 +2,17 @@
 
 A dataclass pairs with the message of the same name, field by field. A tuple is a repeated field,
 `X | None` is a field with presence, a union of dataclasses is a oneof, and an enum's members are
-the protobuf enum's values without their prefix.
+the protobuf enum's values without their prefix. A Sequence is a repeated field that is decoded only
+when it is first read, which is also when an invalid item raises.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import cache, lru_cache, partial
-from operator import attrgetter
+from functools import cache, cached_property, lru_cache, partial
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -27,7 +27,7 @@ T = TypeVar("T")
 _Convert = Callable[[Any], Any]
 
 # Thousands of hosts send, or are sent, the same one of these. It is converted once, and shared.
-_SENT_BY_ALL, _SENT_TO_ALL = ("JobSpec", "Mesh", "Trait"), ("Mesh", "Verdict")
+_SENT_BY_ALL, _SENT_TO_ALL = ("JobSpec", "Mesh", "Trait"), ("Mesh", "Verdict", "Rendezvous")
 _SHARED_KEPT, _LARGEST_SHARED = 64, 1024
 
 
@@ -55,6 +55,13 @@ def from_untrusted_bytes(cls: type[T], data: bytes) -> T:
     if len(data) > MAX_MESSAGE_PARTS:
         _count_parts(message)
     return decode(cls, message)
+
+
+def prepare(*classes: type) -> None:
+    """Work out now how these are converted, which is otherwise done at their first use."""
+    for cls in classes:
+        _reader(cls)
+        _writer(cls)
 
 
 def _parse(cls: type, data: bytes) -> Message:
@@ -107,38 +114,90 @@ def _enum_numbers(cls: type[Enum], field: Any) -> dict[Enum, int]:
 
 
 def _inner(hint: Any) -> Any:
-    """The X of `X | None`, or of `tuple[X, ...]`."""
+    """The X of `X | None`, `tuple[X, ...]` or `Sequence[X]`."""
     return get_args(hint)[0]
 
 
-# From protobuf. The types are looked at once for each class, which leaves a chain of small calls.
+# From protobuf. The types are looked at once for each class, and a message costs only as much as
+# the fields that it has. A large job's coordinator spends more time here than anywhere else.
 
 
 @_per_class
 def _reader(cls: type) -> _Convert:
-    readers = [_field_reader(*field) for field in _fields(cls)]
-    return lambda message: cls(*[read(message) for read in readers])
+    loaders: dict[object, tuple[str, _Convert | None]] = {}
+    # What a field that is left out stands for, unless that is invalid.
+    unset: dict[str, Any] = {}
+    required: dict[str, _Convert] = {}
+    empty, check = _message_class(cls)(), getattr(cls, "__post_init__", None)
+    for name, hint, field in _fields(cls):
+        if isinstance(field, OneofDescriptor):
+            cases = _cases(hint, field).items()
+            by_name = empty.DESCRIPTOR.fields_by_name
+            loaders |= {by_name[case]: (name, _lazy_reader(kind)) for kind, case in cases}
+            unset[name] = None
+        elif isinstance(hint, UnionType):
+            loaders[field], unset[name] = (name, _loader(_inner(hint), field)), None
+        else:
+            loaders[field] = name, (load := _loader(hint, field))
+            unset[name] = getattr(empty, name)
+            try:
+                unset[name] = load(unset[name]) if load else unset[name]
+            except UsageError:
+                required[name] = cast(_Convert, load)
+
+    def read(message: Message) -> Any:
+        # A frozen dataclass's own __init__ would take longer than all the rest.
+        value: Any = object.__new__(cls)
+        values = value.__dict__
+        values.update(unset)
+        for field, item in message.ListFields():
+            name, load = loaders[field]
+            values[name] = load(item) if load else item
+        for name, refuse in required.items():
+            if values[name] is unset[name]:
+                refuse(unset[name])
+        if check:
+            check(value)
+        return value
+
+    return read
 
 
-def _field_reader(name: str, hint: Any, descriptor: Any) -> _Convert:
-    get = attrgetter(name)
-    if isinstance(descriptor, OneofDescriptor):
-        classes = {case: cls for cls, case in _cases(hint, descriptor).items()}
+class _Deferred(Sequence[Any]):
+    """A repeated field that stays in protobuf's compact form until it is read."""
 
-        def read_case(message: Any) -> Any:
-            case = message.WhichOneof(name)
-            return _reader(classes[case])(getattr(message, case)) if case else None
+    def __init__(self, load: _Convert, items: Any) -> None:
+        self._load, self._items = load, items
 
-        return read_case
-    if isinstance(hint, UnionType):
-        read = _field_reader(name, _inner(hint), descriptor)
-        return lambda message: read(message) if message.HasField(name) else None
-    load = _loader(hint, descriptor)
-    return (lambda message: load(get(message))) if load else get
+    @cached_property
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(map(self._load, self._items[:]))
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._values[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self._values == other
+
+    def __hash__(self) -> int:
+        return hash(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+def _lazy_reader(cls: type) -> _Convert:
+    """A worker uses few of a oneof's cases, and shouldn't pay for the others as it starts."""
+    return lambda message: _reader(cls)(message)
 
 
 def _loader(hint: Any, field: Any) -> _Convert | None:
     """The conversion from protobuf's value, or None if it needs none."""
+    if get_origin(hint) is Sequence:
+        return partial(_Deferred, _reader(_inner(hint)))
     if get_origin(hint) is tuple:
         load = _loader(_inner(hint), field)
         # A slice is much quicker than protobuf's iterator.
@@ -172,27 +231,27 @@ def _shared_reader(cls: type) -> _Convert:
     return read
 
 
-# To protobuf, whose constructors take dicts for messages, tuples for lists, and None for nothing.
+# To protobuf, whose constructors take dicts for messages and tuples for lists.
 
 
 @_per_class
 def _writer(cls: type) -> Callable[[Any], dict[str, Any]]:
     fields = _fields(cls)
-    names = [name for name, _, _ in fields]
     oneofs = {name: _cases(hint, d) for name, hint, d in fields if isinstance(d, OneofDescriptor)}
-    dumpers = [
-        (name, dump)
+    # With whether to send a value that is zero or empty.
+    plain = [
+        (name, _dumper(hint, d), isinstance(hint, UnionType))
         for name, hint, d in fields
-        if name not in oneofs and (dump := _dumper(hint, d))
+        if name not in oneofs
     ]
 
     def write(value: Any) -> dict[str, Any]:
-        arguments = {name: getattr(value, name) for name in names}
-        for name, dump in dumpers:
-            if (item := arguments[name]) is not None:
-                arguments[name] = dump(item)
+        arguments, values = {}, vars(value)
+        for name, dump, has_presence in plain:
+            if (item := values[name]) or (has_presence and item is not None):
+                arguments[name] = dump(item) if dump else item
         for name, cases in oneofs.items():
-            if (item := arguments.pop(name)) is not None:
+            if (item := values[name]) is not None:
                 arguments[cases[type(item)]] = _writer(type(item))(item)
         return arguments
 
@@ -203,7 +262,7 @@ def _dumper(hint: Any, field: Any) -> _Convert | None:
     """The conversion to protobuf's value, or None if it needs none."""
     if isinstance(hint, UnionType):
         return _dumper(_inner(hint), field)
-    if get_origin(hint) is tuple:
+    if get_origin(hint) in (tuple, Sequence):
         dump = _dumper(_inner(hint), field)
         return (lambda items: list(map(dump, items))) if dump else None
     if issubclass(hint, Enum):

@@ -72,7 +72,7 @@ class Mesh:
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The number of devices; while an axis is still -1, the fewest that would do."""
         return abs(math.prod(self.shape))

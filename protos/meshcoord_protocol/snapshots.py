@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -102,7 +102,7 @@ class RestoreResult:
 class Holdings:
     generation: int
     endpoint: Endpoint | None = None
-    parts: tuple[HeldPart, ...] = ()
+    parts: Sequence[HeldPart] = ()
     latest: SnapshotStatus | None = None
     stride: int = 1
     restores: int = 0

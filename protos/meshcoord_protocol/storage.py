@@ -97,7 +97,7 @@ class Record:
         current = self.verdict and self.verdict.cause.generation == self.generation
         return self.verdict.cause if self.verdict and current else None
 
-    @property
+    @cached_property
     def wanted(self) -> JobSpec:
         """The spec, as planned restarts have changed it."""
         mode, mesh = self.layout.mode or self.spec.mode, self.layout.mesh or self.spec.mesh

@@ -46,6 +46,25 @@ class EnterBarrier:
 
 
 @dataclass(frozen=True)
+class Meet:
+    call: str
+    gpu: str = ""
+
+
+@dataclass(frozen=True)
+class Delegation:
+    ranks: tuple[int, ...]
+    gpus: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Met:
+    error: str = ""
+    timed_out: bool = False
+    missing: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class RecallValue:
     name: str
     timeout: float
@@ -84,6 +103,8 @@ Request = (
     | RecallValue
     | GetBoard
     | Signalled
+    | Meet
+    | Met
     | SnapshotRequest
 )
 
@@ -111,7 +132,7 @@ class Passed:
     variants: tuple[Variant, ...]
 
 
-Reply = Done | Briefing | BarrierFailure | Passed | Decided | SnapshotReply
+Reply = Done | Briefing | BarrierFailure | Passed | Decided | Delegation | Met | SnapshotReply
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ import dataclasses
 import importlib
 import types
 import typing
+from collections.abc import Sequence
 from enum import Enum
 
 import pytest
@@ -58,7 +59,7 @@ def arbitrary(hint):
         return st.builds(hint, **parts | WITHIN_LIMITS.get(hint, {}))
     if isinstance(hint, types.UnionType):
         return st.one_of(*map(arbitrary, typing.get_args(hint)))
-    if typing.get_origin(hint) is tuple:
+    if typing.get_origin(hint) in (tuple, Sequence):
         return st.lists(arbitrary(typing.get_args(hint)[0]), max_size=2).map(tuple)
     valid = {
         bytes: st.binary(max_size=32),

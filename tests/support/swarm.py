@@ -18,6 +18,7 @@ from meshcoord_protocol.job import (
     GroupReport,
     Host,
     JobSpec,
+    Progress,
     Rendezvous,
     Report,
     Runtime,
@@ -25,6 +26,15 @@ from meshcoord_protocol.job import (
     Worker,
 )
 from meshcoord_protocol.mesh import Mesh
+from meshcoord_protocol.snapshots import (
+    Copying,
+    Endpoint,
+    HeldPart,
+    Holdings,
+    PartId,
+    SnapshotId,
+    SnapshotStatus,
+)
 from meshcoord_protocol.stalls import Workload, Workloads
 
 DEVICES, PATIENCE, TOKEN = 8, 300, "token"
@@ -79,6 +89,7 @@ class SimulatedHost:
         # Whether its workers ignore an order to halt.
         self.is_deaf = False
         self.status, self.assignment, self._swarm = NO_STATUS, None, swarm
+        self._step, self._endpoint = 0, None
 
     def come_through_init(self):
         mesh, workers = self.assignment.mesh, []
@@ -100,6 +111,21 @@ class SimulatedHost:
         workloads = tuple(Workload((rank,), 0.6, own, own, waits=3) for rank, own in owns.items())
         self.link.send(Workloads(self.status.generation, workloads))
 
+    def tell_step(self, step):
+        self.link.send(Progress(self.status.generation, step, 1.0))
+
+    def tell_snapshots(self, step):
+        """It holds its own last four, and two of another host's."""
+        self._step, ours = step, self.assignment
+        other = (ours.host_rank + ours.hosts // 2) % ours.hosts
+        parts = tuple(
+            HeldPart(PartId(SnapshotId(0, number, number), host_rank, ours.hosts), 2**36)
+            for host_rank, kept in ((ours.host_rank, 4), (other, 2))
+            for number in range(step, step - kept, -1)
+        )
+        latest = SnapshotStatus(step, 2**36, 1, step)
+        self.link.send(Holdings(ours.generation, self._endpoint, parts, latest, is_taking=True))
+
     def fail(self, detail="code 1"):
         rank, trace = self.assignment.ranks[0], ("x" * 80,) * 20
         failure = Failure(
@@ -108,6 +134,7 @@ class SimulatedHost:
         self._say(replace(self.status, failure=failure, exits=Exits(failed=(rank,))))
 
     def on_order(self, order):
+        self._swarm.counts["orders"] += 1
         match order:
             case wire.Welcome() if self.status != NO_STATUS:
                 self.link.send(self.status)
@@ -118,7 +145,14 @@ class SimulatedHost:
                 self._say(HostStatus(given.generation, Stage.RUNNING, workers=WORKERS))
                 self._swarm.count(f"generation {given.generation}")
             case wire.Halt() if not self.is_deaf:
+                if self._step:
+                    self.tell_snapshots(self._step + 1)
                 self._say(replace(self.status, stage=Stage.HALTED))
+            case Copying(address=address) if not self._endpoint:
+                self._endpoint = Endpoint(address, 1, b"s" * 32)
+                self.tell_snapshots(self._step)
+            case Copying(peers=peers) if peers:
+                self._swarm.count("peers")
             case wire.BarrierResult(_, ended):
                 self._swarm.count(f"barrier {ended}")
 

@@ -36,6 +36,7 @@ from meshcoord_protocol.agent import (
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, Unavailable
 from meshcoord_protocol.job import Decided
+from meshcoord_protocol.snapshots import Holdings
 from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
 
 _DIAL_SECONDS = 10.0
@@ -206,12 +207,16 @@ class CoordinatorStream:
             # Workers' output waits for all else.
             subject = min(self._unsent, key=lambda key: isinstance(self._unsent[key], LogChunk))
             update = self._unsent.pop(subject)
+            holdings = None
+            if isinstance(update, Holdings) and next(iter(self._unsent), None) is HostStatus:
+                holdings, update = update, self._unsent.pop(HostStatus)
             if isinstance(update, HostStatus):
                 # The workers' reports are most of a status, and would be most of a restart's cost.
                 earlier, told = told, (update.generation, update.workers)
+                update = replace(update, initialized=all(each.report for each in update.workers))
                 if told == earlier:
                     update = replace(update, workers=(), same_workers=True)
-            yield encode(AgentMessage(update))
+            yield encode(AgentMessage(update, holdings))
 
     def _receive(self, order: Order, address: Address) -> None:
         if isinstance(order, Welcome):

@@ -184,8 +184,9 @@ class AgentCore:
                     transition.send(Decided(name, self.memory.values.get(name)))
             case Copying() | RestoreOffer():
                 transition.do(effects.ForSnapshots(order))
-                if isinstance(order, Copying) and (current := self._if_current(order.generation)):
-                    current.must_hand_over = order.hand_over
+                if isinstance(order, Copying) and self.generation:
+                    is_current = order.generation == self.generation.number
+                    self.generation.must_hand_over = order.hand_over and is_current
             case Refusal(message):
                 self._end(transition, UsageError(message))
             case Outcome():

@@ -39,7 +39,7 @@ from meshcoord_protocol.worker import Done, Reply
 # While workers run, the coordinator hears from a host at most this often,
 _REPORT_SECONDS = 0.5
 # and from all of them at most this many times a second.
-_REPORTS_A_SECOND = 200
+REPORTS_A_SECOND = 200
 
 
 class HostSnapshots:
@@ -185,7 +185,7 @@ class HostSnapshots:
             await self._store.state.until(lambda: self._holdings() != self._told)
             self._report()
             hosts = self._assignment.hosts if self._assignment else 1
-            await asyncio.sleep(max(_REPORT_SECONDS, hosts / _REPORTS_A_SECOND))
+            await asyncio.sleep(max(_REPORT_SECONDS, hosts / REPORTS_A_SECOND))
 
     def _has_news(self) -> bool:
         now, told = self._holdings(), self._told

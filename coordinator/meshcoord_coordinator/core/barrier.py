@@ -53,8 +53,11 @@ class Barrier:
 
     def _count(self, host: str, status: BarrierStatus) -> None:
         if earlier := self._hosts.get(host):
-            self._arrived -= _tally(earlier)
-        self._arrived += _tally(status)
+            for arrival in earlier.arrivals:
+                self._arrived -= Counter({arrival.name: len(arrival.ranks)})
+        for arrival in status.arrivals:
+            if arrival.ranks:
+                self._arrived[arrival.name] += len(arrival.ranks)
         self._hosts[host] = status
 
     def _end_if_decided(self, expired: bool, host: str) -> None:
@@ -100,10 +103,6 @@ class Barrier:
         self.latest = result
         self._hosts.clear()
         self._arrived.clear()
-
-
-def _tally(status: BarrierStatus) -> Counter[str]:
-    return sum((Counter({each.name: len(each.ranks)}) for each in status.arrivals), Counter[str]())
 
 
 def _variants(arrivals: list[Arrival]) -> tuple[Variant, ...]:

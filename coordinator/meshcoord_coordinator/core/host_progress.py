@@ -32,7 +32,7 @@ class HostProgress:
         self.statuses[host] = status
         if status.stage in (Stage.RUNNING, Stage.FINISHED):
             self.unstarted.discard(host)
-            if status.workers and all(worker.report for worker in status.workers):
+            if status.workers and _is_initialized(status):
                 self.uninitialized.discard(host)
         if status.finished or status.stage is Stage.FINISHED:
             self.unfinished.discard(host)
@@ -65,3 +65,9 @@ class HostProgress:
         for waited_for in (self.unheld, self.unhalted, self.stalled):
             waited_for.discard(host)
         self.quiet.pop(host, None)
+
+
+def _is_initialized(status: HostStatus) -> bool:
+    if status.initialized is None:
+        return all(worker.report for worker in status.workers)
+    return status.initialized

@@ -193,7 +193,9 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
                 membership.update_health(transition, host, update)
             if current:
                 _on_status(transition, host, update)
-            if (why := one_line(update.unkillable)) != job.hosts[host].unkillable:
+            if (why := update.unkillable and one_line(update.unkillable)) != job.hosts[
+                host
+            ].unkillable:
                 membership.update_unkillable(transition, host, why)
             if update.leaving and not (current and update.stage is Stage.RUNNING):
                 membership.leave(transition, host)

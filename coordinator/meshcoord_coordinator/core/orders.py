@@ -27,15 +27,19 @@ def orders_for(job: Job, hosts: Sequence[str]) -> list[tuple[str, Order]]:
         # Made once for all, since finding the vacant slots goes through the whole plan.
         wait = Wait(waiting_reason(job), after, generation=record.generation)
         return [(host, wait) for host in hosts]
-    return [(host, order) for host in hosts if (order := _under_plan(job, plan, host, after))]
+    halt = Halt(record.generation, record.halt, record.stop_at) if record.halt else None
+    orders = ((host, _under_plan(job, plan, host, halt, after)) for host in hosts)
+    return [(host, order) for host, order in orders if order]
 
 
-def _under_plan(job: Job, plan: Plan, host: str, after: Verdict | None) -> Order | None:
+def _under_plan(
+    job: Job, plan: Plan, host: str, halt: Halt | None, after: Verdict | None
+) -> Order | None:
     record = job.record
     if not job.is_active(host):
         return Wait(spare_reason(job, host), after, is_spare=True, generation=record.generation)
-    if record.halt:
-        return Halt(record.generation, record.halt, record.stop_at)
+    if halt:
+        return halt
 
     host_rank = plan.host_ranks[host]
     address = job.facts.outside_addresses.get(host, job.hosts[host].address)

@@ -171,7 +171,7 @@ class Job:
             self.snapshots.review_at,
             self.checks.running.deadline if self.checks.running else None,
         )
-        return min((time for time in times if time is not None), default=None)
+        return min([time for time in times if time is not None], default=None)
 
     @property
     def hosts_at_hand(self) -> int:

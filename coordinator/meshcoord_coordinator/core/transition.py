@@ -65,6 +65,12 @@ class Change:
     # More like it are coming, and nothing waits for this one alone.
     can_wait: bool = False
 
+    @property
+    def is_empty(self) -> bool:
+        """Most are, since most inputs are one host's part in something that all must do."""
+        stored = self.record or self.plan or self.hosts or self.values or self.events
+        return not (stored or self.orders)
+
 
 class Transition:
     """The handle through which one input changes a job, so that `change` misses nothing."""
@@ -115,6 +121,7 @@ class Transition:
             job.timed_since = self.now
 
     def close(self) -> Change:
-        hosts = [host for host in self._to_resend if host in self.job.hosts]
-        self.change.orders += orders_for(self.job, hosts)
+        if self._to_resend:
+            hosts = [host for host in self._to_resend if host in self.job.hosts]
+            self.change.orders += orders_for(self.job, hosts)
         return self.change

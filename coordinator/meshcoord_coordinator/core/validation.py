@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from meshcoord_protocol.agent import BarrierStatus, HostStatus, Stacks
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Failure
-from meshcoord_protocol.job import Progress
+from meshcoord_protocol.job import Progress, Worker
 from meshcoord_protocol.limits import MAX_OUTPUT_LINES, check_name, check_range
 from meshcoord_protocol.mesh import INFERRED
 from meshcoord_protocol.stalls import SequenceState, Workloads
@@ -19,15 +20,13 @@ from meshcoord_protocol.text import indented_line, named_ranks, one_line
 def validate(update: object, host: str, plan: Plan) -> None:
     ours = plan.ranks_of(host)
     match update:
-        case HostStatus(workers=workers, failure=failure, exits=exits):
-            named = (update.signalled, failure.rank if failure else None)
-            _check_ranks(host, ours, {rank for rank in named if rank is not None})
-            _check_ranks(host, ours, (*exits.clean, *exits.victims, *exits.failed))
-            _check_ranks(host, ours, update.quiet)
-            _check_ranks(host, ours, (ours.start + worker.local_rank for worker in workers))
-            for report in filter(None, (worker.report for worker in workers)):
-                if INFERRED in report.mesh.shape or report.mesh.size != plan.mesh.size:
-                    raise UsageError(f"host {host} reports mesh {report.mesh}, not {plan.mesh}.")
+        case HostStatus(failure=failure, exits=exits):
+            named = {update.signalled, failure.rank if failure else None}
+            exited = exits.clean + exits.victims + exits.failed
+            for ranks in filter(None, ([n for n in named if n is not None], exited, update.quiet)):
+                _check_ranks(host, ours, ranks)
+            if update.initialized is None:
+                _check_workers(host, update.workers, plan)
             if update.rendezvous:
                 check_name("the rendezvous address", update.rendezvous.address)
         case Progress(steps_per_second=rate, age=age):
@@ -55,6 +54,14 @@ def validate(update: object, host: str, plan: Plan) -> None:
             _check_ranks(host, ours, exited)
 
 
+def checked_workers(host: str, status: HostStatus | None, plan: Plan) -> tuple[Worker, ...]:
+    """They are only ever shown, so they aren't decoded or checked before that. None if invalid."""
+    with contextlib.suppress(UsageError):
+        _check_workers(host, workers := tuple(status.workers if status else ()), plan)
+        return workers
+    return ()
+
+
 def sanitize_failure(failure: Failure, host: str, generation: int) -> Failure:
     return replace(
         failure,
@@ -65,6 +72,14 @@ def sanitize_failure(failure: Failure, host: str, generation: int) -> Failure:
         exit_code=failure.exit_code % 256 or 1,
         output=tuple(map(indented_line, failure.output[-MAX_OUTPUT_LINES:])),
     )
+
+
+def _check_workers(host: str, workers: Sequence[Worker], plan: Plan) -> None:
+    ours = plan.ranks_of(host)
+    _check_ranks(host, ours, (ours.start + worker.local_rank for worker in workers))
+    for report in filter(None, (worker.report for worker in workers)):
+        if report.mesh.size != plan.mesh.size or INFERRED in report.mesh.shape:
+            raise UsageError(f"host {host} reports mesh {report.mesh}, not {plan.mesh}.")
 
 
 def _check_members(state: SequenceState, world_size: int) -> None:

@@ -2,6 +2,7 @@
 
 from meshcoord_coordinator.core.hosts.drift import drift
 from meshcoord_coordinator.core.state import Job, WaitingFor
+from meshcoord_coordinator.core.validation import checked_workers
 from meshcoord_protocol.job import Host, Phase
 from meshcoord_protocol.storage import Slot
 from meshcoord_protocol.text import count, folded, listed, named_ranks
@@ -44,9 +45,10 @@ def _init_reason(job: Job) -> str:
     assert job.plan
     inside: list[int] = []
     outside: list[int] = []
-    for host, status in job.host_progress.statuses.items():
+    for host in job.host_progress.uninitialized:
         first = job.plan.ranks_of(host).start
-        for worker in (worker for worker in status.workers if not worker.report):
+        workers = checked_workers(host, job.host_progress.statuses.get(host), job.plan)
+        for worker in (worker for worker in workers if not worker.report):
             (inside if worker.called_init else outside).append(first + worker.local_rank)
     if inside and outside:
         return f"waiting in init() for {_whom(job, outside)} to call it"

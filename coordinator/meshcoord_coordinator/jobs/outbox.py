@@ -14,7 +14,7 @@ class Outbox:
     def __init__(self) -> None:
         self.is_closed = False
         self._orders: deque[Order] = deque()
-        self._changed = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None
 
     def __len__(self) -> int:
         return len(self._orders)
@@ -29,15 +29,19 @@ class Outbox:
             self.close()
         elif not self.is_closed:
             self._orders.append(order)
-            self._changed.set()
+            self._wake_reader()
 
     def close(self) -> None:
         self.is_closed = True
-        self._changed.set()
+        self._wake_reader()
 
     async def get(self) -> Order | None:
         """The next order, or None once the outbox is closed and empty."""
         while not self._orders and not self.is_closed:
-            self._changed.clear()
-            await self._changed.wait()
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
         return self._orders.popleft() if self._orders else None
+
+    def _wake_reader(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)

@@ -25,7 +25,7 @@ from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.views.status import summary
 from meshcoord_protocol.agent import AgentUpdate, BarrierResult, Inspect, LogChunk, Order, Welcome
 from meshcoord_protocol.job import Decided, Phase
-from meshcoord_protocol.operator import Event, JobStatus
+from meshcoord_protocol.operator import Chapter, Event, JobStatus
 
 log = logging.getLogger(__name__)
 # An agent that embeds the coordinator sets up no logging, and tells the news itself.
@@ -108,36 +108,9 @@ class JobRunner:
         if self._is_retired:
             return
         change = advance(self.job, happened, asyncio.get_running_loop().time())
-        run_id = self.job.record.run_id
-        events = [self._add_event(pending) for pending in change.events]
-        dropped = [self._events.popleft() for _ in range(len(self._events) - MAX_EVENTS)]
         chapters = self.timeline.follow(change)
-        self._follow(change)
-        writes = schema.writes(
-            run_id, change.record, change.plan, change.hosts, events, change.values, chapters
-        )
-        if dropped:
-            writes = {**writes, **schema.deletion(schema.writes(run_id, events=dropped))}
-        # Streams are chosen now. One that attaches during the commit gets orders of its own.
-        outgoing = [
-            (outbox, order)
-            for host, order in ([first] if first else []) + change.orders
-            if (outbox := self._outboxes.get(host)) is not None
-        ]
-        self._uncommitted_values += len(change.values)
-        if not self._uncommitted_values:
-            _deliver(entry for entry in outgoing if isinstance(entry[1], _UNSTORED))
-            outgoing = [entry for entry in outgoing if not isinstance(entry[1], _UNSTORED)]
-        if writes or (outgoing and self._uncommitted):
-            self._uncommitted += 1
-            announce = partial(
-                self._announce, change, outgoing, events, self.announcer.texts_for(events)
-            )
-            self._commit_queue.submit(
-                writes, announce, can_wait=change.can_wait and not change.record
-            )
-        else:
-            _deliver(outgoing)
+        if first or chapters or not change.is_empty:
+            self._carry_out(change, chapters, first)
         self._state.changed()
         self._set_timer()
 
@@ -199,6 +172,39 @@ class JobRunner:
             job.record.run_id, job.record, job.plan, job.hosts, self._events, job.values, chapters
         )
         self._commit_queue.submit(schema.deletion(stored))
+
+    def _carry_out(
+        self, change: Change, chapters: dict[int, Chapter | None], first: tuple[str, Order] | None
+    ) -> None:
+        run_id = self.job.record.run_id
+        events = [self._add_event(pending) for pending in change.events]
+        dropped = [self._events.popleft() for _ in range(len(self._events) - MAX_EVENTS)]
+        self._follow(change)
+        writes = schema.writes(
+            run_id, change.record, change.plan, change.hosts, events, change.values, chapters
+        )
+        if dropped:
+            writes = {**writes, **schema.deletion(schema.writes(run_id, events=dropped))}
+        # Streams are chosen now. One that attaches during the commit gets orders of its own.
+        outgoing = [
+            (outbox, order)
+            for host, order in ([first] if first else []) + change.orders
+            if (outbox := self._outboxes.get(host)) is not None
+        ]
+        self._uncommitted_values += len(change.values)
+        if not self._uncommitted_values:
+            _deliver(entry for entry in outgoing if isinstance(entry[1], _UNSTORED))
+            outgoing = [entry for entry in outgoing if not isinstance(entry[1], _UNSTORED)]
+        if writes or (outgoing and self._uncommitted):
+            self._uncommitted += 1
+            announce = partial(
+                self._announce, change, outgoing, events, self.announcer.texts_for(events)
+            )
+            self._commit_queue.submit(
+                writes, announce, can_wait=change.can_wait and not change.record
+            )
+        else:
+            _deliver(outgoing)
 
     def _follow(self, change: Change) -> None:
         if change.record:

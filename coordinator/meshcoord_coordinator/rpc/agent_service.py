@@ -24,9 +24,9 @@ from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_protocol import codec
 from meshcoord_protocol.agent import (
     AgentMessage,
-    AgentUpdate,
     CoordinatorMessage,
     Join,
+    Order,
     StoreTrouble,
 )
 from meshcoord_protocol.errors import NotFound, UsageError
@@ -53,6 +53,7 @@ class AgentService:
         self._embedded = embedded
         self._strays = Strays(embedded)
         self._tasks = BackgroundTasks(log_crash)
+        self._latest: tuple[Order | None, bytes] = None, b""
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Register the service. It takes raw bytes: gRPC would answer bad ones with a traceback."""
@@ -72,7 +73,7 @@ class AgentService:
             join = None
             try:
                 with self._throttle.charging(peer):
-                    join = _read(first) if first else None
+                    join = _read(first).body if first else None
                 if isinstance(join, Join) and join.known:
                     await self._leadership.move_past(join.known.term)
                 with self._throttle.charging(peer):
@@ -81,7 +82,7 @@ class AgentService:
                 raise  # We know nothing of its job, so its workers may as well go on.
             except UsageError as refusal:
                 if isinstance(join, Join) and (last := order_to_leave(join, refusal)):
-                    await context.write(codec.to_bytes(CoordinatorMessage(last)))
+                    await context.write(self._encoded(last))
                 raise
             assert isinstance(join, Join)
             is_proxied = self._disconnect_probe.is_proxied(peer, join.host.address, join.port)
@@ -91,11 +92,17 @@ class AgentService:
             listening.add_done_callback(lambda _: self._detach_later(peer, run, hung_up, outbox))
             try:
                 while order := await outbox.get():
-                    await context.write(codec.to_bytes(CoordinatorMessage(order)))
+                    await context.write(self._encoded(order))
                 if listening.done():
                     listening.result()
             finally:
                 listening.cancel()
+
+    def _encoded(self, order: Order) -> bytes:
+        """An order that is for every host is encoded once."""
+        if self._latest[0] is not order:
+            self._latest = order, codec.to_bytes(CoordinatorMessage(order))
+        return self._latest[1]
 
     def _join(self, join: object) -> tuple[JobRunner, str, Outbox]:
         term, trouble = self._leadership.current(), self._leadership.trouble
@@ -103,7 +110,8 @@ class AgentService:
             raise UsageError("a stream must begin with Join.")
         if not join.run_id:
             self._leadership.check_can_decide()
-        join = replace(join, host=replace(join.host, clock_ahead=_minutes_ahead(join)))
+        if (minutes := _minutes_ahead(join)) != join.host.clock_ahead:
+            join = replace(join, host=replace(join.host, clock_ahead=minutes))
         try:
             run, host = term.registry.join(join)
         except UsageError as refusal:
@@ -129,10 +137,13 @@ class AgentService:
                 while isinstance(message := await context.read(), bytes):
                     if outbox.is_closed:
                         return
-                    with self._throttle.charging(peer):
-                        if isinstance(update := _read(message), AgentUpdate):
-                            run.receive(host, outbox, update)
-                    await self._throttle.turn_of(peer)
+                    began = time.monotonic()
+                    try:
+                        _receive(run, host, outbox, _read(message))
+                    finally:
+                        must_wait = self._throttle.charge(peer, began)
+                    if must_wait:
+                        await self._throttle.turn_of(peer)
             if join.announces and run.job.record.outcome:
                 # Its leaving may be what has ended the job, and no other agent is left to tell.
                 await run.committed(unless=lambda: self._leadership.trouble)
@@ -165,5 +176,11 @@ async def _first(context: Context) -> bytes | None:
         timer.cancel()
 
 
-def _read(message: bytes) -> object:
-    return codec.from_untrusted_bytes(AgentMessage, message).body
+def _read(message: bytes) -> AgentMessage:
+    return codec.from_untrusted_bytes(AgentMessage, message)
+
+
+def _receive(run: JobRunner, host: str, outbox: Outbox, message: AgentMessage) -> None:
+    for update in (message.holdings_first, message.body):
+        if update and not isinstance(update, Join):
+            run.receive(host, outbox, update)

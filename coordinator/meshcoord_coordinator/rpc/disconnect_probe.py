@@ -40,8 +40,9 @@ class DisconnectProbe:
         """Whether a stream's ends aren't the address and the port that its agent saw."""
         if dialled_port not in (0, self._port):
             return True
+        seen, claimed = self.ip_of(peer), address.partition("%")[0]
         with contextlib.suppress(ValueError):
-            return _endpoint(self.ip_of(peer), 0) != _endpoint(address.partition("%")[0], 0)
+            return seen != claimed and _endpoint(seen, 0) != _endpoint(claimed, 0)
         return False
 
     def ip_of(self, peer: str) -> str:

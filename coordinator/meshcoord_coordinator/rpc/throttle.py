@@ -25,12 +25,17 @@ class Throttle:
         try:
             yield
         finally:
-            now = time.monotonic()
-            used = min(now - began, _BURST_SECONDS)
-            self._paid_off_at[peer] = max(now, self._paid_off_at.get(peer, now)) + used / _SHARE
-            if len(self._paid_off_at) > self._tidy_at:
-                self._paid_off_at = {p: at for p, at in self._paid_off_at.items() if at > now}
-                self._tidy_at = 1024 + 2 * len(self._paid_off_at)
+            self.charge(peer, began)
+
+    def charge(self, peer: str, since: float) -> bool:
+        """Count the time since then against a peer. True if it must now wait for its turn."""
+        now = time.monotonic()
+        used = min(now - since, _BURST_SECONDS)
+        until = self._paid_off_at[peer] = max(now, self._paid_off_at.get(peer, now)) + used / _SHARE
+        if len(self._paid_off_at) > self._tidy_at:
+            self._paid_off_at = {p: at for p, at in self._paid_off_at.items() if at > now}
+            self._tidy_at = 1024 + 2 * len(self._paid_off_at)
+        return until - now > _BURST_SECONDS / _SHARE
 
     async def turn_of(self, peer: str) -> None:
         while (wait := self._debt(peer) - _BURST_SECONDS / _SHARE) > 0:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.validation import checked_workers
 from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_coordinator.placement.topology import natural
 from meshcoord_coordinator.views.snapshots import snapshot_status
@@ -46,8 +47,7 @@ def host_views(job: Job, with_ranks: bool = True) -> Iterator[HostView]:
     """The plan's hosts in rank order, then the others."""
     planned = job.plan.host_ranks if job.plan else {}
     for name in (*planned, *sorted(job.hosts.keys() - planned, key=natural)):
-        view = host_view(job, name)
-        yield view if with_ranks else replace(view, workers=(), accelerators=(), exits=Exits())
+        yield host_view(job, name, with_ranks)
 
 
 def host_states(job: Job) -> Iterator[HostState]:
@@ -55,15 +55,16 @@ def host_states(job: Job) -> Iterator[HostState]:
     return (_state(job, name) for name in job.hosts.keys() | planned)
 
 
-def host_view(job: Job, name: str) -> HostView:
+def host_view(job: Job, name: str, with_ranks: bool = True) -> HostView:
     host, plan = job.hosts.get(name), job.plan
-    accelerators = host.accelerators if host else ()
+    accelerators = host.accelerators if host and with_ranks else ()
     if not plan or name not in plan.host_ranks:
         assert host
         state = _state(job, name)
         return HostView(name, state, host.topology, host.devices, None, (), accelerators)
 
-    index, status = plan.host_ranks[name], job.host_progress.statuses.get(name)
+    index = plan.host_ranks[name]
+    status = job.host_progress.statuses.get(name) if with_ranks else None
     is_current = status and status.generation == job.record.generation
     return HostView(
         id=name,
@@ -71,7 +72,7 @@ def host_view(job: Job, name: str) -> HostView:
         topology=host.topology if host else "",
         devices=plan.slots[index].devices,
         first_device=plan.first_devices[index],
-        workers=status.workers if status and is_current else (),
+        workers=checked_workers(name, status, plan) if is_current else (),
         accelerators=accelerators,
         host_rank=index,
         stage=_stage(job, name),
@@ -83,9 +84,9 @@ def _mesh(job: Job) -> Mesh:
     if not job.plan:
         return job.record.spec.mesh
     # Workers know best: init(mesh=) may have replaced the default.
-    workers = (
-        worker for status in job.host_progress.statuses.values() for worker in status.workers
-    )
+    statuses = job.host_progress.statuses.items()
+    initialized = ((host, each) for host, each in statuses if each.initialized is not False)
+    workers = (worker for each in initialized for worker in checked_workers(*each, job.plan))
     return next((worker.report.mesh for worker in workers if worker.report), job.plan.mesh)
 
 

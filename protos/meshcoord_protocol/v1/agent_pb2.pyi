@@ -104,6 +104,7 @@ class AgentMessage(google.protobuf.message.Message):
     LOG_FIELD_NUMBER: builtins.int
     STOP_JOB_FIELD_NUMBER: builtins.int
     CHECK_FIELD_NUMBER: builtins.int
+    HOLDINGS_FIRST_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -130,6 +131,10 @@ class AgentMessage(google.protobuf.message.Message):
     def stop_job(self) -> global___StopJob: ...
     @property
     def check(self) -> global___CheckResult: ...
+    @property
+    def holdings_first(self) -> meshcoord_protocol.v1.snapshots_pb2.Holdings:
+        """As if it had come just before. A host that halts has both to tell, and a message is costly."""
+
     def __init__(
         self,
         *,
@@ -145,9 +150,10 @@ class AgentMessage(google.protobuf.message.Message):
         log: global___LogChunk | None = ...,
         stop_job: global___StopJob | None = ...,
         check: global___CheckResult | None = ...,
+        holdings_first: meshcoord_protocol.v1.snapshots_pb2.Holdings | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "check", b"check", "decided", b"decided", "holdings", b"holdings", "join", b"join", "log", b"log", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "stop_job", b"stop_job", "workloads", b"workloads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "check", b"check", "decided", b"decided", "holdings", b"holdings", "join", b"join", "log", b"log", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "stop_job", b"stop_job", "workloads", b"workloads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "check", b"check", "decided", b"decided", "holdings", b"holdings", "holdings_first", b"holdings_first", "join", b"join", "log", b"log", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "stop_job", b"stop_job", "workloads", b"workloads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "body", b"body", "check", b"check", "decided", b"decided", "holdings", b"holdings", "holdings_first", b"holdings_first", "join", b"join", "log", b"log", "progress", b"progress", "recall", b"recall", "stacks", b"stacks", "status", b"status", "stop_job", b"stop_job", "workloads", b"workloads"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "status", "barrier", "recall", "stacks", "progress", "decided", "workloads", "holdings", "log", "stop_job", "check"] | None: ...
 
 global___AgentMessage = AgentMessage
@@ -302,6 +308,7 @@ class HostStatus(google.protobuf.message.Message):
     HIGHEST_STEP_FIELD_NUMBER: builtins.int
     QUIET_FIELD_NUMBER: builtins.int
     LACKS_FIRST_STEP_FIELD_NUMBER: builtins.int
+    INITIALIZED_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stage: global___Stage.ValueType
     leaving: builtins.bool
@@ -324,6 +331,10 @@ class HostStatus(google.protobuf.message.Message):
     """The highest step that a worker has named. It is given with STAGE_HALTED."""
     lacks_first_step: builtins.bool
     """A worker has made no step within the first-step timeout."""
+    initialized: builtins.bool
+    """Every one of `workers` has a report. This spares a coordinator reading them. Agents of the
+    first release don't say.
+    """
     @property
     def rendezvous(self) -> meshcoord_protocol.v1.job_pb2.Rendezvous:
         """The first host's answer to Prepare."""
@@ -370,13 +381,16 @@ class HostStatus(google.protobuf.message.Message):
         highest_step: builtins.int | None = ...,
         quiet: collections.abc.Iterable[builtins.int] | None = ...,
         lacks_first_step: builtins.bool = ...,
+        initialized: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "highest_step", b"highest_step", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "highest_step", b"highest_step", "lacks_first_step", b"lacks_first_step", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "quiet", b"quiet", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "unkillable", b"unkillable", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_initialized", b"_initialized", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "highest_step", b"highest_step", "initialized", b"initialized", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_initialized", b"_initialized", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "highest_step", b"highest_step", "initialized", b"initialized", "lacks_first_step", b"lacks_first_step", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "quiet", b"quiet", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "unkillable", b"unkillable", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_held_at", b"_held_at"]) -> typing.Literal["held_at"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_highest_step", b"_highest_step"]) -> typing.Literal["highest_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_initialized", b"_initialized"]) -> typing.Literal["initialized"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_signalled", b"_signalled"]) -> typing.Literal["signalled"] | None: ...
 
@@ -992,7 +1006,7 @@ global___Announce = Announce
 @typing.final
 class Deputy(google.protobuf.message.Message):
     """Should the coordinator vanish, this host is the one to run --on-event for the job's end. It holds
-    until the next Deputy or Welcome.
+    until the next Deputy.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

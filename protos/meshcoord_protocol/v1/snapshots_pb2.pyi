@@ -295,6 +295,7 @@ class Copying(google.protobuf.message.Message):
     STRIDE_FIELD_NUMBER: builtins.int
     HAND_OVER_FIELD_NUMBER: builtins.int
     generation: builtins.int
+    """Only with `hand_over`, so that a restart alone changes no host's order."""
     address: builtins.str
     """Where the others reach this host."""
     stride: builtins.int

@@ -40,6 +40,8 @@ class WorkerRequest(google.protobuf.message.Message):
     FETCH_FIELD_NUMBER: builtins.int
     RESTORE_RESULT_FIELD_NUMBER: builtins.int
     END_RESTORE_FIELD_NUMBER: builtins.int
+    MEET_FIELD_NUMBER: builtins.int
+    MET_FIELD_NUMBER: builtins.int
     local_rank: builtins.int
     @property
     def hello(self) -> global___Hello:
@@ -87,6 +89,12 @@ class WorkerRequest(google.protobuf.message.Message):
     def restore_result(self) -> meshcoord_protocol.v1.snapshots_pb2.RestoreResult: ...
     @property
     def end_restore(self) -> meshcoord_protocol.v1.snapshots_pb2.EndRestore: ...
+    @property
+    def meet(self) -> global___Meet:
+        """Answered with Delegation, or with the Met of the worker that got that."""
+
+    @property
+    def met(self) -> global___Met: ...
     def __init__(
         self,
         *,
@@ -107,10 +115,12 @@ class WorkerRequest(google.protobuf.message.Message):
         fetch: meshcoord_protocol.v1.snapshots_pb2.Fetch | None = ...,
         restore_result: meshcoord_protocol.v1.snapshots_pb2.RestoreResult | None = ...,
         end_restore: meshcoord_protocol.v1.snapshots_pb2.EndRestore | None = ...,
+        meet: global___Meet | None = ...,
+        met: global___Met | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "went_cold", b"went_cold"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "local_rank", b"local_rank", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "went_cold", b"went_cold"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall", "board", "signalled", "share", "reserve", "commit", "find_snapshots", "fetch", "restore_result", "end_restore"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "meet", b"meet", "met", b"met", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "went_cold", b"went_cold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "local_rank", b"local_rank", "meet", b"meet", "met", b"met", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "went_cold", b"went_cold"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall", "board", "signalled", "share", "reserve", "commit", "find_snapshots", "fetch", "restore_result", "end_restore", "meet", "met"] | None: ...
 
 global___WorkerRequest = WorkerRequest
 
@@ -176,6 +186,78 @@ class EnterBarrier(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["name", b"name", "payload", b"payload", "store_as", b"store_as", "timeout", b"timeout"]) -> None: ...
 
 global___EnterBarrier = EnterBarrier
+
+@typing.final
+class Meet(google.protobuf.message.Message):
+    """The worker is about to meet all other ranks in the TCPStore. One of a host's workers does that
+    for all that make the same call.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
+    call: builtins.str
+    gpu: builtins.str
+    """The same in every process that can see the worker's GPU. Empty on a CPU."""
+    def __init__(
+        self,
+        *,
+        call: builtins.str = ...,
+        gpu: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "gpu", b"gpu"]) -> None: ...
+
+global___Meet = Meet
+
+@typing.final
+class Delegation(google.protobuf.message.Message):
+    """The workers to speak for. The first is the one that gets this."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        gpus: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpus", b"gpus", "ranks", b"ranks"]) -> None: ...
+
+global___Delegation = Delegation
+
+@typing.final
+class Met(google.protobuf.message.Message):
+    """How the meeting went, from the worker that got the Delegation to the others in it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ERROR_FIELD_NUMBER: builtins.int
+    TIMED_OUT_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
+    error: builtins.str
+    """Empty if all have met."""
+    timed_out: builtins.bool
+    @property
+    def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The lowest of the ranks that never came."""
+
+    def __init__(
+        self,
+        *,
+        error: builtins.str = ...,
+        timed_out: builtins.bool = ...,
+        missing: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "missing", b"missing", "timed_out", b"timed_out"]) -> None: ...
+
+global___Met = Met
 
 @typing.final
 class RecallValue(google.protobuf.message.Message):
@@ -266,6 +348,8 @@ class WorkerReply(google.protobuf.message.Message):
     RESERVED_FIELD_NUMBER: builtins.int
     RESTORE_OFFER_FIELD_NUMBER: builtins.int
     FETCHED_FIELD_NUMBER: builtins.int
+    DELEGATION_FIELD_NUMBER: builtins.int
+    MET_FIELD_NUMBER: builtins.int
     @property
     def done(self) -> global___Done: ...
     @property
@@ -284,6 +368,10 @@ class WorkerReply(google.protobuf.message.Message):
     def restore_offer(self) -> meshcoord_protocol.v1.snapshots_pb2.RestoreOffer: ...
     @property
     def fetched(self) -> meshcoord_protocol.v1.snapshots_pb2.Fetched: ...
+    @property
+    def delegation(self) -> global___Delegation: ...
+    @property
+    def met(self) -> global___Met: ...
     def __init__(
         self,
         *,
@@ -296,10 +384,12 @@ class WorkerReply(google.protobuf.message.Message):
         reserved: meshcoord_protocol.v1.snapshots_pb2.Reserved | None = ...,
         restore_offer: meshcoord_protocol.v1.snapshots_pb2.RestoreOffer | None = ...,
         fetched: meshcoord_protocol.v1.snapshots_pb2.Fetched | None = ...,
+        delegation: global___Delegation | None = ...,
+        met: global___Met | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "done", b"done", "fetched", b"fetched", "passed", b"passed", "reserved", b"reserved", "restore_offer", b"restore_offer", "shared", b"shared"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "done", b"done", "fetched", b"fetched", "passed", b"passed", "reserved", b"reserved", "restore_offer", b"restore_offer", "shared", b"shared"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["done", "briefing", "barrier_failure", "passed", "decided", "shared", "reserved", "restore_offer", "fetched"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "delegation", b"delegation", "done", b"done", "fetched", b"fetched", "met", b"met", "passed", b"passed", "reserved", b"reserved", "restore_offer", b"restore_offer", "shared", b"shared"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier_failure", b"barrier_failure", "body", b"body", "briefing", b"briefing", "decided", b"decided", "delegation", b"delegation", "done", b"done", "fetched", b"fetched", "met", b"met", "passed", b"passed", "reserved", b"reserved", "restore_offer", b"restore_offer", "shared", b"shared"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["done", "briefing", "barrier_failure", "passed", "decided", "shared", "reserved", "restore_offer", "fetched", "delegation", "met"] | None: ...
 
 global___WorkerReply = WorkerReply
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from meshcoord_agent.core.effects import Answer, PreloadLess
 from meshcoord_agent.core.requests.barrier import HostBarrier
 from meshcoord_agent.core.requests.decided_values import DecidedValueRequests
+from meshcoord_agent.core.requests.meetings import HostMeetings
 from meshcoord_agent.core.settings import Settings
 from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_agent.core.workers import SIGTERM_SPREAD, WorkerGroup, WorkerRecord, WorkerState
@@ -17,6 +18,8 @@ from meshcoord_protocol.worker import (
     Done,
     EnterBarrier,
     Hello,
+    Meet,
+    Met,
     Raised,
     RecallValue,
     Reply,
@@ -45,6 +48,7 @@ class WorkerRequests:
         # The lowest rank that someone else has sent SIGTERM, and that asks for all to stop.
         self.rank_asking_for_stop: int | None = None
         self._workers = workers
+        self._meetings = HostMeetings(assignment.ranks)
         mesh_is_explicit = settings.mesh_is_explicit or assignment.mesh_was_replaced
         self._briefing = Briefing(assignment, settings.spec, mesh_is_explicit)
         self._ask_for_restart_at = self._ask_for_stop_at = NEVER
@@ -58,6 +62,7 @@ class WorkerRequests:
             self._ask_for_stop_at,
             self.barrier.deadline,
             self.decided_values.deadline,
+            self._meetings.deadline,
         )
 
     def on_request(self, transition: Transition, number: int, request: WorkerRequest) -> None:
@@ -71,6 +76,7 @@ class WorkerRequests:
     def on_hang_up(self, transition: Transition, number: int) -> None:
         self.barrier.leave(transition, number)
         self.decided_values.withdraw(number)
+        self._meetings.withdraw(number)
         self._awaiting_halt.pop(number, None)
 
     def resend(self, transition: Transition) -> None:
@@ -80,6 +86,7 @@ class WorkerRequests:
     def proceed(self, transition: Transition, is_halting: bool) -> None:
         self.barrier.proceed(transition)
         self.decided_values.proceed(transition)
+        self._meetings.proceed(transition)
         if transition.now >= self._ask_for_restart_at:
             self.restart, self._ask_for_restart_at = self.restart or Layout(), NEVER
         if transition.now >= self._ask_for_stop_at:
@@ -121,6 +128,11 @@ class WorkerRequests:
             case RecallValue():
                 self.decided_values.ask(transition, number, request)
                 return None
+            case Meet():
+                self._meetings.arrive(transition, number, worker.rank, request)
+                return None
+            case Met():
+                self._meetings.on_met(transition, worker.rank, request)
             case Layout():
                 self.restart = self.restart or request
                 self._awaiting_halt[number] = (worker, request)

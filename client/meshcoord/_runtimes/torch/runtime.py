@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from meshcoord._agent_link import AgentLink
 from meshcoord._group_options import GroupOptions
 from meshcoord._identity import WorkerIdentity
 from meshcoord._runtimes.torch import private, teardown
@@ -169,17 +170,7 @@ class TorchAdapter:
 
     def _meet_before_connecting(self, selection: Selection) -> None:
         """NCCL would meet these mistakes with a hang, or with an error that names no one."""
-        options, rank = self._options, self._identity.rank
-        if self._device.type == "cuda":
-            gpu = device_identity(self._device)
-            # As in NCCL, ranks whose NCCL_HOSTID differs are on different hosts, and may share one.
-            if (first := self._calls.claim(gpu + os.environ.get("NCCL_HOSTID", ""))) != rank:
-                clash = (
-                    f"ranks {min(first, rank)} and {max(first, rank)} both selected {gpu}. "
-                    "Each rank needs a GPU of its own."
-                )
-                self._calls.abandon(clash)
-                raise UsageError(clash)
+        options = self._options
         settings = [f"mesh={self.axes}", f"backend={self.backend}"]
         for name, switch in (("eager", options.eager), ("split", options.split)):
             if switch is not None:
@@ -189,7 +180,8 @@ class TorchAdapter:
         if selection.assumed_per_host:
             text += f" with no local rank, on a host of {selection.assumed_per_host} GPUs"
         timeout = self._timeout(options, self.backend).total_seconds()
-        self._calls.meet(text, None, timeout)
+        gpu = device_identity(self._device) if self._device.type == "cuda" else ""
+        self._calls.meet_first(text, gpu, timeout, AgentLink.find())
 
     def _start_world(self, started: float) -> None:
         identity, options = self._identity, self._options

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from meshcoord_coordinator.core.stalls.hang_verdicts import after_timeout
 from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.core.validation import checked_workers
 from meshcoord_protocol.errors import EXIT_FAILED
 from meshcoord_protocol.failure import Coordinate, Failure, FailureKind, Ranks, Verdict
 from meshcoord_protocol.job import devices_of_worker
@@ -25,9 +26,9 @@ def final_verdict(job: Job) -> Verdict:
     clean, victims, failed, stopped = set[int](), set[int](), set[int](), set[int]()
     for host, status in job.host_progress.statuses.items():
         ranks, exits = plan.ranks_of(host), status.exits
-        clean.update(rank for rank in ranks if rank in exits.clean or status.finished)
-        victims.update(rank for rank in ranks if rank in exits.victims)
-        failed.update(rank for rank in ranks if rank in exits.failed)
+        clean.update(ranks if status.finished else exits.clean)
+        victims.update(exits.victims)
+        failed.update(exits.failed)
         if host not in job.record.retired:
             stopped.update(ranks[: len(status.workers)])
     stopped -= clean | victims | failed
@@ -95,8 +96,7 @@ def _located(job: Job, verdict: Verdict) -> Verdict:
     device = devices_of_worker(plan.mode, local_rank, plan.slots[index].devices)[0]
     coords = plan.mesh.coords(plan.first_devices[index] + device)
     # The worker knows best: init() may have chosen the mesh, and a TPU the positions.
-    status = job.host_progress.statuses.get(cause.host)
-    workers = status.workers if status else ()
+    workers = checked_workers(cause.host, job.host_progress.statuses.get(cause.host), plan)
     if worker := next((each for each in workers if each.local_rank == local_rank), None):
         verdict = replace(verdict, log=one_line(worker.log))
         if worker.report and worker.report.positions:

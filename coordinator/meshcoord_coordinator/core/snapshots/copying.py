@@ -8,15 +8,17 @@ from meshcoord_coordinator.core.hosts.addresses import outside_addresses
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Transition
 from meshcoord_coordinator.placement.copy_targets import copy_targets
+from meshcoord_protocol.job import Phase
 from meshcoord_protocol.snapshots import Copying, Holdings, Peer
 
 # A review's cost grows with the hosts, and so does the least time between two.
 _PAUSE_PER_HOST = 0.0005
+_NONE = Holdings(0)
 
 
 def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
     inventory = transition.job.snapshots
-    earlier = inventory.holdings.get(host, Holdings(0))
+    earlier = inventory.holdings.get(host, _NONE)
     inventory.holdings[host] = holdings
     is_first = bool(holdings.parts) and not inventory.has_snapshots
     inventory.has_snapshots |= is_first
@@ -38,7 +40,10 @@ def review_soon(transition: Transition) -> None:
 def proceed(transition: Transition) -> None:
     """Send the orders that have changed, if a review is due."""
     job, inventory = transition.job, transition.job.snapshots
-    if transition.change.record or transition.change.hosts:
+    record, change = job.record, transition.change
+    basis = (record.phase is Phase.WAITING, record.retired, record.drained, record.stopping)
+    if change.hosts or change.plan or basis != inventory.basis:
+        inventory.basis = basis
         review_soon(transition)
     if inventory.review_at is None or transition.now < inventory.review_at:
         return
@@ -70,7 +75,7 @@ def _orders(job: Job) -> dict[str, Copying]:
     outside = outside_addresses(job.hosts.values())
     return {
         host.id: Copying(
-            record.generation,
+            record.generation if host.id in leaving else 0,
             outside.get(host.id, host.address),
             tuple(peers[target] for target in targets.get(host.id, ()) if target in peers),
             stride,

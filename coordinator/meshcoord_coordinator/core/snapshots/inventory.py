@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
 
-from meshcoord_protocol.snapshots import Copying, Holdings, PartId, SnapshotId
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.snapshots import Copying, HeldPart, Holdings, PartId, SnapshotId
 
 
 @dataclass
@@ -49,6 +51,8 @@ class Inventory:
     # Orders are worked out for all hosts at once: when that was last done, and when it is due.
     reviewed_at: float = -inf
     review_at: float | None = None
+    # The parts of the record on which they depend, as last seen.
+    basis: object = None
     # The latest generation in which we have looked for hosts that take no snapshots.
     checked_generation: int = -1
     round: RestoreRound | None = None
@@ -58,11 +62,18 @@ class Inventory:
         self.told.pop(host, None)
 
 
+def parts_of(holdings: Holdings) -> tuple[HeldPart, ...]:
+    """They are decoded only now, since few are ever needed. None if one is invalid."""
+    with contextlib.suppress(UsageError):
+        return tuple(holdings.parts)
+    return ()
+
+
 def whereabouts(holdings: Mapping[str, Holdings]) -> dict[SnapshotId, Whereabouts]:
     """Of every snapshot of which any part is held, the newest first."""
     found: dict[SnapshotId, Whereabouts] = {}
     for host, held in holdings.items():
-        for part in held.parts:
+        for part in parts_of(held):
             where = found.setdefault(part.id.snapshot, Whereabouts(part.id.hosts))
             if part.id.hosts == where.hosts:
                 where.holders[part.id.host_rank].append(host)

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from meshcoord_coordinator.core.snapshots.inventory import RestoreRound, Whereabouts, whereabouts
+from meshcoord_coordinator.core.snapshots.inventory import (
+    RestoreRound,
+    Whereabouts,
+    parts_of,
+    whereabouts,
+)
 from meshcoord_coordinator.core.snapshots.passing_over import why_unusable
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
@@ -56,16 +61,14 @@ def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
 def check_all_take_part(transition: Transition, holdings: Holdings) -> None:
     """Once one host is well under way, warn of those that have yet to begin."""
     job, inventory, generation = transition.job, transition.job.snapshots, holdings.generation
-    current = (
-        part.id.snapshot for part in holdings.parts if part.id.snapshot.generation == generation
-    )
-    if inventory.checked_generation == generation or all(
-        each.number < SNAPSHOTS_TO_NOTICE for each in current
-    ):
+    if inventory.checked_generation == generation:
+        return
+    held = (part.id.snapshot for part in parts_of(holdings))
+    if all(each.number < SNAPSHOTS_TO_NOTICE for each in held if each.generation == generation):
         return
     inventory.checked_generation = generation
-    active = {host: held for host, held in inventory.holdings.items() if job.is_active(host)}
-    if idle := [host for host, held in active.items() if not held.is_taking]:
+    active = {host: each for host, each in inventory.holdings.items() if job.is_active(host)}
+    if idle := [host for host, each in active.items() if not each.is_taking]:
         warning = f"no rank has called snapshot() on {folded(idle)}. {SAME_STEPS}"
         transition.log(EventKind.WARNING, warning)
         transition.send(active, Notice(f"warning: {warning}"))
