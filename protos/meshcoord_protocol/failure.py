@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from meshcoord_protocol.snapshots import Restored
 from meshcoord_protocol.text import TextEnum, named_ranks
 
 _MOST_RANKS = 1024
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<")
 
 
 class FailureKind(TextEnum):
@@ -87,6 +89,11 @@ class Frame:
     line: int
     function: str
     source: str = ""
+
+
+def is_library_file(file: str) -> bool:
+    """Whether it is part of Python or of an installed package, and so not the user's own."""
+    return bool(_LIBRARY.search(file))
 
 
 class Activity(TextEnum):

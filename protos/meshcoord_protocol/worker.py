@@ -19,7 +19,7 @@ from meshcoord_protocol.text import one_line
 
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
 AGENT_VARIABLE = "MESHCOORD_AGENT"
-_MOST_TRACEBACK = 2**14
+_MOST_TRACEBACK = 2**17
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,14 @@ class Raised:
     @classmethod
     def of(cls, error: Exception, is_uncaught: bool = False) -> Raised:
         name = type(error).__name__
-        told = "".join(format_exception(error))[-_MOST_TRACEBACK:].encode(errors="replace")
+        told = "".join(format_exception(error)).encode(errors="replace").decode()
+        if len(told) > _MOST_TRACEBACK:
+            half = _MOST_TRACEBACK // 2
+            told = (
+                f"{told[:half]}\n  ... {len(told) - 2 * half} characters left out\n{told[-half:]}"
+            )
         detail = one_line(f"{name}: {error}" if str(error) else name)
-        return cls(detail, traceback=told.decode(), is_uncaught=is_uncaught)
+        return cls(detail, traceback=told, is_uncaught=is_uncaught)
 
 
 @dataclass(frozen=True)

@@ -83,3 +83,45 @@ def test_a_lost_peer_is_reported_even_if_an_exit_handler_exits_with_0(lab):
     lab.cue("reported")
     assert "Connection closed by peer" in agent.exits(1).err
     assert "twice" not in agent.err
+
+
+REAL_ERRORS = {
+    "state_dict": (
+        """
+        def net(width):
+            return torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(40)))
+        net(2).load_state_dict(net(3).state_dict())
+        """,
+        "loading state_dict for Sequential: size mismatch for 0.weight",
+    ),
+    "loader": (
+        """
+        class Shards(torch.utils.data.Dataset):
+            def __len__(self): return 1
+            def __getitem__(self, index): return open("shard-7.bin")
+        list(torch.utils.data.DataLoader(Shards(), num_workers=1))
+        """,
+        "caused by FileNotFoundError: [Errno 2] No such file or directory: 'shard-7.bin'",
+    ),
+    "checkpoint": (
+        """
+        import os, resource, torch.distributed.checkpoint as dcp
+        torch.distributed.init_process_group("gloo")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))  # It fails as a full disk does.
+        dcp.async_save({"w": torch.ones(2**20)}, checkpoint_id="saved").result()
+        """,
+        "caused by OSError: [Errno 27] File too large",
+    ),
+}
+
+
+@pytest.mark.parametrize("start", ["--no-warm", "--max-restarts=0"], ids=["cold", "warm"])
+@pytest.mark.parametrize("case", REAL_ERRORS)
+def test_the_verdict_has_the_real_error_and_the_scripts_own_line(lab, case, start):
+    code, error = REAL_ERRORS[case]
+    script = lab.script(f"\n        import torch{code}")
+    lab.serve()
+    lab.agent("a", start, script, nnodes=1).exits(1)
+    cause = lab.why()["cause"]
+    assert error in cause["detail"]
+    assert f"    {code.split(chr(10))[-2].strip()}" in cause["output"]

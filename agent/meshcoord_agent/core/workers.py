@@ -11,7 +11,6 @@ from meshcoord_agent.core.diagnosis.exits import (
     behind_shell,
     explain_cut_short,
     explain_exit,
-    explain_raised,
     from_report,
 )
 from meshcoord_agent.core.effects import CollectOutput, StartWorker
@@ -289,7 +288,7 @@ class WorkerGroup:
                 worker.move_to(_S.DIAGNOSING)
                 transition.do(CollectOutput(worker.local_rank, status))
             elif worker.raised:  # It was already failing.
-                self._blame(worker, explain_raised(worker.raised))
+                self._blame(worker, from_report(worker.raised))
                 worker.move_to(_S.FAILED)
             elif worker.cut_short:
                 self._blame(worker, explain_cut_short(worker.cut_short))

@@ -15,7 +15,9 @@ import threading
 # What we write to the agent. The first is followed by a line of JSON.
 FAILED, CLEANED_UP, ENDED = b"\0", b"\4", b"\5"
 _JAX_HOOKS = "meshcoord._runtimes.jax.distributed"
-_MOST_TRACEBACK = 2**14
+CHECKPOINT_ERRORS = "torch.distributed.checkpoint.api"
+# In characters, of one frame or message, and of a whole chain.
+_MOST_PART, _MOST_TRACEBACK = 2**16, 2**19
 
 
 class ExitWatch:
@@ -99,6 +101,29 @@ def exit_code_for(error: BaseException) -> int:
     return 0 if error.code is None else 1
 
 
+def keep_root_causes(api: "dict[str, object]") -> None:
+    """Have a checkpoint's error keep its root cause, such as a full disk, as a note.
+
+    torch pickles the error for the other ranks, which drops the chain. This is its private API.
+    """
+    wrap = api.get("_wrap_exception")
+    if not callable(wrap):
+        return
+
+    def wrap_with_cause(error: BaseException) -> object:
+        import traceback
+
+        root = told = traceback.TracebackException.from_exception(error)
+        while cause := root.__cause__ or (not root.__suppress_context__ and root.__context__):
+            root = cause
+        if root is not told:
+            note = "Original " + "".join(root.format()).rstrip()
+            vars(error).setdefault("__notes__", []).append(note)
+        return wrap(error)
+
+    api["_wrap_exception"] = wrap_with_cause
+
+
 def _printed_by_python() -> BaseException | None:
     """The exception that ended the script. A library may have printed one that ended nothing."""
     outermost = getattr(getattr(sys, "last_traceback", None), "tb_frame", None)
@@ -119,8 +144,16 @@ def _describe(error: BaseException) -> "list[object]":
     parts = traceback.format_exception_only(type(error), error)
     # A SyntaxError begins with its place, indented.
     detail = next(part for part in parts if not part.startswith(" ")).splitlines()[0]
-    told = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    return [detail[:_MOST_TRACEBACK], code, False, told[-_MOST_TRACEBACK:]]
+    parts = traceback.format_exception(type(error), error, error.__traceback__)
+    told = _both_ends("".join(_both_ends(part, _MOST_PART) for part in parts), _MOST_TRACEBACK)
+    return [detail[:_MOST_PART], code, False, told]
+
+
+def _both_ends(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    mark = f"\n  ... {len(text) - most} characters left out\n"
+    return text[: most // 2] + mark + text[-most // 2 :]
 
 
 def _flush_files() -> None:

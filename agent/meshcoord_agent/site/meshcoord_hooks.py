@@ -52,6 +52,7 @@ class Hooks:
             meshcoord_steps.MODULE: meshcoord_steps.register,
             meshcoord_teardown.MODULE: self._after_c10d,
             meshcoord_jax.MODULE: self._after_jax,
+            meshcoord_exit.CHECKPOINT_ERRORS: meshcoord_exit.keep_root_causes,
         }
         if self._monitors:
             after_import.update(self._phases.hooks())

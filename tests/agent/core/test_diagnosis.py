@@ -4,7 +4,6 @@ from hypothesis import given
 from meshcoord_agent.core.diagnosis import exits
 from meshcoord_agent.core.diagnosis.exits import diagnose
 from meshcoord_agent.core.events import OutputCollected
-from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.worker import Raised
 from tests.support.fuzzing import made_of
 
@@ -21,6 +20,7 @@ CHAINED = b"""\
 [rank1]: \x1b[1;35mValueError\x1b[0m: bad\x07batch
 a warning at exit
 """
+BOTH = "ValueError: bad batch, while handling KeyError: 'x'"
 IGNORED = b"Exception ignored in: <x>\nTraceback (most recent call last):\n  File\nTypeError: y\n"
 DOWNLOAD = b"Traceback (most recent call last):\n  File\nOSError: Connection reset by peer\n"
 VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: [/gloo/transport/]\n"
@@ -29,9 +29,9 @@ VICTIM = b"Traceback (most recent call last):\n  File\nRuntimeError: [/gloo/tran
 @pytest.mark.parametrize(
     ("status", "stderr", "expected"),
     [
-        (1, CHAINED, ("exception", "ValueError: bad batch", 1, False)),
+        (1, CHAINED, ("exception", BOTH, 1, False)),
         (1, VICTIM, ("exception", "RuntimeError: [/gloo/transport/]", 1, True)),
-        (1, CHAINED + IGNORED, ("exception", "ValueError: bad batch", 1, False)),
+        (1, CHAINED + IGNORED, ("exception", BOTH, 1, False)),
         (1, DOWNLOAD, ("exception", "OSError: Connection reset by peer", 1, False)),
         (1, CHAINED + b"more training\n" * 50, ("exit", "code 1", 1, False)),
         (1, b"giving up\n", ("exit", "code 1", 1, False)),
@@ -53,8 +53,9 @@ def test_a_failure_is_read_from_the_status_and_the_last_output(status, stderr, e
 def test_any_last_output_is_made_printable(text):
     output = text.encode()
     assert diagnose(1, output).detail.isprintable()
-    lines = exits.last_lines(output, output, FailureKind.EXCEPTION)
-    assert all(line.isprintable() for line in lines)
+    for raised in (None, Raised("E: x", traceback=text)):
+        how = exits.explain_exit(1, OutputCollected(0, 1, stdout=output, stderr=output), raised)
+        assert all(line.isprintable() for line in (how.detail, *how.output))
 
 
 def watchdog_abort(error):
@@ -164,3 +165,19 @@ NCCL_ERROR = "DistBackendError: NCCL error, unhandled error\nLast error:\n"
 def test_only_the_error_that_ended_it_counts(status, stderr, ending, hardware, lost_peer):
     how = diagnose(status, stderr)
     assert (how.detail.endswith(ending), how.hardware, how.lost_peer) == (True, hardware, lost_peer)
+
+
+WARNED = b"""\
+/lib/x.py:12: FutureWarning: this will change
+  warnings.warn(
+[W1229 21:00:00.1 socket.cpp:1] Warning: no name
+loading shard 3
+"""
+
+
+@pytest.mark.parametrize(
+    ("status", "shown"), [(-9, ("step 7",)), (-11, ("step 7", "loading shard 3"))]
+)
+def test_old_warnings_are_no_part_of_a_signals_verdict(status, shown):
+    output = OutputCollected(0, status, stdout=b"step 7\n", stderr=WARNED)
+    assert exits.explain_exit(status, output, None).output == shown

@@ -1,4 +1,4 @@
-"""How a worker failed, told from its exit status and last output, so the script needn't help."""
+"""How a worker failed: from its own report, or else from its exit status and last output."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 import signal
 from dataclasses import dataclass, replace
 
+from meshcoord_agent.core.diagnosis import tracebacks
 from meshcoord_agent.core.diagnosis.known_errors import Fault, find_known_error
 from meshcoord_agent.core.events import OutputCollected
 from meshcoord_protocol.errors import exit_code_for_signal
@@ -15,11 +16,8 @@ from meshcoord_protocol.worker import Raised
 
 # Colours, and the prefix that torch.distributed puts on each line of a traceback.
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[rank[0-9]+\]: ?", re.MULTILINE)
-_EXCEPTION = re.compile(
-    r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*(\w.*)", re.MULTILINE
-)
-# The heading of a traceback from a finalizer, which ended nothing.
-_IGNORED = re.compile(r"^Exception ignored .*\nTraceback ", re.MULTILINE)
+# Python's, with the line of source that follows it, and C++'s.
+_WARNING = re.compile(r"^(.*:\d+: \w*Warning: .*(\n  \S.*)?|:?\[W\d+ .*)\n?", re.MULTILINE)
 # What C++ says as it ends a process. Other lines may be of errors that were handled.
 _FATAL = re.compile(
     r"^(?:\s*what\(\):|.*terminated with exception:|\[?F\d{4} |.* by GPU node-).*", re.MULTILINE
@@ -34,9 +32,7 @@ _DEVICE_FAULTS = (Fault.HARDWARE, Fault.SCRIPT, Fault.LINK)
 # A traceback with more output than this after it was probably handled.
 _MOST_LINES_AFTER = 30
 _KILLED_CHILD = re.compile(r"DataLoader worker .* (killed by signal: Killed|exited unexpectedly)")
-_MOST_STDOUT_LINES, _MOST_STDERR_LINES, _MOST_TRACEBACK_LINES = 5, 10, 24
-# An exception's message may go on for several lines.
-_MOST_LINES_FOLLOWING = 3
+_MOST_STDOUT_LINES, _MOST_STDERR_LINES = 5, 10
 
 
 @dataclass(frozen=True)
@@ -59,25 +55,19 @@ class Diagnosis:
 
 def explain_exit(status: int, output: OutputCollected, raised: Raised | None) -> Diagnosis:
     """A diagnosis with the lines that show it. `raised` is what the worker itself reported."""
-    raised, stderr = raised or output.recorded, output.stderr
-    how = diagnose(status, stderr, raised)
-    if raised and how.kind is FailureKind.EXCEPTION and b"Traceback" not in stderr:
-        stderr = raised.traceback.encode()
-    lines = last_lines(output.stdout, stderr, how.kind)
+    how = diagnose(status, output.stderr, raised or output.recorded)
+    errors = how.output
+    # SIGKILL gives a process no time to speak, so what it has said is about something else.
+    if not errors and how.exit_code != exit_code_for_signal(signal.SIGKILL):
+        errors = _lines(_WARNING.sub("", _plain(output.stderr)))[-_MOST_STDERR_LINES:]
     if how.could_be_oom and output.saw_oom_kill:
         how = Diagnosis(FailureKind.OOM, "the kernel killed it", how.exit_code)
-    return replace(how, output=lines)
+    return replace(how, output=(*_lines(_plain(output.stdout))[-_MOST_STDOUT_LINES:], *errors))
 
 
 def behind_shell(status: int) -> int:
     """The status of a shell's child. For one that a signal has ended, the shell adds 128."""
     return 128 - status if 128 < status < 128 + signal.SIGRTMIN else status
-
-
-def explain_raised(raised: Raised) -> Diagnosis:
-    """The diagnosis of a worker that had reported an exception, and that we then killed."""
-    how = from_report(raised)
-    return replace(how, output=last_lines(b"", raised.traceback.encode(), how.kind))
 
 
 def explain_cut_short(why: str) -> Diagnosis:
@@ -91,9 +81,11 @@ def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagno
     # A signal that comes after the script has failed is from its teardown.
     if raised and (raised.exit_code == status or (raised.is_uncaught and status < 0)):
         return from_report(raised, text)
-    last = _last_traceback(text)
-    if status == 1 and last and last.string.count("\n", last.end()) <= _MOST_LINES_AFTER:
-        return _exception(last[1], last.string[last.start(1) :], text)
+    if status == 1 and (chain := tracebacks.last_chain(text)):
+        # The later lines of a long message are mostly indented, and later output mostly isn't.
+        message = tracebacks.parse(chain)[-1].message
+        if 0 < sum(not line[0].isspace() for line in message) <= _MOST_LINES_AFTER:
+            return _exception(chain, "", text)
     if status >= 0:
         return _with_last_words(Diagnosis(FailureKind.EXIT, f"code {status}", status), text)
     name, code = signal_name(-status), exit_code_for_signal(-status)
@@ -102,8 +94,7 @@ def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagno
 
 def from_report(raised: Raised, stderr: str = "") -> Diagnosis:
     if not raised.is_exit:
-        last = _last_traceback(raised.traceback)
-        return _exception(raised.detail, last.string[last.start(1) :] if last else "", stderr)
+        return _exception(_undecorated(raised.traceback) or raised.detail, raised.detail, stderr)
     code = raised.exit_code
     return _with_last_words(Diagnosis(FailureKind.EXIT, f"code {code}", code), stderr)
 
@@ -120,15 +111,19 @@ def _with_last_words(how: Diagnosis, stderr: str) -> Diagnosis:
     return _attributed(_adding(how, line), fault)
 
 
-def _exception(line: str, message: str, stderr: str) -> Diagnosis:
-    """`line` begins the `message`, which may be only the result of a device's error."""
-    how = Diagnosis(FailureKind.EXCEPTION, one_line(line), 1)
-    fault, its_line = find_known_error(f"{line}\n{message}")
+def _exception(chain: str, first_line: str, stderr: str) -> Diagnosis:
+    """Any exception of the chain may show the fault, or be only the result of a device's error."""
+    sections = tracebacks.parse(chain)
+    outer = tracebacks.outermost(sections, first_line)
+    line, shown = tracebacks.headline(sections, outer), tracebacks.abridged(sections, outer)
+    how = Diagnosis(FailureKind.EXCEPTION, one_line(line), 1, output=_lines("\n".join(shown)))
+    messages = "\n".join(line for each in sections for line in each.message)
+    fault, its_line = find_known_error(messages)
     if fault in (None, Fault.PEER):
         fatal = "\n".join(_FATAL.findall(stderr[-_RECENT_CHARACTERS:]))
         deeper, deeper_line = find_known_error(fatal, _DEVICE_FAULTS)
         fault = deeper or fault
-        its_line = deeper_line or "".join(_NCCLS_OWN_WORDS.findall(message)[:1])
+        its_line = deeper_line or "".join(_NCCLS_OWN_WORDS.findall(messages)[:1])
     return _attributed(how if its_line in line else _adding(how, its_line), fault)
 
 
@@ -143,32 +138,18 @@ def _attributed(how: Diagnosis, fault: Fault | None) -> Diagnosis:
     return replace(how, lost_peer=lost_peer, hardware=hardware)
 
 
-def last_lines(stdout: bytes, stderr: bytes, kind: FailureKind) -> tuple[str, ...]:
-    """The end of each stream, with as much of a traceback as fits on a screen."""
-    errors = _plain(stderr)
-    last = _last_traceback(errors)
-    if kind is FailureKind.EXCEPTION and last:
-        traceback = _lines(last[0])
-        following = _lines(last.string[last.start() :])[len(traceback) :]
-        shown = traceback[-_MOST_TRACEBACK_LINES:] + following[:_MOST_LINES_FOLLOWING]
-    else:
-        shown = _lines(errors)[-_MOST_STDERR_LINES:]
-    return (*_lines(_plain(stdout))[-_MOST_STDOUT_LINES:], *shown)
-
-
-def _last_traceback(text: str) -> re.Match[str] | None:
-    found = list(_EXCEPTION.finditer(_IGNORED.sub("", text)))
-    return found[-1] if found else None
-
-
-def _lines(text: str) -> list[str]:
+def _lines(text: str) -> tuple[str, ...]:
     # Of a progress bar, only its last state.
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
-    return [indented_line(line) for line in lines if line]
+    return tuple(indented_line(line.expandtabs(4)) for line in lines if line)
 
 
 def _plain(output: bytes) -> str:
-    return _NATIVE_FRAME.sub("", _DECORATION.sub("", output.decode(errors="replace")))
+    return _undecorated(output.decode(errors="replace"))
+
+
+def _undecorated(text: str) -> str:
+    return _NATIVE_FRAME.sub("", _DECORATION.sub("", text))
 
 
 def signal_name(signum: int) -> str:

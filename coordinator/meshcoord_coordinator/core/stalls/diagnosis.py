@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -11,11 +10,10 @@ from math import inf
 
 from meshcoord_coordinator.core.stalls.stack_requests import StackRequest
 from meshcoord_coordinator.core.stalls.wait_graph import Reach, Wait, WaitGraph, on_cycles
-from meshcoord_protocol.failure import Activity, Frame, Stack
+from meshcoord_protocol.failure import Activity, Frame, Stack, is_library_file
 from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import folded, listed, named_ranks, one_line
 
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<")
 # What torch calls them.
 _DEFAULT_GROUP, _UNNAMED_GROUP = "default_pg", "undefined"
 _C10D = "/torch/distributed/distributed_c10d.py"
@@ -179,7 +177,7 @@ class Diagnosis:
 
 
 def users_frames(frames: Iterable[Frame]) -> list[Frame]:
-    return [frame for frame in frames if not _LIBRARY.search(frame.file)]
+    return [frame for frame in frames if not is_library_file(frame.file)]
 
 
 def _wait(ranks: Collection[int]) -> str:
