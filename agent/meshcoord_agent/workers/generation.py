@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import resource
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +31,7 @@ from meshcoord_agent.workers.stacks import StackTaker
 from meshcoord_agent.workers.standby.pool import Standbys
 from meshcoord_agent.workers.step_counters import StepCounters
 from meshcoord_agent.workers.template_process import KeeperProcess, TemplateProcess
+from meshcoord_common import kernel_limits
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.text import listed
@@ -203,16 +203,13 @@ class GenerationProcesses:
         if self._rendezvous and self._assignment.rendezvous.hosted:
             self._tell_keeper(self._requests.store(), self._rendezvous.fileno())
             self._rendezvous.close()
-            self._check_limit_on_files()
+            self._check_kernel_limits()
 
-    def _check_limit_on_files(self) -> None:
-        ranks, axes = self._assignment.world_size, len(self._assignment.mesh.axes)
-        _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= limit < (needed := tcp_store.descriptors_for(ranks, axes)):
-            self._host.console.say(
-                f"warning: the TCPStore may need {needed} open files for {ranks} ranks, and this "
-                f"host's hard limit is {limit}. If ranks lose contact, raise it: ulimit -Hn"
-            )
+    def _check_kernel_limits(self) -> None:
+        ranks, hosts = self._assignment.world_size, self._assignment.hosts
+        connections = tcp_store.descriptors_for(ranks, len(self._assignment.mesh.axes))
+        for warning in kernel_limits.too_low("the TCPStore", ranks, connections, hosts):
+            self._host.console.say(f"warning: {warning}")
 
     def _tell_keeper(self, message: messages.Message, *fds: int) -> None:
         if self._keeper:

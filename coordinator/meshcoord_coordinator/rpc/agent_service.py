@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 from dataclasses import replace
 
 import grpc
 
+from meshcoord_common import kernel_limits
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_coordinator.core.decided_values import recall_lost
 from meshcoord_coordinator.core.hosts.admission import order_to_leave
@@ -26,11 +28,16 @@ from meshcoord_protocol.agent import (
     AgentMessage,
     CoordinatorMessage,
     Join,
+    Notice,
     Order,
     StoreTrouble,
 )
 from meshcoord_protocol.errors import NotFound, UsageError
 from meshcoord_protocol.v1 import agent_pb2
+
+log = logging.getLogger(__name__)
+# An agent that embeds the coordinator sets up no logging, and tells the news itself.
+log.addHandler(logging.NullHandler())
 
 NAME = agent_pb2.DESCRIPTOR.services_by_name["AgentService"].full_name
 _JOIN_SECONDS = 60.0
@@ -121,6 +128,11 @@ class AgentService:
         joined = Attached(host, join.hints)
         outbox = run.attach(joined, term.number, self._embedded, is_back=bool(join.run_id))
         run.announcer.on_attach(host.id, outbox, join)
+        if is_new_job:
+            hosts = join.spec.nnodes + join.spec.spares
+            for warning in kernel_limits.too_low("the coordinator", hosts, hosts, hosts):
+                log.warning("job %s: %s", join.job, warning)
+                outbox.put(Notice(f"warning: {warning}"))
         if is_new_job and lacks_hosts(run.job):
             self._strays.on_new_job(term.registry, run)
         if recall := recall_lost(run.job, join):
