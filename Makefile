@@ -61,12 +61,13 @@ chaos: install ## Simulate 100,000 fault schedules, then inject faults and stall
 demo: install ## Train on two agents, kill a worker and then a host, and go on from memory
 	$(BIN)/python examples/demo.py
 
-bench: install build/torchtitan ## Measure all that docs/performance.md reports
-	set -e; for name in launch launch_jax first_step stacks overhead watching groups rendezvous \
-		scale placement failover memory snapshots ssh; do $(BIN)/python -m benchmarks.$$name; done
+bench: install build/torchtitan build/peers ## Measure all that docs/performance.md reports
+	set -e; for name in goodput silent_host launch launch_jax first_step stacks overhead watching \
+		groups rendezvous scale tcp_store placement failover memory snapshots ssh; \
+		do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
 	$(BIN)/pip install --quiet matplotlib
-	$(BIN)/python -m benchmarks.chart docs/restarts.svg
+	$(BIN)/python -m benchmarks.chart docs/goodput.svg
 
 reference: install ## Write docs/cli.md and docs/api.md from the code
 	$(BIN)/python -m tests.docs.reference
@@ -92,6 +93,13 @@ clean: ## Remove the environments and caches
 build/torchtitan: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@/site-packages torchtitan==0.2.2 triton torchdata \
 		tyro docstring-parser typeguard tomli einops pillow tensorboard
+
+# The launchers beside which `make bench` measures goodput. They use the torch of .venv.
+build/peers: | .venv/installed
+	$(BIN)/pip install --quiet --target $@ defusedxml deprecated kubernetes tornado \
+		opentelemetry-sdk==1.39.0 opentelemetry-exporter-otlp-proto-http==1.39.0
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ \
+		dlrover==0.6.1 nvidia-resiliency-ext==0.4.1 torchft==0.2.0
 
 # torch_xla needs torch 2.9, and so an environment of its own. conda-forge has a CPU build of that;
 # without micromamba, pip takes the CUDA build, which is several times the size.

@@ -1,33 +1,37 @@
-"""Draw the results of `launch` and `first_step`: python -m benchmarks.chart FILE.svg"""
+"""Draw the steps of `goodput`'s latest runs against time: python -m benchmarks.chart FILE.svg"""
 
 import json
-import statistics
 import sys
 
 from matplotlib import pyplot
 
 from benchmarks.figures import RESULTS
 
-CASES = {
-    "Launch to first collective": ("launch", "launch, s"),
-    "Worker killed to first collective": ("launch", "worker killed, s"),
-    "Host killed to first collective": ("launch", "host killed, s"),
-    "Worker killed to first optimizer step": ("first_step", "worker killed, s"),
+STYLES = {
+    "meshrun, snapshots": {"color": "#1a73e8", "linewidth": 2.4},
+    "meshrun, torchrun's script": {"color": "#7baaf7"},
+    "torchrun": {"color": "#d93025"},
+    "ft_launcher": {"color": "#188038"},
+    "DLRover": {"color": "#e8a000"},
+    "meshrun, snapshots, DDP": {"color": "#1a73e8", "linewidth": 2.4},
+    "torchft, DDP": {"color": "#9334e6"},
 }
-COLOURS = {"torchrun": "#9aa0a6", "meshrun": "#1a73e8"}
 
 if __name__ == "__main__":
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "meshcoord"})
-    runs = [json.loads((RESULTS / f"{file}.json").read_text())[f] for file, f in CASES.values()]
-    figure, axes = pyplot.subplots(figsize=(8, 3), layout="constrained")
-    for offset, (launcher, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
-        medians = [statistics.median(case[launcher]) for case in runs]
-        rows = [row + offset for row in range(len(CASES))]
-        axes.bar_label(axes.barh(rows, medians, 0.4, color=colour, label=launcher), fmt=" %.2f s")
-    axes.set_yticks(range(len(CASES)), CASES)
-    axes.invert_yaxis()
-    axes.margins(x=0.12)
-    axes.set_xlabel("Seconds, on 2 hosts x 4 CPU workers")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(sys.argv[1], metadata={"Date": None, "Creator": None})
+    curves = json.loads((RESULTS / "goodput-steps.json").read_text())
+    figure, both = pyplot.subplots(1, 2, figsize=(9, 3.6), layout="constrained", sharey=True)
+    panels = dict(zip(("FSDP2", "DDP"), both, strict=True))
+    last = max(step for curve in curves.values() for _, step in curve)
+    for work, axes in panels.items():
+        axes.plot([0, last], [0, last], ":", color="#80868b", label="no faults, no saving")
+        for name, style in STYLES.items():
+            if name in curves and name.endswith("DDP") == (work == "DDP"):
+                times, steps = zip(*curves[name], strict=True)
+                axes.step(times, steps, where="post", label=name.removesuffix(", DDP"), **style)
+        axes.set_title(f"{work}: a crash, a lost host, then a hang", fontsize=10)
+        axes.set_xlabel("Time, in undisturbed steps")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, fontsize=9, loc="lower right")
+    both[0].set_ylabel("Step")
+    figure.savefig(sys.argv[1], metadata={"Date": None})

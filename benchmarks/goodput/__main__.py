@@ -1,0 +1,65 @@
+"""Training time lost to a fault a minute, on two hosts with a spare. It needs root."""
+
+import functools
+import json
+import os
+import random
+import time
+from collections import Counter
+
+from benchmarks.figures import RESULTS, measure
+from benchmarks.goodput.contenders import CONTENDERS, Contender, torchrun
+from benchmarks.goodput.run import running
+
+FAULTS = ("crash", "lost host", "hang")
+STEPS_PER_FAULT = int(os.environ.get("STEPS_PER_FAULT", 60))
+# Made before the clock starts, so that every launcher and spare has settled.
+FIRST = 15
+LAST = FIRST + STEPS_PER_FAULT * len(FAULTS)
+
+CURVES = RESULTS / "goodput-steps.json"
+
+runs_made = Counter()
+
+
+@functools.cache
+def undisturbed(work, seed):
+    """The length of a run with no fault and no saving, over the CPU seconds of its gradients.
+
+    A shared machine's speed drifts, so other runs are set against this at their own speed.
+    """
+    first, last = 3, 3 + STEPS_PER_FAULT
+    with running(Contender(torchrun, "no_saving.py", work), last, spares=0) as run:
+        length = run.wait_for(last) - run.wait_for(first)
+        return length / run.cpu_seconds(first, last)
+
+
+def trial(name):
+    runs_made[name] += 1
+    contender, seed = CONTENDERS[name], runs_made[name]
+    draw, stretch, figures, needed = random.Random(seed), undisturbed(contender.work, seed), {}, []
+    with running(contender, LAST, contender.spares) as run:
+        began = run.wait_for(FIRST)
+        for kind, start in zip(FAULTS, range(FIRST, LAST, STEPS_PER_FAULT), strict=True):
+            last_whole = start + int(STEPS_PER_FAULT * draw.uniform(0.2, 0.6))
+            ended = run.wait_for(last_whole)
+            usual = stretch * run.cpu_seconds(last_whole - 1, last_whole)
+            time.sleep(max(0.0, ended + draw.uniform(0.3, 0.9) * usual - time.monotonic()))
+            run.strike(kind)
+            took = run.wait_for(start + STEPS_PER_FAULT) - run.wait_for(start)
+            needed.append(stretch * run.cpu_seconds(start, start + STEPS_PER_FAULT))
+            figures[f"{kind}, s lost in its minute"] = took - needed[-1]
+            # One more step may get through after the fault.
+            gap = run.wait_for(last_whole + 2) - ended - 2 * usual
+            figures[f"{kind}, of that until training is past it"] = gap
+        length = run.wait_for(LAST) - began
+        steps = [step for step in run.steps() if step.host == 0 and step.ended >= began]
+    pace = sum(needed) / (LAST - FIRST)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    curves = json.loads(CURVES.read_text()) if CURVES.exists() else {}
+    curves[name] = [((step.ended - began) / pace, step.number - FIRST) for step in steps]
+    CURVES.write_text(json.dumps(curves))
+    return figures | {"goodput, %": 100 * sum(needed) / length, "an undisturbed step, s": pace}
+
+
+measure("goodput", __doc__, {name: functools.partial(trial, name) for name in CONTENDERS})

@@ -1,0 +1,96 @@
+"""One training run on machines of its own, and the faults that strike it."""
+
+import contextlib
+import os
+import signal
+import statistics
+import time
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.goodput.contenders import PEERS, WORKERS
+from tests.support.harness import kill_all, scratch_lab
+from tests.support.network import Network
+
+HANG_TIMEOUT = 10
+# The steps between two checkpoints. docs/performance.md says why this loses the least.
+INTERVAL = int(os.environ.get("INTERVAL", 6))
+_LONGEST_GAP = 120
+
+
+class Step(NamedTuple):
+    ended: float
+    cpu_seconds: float
+    number: int
+    host: int
+    pid: int
+
+
+class Run:
+    def __init__(self, lab, network, contender, steps, hang_timeout):
+        self._lab, self._contender, self._hosts = lab, contender, []
+        head, *self._machines = machines = [network.machine() for _ in range(5)]
+        for machine in machines:
+            machine.resolve({each.namespace: each.address for each in machines})
+        lab.environment |= {
+            "PYTHONPATH": str(PEERS) if contender.needs_peers else "",
+            "GLOO_SOCKET_IFNAME": "eth0",
+            "OMP_NUM_THREADS": "1",
+            "HANG_TIMEOUT": str(hang_timeout),
+            "INTERVAL": str(INTERVAL),
+            "WORK": contender.work,
+        }
+        self._command = contender.set_up(lab, head, self._machines[0])
+        self._script = WORKERS / contender.script, steps
+        (lab.folder / "steps").touch()
+
+    def add_host(self):
+        number = len(self._hosts)
+        command, settings = (*self._command(number), *self._script), {"HOST": str(number)}
+        self._hosts.append(self._lab.start(*command, env=settings, inside=self._machines[number]))
+
+    def steps(self):
+        rows = map(str.split, (self._lab.folder / "steps").read_text().splitlines())
+        return [Step(*map(float, row[:2]), *map(int, row[2:])) for row in rows]
+
+    def wait_for(self, number):
+        """When a rank first got that far. Polling slowly leaves the cores to the workers."""
+        began = time.monotonic()
+        while not (reached := [step for step in self.steps() if step.number >= number]):
+            latest = max([began, *(step.ended for step in self.steps())])
+            if time.monotonic() > latest + _LONGEST_GAP:
+                raise TimeoutError("\n".join(map(str, self._hosts)))
+            time.sleep(0.2)
+        return reached[0].ended
+
+    def strike(self, kind):
+        """The victim is never on the first host, which has torchrun's store."""
+        victim = next(step for step in reversed(self.steps()) if step.host)
+        if kind == "lost host":
+            agent = psutil.Process(self._hosts[victim.host].pid)
+            kill_all([agent, *agent.children(recursive=True)])
+            if not self._contender.spares:
+                self.add_host()
+        elif kind == "silent host":
+            self._machines[victim.host].drop()
+        else:
+            os.kill(victim.pid, signal.SIGKILL if kind == "crash" else signal.SIGUSR2)
+
+    def cpu_seconds(self, after, until):
+        """Of those steps' gradients, at the speed that the machine had while it made them."""
+        steps, firsts = self.steps(), {step.pid: step for step in reversed(self.steps())}
+        usual = (
+            each for each in steps if each != firsts[each.pid] and after < each.number <= until
+        )
+        return (until - after) * statistics.mean(step.cpu_seconds for step in usual)
+
+
+@contextlib.contextmanager
+def running(contender, steps, spares, hang_timeout=HANG_TIMEOUT):
+    with contextlib.closing(Network()) as network, scratch_lab(sweep=True) as lab:
+        run = Run(lab, network, contender, steps, hang_timeout)
+        for _ in range(2 + spares):
+            run.add_host()
+            time.sleep(1)  # So that the first two are the ones that train.
+        yield run

@@ -1,0 +1,31 @@
+"""DLRover's Flash Checkpoint: to shared memory at every step, and to disk at an interval.
+
+Its FSDP checkpointer is for FSDP1, so each rank gives its own shards to the plain one.
+"""
+
+import os
+
+import torch
+import training
+from dlrover.trainer.torch.flash_checkpoint.ddp import DdpCheckpointer, StorageType
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+INTERVAL = int(os.environ["INTERVAL"])
+
+model, optimizer = training.build()
+get_optimizer_state_dict(model, optimizer)  # This makes the optimizer allocate its state.
+checkpointer = DdpCheckpointer("saved", local_shard_num=1, global_shard_num=2)
+tensors = [*model.parameters(), *(t for each in optimizer.state.values() for t in each.values())]
+with torch.no_grad():
+    shards = {str(n): t.to_local() if hasattr(t, "to_local") else t for n, t in enumerate(tensors)}
+    saved = checkpointer.load_checkpoint()
+    for name in saved.keys() & shards.keys():
+        shards[name].copy_(saved[name])
+
+
+def save(step):
+    where = StorageType.MEMORY if step % INTERVAL else StorageType.DISK
+    checkpointer.save_checkpoint(step, shards | {"step": step}, storage_type=where)
+
+
+training.train(model, optimizer, saved.get("step", 0), save)

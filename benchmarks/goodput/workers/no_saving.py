@@ -1,0 +1,5 @@
+"""The undisturbed run."""
+
+import training
+
+training.train(*training.build())
