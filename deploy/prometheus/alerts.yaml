@@ -33,11 +33,10 @@ groups:
         annotations:
           summary: A job has been stuck for 15 minutes. `coordinator status JOB` says on which rank.
       - alert: MeshcoordJobNotRunning
-        expr: sum(meshcoord_jobs{phase=~"waiting|starting|restarting"}) > 0
-        for: 5m
+        expr: max(meshcoord_not_running_seconds) > 300
         labels: {severity: warning}
         annotations:
-          summary: For 5 minutes some job has been waiting for hosts or workers.
+          summary: A job has been waiting for hosts or workers for 5 minutes.
       - alert: MeshcoordRestartLoop
         expr: sum(increase(meshcoord_restarts_total{cause!="planned"}[30m])) > 5
         labels: {severity: warning}

@@ -98,6 +98,7 @@ class HostStatus:
     quiet: tuple[int, ...] = ()
     lacks_first_step: bool = False
     initialized: bool | None = None
+    failure_age: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from meshcoord_protocol.snapshots import Restored
-from meshcoord_protocol.text import TextEnum, named_ranks
+from meshcoord_protocol.text import TextEnum, count, folded, named_ranks
 
 _MOST_RANKS = 1024
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<")
@@ -130,6 +130,22 @@ class Timings:
 
 
 @dataclass(frozen=True)
+class Departure:
+    host: str
+    ranks: Ranks
+    successors: tuple[str, ...] = ()
+    next_world_size: int = 0
+
+    def __str__(self) -> str:
+        had = f"{self.host} had {self.ranks}"
+        if self.successors:
+            return f"{had}, now on {folded(self.successors)}"
+        if self.next_world_size:
+            return f"{had}; the job goes on with {count(self.next_world_size, 'rank')}"
+        return had
+
+
+@dataclass(frozen=True)
 class Verdict:
     cause: Failure
     coords: tuple[Coordinate, ...] = ()
@@ -142,6 +158,8 @@ class Verdict:
     dumps: str = ""
     restored: Restored | None = None
     log: str = ""
+    departures: tuple[Departure, ...] = ()
+    departed: int = 0
 
     def __str__(self) -> str:
         if not self.suspects:

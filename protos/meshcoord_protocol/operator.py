@@ -48,6 +48,25 @@ class HostView:
 
 
 @dataclass(frozen=True)
+class Steps:
+    first: int
+    last: int
+    last_at: float
+    are_inferred: bool = False
+
+
+@dataclass(frozen=True)
+class Totals:
+    since: float | None = None
+    seconds_lost: float = 0.0
+    steps_lost: int = 0
+    seconds_repeated: float = 0.0
+    steps_are_estimated: bool = False
+    steps_are_unknown: bool = False
+    is_partial: bool = False
+
+
+@dataclass(frozen=True)
 class Chapter:
     generation: int
     began: float
@@ -61,6 +80,9 @@ class Chapter:
     steps_lost: int | None = None
     verdict: Verdict | None = None
     log: LogChunk | None = None
+    mesh: Mesh | None = None
+    steps: Steps | None = None
+    earlier: Totals | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +110,9 @@ class JobStatus:
     snapshot: SnapshotStatus | None = None
     restored: Restored | None = None
     earlier_runs: tuple[str, ...] = ()
+    began: float | None = None
+    ended: float | None = None
+    mesh_is_unknown: bool = False
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ class Stuck:
     operation: str
     group: str
     message: str
+    waiters: tuple[RankRange, ...] = ()
 
 
 @dataclass(frozen=True)

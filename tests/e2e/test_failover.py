@@ -4,6 +4,7 @@ import json
 import resource
 import shutil
 import signal
+import urllib.error
 
 import grpc
 import pytest
@@ -11,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.certificates import Authority
 from tests.support.etcd import Etcd, need_etcd
-from tests.support.harness import free_port
+from tests.support.harness import DIRECT, free_port
 
 pytestmark = pytest.mark.faults
 
@@ -128,6 +129,18 @@ def test_a_request_that_is_the_first_to_find_the_disk_full_is_answered(lab):
     size = (lab.folder / "jobs.db-wal").stat().st_size
     resource.prlimit(coordinator.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
     assert "It has the request" in lab.ask("stop", "job").exits(1).err
+
+
+def test_a_standbys_page_and_api_answer_503(lab):
+    flags, urls = ("--store", Etcd(lab).url(), "--http", "127.0.0.1:0", "--insecure"), []
+    for _ in range(2):
+        coordinator = lab.serve(*flags, "--listen", f"127.0.0.1:{free_port()}")
+        urls.append(coordinator.wait_for(r"http://[^/]+"))
+    coordinator.wait_for("standing by")
+    for path in ("/", "/api/jobs"):
+        assert DIRECT.open(urls[0] + path).status == 200
+        with pytest.raises(urllib.error.HTTPError, match="503"):
+            DIRECT.open(urls[1] + path)
 
 
 def test_a_standby_with_another_token_is_refused(lab):

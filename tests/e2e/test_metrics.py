@@ -7,9 +7,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.harness import ROOT, wait_until
-
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from tests.support.harness import DIRECT, ROOT, wait_until
 
 
 def scrape(url):

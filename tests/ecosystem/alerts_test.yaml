@@ -7,6 +7,9 @@ tests:
       - {series: meshcoord_store_up, values: 1x90}
       - {series: meshcoord_step_age_seconds, values: 3x90}
       - {series: 'meshcoord_jobs{phase="running"}', values: 1x90}
+      # Some job is always restarting, but none for long.
+      - {series: 'meshcoord_jobs{phase="restarting"}', values: 1x90}
+      - {series: meshcoord_not_running_seconds, values: 20x90}
       - {series: 'meshcoord_hosts{state="spare"}', values: 0x90}
       - {series: 'meshcoord_ended_jobs_total{phase="succeeded"}', values: 0+1x90}
       - {series: 'meshcoord_restarts_total{cause="planned"}', values: 0+1x90}
@@ -22,6 +25,7 @@ tests:
       - {series: meshcoord_store_up, values: 0x90}
       - {series: meshcoord_step_age_seconds, values: 0+60x90}
       - {series: 'meshcoord_jobs{phase="waiting"}', values: 1x90}
+      - {series: meshcoord_not_running_seconds, values: 0+60x90}
       - {series: 'meshcoord_hosts{state="spare"}', values: 0x90}
       - {series: 'meshcoord_ended_jobs_total{phase="failed"}', values: 0+1x90}
       - {series: 'meshcoord_restarts_total{cause="host_lost"}', values: 0+1x90}

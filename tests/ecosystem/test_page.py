@@ -4,10 +4,12 @@ import os
 import re
 import shutil
 import signal
+import time
+from urllib.parse import urljoin
 
 import pytest
 
-from tests.support.harness import PATIENCE, ROOT
+from tests.support.harness import PATIENCE, ROOT, wait_until
 
 pytestmark = pytest.mark.ecosystem
 playwright = pytest.importorskip("playwright.sync_api")
@@ -20,6 +22,9 @@ OFFLINE = (
     *("--no-proxy-server", "--disable-quic", "--disable-gpu", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
 )
+ALL_FITS = """() => [...document.querySelectorAll("main, main :is(section, pre), form")].every(
+    (e) => e.scrollWidth <= e.clientWidth && e.getBoundingClientRect().right <= innerWidth
+)"""
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
@@ -29,7 +34,7 @@ def page():
         pytest.skip("Chromium isn't installed")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page, mishaps = browser.new_page(viewport={"width": 1280, "height": 600}), []
+        page, mishaps = browser.new_context(viewport={"width": 1280, "height": 600}).new_page(), []
         page.on("pageerror", lambda error: mishaps.append(error))
         page.on("dialog", lambda dialog: mishaps.append(dialog.message))
         page.on("request", lambda r: "//127.0.0.1:" in r.url or mishaps.append(r.url))
@@ -39,11 +44,24 @@ def page():
 
 
 def picture(page, name):
-    """Without the traceback at the bottom, which has this machine's paths."""
-    if folder := os.environ.get("SCREENSHOTS"):
-        height = page.evaluate("document.getElementById('failure').offsetTop") or 600
-        clip = {"x": 0, "y": 0, "width": 1280, "height": height}
-        page.screenshot(path=f"{folder}/{name}.png", full_page=True, clip=clip)
+    """Wide and light, and narrow and dark. At either width, nothing may lie beyond the edge."""
+    for suffix, width, scheme in (("-narrow", 390, "dark"), ("", 1280, "light")):
+        page.set_viewport_size({"width": width, "height": 600})
+        page.emulate_media(color_scheme=scheme)
+        wait_until(lambda: page.evaluate(ALL_FITS), "the page to fit")
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.wait_for_timeout(1500)  # The chart is drawn anew at the next update.
+            page.screenshot(path=f"{folder}/{name}{suffix}.png", full_page=True)
+
+
+def serve(lab, *flags, **settings):
+    """The coordinator, and the link that it prints."""
+    coordinator = lab.serve("--http", "127.0.0.1:0", *flags, **settings)
+    return coordinator, coordinator.wait_for(r"open (http\S+)")
+
+
+def serve_again(lab, link):
+    return lab.serve("--http", re.search(r"//([^/]+)", link)[1])
 
 
 def point_at_last_cell(page):
@@ -62,8 +80,7 @@ def point_at_last_cell(page):
 
 
 def test_the_link_signs_in_and_the_page_follows_a_real_job(lab, page):
-    coordinator = lab.serve("--http", "127.0.0.1:0")
-    link = coordinator.wait_for(r"open (http\S+)")
+    coordinator, link = serve(lab)
     assert lab.coordinator("token").exits(0).out.strip() not in coordinator.err
     for wrong in (link.partition("?")[0], link[:-1]):
         assert page.goto(wrong).status == 401
@@ -101,12 +118,26 @@ def test_the_link_signs_in_and_the_page_follows_a_real_job(lab, page):
         lab.agent(f"node0{number}", *flags, script, job="gpt", nnodes=3).wait_for("as a spare")
     agents[1].signal(signal.SIGKILL)
     expect(page.locator("#generations")).to_contain_text("host node03 was lost")
+    for part in ("#host-events", "#verdict"):
+        expect(page.locator(part)).to_contain_text("node03 had ranks 8-11, now on node04")
     lab.status("gpt", until=lambda status: status["generation"] and status["progress"])
     lab.cue("raise")
     expect(page.locator("#verdict")).to_contain_text('raise ValueError("batch 1207 has a NaN")')
     lab.status("gpt", until=lambda status: status["generation"] == 2 and status["progress"])
     expect(page.locator("#figures")).to_contain_text("Steps a second")
     expect(page.locator("#generations tr").nth(2)).to_contain_text(re.compile(r"exception.*\d s"))
+    expect(page.locator("#figures")).to_contain_text(re.compile(r"Goodput[^%]*\d%"))
+    expect(page.locator("#steps line")).to_have_count(2)
+    expect(page.locator("#steps polyline").first).to_be_attached()
+
+    # The figures change at every update.
+    select = (
+        "(figures) => getSelection().selectAllChildren(figures.firstChild) ?? figures.innerText"
+    )
+    before = page.eval_on_selector("#figures", select)
+    wait_until(lambda: page.inner_text("#figures") != before)
+    assert "dp=3,tp=4" in page.evaluate("String(getSelection())")
+    page.evaluate("getSelection().empty()")
 
     point_at_last_cell(page)
     for fact in ("Rank 11", "dp=2,tp=3", "node04 in z1/r1", "gloo", "Group tp4 ranks, split"):
@@ -115,15 +146,17 @@ def test_the_link_signs_in_and_the_page_follows_a_real_job(lab, page):
 
     coordinator.signal(signal.SIGKILL)
     expect(page.locator("#trouble")).to_contain_text("can't reach the coordinator")
-    lab.serve("--http", re.search(r"//([^/]+)", link)[1])
+    expect(page).to_have_title("gpt: out of contact · meshcoord")
+    serve_again(lab, link)
     expect(page.locator("#trouble")).to_be_hidden()
 
 
 def test_a_slow_rank_and_a_stall_are_shown(lab, page):
-    page.goto(lab.serve("--http", "127.0.0.1:0").wait_for(r"open (http\S+)"))
-    script = lab.script("""
+    page.goto(serve(lab)[1])
+    script = lab.script(f"""
         import os, time, cues, torch, torch.distributed as dist
         dist.init_process_group("gloo")
+        print("rank", dist.get_rank(), "is \\x1b[1m{MARKUP}")
         optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
         while not (dist.get_rank() and os.path.exists("hang")):
             time.sleep(0.02 + 0.02 * dist.get_rank())
@@ -133,15 +166,29 @@ def test_a_slow_rank_and_a_stall_are_shown(lab, page):
     lab.agents(script)
     expect(page.locator("#stragglers")).to_contain_text("rank 1 on host b is")
     assert "slow   rank 1 on host b" in lab.ask("status", "job").exits(0).out
+    expect(page.locator("#legend")).to_contain_text(re.compile(r"1 as fast as.*1 over \d+% slower"))
+    picture(page, "slow")
     lab.cue("hang")
     lab.status(until=lambda status: status["stuck"])
     expect(page.locator("#reason")).to_contain_text("rank 0 waits in barrier")
-    expect(page.locator("#legend")).to_contain_text("what the others wait for")
+    expect(page.locator("#legend")).to_contain_text("1 blocked1 hung")
+    expect(page.locator("#rank")).to_contain_text(re.compile(r"Rank 1hung.*barrier.*cues.py:\d"))
+    expect(page.locator("#figures")).not_to_contain_text("Steps a second")
+
+    # The link is in the coordinator's log, so it opens neither of these.
+    for what in ("stack", "log"):
+        assert page.request.get(urljoin(page.url, f"_page/{what}?job=job&rank=1")).status == 403
+    page.click("text=Live stack")
+    page.fill("#token", lab.coordinator("token").exits(0).out)
+    page.keyboard.press("Enter")
+    expect(page.locator("#output")).to_contain_text('cues.wait("never")')
     picture(page, "stuck")
+    page.click("button[value=log]")
+    expect(page.locator("#output")).to_contain_text(f"rank 1 is {MARKUP}")
 
 
 def test_names_and_tracebacks_stay_text(lab, page):
-    page.goto(lab.serve("--http", "127.0.0.1:0").wait_for(r"open (http\S+)"))
+    page.goto(serve(lab)[1])
     lab.agent("a", lab.script(""), job="other", nnodes=1).exits(0)
     expect(page.locator("#name")).to_have_text("other")
     name = f"{MARKUP}/../#?&%"
@@ -196,7 +243,7 @@ def test_one_rank_in_32768_can_be_seen_and_pointed_at(lab, page):
 
 
 def test_the_snapshot_and_what_a_failure_cost_are_shown(lab, page):
-    page.goto(lab.serve("--http", "127.0.0.1:0").wait_for(r"open (http\S+)"))
+    page.goto(serve(lab)[1])
     script = lab.script("""
         import cues, meshcoord
         session = meshcoord.init(groups=False)
@@ -217,3 +264,86 @@ def test_the_snapshot_and_what_a_failure_cost_are_shown(lab, page):
         )
     expect(page.locator("#generations tr").nth(2).locator("td").nth(5)).to_have_text("3")
     picture(page, "snapshots")
+
+
+def test_an_address_opens_the_same_run_for_a_colleague_who_must_sign_in(lab, page):
+    page.goto(link := serve(lab)[1])
+    lab.agent("a", lab.script("raise KeyError(7)"), nnodes=1).exits(1)
+    expect(page.locator("#phase")).to_have_text("failed")
+    shared = page.url
+    for job in ("job", "newer"):
+        lab.agent("b", lab.script(""), job=job, nnodes=1).exits(0)
+
+    for secret in (link, lab.coordinator("token").exits(0).out, None):
+        page.context.clear_cookies()
+        colleague = page.context.new_page()
+        colleague.goto(shared)
+        colleague.fill("#secret", "wrong…")
+        colleague.keyboard.press("Enter")
+        expect(colleague.locator("#trouble")).to_contain_text("not this coordinator's")
+        picture(colleague, "sign-in")
+        if secret:
+            colleague.fill("#secret", secret)
+            colleague.keyboard.press("Enter")
+        else:
+            colleague.goto(link)
+        expect(colleague.locator("#verdict")).to_contain_text("KeyError: 7")
+        colleague.click("text=Show the latest run")
+        expect(colleague.locator("#phase")).to_have_text("succeeded")
+        colleague.close()
+        page.goto("about:blank")
+
+
+def test_a_long_list_a_hidden_tab_and_a_proxy_in_trouble(lab, page):
+    link = serve(lab)[1]
+    script = lab.script("import cues; cues.wait('end')")
+    agents = [lab.agent("a", "--no-python", "true", job=f"sweep{n}", nnodes=1) for n in range(21)]
+    assert all(agent.exits(0) for agent in agents)
+    lab.agent("a", script, job="long", nnodes=1)
+    lab.status("long")
+    page.goto(link)
+    expect(page.locator("#jobs a")).to_have_count(22)
+    page.locator("#jobs a").last.click()
+    expect(page.locator("#phase")).to_have_text("succeeded")
+    expect(page.locator("#name")).to_be_in_viewport()
+    picture(page, "many")
+    page.fill("#filter", "RUNN")
+    expect(page.locator("#jobs a")).to_have_text([re.compile(r"longrunning, began \d")])
+    page.click("#jobs a")
+    expect(page).to_have_title("long: running · meshcoord")
+
+    page.route("**/api/jobs*", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+    expect(page.locator("#trouble")).to_contain_text("answered with HTTP 502")
+    page.unroute("**/api/jobs*")
+    page.evaluate("Object.defineProperty(document, 'hidden', { value: true })")
+    lab.cue("end")
+    expect(page).to_have_title("long: succeeded · meshcoord")
+
+
+def test_what_happened_while_the_coordinator_was_down_is_told_or_unknown(lab, page):
+    coordinator, link = serve(lab)
+    script = lab.script("""
+        import cues, meshcoord
+        session = meshcoord.init(mesh="x=1,y=2", groups=False)
+        session.step()
+        cues.wait("end")
+    """)
+    agents = lab.agents("--max-restarts", 1, script)
+    status = lab.status(until=lambda s: s["progress"] and s["generations"][0]["initialized"])
+    coordinator.signal(signal.SIGKILL), coordinator.exits(-signal.SIGKILL)
+    os.kill(status["ranks"][1]["pid"], signal.SIGKILL)
+    agents[1].wait_for("The workers have ended")
+    noticed = time.monotonic()
+    coordinator = serve_again(lab, link)
+    outage = time.monotonic() - noticed
+    lab.cue("end")
+    assert all(agent.exits(0) for agent in agents)
+    assert lab.status()["lost"]["seconds"] > outage
+
+    coordinator.signal(signal.SIGKILL), coordinator.exits(-signal.SIGKILL)
+    serve_again(lab, link)
+    page.goto(link)
+    expect(page.locator("#figures")).to_contain_text("x=1,y=2")
+    expect(page.locator("#figures")).not_to_contain_text("Steps a second")
+    page.fill("#find", "0")
+    expect(page.locator("#rank")).to_contain_text("init()unknown")

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,7 @@ import meshcoord
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PATIENCE = 90
 QUOTED = re.compile(r"^  output {9}.*\n(?: {17}.*\n)*", re.MULTILINE)
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="jax isn't installed")

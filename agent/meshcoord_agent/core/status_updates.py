@@ -19,18 +19,25 @@ class StatusUpdates:
     def __init__(self) -> None:
         self.deadline = NEVER
         self._known = NO_STATUS
+        # The latest generation that has failed here, and when it did.
+        self._failed: tuple[int | None, float] = (None, 0.0)
 
     def assume_known(self, status: HostStatus) -> None:
         """Note what the coordinator takes for granted, so that it isn't sent."""
         self._known, self.deadline = status, NEVER
 
     def proceed(self, transition: Transition, status: HostStatus) -> None:
+        if status.failure and status.generation != self._failed[0]:
+            self._failed = status.generation, transition.now
         if status == self._known:
             self.deadline = NEVER
             return
         self.deadline = min(self.deadline, transition.now + self._delay(status))
         if transition.now >= self.deadline:
-            transition.send(status)
+            # The coordinator may have been away when it happened.
+            is_late = status.failure and self._known is NO_STATUS
+            age = transition.now - self._failed[1] if is_late else 0.0
+            transition.send(replace(status, failure_age=age))
             self.assume_known(status)
 
     def _delay(self, status: HostStatus) -> float:

@@ -15,6 +15,10 @@ _QUIET_SECONDS, _QUIET_STEPS = 30, 10
 def is_overdue(latest: Progress | None, age: float) -> bool:
     if latest is None or latest.is_inferred:
         return False  # The script may be compiling or evaluating, or have finished training.
+    return is_long_for_a_step(latest, age)
+
+
+def is_long_for_a_step(latest: Progress, age: float) -> bool:
     rate = latest.steps_per_second
     return age > max(_QUIET_SECONDS, _QUIET_STEPS / rate if rate > 0 else 0)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.job import Mode, Worker, devices_of_worker, ranks_of_host
 from meshcoord_protocol.operator import HostStage, HostState, HostView
+from meshcoord_protocol.stalls import Stuck
 from meshcoord_protocol.text import TextEnum
 
 
@@ -20,6 +21,9 @@ class RankState(TextEnum):
     INITIALIZING = "initializing"
     INITIALIZED = "initialized"
     STALLED = "stalled"
+    # In a job that is stuck: those that wait, and those for which they do.
+    BLOCKED = "blocked"
+    HUNG = "hung"
     STOPPING = "stopping"
     STOPPED = "stopped"
     FINISHED = "finished"
@@ -41,11 +45,16 @@ class RankView(NamedTuple):
 
 
 class RankViews:
-    def __init__(self, mode: Mode, generation: int, verdict: Verdict | None) -> None:
+    def __init__(
+        self, mode: Mode, generation: int, verdict: Verdict | None, stuck: Stuck | None
+    ) -> None:
         """The verdict counts only if it is about this generation."""
         self._mode = mode
         is_current = verdict and verdict.cause.generation == generation
         self._blamed = _named_in(verdict) if verdict and is_current else {}
+        if stuck:
+            self._blamed |= {r: RankState.BLOCKED for some in stuck.waiters for r in some.ranks}
+            self._blamed |= dict.fromkeys(stuck.ranks, RankState.HUNG)
 
     def of(self, host: HostView) -> Iterator[RankView]:
         if host.first_device is None:

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
-from itertools import zip_longest
+from dataclasses import asdict, replace
 from typing import Any
 
-from meshcoord_common.reports.advice import advice, looks_stuck
+from meshcoord_common.reports.advice import advice, is_long_for_a_step, looks_stuck
+from meshcoord_common.reports.losses import goodput, losses, totals
 from meshcoord_common.reports.ranks import RankView, RankViews
 from meshcoord_common.reports.verdict_json import cause_json
-from meshcoord_protocol.job import Progress, Report
+from meshcoord_protocol.job import Phase, Progress, Report
 from meshcoord_protocol.mesh import Mesh
-from meshcoord_protocol.operator import Chapter, HostState, HostView, JobStatus
+from meshcoord_protocol.operator import HostState, HostView, JobStatus
 from meshcoord_protocol.snapshots import SnapshotStatus
 from meshcoord_protocol.stalls import Stuck
-from meshcoord_protocol.text import byte_size, count, folded
+from meshcoord_protocol.text import byte_size, count, duration, folded
 
 Json = dict[str, Any]
+
+_ONLY_STORED = ("verdict", "log", "mesh", "steps", "earlier")
 
 
 def describe(status: JobStatus, with_ranks: bool = True) -> Json:
     hosts = status.hosts if with_ranks else ()
-    ranks = RankViews(status.mode, status.generation, status.verdict)
+    ranks = RankViews(status.mode, status.generation, status.verdict, status.stuck)
     return {
         **summarize(status),
         "earlier_runs": list(status.earlier_runs),
         "generations": list(_chapters(status)),
+        "lost": _lost(status),
         "hosts": [_host(host) for host in status.hosts],
         "ranks": [rank_json(host, rank, status.mesh) for host in hosts for rank in ranks.of(host)],
     }
@@ -39,6 +42,8 @@ def summarize(status: JobStatus) -> Json:
         "run_id": status.run_id,
         "phase": status.phase.value,
         "reason": status.reason,
+        "began": status.began,
+        "ended": status.ended,
         "generation": status.generation,
         "restarts": status.restarts,
         "max_restarts": status.spec.max_restarts,
@@ -47,9 +52,10 @@ def summarize(status: JobStatus) -> Json:
         "device": status.spec.device.value,
         "mode": status.mode.value,
         "mesh": {axis.name: axis.size for axis in status.mesh.axes},
+        "mesh_is_unknown": status.mesh_is_unknown,
         "digest": status.digest or None,
         "cause": status.verdict and cause_json(status.verdict),
-        "progress": status.progress and _progress(status.progress, status.step_age),
+        "progress": status.progress and _progress(status, status.progress),
         "looks_stuck": looks_stuck(status),
         "stuck": status.stuck and _stuck(status.stuck),
         "stragglers": [asdict(straggler) for straggler in status.stragglers],
@@ -59,11 +65,13 @@ def summarize(status: JobStatus) -> Json:
     }
 
 
-def _progress(progress: Progress, age: float | None) -> Json:
+def _progress(status: JobStatus, progress: Progress) -> Json:
+    is_moving = status.phase is Phase.RUNNING and not status.stuck
+    is_moving = is_moving and not is_long_for_a_step(progress, status.step_age or 0)
     return {
         "step": progress.step,
-        "steps_per_second": progress.steps_per_second,
-        "seconds_ago": age,
+        "steps_per_second": progress.steps_per_second if is_moving else 0.0,
+        "seconds_ago": status.step_age,
         "inferred": progress.is_inferred,
     }
 
@@ -92,20 +100,39 @@ def _snapshot(snapshot: SnapshotStatus) -> Json:
 
 
 def _chapters(status: JobStatus) -> Iterator[Json]:
-    so_far = None if status.phase.is_final else status.time
-    makes_steps = any(chapter.stepped for chapter in status.generations)
-    for chapter, after in zip_longest(status.generations, status.generations[1:]):
-        back = (after and (_back_at(after, makes_steps) or after.ended)) or so_far
+    chapters = status.generations
+    for chapter, loss in zip(chapters, losses(chapters, _so_far(status)), strict=True):
         yield {
-            **{key: value for key, value in vars(chapter).items() if key not in ("verdict", "log")},
+            **{key: value for key, value in vars(chapter).items() if key not in _ONLY_STORED},
             "ending": chapter.ending or None,
-            "seconds_lost": max(0.0, back - chapter.ended) if back and chapter.ended else None,
+            "seconds_lost": loss.seconds,
+            "steps_lost": loss.steps,
         }
 
 
-def _back_at(chapter: Chapter, makes_steps: bool) -> float | None:
-    """When a generation got back to work, as far as we can see."""
-    return chapter.stepped if makes_steps else chapter.initialized or chapter.started
+def _lost(status: JobStatus) -> Json:
+    total = totals(status.generations, _so_far(status))
+    if looks_stuck(status):
+        stalled = status.stuck.seconds if status.stuck else status.step_age or 0
+        total = replace(total, seconds_lost=total.seconds_lost + stalled)
+    time = f"{'at least ' if total.is_partial else ''}{duration(total.seconds_lost)}"
+    steps = f"{'about ' if total.steps_are_estimated else ''}{total.steps_lost}"
+    if total.steps_are_unknown or total.is_partial:
+        steps = f"at least {total.steps_lost}" if total.steps_lost else "unknown"
+    percent = "unknown"
+    if (share := goodput(total, status.ended or status.time)) is not None:
+        percent = f"{'at most ' if total.steps_are_unknown else ''}{share:.1%}"
+    return {
+        "seconds": total.seconds_lost,
+        "steps": None if steps == "unknown" else total.steps_lost,
+        "goodput": share,
+        "is_partial": total.is_partial,
+        "text": {"seconds": time, "steps": steps, "goodput": percent},
+    }
+
+
+def _so_far(status: JobStatus) -> float | None:
+    return None if status.phase.is_final else status.time
 
 
 def host_groups(hosts: Iterable[Json]) -> list[Json]:
@@ -127,6 +154,7 @@ def rank_json(host: HostView, rank: RankView, mesh: Mesh) -> Json:
         "local_rank": rank.local_rank,
         "state": rank.state.value,
         "pid": worker and worker.pid,
+        "called_init": worker and (worker.called_init or worker.report is not None),
         "devices": [
             {"index": indices[device], "coords": mesh.coords(position)}
             for device, position in zip(rank.devices, rank.positions, strict=False)

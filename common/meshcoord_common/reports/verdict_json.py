@@ -8,7 +8,7 @@ from typing import Any
 
 from meshcoord_common.reports.advice import advice, looks_stuck
 from meshcoord_common.reports.verdict_text import explain, explain_stacks
-from meshcoord_protocol.failure import Ranks, Stack, Timings, Verdict
+from meshcoord_protocol.failure import Departure, Ranks, Stack, Timings, Verdict
 from meshcoord_protocol.operator import JobStatus
 
 _SETS_OF_RANKS = ("suspects", "victims", "also_failed", "stopped")
@@ -24,6 +24,7 @@ def why_json(status: JobStatus) -> dict[str, Any]:
         "cause": verdict and cause_json(verdict) | {"output": list(verdict.cause.output)},
         **{name: list(some.first) for name, some in ranks.items()},
         "counts": {name: some.count for name, some in ranks.items()},
+        "hosts_gone": [_departure(each) for each in (verdict.departures if verdict else ())],
         "stacks": [stack_json(stack) for stack in (verdict.stacks if verdict else ())],
         "dumps": (verdict and verdict.dumps) or None,
         "log": (verdict and verdict.log) or None,
@@ -61,6 +62,15 @@ def stack_json(stack: Stack) -> dict[str, Any]:
         "steps": stack.steps,
         "frames": [asdict(frame) for frame in stack.frames],
         "message": explain_stacks([stack]),
+    }
+
+
+def _departure(departure: Departure) -> dict[str, Any]:
+    return {
+        "host": departure.host,
+        "ranks": list(departure.ranks.first),
+        "successors": list(departure.successors),
+        "message": str(departure),
     }
 
 

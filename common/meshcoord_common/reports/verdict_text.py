@@ -34,6 +34,7 @@ def explain(verdict: Verdict) -> str:
         "hardware": cause.is_hosts_hardware and f"host {cause.host} is faulty, not the script",
         "output": "\n".join(cause.output),
         "full log": verdict.log and f"{verdict.log} on host {cause.host}",
+        "hosts gone": "\n".join(_departure_lines(verdict)),
         "suspects": verdict.suspects,
         "victims": verdict.victims and f"{verdict.victims} {why_victims}",
         "also failed": verdict.also_failed,
@@ -49,6 +50,12 @@ def explain(verdict: Verdict) -> str:
         for number, line in enumerate(str(text or "").splitlines()):
             lines.append(f"  {'' if number else heading:<13}  {line}".rstrip())
     return strip_control_characters("\n".join(lines))
+
+
+def _departure_lines(verdict: Verdict) -> Iterator[str]:
+    yield from map(str, verdict.departures)
+    if others := verdict.departed - len(verdict.departures):
+        yield f"and {count(others, 'more host')}"
 
 
 def explain_timings(timings: Timings) -> str:

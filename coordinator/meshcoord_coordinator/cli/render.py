@@ -18,7 +18,7 @@ _GENERATIONS_SHOWN = _STRAGGLERS_SHOWN = 3
 _PHASE_BEGAN = {"waiting": "began", "starting": "planned", "running": "started"}
 _COLOURS = {
     **dict.fromkeys(("running", "succeeded", "started", "initialized", "finished"), "green"),
-    **dict.fromkeys(("failed", "lost", "unreachable", "stalled"), "red"),
+    **dict.fromkeys(("failed", "lost", "unreachable", "stalled", "hung"), "red"),
     **dict.fromkeys(("stopped", "spare"), ""),
 }
 
@@ -31,12 +31,13 @@ def job_list(jobs: Sequence[Json]) -> RenderableType:
             job["job"],
             _phase(job),
             job["generation"],
-            _axes(job["mesh"]),
+            _mesh(job),
+            _clock(job["began"]) if job["began"] else "-",
             _first_line(job["reason"]) or _pace(job),
         )
         for job in jobs
     )
-    return _table(("JOB", "PHASE", "GENERATION", "MESH", "NOTE"), rows)
+    return _table(("JOB", "PHASE", "GENERATION", "MESH", "BEGAN", "NOTE"), rows)
 
 
 def job_summary(job: Json) -> RenderableType:
@@ -68,7 +69,7 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
     if job["advice"]:
         yield "to do", Text(strip_control_characters(job["advice"]), style="bold")
     plan = f", plan {job['digest'][:12]}" if job["digest"] else ""
-    yield "mesh", f"{_axes(job['mesh'])}, {job['mode']}, {job['runtime']} on {job['device']}{plan}"
+    yield "mesh", f"{_mesh(job)}, {job['mode']}, {job['runtime']} on {job['device']}{plan}"
     if job["progress"] or job["phase"] == "running":
         yield "steps", _pace(job) or "none reported; `coordinator stacks` shows what the workers do"
     if job["snapshot"]:
@@ -86,16 +87,18 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
         yield "last cause", f"generation {cause['generation']}: {cause['message']}"
     if restored := job["restored"]:
         yield "state", f"generation {restored['generation']}: {restored['message']}"
+    if (lost := job["lost"])["seconds"] or over:
+        yield "lost", "time {seconds}, steps {steps}; goodput {goodput}".format(**lost["text"])
     if over:
-        lost = duration(sum(each["seconds_lost"] or 0 for each in over))
         latest = ", ".join(map(_ending, over[-_GENERATIONS_SHOWN:]))
-        which = "in all" if len(over) == job["generation"] else f"in the last {len(over)}"
-        yield (
-            "history",
-            f"{count(job['generation'], 'new generation')}, {lost} lost {which}: {latest}",
-        )
+        yield "history", f"{count(job['generation'], 'new generation')}: {latest}"
     if earlier := job["earlier_runs"]:
         yield "earlier runs", f"{', '.join(earlier)}; give one in place of the name"
+
+
+def _mesh(job: Json) -> str:
+    axes = _axes(job["mesh"])
+    return f"unknown (planned as {axes})" if job["mesh_is_unknown"] else axes
 
 
 def _ending(generation: Json) -> str:

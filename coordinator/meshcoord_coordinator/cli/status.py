@@ -98,7 +98,7 @@ def _ask(client: Client, job: str | None, ranks: bool = False) -> Json:
 def _gist(status: Json) -> object:
     if "jobs" in status:
         return list(map(_gist, status["jobs"]))
-    moving = ("progress", "advice", "generations")
+    moving = ("progress", "advice", "generations", "lost")
     return status | {key: bool(status.get(key)) for key in moving}
 
 

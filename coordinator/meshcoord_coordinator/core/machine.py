@@ -240,7 +240,8 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
         failure = sanitize_failure(status.failure, host, record.generation)
         if is_timeout(failure) and record.halt in (None, Urgency.PATIENT):
             hangs.on_timeout(transition)
-        halting.fail(transition, failure, Urgency.PATIENT if failure.lost_peer else Urgency.PROMPT)
+        urgency = Urgency.PATIENT if failure.lost_peer else Urgency.PROMPT
+        halting.fail(transition, failure, urgency, unnoticed_for=status.failure_age)
     if job.record.halt:
         return
     if status.restart:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
 from meshcoord_coordinator.core.failures import halting
-from meshcoord_coordinator.core.hosts import launch_clues, machines, membership
+from meshcoord_coordinator.core.hosts import departures, launch_clues, machines, membership
 from meshcoord_coordinator.core.hosts.admission import odd_hosts
 from meshcoord_coordinator.core.hosts.selection import best_plan
 from meshcoord_coordinator.core.state import Gathering, Job, WaitingFor
@@ -152,6 +152,7 @@ def _start(transition: Transition, plan: Plan) -> None:
         is_left_out = name in job.hosts and name not in plan.host_ranks
         if is_left_out and (why := job.why_set_aside(job.hosts[name])):
             transition.log(EventKind.WARNING, f"{name} is set aside: {why}")
+    departures.on_new_plan(transition, plan)
     proven = job.record.grew_from or len((job.plan or plan).slots)
     transition.update(grew_from=proven if len(plan.slots) > proven else 0)
     if plan != job.plan:

@@ -24,6 +24,7 @@ class EventKind(TextEnum):
     LOST = "lost"
     REFUSED = "refused"
     DRAINED = "drained"
+    REPLACED = "replaced"
     HEALTHY = "healthy"
     # The job.
     WAITING = "waiting"

@@ -25,6 +25,8 @@ def validate(update: object, host: str, plan: Plan) -> None:
             exited = exits.clean + exits.victims + exits.failed
             for ranks in filter(None, ([n for n in named if n is not None], exited, update.quiet)):
                 _check_ranks(host, ours, ranks)
+            if update.failure_age:
+                check_range("the age of a failure", update.failure_age, 0, 10**12)
             if update.initialized is None:
                 _check_workers(host, update.workers, plan)
             if update.rendezvous:

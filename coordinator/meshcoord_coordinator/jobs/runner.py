@@ -6,13 +6,20 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Container, Iterable
 from dataclasses import replace
 from functools import partial
 
 from meshcoord_common.condition import Condition
 from meshcoord_common.rpc.transport import Unreachable
-from meshcoord_coordinator.core.inputs import Attached, Detached, Input, Received, Tick
+from meshcoord_coordinator.core.inputs import (
+    Attached,
+    Detached,
+    Input,
+    Received,
+    StacksRequested,
+    Tick,
+)
 from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind, PendingEvent
@@ -24,6 +31,7 @@ from meshcoord_coordinator.jobs.timeline import Timeline
 from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.views.status import summary
 from meshcoord_protocol.agent import AgentUpdate, BarrierResult, Inspect, LogChunk, Order, Welcome
+from meshcoord_protocol.failure import Stack
 from meshcoord_protocol.job import Decided, Phase
 from meshcoord_protocol.operator import Chapter, Event, JobStatus
 
@@ -117,6 +125,7 @@ class JobRunner:
     def summary(self) -> JobStatus:
         record, chapters = self.job.record, self.timeline.chapters
         status = replace(summary(self.job, asyncio.get_running_loop().time()), time=time.time())
+        status = self.timeline.add_to(status)
         should_step = record.phase is Phase.RUNNING and (
             record.makes_steps or record.spec.hang_timeout
         )
@@ -143,6 +152,17 @@ class JobRunner:
         submitted = self._committed + self._uncommitted
         await self.until(lambda: self._committed >= submitted or unless())
         return self._committed >= submitted
+
+    async def stacks(self) -> list[Stack]:
+        """What every worker is doing now."""
+        self.apply(StacksRequested())
+        request = self.job.hang_check.stack_request
+        assert request
+        await self.until(lambda: request.deadline is None)
+        return request.stacks
+
+    def latest_events(self, kinds: Container[str], most: int) -> list[Event]:
+        return [event for event in self._events if event.kind in kinds][-most:]
 
     async def events(self, follow: bool) -> AsyncIterator[Event]:
         wanted = 0

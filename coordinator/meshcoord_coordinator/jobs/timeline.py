@@ -9,16 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from meshcoord_common.reports.advice import is_overdue
+from meshcoord_common.reports.losses import totals
 from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
+from meshcoord_coordinator.jobs.step_history import Point, StepHistory
+from meshcoord_coordinator.views.status import reported_mesh
 from meshcoord_protocol.agent import LogChunk
 from meshcoord_protocol.failure import Verdict
-from meshcoord_protocol.job import Phase
-from meshcoord_protocol.operator import Chapter
+from meshcoord_protocol.job import Phase, Progress
+from meshcoord_protocol.operator import Chapter, JobStatus, Steps
 from meshcoord_protocol.snapshots import Restored
-from meshcoord_protocol.text import one_line
+from meshcoord_protocol.text import folded, one_line
 
 MAX_CHAPTERS = 100
 _MOST_LOGS = 4
@@ -34,6 +37,10 @@ class Timeline:
         self._was_stuck = False
         self._verdict = job.record.verdict
         self._changed: dict[int, Chapter | None] = {}
+        self.steps = StepHistory()
+        self._progress: Progress | None = None
+        latest = self.chapters[-1] if self.chapters else None
+        self._last_ran_at = (latest.ended or latest.began) if latest else time.time()
 
     @property
     def seconds_run(self) -> float:
@@ -47,10 +54,34 @@ class Timeline:
         ended = self.chapters[-1].ended if self.chapters else None
         return time.time() - (ended or 0)
 
+    @property
+    def seconds_not_running(self) -> float:
+        is_fine = self._phase is Phase.RUNNING or self._phase.is_final
+        return 0.0 if is_fine else max(0.0, time.time() - self._last_ran_at)
+
+    def add_to(self, status: JobStatus) -> JobStatus:
+        """Fill in the run's times, and what only its history still knows."""
+        if not self.chapters:
+            return status
+        first, last, is_over = self.chapters[0], self.chapters[-1], status.phase.is_final
+        began = first.began if first.generation == 0 else None
+        if first.earlier and not first.earlier.is_partial:
+            began = first.earlier.since
+        status = replace(status, began=began, ended=last.ended if is_over else None)
+        ran = next((each for each in reversed(self.chapters) if each.planned), last)
+        if ran.initialized and not reported_mesh(self._job):
+            status = replace(status, mesh=ran.mesh or status.mesh, mesh_is_unknown=not ran.mesh)
+        if is_over and not status.progress and (steps := ran.steps):
+            progress = Progress(ran.generation, steps.last, 0.0, is_inferred=steps.are_inferred)
+            status = replace(status, progress=progress, step_age=status.time - steps.last_at)
+        return status
+
     def follow(self, change: Change) -> dict[int, Chapter | None]:
         """Catch up with the job. It returns what to store, where None is to be deleted."""
         record, host_progress, now = self._job.record, self._job.host_progress, time.time()
         if record.phase is not self._phase:
+            if self._phase is Phase.RUNNING:
+                self._last_ran_at = now
             self.count_time()
             if record.outcome:
                 self._hooks.ended(record.phase)
@@ -71,10 +102,8 @@ class Timeline:
                 self._reach("started", now)
                 if not host_progress.uninitialized:
                     self._reach("initialized", now)
-        if (progress := host_progress.progress) and progress.generation == self.chapters[
-            -1
-        ].generation:
-            self._reach("stepped", now - progress.age)
+        if (progress := host_progress.progress) and progress is not self._progress:
+            self._on_progress(progress, now - progress.age)
         if change.record and record.restored:
             self._count_lost_steps(record.restored)
         self._was_stuck = self._job.hang_check.stuck is not None
@@ -110,12 +139,30 @@ class Timeline:
         self.chapters.append(chapter := Chapter(self._job.record.generation, now))
         self._changed[chapter.generation] = chapter
         if len(self.chapters) > MAX_CHAPTERS:
+            earlier = totals(list(self.chapters), now, of_first=1)
             self._changed[self.chapters.popleft().generation] = None
+            self._amend(self.chapters[0].generation, earlier=earlier)
+
+    def _on_progress(self, progress: Progress, at: float) -> None:
+        self._progress, chapter = progress, self.chapters[-1]
+        if progress.generation != chapter.generation:
+            return
+        if chapter.steps and chapter.steps.are_inferred == progress.is_inferred:
+            # This is stored with the chapter's next change, and not once a second.
+            steps = replace(chapter.steps, last=progress.step, last_at=at)
+            self.chapters[-1] = replace(chapter, steps=steps)
+        else:
+            self.steps.forget(chapter.generation)
+            self._update(steps=Steps(progress.step, progress.step, at, progress.is_inferred))
+            self._reach("stepped", at)
+        self.steps.add(Point(chapter.generation, at, progress.step))
 
     def _reach(self, stage: str, now: float) -> None:
         if getattr(chapter := self.chapters[-1], stage) is not None:
             return
         self._update(**{stage: now})
+        if stage == "initialized":
+            self._update(mesh=reported_mesh(self._job))
         if stage in ("started", "initialized"):
             failed_at = self.chapters[-2].ended if len(self.chapters) > 1 else None
             since = failed_at or chapter.began
@@ -126,6 +173,8 @@ class Timeline:
         verdict, ending, message = record.verdict, PLANNED, chapter.message
         if verdict and verdict.cause.generation == chapter.generation:
             ending, message = verdict.cause.kind.value, str(verdict)
+            if others := {each.host for each in verdict.departures} - {verdict.cause.host}:
+                message += f"; {folded(others)} went too"
             now = max(chapter.started or chapter.began, now - (verdict.timings.detecting or 0))
         elif record.outcome and record.generation == chapter.generation:
             ending, message = record.phase.value, record.outcome.message
@@ -140,6 +189,7 @@ class Timeline:
         if ending == PLANNED and progress and (self._was_stuck or is_overdue(progress, age)):
             now -= age
         self._update(ended=chapter.ended or now, ending=ending, message=one_line(message))
+        self._changed[chapter.generation] = self.chapters[-1]  # With its latest steps.
 
     def _count_lost_steps(self, restored: Restored) -> None:
         if len(self.chapters) > 1 and self.chapters[-1].generation == restored.generation:

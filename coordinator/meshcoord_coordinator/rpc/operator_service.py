@@ -16,7 +16,6 @@ from meshcoord_coordinator.core.inputs import (
     DrainRequested,
     Input,
     RestartRequested,
-    StacksRequested,
     StopRequested,
 )
 from meshcoord_coordinator.core.stalls.stack_requests import merged
@@ -107,11 +106,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
 
     async def GetStacks(self, request: wire.StatusRequest, context: Context) -> AsyncIterator[Any]:
         async with self._run(request.job, context) as run:
-            run.apply(StacksRequested())
-            stack_request = run.job.hang_check.stack_request
-            assert stack_request
-            await run.until(lambda: stack_request.deadline is None)
-            for stack in merged(stack_request.stacks):
+            for stack in merged(await run.stacks()):
                 yield encode(stack)
 
     async def GetLog(self, request: wire.LogRequest, context: Context) -> AsyncIterator[Any]:

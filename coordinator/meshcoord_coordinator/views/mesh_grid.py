@@ -20,7 +20,7 @@ class Cell(NamedTuple):
 def cells(job: Job) -> Iterator[Cell]:
     if not (plan := job.plan):
         return
-    ranks = RankViews(plan.mode, job.record.generation, job.record.verdict)
+    ranks = RankViews(plan.mode, job.record.generation, job.record.verdict, job.hang_check.stuck)
     for name in plan.host_ranks:
         host = host_view(job, name)
         for rank in ranks.of(host):

@@ -25,7 +25,7 @@ def summary(job: Job, now: float) -> JobStatus:
         generation=record.generation,
         restarts=record.restarts,
         spec=record.spec,
-        mesh=_mesh(job),
+        mesh=reported_mesh(job) or (job.plan or record.spec).mesh,
         digest=job.plan.digest if job.plan else "",
         reason=reason(job),
         verdict=record.verdict and truncate(record.verdict),
@@ -80,14 +80,14 @@ def host_view(job: Job, name: str, with_ranks: bool = True) -> HostView:
     )
 
 
-def _mesh(job: Job) -> Mesh:
+def reported_mesh(job: Job) -> Mesh | None:
+    """Workers know best: init(mesh=) may have replaced the default."""
     if not job.plan:
-        return job.record.spec.mesh
-    # Workers know best: init(mesh=) may have replaced the default.
+        return None
     statuses = job.host_progress.statuses.items()
     initialized = ((host, each) for host, each in statuses if each.initialized is not False)
     workers = (worker for each in initialized for worker in checked_workers(*each, job.plan))
-    return next((worker.report.mesh for worker in workers if worker.report), job.plan.mesh)
+    return next((worker.report.mesh for worker in workers if worker.report), None)
 
 
 def _state(job: Job, host: str) -> HostState:

@@ -20,14 +20,21 @@ def sign_in_link(url: str, token: str | None) -> str:
 
 def may_look(request: web.Request, token: str) -> bool:
     cookie = request.cookies.get(_cookie_name(token), "")
-    return has_token(request.headers.get("Authorization", ""), token) or _is_key(cookie, token)
+    return holds_token(request, token) or _is_key(cookie, token)
+
+
+def holds_token(request: web.Request, token: str) -> bool:
+    return has_token(request.headers.get("Authorization", ""), token)
 
 
 def sign_in(request: web.Request, token: str) -> web.Response | None:
-    """Answer our own link: keep its key in a cookie, and take it out of the address bar."""
-    if request.path != "/" or not _is_key(request.query.get("key", ""), token):
+    """Answer our own link, or the form: keep the key in a cookie, and out of the address bar."""
+    if request.path == "/" and _is_key(request.query.get("key", ""), token):
+        response = web.Response(status=303, headers={"Location": "./"})
+    elif request.path == "/_page/sign-in" and holds_token(request, token):
+        response = web.json_response({})
+    else:
         return None
-    response = web.Response(status=303, headers={"Location": "./"})
     response.set_cookie(
         _cookie_name(token),
         _key(token),

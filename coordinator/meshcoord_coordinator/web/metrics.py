@@ -54,6 +54,9 @@ class Metrics(MetricsHooks):
         self._jobs = gauge("jobs", "Jobs, by the phase of their latest run", "phase")
         self._hosts = gauge("hosts", "Hosts of live jobs, spares among them", "state")
         self._step_age = gauge("step_age_seconds", "The longest that a job has made no step")
+        self._down = gauge(
+            "not_running_seconds", "The longest that a live job has not been running"
+        )
         self._stuck = gauge("stuck_jobs", "Running jobs that are reported as stuck")
         self._stragglers = gauge("stragglers", "Ranks that are named as slow")
         self._share = gauge("running_ratio", "The share of job_seconds_total spent running")
@@ -108,6 +111,7 @@ class Metrics(MetricsHooks):
         self._stragglers.set(sum(len(status.stragglers) for status in statuses))
         ages = (s.step_age or 0 for s in statuses if not (s.progress and s.progress.is_inferred))
         self._step_age.set(max(ages, default=0))
+        self._down.set(max((run.timeline.seconds_not_running for run in live), default=0))
         self._share.set(self._running_seconds / self._all_seconds if self._all_seconds else 1)
         self._leader.set(leadership.is_ready)
         self._term.set(term.number if term else 0)

@@ -24,6 +24,8 @@ from meshcoord_protocol.errors import Error, NotFound, UsageError
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _HEALTH = ("/healthz", "/readyz")
+# They show a script's source and output, and they wait for agents.
+_FROM_WORKERS = ("/_page/stack", "/_page/log")
 _FILES = Path(__file__).with_name("static")
 _HEADERS = {
     # Even if some text did become markup, it could run nothing and reach nowhere.
@@ -46,19 +48,26 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
         """Check every request's access. As a middleware, it can't be forgotten on a new route."""
         if request.path in _HEALTH:
             return await handler(request)
-        if token and request.path != "/metrics":
+        is_open = request.path == "/metrics" or request.match_info.route.resource is static
+        if token and not is_open:
             if (signed_in := access.sign_in(request, token)) is not None:
                 return signed_in
             if not access.may_look(request, token):
-                return _error(request, 401, _HOW_TO_SIGN_IN)
+                if request.path == "/":
+                    return _html("sign-in.html", 401)
+                return _error(401, _HOW_TO_SIGN_IN)
+            if request.path in _FROM_WORKERS and not access.holds_token(request, token):
+                return _error(403, "this needs the token, which `coordinator token` prints.")
         await throttle.turn_of(peer := request.remote or "")
         try:
+            if request.path in _FROM_WORKERS:
+                return await handler(request)
             with throttle.charging(peer):
                 return await handler(request)
         except NotLeader as error:
-            return _error(request, 503, f"this coordinator {error}")
+            return _error(503, f"this coordinator {error}")
         except Error as error:
-            return _error(request, 404 if isinstance(error, NotFound) else 400, str(error))
+            return _error(404 if isinstance(error, NotFound) else 400, str(error))
 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
@@ -82,16 +91,24 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
         run = find(request.match_info["job"])
         return web.json_response(describe(leadership.status(run, with_ranks=True)))
 
-    async def page(_: web.Request) -> web.FileResponse:
-        return web.FileResponse(_FILES / "index.html")
+    async def page(_: web.Request) -> web.Response:
+        return _html("index.html", 200 if leadership.term else 503)
 
     async def overview(request: web.Request) -> web.Response:
         run = find(request.query.get("job", ""))
-        return web.json_response(page_data.overview(run.job, leadership.status(run, False)))
+        return web.json_response(page_data.overview(run, leadership.status(run, False)))
 
     async def rank(request: web.Request) -> web.Response:
         run = find(request.query.get("job", ""))
         return web.json_response(page_data.rank(run.job, leadership.summary(run), request.query))
+
+    async def stack(request: web.Request) -> web.Response:
+        run = find(request.query.get("job", ""))
+        return web.json_response(await page_data.stack(run, request.query))
+
+    async def log(request: web.Request) -> web.Response:
+        run = find(request.query.get("job", ""))
+        return web.json_response(await page_data.log(run, request.query))
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_headers)
@@ -105,9 +122,12 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
             # These are the page's own, and change with it.
             web.get("/_page/overview", overview),
             web.get("/_page/rank", rank),
-            web.static("/_page/static", _FILES),
+            web.get("/_page/stack", stack),
+            web.get("/_page/log", log),
         ]
     )
+    # The page's code holds nothing of any job, and the sign-in form needs it.
+    static = app.router.add_static("/_page/static", _FILES)
     return app
 
 
@@ -131,7 +151,10 @@ async def serving(app: web.Application, listen: Address, tls: Tls) -> AsyncItera
         await runner.cleanup()
 
 
-def _error(request: web.Request, status: int, message: str) -> web.Response:
-    if request.path == "/":
-        return web.Response(text=f"To sign in, {message}\n", status=status)
+def _html(name: str, status: int) -> web.Response:
+    text = (_FILES / name).read_text(encoding="utf-8")
+    return web.Response(text=text, status=status, content_type="text/html")
+
+
+def _error(status: int, message: str) -> web.Response:
     return web.json_response({"error": message}, status=status)

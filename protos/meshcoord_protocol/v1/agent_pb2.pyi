@@ -309,6 +309,7 @@ class HostStatus(google.protobuf.message.Message):
     QUIET_FIELD_NUMBER: builtins.int
     LACKS_FIRST_STEP_FIELD_NUMBER: builtins.int
     INITIALIZED_FIELD_NUMBER: builtins.int
+    FAILURE_AGE_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stage: global___Stage.ValueType
     leaving: builtins.bool
@@ -335,6 +336,8 @@ class HostStatus(google.protobuf.message.Message):
     """Every one of `workers` has a report. This spares a coordinator reading them. Agents of the
     first release don't say.
     """
+    failure_age: builtins.float
+    """Seconds since the host first had a `failure`, in the first status of a new stream."""
     @property
     def rendezvous(self) -> meshcoord_protocol.v1.job_pb2.Rendezvous:
         """The first host's answer to Prepare."""
@@ -382,9 +385,10 @@ class HostStatus(google.protobuf.message.Message):
         quiet: collections.abc.Iterable[builtins.int] | None = ...,
         lacks_first_step: builtins.bool = ...,
         initialized: builtins.bool | None = ...,
+        failure_age: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_initialized", b"_initialized", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "held_at", b"held_at", "highest_step", b"highest_step", "initialized", b"initialized", "rendezvous", b"rendezvous", "restart", b"restart", "signalled", b"signalled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_initialized", b"_initialized", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "highest_step", b"highest_step", "initialized", b"initialized", "lacks_first_step", b"lacks_first_step", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "quiet", b"quiet", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "unkillable", b"unkillable", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_held_at", b"_held_at", "_highest_step", b"_highest_step", "_initialized", b"_initialized", "_signalled", b"_signalled", "exits", b"exits", "failure", b"failure", "failure_age", b"failure_age", "finished", b"finished", "generation", b"generation", "held_at", b"held_at", "highest_step", b"highest_step", "initialized", b"initialized", "lacks_first_step", b"lacks_first_step", "leaving", b"leaving", "others_are_healthy", b"others_are_healthy", "quiet", b"quiet", "rendezvous", b"rendezvous", "restart", b"restart", "same_workers", b"same_workers", "signalled", b"signalled", "stage", b"stage", "stalled", b"stalled", "unhealthy", b"unhealthy", "unkillable", b"unkillable", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_held_at", b"_held_at"]) -> typing.Literal["held_at"] | None: ...
     @typing.overload

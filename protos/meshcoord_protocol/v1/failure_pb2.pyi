@@ -322,6 +322,40 @@ class Timings(google.protobuf.message.Message):
 global___Timings = Timings
 
 @typing.final
+class Departure(google.protobuf.message.Message):
+    """A host that has gone from the plan."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    SUCCESSORS_FIELD_NUMBER: builtins.int
+    NEXT_WORLD_SIZE_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    next_world_size: builtins.int
+    """The number of ranks in the next plan, or 0 until there is one."""
+    @property
+    def ranks(self) -> global___Ranks:
+        """Those that it had."""
+
+    @property
+    def successors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The hosts that have them in the next plan. There are none if that has another size."""
+
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        ranks: global___Ranks | None = ...,
+        successors: collections.abc.Iterable[builtins.str] | None = ...,
+        next_world_size: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "next_world_size", b"next_world_size", "ranks", b"ranks", "successors", b"successors"]) -> None: ...
+
+global___Departure = Departure
+
+@typing.final
 class Verdict(google.protobuf.message.Message):
     """The job-wide account of one failed generation."""
 
@@ -338,10 +372,13 @@ class Verdict(google.protobuf.message.Message):
     DUMPS_FIELD_NUMBER: builtins.int
     RESTORED_FIELD_NUMBER: builtins.int
     LOG_FIELD_NUMBER: builtins.int
+    DEPARTURES_FIELD_NUMBER: builtins.int
+    DEPARTED_FIELD_NUMBER: builtins.int
     dumps: builtins.str
     """For a hang: the folder in which the cause's host has saved its stacks and recorders' dumps."""
     log: builtins.str
     """As in Worker, for the cause."""
+    departed: builtins.int
     @property
     def cause(self) -> global___Failure: ...
     @property
@@ -374,6 +411,10 @@ class Verdict(google.protobuf.message.Message):
     def restored(self) -> meshcoord_protocol.v1.snapshots_pb2.Restored:
         """Once the next generation has called restore()."""
 
+    @property
+    def departures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Departure]:
+        """The first of the hosts that went with this generation, and how many they are in all."""
+
     def __init__(
         self,
         *,
@@ -388,8 +429,10 @@ class Verdict(google.protobuf.message.Message):
         dumps: builtins.str = ...,
         restored: meshcoord_protocol.v1.snapshots_pb2.Restored | None = ...,
         log: builtins.str = ...,
+        departures: collections.abc.Iterable[global___Departure] | None = ...,
+        departed: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "restored", b"restored", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "coords", b"coords", "dumps", b"dumps", "log", b"log", "restored", b"restored", "stacks", b"stacks", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["also_failed", b"also_failed", "cause", b"cause", "coords", b"coords", "departed", b"departed", "departures", b"departures", "dumps", b"dumps", "log", b"log", "restored", b"restored", "stacks", b"stacks", "stopped", b"stopped", "suspects", b"suspects", "timings", b"timings", "victims", b"victims"]) -> None: ...
 
 global___Verdict = Verdict

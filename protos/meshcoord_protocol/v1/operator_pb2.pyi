@@ -372,6 +372,76 @@ class HostView(google.protobuf.message.Message):
 global___HostView = HostView
 
 @typing.final
+class Steps(google.protobuf.message.Message):
+    """Rank 0's steps in one generation, as far as a coordinator has heard of them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    LAST_AT_FIELD_NUMBER: builtins.int
+    ARE_INFERRED_FIELD_NUMBER: builtins.int
+    first: builtins.int
+    last: builtins.int
+    last_at: builtins.float
+    """In Unix time."""
+    are_inferred: builtins.bool
+    """As in Progress."""
+    def __init__(
+        self,
+        *,
+        first: builtins.int = ...,
+        last: builtins.int = ...,
+        last_at: builtins.float = ...,
+        are_inferred: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["are_inferred", b"are_inferred", "first", b"first", "last", b"last", "last_at", b"last_at"]) -> None: ...
+
+global___Steps = Steps
+
+@typing.final
+class Totals(google.protobuf.message.Message):
+    """What some generations have cost in all."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: builtins.int
+    SECONDS_LOST_FIELD_NUMBER: builtins.int
+    STEPS_LOST_FIELD_NUMBER: builtins.int
+    SECONDS_REPEATED_FIELD_NUMBER: builtins.int
+    STEPS_ARE_ESTIMATED_FIELD_NUMBER: builtins.int
+    STEPS_ARE_UNKNOWN_FIELD_NUMBER: builtins.int
+    IS_PARTIAL_FIELD_NUMBER: builtins.int
+    since: builtins.float
+    """When the first of them got to work, in Unix time."""
+    seconds_lost: builtins.float
+    steps_lost: builtins.int
+    """The steps that were made again, and the time that they had taken."""
+    seconds_repeated: builtins.float
+    steps_are_estimated: builtins.bool
+    """Some of those were worked out from sampled step numbers."""
+    steps_are_unknown: builtins.bool
+    """For some failure, there is no telling how many steps it cost."""
+    is_partial: builtins.bool
+    """Some generations weren't counted: an earlier release has forgotten them."""
+    def __init__(
+        self,
+        *,
+        since: builtins.float | None = ...,
+        seconds_lost: builtins.float = ...,
+        steps_lost: builtins.int = ...,
+        seconds_repeated: builtins.float = ...,
+        steps_are_estimated: builtins.bool = ...,
+        steps_are_unknown: builtins.bool = ...,
+        is_partial: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_since", b"_since", "since", b"since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_since", b"_since", "is_partial", b"is_partial", "seconds_lost", b"seconds_lost", "seconds_repeated", b"seconds_repeated", "since", b"since", "steps_are_estimated", b"steps_are_estimated", "steps_are_unknown", b"steps_are_unknown", "steps_lost", b"steps_lost"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_since", b"_since"]) -> typing.Literal["since"] | None: ...
+
+global___Totals = Totals
+
+@typing.final
 class Chapter(google.protobuf.message.Message):
     """The story of one generation, in Unix time on the coordinator. A time is absent until it has come."""
 
@@ -389,6 +459,9 @@ class Chapter(google.protobuf.message.Message):
     STEPS_LOST_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
     LOG_FIELD_NUMBER: builtins.int
+    MESH_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     generation: builtins.int
     began: builtins.float
     """When the job began to wait for this generation's hosts."""
@@ -413,6 +486,16 @@ class Chapter(google.protobuf.message.Message):
     def log(self) -> meshcoord_protocol.v1.agent_pb2.LogChunk:
         """The end of what its cause has printed."""
 
+    @property
+    def mesh(self) -> meshcoord_protocol.v1.job_pb2.Mesh:
+        """As its workers reported it, if they came through init()."""
+
+    @property
+    def steps(self) -> global___Steps: ...
+    @property
+    def earlier(self) -> global___Totals:
+        """In the oldest that is kept: of the generations before it."""
+
     def __init__(
         self,
         *,
@@ -428,9 +511,12 @@ class Chapter(google.protobuf.message.Message):
         steps_lost: builtins.int | None = ...,
         verdict: meshcoord_protocol.v1.failure_pb2.Verdict | None = ...,
         log: meshcoord_protocol.v1.agent_pb2.LogChunk | None = ...,
+        mesh: meshcoord_protocol.v1.job_pb2.Mesh | None = ...,
+        steps: global___Steps | None = ...,
+        earlier: global___Totals | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "ended", b"ended", "initialized", b"initialized", "log", b"log", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "began", b"began", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "log", b"log", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "earlier", b"earlier", "ended", b"ended", "initialized", b"initialized", "log", b"log", "mesh", b"mesh", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps", b"steps", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "began", b"began", "earlier", b"earlier", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "log", b"log", "mesh", b"mesh", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps", b"steps", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
@@ -473,6 +559,9 @@ class JobStatus(google.protobuf.message.Message):
     SNAPSHOT_FIELD_NUMBER: builtins.int
     RESTORED_FIELD_NUMBER: builtins.int
     EARLIER_RUNS_FIELD_NUMBER: builtins.int
+    BEGAN_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    MESH_IS_UNKNOWN_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     phase: meshcoord_protocol.v1.job_pb2.Phase.ValueType
@@ -494,6 +583,11 @@ class JobStatus(google.protobuf.message.Message):
     """Seconds until a job that waits for hosts gives up."""
     backs_off: builtins.bool
     """It waits before a restart, and for no host."""
+    began: builtins.float
+    """In Unix time."""
+    ended: builtins.float
+    mesh_is_unknown: builtins.bool
+    """The workers have come through init(), which may replace the mesh, but their reports are gone."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -560,9 +654,16 @@ class JobStatus(google.protobuf.message.Message):
         snapshot: meshcoord_protocol.v1.snapshots_pb2.SnapshotStatus | None = ...,
         restored: meshcoord_protocol.v1.snapshots_pb2.Restored | None = ...,
         earlier_runs: collections.abc.Iterable[builtins.str] | None = ...,
+        began: builtins.float | None = ...,
+        ended: builtins.float | None = ...,
+        mesh_is_unknown: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "restored", b"restored", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stuck", b"stuck", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "digest", b"digest", "earlier_runs", b"earlier_runs", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "restored", b"restored", "run_id", b"run_id", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stragglers", b"stragglers", "stuck", b"stuck", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_began", b"_began", "_ended", b"_ended", "_patience", b"_patience", "_step_age", b"_step_age", "began", b"began", "ended", b"ended", "mesh", b"mesh", "patience", b"patience", "progress", b"progress", "restored", b"restored", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stuck", b"stuck", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_began", b"_began", "_ended", b"_ended", "_patience", b"_patience", "_step_age", b"_step_age", "backs_off", b"backs_off", "began", b"began", "digest", b"digest", "earlier_runs", b"earlier_runs", "ended", b"ended", "generation", b"generation", "generations", b"generations", "hosts", b"hosts", "job", b"job", "mesh", b"mesh", "mesh_is_unknown", b"mesh_is_unknown", "mode", b"mode", "patience", b"patience", "phase", b"phase", "progress", b"progress", "reason", b"reason", "restarts", b"restarts", "restored", b"restored", "run_id", b"run_id", "snapshot", b"snapshot", "spec", b"spec", "step_age", b"step_age", "stragglers", b"stragglers", "stuck", b"stuck", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_began", b"_began"]) -> typing.Literal["began"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_patience", b"_patience"]) -> typing.Literal["patience"] | None: ...
     @typing.overload
@@ -585,7 +686,7 @@ class Event(google.protobuf.message.Message):
     """Unix time on the coordinator."""
     generation: builtins.int
     kind: builtins.str
-    """joined, left, lost, refused, drained, starting, running, failure, restart, waiting,
+    """joined, left, lost, refused, drained, replaced, starting, running, failure, restart, waiting,
     stopping, warning, stuck, straggler, succeeded, failed, stopped or recovered.
     """
     message: builtins.str

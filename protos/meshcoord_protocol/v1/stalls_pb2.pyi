@@ -184,6 +184,7 @@ class Stuck(google.protobuf.message.Message):
     OPERATION_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    WAITERS_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     """Since anything last moved."""
     operation: builtins.str
@@ -196,6 +197,10 @@ class Stuck(google.protobuf.message.Message):
 
     @property
     def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def waiters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankRange]:
+        """The ranks that wait."""
+
     def __init__(
         self,
         *,
@@ -205,8 +210,9 @@ class Stuck(google.protobuf.message.Message):
         operation: builtins.str = ...,
         group: builtins.str = ...,
         message: builtins.str = ...,
+        waiters: collections.abc.Iterable[global___RankRange] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["group", b"group", "hosts", b"hosts", "message", b"message", "operation", b"operation", "ranks", b"ranks", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "hosts", b"hosts", "message", b"message", "operation", b"operation", "ranks", b"ranks", "seconds", b"seconds", "waiters", b"waiters"]) -> None: ...
 
 global___Stuck = Stuck
 

@@ -14,7 +14,7 @@ from meshcoord_protocol.failure import Exits, FailureKind
 from meshcoord_protocol.job import Accelerator, Assignment, JobSpec, Mode, Rendezvous
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.snapshots import Copying
-from meshcoord_protocol.worker import Raised
+from meshcoord_protocol.worker import Delegation, Meet, Met, Raised, WorkerRequest
 
 LOST_PEER = b"Traceback (most recent call last):\n  File x\nRuntimeError: ncclRemoteError\n"
 
@@ -250,3 +250,29 @@ def test_a_leaving_host_has_not_halted_until_it_has_handed_over_its_snapshot(end
     else:
         agent.order(Halt(0, Urgency.NOW))
     assert agent.status.stage is Stage.HALTED
+
+
+def test_one_worker_meets_the_other_hosts_for_all_and_the_rest_get_its_outcome():
+    agent = Agent().start()
+    agent.feed(events.WorkerAsked(1, WorkerRequest(1, Meet("init", "gpu1"))))
+    assert agent.did(effects.Answer) == []
+    agent.feed(events.WorkerAsked(2, WorkerRequest(0, Meet("init", "gpu0"))))
+    assert agent.did(effects.Answer) == [effects.Answer(2, Delegation((0, 1), ("gpu0", "gpu1")))]
+    agent.feed(events.WorkerAsked(3, WorkerRequest(0, Met("it went wrong"))))
+    assert effects.Answer(1, Met("it went wrong")) in agent.did(effects.Answer)
+
+
+def test_a_worker_that_is_late_to_meet_holds_up_no_other_for_long():
+    agent = Agent().start()
+    agent.feed(events.WorkerAsked(1, WorkerRequest(1, Meet("init", ""))))
+    agent.wait(2)
+    assert agent.did(effects.Answer) == [effects.Answer(1, Delegation((1,), ("",)))]
+
+
+def test_a_coordinator_that_was_away_hears_how_long_ago_a_worker_failed():
+    agent = Agent().start()
+    agent.feed(events.WorkerExited(0, 7), events.OutputCollected(0, 7))
+    assert (bool(agent.status.failure), agent.status.failure_age) == (True, 0)
+    agent.wait(38)
+    agent.order(Welcome("run", "a", 2))
+    assert agent.status.failure_age == 38

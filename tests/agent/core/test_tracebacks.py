@@ -1,5 +1,6 @@
 """Real exceptions, as a worker reports them and as Python prints them when it can't."""
 
+import os
 import sys
 import traceback
 
@@ -65,7 +66,7 @@ def test_a_deep_traceback_keeps_the_users_frames_and_marks_the_cut(explain):
 
 @pytest.mark.parametrize("wrappers", [1, 2, 30])
 def test_the_root_cause_is_kept_under_any_number_of_others(explain, wrappers):
-    error = caught(lambda: open("/no/such/shard"))
+    error = caught(lambda: os.stat("/no/such/shard"))
     for number in range(wrappers - 1):
         error = caught(lambda: fail(KeyError(number), error))  # noqa: B023
     how = explain(lambda: fail(RuntimeError("can't load."), error))

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshcoord_coordinator.core.inputs import Received
+from meshcoord_coordinator.views.mesh_grid import cells
 from meshcoord_coordinator.views.status import summary
-from meshcoord_protocol.agent import Inspect, Notice, Stacks, Stage
+from meshcoord_protocol.agent import Halt, Inspect, Notice, Stacks, Stage, Urgency
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.failure import Activity, Frame, Stack
+from meshcoord_protocol.failure import Activity, Exits, Failure, FailureKind, Frame, Stack
 from meshcoord_protocol.job import Phase, Progress
 from meshcoord_protocol.stalls import Operation, RankRange, SequenceState
 from tests.support.fake_cluster import Cluster
@@ -296,3 +297,22 @@ def test_no_sample_ends_a_job_over_a_rank_that_can_move(ranks):
         )
     else:
         assert bool(cluster.stuck) == any(doing[0] == "waiting" for doing in ranks)
+
+
+def test_the_mesh_shows_who_hangs_and_who_waits():
+    cluster = Stalled(*ONE_IS_LATE)
+    cluster.wait(30)
+    assert [cell.owner.state for cell in cells(cluster.job)] == [
+        *("blocked", "blocked", "hung", "blocked")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("late", "urgency"), [(ONE_IS_LATE[2], Urgency.PROMPT), (IN_WORLD, Urgency.PATIENT)]
+)
+def test_after_a_timeout_only_ranks_that_may_yet_fail_are_waited_for(late, urgency):
+    cluster = Stalled(IN_WORLD, IN_WORLD, late, IN_WORLD)
+    cluster.slow = {"a", "b"}
+    timeout = Failure(0, FailureKind.EXCEPTION, "a", 0, "Timed out waiting 9000ms", 1, True)
+    cluster.report("a", Stage.RUNNING, failure=timeout, exits=Exits(victims=(0,)))
+    assert cluster.last("b", Halt).urgency is urgency

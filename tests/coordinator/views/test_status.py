@@ -7,20 +7,17 @@ import pytest
 from meshcoord_common.reports.advice import advice
 from meshcoord_common.reports.status_json import describe
 from meshcoord_coordinator.cli import render
-from meshcoord_coordinator.core.inputs import Received, RestartRequested, StopRequested
-from meshcoord_coordinator.jobs import timeline
-from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
+from meshcoord_coordinator.core.inputs import Received
 from meshcoord_coordinator.views.mesh_grid import cells
 from meshcoord_coordinator.views.status import host_views, summary
 from meshcoord_protocol.agent import Arrival, BarrierStatus
-from meshcoord_protocol.job import Layout, Mode, Progress, Runtime
-from tests.support import fake_cluster as clusters
-from tests.support.fake_cluster import HOST_TIMEOUT, Cluster
+from meshcoord_protocol.job import Mode, Progress, Runtime
+from tests.support.fake_cluster import Cluster
 
 
-def status_of(cluster, chapters=()):
+def status_of(cluster):
     hosts = tuple(host_views(cluster.job, with_ranks=False))
-    whole = replace(summary(cluster.job, cluster.now), hosts=hosts, generations=tuple(chapters))
+    whole = replace(summary(cluster.job, cluster.now), hosts=hosts)
     return describe(whole, with_ranks=False)
 
 
@@ -49,6 +46,7 @@ def test_a_job_that_has_stopped_making_steps_is_pointed_out(rate, quiet, is_stuc
     status = status_of(cluster)
     assert status["progress"]["seconds_ago"] == quiet
     assert ("coordinator stacks job" in status["advice"]) == is_stuck
+    assert status["progress"]["steps_per_second"] == (0 if is_stuck else rate)
 
 
 def test_the_grid_has_every_devices_rank_and_state():
@@ -65,34 +63,6 @@ def test_the_grid_has_every_devices_rank_and_state():
     spmd = Cluster(runtime=Runtime.JAX, mode=Mode.SPMD)
     spmd.join("a", "b")
     assert [cell.owner.rank for cell in cells(spmd.job)] == [0, 0, 1, 1]
-
-
-def test_the_timeline_has_each_generations_ending_and_the_time_that_it_cost(monkeypatch):
-    cluster, advance = Cluster(max_restarts=1), clusters.advance
-    story = timeline.Timeline(cluster.job, [], MetricsHooks())
-
-    def followed(*given):
-        story.follow(change := advance(*given))
-        return change
-
-    monkeypatch.setattr(clusters, "advance", followed)
-    monkeypatch.setattr(timeline.time, "time", lambda: 1000 + cluster.now)
-    cluster.join("a", "b")
-    cluster.wait(60)
-    cluster.lose("b")
-    cluster.wait(5)
-    cluster.join("c")
-    cluster.fail("a")
-    cluster.apply(RestartRequested(Layout()))
-    cluster.apply(StopRequested())
-    told = status_of(cluster, story.chapters)["generations"]
-    assert [(each["ending"], each["seconds_lost"]) for each in told] == [
-        ("host_lost", HOST_TIMEOUT + 5),
-        ("exit", 0),
-        ("planned", 0),
-        ("stopped", None),
-    ]
-    assert told[2]["message"] == "an operator asked"
 
 
 def test_a_running_job_says_whom_a_barrier_or_a_broken_stream_is_waiting_for():

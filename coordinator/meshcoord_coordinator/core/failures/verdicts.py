@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from meshcoord_coordinator.core.stalls.hang_verdicts import after_timeout
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.validation import checked_workers
 from meshcoord_protocol.errors import EXIT_FAILED
-from meshcoord_protocol.failure import Coordinate, Failure, FailureKind, Ranks, Verdict
+from meshcoord_protocol.failure import Coordinate, Departure, Failure, FailureKind, Ranks, Verdict
 from meshcoord_protocol.job import devices_of_worker
+from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import one_line
 
+MOST_DEPARTURES, _BRIEF_DEPARTURES = 32, 8
 _BRIEF_RANKS = 64
 
 
@@ -19,6 +22,8 @@ def final_verdict(job: Job) -> Verdict:
     verdict, plan = job.record.verdict, job.plan
     assert verdict
     assert plan
+    gone = [host for host in job.record.retired if host in job.host_progress.unfinished]
+    verdict = with_departures(verdict, gone, plan)
     if verdict.stacks:
         return _located(job, verdict)  # A hang's is whole from the start.
 
@@ -35,7 +40,7 @@ def final_verdict(job: Job) -> Verdict:
 
     is_hang = cause.lost_peer and not _with_hardware_errors(job)
     if is_hang and (hang := after_timeout(job, stopped, victims)):
-        return _located(job, hang)
+        return _located(job, with_departures(hang, gone, plan))
 
     suspects: set[int] = set()
     if cause.lost_peer and len(clean) == 1:
@@ -70,6 +75,22 @@ def early_exit(job: Job, rank: int) -> Failure:
     return Failure(job.record.generation, FailureKind.EXIT, host, rank, detail, EXIT_FAILED)
 
 
+def with_departures(
+    verdict: Verdict, hosts: Sequence[str], plan: Plan, next_plan: Plan | None = None
+) -> Verdict:
+    departures = tuple(departure(host, plan, next_plan) for host in hosts[:MOST_DEPARTURES])
+    return replace(verdict, departures=departures, departed=len(hosts))
+
+
+def departure(host: str, plan: Plan, next_plan: Plan | None) -> Departure:
+    ranks = plan.ranks_of(host)
+    if not next_plan:
+        return Departure(host, Ranks.of(ranks))
+    # In a job of another size, the same number is another rank.
+    heirs = map(next_plan.host_of, ranks) if next_plan.world_size == plan.world_size else ()
+    return Departure(host, Ranks.of(ranks), tuple(dict.fromkeys(heirs)), next_plan.world_size)
+
+
 def truncate(verdict: Verdict) -> Verdict:
     """The verdict, cut down so that it can be sent to every host of any job."""
 
@@ -82,6 +103,7 @@ def truncate(verdict: Verdict) -> Verdict:
         victims=cut(verdict.victims),
         also_failed=cut(verdict.also_failed),
         stopped=cut(verdict.stopped),
+        departures=verdict.departures[:_BRIEF_DEPARTURES],
         stacks=tuple(stack for stack in verdict.stacks if len(stack.ranks) <= _BRIEF_RANKS),
     )
 

@@ -16,7 +16,7 @@ from meshcoord_protocol.agent import HostStatus, Notice, Refusal, Urgency
 from meshcoord_protocol.errors import EXIT_STOPPED, NotFound
 from meshcoord_protocol.job import Host, Outcome, Phase
 from meshcoord_protocol.limits import check_name
-from meshcoord_protocol.text import count, did_you_mean, one_line
+from meshcoord_protocol.text import count, did_you_mean, named_ranks, one_line
 
 _DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host", is_hosts_only=True)
 # Agents are remembered in case they miss the news, and come back.
@@ -167,7 +167,8 @@ def refuse(transition: Transition, host: str, why: str) -> None:
 
 def remove(transition: Transition, host: str, kind: EventKind, why: str) -> None:
     job = transition.job
-    transition.log(kind, f"{host}: {why}")
+    ranks = job.plan.ranks_of(host) if job.plan and host in job.plan.host_ranks else ()
+    transition.log(kind, f"{host}: {why}" + (f"; it had {named_ranks(ranks)}" if ranks else ""))
     _retire(transition, host, why, preempted=kind is EventKind.LEFT)
     if (gone := job.hosts.pop(host)).hardware_error or gone.failed_check:
         job.kept_out.pop(host, None)  # It may come back repaired.

@@ -20,7 +20,7 @@ from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Activity, Ranks
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.limits import BRIEF_OUTAGE_SECONDS
-from meshcoord_protocol.stalls import REPORT_SECONDS, REPORT_STEPS, Stuck
+from meshcoord_protocol.stalls import REPORT_SECONDS, REPORT_STEPS, RankRange, Stuck
 from meshcoord_protocol.text import duration, named_ranks
 
 _ANSWER_SECONDS = 5.0
@@ -31,6 +31,7 @@ _PROOF_SECONDS = 5.0
 _LEAST_PAUSE, _PAUSE_PER_HOST, _LONGEST_PAUSE = 1.0, 0.001, 30.0
 # A rank whose timeout fires ends its wait this much sooner than we hear of its failure.
 _UNWINDING_SECONDS = 10.0
+_MOST_RANGES = 2048
 
 
 def request_stacks(transition: Transition, save: bool = False) -> None:
@@ -206,7 +207,10 @@ def _report(transition: Transition, stall: Stall) -> None:
     assert job.plan
     ranks, earlier = Ranks.of(stall.culprits).first, check.stuck
     hosts = tuple(dict.fromkeys(map(job.plan.host_of, ranks)))
-    check.stuck = Stuck(stall.seconds, ranks, hosts, stall.operation, stall.group, stall.message)
+    waiters = RankRange.covering(stall.waiters)[:_MOST_RANGES]
+    check.stuck = Stuck(
+        stall.seconds, ranks, hosts, stall.operation, stall.group, stall.message, waiters
+    )
     check.stuck_since = transition.now - stall.seconds
     if not earlier or earlier.ranks != ranks:
         news = f"no progress for {duration(stall.seconds)}: {stall.message}"

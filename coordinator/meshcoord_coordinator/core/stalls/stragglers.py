@@ -32,6 +32,8 @@ class StragglerCheck:
         # When to judge the figures that have come, all in one go.
         self.deadline: float | None = None
         self.named: tuple[Straggler, ...] = ()
+        # For each rank that has peers, the time of its own work over that of theirs.
+        self.ratios: dict[int, float] = {}
         self._workloads: dict[str, tuple[Workload, ...]] = {}
         self._announced: set[int] = set()
 
@@ -42,9 +44,11 @@ class StragglerCheck:
     def judge(self, plan: Plan, hosts: Mapping[str, Host]) -> list[Straggler]:
         """Bring `named` up to date, and return those that have never been named before."""
         self.deadline, before = None, {straggler.rank for straggler in self.named}
-        found = []
+        found, self.ratios = [], {}
         for peers in self._by_role(hosts):
             usual = _usual(list(peers.values()))
+            if len(peers) > 1:
+                self.ratios |= {rank: each.own / usual.own for rank, each in peers.items()}
             found += [
                 (workload.own / usual.own, rank, workload, usual, len(peers) - 1)
                 for rank, workload in peers.items()

@@ -1,6 +1,6 @@
 // The mesh on a canvas: a cell for each device, in row-major order.
 
-import { axes } from "./text.js";
+import { axes, badge } from "./text.js";
 
 const LARGEST_CELL = 48, USUAL_HEIGHT = 420, LABEL_HEIGHT = 16;
 // Cells this small can't be seen alone, so the few in a state of their own get a ring.
@@ -42,7 +42,7 @@ export class Grid {
 
   draw() {
     if (!this.#job) return;
-    const { cells, mesh, blamed } = this.#job;
+    const { cells, mesh, blamed, stateOf } = this.#job;
     const pen = this.#canvas.getContext("2d"), width = this.#canvas.parentElement.clientWidth;
     const label = (position) => axes(outerCoords(mesh, position));
     const font = "11px ui-monospace, monospace";
@@ -60,7 +60,7 @@ export class Grid {
     for (let at = 0; at < cells.length; at++) (positions[cells[at]] ??= []).push(at);
     const kinds = Object.entries(positions).sort((a, b) => b[1].length - a[1].length);
     for (const [letter, alike] of kinds) {
-      pen.fillStyle = pen.strokeStyle = colourOf(stateOf(this.#job, letter));
+      pen.fillStyle = pen.strokeStyle = colourOf(stateOf(letter));
       for (const position of alike) pen.fillRect(...this.corner(position), side, side);
       if (size < SMALL_CELL && alike.length <= FEW) this.#ring(pen, alike, 5);
     }
@@ -85,8 +85,6 @@ export class Grid {
     }
   }
 }
-
-export const stateOf = (job, letter) => job.states[letter.charCodeAt(0) - "a".charCodeAt(0)];
 
 // A row holds whole groups along the last axis, and as many as make the cells largest.
 function layOut(devices, mesh, left, width) {
@@ -119,6 +117,8 @@ function outerCoords(mesh, position) {
 }
 
 function colourOf(state) {
-  const swatch = document.querySelector(`#legend [data-state=${state}]`);
-  return getComputedStyle(swatch).getPropertyValue("--colour");
+  const swatch = document.body.appendChild(badge(state));
+  const colour = getComputedStyle(swatch).getPropertyValue("--colour");
+  swatch.remove();
+  return colour;
 }

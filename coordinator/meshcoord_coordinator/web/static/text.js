@@ -17,10 +17,28 @@ export function badge(state, label = state.replace("_", " ")) {
 
 export const row = (cells, tag = "td") => element("tr", ...cells.map((cell) => element(tag, cell)));
 
-// It leaves alone what hasn't changed, so that text stays selected across updates.
-export function fill(id, ...children) {
-  const [shown, wanted] = [byId(id), element("div", ...children)];
-  if (shown.innerHTML !== wanted.innerHTML) shown.replaceChildren(...wanted.childNodes);
+export function link(href, ...children) {
+  const made = element("a", ...children);
+  made.href = href;
+  return made;
+}
+
+export const fill = (id, ...children) => update(byId(id), element("div", ...children));
+
+// Change only what differs, and nothing that is selected.
+function update(shown, wanted) {
+  const selection = getSelection();
+  const isSelected = (node) => !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node);
+  const [before, after] = [[...shown.childNodes], [...wanted.childNodes]];
+  if (before.length !== after.length && isSelected(shown)) return;
+  for (const node of before.slice(after.length)) node.remove();
+  after.forEach((node, index) => {
+    const old = before[index];
+    if (!old) shown.append(node);
+    else if (old.isEqualNode(node)) return;
+    else if (old.childNodes.length && old.cloneNode().isEqualNode(node.cloneNode())) update(old, node);
+    else if (!isSelected(old)) old.replaceWith(node);
+  });
 }
 
 // The parts of a message that are in backticks are commands.
@@ -38,5 +56,5 @@ export function duration(seconds) {
 export function clock(time) {
   const then = new Date(1000 * time);
   const isToday = then.toDateString() === new Date().toDateString();
-  return isToday ? then.toLocaleTimeString() : then.toLocaleString();
+  return isToday ? then.toLocaleTimeString() : then.toLocaleString([], { dateStyle: "short", timeStyle: "short" });
 }

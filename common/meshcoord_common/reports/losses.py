@@ -1,0 +1,77 @@
+"""What a run's restarts have cost: in time, in steps, and as goodput."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshcoord_protocol.operator import Chapter, Totals
+
+
+class Loss(NamedTuple):
+    """The cost of one generation's end. None stands for unknown, or for no end yet."""
+
+    seconds: float | None
+    steps: int | None
+
+
+def losses(chapters: Sequence[Chapter], now: float | None) -> Iterator[Loss]:
+    """One for each generation. `now` is None for a run that has ended."""
+    sign = _sign_of_work(chapters)
+    for number, chapter in enumerate(chapters):
+        later = chapters[number + 1 :]
+        back = (getattr(later[0], sign) or later[0].ended if later else None) or now
+        seconds = max(0.0, back - chapter.ended) if back and chapter.ended else None
+        yield Loss(seconds, _steps_lost(chapter, later))
+
+
+def totals(chapters: Sequence[Chapter], now: float | None, of_first: int | None = None) -> Totals:
+    """Of the whole run, or of no more than so many of these generations and all before them."""
+    if not chapters:
+        return Totals()
+    first = chapters[0]
+    since = getattr(first, _sign_of_work(chapters)) or first.ended
+    total = first.earlier or Totals(since, is_partial=first.generation > 0)
+    for chapter, loss in zip(chapters[:of_first], losses(chapters, now), strict=False):
+        is_open = loss.steps is None and loss.seconds is not None and chapter.stepped is not None
+        is_estimate = loss.steps is not None and chapter.steps_lost is None
+        total = replace(
+            total,
+            seconds_lost=total.seconds_lost + (loss.seconds or 0),
+            steps_lost=total.steps_lost + (loss.steps or 0),
+            seconds_repeated=total.seconds_repeated + _seconds_for(chapter, loss.steps or 0),
+            steps_are_estimated=total.steps_are_estimated or is_estimate,
+            steps_are_unknown=total.steps_are_unknown or is_open,
+        )
+    return total
+
+
+def goodput(total: Totals, until: float) -> float | None:
+    """The share of the time since work began that went into steps that were kept."""
+    if total.since is None or until <= total.since:
+        return None
+    return max(0.0, 1 - (total.seconds_lost + total.seconds_repeated) / (until - total.since))
+
+
+def _sign_of_work(chapters: Sequence[Chapter]) -> str:
+    """The furthest that this script's workers have been seen to get."""
+    signs = ("stepped", "initialized")
+    return next((s for s in signs if any(getattr(each, s) for each in chapters)), "started")
+
+
+def _steps_lost(chapter: Chapter, later: Sequence[Chapter]) -> int | None:
+    """A snapshot tells exactly. Otherwise the script's own step numbers show where it resumed."""
+    if chapter.steps_lost is not None:
+        return chapter.steps_lost
+    resumed = next((each.steps for each in later if each.steps), None)
+    if not (chapter.steps and resumed) or chapter.steps.are_inferred or resumed.are_inferred:
+        return None
+    return max(0, chapter.steps.last - resumed.first + 1)
+
+
+def _seconds_for(chapter: Chapter, number: int) -> float:
+    steps = chapter.steps
+    if not (steps and chapter.stepped and steps.last > steps.first):
+        return 0.0
+    return (steps.last_at - chapter.stepped) * min(1.0, number / (steps.last - steps.first))

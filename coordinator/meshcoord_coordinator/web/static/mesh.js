@@ -1,0 +1,132 @@
+// The mesh's section: its colours and legend, and the rank that is pointed at.
+
+import { Grid } from "./grid.js";
+import { ask, keepToken } from "./requests.js";
+import { axes, badge, byId, duration, element, fill, withCode } from "./text.js";
+
+const grid = new Grid(byId("grid"));
+// The job on show, which rank is wanted of it, and whether a click or a search holds that in place.
+let job = null, wanted = null, isHeld = false;
+// The rank on show, what was last asked of its worker, and whether the viewer has chosen the colours.
+let shownRank = null, action = null, hasChosenView = false;
+
+export function showMesh(latest) {
+  if (latest.run_id !== job?.run_id) {
+    [wanted, isHeld, hasChosenView, byId("find").value] = [null, false, false, ""];
+    byId("output").hidden = byId("unlock").hidden = true;
+  }
+  job = latest;
+  if (!hasChosenView || !job.heat) {
+    byId("view").value = job.heat && job.stragglers.length && !job.looks_stuck && job.phase === "running" ? "speed" : "state";
+  }
+  byId("view").hidden = !job.heat;
+  const { cells, kinds } = byId("view").value === "speed" ? bySpeed(job) : byState(job);
+
+  const counts = {};
+  for (const letter of cells) counts[letter] = (counts[letter] ?? 0) + 1;
+  const kindOf = (letter) => kinds[letter.charCodeAt(0) - "a".charCodeAt(0)];
+  const legend = Object.keys(counts).sort().map((letter) =>
+    element("li", badge(kindOf(letter).state, `${counts[letter].toLocaleString("en")} ${kindOf(letter).label}`)));
+  const outlined = job.stuck ? "what the others wait for" : "the last cause";
+  if (job.blamed.length) legend.push(element("li", element("small", `red outline: ${outlined}`)));
+  fill("legend", ...(cells ? legend : [element("li", "There is no plan yet.")]));
+  byId("mesh").hidden = byId("find").hidden = !cells;
+  grid.show({ cells, mesh: job.mesh, blamed: job.blamed, stateOf: (letter) => kindOf(letter).state });
+  if (!wanted && job.stuck?.ranks.length) wanted = { rank: job.stuck.ranks[0] };
+  showRank();
+}
+
+const byState = ({ cells, states }) => ({ cells, kinds: states.map((state) => ({ state, label: state })) });
+
+function bySpeed({ heat, slower_by }) {
+  const label = (share) => (share ? `over ${Math.round(100 * share)}% slower` : "as fast as their peers");
+  const measured = slower_by.map((share, level) => ({ state: `heat${level}`, label: label(share) }));
+  return { cells: heat, kinds: [{ state: "unknown", label: "not measured" }, ...measured] };
+}
+
+// One question at a time, however fast the pointer moves.
+let isAsking = false;
+
+async function showRank() {
+  if (isAsking) return;
+  if (!wanted) {
+    grid.mark(null);
+    byId("actions").hidden = true;
+    return fill("rank", element("small", "Point at a device to see its rank. Click to keep it."));
+  }
+  const asked = wanted;
+  isAsking = true;
+  const rank = await ask("_page/rank", { job: job.run_id, ...asked }).catch((error) => error);
+  isAsking = false;
+  if (asked !== wanted) return showRank();
+  grid.mark(rank.position ?? null);
+  shownRank = rank.rank;
+  byId("actions").hidden = rank instanceof Error;
+  fill("rank", rank instanceof Error ? element("small", rank.message) : rankTable(rank));
+}
+
+function rankTable(rank) {
+  const { report } = rank;
+  const device = rank.devices.find((each) => axes(each.coords) === axes(rank.coords));
+  const accelerator = rank.accelerators[device?.index];
+  const how = (group) => (group.split ? "split" : group.eager ? "eager" : "lazy");
+  const isToCome = ["waiting", "starting"].includes(rank.state);
+  const facts = [
+    [`Rank ${rank.rank}`, badge(rank.state)],
+    ...(rank.stuck ? [["Stall", rank.stuck]] : []),
+    ...(rank.ratio ? [["Own work", `${rank.ratio.toFixed(2)} times its peers'`]] : []),
+    ["Coords", job.mesh_is_unknown ? "unknown" : axes(rank.coords)],
+    ["Host", [rank.host, rank.topology].filter(Boolean).join(" in ")],
+    ["Device", [device?.index, accelerator?.bus_id, accelerator?.fault].filter((part) => part || part === 0).join(", ")],
+    ["Process", rank.pid ? `${rank.pid}, local rank ${rank.local_rank}` : isToCome ? "not started" : "unknown"],
+    ["init()", report ? `${duration(report.seconds)}, ${report.backend || "no groups"}`
+      : rank.called_init ? "not through" : rank.pid || isToCome ? "not called" : "unknown"],
+    ...(report?.groups ?? []).map((group) =>
+      [`Group ${group.name}`, `${group.size} ranks, ${how(group)}, ${duration(group.seconds)}`]),
+  ];
+  return element("table", ...facts.map(([label, fact]) => element("tr", element("th", label), element("td", fact))));
+}
+
+async function showOutput(asked) {
+  action = asked;
+  const show = (...parts) => fill("output", element("small", `The ${asked.what} of rank ${asked.rank}\n`), ...parts);
+  show("asking its host...");
+  byId("output").hidden = false;
+  const answer = await ask(`_page/${asked.what}`, { job: job.run_id, rank: asked.rank }).catch((error) => error);
+  if (asked !== action) return;
+  byId("unlock").hidden = answer.status !== 403;
+  if (answer.status === 403) byId("token").focus();
+  show(...(answer instanceof Error ? withCode(answer.message) : [answer.text || "It has printed nothing."]));
+  byId("output").scrollTop = byId("output").scrollHeight;
+}
+
+function point(event) {
+  const position = grid.at(event.offsetX, event.offsetY);
+  if (event.type === "click") isHeld = position !== null && !(isHeld && position === wanted?.position);
+  else if (isHeld) return;
+  if (position === null || position === wanted?.position) return;
+  wanted = { position };
+  showRank();
+}
+
+byId("grid").addEventListener("pointermove", point);
+byId("grid").addEventListener("click", point);
+byId("find").addEventListener("input", ({ target }) => {
+  isHeld = target.value.trim() !== "";
+  wanted = isHeld ? { rank: target.value.trim() } : null;
+  showRank();
+});
+byId("view").addEventListener("change", () => {
+  hasChosenView = true;
+  showMesh(job);
+});
+byId("actions").addEventListener("click", ({ target }) => {
+  if (target.value) showOutput({ what: target.value, rank: shownRank });
+});
+byId("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  keepToken(byId("token").value.trim());
+  byId("token").value = "";
+  showOutput({ ...action });
+});
+addEventListener("resize", () => grid.draw());

@@ -1,0 +1,21 @@
+// Questions to the coordinator, or to whatever proxy stands before it.
+
+export const PATIENCE_MS = 10_000;
+
+// It is kept for this tab alone. No token has other characters, and no header could carry them.
+export const keepToken = (token) => sessionStorage.setItem("token", token.replace(/[^ -~]/g, "?"));
+
+// An error has the `status` of the reply, if there was one.
+export async function ask(path, query = {}) {
+  const token = sessionStorage.getItem("token");
+  const reply = await fetch(`${path}?${new URLSearchParams(query)}`, {
+    headers: token ? { Authorization: `Bearer ${token}` } : {},
+    signal: AbortSignal.timeout(PATIENCE_MS),
+  }).catch(() => null);
+  const answer = await reply?.json().catch(() => null);
+  if (answer && reply.ok) return answer;
+  const proxy = reply ? `: something between us answered with HTTP ${reply.status}` : "";
+  const isOurs = typeof answer?.error === "string";
+  const message = isOurs ? answer.error : `can't reach the coordinator${proxy}. Workers train on without it.`;
+  throw Object.assign(new Error(message), { status: isOurs ? reply.status : undefined });
+}
