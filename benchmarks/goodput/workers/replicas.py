@@ -8,6 +8,7 @@ import os
 
 import torchft
 import training
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 model = training.Transformer()
 plain = training.optimizer_for(model)
@@ -27,12 +28,16 @@ manager = torchft.Manager(
     replica_id=f"host{os.environ['HOST']}",
     init_sync=False,
 )
-replicated = torchft.DistributedDataParallel(manager, model)
-optimizer = torchft.Optimizer(manager, plain)
+optimizer, timeout = torchft.Optimizer(manager, plain), training.HANG_TIMEOUT.total_seconds()
 while manager.batches_committed() < 2 * training.STEPS:
-    # Nothing of torchft's ends a replica that hangs.
-    faulthandler.dump_traceback_later(training.HANG_TIMEOUT.total_seconds() + 1, exit=True)
     optimizer.zero_grad()
-    cpu_seconds = training.compute(replicated, manager.batches_committed())
+    # Nothing of torchft's ends a replica that hangs.
+    faulthandler.dump_traceback_later(timeout, exit=True)
+    cpu_seconds = training.compute(model, manager.batches_committed())
+    faulthandler.cancel_dump_traceback_later()
+    # Not through torchft's DistributedDataParallel, which fails an assertion when a peer dies.
+    gradients = [parameter.grad for parameter in model.parameters()]
+    manager.allreduce(flat := parameters_to_vector(gradients)).wait()
+    vector_to_parameters(flat, gradients)
     optimizer.step()
     training.note(manager.batches_committed() // 2, cpu_seconds)

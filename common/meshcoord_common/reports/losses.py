@@ -14,6 +14,8 @@ class Loss(NamedTuple):
 
     seconds: float | None
     steps: int | None
+    # The steps were worked out from sampled step numbers.
+    is_estimate: bool
 
 
 def losses(chapters: Sequence[Chapter], now: float | None) -> Iterator[Loss]:
@@ -23,25 +25,26 @@ def losses(chapters: Sequence[Chapter], now: float | None) -> Iterator[Loss]:
         later = chapters[number + 1 :]
         back = (getattr(later[0], sign) or later[0].ended if later else None) or now
         seconds = max(0.0, back - chapter.ended) if back and chapter.ended else None
-        yield Loss(seconds, _steps_lost(chapter, later))
+        steps = _steps_lost(chapter, later)
+        yield Loss(seconds, steps, steps is not None and chapter.steps_lost is None)
 
 
 def totals(chapters: Sequence[Chapter], now: float | None, of_first: int | None = None) -> Totals:
     """Of the whole run, or of no more than so many of these generations and all before them."""
     if not chapters:
         return Totals()
-    first = chapters[0]
-    since = getattr(first, _sign_of_work(chapters)) or first.ended
+    first, sign = chapters[0], _sign_of_work(chapters)
+    since = getattr(first, sign) or first.ended
     total = first.earlier or Totals(since, is_partial=first.generation > 0)
     for chapter, loss in zip(chapters[:of_first], losses(chapters, now), strict=False):
-        is_open = loss.steps is None and loss.seconds is not None and chapter.stepped is not None
-        is_estimate = loss.steps is not None and chapter.steps_lost is None
+        may_have_stepped = chapter.stepped is not None or sign != "stepped"
+        is_open = loss.steps is None and loss.seconds is not None and may_have_stepped
         total = replace(
             total,
             seconds_lost=total.seconds_lost + (loss.seconds or 0),
             steps_lost=total.steps_lost + (loss.steps or 0),
             seconds_repeated=total.seconds_repeated + _seconds_for(chapter, loss.steps or 0),
-            steps_are_estimated=total.steps_are_estimated or is_estimate,
+            steps_are_estimated=total.steps_are_estimated or loss.is_estimate,
             steps_are_unknown=total.steps_are_unknown or is_open,
         )
     return total

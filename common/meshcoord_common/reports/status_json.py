@@ -107,6 +107,7 @@ def _chapters(status: JobStatus) -> Iterator[Json]:
             "ending": chapter.ending or None,
             "seconds_lost": loss.seconds,
             "steps_lost": loss.steps,
+            "steps_lost_is_estimate": loss.is_estimate,
         }
 
 

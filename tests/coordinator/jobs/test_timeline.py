@@ -163,3 +163,9 @@ def test_only_an_unbroken_time_of_not_running_counts_for_the_alert(cluster):
     cluster.lose("b")
     cluster.wait(70)
     assert cluster.timeline.seconds_not_running == 70
+
+
+def test_steps_that_cannot_be_seen_are_not_said_to_be_none(cluster):
+    cluster.wait(60)
+    cluster.fail("b")
+    assert cluster.status["lost"]["steps"] is None

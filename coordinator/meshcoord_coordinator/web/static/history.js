@@ -18,7 +18,7 @@ export function showHistory(job) {
     labelled("ran for", each.started ? duration(Math.max(0, (each.ended ?? job.now) - each.started)) : ""),
     badge(each.ending ?? (job.looks_stuck ? "stuck" : job.phase)),
     labelled("time lost", each.seconds_lost === null ? "" : duration(each.seconds_lost)),
-    labelled("steps lost", `${each.steps_lost ?? ""}`),
+    labelled("steps lost", `${each.steps_lost_is_estimate ? "about " : ""}${each.steps_lost ?? ""}`),
     each.message,
   ]));
   const headings = ["#", "Began", "Ran for", "Ending", "Time lost", "Steps lost", "Cause"];

@@ -6,7 +6,7 @@ import { linkTo, pin, place, recallPlace } from "./place.js";
 import { ask, PATIENCE_MS } from "./requests.js";
 import { axes, badge, byId, clock, duration, element, fill, link, row, withCode } from "./text.js";
 
-const EVERY_MS = 1000;
+const EVERY_MS = 1000, LABEL_WIDTH = 17;
 
 // The latest run of each job, and the run that is on show.
 let jobs = [], shown = null;
@@ -92,9 +92,15 @@ function showJob(job) {
   fill("hosts", ...job.hosts.map((some) => row([badge(some.doing), `${some.count}`, some.names])));
   fill("host-events", ...job.host_events.toReversed().map((each) => row([clock(each.time), badge(each.kind), each.message])));
   byId("failure").hidden = !job.verdict;
-  fill("verdict", job.verdict ?? "");
+  fill("verdict", ...verdictLines(job.verdict ?? ""));
   showHistory(job);
 }
+
+// The column of labels is set apart, so that a narrow screen can do without it.
+const verdictLines = (text) => text.split("\n").flatMap((line, index) => {
+  const label = index ? line.slice(0, LABEL_WIDTH) : "";
+  return [element(label.trim() ? "b" : "i", label), `${line.slice(label.length)}\n`];
+});
 
 function otherRuns(job) {
   const latest = jobs.find((each) => each.job === job.job);
