@@ -5,7 +5,6 @@ Arguments are passed on to transformer.py. Everything stays on this machine, in 
 """
 
 import contextlib
-import json
 import os
 import re
 import secrets
@@ -41,8 +40,8 @@ def ask(*arguments):
 
 def kill_a_worker():
     narrate("$ coordinator status demo")
-    print(ask("status", "demo"), end="")
-    pid = json.loads(ask("status", "demo", "--json"))["ranks"][VICTIM]["pid"]
+    print(status := ask("status", "demo"), end="")
+    pid = int(re.search(rf"(?m)^{VICTIM} .*?tp=\d+ +(\d+)", status)[1])
     narrate(f"$ kill -9 {pid}    # rank {VICTIM}, on host b")
     os.kill(pid, signal.SIGKILL)
 
@@ -79,11 +78,15 @@ def main(stack):
         for host, io in (("a", {"stdout": subprocess.PIPE}), ("b", {}))
     )
     print(flush=True)
-    kills = {KILL_WORKER_AT: kill_a_worker, KILL_HOST_AT: lambda: kill_a_host(b)}
+    kills = [(KILL_WORKER_AT, kill_a_worker), (KILL_HOST_AT, lambda: kill_a_host(b))]
+    has_recovered = True
     for line in a.stdout:
         print(line, end="", flush=True)
-        if (step := re.match(r"step +(\d+)", line)) and (kill := kills.pop(int(step[1]), None)):
-            kill()
+        has_recovered |= line.startswith("resumed")
+        step = re.match(r"step +(\d+)", line)
+        if step and has_recovered and kills and int(step[1]) >= kills[0][0]:
+            kills.pop(0)[1]()
+            has_recovered = False
 
     exit_code = a.wait()
     narrate("$ coordinator events demo")

@@ -13,7 +13,7 @@ from tests.support.harness import ROOT
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # Of Slurm, etcd, Accelerate and the examples, and stand-ins for any flag.
 NOT_OURS = {"--signal", "--auto-compaction-retention", "--config_file", "--x-y", "--x_y", "--lr"}
-NOT_OURS |= {"--runs", "--only", "--pty", "--enable-v2"}
+NOT_OURS |= {"--runs", "--only", "--pty", "--nodes", "--enable-v2"}
 
 
 @pytest.mark.parametrize("path", reference.PAGES, ids=lambda path: path.name)

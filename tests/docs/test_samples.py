@@ -69,7 +69,7 @@ def test_a_sample_runs(lab, sample):
 
 def test_the_quick_start_works_as_written(lab):
     lab.script(*samples(QUICK_START, "python"))
-    text = "".join(samples(QUICK_START, "sh")).replace("127.0.0.1:29400", lab.address)
+    text = "".join(samples(QUICK_START, "sh|console")).replace("127.0.0.1:29400", lab.address)
     lines = command_lines(text.replace("29401", str(free_port())))
     moved = {"MESHCOORD_LISTEN": lab.address}
 

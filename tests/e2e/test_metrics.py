@@ -59,7 +59,7 @@ def test_metrics_need_no_token_tell_a_jobs_story_and_never_grow(lab):
     assert (ended["ended_jobs_total", "succeeded"], ended["hosts", "active"]) == (1, 0)
     assert ended.keys() == idle.keys()
 
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/json.md").read_text()
     names = {name for name, *_ in ended if not name.startswith("process_")}
     for name in names:
         stem = re.sub("_(bucket|count|sum)$", "", name)
