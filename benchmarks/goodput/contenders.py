@@ -80,5 +80,5 @@ CONTENDERS = {
     "ft_launcher": Contender(ft_launcher, "in_process.py", spares=2),
     "DLRover": Contender(dlrover, "flash_checkpoints.py", spares=0),
     "meshrun, snapshots, DDP": Contender(meshrun, "snapshots.py", "replicated"),
-    "torchft, DDP": Contender(torchft, "replicas.py", "replicated", spares=0),
+    "torchft, DDP": Contender(torchft, "replicas.py", "replicated"),
 }

@@ -70,6 +70,7 @@ class Run:
         if kind == "lost host":
             agent = psutil.Process(self._hosts[victim.host].pid)
             kill_all([agent, *agent.children(recursive=True)])
+            self._lab.cue(kind)
             if not self._contender.spares:
                 self.add_host()
         elif kind == "silent host":

@@ -83,6 +83,7 @@ class Chapter:
     mesh: Mesh | None = None
     steps: Steps | None = None
     earlier: Totals | None = None
+    job_ended: float | None = None
 
 
 @dataclass(frozen=True)

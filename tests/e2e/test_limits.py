@@ -187,4 +187,4 @@ def test_the_tcp_store_outgrows_the_soft_limit_on_files_and_workers_keep_it(lab)
 def test_a_hard_limit_on_files_that_is_too_low_for_the_plan_is_named(lab):
     mesh = ",".join(["dp=16", *(f"{axis}=1" for axis in "abcdefg")])
     command = f"ulimit -n 256; exec meshrun --nproc-per-node 16 --mesh {mesh} --no-python true"
-    assert "may need 272 open files for 16 ranks" in lab.start("sh", "-c", command).exits(0).err
+    assert "the TCPStore may need 336 open files" in lab.start("sh", "-c", command).exits(0).err

@@ -125,3 +125,26 @@ def test_the_verdict_has_the_real_error_and_the_scripts_own_line(lab, case, star
     cause = lab.why()["cause"]
     assert error in cause["detail"]
     assert f"    {code.split(chr(10))[-2].strip()}" in cause["output"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "start", "detail"),
+    [
+        ("sys.exit('loss is NaN')", "--no-warm", "code 1: loss is NaN"),
+        ("raise SystemExit('loss is NaN')", "--max-restarts=0", "code 1: loss is NaN"),
+        ("raise SystemExit('loss is NaN')", "--no-warm", "code 1"),
+    ],
+)
+def test_an_exit_is_not_blamed_on_a_traceback_that_was_handled(lab, ending, start, detail):
+    script = lab.script(f"""
+        import logging, sys
+        try:
+            import flash_attention
+        except ImportError:
+            logging.exception("falling back")
+        {ending}
+    """)
+    lab.serve()
+    lab.agent("a", start, script, nnodes=1).exits(1)
+    cause = lab.why()["cause"]
+    assert (cause["kind"], cause["detail"], cause["output"][-1]) == ("exit", detail, "loss is NaN")

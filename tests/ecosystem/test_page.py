@@ -166,7 +166,9 @@ def test_a_slow_rank_and_a_stall_are_shown(lab, page):
     lab.agents(script)
     expect(page.locator("#stragglers")).to_contain_text("rank 1 on host b is")
     assert "slow   rank 1 on host b" in lab.ask("status", "job").exits(0).out
-    expect(page.locator("#legend")).to_contain_text(re.compile(r"1 as fast as.*1 over \d+% slower"))
+    expect(page.locator("#legend")).to_contain_text(
+        re.compile(r"1 at the usual.*1 over \d+% slower")
+    )
     picture(page, "slow")
     lab.cue("hang")
     lab.status(until=lambda status: status["stuck"])

@@ -18,16 +18,18 @@ class Announcements:
         self._command = EventCommand(command, say)
         self._is_given = bool(command)
         self._job = job
+        self._has_heard_outcome = False
         self._deputy = Deputy(False)
 
     def on_order(self, order: Order) -> None:
         match order:
             case Announce(json) if self._is_given:
                 self._command.run(json)
-            case Deputy():
+            # The place is offered again as other agents exit, when there is nothing left to tell.
+            case Deputy() if not self._has_heard_outcome:
                 self._deputy = order
             case Outcome():
-                self._deputy = Deputy(False)
+                self._deputy, self._has_heard_outcome = Deputy(False), True
 
     def on_end_alone(self, outcome: Outcome, generation: int, failure: Failure | None) -> None:
         """The job has ended with no word from its coordinator. `failure` is our own workers'."""

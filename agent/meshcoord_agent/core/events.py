@@ -157,6 +157,14 @@ class FailedScriptExited:
     pid: int
 
 
+@dataclass(frozen=True)
+class ScriptEnded:
+    """A Python of a worker's has come to its end with no uncaught exception."""
+
+    local_rank: int
+    pid: int
+
+
 class Handler(IntEnum):
     """How far a Python process has got with its own handler of SIGTERM, or those of its exit."""
 
@@ -248,6 +256,7 @@ GenerationEvent = (
     | WorkerHungUp
     | ScriptFailed
     | FailedScriptExited
+    | ScriptEnded
     | HandlerChanged
     | WorkerStill
     | WorkerMoved

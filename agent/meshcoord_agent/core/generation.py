@@ -166,6 +166,8 @@ class Generation:
                 workers.on_script_failed(transition, workers.all[local_rank], event)
             case events.FailedScriptExited(local_rank, pid) if local_rank < len(workers.all):
                 workers.on_failed_script_exit(workers.all[local_rank], pid)
+            case events.ScriptEnded(local_rank, pid) if local_rank < len(workers.all):
+                workers.all[local_rank].has_ended_quietly |= pid == workers.all[local_rank].pid
             case events.HandlerChanged(local_rank, handler) if local_rank < len(workers.all):
                 workers.on_handler(workers.all[local_rank], handler)
             case events.WorkerStill():

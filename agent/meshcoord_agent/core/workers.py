@@ -81,6 +81,8 @@ class WorkerRecord:
     fails_at: float = NEVER
     # The code with which its script has failed. A wrapper's may differ.
     script_status: int | None = None
+    # Its own Python has come to its end with no uncaught exception.
+    has_ended_quietly: bool = False
     # Someone else has sent it SIGTERM, and it asks for all ranks to stop.
     got_sigterm: bool = False
     # We have signalled its process group, which may outlast it.
@@ -255,7 +257,8 @@ class WorkerGroup:
         if self._is_wrapped and not worker.raised:
             status = behind_shell(status)
         if output.status is not None:
-            self._blame(worker, explain_exit(status, output, worker.raised))
+            how = explain_exit(status, output, worker.raised, worker.has_ended_quietly)
+            self._blame(worker, how)
             worker.move_to(_S.FAILED)
         elif worker.is_failing:
             self._blame(worker, explain_exit(status, output, worker.raised))

@@ -140,7 +140,8 @@ def _describe(error: BaseException) -> "list[object]":
     if isinstance(error, SystemExit) and error.code == 1:
         error = error.__context__ if isinstance(error.__context__, Exception) else error
     if isinstance(error, SystemExit):
-        return [f"code {code}", code, True, ""]
+        message = "" if isinstance(error.code, int) else f": {error.code}"
+        return [f"code {code}{message}"[:_MOST_PART], code, True, ""]
     parts = traceback.format_exception_only(type(error), error)
     # A SyntaxError begins with its place, indented.
     detail = next(part for part in parts if not part.startswith(" ")).splitlines()[0]

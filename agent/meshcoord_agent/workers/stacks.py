@@ -18,6 +18,7 @@ from meshcoord_agent.core.events import (
     FailedScriptExited,
     Handler,
     HandlerChanged,
+    ScriptEnded,
     ScriptFailed,
     StacksTaken,
     WorkerSample,
@@ -172,6 +173,7 @@ class StackTaker:
             self._set_handler(local_rank, process, Handler.IDLE)
         elif news == meshcoord_exit.ENDED:
             process.has_ended = True
+            self._emit(ScriptEnded(local_rank, process.pid))
         elif not process.has_failed:
             self._set_handler(local_rank, process, _HANDLER_NEWS[news])
 

@@ -5,6 +5,7 @@ A step is counted for every two batches, since a replica that is alone does half
 
 import faulthandler
 import os
+import time
 
 import torchft
 import training
@@ -12,6 +13,9 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 model = training.Transformer()
 plain = training.optimizer_for(model)
+# A spare waits with its imports made, and is told of a loss at the very moment.
+while int(os.environ["HOST"]) >= 2 and not os.path.exists("lost host"):
+    time.sleep(0.01)
 
 
 def load(state):
@@ -34,7 +38,7 @@ while manager.batches_committed() < 2 * training.STEPS:
     # Nothing of torchft's ends a replica that hangs.
     faulthandler.dump_traceback_later(timeout, exit=True)
     cpu_seconds = training.compute(model, manager.batches_committed())
-    faulthandler.cancel_dump_traceback_later()
+    faulthandler.dump_traceback_later(3 * timeout, exit=True)
     # Not through torchft's DistributedDataParallel, which fails an assertion when a peer dies.
     gradients = [parameter.grad for parameter in model.parameters()]
     manager.allreduce(flat := parameters_to_vector(gradients)).wait()

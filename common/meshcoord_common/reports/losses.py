@@ -24,6 +24,8 @@ def losses(chapters: Sequence[Chapter], now: float | None) -> Iterator[Loss]:
     for number, chapter in enumerate(chapters):
         later = chapters[number + 1 :]
         back = (getattr(later[0], sign) or later[0].ended if later else None) or now
+        if chapter.job_ended != chapter.ended:
+            back = back or chapter.job_ended
         seconds = max(0.0, back - chapter.ended) if back and chapter.ended else None
         steps = _steps_lost(chapter, later)
         yield Loss(seconds, steps, steps is not None and chapter.steps_lost is None)
@@ -38,7 +40,8 @@ def totals(chapters: Sequence[Chapter], now: float | None, of_first: int | None 
     total = first.earlier or Totals(since, is_partial=first.generation > 0)
     for chapter, loss in zip(chapters[:of_first], losses(chapters, now), strict=False):
         may_have_stepped = chapter.stepped is not None or sign != "stepped"
-        is_open = loss.steps is None and loss.seconds is not None and may_have_stepped
+        is_restarted = loss.seconds is not None and not chapter.job_ended
+        is_open = loss.steps is None and is_restarted and may_have_stepped
         total = replace(
             total,
             seconds_lost=total.seconds_lost + (loss.seconds or 0),

@@ -20,7 +20,7 @@ from meshcoord_protocol.text import byte_size, count, duration, folded
 
 Json = dict[str, Any]
 
-_ONLY_STORED = ("verdict", "log", "mesh", "steps", "earlier")
+_ONLY_STORED = ("verdict", "log", "mesh", "steps", "earlier", "job_ended")
 
 
 def describe(status: JobStatus, with_ranks: bool = True) -> Json:

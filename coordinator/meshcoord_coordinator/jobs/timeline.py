@@ -34,7 +34,7 @@ class Timeline:
         self._job = job
         self._hooks = hooks
         self._phase, self._counted_until = job.record.phase, time.monotonic()
-        self._was_stuck = False
+        self._stuck_since: float | None = None
         self._verdict = job.record.verdict
         self._changed: dict[int, Chapter | None] = {}
         self.steps = StepHistory()
@@ -67,7 +67,9 @@ class Timeline:
         began = first.began if first.generation == 0 else None
         if first.earlier and not first.earlier.is_partial:
             began = first.earlier.since
-        status = replace(status, began=began, ended=last.ended if is_over else None)
+        status = replace(
+            status, began=began, ended=(last.job_ended or last.ended) if is_over else None
+        )
         ran = next((each for each in reversed(self.chapters) if each.planned), last)
         if ran.initialized and not reported_mesh(self._job):
             status = replace(status, mesh=ran.mesh or status.mesh, mesh_is_unknown=not ran.mesh)
@@ -106,7 +108,8 @@ class Timeline:
             self._on_progress(progress, now - progress.age)
         if change.record and record.restored:
             self._count_lost_steps(record.restored)
-        self._was_stuck = self._job.hang_check.stuck is not None
+        check = self._job.hang_check
+        self._stuck_since = check.stuck_since if check.stuck else None
         earlier, self._verdict = self._verdict, record.verdict
         if earlier and earlier.cause.generation != (record.verdict or earlier).cause.generation:
             self._amend(earlier.cause.generation, verdict=truncate(earlier))
@@ -171,25 +174,38 @@ class Timeline:
     def _end(self, change: Change, now: float) -> None:
         record, chapter = self._job.record, self.chapters[-1]
         verdict, ending, message = record.verdict, PLANNED, chapter.message
+        is_last = record.outcome is not None and record.generation == chapter.generation
+        ended: float | None = now
         if verdict and verdict.cause.generation == chapter.generation:
             ending, message = verdict.cause.kind.value, str(verdict)
             if others := {each.host for each in verdict.departures} - {verdict.cause.host}:
                 message += f"; {folded(others)} went too"
-            now = max(chapter.started or chapter.began, now - (verdict.timings.detecting or 0))
-        elif record.outcome and record.generation == chapter.generation:
+            ended = max(chapter.started or chapter.began, now - (verdict.timings.detecting or 0))
+        elif record.outcome and is_last:
             ending, message = record.phase.value, record.outcome.message
         elif record.stopping:
-            ending, message = Phase.STOPPED.value, record.stopping
+            # Its workers have yet to reach a step and save, which is no time lost.
+            ending, message, ended = Phase.STOPPED.value, record.stopping, None
         elif not message:
             restarts = (event for event in change.events if event.kind is EventKind.RESTART)
             message = next((event.message for event in restarts), "")
-        progress = self._job.host_progress.progress
-        age = time.monotonic() - self._job.host_progress.progress_at
-        # Someone may have restarted a job that was stuck.
-        if ending == PLANNED and progress and (self._was_stuck or is_overdue(progress, age)):
-            now -= age
-        self._update(ended=chapter.ended or now, ending=ending, message=one_line(message))
+        # It may have been stuck for some time before anything ended it.
+        if not chapter.ending and ending != Phase.SUCCEEDED and (stall := self._seconds_stuck()):
+            ended = min(ended or now, max(chapter.started or chapter.began, now - stall))
+        self._update(
+            ended=chapter.ended or ended,
+            ending=ending,
+            message=one_line(message),
+            job_ended=now if is_last else None,
+        )
         self._changed[chapter.generation] = self.chapters[-1]  # With its latest steps.
+
+    def _seconds_stuck(self) -> float:
+        now, host_progress = time.monotonic(), self._job.host_progress
+        if self._stuck_since is not None:
+            return now - self._stuck_since
+        age = now - host_progress.progress_at
+        return age if is_overdue(host_progress.progress, age) else 0.0
 
     def _count_lost_steps(self, restored: Restored) -> None:
         if len(self.chapters) > 1 and self.chapters[-1].generation == restored.generation:

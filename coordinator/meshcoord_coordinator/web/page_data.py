@@ -33,7 +33,9 @@ def overview(run: JobRunner, status: JobStatus) -> Json:
     In `cells`, a is the first of `states`. In `heat`, a is unknown, and b the first of `slower_by`.
     """
     job, found, verdict = run.job, describe(status, with_ranks=False), status.verdict
-    cause = verdict.cause if verdict and not verdict.suspects else None
+    # A rank that has just failed, or that hangs, has a colour of its own.
+    is_past = verdict and verdict.cause.generation < status.generation and not status.stuck
+    cause = verdict.cause if verdict and is_past and not verdict.suspects else None
     letters, blamed = bytearray(b"a" * (status.mesh.size if job.plan else 0)), []
     ratios = job.stragglers.ratios
     heat = letters.copy() if ratios else bytearray()
@@ -41,10 +43,7 @@ def overview(run: JobRunner, status: JobStatus) -> Json:
         letters[cell.position] = _LETTERS[cell.owner.state]
         if ratio := ratios.get(cell.owner.rank):
             heat[cell.position] += max(1, sum(ratio - 1 >= share for share in _SLOWER_BY))
-        if status.stuck:
-            if cell.owner.state is RankState.HUNG:
-                blamed.append(cell.position)
-        elif cause and cell.host.id == cause.host and cause.rank in (None, cell.owner.rank):
+        if cause and cell.host.id == cause.host and cause.rank in (None, cell.owner.rank):
             blamed.append(cell.position)
     return found | {
         "hosts": host_groups(found["hosts"]),

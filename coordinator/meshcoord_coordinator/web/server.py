@@ -57,7 +57,8 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
                     return _html("sign-in.html", 401)
                 return _error(401, _HOW_TO_SIGN_IN)
             if request.path in _FROM_WORKERS and not access.holds_token(request, token):
-                return _error(403, "this needs the token, which `coordinator token` prints.")
+                is_wrong = "Authorization" in request.headers
+                return _error(403, "the token is wrong." if is_wrong else "this needs the token.")
         await throttle.turn_of(peer := request.remote or "")
         try:
             if request.path in _FROM_WORKERS:

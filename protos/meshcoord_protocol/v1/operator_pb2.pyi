@@ -462,6 +462,7 @@ class Chapter(google.protobuf.message.Message):
     MESH_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     EARLIER_FIELD_NUMBER: builtins.int
+    JOB_ENDED_FIELD_NUMBER: builtins.int
     generation: builtins.int
     began: builtins.float
     """When the job began to wait for this generation's hosts."""
@@ -478,6 +479,8 @@ class Chapter(google.protobuf.message.Message):
     """When rank 0 made its first step."""
     steps_lost: builtins.int
     """How many of its steps the next generation had to repeat, if that restored a snapshot."""
+    job_ended: builtins.float
+    """In the last of a run: when the job had its outcome."""
     @property
     def verdict(self) -> meshcoord_protocol.v1.failure_pb2.Verdict:
         """These two are only stored. The verdict is there once a later one has taken its place in Record."""
@@ -514,13 +517,16 @@ class Chapter(google.protobuf.message.Message):
         mesh: meshcoord_protocol.v1.job_pb2.Mesh | None = ...,
         steps: global___Steps | None = ...,
         earlier: global___Totals | None = ...,
+        job_ended: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "earlier", b"earlier", "ended", b"ended", "initialized", b"initialized", "log", b"log", "mesh", b"mesh", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps", b"steps", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "began", b"began", "earlier", b"earlier", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "log", b"log", "mesh", b"mesh", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps", b"steps", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_job_ended", b"_job_ended", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "earlier", b"earlier", "ended", b"ended", "initialized", b"initialized", "job_ended", b"job_ended", "log", b"log", "mesh", b"mesh", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps", b"steps", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_initialized", b"_initialized", "_job_ended", b"_job_ended", "_planned", b"_planned", "_started", b"_started", "_stepped", b"_stepped", "_steps_lost", b"_steps_lost", "began", b"began", "earlier", b"earlier", "ended", b"ended", "ending", b"ending", "generation", b"generation", "initialized", b"initialized", "job_ended", b"job_ended", "log", b"log", "mesh", b"mesh", "message", b"message", "planned", b"planned", "started", b"started", "stepped", b"stepped", "steps", b"steps", "steps_lost", b"steps_lost", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_initialized", b"_initialized"]) -> typing.Literal["initialized"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_job_ended", b"_job_ended"]) -> typing.Literal["job_ended"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_planned", b"_planned"]) -> typing.Literal["planned"] | None: ...
     @typing.overload

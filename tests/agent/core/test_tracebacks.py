@@ -92,3 +92,30 @@ def test_a_syntax_error_shows_its_line(explain):
     how = explain(lambda: compile("x = = 1", "train.py", "exec"))
     assert how.detail == "SyntaxError: invalid syntax"
     assert how.output[-3:-1] == ('  File "train.py", line 1', "    x = = 1")
+
+
+def handling(first, then):
+    try:
+        raise first
+    except Exception:
+        then()
+
+
+@pytest.mark.parametrize(("own", "is_victim"), [(KeyError("lr"), False), (StopIteration(), True)])
+def test_a_peer_that_is_lost_in_a_finally_does_not_hide_the_scripts_error(explain, own, is_victim):
+    def barrier():
+        raise RuntimeError("[/gloo/transport/] Timed out")
+
+    how = explain(lambda: handling(own, barrier))
+    assert (how.lost_peer, how.detail == "KeyError: 'lr'") == (is_victim, not is_victim)
+
+
+def test_the_stated_cause_outranks_an_earlier_exception_that_was_handled(explain):
+    missing = caught(lambda: handling(ImportError("fast"), lambda: os.stat("/no/such/shard")))
+    how = explain(lambda: fail(RuntimeError("load failed"), missing))
+    assert how.detail.startswith("RuntimeError: load failed, caused by FileNotFoundError")
+
+
+def test_a_message_may_begin_on_its_second_line_and_hold_a_table(explain):
+    how = explain(lambda: fail(ImportError("\nIt needs timm.\n  | name | version |")))
+    assert (how.detail, how.output[-1]) == ("ImportError: It needs timm.", "  | name | version |")

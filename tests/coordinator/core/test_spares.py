@@ -144,3 +144,12 @@ def test_a_job_that_loses_every_host_waits_for_them():
     cluster.disconnect("a", None), cluster.lose("b")
     cluster.wait(60)
     assert "gave up after 60 s" in cluster.record.outcome.message
+
+
+def test_a_blip_of_one_host_is_not_confirmed_by_the_death_of_another():
+    cluster = running("abcde", nnodes=3)
+    cluster.slow = {"c"}
+    cluster.disconnect("b", silent_for=None)
+    cluster.fail("a", lost_peer=True)
+    cluster.disconnect("c", silent_for=3)
+    assert ("b" in cluster.job.hosts, "c" in cluster.job.hosts) == (False, True)

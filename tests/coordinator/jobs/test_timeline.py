@@ -1,6 +1,7 @@
 """A run's history, and what its restarts are said to have cost."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,7 +24,8 @@ class Followed(Cluster):
     def __init__(self, monkeypatch, **spec):
         super().__init__(**{"max_restarts": 1000} | spec)
         advance, self.chapters, self.log = fake_cluster.advance, {}, []
-        monkeypatch.setattr(timeline.time, "time", lambda: 1000 + self.now)
+        clocks = SimpleNamespace(time=lambda: 1000 + self.now, monotonic=lambda: self.now)
+        monkeypatch.setattr(timeline, "time", clocks)
         self.timeline = timeline.Timeline(self.job, [], MetricsHooks())
 
         def followed(job, *given):
@@ -169,3 +171,15 @@ def test_steps_that_cannot_be_seen_are_not_said_to_be_none(cluster):
     cluster.wait(60)
     cluster.fail("b")
     assert cluster.status["lost"]["steps"] is None
+
+
+@pytest.mark.parametrize(("stalled", "lost"), [(0, 0), (100, 150)])
+def test_a_stop_keeps_the_time_of_a_stall_and_a_save_loses_none(cluster, stalled, lost):
+    cluster.train(1, 5)
+    cluster.wait(stalled)
+    cluster.slow = {"a"}
+    cluster.apply(StopRequested())
+    cluster.wait(50)
+    cluster.report("a", Stage.HALTED)
+    status = cluster.status
+    assert (status["lost"]["seconds"], status["ended"]) == (lost, 1000 + cluster.now)

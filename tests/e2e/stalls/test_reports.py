@@ -148,6 +148,17 @@ WORK = {
 }
 
 
+def test_a_sessions_group_goes_by_its_axis(lab):
+    script = lab.script("""
+        import cues, meshcoord, torch
+        session = meshcoord.init()
+        session.step(), session.rank and cues.wait("never")
+        torch.distributed.all_reduce(torch.ones(1), group=session.group("dp"))
+    """)
+    agent = lab.meshrun("--nproc-per-node", 2, "--hang-timeout", 5, script)
+    assert " on dp for rank 1" in agent.exits(1).err
+
+
 def test_long_waits_and_long_work_end_nothing(lab, launch):
     bodies = {
         **WORK,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from meshcoord_agent.core.diagnosis import tracebacks
@@ -53,9 +54,14 @@ class Diagnosis:
         return killed or bool(_KILLED_CHILD.search(self.detail))
 
 
-def explain_exit(status: int, output: OutputCollected, raised: Raised | None) -> Diagnosis:
+def explain_exit(
+    status: int, output: OutputCollected, raised: Raised | None, has_ended_quietly: bool = False
+) -> Diagnosis:
     """A diagnosis with the lines that show it. `raised` is what the worker itself reported."""
-    how = diagnose(status, output.stderr, raised or output.recorded)
+    raised = raised or output.recorded
+    if has_ended_quietly and not raised and status > 0:  # So any traceback was handled.
+        raised = Raised(f"code {status}", status, is_exit=True)
+    how = diagnose(status, output.stderr, raised)
     errors = how.output
     # SIGKILL gives a process no time to speak, so what it has said is about something else.
     if not errors and how.exit_code != exit_code_for_signal(signal.SIGKILL):
@@ -95,8 +101,8 @@ def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagno
 def from_report(raised: Raised, stderr: str = "") -> Diagnosis:
     if not raised.is_exit:
         return _exception(_undecorated(raised.traceback) or raised.detail, raised.detail, stderr)
-    code = raised.exit_code
-    return _with_last_words(Diagnosis(FailureKind.EXIT, f"code {code}", code), stderr)
+    how = Diagnosis(FailureKind.EXIT, one_line(raised.detail), raised.exit_code)
+    return _with_last_words(how, stderr)
 
 
 def _with_last_words(how: Diagnosis, stderr: str) -> Diagnosis:
@@ -115,7 +121,10 @@ def _exception(chain: str, first_line: str, stderr: str) -> Diagnosis:
     """Any exception of the chain may show the fault, or be only the result of a device's error."""
     sections = tracebacks.parse(chain)
     outer = tracebacks.outermost(sections, first_line)
-    line, shown = tracebacks.headline(sections, outer), tracebacks.abridged(sections, outer)
+    shown = tracebacks.abridged(sections, outer)
+    if own := _before_losing_a_peer(sections):
+        sections, outer = own, tracebacks.outermost(own)
+    line = tracebacks.headline(sections, outer)
     how = Diagnosis(FailureKind.EXCEPTION, one_line(line), 1, output=_lines("\n".join(shown)))
     messages = "\n".join(line for each in sections for line in each.message)
     fault, its_line = find_known_error(messages)
@@ -125,6 +134,16 @@ def _exception(chain: str, first_line: str, stderr: str) -> Diagnosis:
         fault = deeper or fault
         its_line = deeper_line or "".join(_NCCLS_OWN_WORDS.findall(messages)[:1])
     return _attributed(how if its_line in line else _adding(how, its_line), fault)
+
+
+def _before_losing_a_peer(sections: Sequence[tracebacks.Section]) -> Sequence[tracebacks.Section]:
+    """The script's own exceptions, if it lost a peer only as it unwound, as in a last barrier."""
+    for index, section in enumerate(sections):
+        if find_known_error("\n".join(section.message), [Fault.PEER])[0]:
+            own = tracebacks.being_handled(sections, index)
+            # Training goes on inside such a handler, as when a loader begins its next epoch.
+            return () if own and own[-1].summary.startswith("StopIteration") else own
+    return ()
 
 
 def _adding(how: Diagnosis, line: str) -> Diagnosis:

@@ -21,6 +21,8 @@ _FRAME = re.compile(r'  File(?: "(.*)", line |$)')
 _CARETS = re.compile(r"\s*[~^]+")
 _GROUP_MARGIN = re.compile(r"^ +(\+-[-+ .\d]*$|[|+] ?)", re.MULTILINE)
 _PACKAGE = re.compile(r"-packages/(\w+)")
+# A first line with one of these endings says little by itself.
+_GOES_ON = (":", "sub-exception)", "sub-exceptions)")
 # Of a headline, for each exception in it.
 _MOST_CHARACTERS = 230
 
@@ -46,7 +48,7 @@ class _Frame(NamedTuple):
     lines: list[str]
 
 
-@dataclass
+@dataclass(eq=False)
 class Section:
     """One exception of a chain."""
 
@@ -58,7 +60,8 @@ class Section:
     @property
     def summary(self) -> str:
         first, *rest = self.message or [""]
-        return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
+        first = first.rstrip()
+        return f"{first} {rest[0].strip()}" if rest and first.endswith(_GOES_ON) else first
 
 
 class _Limits(NamedTuple):
@@ -83,7 +86,7 @@ _EVER_SHORTER = (
 def parse(text: str) -> Sequence[Section]:
     """The exceptions of one chain, in the order in which Python prints them."""
     sections = [Section(Link.NONE)]
-    for line in _GROUP_MARGIN.sub("", text).splitlines():
+    for line in _without_margins(text).splitlines():
         last = sections[-1]
         if not line.strip():
             continue
@@ -104,7 +107,7 @@ def parse(text: str) -> Sequence[Section]:
 
 def last_chain(output: str) -> str:
     """A process's output, from where its last chain of exceptions begins. Empty if it has none."""
-    lines, start, before = _GROUP_MARGIN.sub("", output).split("\n"), None, ""
+    lines, start, before = _without_margins(output).split("\n"), None, ""
     for number, line in enumerate(lines):
         goes_on = before in _SEPARATORS or before.startswith("Exception ignored ")
         if _PLAIN_HEADING.fullmatch(line) and not goes_on:
@@ -123,16 +126,30 @@ def outermost(sections: Sequence[Section], first_line: str = "") -> Section:
 
 
 def headline(sections: Sequence[Section], outer: Section) -> str:
-    """The exception that ended the script, and the one with which it all began."""
-    index = 0
-    while index + 1 < len(sections) and sections[index + 1].link is Link.QUOTED:
-        index += 1
-    root = sections[index].summary
+    """The exception that ended the script, and its root cause."""
+    index = start = sections.index(outer)
+    while sections[index].link is Link.CAUSED_BY:
+        index -= 1
+    # With no stated cause, what was being handled may be one, or may have nothing to do with it.
+    is_incidental = _last_quoted(sections, index) == start and outer.link is Link.WHILE_HANDLING
+    root = sections[_last_quoted(sections, 0 if is_incidental else index)].summary
     if not root or root in outer.summary:
         return outer.summary
-    is_incidental = outer.link is Link.WHILE_HANDLING
     link = "while handling" if is_incidental else "caused by"
     return f"{_cut(outer.summary.rstrip('.'))}, {link} {_cut(root)}"
+
+
+def being_handled(sections: Sequence[Section], index: int) -> Sequence[Section]:
+    """The exceptions that were already on their way when this one began, as in a `finally`."""
+    while index and sections[index].link is not Link.WHILE_HANDLING:
+        index -= 1
+    return sections[:index]
+
+
+def _last_quoted(sections: Sequence[Section], index: int) -> int:
+    while index + 1 < len(sections) and sections[index + 1].link is Link.QUOTED:
+        index += 1
+    return index
 
 
 def abridged(sections: Sequence[Section], outer: Section) -> list[str]:
@@ -144,8 +161,8 @@ def abridged(sections: Sequence[Section], outer: Section) -> list[str]:
 
 
 def _lines(sections: Sequence[Section], outer: Section, limits: _Limits) -> Iterator[str]:
-    kept = {id(each) for each in (*sections[: limits.sections - 1], outer, sections[-1])}
-    for is_kept, run in groupby(sections, lambda each: id(each) in kept):
+    kept = {*sections[: limits.sections - 1], outer, sections[-1]}
+    for is_kept, run in groupby(sections, kept.__contains__):
         if not is_kept:
             yield f"... {count(len(list(run)), 'more exception')} left out"
             continue
@@ -173,6 +190,10 @@ def _first(lines: list[str], most: int) -> list[str]:
     if len(lines) <= most + 1:
         return lines
     return [*lines[:most], f"... {count(len(lines) - most, 'more line')} left out"]
+
+
+def _without_margins(text: str) -> str:
+    return _GROUP_MARGIN.sub("", text) if "+ Exception Group Traceback" in text else text
 
 
 def _cut(text: str) -> str:

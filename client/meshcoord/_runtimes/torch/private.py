@@ -104,6 +104,7 @@ def group_of_members(
     timeout: timedelta,
     device: torch.device,
     eager: bool,
+    label: str = "",
 ) -> dist.ProcessGroup:
     """A group that only its members make.
 
@@ -122,14 +123,19 @@ def group_of_members(
             name,
             timeout=timeout,
             device_id=connect_to,
-            group_desc=name,
+            group_desc=label or name,
         )[0]
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
 
 
 def split_world(
-    store: dist.Store, parts: list[list[int]], name: str, timeout: timedelta, device: torch.device
+    store: dist.Store,
+    parts: list[list[int]],
+    name: str,
+    timeout: timedelta,
+    device: torch.device,
+    label: str = "",
 ) -> dist.ProcessGroup | None:
     """One split of the world, which must be connected. None for a rank that is in no part."""
     # torch fills this in only for a process's first world, and crashes in splitting any other.
@@ -137,18 +143,18 @@ def split_world(
     backend.options.global_ranks_in_group = list(range(dist.get_world_size()))
     if device.type == "cpu":
         ours = next((part for part in parts if dist.get_rank() in part), None)
-        return _split_gloo(store, ours, name, timeout) if ours else None
+        return _split_gloo(store, ours, name, label or name, timeout) if ours else None
     # The options are new because torch writes into them, and 2.9 into the parent's.
     options = dist.ProcessGroupNCCL.Options()
     with _world_bound_to(device), _naming_groups(name):
         group = dist.split_group(
-            split_ranks=parts, timeout=timeout, pg_options=options, group_desc=name
+            split_ranks=parts, timeout=timeout, pg_options=options, group_desc=label or name
         )
     return group if isinstance(group, dist.ProcessGroup) else None
 
 
 def _split_gloo(
-    store: dist.Store, ranks: list[int], name: str, timeout: timedelta
+    store: dist.Store, ranks: list[int], name: str, label: str, timeout: timedelta
 ) -> dist.ProcessGroup:
     """Gloo can split, though `dist.split_group` refuses to without an accelerator."""
     whole, gloo = world(), dist.ProcessGroup.BackendType.GLOO
@@ -160,7 +166,7 @@ def _split_gloo(
     parent = c10d.ProcessGroup(_SharedStore.of(store), whole.rank(), whole.size())
     parent._set_default_backend(gloo)
     parent._register_backend(_CPU, gloo, backend)
-    group: dist.ProcessGroup = parent.split_group(ranks, timeout, options, name, name)
+    group: dist.ProcessGroup = parent.split_group(ranks, timeout, options, name, label)
     for device in set(whole._device_types) - {_CPU}:
         group._register_backend(device, gloo, group._get_backend(_CPU))
 

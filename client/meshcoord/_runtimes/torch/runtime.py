@@ -293,7 +293,9 @@ class TorchAdapter:
         # It is the group's prefix in the store, so it differs between the parts of one call.
         name = f"meshcoord.{name}.{members[0]}"
         if recipe.split:
-            group = private.split_world(self._store, parts, name, recipe.timeout, self._device)
+            group = private.split_world(
+                self._store, parts, name, recipe.timeout, self._device, label
+            )
         elif self._identity.rank in members:
             group = private.group_of_members(
                 self._store,
@@ -303,6 +305,7 @@ class TorchAdapter:
                 recipe.timeout,
                 self._device,
                 recipe.eager,
+                label,
             )
         if group is not None:
             self._made.append(group)

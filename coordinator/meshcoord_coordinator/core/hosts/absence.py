@@ -15,9 +15,9 @@ from meshcoord_coordinator.core.inputs import Detached
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Urgency
-from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.text import folded
 
+_CONFIRMED = "the other hosts' workers had lost a peer"
 # For hosts that have all fallen silent. Nobody is known to wait for them, so this can be long.
 CUT_OFF_SECONDS = 24 * 3600.0
 
@@ -89,13 +89,14 @@ def _lose_confirmed(transition: Transition) -> None:
     if not cause or job.record.halt is Urgency.GRACEFUL:
         return
     silent = sorted(job.contact.silent & job.host_progress.unhalted)
-    if not silent or not (cause.lost_peer or cause.kind is FailureKind.HOST_LOST):
+    # A rack's hosts fall silent together, and are noticed one after another.
+    if not silent or not (cause.lost_peer or cause.detail.endswith(_CONFIRMED)):
         return
     failures = (status.failure for status in job.host_progress.statuses.values())
     if any(failure and failure.lost_peer for failure in failures) and _can_do_without(job):
         for host in silent:
             seconds = transition.now - job.contact.absent[host]
-            why = f"no contact for {seconds:.0f} s, and the other hosts' workers had lost a peer"
+            why = f"no contact for {seconds:.0f} s, and {_CONFIRMED}"
             membership.remove(transition, host, EventKind.LOST, why)
 
 

@@ -44,7 +44,8 @@ export class Grid {
     if (!this.#job) return;
     const { cells, mesh, blamed, stateOf } = this.#job;
     const pen = this.#canvas.getContext("2d"), width = this.#canvas.parentElement.clientWidth;
-    const label = (position) => axes(outerCoords(mesh, position));
+    // With one axis, a row holds a run of positions on it.
+    const label = (position) => axes(outerCoords(mesh, position)) + (Object.keys(mesh).length > 1 ? "" : "…");
     const font = "11px ui-monospace, monospace";
     pen.font = font;
     const left = Math.ceil(pen.measureText(label(cells.length - 1)).width) + 8;

@@ -63,7 +63,7 @@ function showBars({ generations, now, ended, looks_stuck, stuck, progress }) {
     return up ? [down, bar("running", up, each.ended ?? moved)] : [down];
   });
   const last = generations.at(-1);
-  if (last?.ended && !ended) bars.push(bar(last.ending, last.ended, now));
+  if (last?.seconds_lost) bars.push(bar(last.ending === "stopped" ? "stuck" : last.ending, last.ended, ended ?? now));
   if (looks_stuck && last[sign]) bars.push(bar("stuck", moved, now));
   byId("timeline").replaceChildren(...bars);
 }

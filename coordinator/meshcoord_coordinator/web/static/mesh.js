@@ -2,7 +2,7 @@
 
 import { Grid } from "./grid.js";
 import { ask, keepToken } from "./requests.js";
-import { axes, badge, byId, duration, element, fill, withCode } from "./text.js";
+import { axes, badge, byId, clock, duration, element, fill, withCode } from "./text.js";
 
 const grid = new Grid(byId("grid"));
 // The job on show, which rank is wanted of it, and whether a click or a search holds that in place.
@@ -11,6 +11,7 @@ let job = null, wanted = null, isHeld = false;
 let shownRank = null, action = null, hasChosenView = false;
 
 export function showMesh(latest) {
+  if (latest.generation !== job?.generation) byId("output").hidden = true;
   if (latest.run_id !== job?.run_id) {
     [wanted, isHeld, hasChosenView, byId("find").value] = [null, false, false, ""];
     byId("output").hidden = byId("unlock").hidden = true;
@@ -27,8 +28,7 @@ export function showMesh(latest) {
   const kindOf = (letter) => kinds[letter.charCodeAt(0) - "a".charCodeAt(0)];
   const legend = Object.keys(counts).sort().map((letter) =>
     element("li", badge(kindOf(letter).state, `${counts[letter].toLocaleString("en")} ${kindOf(letter).label}`)));
-  const outlined = job.stuck ? "what the others wait for" : "the last cause";
-  if (job.blamed.length) legend.push(element("li", element("small", `red outline: ${outlined}`)));
+  if (job.blamed.length) legend.push(element("li", element("small", "outlined: the last cause")));
   fill("legend", ...(cells ? legend : [element("li", "There is no plan yet.")]));
   byId("mesh").hidden = byId("find").hidden = !cells;
   grid.show({ cells, mesh: job.mesh, blamed: job.blamed, stateOf: (letter) => kindOf(letter).state });
@@ -39,7 +39,7 @@ export function showMesh(latest) {
 const byState = ({ cells, states }) => ({ cells, kinds: states.map((state) => ({ state, label: state })) });
 
 function bySpeed({ heat, slower_by }) {
-  const label = (share) => (share ? `over ${Math.round(100 * share)}% slower` : "as fast as their peers");
+  const label = (share) => (share ? `over ${Math.round(100 * share)}% slower` : "at the usual speed");
   const measured = slower_by.map((share, level) => ({ state: `heat${level}`, label: label(share) }));
   return { cells: heat, kinds: [{ state: "unknown", label: "not measured" }, ...measured] };
 }
@@ -89,7 +89,8 @@ function rankTable(rank) {
 
 async function showOutput(asked) {
   action = asked;
-  const show = (...parts) => fill("output", element("small", `The ${asked.what} of rank ${asked.rank}\n`), ...parts);
+  const heading = `The ${asked.what} of rank ${asked.rank}, in generation ${job.generation} at ${clock(job.now)}\n`;
+  const show = (...parts) => fill("output", element("small", heading), ...parts);
   show("asking its host...");
   byId("output").hidden = false;
   const answer = await ask(`_page/${asked.what}`, { job: job.run_id, rank: asked.rank }).catch((error) => error);
