@@ -15,7 +15,7 @@ COLLECTIVE_TIMEOUTS = (3, 1800)
 def trial(contender):
     figures = {}
     for timeout in COLLECTIVE_TIMEOUTS:
-        with running(contender, 1000, spares=1, hang_timeout=timeout) as run:
+        with running(contender, 1000, contender.spares, hang_timeout=timeout) as run:
             run.wait_for(struck := 2 * INTERVAL + 2)
             began, old = time.monotonic(), {step.pid for step in run.steps()}
             run.strike("silent host")

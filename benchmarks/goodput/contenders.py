@@ -76,7 +76,8 @@ def torchft(lab, head, first):
 CONTENDERS = {
     "meshrun, snapshots": Contender(meshrun, "snapshots.py"),
     "meshrun, torchrun's script": Contender(meshrun, "checkpoints.py"),
-    "torchrun": Contender(torchrun, "checkpoints.py"),
+    # After a crash, a waiting spare and its hosts take turns to restart each other, without end.
+    "torchrun": Contender(torchrun, "checkpoints.py", spares=0),
     "ft_launcher": Contender(ft_launcher, "in_process.py", spares=2),
     "DLRover": Contender(dlrover, "flash_checkpoints.py", spares=0),
     "meshrun, snapshots, DDP": Contender(meshrun, "snapshots.py", "replicated"),

@@ -14,8 +14,9 @@ from tests.support.harness import kill_all, scratch_lab
 from tests.support.network import Network
 
 HANG_TIMEOUT = 10
-# The steps between two checkpoints. docs/performance.md says why this loses the least.
+# The steps between two checkpoints, and two snapshots. docs/performance.md says why.
 INTERVAL = int(os.environ.get("INTERVAL", 6))
+SNAPSHOT_INTERVAL = int(os.environ.get("SNAPSHOT_INTERVAL", 3))
 _LONGEST_GAP = 120
 
 
@@ -39,6 +40,7 @@ class Run:
             "OMP_NUM_THREADS": "1",
             "HANG_TIMEOUT": str(hang_timeout),
             "INTERVAL": str(INTERVAL),
+            "SNAPSHOT_INTERVAL": str(SNAPSHOT_INTERVAL),
             "WORK": contender.work,
         }
         self._command = contender.set_up(lab, head, self._machines[0])
@@ -71,12 +73,12 @@ class Run:
             agent = psutil.Process(self._hosts[victim.host].pid)
             kill_all([agent, *agent.children(recursive=True)])
             self._lab.cue(kind)
-            if not self._contender.spares:
-                self.add_host()
         elif kind == "silent host":
             self._machines[victim.host].drop()
         else:
             os.kill(victim.pid, signal.SIGKILL if kind == "crash" else signal.SIGUSR2)
+        if kind.endswith("host") and not self._contender.spares:
+            self.add_host()
 
     def cpu_seconds(self, after, until):
         """Of those steps' gradients, at the speed that the machine had while it made them."""

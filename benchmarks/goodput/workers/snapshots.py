@@ -1,10 +1,21 @@
-"""meshcoord's snapshots, at every step."""
+"""meshcoord's snapshots, at an interval."""
+
+import os
 
 import training
 
 import meshcoord
 
+INTERVAL = int(os.environ["SNAPSHOT_INTERVAL"])
+
 model, optimizer = training.build()
 session, state = meshcoord.init(), {"model": model, "optimizer": optimizer}
+
+
+def save(step):
+    if step % INTERVAL == 0:
+        session.snapshot(step, state)
+
+
 done = kept.step if (kept := session.restore(state)) else 0
-training.train(model, optimizer, done, lambda step: session.snapshot(step, state))
+training.train(model, optimizer, done, save)
