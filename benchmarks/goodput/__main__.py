@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import sys
 import time
 from collections import Counter
 
@@ -35,9 +36,19 @@ def undisturbed(work, seed):
 
 
 def trial(name):
+    """A contender that stalls keeps the figures that it has so far, and the others go on."""
+    figures = {}
+    try:
+        figures.update(train_through_faults(name))
+    except TimeoutError as outputs:
+        print(f"{name} stalled:\n{outputs}", file=sys.stderr)
+    return figures
+
+
+def train_through_faults(name):
     runs_made[name] += 1
     contender, seed = CONTENDERS[name], runs_made[name]
-    draw, stretch, figures, needed = random.Random(seed), undisturbed(contender.work, seed), {}, []
+    draw, stretch, needed = random.Random(seed), undisturbed(contender.work, seed), []
     with running(contender, LAST, contender.spares) as run:
         began = run.wait_for(FIRST)
         for kind, start in zip(FAULTS, range(FIRST, LAST, STEPS_PER_FAULT), strict=True):
@@ -48,10 +59,10 @@ def trial(name):
             run.strike(kind)
             took = run.wait_for(start + STEPS_PER_FAULT) - run.wait_for(start)
             needed.append(stretch * run.cpu_seconds(start, start + STEPS_PER_FAULT))
-            figures[f"{kind}, s lost in its minute"] = took - needed[-1]
+            yield f"{kind}, s lost in its minute", took - needed[-1]
             # One more step may get through after the fault.
             gap = run.wait_for(last_whole + 2) - ended - 2 * usual
-            figures[f"{kind}, of that until training is past it"] = gap
+            yield f"{kind}, of that until training is past it", gap
         length = run.wait_for(LAST) - began
         steps = [step for step in run.steps() if step.host == 0 and step.ended >= began]
     pace = sum(needed) / (LAST - FIRST)
@@ -59,7 +70,8 @@ def trial(name):
     curves = json.loads(CURVES.read_text()) if CURVES.exists() else {}
     curves[name] = [((step.ended - began) / pace, step.number - FIRST) for step in steps]
     CURVES.write_text(json.dumps(curves))
-    return figures | {"goodput, %": 100 * sum(needed) / length, "an undisturbed step, s": pace}
+    yield "goodput, %", 100 * sum(needed) / length
+    yield "an undisturbed step, s", pace
 
 
 measure("goodput", __doc__, {name: functools.partial(trial, name) for name in CONTENDERS})

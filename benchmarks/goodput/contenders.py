@@ -57,10 +57,11 @@ def dlrover(lab, head, first):
 
     def command(number):
         place = (f"NODE_RANK={min(number, 1)}", f"NODE_ID={number}", "NODE_NUM=2")
-        # The name keeps the hosts' shared memory and sockets apart.
+        # The name keeps the hosts' sockets apart.
         job = (f"DLROVER_MASTER_ADDR={head.at(PORT)}", f"ELASTIC_JOB_NAME=job{number}")
         launcher = (BIN / "python", PEERS / "bin/dlrover-run", "--nnodes=2", *SHAPE)
-        return "env", *place, *job, *launcher
+        own_memory = ("sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh")
+        return *own_memory, "env", *place, *job, *launcher
 
     return command
 
