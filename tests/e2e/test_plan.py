@@ -21,7 +21,7 @@ def test_plan_shows_the_plan_that_a_live_coordinator_makes(lab):
         assert "warning: axis tp=4 crosses hosts" in agent.exits(0).err
     live = lab.status()
     for rank in live["ranks"]:
-        rank["pid"], rank["state"] = None, "waiting"
+        rank.update(pid=None, called_init=None, state="waiting")
     for host in live["hosts"]:
         host["stage"] = None
     for key in ("mesh", "mode", "digest", "hosts", "ranks"):

@@ -59,7 +59,7 @@ def test_watch_follows_a_job_from_waiting_to_its_end_in_plain_text(lab):
 
     os.kill(lab.status()["ranks"][1]["pid"], signal.SIGKILL)
     watching.wait_for("last cause +generation 0: rank 1 on host b was killed by SIGKILL")
-    watching.wait_for(r"history +1 new generation, \S+ s lost in all: signal at")
+    watching.wait_for(r"lost +time \S+ s, .*\nhistory +1 new generation: signal at")
     before = lab.status(until=lambda status: status["generations"][-1]["initialized"])
     coordinator.signal(signal.SIGTERM), coordinator.exits(0)
     watching.wait_for("This is the last status that we got")

@@ -68,8 +68,10 @@ def test_a_coordinator_killed_in_mid_training_restarts_no_worker_and_loses_nothi
     b.wait_for("trained step 3", times=2)
     lab.serve()
 
-    moving = {"progress": None, "generations": None}
-    assert lab.status(until=all_reported) | moving == before | moving
+    after = lab.status(until=all_reported)
+    moving = dict.fromkeys(("progress", "generations", "lost"))
+    assert after | moving == before | moving
+    assert after["lost"]["seconds"] > 0
     with lab.client() as client:
         *kept, added = client.events("job")
     assert (kept, added["kind"]) == (events, "recovered")
