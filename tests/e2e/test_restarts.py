@@ -159,7 +159,8 @@ def test_an_exception_that_was_handled_is_not_the_cause(lab):
             traceback.print_exc()
         sys.exit("the config is invalid")
     """)
-    assert lab.meshrun("--preload", "json", script).exits(1).err.endswith("exited with code 1\n")
+    printed = lab.meshrun("--preload", "json", script).exits(1).err
+    assert printed.endswith("exited with code 1: the config is invalid\n")
 
 
 COLLECTIVES = """

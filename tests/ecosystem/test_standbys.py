@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.support.harness import needs_jax
+from tests.support.harness import LONG_LAST_CALL, needs_jax
 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.timeout(400)]
 
@@ -90,7 +90,7 @@ def test_a_restart_loads_no_library_and_gives_the_cold_loss(lab, source):
 
 def test_rank_zero_only_is_right_after_a_restart_a_takeover_and_a_resize(lab):
     def start(host):
-        return lab.agent(host, "--max-restarts", 1, script, nnodes="1:2")
+        return lab.agent(host, "--max-restarts", 1, LONG_LAST_CALL, script, nnodes="1:2")
 
     def latest(agent, count):
         [told] = [t for t in agent.wait_for_facts(count) if t["pid"] not in seen]

@@ -25,6 +25,8 @@ BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PATIENCE = 90
+# On a busy machine, hosts that start together may join further apart than the usual last call.
+LONG_LAST_CALL = "--rdzv-conf=last_call_timeout=10"
 QUOTED = re.compile(r"^  output {9}.*\n(?: {17}.*\n)*", re.MULTILINE)
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="jax isn't installed")
 

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from tests.chaos.snapshots.run import FAULTS, Job, play
-from tests.support.harness import needs_jax
+from tests.support.harness import LONG_LAST_CALL, needs_jax
 
 pytestmark = pytest.mark.faults
 JAX = pytest.param("jax", marks=needs_jax)
@@ -37,7 +37,7 @@ def steps_lost(job, generation):
 
 @pytest.mark.parametrize("style", [pytest.param("fsdp2", marks=pytest.mark.torch), JAX])
 def test_the_state_follows_the_job_as_it_shrinks_and_grows(lab, style):
-    job = Job(lab, style, nnodes="1:2", arguments=["--digests"])
+    job = Job(lab, style, LONG_LAST_CALL, nnodes="1:2", arguments=["--digests"])
     job.inject("kill a host", job.protected(0)["ranks"][0])
     assert steps_lost(job, 1) <= 2
     assert lab.status()["mesh"] == {"dp": 2}

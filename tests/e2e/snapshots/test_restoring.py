@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.certificates import Authority
-from tests.support.harness import wait_until
+from tests.support.harness import LONG_LAST_CALL, wait_until
 
 pytestmark = pytest.mark.faults
 
@@ -108,7 +108,7 @@ def test_a_host_that_leaves_hands_its_state_over_even_with_no_copies(lab, counti
 
 def test_two_copies_outlast_two_hosts_and_a_coordinator(lab, counting):
     coordinator = lab.serve("--host-timeout", 2)
-    counting.start("abc", "--snapshot-copies", 2, nnodes="1:3")
+    counting.start("abc", "--snapshot-copies", 2, LONG_LAST_CALL, nnodes="1:3")
     counting.run_until(2, copies=2)
     coordinator.signal(signal.SIGKILL)
     coordinator.exits(-signal.SIGKILL)

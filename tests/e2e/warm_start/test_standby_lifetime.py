@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.warm_start.restarting import LIBRARY, last, restarted, write
-from tests.support.harness import is_alive, wait_until
+from tests.support.harness import LONG_LAST_CALL, is_alive, wait_until
 
 pytestmark = pytest.mark.faults
 CONFIG = "VALUE = open('config').read() if os.path.exists('config') else 'none'"
@@ -83,7 +83,7 @@ def test_no_standby_outlives_a_killed_agent(lab):
 def test_a_standby_that_read_the_world_size_is_not_used_after_a_resize(lab):
     script = write(lab, found="library.SIZE", library="SIZE = os.environ['WORLD_SIZE']")
     lab.serve()
-    a, b = lab.agents("--max-restarts", 1, script, nnodes="1:2")
+    a, b = lab.agents("--max-restarts", 1, LONG_LAST_CALL, script, nnodes="1:2")
     a.wait_for_standbys(1)
     assert last(a) == (False, "2")
     b.signal(signal.SIGKILL)
