@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -60,14 +61,22 @@ async def serve_until_signalled(
 
 def tune_for_many_hosts() -> None:
     """Call this before gRPC starts its threads."""
-    # By default, a burst of joins sets off one full collection after another, and none finds much.
     gc.freeze()
-    gc.set_threshold(50_000, 5, 5)
+    gc.callbacks.append(_pace_collections)
     # Each message passes through three threads. Under this policy one that is woken waits its turn,
     # and then finds several to do. Our share of the CPU stays the same.
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _pace_collections(phase: str, _: object) -> None:
+    """Collect again once the heap has grown by a share of its size, and not by a fixed count.
+
+    Every object that a restart makes for each host would otherwise be searched several times.
+    """
+    if phase == "stop":
+        gc.set_threshold(max(50_000, sys.getallocatedblocks() // 4), 1, 1)
 
 
 def advertised(listening: Address, given: Address | None, store: str | None) -> Address:
