@@ -12,9 +12,9 @@ STYLES = {
     "meshrun, torchrun's script": {"color": "#7baaf7"},
     "torchrun": {"color": "#d93025"},
     "ft_launcher": {"color": "#188038"},
-    "DLRover": {"color": "#e8a000"},
     "meshrun, snapshots, DDP": {"color": "#1a73e8", "linewidth": 2.4},
     "torchft, DDP": {"color": "#9334e6"},
+    "DLRover, DDP": {"color": "#e8a000"},
 }
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ CONTENDERS = {
     # After a crash, a waiting spare and its hosts take turns to restart each other, without end.
     "torchrun": Contender(torchrun, "checkpoints.py", spares=0),
     "ft_launcher": Contender(ft_launcher, "in_process.py", spares=2),
-    "DLRover": Contender(dlrover, "flash_checkpoints.py", spares=0),
     "meshrun, snapshots, DDP": Contender(meshrun, "snapshots.py", "replicated"),
     "torchft, DDP": Contender(torchft, "replicas.py", "replicated"),
+    "DLRover, DDP": Contender(dlrover, "flash_checkpoints.py", "replicated", spares=0),
 }
