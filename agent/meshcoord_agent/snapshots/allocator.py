@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -55,4 +54,4 @@ class Allocator:
 
 def _take(extents: Sequence[Extent]) -> None:
     for each in extents:
-        os.posix_fallocate(each.buffer.fd, each.start, each.size)
+        each.allocate()

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from meshcoord_agent.snapshots.buffers import Buffer
+from meshcoord_agent.snapshots.buffers import Buffer, joined
 from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect, why_broken
 from meshcoord_agent.snapshots.parts import Origin, Part
 from meshcoord_agent.snapshots.store import Store
@@ -98,7 +98,7 @@ class Fetching:
 
     async def _get(self, part: Part, local_rank: int, lacking: list[int]) -> None:
         blocks, buffer = part.blocks[local_rank], part.buffers[local_rank]
-        extents = buffer.extents(blocks, lacking)
+        extents = joined(buffer.extents(blocks, lacking))
         if not part.is_whole and (why_not := await self._store.allocate(extents, part)):
             raise Unavailable(f"there is no memory to fetch it into: {why_not}")
 

@@ -12,7 +12,7 @@ from itertools import accumulate
 Run = tuple[int, int, int]
 
 # More than this gain little, and a thread isn't worth starting for less.
-_MOST_THREADS, _LEAST_BYTES_EACH = 8, 16 * 2**20
+_MOST_THREADS, _LEAST_BYTES_EACH = 8, 4 * 2**20
 
 
 def copy_all(runs: Sequence[Run]) -> None:
