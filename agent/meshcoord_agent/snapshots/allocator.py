@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from meshcoord_agent.snapshots.buffers import Buffer, Extent
 from meshcoord_agent.template import linux
-from meshcoord_agent.workers.memory import Memory
+from meshcoord_agent.workers.memory import Memory, Room
 from meshcoord_common.condition import Condition
 
 
@@ -22,12 +22,13 @@ class Allocator:
         self._granted = 0
         self._state = Condition()
 
-    async def shortage(self, wanted: int, reserves: float = 1) -> str:
+    async def shortage(self, wanted: int) -> str:
         """Why this many more bytes are too many. Empty if they aren't."""
-        room = await asyncio.wrap_future(
-            self._thread.submit(self._memory.shortage, reserves, wanted)
-        )
+        room = await asyncio.wrap_future(self._thread.submit(self._memory.shortage, 1, wanted))
         return str(room or "")
+
+    async def look(self, reserves: float) -> tuple[Room | None, float]:
+        return await asyncio.wrap_future(self._thread.submit(self._memory.look, reserves))
 
     async def allocate(self, extents: Sequence[Extent], headroom: int = 0) -> str:
         """Take the memory for these, if `headroom` more would fit. Or say why not."""

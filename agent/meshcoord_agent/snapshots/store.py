@@ -14,7 +14,6 @@ from meshcoord_common.condition import Condition
 from meshcoord_protocol.snapshots import Manifest, PartId, SnapshotId
 from meshcoord_protocol.text import byte_size
 
-_WATCH_SECONDS = 0.1
 # Memory is taken while a whole reserve stays free, and given back when only this much of one is.
 _GIVE_BACK_AT = 0.5
 _CURRENT_PARTS_TO_FORGET_EARLIER = 3
@@ -148,11 +147,11 @@ class Store:
         """Give memory back when the job comes to need it."""
         while True:
             await self.state.until(lambda: self.parts)
-            why = await self._allocator.shortage(0, _GIVE_BACK_AT)
-            if why and (parts := self._by_worth()):
-                self._give_up(parts[0], why)
+            shortage, pause = await self._allocator.look(_GIVE_BACK_AT)
+            if shortage and (parts := self._by_worth()):
+                self._give_up(parts[0], str(shortage))
             else:
-                await asyncio.sleep(_WATCH_SECONDS)
+                await asyncio.sleep(pause)
 
     async def _fits(self, size: int) -> bool:
         """Whether another part of our own does, if need be in place of copies."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from meshcoord_agent.workers.oom import memory_cgroups
 # Standbys and snapshots may use only what is free beyond this share of each limit.
 _RESERVE = 0.1
 _LEAST_RESERVE = 256 * 2**20
+# No core takes new memory faster than this, even in huge pages.
+_BYTES_A_CORE_SECOND = 8 * 2**30
+_LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 1.0
 # For cgroup v2 and v1: the files with limits, the one with the usage, and the prefix in the stats.
 _LAYOUTS = (
     (("memory.max", "memory.high"), "memory.current", ""),
@@ -46,6 +50,13 @@ class Memory:
         """The first limit under which `wanted` more bytes would leave fewer reserves free."""
         tight = (room for room in self._rooms() if room.free - wanted < reserves * room.reserve)
         return next(tight, None)
+
+    def look(self, reserves: float = 1) -> tuple[Room | None, float]:
+        """The shortage, if there is one, and the seconds until the next look is due."""
+        spare, room = min((room.free - reserves * room.reserve, room) for room in self._rooms())
+        seconds = spare / (_BYTES_A_CORE_SECOND * (os.cpu_count() or 1))
+        pause = min(max(seconds, _LEAST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        return room if spare < 0 else None, pause
 
     def _rooms(self) -> Iterator[Room]:
         host = _table(self._meminfo)

@@ -44,3 +44,14 @@ def test_any_cgroup_above_us_counts_less_its_cached_files(
 def test_a_cgroup_with_no_limit_is_never_short(tmp_path):
     files = V2 | {"memory.max": "max", "memory.current": 99 * GIB}
     assert not memory(tmp_path, files=files).shortage()
+
+
+@pytest.mark.parametrize(
+    ("available", "cores", "pause"), [(90, 2, 1), (18, 2, 0.5), (90, 200, 0.1), (9, 2, 0.1)]
+)
+def test_the_next_look_comes_before_the_cores_could_reach_the_reserve(
+    tmp_path, monkeypatch, available, cores, pause
+):
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    host = memory(tmp_path, available)
+    assert host.look() == (host.shortage(), pause)

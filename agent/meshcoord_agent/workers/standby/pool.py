@@ -26,6 +26,8 @@ from meshcoord_common.condition import Condition
 from meshcoord_protocol.errors import Error
 
 _POLL_SECONDS = 0.25
+# Workers that have only just been forked need the cores more.
+_HEAD_START_SECONDS = 0.75
 
 Learn = Callable[[], Awaitable[None]]
 
@@ -101,7 +103,7 @@ class Standbys:
         memory = Memory()
         try:
             while True:
-                await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(_HEAD_START_SECONDS)
                 self._keeper = await self._template.new_keeper()
                 # Even with nothing to import, they spare the next start its forks.
                 if self._template.forks_workers and not memory.shortage(reserves=2):
@@ -138,9 +140,10 @@ class Standbys:
         report = asyncio.create_task(self._learn_on(learn))
         try:
             while self._template.is_current(keeper):
-                if shortage := memory.shortage():
+                shortage, pause = memory.look()
+                if shortage:
                     raise Error(str(shortage))
-                ended, _ = await asyncio.wait([*feeds, report], timeout=_POLL_SECONDS)
+                ended, _ = await asyncio.wait([*feeds, report], timeout=pause)
                 for task in ended:
                     task.result()
         finally:
