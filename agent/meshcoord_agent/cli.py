@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -170,6 +171,7 @@ def meshrun(**given: Any) -> int:
 
 def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
     """Take part in a job. Returns the agent's log, and how the job ended."""
+    gc.disable()  # An import makes many objects and little garbage.
     from meshcoord_agent.config.options import read_options
     from meshcoord_agent.output.agent_log import AgentLog
     from meshcoord_agent.output.console import Console
@@ -190,6 +192,8 @@ def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
 
         from meshcoord_agent.main import serve
 
+        gc.freeze()
+        gc.enable()
         outcome = asyncio.run(serve(options, template, console, logs))
     output = outcome.verdict.cause.output if outcome.verdict else ()
     if options.runtime_is_default and any("/jax/" in line for line in output):

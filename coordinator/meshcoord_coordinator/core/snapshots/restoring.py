@@ -61,7 +61,7 @@ def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
 def check_all_take_part(transition: Transition, holdings: Holdings) -> None:
     """Once one host is well under way, warn of those that have yet to begin."""
     job, inventory, generation = transition.job, transition.job.snapshots, holdings.generation
-    if inventory.checked_generation == generation:
+    if inventory.checked_generation == generation or not holdings.is_taking:
         return
     held = (part.id.snapshot for part in parts_of(holdings))
     if all(each.number < SNAPSHOTS_TO_NOTICE for each in held if each.generation == generation):
