@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 STEPS, HANG_TIMEOUT = int(sys.argv[1]), timedelta(seconds=float(os.environ["HANG_TIMEOUT"]))
-WORDS, WIDTH, LAYERS, CONTEXT, BATCH = 1024, 256, 4, 256, 5
+WORDS, WIDTH, LAYERS, CONTEXT, BATCH = 1024, 256, 4, 256, 6
 
 
 class Transformer(nn.Module):
