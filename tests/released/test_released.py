@@ -7,8 +7,11 @@ import json
 import sqlite3
 from pathlib import Path
 
+import pytest
+
 import meshcoord
 from tests.docs.reference import COMMANDS
+from tests.support.harness import ROOT
 
 HERE = Path(__file__).parent
 
@@ -23,8 +26,8 @@ def public_names():
             yield path
             if inspect.isfunction(each) or each is meshcoord.Client:
                 yield from (f"{path}({key})" for key in inspect.signature(each).parameters)
-    for module in ("agent", "failure", "job", "operator", "snapshots", "storage", "worker"):
-        file = importlib.import_module(f"meshcoord_protocol.v1.{module}_pb2").DESCRIPTOR
+    for proto in (ROOT / "protos/meshcoord_protocol/v1").glob("*.proto"):
+        file = importlib.import_module(f"meshcoord_protocol.v1.{proto.stem}_pb2").DESCRIPTOR
         for message in file.message_types_by_name.values():
             yield from (f"{f.full_name} = {f.number}, type {f.type}" for f in message.fields)
         for enum in file.enum_types_by_name.values():
@@ -42,18 +45,21 @@ def within(old, new):
     return old == new
 
 
-def test_no_released_flag_name_or_field_has_gone():
-    assert set((HERE / "names.txt").read_text().splitlines()) - set(public_names()) == set()
+@pytest.mark.parametrize("names", ["names.txt", "names-2.txt"])
+def test_no_released_flag_name_or_field_has_gone(names):
+    """Each file has what one release added."""
+    assert set((HERE / names).read_text().splitlines()) - set(public_names()) == set()
 
 
-def test_a_store_of_format_1_opens_whole(lab):
+@pytest.mark.parametrize(("sample", "job"), [("store-1", "gpt"), ("store-1-snapshots", "job")])
+def test_a_store_of_format_1_opens_whole(lab, sample, job):
     with contextlib.closing(sqlite3.connect(lab.folder / "jobs.db")) as database:
-        database.executescript((HERE / "store-1.sql").read_text())
+        database.executescript((HERE / f"{sample}.sql").read_text())
     lab.serve()
     with lab.client() as client:
-        now = {"status": client.status("gpt"), "why": client.why("gpt")}
-        now["events"] = list(client.events("gpt"))
-    assert within(json.loads((HERE / "store-1.json").read_text()), now)
+        now = {"status": client.status(job), "why": client.why(job)}
+        now["events"] = list(client.events(job))
+    assert within(json.loads((HERE / f"{sample}.json").read_text()), now)
 
 
 def test_a_file_of_pins_of_format_1_is_imposed(lab):
