@@ -14,9 +14,9 @@ from typing import Any
 
 from meshcoord._agent_link import AgentLink
 from meshcoord._sigterm_watch import SigtermWatch
-from meshcoord_protocol import step_memory
 from meshcoord_protocol.errors import Unavailable, UsageError
-from meshcoord_protocol.step_memory import CALLS, ORDER, STEP, StepMemory
+from meshcoord_protocol.memory import step_memory
+from meshcoord_protocol.memory.step_memory import CALLS, ORDER, STEP, StepMemory
 from meshcoord_protocol.worker import Signalled
 
 # Our agent lets go well before this, unless it has frozen.

@@ -4,7 +4,7 @@ import itertools
 
 from meshcoord_agent.core import effects, events
 from meshcoord_protocol.failure import Activity
-from meshcoord_protocol.step_memory import HELD
+from meshcoord_protocol.memory.step_memory import HELD
 from meshcoord_protocol.worker import WorkerRequest
 from tests.simulation.worker import SimulatedWorker
 

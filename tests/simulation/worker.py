@@ -6,7 +6,7 @@ from signal import SIGKILL, SIGTERM
 
 from meshcoord_agent.core import events
 from meshcoord_protocol.job import Report, Runtime
-from meshcoord_protocol.step_memory import HELD
+from meshcoord_protocol.memory.step_memory import HELD
 from meshcoord_protocol.worker import EnterBarrier, Hello, Passed, Raised, RecallValue, Signalled
 
 STEP_SECONDS = 0.5

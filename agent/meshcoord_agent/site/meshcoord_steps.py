@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 MODULE = "torch.optim.optimizer"
 # On the socket for stacks, this asks for the step memory.
 REQUEST = b"steps\n"
-# As in meshcoord_protocol.step_memory, which a wrapper's Python may not have.
+# As in meshcoord_protocol.memory.step_memory, which a wrapper's Python may not have.
 ROW, CALLS, INFERRED = 8, 0, 7
 _FRAMES_SEARCHED = 10
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import mmap
 import os
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64
 
 from meshcoord_agent.template import linux
+from meshcoord_protocol.memory import huge_pages
 from meshcoord_protocol.snapshots import Blocks, starts_of
 
 # The most that is fetched and verified for the sake of one byte.
@@ -20,12 +20,6 @@ _BLOCK_BYTES = 4 * 2**20
 _READ_BYTES = 2**20
 # An index is a little longer or shorter at each step, which shouldn't take a new buffer.
 _SLACK = 2**17
-# What one page of a page table's 8-byte entries spans.
-_HUGE_PAGE = mmap.PAGESIZE**2 // 8
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
 
 
 class Buffer:
@@ -77,20 +71,12 @@ class Extent(NamedTuple):
     size: int
 
     def allocate(self) -> None:
-        """In huge pages, as far as the kernel has them. Mapping those costs next to nothing."""
-        fd, first = self.buffer.fd, self.start + -self.start % _HUGE_PAGE
-        for start in range(first, self.start + self.size - _HUGE_PAGE + 1, _HUGE_PAGE):
-            # The kernel fills in the rest. It takes no other advice for shared memory by default.
-            os.posix_fallocate(fd, start, 1)
-            page = _map(fd, start, _HUGE_PAGE, mmap.MAP_SHARED)
-            if _libc.madvise(_address(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE):
-                break
-        os.posix_fallocate(fd, self.start, self.size)
+        huge_pages.allocate(self.buffer.fd, self.start, self.size)
 
     def map(self) -> memoryview:
         """Keep it only briefly. Mapped memory would draw the OOM killer to the agent."""
-        lead, flags = self.start % mmap.PAGESIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
-        return _map(self.buffer.fd, self.start - lead, lead + self.size, flags)[lead:]
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        return huge_pages.map_file(self.buffer.fd, flags, self.start, self.size)
 
 
 def joined(extents: Iterable[Extent]) -> list[Extent]:
@@ -102,18 +88,3 @@ def joined(extents: Iterable[Extent]) -> list[Extent]:
         else:
             runs.append(each)
     return runs
-
-
-def _map(fd: int, offset: int, size: int, flags: int) -> memoryview:
-    """At an address where the file's huge pages line up, which `mmap.mmap` can't be asked for."""
-    room = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE))
-    view = room[(offset - ctypes.addressof(_address(room))) % _HUGE_PAGE :][:size]
-    at, access = _address(view), mmap.PROT_READ | mmap.PROT_WRITE
-    length, position = ctypes.c_size_t(size), ctypes.c_int64(offset)
-    if _libc.mmap(at, length, access, flags | _MAP_FIXED, fd, position) != ctypes.addressof(at):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return view
-
-
-def _address(view: memoryview) -> ctypes.Array[ctypes.c_char]:
-    return (ctypes.c_char * 0).from_buffer(view)

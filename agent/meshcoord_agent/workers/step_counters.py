@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from meshcoord_agent.core.events import StepCounter
-from meshcoord_protocol import step_memory
-from meshcoord_protocol.step_memory import StepMemory
+from meshcoord_protocol.memory import step_memory
+from meshcoord_protocol.memory.step_memory import StepMemory
 
 
 class StepCounters:

@@ -15,6 +15,7 @@ from meshcoord._agent_link import AgentLink
 from meshcoord._snapshots.values.arrays import Box, Entry, Source, overlap
 from meshcoord._snapshots.values.containers import Path
 from meshcoord_protocol.errors import Error
+from meshcoord_protocol.memory import huge_pages
 from meshcoord_protocol.snapshots import Blocks, Fetch, Fetched, PartId
 
 
@@ -151,7 +152,7 @@ class SavedSnapshot:
                 _checked(reply)
                 assert fd is not None
                 # Private, since torch won't take a read-only buffer.
-                rank.view = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))
+                rank.view = huge_pages.map_file(fd, mmap.MAP_PRIVATE)
 
     def _needed_rank(self, host_rank: int, local_rank: int) -> SavedRank:
         rank = self._rank(host_rank, local_rank)

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 from meshcoord._agent_link import AgentLink
 from meshcoord._snapshots.flattening import Flattened, Piece
 from meshcoord._snapshots.values.arrays import library
+from meshcoord_protocol.memory import huge_pages
 from meshcoord_protocol.snapshots import Commit, Reserve, Reserved, Share, Shared, starts_of
 
 # Smaller pieces aren't worth sharing. They are also the likeliest to be equal by chance.
@@ -89,7 +90,7 @@ class Writer:
             self._keep_mapped(reserved.buffers)
             if fd is not None and reserved.buffer not in self._mapped:
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-                self._mapped[reserved.buffer] = memoryview(mmap.mmap(fd, 0, flags))
+                self._mapped[reserved.buffer] = huge_pages.map_file(fd, flags)
         return self._mapped.get(reserved.buffer)
 
     def _keep_mapped(self, numbers: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from meshcoord_agent.core.progress.step_monitor import _usual_rate
 from meshcoord_agent.site import meshcoord_steps
-from meshcoord_protocol import step_memory
+from meshcoord_protocol.memory import step_memory
 from tests.support.harness import needs_jax
 
 pytestmark = pytest.mark.torch

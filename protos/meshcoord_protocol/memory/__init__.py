@@ -1,0 +1,1 @@
+"""Memory that an agent shares with its workers."""
