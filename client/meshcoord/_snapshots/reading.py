@@ -151,8 +151,12 @@ class SavedSnapshot:
             with self._agent.asking(Fetch(rank.part, rank.local_rank, starts, ends)) as (reply, fd):
                 _checked(reply)
                 assert fd is not None
-                # Private, since torch won't take a read-only buffer.
-                rank.view = huge_pages.map_file(fd, mmap.MAP_PRIVATE)
+                try:
+                    # Private, since torch won't take a read-only buffer.
+                    rank.view = huge_pages.map_file(fd, mmap.MAP_PRIVATE)
+                except OSError as error:
+                    why = f"a worker can't map it: {error.strerror}. See `ulimit -v`"
+                    raise Unreadable(why) from None
 
     def _needed_rank(self, host_rank: int, local_rank: int) -> SavedRank:
         rank = self._rank(host_rank, local_rank)

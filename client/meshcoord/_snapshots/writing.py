@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import mmap
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +17,7 @@ from meshcoord._snapshots.flattening import Flattened, Piece
 from meshcoord._snapshots.values.arrays import library
 from meshcoord_protocol.memory import huge_pages
 from meshcoord_protocol.snapshots import Commit, Reserve, Reserved, Share, Shared, starts_of
+from meshcoord_protocol.text import byte_size
 
 # Smaller pieces aren't worth sharing. They are also the likeliest to be equal by chance.
 _LEAST_SHARED_BYTES = 2**16
@@ -28,6 +31,7 @@ class Writer:
         self._unshared: set[int] = set()
         self._mapped: dict[int, memoryview] = {}
         self._libraries: set[str] = set()
+        self._has_warned = False
 
     def write(self, step: int, state: Flattened, header: dict[str, Any]) -> None:
         pieces = list(state.pieces.values())
@@ -89,9 +93,22 @@ class Writer:
             assert isinstance(reserved, Reserved)
             self._keep_mapped(reserved.buffers)
             if fd is not None and reserved.buffer not in self._mapped:
-                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-                self._mapped[reserved.buffer] = huge_pages.map_file(fd, flags)
+                self._map(reserved.buffer, fd)
         return self._mapped.get(reserved.buffer)
+
+    def _map(self, number: int, fd: int) -> None:
+        try:
+            self._mapped[number] = huge_pages.map_file(fd, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                print(
+                    f"meshcoord: warning: skipping snapshots, since this worker can't map "
+                    f"{byte_size(os.fstat(fd).st_size)} more: {error.strerror}. See `ulimit -v`. "
+                    "Training goes on.",
+                    file=sys.stderr,
+                    flush=True,
+                )
 
     def _keep_mapped(self, numbers: Sequence[int]) -> None:
         for number in self._mapped.keys() - set(numbers):

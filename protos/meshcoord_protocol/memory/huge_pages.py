@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
+import weakref
+from pathlib import Path
 
 # What one page of a page table's 8-byte entries spans.
 _HUGE_PAGE = mmap.PAGESIZE**2 // 8
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_PROT_NONE, _MAP_FIXED, _MAP_FAILED, _MADV_COLLAPSE = 0, 0x10, -1, 25
+_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def allocate(fd: int, start: int, size: int) -> None:
     """Give these bytes of a file their memory: in huge pages, as far as the kernel has them."""
-    for page in range(start + -start % _HUGE_PAGE, start + size - _HUGE_PAGE + 1, _HUGE_PAGE):
+    pages = range(start + -start % _HUGE_PAGE, start + size - _HUGE_PAGE + 1, _HUGE_PAGE)
+    for page in pages if pages and _are_allowed() else ():
         # The kernel fills in the rest. By default it takes no other advice for shared memory.
         os.posix_fallocate(fd, page, 1)
         view = map_file(fd, mmap.MAP_SHARED, page, _HUGE_PAGE)
-        if _libc.madvise(_pointer(view), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE):
-            break
+        if _libc.madvise(view.obj, _HUGE_PAGE, _MADV_COLLAPSE):
+            break  # Each further try could cost a search through all of memory.
     os.posix_fallocate(fd, start, size)
 
 
@@ -29,15 +37,23 @@ def map_file(fd: int, flags: int, start: int = 0, size: int | None = None) -> me
     """Map it where its huge pages line up, which `mmap.mmap` can't be asked to do."""
     lead = start % mmap.PAGESIZE
     offset, length = start - lead, lead + (os.fstat(fd).st_size - start if size is None else size)
-    # The file takes the place of a part of this, and is unmapped with it.
-    room = memoryview(mmap.mmap(-1, length + _HUGE_PAGE, mmap.MAP_PRIVATE))
-    view = room[(offset - ctypes.addressof(_pointer(room))) % _HUGE_PAGE :][:length]
-    at, access = _pointer(view), mmap.PROT_READ | mmap.PROT_WRITE
-    flags, position = flags | _MAP_FIXED, ctypes.c_int64(offset)
-    if _libc.mmap(at, ctypes.c_size_t(length), access, flags, fd, position) != ctypes.addressof(at):
+    room = _map(0, length + _HUGE_PAGE, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    address = room + (offset - room) % _HUGE_PAGE
+    memory = (ctypes.c_char * length).from_address(address)
+    # It lasts as long as any view does, and exit handlers may still take a snapshot.
+    weakref.finalize(memory, _libc.munmap, room, length + _HUGE_PAGE).atexit = False
+    _map(address, length, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, fd, offset)
+    return memoryview(memory).cast("B")[lead:]
+
+
+def _map(address: int, size: int, access: int, flags: int, fd: int, offset: int) -> int:
+    if (mapped := int(_libc.mmap(address, size, access, flags, fd, offset))) == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return view[lead:]
+    return mapped
 
 
-def _pointer(view: memoryview) -> ctypes.Array[ctypes.c_char]:
-    return (ctypes.c_char * 0).from_buffer(view)
+def _are_allowed() -> bool:
+    """The kernel would give them even where the host's owner has turned them off."""
+    with contextlib.suppress(OSError):
+        return "[never]" not in _SETTING.read_text()
+    return False

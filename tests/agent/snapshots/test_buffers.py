@@ -2,12 +2,15 @@
 
 import mmap
 import os
+import re
+from pathlib import Path
 from random import Random
 
 import pytest
 from xxhash import xxh3_64_intdigest
 
 from meshcoord_agent.snapshots.buffers import Buffer, Extent, joined
+from meshcoord_protocol.memory import huge_pages
 
 MIB = 2**20
 
@@ -55,3 +58,30 @@ def test_each_block_has_the_hash_of_its_bytes_and_one_changed_bit_is_found():
 def test_neighbouring_extents_are_joined():
     apart = [Extent(None, 0, 10), Extent(None, 64, 36), Extent(None, MIB, 5)]
     assert joined(apart) == [Extent(None, 0, 100), Extent(None, MIB, 5)]
+
+
+def kernel_gives_huge_pages():
+    """Asked with private memory, which needs none of our code."""
+    memory = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE)
+    memory.write(bytes(4 * MIB))
+    try:
+        memory.madvise(25)
+    except OSError:
+        return False
+    return mmap.PAGESIZE == 4096
+
+
+@pytest.mark.parametrize(("setting", "kib"), [("always [madvise] never", 6144), ("[never]", 0)])
+def test_a_mapping_has_huge_pages_unless_they_are_turned_off(tmp_path, monkeypatch, setting, kib):
+    shared = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+    if not kernel_gives_huge_pages() or not re.search(r"\[(never|advise)", shared.read_text()):
+        pytest.skip("this kernel gives shared memory no huge pages, or gives them unasked")
+    (tmp_path / "enabled").write_text(setting)
+    monkeypatch.setattr(huge_pages, "_SETTING", tmp_path / "enabled")
+    (extent := Extent(Buffer(16 * MIB), MIB + 64, 7 * MIB)).allocate()
+
+    view, inode = extent.map(), os.fstat(extent.buffer.fd).st_ino
+    its = re.search(
+        rf"(?s) {inode} +/memfd.*?PmdMapped: +(\d+)", Path("/proc/self/smaps").read_text()
+    )
+    assert (int(its[1]), len(view)) == (kib, 7 * MIB)

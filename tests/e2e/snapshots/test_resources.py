@@ -129,3 +129,26 @@ def test_hosts_that_drift_apart_between_collectives_still_keep_a_step_in_common(
     lab.serve()
     a, b = (agent.exits(0).facts for agent in lab.agents("--max-restarts", 1, script))
     assert a[0]["step"] == b[0]["step"] >= 32
+
+
+@pytest.mark.parametrize(
+    ("limit", "used", "steps", "warnings"),
+    [("AS", "vms", [None, 1], 1), ("DATA", "data", [3, 3], 0)],
+)
+def test_a_limit_on_a_workers_mappings_never_ends_its_training(lab, limit, used, steps, warnings):
+    script = lab.script(f"""
+        import resource, cues, meshcoord, numpy, psutil
+
+        session, state = meshcoord.init(groups=False), {{"x": numpy.ones(2**24)}}
+        session.snapshot(1, state)
+        limit, now = resource.RLIMIT_{limit}, psutil.Process().memory_info().{used}
+        resource.setrlimit(limit, (now + 2**26, resource.RLIM_INFINITY))
+        for step in (2, 3):
+            session.snapshot(step, state)
+        within_limit = session.restore(state)
+        resource.setrlimit(limit, (resource.RLIM_INFINITY,) * 2)
+        cues.tell(steps=[kept and kept.step for kept in (within_limit, session.restore(state))])
+    """)
+    agent = lab.meshrun(script).exits(0)
+    assert [each["steps"] for each in agent.facts] == [steps]
+    assert agent.err.count("skipping snapshots") == warnings
