@@ -94,19 +94,20 @@ def test_a_job_that_comes_to_need_the_memory_gets_it(lab, cgroup):
     assert "keeping fewer snapshots: the cgroup has" in agent.exits(0).err
 
 
-def test_the_memory_is_freed_even_if_a_child_outlives_the_job(lab):
+def test_the_memory_is_freed_even_if_a_child_outlives_the_job(lab, counting):
     script = lab.script("""
-        import os, time, cues, meshcoord
+        import os, cues, meshcoord
         meshcoord.init(groups=False).snapshot(1, {"bytes": b"x" * 2**24})
-        if child := os.fork():
-            cues.tell(child=child)
-        else:
-            cues.wait("seen")
+        print("taken")
+        cues.wait("opened" if os.fork() else "seen")
     """)
-    [told] = lab.meshrun(script).exits(0).facts
-    files = [f"/proc/{told['child']}/fd/{fd}" for fd in os.listdir(f"/proc/{told['child']}/fd")]
-    [buffer] = [file for file in files if os.stat(file).st_size > 2**24]
-    wait_until(lambda: os.stat(buffer).st_blocks == 0)
+    agent = counting.agents["a"] = lab.meshrun(script)
+    agent.wait_for("taken")
+    [path] = counting.buffers("a")
+    with path.open("rb") as buffer:
+        lab.cue("opened")
+        agent.exits(0)
+        wait_until(lambda: os.fstat(buffer.fileno()).st_blocks == 0)
     lab.cue("seen")
 
 
