@@ -28,9 +28,9 @@ class Room(NamedTuple):
     free: int
     limit: int
 
-    @property
-    def reserve(self) -> float:
-        return max(_RESERVE * self.limit, _LEAST_RESERVE)
+    def spare(self, reserves: float) -> float:
+        """What is free beyond this many reserves."""
+        return self.free - reserves * max(_RESERVE * self.limit, _LEAST_RESERVE)
 
     def __str__(self) -> str:
         return f"{self.owner} has {self.free / 2**30:.1f} of {self.limit / 2**30:.1f} GiB free"
@@ -48,12 +48,11 @@ class Memory:
 
     def shortage(self, reserves: float = 1, wanted: int = 0) -> Room | None:
         """The first limit under which `wanted` more bytes would leave fewer reserves free."""
-        tight = (room for room in self._rooms() if room.free - wanted < reserves * room.reserve)
-        return next(tight, None)
+        return next((room for room in self._rooms() if room.spare(reserves) < wanted), None)
 
     def look(self, reserves: float = 1) -> tuple[Room | None, float]:
         """The shortage, if there is one, and the seconds until the next look is due."""
-        spare, room = min((room.free - reserves * room.reserve, room) for room in self._rooms())
+        spare, room = min((room.spare(reserves), room) for room in self._rooms())
         seconds = spare / (_BYTES_A_CORE_SECOND * (os.cpu_count() or 1))
         pause = min(max(seconds, _LEAST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
         return room if spare < 0 else None, pause

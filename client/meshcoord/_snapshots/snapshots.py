@@ -72,7 +72,7 @@ class Snapshots:
             "axes": dict(zip(mesh.names, mesh.shape, strict=True)),
             "coords": coords if identity.mode is Mode.PER_DEVICE else {},
         }
-        self._writer = Writer(agent, has_neighbours=len(identity.assignment.ranks) > 1)
+        self._writer = Writer(agent, has_neighbours=len(identity.assignment.ranks) > 1, warn=_warn)
         self._latest_step: int | None = None
 
     def take(self, step: int, state: Any) -> None:
@@ -120,7 +120,7 @@ class Snapshots:
                 break
             if len(proposals) == 1:
                 if self._identity.rank == 0:
-                    _warn([name for names in left for name in names], ours.warning)
+                    _warn_of_restore([name for names in left for name in names], ours.warning)
                 return ours, reason
             if ours.snapshot != (oldest := SnapshotId(*min(proposals))):
                 ours = self._attempt([part for part in offered if part.snapshot <= oldest], state)
@@ -183,11 +183,15 @@ def _checked_step(step: Any) -> int:
     )
 
 
-def _warn(left: Sequence[str], other: str) -> None:
+def _warn_of_restore(left: Sequence[str], other: str) -> None:
     names = listed(dict.fromkeys(left), "; ")
     of_left = names and (
         "restore() has left these as the script made them, since they differed between ranks, or "
         f"weren't saved: {names}"
     )
     for warning in filter(None, (of_left, other)):
-        print(f"meshcoord: warning: {one_line(warning)}", file=sys.stderr, flush=True)
+        _warn(warning)
+
+
+def _warn(message: str) -> None:
+    print(f"meshcoord: warning: {one_line(message)}", file=sys.stderr, flush=True)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import mmap
 import os
-import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -24,14 +23,14 @@ _LEAST_SHARED_BYTES = 2**16
 
 
 class Writer:
-    def __init__(self, agent: AgentLink, has_neighbours: bool) -> None:
+    def __init__(self, agent: AgentLink, has_neighbours: bool, warn: Callable[[str], None]) -> None:
         """`has_neighbours` is whether this host has other ranks."""
         self._agent = agent
         self._has_neighbours = has_neighbours
         self._unshared: set[int] = set()
         self._mapped: dict[int, memoryview] = {}
         self._libraries: set[str] = set()
-        self._has_warned = False
+        self._warn, self._has_warned = warn, False
 
     def write(self, step: int, state: Flattened, header: dict[str, Any]) -> None:
         pieces = list(state.pieces.values())
@@ -102,12 +101,10 @@ class Writer:
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
-                print(
-                    f"meshcoord: warning: skipping snapshots, since this worker can't map "
+                self._warn(
+                    f"skipping snapshots, since this worker can't map "
                     f"{byte_size(os.fstat(fd).st_size)} more: {error.strerror}. See `ulimit -v`. "
-                    "Training goes on.",
-                    file=sys.stderr,
-                    flush=True,
+                    "Training goes on."
                 )
 
     def _keep_mapped(self, numbers: Sequence[int]) -> None:
