@@ -8,8 +8,6 @@ from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-
 from meshcoord._snapshots.values.arrays import Box
 
 # The shard's box, the first rank of its mesh, and what `empty` needs.
@@ -20,20 +18,21 @@ _places: WeakKeyDictionary[Any, Place] = WeakKeyDictionary()
 
 
 def local_tensor(dtensor: Any) -> Any:
-    with torch.no_grad():
-        return dtensor.to_local()
+    return dtensor._local_tensor
 
 
 def place_of(dtensor: Any) -> Place:
     if not (place := _places.get(dtensor._spec)):
-        # As torch.distributed.checkpoint finds it.
-        [chunk] = dtensor.__create_chunk_list__()
-        box = tuple(zip(map(int, chunk.offsets), map(int, chunk.sizes), strict=False))
+        # As torch.distributed.checkpoint finds it, which takes a tenth of a second to import.
+        utils, mesh = import_module("torch.distributed.tensor._utils"), dtensor.device_mesh
+        sizes, offsets = utils.compute_local_shape_and_global_offset(
+            dtensor.shape, mesh, dtensor.placements
+        )
+        box = tuple(zip(map(int, offsets), map(int, sizes), strict=False))
         placements = [
             [getattr(each, "dim", None), getattr(each, "split_factor", None)]
             for each in dtensor.placements
         ]
-        mesh = dtensor.device_mesh
         details = {"axes": axes_of(mesh), "placements": placements}
         place = _places[dtensor._spec] = box, int(mesh.mesh.min()), details
     return place
