@@ -109,10 +109,8 @@ class Snapshots:
         """Each round ends in agreement, or goes on from the oldest that any rank has proposed."""
         ours, reason = self._attempt(offered, state), ""
         while offered:
-            # Apart from the text, whose rarer variants a barrier would leave out.
-            proposals = self._gather("steps", ours.snapshot and astuple(ours.snapshot))
-            told = self._gather("why", [ours.left[:_MOST_NAMES_TOLD], ours.reason, ours.mismatch])
-            left, reasons, mismatches = zip(*told, strict=True)
+            proposals, remarks = self._compare(ours)
+            left, reasons, mismatches = zip(*remarks, strict=True)
             if mismatch := ours.mismatch or max(mismatches):
                 raise SnapshotMismatch(f"{mismatch}\n{_AFTER_MISMATCH}")
             reason = reason or max(reasons)
@@ -125,6 +123,17 @@ class Snapshots:
             if ours.snapshot != (oldest := SnapshotId(*min(proposals))):
                 ours = self._attempt([part for part in offered if part.snapshot <= oldest], state)
         return _Attempt(), reason
+
+    def _compare(self, ours: _Attempt) -> tuple[set[Any], list[Any]]:
+        """The ranks' distinct proposals, and their remarks.
+
+        Those take a second barrier, which leaves out the rarer ones, and is seldom needed.
+        """
+        remark = [ours.left[:_MOST_NAMES_TOLD], ours.reason, ours.mismatch]
+        heard = self._gather("steps", [ours.snapshot and astuple(ours.snapshot), any(remark)])
+        proposals = {proposal and tuple(proposal) for proposal, _ in heard}
+        are_remarks = any(has_remark for _, has_remark in heard)
+        return proposals, self._gather("why", remark) if are_remarks else [remark]
 
     def _gather(self, what: str, value: Any) -> list[Any]:
         gathered = self._agreement.gather(f"restore(): {what}", json.dumps(value).encode())
