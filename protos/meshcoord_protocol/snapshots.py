@@ -176,6 +176,7 @@ class PeerReply:
     refusal: str = ""
     wants_bytes: bool = False
     manifest: Manifest | None = None
+    found: tuple[GetBlocks, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -53,13 +53,20 @@ class Buffer:
         found = self._hashes((blocks.starts[n], blocks.sizes[n]) for n in among)
         return [n for n, hashed in zip(among, found, strict=True) if hashed != blocks.checksums[n]]
 
+    def fill(self, start: int, source: Extent, scratch: memoryview) -> int:
+        """Copy another buffer's bytes to this place, and return their checksum."""
+        hashed = xxh3_64()
+        for chunk in source.read(scratch):
+            hashed.update(chunk)
+            start += os.pwrite(self.fd, chunk, start)
+        return hashed.intdigest()
+
     def _hashes(self, spans: Iterable[tuple[int, int]]) -> Iterator[int]:
-        """Reading through the CPU's cache is quicker than mapping each page."""
-        cached = memoryview(bytearray(_READ_BYTES))
+        scratch = new_scratch()
         for start, size in spans:
             hashed = xxh3_64()
-            for at in range(0, size, _READ_BYTES):
-                hashed.update(cached[: os.preadv(self.fd, [cached[: size - at]], start + at)])
+            for chunk in Extent(self, start, size).read(scratch):
+                hashed.update(chunk)
             yield hashed.intdigest()
 
 
@@ -73,10 +80,20 @@ class Extent(NamedTuple):
     def allocate(self) -> None:
         huge_pages.allocate(self.buffer.fd, self.start, self.size)
 
+    def read(self, scratch: memoryview) -> Iterator[memoryview]:
+        """Its bytes, in chunks that overwrite each other. It is quicker than mapping each page."""
+        for at in range(0, self.size, len(scratch)):
+            yield scratch[: os.preadv(self.buffer.fd, [scratch[: self.size - at]], self.start + at)]
+
     def map(self) -> memoryview:
         """Keep it only briefly. Mapped memory would draw the OOM killer to the agent."""
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         return huge_pages.map_file(self.buffer.fd, flags, self.start, self.size)
+
+
+def new_scratch() -> memoryview:
+    """Memory to read through, which fits in the CPU's cache."""
+    return memoryview(bytearray(_READ_BYTES))
 
 
 def joined(extents: Iterable[Extent]) -> list[Extent]:

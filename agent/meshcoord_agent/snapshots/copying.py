@@ -130,8 +130,8 @@ async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
 async def _put(connection: Connection, part: Part, newest: SnapshotId | None = None) -> None:
     part.senders += 1
     try:
-        if (await connection.ask(PeerRequest(part.manifest, newest))).wants_bytes:
-            await connection.send_bytes(part.extents())
+        if (reply := await connection.ask(PeerRequest(part.manifest, newest))).wants_bytes:
+            await connection.send_bytes(part.extents(without=reply.found))
             await connection.reply()
     finally:
         part.senders -= 1

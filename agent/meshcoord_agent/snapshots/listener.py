@@ -7,11 +7,13 @@ import contextlib
 import secrets
 import socket
 import ssl
+import time
 from collections import deque
 from typing import NoReturn
 
 from meshcoord_agent.network import listen_for_workers
-from meshcoord_agent.snapshots.connection import BROKEN, Connection
+from meshcoord_agent.snapshots.connection import BROKEN, SILENCE_SECONDS, Connection
+from meshcoord_agent.snapshots.equal_blocks import fill_from_own
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.snapshots import (
@@ -81,11 +83,13 @@ class Listener:
 
     async def _take_copy(self, peer: Connection, manifest: Manifest) -> None:
         held = self._store.parts.get(manifest.part)
+        answer_by = time.monotonic() + SILENCE_SECONDS / 2
         if held and (held.is_whole or held.readers):
             await peer.send(PeerReply("" if held.is_whole else "it is restoring that step"))
         elif part := await self._store.add_copy(manifest):
-            await peer.send(PeerReply(wants_bytes=True))
-            await peer.receive_bytes(part.extents())
+            found = await fill_from_own(self._store, part, answer_by)
+            await peer.send(PeerReply(wants_bytes=True, found=found))
+            await peer.receive_bytes(part.extents(without=found))
             part.is_whole = not part.is_dropped
             self._store.state.changed()
             await peer.send(PeerReply())

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from meshcoord_agent.snapshots.buffers import Buffer, Extent
+from meshcoord_agent.snapshots.buffers import Buffer, Extent, joined
 from meshcoord_protocol.errors import Error
-from meshcoord_protocol.snapshots import Blocks, Manifest, PartId
+from meshcoord_protocol.snapshots import Blocks, GetBlocks, Manifest, PartId
 
 _EXTENT_BYTES = 4 * 2**20
 
@@ -70,11 +70,18 @@ class Part:
     def manifest(self) -> Manifest:
         return Manifest(self.id, tuple(self.blocks[rank] for rank in range(self.ranks)))
 
-    def extents(self) -> Iterator[Extent]:
-        """All its bytes, for a thread to send or receive. It gives up if the part is dropped."""
+    def buffer(self, local_rank: int) -> Buffer:
+        """For a thread that works on the part, and must give up if it is dropped."""
+        if not (buffer := self.buffers.get(local_rank)):
+            raise PartDropped("a newer snapshot needed its memory")
+        return buffer
+
+    def extents(self, without: Iterable[GetBlocks]) -> Iterator[Extent]:
+        """Its other blocks' bytes, for a thread to send or receive."""
+        left_out = {each.local_rank: set(each.blocks) for each in without}
         for local_rank in range(self.ranks):
-            end = self.blocks[local_rank].end
-            for start in range(0, end, _EXTENT_BYTES):
-                if not (buffer := self.buffers.get(local_rank)):
-                    raise PartDropped("a newer snapshot needed its memory")
-                yield Extent(buffer, start, min(_EXTENT_BYTES, end - start))
+            blocks, skipped = self.blocks[local_rank], left_out.get(local_rank, ())
+            numbers = (number for number in range(len(blocks.sizes)) if number not in skipped)
+            for _, first, size in joined(self.buffer(local_rank).extents(blocks, numbers)):
+                for at in range(0, size, _EXTENT_BYTES):
+                    yield Extent(self.buffer(local_rank), first + at, min(_EXTENT_BYTES, size - at))

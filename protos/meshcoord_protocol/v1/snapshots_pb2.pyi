@@ -498,19 +498,25 @@ class PeerReply(google.protobuf.message.Message):
     REFUSAL_FIELD_NUMBER: builtins.int
     WANTS_BYTES_FIELD_NUMBER: builtins.int
     MANIFEST_FIELD_NUMBER: builtins.int
+    FOUND_FIELD_NUMBER: builtins.int
     refusal: builtins.str
     wants_bytes: builtins.bool
     @property
     def manifest(self) -> global___Manifest: ...
+    @property
+    def found(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetBlocks]:
+        """With wants_bytes: the blocks to leave out, which the listener has found among its own."""
+
     def __init__(
         self,
         *,
         refusal: builtins.str = ...,
         wants_bytes: builtins.bool = ...,
         manifest: global___Manifest | None = ...,
+        found: collections.abc.Iterable[global___GetBlocks] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["manifest", b"manifest", "refusal", b"refusal", "wants_bytes", b"wants_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["found", b"found", "manifest", b"manifest", "refusal", b"refusal", "wants_bytes", b"wants_bytes"]) -> None: ...
 
 global___PeerReply = PeerReply
 

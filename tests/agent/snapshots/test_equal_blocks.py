@@ -1,0 +1,120 @@
+"""A copy between two agents: it arrives whole, and what the receiver has too isn't sent."""
+
+import asyncio
+import os
+import time
+from random import Random
+
+import pytest
+
+from meshcoord_agent.snapshots.buffers import Buffer
+from meshcoord_agent.snapshots.connection import Connection
+from meshcoord_agent.snapshots.copying import hand_over
+from meshcoord_agent.snapshots.equal_blocks import fill_from_own
+from meshcoord_agent.snapshots.listener import Listener
+from meshcoord_agent.snapshots.parts import Origin, Part
+from meshcoord_agent.snapshots.store import Store
+from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId, starts_of
+
+# The first spans three blocks, and the last is the size of a step counter.
+LARGE, MEDIUM, OTHER, TINY = (Random(n).randbytes(n) for n in (9_000_001, 70_001, 70_002, 4))
+INDEX = b"an index"
+
+
+def host(host_rank, *ranks):
+    """A store whose workers have each written these pieces."""
+    store = Store(lambda _: None)
+    part = store.add(Part(PartId(SnapshotId(0, 1, 1), host_rank, 2), Origin.OWN, len(ranks)))
+    for local_rank, data in enumerate(ranks):
+        sizes = list(map(len, pieces := [*data, INDEX + bytes([host_rank])]))
+        buffer = part.buffers[local_rank] = Buffer(starts_of(sizes)[-1])
+        for start, piece in zip(starts_of(sizes), pieces, strict=False):
+            os.pwrite(buffer.fd, piece, start)
+        part.blocks[local_rank] = buffer.checksum(sizes)
+    part.is_whole = True
+    return store, part
+
+
+def contents(part):
+    return [os.pread(part.buffers[rank].fd, part.blocks[rank].end, 0) for rank in range(part.ranks)]
+
+
+@pytest.fixture
+def bytes_sent(monkeypatch):
+    """Copies a part, checks that it has arrived whole, and returns how much of it was sent."""
+    sent, send_bytes = [], Connection.send_bytes
+
+    async def counting(connection, extents):
+        sent.extend(extents := list(extents))
+        await send_bytes(connection, extents)
+
+    async def copy(sender, part, receiver, meanwhile, uses_tls):
+        listener = Listener(receiver, "127.0.0.1", 0, uses_tls)
+        copying = asyncio.create_task(hand_over(sender, [Peer("b", listener.endpoint)]))
+        while part.id not in receiver.parts or not receiver.parts[part.id].buffers:
+            assert not copying.done()
+            await asyncio.sleep(0)
+        meanwhile()
+        receiver.state.changed()
+        assert await copying
+        await listener.close()
+
+    def run(sender, part, receiver, meanwhile=lambda: None, uses_tls=False):
+        asyncio.run(copy(sender, part, receiver, meanwhile, uses_tls))
+        assert receiver.parts[part.id].is_whole
+        assert contents(receiver.parts[part.id]) == contents(part)
+        return sum(extent.size for extent in sent)
+
+    monkeypatch.setattr(Connection, "send_bytes", counting)
+    return run
+
+
+def about(size):
+    """Indexes and the padding between pieces are sent too."""
+    return pytest.approx(size + 100, abs=100)
+
+
+@pytest.mark.parametrize("uses_tls", [False, True])
+@pytest.mark.parametrize(
+    ("ours", "lacking"),
+    [
+        ([[LARGE, TINY, MEDIUM], [OTHER]], []),
+        ([[OTHER, TINY, MEDIUM, LARGE]], []),
+        ([[MEDIUM], [], [LARGE]], [TINY, OTHER]),
+        ([[LARGE[:-1] + b"!", TINY, MEDIUM], [OTHER]], [LARGE[8 * 2**20 :]]),
+        ([[TINY]], [LARGE, MEDIUM, OTHER]),
+    ],
+    ids=["the same", "in other places", "some", "but for one byte", "next to none"],
+)
+def test_only_what_the_receiver_lacks_is_sent(bytes_sent, ours, lacking, uses_tls):
+    sender, (receiver, _) = host(0, [LARGE, TINY, MEDIUM], [OTHER]), host(1, *ours)
+    assert bytes_sent(*sender, receiver, uses_tls=uses_tls) == about(sum(map(len, lacking)))
+
+
+def test_a_block_that_is_damaged_on_the_receiver_is_sent(bytes_sent):
+    receiver, own = host(1, [MEDIUM, LARGE])
+    os.pwrite(own.buffers[0].fd, b"damage", 7)
+    assert bytes_sent(*host(0, [MEDIUM, LARGE]), receiver) == about(len(MEDIUM))
+
+
+@pytest.mark.parametrize(("fate", "sent"), [("finished", 0), ("dropped", 1), ("stuck", 1)])
+def test_a_receiver_that_is_still_writing_is_given_a_moment(bytes_sent, fate, sent):
+    receiver, own = host(1, [LARGE])
+    own.is_whole = False
+
+    def meanwhile():
+        own.is_whole = fate == "finished"
+        if fate == "dropped":
+            receiver.drop(own)
+
+    assert bytes_sent(*host(0, [LARGE]), receiver, meanwhile) == about(sent * len(LARGE))
+
+
+def test_nothing_more_is_looked_for_once_the_sender_needs_an_answer():
+    (_, theirs), (receiver, _) = host(0, [MEDIUM]), host(1, [MEDIUM])
+
+    def found(seconds):
+        filling = fill_from_own(receiver, theirs, time.monotonic() + seconds)
+        return [each.blocks for each in asyncio.run(filling)]
+
+    assert (found(60), found(0)) == ([(0,)], [])
