@@ -181,6 +181,9 @@ class Keeper:
 
     def _clean_up(self) -> NoReturn:
         self._signal(signal.SIGKILL, self._groups)
+        # It is usually our last child, and then there is no search for others.
+        if self._store and _signalled(self._store, signal.SIGKILL):
+            linux.reap([self._store])
         linux.kill_descendants()
         channel.send(self._agent, messages.CleanedUp())
         os._exit(0)

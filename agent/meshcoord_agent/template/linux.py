@@ -30,6 +30,10 @@ def adopt_orphans() -> None:
 
 
 def children() -> set[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()  # A large host has thousands of processes to search.
     found, me = set(), os.getpid()
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):
