@@ -32,7 +32,7 @@ def trial(launcher):
                 host.signal(signal.SIGUSR1)
 
         figures["worker killed, s"] = log.seconds_for(kill_a_worker)
-        if launcher is floor:
+        if launcher is floor or HOSTS == 1:
             return figures
 
         add_hosts(1)

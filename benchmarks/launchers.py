@@ -1,12 +1,13 @@
 """Ways to run a script on 2 hosts x 4 devices over loopback. Each gives a way to start a host."""
 
+import os
 import time
 from pathlib import Path
 
 from tests.support.harness import BIN, free_port, wait_until
 
 HERE = Path(__file__).parent
-HOSTS, DEVICES = 2, 4
+HOSTS, DEVICES = int(os.environ.get("HOSTS", 2)), 4
 
 
 def shape(devices):

@@ -17,6 +17,8 @@ STEPS_PER_FAULT = int(os.environ.get("STEPS_PER_FAULT", 60))
 # Made before the clock starts, so that every launcher and spare has settled.
 FIRST = 15
 LAST = FIRST + STEPS_PER_FAULT * len(FAULTS)
+# Each later run of a contender takes the next schedule.
+FIRST_SEED = int(os.environ.get("FIRST_SEED", 1))
 
 CURVES = RESULTS / "goodput-steps.json"
 
@@ -46,8 +48,8 @@ def trial(name):
 
 
 def train_through_faults(name):
+    contender, seed = CONTENDERS[name], FIRST_SEED + runs_made[name]
     runs_made[name] += 1
-    contender, seed = CONTENDERS[name], runs_made[name]
     draw, stretch, needed = random.Random(seed), undisturbed(contender.work, seed), []
     with running(contender, LAST, contender.spares) as run:
         began = run.wait_for(FIRST)
@@ -66,12 +68,16 @@ def train_through_faults(name):
         length = run.wait_for(LAST) - began
         steps = [step for step in run.steps() if step.host == 0 and step.ended >= began]
     pace = sum(needed) / (LAST - FIRST)
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    curves = json.loads(CURVES.read_text()) if CURVES.exists() else {}
-    curves[name] = [((step.ended - began) / pace, step.number - FIRST) for step in steps]
-    CURVES.write_text(json.dumps(curves))
+    if seed == 1:
+        keep_curve(name, [((step.ended - began) / pace, step.number - FIRST) for step in steps])
     yield "goodput, %", 100 * sum(needed) / length
     yield "an undisturbed step, s", pace
+
+
+def keep_curve(name, points):
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    curves = json.loads(CURVES.read_text()) if CURVES.exists() else {}
+    CURVES.write_text(json.dumps(curves | {name: points}))
 
 
 measure("goodput", __doc__, {name: functools.partial(trial, name) for name in CONTENDERS})

@@ -5,6 +5,7 @@ import os
 import signal
 import statistics
 import time
+from collections import defaultdict
 from typing import NamedTuple
 
 import psutil
@@ -16,7 +17,7 @@ from tests.support.network import Network
 HANG_TIMEOUT = 10
 # The steps between two checkpoints, and two snapshots. docs/performance.md says why.
 INTERVAL = int(os.environ.get("INTERVAL", 6))
-SNAPSHOT_INTERVAL = int(os.environ.get("SNAPSHOT_INTERVAL", 3))
+SNAPSHOT_INTERVAL = int(os.environ.get("SNAPSHOT_INTERVAL", 2))
 _LONGEST_GAP = 120
 
 
@@ -30,7 +31,7 @@ class Step(NamedTuple):
 
 class Run:
     def __init__(self, lab, network, contender, steps, hang_timeout):
-        self._lab, self._contender, self._hosts = lab, contender, []
+        self._lab, self._contender, self._hosts, self._steps = lab, contender, [], []
         head, *self._machines = machines = [network.machine() for _ in range(5)]
         for machine in machines:
             machine.resolve({each.namespace: each.address for each in machines})
@@ -53,8 +54,11 @@ class Run:
         self._hosts.append(self._lab.start(*command, env=settings, inside=self._machines[number]))
 
     def steps(self):
-        rows = map(str.split, (self._lab.folder / "steps").read_text().splitlines())
-        return [Step(*map(float, row[:2]), *map(int, row[2:])) for row in rows]
+        """Each line is parsed once, so that a long run is polled as cheaply as a short one."""
+        lines = (self._lab.folder / "steps").read_text().splitlines()[len(self._steps) :]
+        for row in map(str.split, lines):
+            self._steps.append(Step(*map(float, row[:2]), *map(int, row[2:])))
+        return self._steps
 
     def wait_for(self, number):
         """When a rank first got that far. Polling slowly leaves the cores to the workers."""
@@ -81,12 +85,15 @@ class Run:
             self.add_host()
 
     def cpu_seconds(self, after, until):
-        """Of those steps' gradients, at the speed that the machine had while it made them."""
-        steps, firsts = self.steps(), {step.pid: step for step in reversed(self.steps())}
-        usual = (
-            each for each in steps if each != firsts[each.pid] and after < each.number <= until
-        )
-        return (until - after) * statistics.mean(step.cpu_seconds for step in usual)
+        """Of those steps' gradients, at the speed that the machine had while it made them.
+
+        Each counts as on its slower rank, for which the other waits.
+        """
+        firsts, made = {step.pid: step for step in reversed(self.steps())}, defaultdict(list)
+        for step in self.steps():
+            if step != firsts[step.pid] and after < step.number <= until:
+                made[step.number].append(step.cpu_seconds)
+        return (until - after) * statistics.mean(max(each[-2:]) for each in made.values())
 
 
 @contextlib.contextmanager
