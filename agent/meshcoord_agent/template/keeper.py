@@ -170,6 +170,7 @@ class Keeper:
     def _detach(self) -> NoReturn:
         ours = {self._store, *(standby.pid for standby in self._standbys.values())}
         linux.reap(linux.kill_children(spare=linux.children() - ours))
+        self._store = None
         self._groups.clear()
         self._reap()
         if not (left := sorted(linux.children())):
@@ -181,7 +182,7 @@ class Keeper:
 
     def _clean_up(self) -> NoReturn:
         self._signal(signal.SIGKILL, self._groups)
-        # It is usually our last child, and then there is no search for others.
+        # The store is usually our last child. Once it has gone, /proc needs no search.
         if self._store and _signalled(self._store, signal.SIGKILL):
             linux.reap([self._store])
         linux.kill_descendants()
