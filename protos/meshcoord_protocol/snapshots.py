@@ -169,6 +169,7 @@ class GetBlocks:
 class PeerRequest:
     body: Manifest | GetBlocks | None
     newest: SnapshotId | None = None
+    can_leave_out: bool = False
 
 
 @dataclass(frozen=True)

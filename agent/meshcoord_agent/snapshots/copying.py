@@ -130,7 +130,8 @@ async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
 async def _put(connection: Connection, part: Part, newest: SnapshotId | None = None) -> None:
     part.senders += 1
     try:
-        if (reply := await connection.ask(PeerRequest(part.manifest, newest))).wants_bytes:
+        reply = await connection.ask(PeerRequest(part.manifest, newest, can_leave_out=True))
+        if reply.wants_bytes:
             await connection.send_bytes(part.extents(without=reply.found))
             await connection.reply()
     finally:

@@ -14,17 +14,28 @@ from meshcoord_protocol.snapshots import Blocks, GetBlocks
 
 # Our workers write their part at about the same time as the sender's did.
 _WRITING_SECONDS = 1.0
+# Even sharded parts have their step counters in common.
+_SHARE_WORTH_WAITING_FOR = 0.1
 
 
-async def fill_from_own(store: Store, copy: Part, deadline: float) -> tuple[GetBlocks, ...]:
-    """Fill in the blocks that this host has too, until the deadline, and return them."""
-    same_step = (part for part in store.parts.values() if part.id.snapshot == copy.id.snapshot)
-    if not (own := next((part for part in same_step if part.origin is Origin.OWN), None)):
-        return ()
-    await store.state.until(lambda: own.is_whole or own.is_dropped, _WRITING_SECONDS)
-    if not own.is_whole:
-        return ()
-    return await asyncio.to_thread(_fill, copy, own.blocks, dict(own.buffers), deadline)
+class EqualBlocks:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._is_worth_waiting = True
+
+    async def fill(self, copy: Part, deadline: float) -> tuple[GetBlocks, ...]:
+        """Fill in the blocks that this host has too, until the deadline, and return them."""
+        parts = (part for part in self._store.parts.values() if part.origin is Origin.OWN)
+        if not (own := next((p for p in parts if p.id.snapshot == copy.id.snapshot), None)):
+            return ()
+        if self._is_worth_waiting:
+            await self._store.state.until(lambda: own.is_whole or own.is_dropped, _WRITING_SECONDS)
+        if not own.is_whole:
+            return ()
+        found = await asyncio.to_thread(_fill, copy, own.blocks, dict(own.buffers), deadline)
+        size = sum(copy.blocks[each.local_rank].sizes[n] for each in found for n in each.blocks)
+        self._is_worth_waiting = size > _SHARE_WORTH_WAITING_FOR * copy.size
+        return found
 
 
 def _fill(

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from meshcoord_agent.network import listen_for_workers
 from meshcoord_agent.snapshots.connection import BROKEN, SILENCE_SECONDS, Connection
-from meshcoord_agent.snapshots.equal_blocks import fill_from_own
+from meshcoord_agent.snapshots.equal_blocks import EqualBlocks
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.snapshots import (
@@ -36,6 +36,7 @@ class Listener:
         # By how many snapshots we and the senders of the latest copies were apart.
         self.leads: deque[int] = deque(maxlen=_LEADS_KEPT)
         self._store = store
+        self._equal_blocks = EqualBlocks(store)
         self._tls: ssl.SSLContext | None = None
         certificate = b""
         if uses_tls:
@@ -71,7 +72,7 @@ class Listener:
                 while body := (request := await peer.receive(PeerRequest)).body:
                     self._note_lead(request.newest)
                     if isinstance(body, Manifest):
-                        await self._take_copy(peer, body)
+                        await self._take_copy(peer, body, request.can_leave_out)
                     else:
                         await self._give(peer, body)
         finally:
@@ -81,13 +82,13 @@ class Listener:
         if theirs and (ours := self._store.newest) and ours.generation == theirs.generation:
             self.leads.append(abs(ours.number - theirs.number))
 
-    async def _take_copy(self, peer: Connection, manifest: Manifest) -> None:
+    async def _take_copy(self, peer: Connection, manifest: Manifest, can_leave_out: bool) -> None:
         held = self._store.parts.get(manifest.part)
         answer_by = time.monotonic() + SILENCE_SECONDS / 2
         if held and (held.is_whole or held.readers):
             await peer.send(PeerReply("" if held.is_whole else "it is restoring that step"))
         elif part := await self._store.add_copy(manifest):
-            found = await fill_from_own(self._store, part, answer_by)
+            found = await self._equal_blocks.fill(part, answer_by) if can_leave_out else ()
             await peer.send(PeerReply(wants_bytes=True, found=found))
             await peer.receive_bytes(part.extents(without=found))
             part.is_whole = not part.is_dropped

@@ -417,6 +417,9 @@ class PeerRequest(google.protobuf.message.Message):
     PUT_FIELD_NUMBER: builtins.int
     GET_FIELD_NUMBER: builtins.int
     NEWEST_FIELD_NUMBER: builtins.int
+    CAN_LEAVE_OUT_FIELD_NUMBER: builtins.int
+    can_leave_out: builtins.bool
+    """With put: the sender heeds PeerReply.found."""
     @property
     def put(self) -> global___Manifest:
         """Answered with PeerReply. If that wants it, the buffers' bytes follow, and another PeerReply."""
@@ -435,9 +438,10 @@ class PeerRequest(google.protobuf.message.Message):
         put: global___Manifest | None = ...,
         get: global___GetBlocks | None = ...,
         newest: global___SnapshotId | None = ...,
+        can_leave_out: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["body", b"body", "get", b"get", "newest", b"newest", "put", b"put"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "get", b"get", "newest", b"newest", "put", b"put"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "can_leave_out", b"can_leave_out", "get", b"get", "newest", b"newest", "put", b"put"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["put", "get"] | None: ...
 
 global___PeerRequest = PeerRequest

@@ -3,18 +3,20 @@
 import asyncio
 import os
 import time
+from math import inf
 from random import Random
 
 import pytest
 
+from meshcoord_agent.snapshots import equal_blocks
 from meshcoord_agent.snapshots.buffers import Buffer
-from meshcoord_agent.snapshots.connection import Connection
+from meshcoord_agent.snapshots.connection import Connection, connect
 from meshcoord_agent.snapshots.copying import hand_over
-from meshcoord_agent.snapshots.equal_blocks import fill_from_own
 from meshcoord_agent.snapshots.listener import Listener
-from meshcoord_agent.snapshots.parts import Origin, Part
+from meshcoord_agent.snapshots.parts import Origin, Part, PartDropped
 from meshcoord_agent.snapshots.store import Store
-from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId, starts_of
+from meshcoord_protocol.snapshots import PartId, Peer, PeerReply, PeerRequest, SnapshotId, starts_of
+from tests.support.harness import PATIENCE
 
 # The first spans three blocks, and the last is the size of a step counter.
 LARGE, MEDIUM, OTHER, TINY = (Random(n).randbytes(n) for n in (9_000_001, 70_001, 70_002, 4))
@@ -97,24 +99,54 @@ def test_a_block_that_is_damaged_on_the_receiver_is_sent(bytes_sent):
     assert bytes_sent(*host(0, [MEDIUM, LARGE]), receiver) == about(len(MEDIUM))
 
 
-@pytest.mark.parametrize(("fate", "sent"), [("finished", 0), ("dropped", 1), ("stuck", 1)])
-def test_a_receiver_that_is_still_writing_is_given_a_moment(bytes_sent, fate, sent):
+@pytest.mark.parametrize("finishes", [True, False])
+def test_a_receiver_that_is_still_writing_is_given_a_moment(bytes_sent, finishes):
     receiver, own = host(1, [LARGE])
     own.is_whole = False
-
-    def meanwhile():
-        own.is_whole = fate == "finished"
-        if fate == "dropped":
-            receiver.drop(own)
-
-    assert bytes_sent(*host(0, [LARGE]), receiver, meanwhile) == about(sent * len(LARGE))
+    sent = bytes_sent(*host(0, [LARGE]), receiver, lambda: setattr(own, "is_whole", finishes))
+    assert sent == about(0 if finishes else len(LARGE))
 
 
-def test_nothing_more_is_looked_for_once_the_sender_needs_an_answer():
+@pytest.mark.parametrize(("ours", "waits"), [([MEDIUM, TINY], True), ([OTHER, TINY], False)])
+def test_it_waits_again_only_if_that_was_worth_it_and_until_its_part_is_dropped(
+    monkeypatch, ours, waits
+):
+    monkeypatch.setattr(equal_blocks, "_WRITING_SECONDS", inf)
+    (_, theirs), (receiver, own) = host(0, [MEDIUM, TINY]), host(1, ours)
+
+    async def run():
+        equal = equal_blocks.EqualBlocks(receiver)
+        assert await equal.fill(theirs, inf)
+        own.is_whole = False
+        filling = asyncio.create_task(equal.fill(theirs, inf))
+        await asyncio.sleep(0)
+        assert filling.done() is not waits
+        receiver.drop(own)
+        assert await asyncio.wait_for(filling, PATIENCE) == ()
+
+    asyncio.run(run())
+
+
+def test_a_sender_that_cant_leave_blocks_out_is_asked_for_all():
     (_, theirs), (receiver, _) = host(0, [MEDIUM]), host(1, [MEDIUM])
 
-    def found(seconds):
-        filling = fill_from_own(receiver, theirs, time.monotonic() + seconds)
+    async def run():
+        listener = Listener(receiver, "127.0.0.1", 0, False)
+        async with connect(listener.endpoint) as connection:
+            assert await connection.ask(PeerRequest(theirs.manifest)) == PeerReply(wants_bytes=True)
+        await listener.close()
+
+    asyncio.run(run())
+
+
+def test_nothing_is_filled_in_past_the_deadline_or_once_the_copy_is_dropped():
+    (sender, theirs), (receiver, _) = host(0, [MEDIUM]), host(1, [MEDIUM])
+
+    def found(deadline):
+        filling = equal_blocks.EqualBlocks(receiver).fill(theirs, deadline)
         return [each.blocks for each in asyncio.run(filling)]
 
-    assert (found(60), found(0)) == ([(0,)], [])
+    assert (found(inf), found(time.monotonic())) == ([(0,)], [])
+    sender.drop(theirs)
+    with pytest.raises(PartDropped):
+        found(inf)
