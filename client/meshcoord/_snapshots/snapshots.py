@@ -127,7 +127,8 @@ class Snapshots:
     def _compare(self, ours: _Attempt) -> tuple[set[Any], list[Any]]:
         """The ranks' distinct proposals, and their remarks.
 
-        Those take a second barrier, which leaves out the rarer ones, and is seldom needed.
+        A barrier returns only its commonest payloads, and no proposal may be left out. So remarks,
+        which can all differ, have a barrier of their own, if any rank has one.
         """
         remark = [ours.left[:_MOST_NAMES_TOLD], ours.reason, ours.mismatch]
         heard = self._gather("steps", [ours.snapshot and astuple(ours.snapshot), any(remark)])

@@ -41,6 +41,26 @@ def test_plain_data_and_generators_come_back_with_their_types(lab):
     lab.meshrun(script).exits(0)
 
 
+def test_ranks_pass_another_barrier_only_if_one_has_something_to_say(lab):
+    script = lab.script("""
+        import numpy, meshcoord
+        from meshcoord._agreement.agreement import Agreement
+
+        session, gather, passed = meshcoord.init(groups=False), Agreement.gather, []
+        Agreement.gather = lambda self, name, data: passed.append(name) or gather(self, name, data)
+        session.snapshot(1, {"count": 1})
+        assert session.restore({"count": 0}).state == {"count": 1}
+        assert passed == ["restore(): steps"], passed
+
+        try:
+            session.restore({"count": 0} | ({"new": numpy.ones(1)} if session.rank else {}))
+        except meshcoord.SnapshotMismatch as error:
+            print(error)
+        assert passed[1:] == ["restore(): steps", "restore(): why"], passed
+    """)
+    assert lab.meshrun("--nproc-per-node=2", script).exits(0).out.count("new is in the") == 2
+
+
 def test_what_cant_be_kept_is_named(lab):
     script = lab.script("""
         import pathlib, numpy, meshcoord
