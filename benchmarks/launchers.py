@@ -7,7 +7,8 @@ from pathlib import Path
 from tests.support.harness import BIN, free_port, wait_until
 
 HERE = Path(__file__).parent
-HOSTS, DEVICES = int(os.environ.get("HOSTS", 2)), 4
+# With 1, the agent has a core beside torch's import, as on any real host.
+HOSTS, DEVICES = int(os.environ.get("LAUNCH_HOSTS", 2)), 4
 
 
 def shape(devices):

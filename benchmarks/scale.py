@@ -41,7 +41,8 @@ class Meter:
     async def cpu_seconds(self, name):
         before, orders = self._spent(), self._swarm.counts["orders"]
         yield
-        self.figures[f"{name}, CPU s"] = self._spent() - before
+        in_all, main = (now - then for now, then in zip(self._spent(), before, strict=True))
+        self.figures |= {f"{name}, CPU s": in_all, f"{name}, of those in its main thread": main}
         await self.calm()
         self.figures[f"{name}, orders a host"] = (self._swarm.counts["orders"] - orders) / HOSTS
 
@@ -52,7 +53,9 @@ class Meter:
         self.figures[f"{name}, MB"] = self._server.memory_info().rss / 1e6
 
     def _spent(self):
-        return sum(self._server.cpu_times()[:2])
+        """CPU seconds: of the process, and of its main thread. gRPC's own threads do the pings."""
+        [main] = (each for each in self._server.threads() if each.id == self._server.pid)
+        return sum(self._server.cpu_times()[:2]), main.user_time + main.system_time
 
 
 async def train(swarm):
