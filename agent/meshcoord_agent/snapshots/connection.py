@@ -25,6 +25,8 @@ BROKEN = (OSError, Error, asyncio.TimeoutError)
 SILENCE_SECONDS = 60.0
 _GREETING_SECONDS = 10.0
 _PROOF_BYTES = 32
+# Waking the thread for every packet would cost more than copying the bytes.
+_BYTES_PER_WAKE_UP = 2**20
 
 
 class Connection:
@@ -122,6 +124,9 @@ class Connection:
 
     def _fill(self, view: memoryview) -> None:
         while view:
+            if not isinstance(self._socket, ssl.SSLSocket):
+                wanted = min(len(view), _BYTES_PER_WAKE_UP)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
             if not (received := self._socket.recv_into(view)):
                 raise ConnectionResetError("it closed the connection")
             view = view[received:]
