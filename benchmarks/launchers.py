@@ -9,6 +9,8 @@ from tests.support.harness import BIN, free_port, wait_until
 HERE = Path(__file__).parent
 # With 1, the agent has a core beside torch's import, as on any real host.
 HOSTS, DEVICES = int(os.environ.get("LAUNCH_HOSTS", 2)), 4
+# So that the next fault strikes a job whose start is over. meshrun makes its standbys then.
+SETTLING_SECONDS = 5
 
 
 def shape(devices):
@@ -68,7 +70,7 @@ class Log:
         rows, self._generations = self._rows()[seen:], self._generations + 1
         self.pids = {int(rank): int(pid) for _, rank, pid in rows}
         ended = max(float(row[0]) for row in rows)
-        time.sleep(1)  # So that the next fault strikes a job that has settled.
+        time.sleep(SETTLING_SECONDS)
         return ended - began
 
     def _rows(self):
