@@ -57,7 +57,7 @@ class Agent:
         """`shared_port` is that of a coordinator that we embed for other hosts too."""
         self._shared_port = shared_port
         self._options = options
-        self._token = coordinators.token
+        self._find_token, self._has_lacked_token = coordinators.token, False
         self._template = template
         self._console = console
         self._loop = asyncio.get_running_loop()
@@ -81,7 +81,7 @@ class Agent:
         self._timer: asyncio.TimerHandle | None = None
 
         self._stream = CoordinatorStream(
-            coordinators,
+            replace(coordinators, token=self._token),
             join,
             self._on_order,
             self._on_stream_error,
@@ -271,12 +271,17 @@ class Agent:
             )
         self._snapshots.on_welcome(welcome)
 
+    def _token(self) -> str | None:
+        """A token may appear between an attempt without one and that attempt's refusal."""
+        token = self._find_token()
+        self._has_lacked_token |= not token
+        return token
+
     def _on_stream_error(self, error: Error) -> None:
         file = self._options.token_file
         if isinstance(error, Unauthenticated) and file and not file.exists():
             error = Unauthenticated(f"there is no token file {file}.\n{HOW_TO_SHARE}")
-        # Otherwise the token isn't at issue, and its file isn't worth reading.
-        has_token = not isinstance(error, Unauthenticated) or bool(self._token())
+        has_token = not self._has_lacked_token
         self.handle(events.StreamFailed(error, has_token, isinstance(error, NobodyListens)))
 
     def _set_timer(self) -> None:
