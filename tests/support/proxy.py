@@ -6,9 +6,9 @@ import threading
 
 
 class Proxy:
-    def __init__(self, upstream):
+    def __init__(self, upstream, on_connect=lambda: None):
         host, port = upstream.split(":")
-        self._upstream = host, int(port)
+        self._upstream, self._on_connect = (host, int(port)), on_connect
         self._server = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
         self.is_up = True
@@ -35,6 +35,7 @@ class Proxy:
             if not self.is_up:
                 client.close()
                 continue
+            self._on_connect()
             with contextlib.suppress(OSError):
                 self._open.append(client)
                 self._open.append(server := socket.create_connection(self._upstream))
