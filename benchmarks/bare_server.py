@@ -15,6 +15,7 @@ from meshcoord_coordinator.rpc.server import OPTIONS
 from meshcoord_coordinator.serve import tune_for_many_hosts
 from meshcoord_protocol import agent as wire
 from meshcoord_protocol.codec import to_bytes
+from meshcoord_protocol.failure import Failure, FailureKind, Ranks, Verdict
 from meshcoord_protocol.job import Assignment, Mode, Rendezvous, Variant
 from meshcoord_protocol.limits import HOST_TIMEOUT
 from meshcoord_protocol.mesh import Mesh
@@ -34,16 +35,18 @@ def script(hosts):
     """By a kind of message and how many of those have come: what each host is then sent."""
     mesh, rendezvous = Mesh.parse(f"dp={hosts},tp=8"), Rendezvous(HERE, 1, True)
 
-    def starts(generation):
+    def starts(generation, after=None):
         places = ((generation, mesh, Mode.PER_DEVICE, n, hosts, 8 * n, 8) for n in range(hosts))
         shares = (Assignment(*each, HERE, rendezvous, 0, tuple(range(8))) for each in places)
-        return [encoded(wire.Start(share)) for share in shares]
+        return [encoded(wire.Start(share, after)) for share in shares]
 
     def to_all(order):
         return [encoded(order)] * hosts
 
     peer = Peer("node0000", Endpoint(HERE, 1, b"s" * 32))
     agreed = Variant(b"f" * 64, 8 * hosts, (0,))
+    cause = Failure(0, FailureKind.EXIT, "node0000", 0, "code 1", 1, output=("x" * 80,) * 20)
+    verdict = Verdict(cause, stopped=Ranks(8 * hosts, tuple(range(64))))
     return {
         ("join", hosts): starts(0),
         ("holdings", 1): to_all(Copying(0, HERE)),
@@ -52,7 +55,7 @@ def script(hosts):
         ("barrier", 2 * hosts): to_all(wire.BarrierResult(0, 2, 2, (), (agreed,))),
         # Each host has said that it runs, and has sent its reports. The next is the failure.
         ("status", 2 * hosts + 1): to_all(wire.Halt(0, wire.Urgency.PROMPT)),
-        ("status", 3 * hosts + 1): starts(1),
+        ("status", 3 * hosts + 1): starts(1, verdict),
     }
 
 

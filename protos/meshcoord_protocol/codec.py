@@ -146,16 +146,16 @@ def _reader(cls: type) -> _Convert:
                 required[name] = cast(_Convert, load)
 
     def read(message: Message) -> Any:
-        # A frozen dataclass's own __init__ would take longer than all the rest.
-        value: Any = object.__new__(cls)
-        values = value.__dict__
-        values.update(unset)
+        values = unset.copy()
         for field, item in message.ListFields():
             name, load = loaders[field]
             values[name] = load(item) if load else item
-        for name, refuse in required.items():
+        for name in required:
             if values[name] is unset[name]:
-                refuse(unset[name])
+                required[name](unset[name])
+        # A frozen dataclass's own __init__ would take longer than all the rest.
+        value: Any = object.__new__(cls)
+        object.__setattr__(value, "__dict__", values)
         if check:
             check(value)
         return value

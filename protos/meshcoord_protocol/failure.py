@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ class Ranks:
 
     @classmethod
     def of(cls, ranks: Collection[int]) -> Ranks:
-        return cls(len(ranks), tuple(heapq.nsmallest(_MOST_RANKS, ranks)))
+        return cls(len(ranks), tuple(sorted(ranks)[:_MOST_RANKS]))
 
     def __bool__(self) -> bool:
         return self.count > 0

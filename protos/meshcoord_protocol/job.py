@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 
 from meshcoord_protocol import limits
 from meshcoord_protocol.address import Address
@@ -204,7 +205,18 @@ class Host:
         for traits in (self.traits, self.arguments):
             limits.check_range("a host's number of traits", len(traits), 0, limits.MAX_TRAITS)
 
-    @property
+    # Every restart asks every host for these.
+
+    @cached_property
+    def indices(self) -> tuple[int, ...]:
+        """Those of its accelerators."""
+        return tuple(each.index for each in self.accelerators)
+
+    @cached_property
+    def first_faulty(self) -> Accelerator | None:
+        return next((each for each in self.accelerators if each.fault), None)
+
+    @cached_property
     def launch(self) -> str:
         """The hashes of its script and of the script's arguments."""
         return "".join(t.value for t in self.traits if t.name in (SCRIPT_TRAIT, ARGUMENTS_TRAIT))

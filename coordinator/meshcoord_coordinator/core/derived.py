@@ -21,10 +21,24 @@ def derive(job: Job) -> None:
     """Fill them in: when a generation starts, and in the same way when a coordinator takes over."""
     if not (plan := job.plan):
         return
+    if job.facts.basis != (basis := (plan, job.record.strict, *job.hosts.values())):
+        job.facts = _facts(job, plan, basis)
+    job.barrier = Barrier(job.record.generation, plan.world_size)
+    job.host_progress = HostProgress(filter(job.is_active, plan.host_ranks))
+    for host in job.hosts.values():
+        if host.finished == job.record.generation:
+            job.host_progress.update(host.id, HostStatus(host.finished, Stage.FINISHED))
+    if job.record.halt:
+        # Without a halt, they can only have gone after finishing.
+        job.host_progress.unfinished.update(job.record.retired)
+
+
+def _facts(job: Job, plan: Plan, basis: object) -> PlanFacts:
     planned = [job.hosts[host] for host in plan.host_ranks if host in job.hosts]
     spans = axis_spans(plan, job.hosts)
     machines, sharing = first_on_each(planned)
-    job.facts = PlanFacts(
+    return PlanFacts(
+        basis=basis,
         outside_addresses=outside_addresses(planned),
         addresses_are_doubtful=came_by_several_routes(planned),
         machines=machines,
@@ -39,14 +53,6 @@ def derive(job: Job) -> None:
         # A record of the first release doesn't have `strict`.
         is_strict=job.record.strict or any(host.strict for host in planned),
     )
-    job.barrier = Barrier(job.record.generation, plan.world_size)
-    job.host_progress = HostProgress(filter(job.is_active, plan.host_ranks))
-    for host in job.hosts.values():
-        if host.finished == job.record.generation:
-            job.host_progress.update(host.id, HostStatus(host.finished, Stage.FINISHED))
-    if job.record.halt:
-        # Without a halt, they can only have gone after finishing.
-        job.host_progress.unfinished.update(job.record.retired)
 
 
 def _other_roles(plan: Plan, planned: Sequence[Host]) -> dict[str, tuple[int, int]]:

@@ -1,9 +1,9 @@
 """How far each host has got in one generation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from meshcoord_protocol.agent import HostStatus, Stage
-from meshcoord_protocol.job import Progress
+from meshcoord_protocol.job import Progress, Worker
 
 
 class HostProgress:
@@ -11,6 +11,8 @@ class HostProgress:
 
     def __init__(self, hosts: Iterable[str] = ()) -> None:
         self.statuses: dict[str, HostStatus] = {}
+        # Kept apart, since a status leaves out workers that haven't changed.
+        self.workers: dict[str, Sequence[Worker]] = {}
         self.unstarted = set(hosts)
         self.uninitialized = set(self.unstarted)
         self.unfinished = set(self.unstarted)
@@ -30,9 +32,11 @@ class HostProgress:
 
     def update(self, host: str, status: HostStatus) -> None:
         self.statuses[host] = status
+        if not status.same_workers:
+            self.workers[host] = status.workers
         if status.stage in (Stage.RUNNING, Stage.FINISHED):
             self.unstarted.discard(host)
-            if status.workers and _is_initialized(status):
+            if (workers := self.workers.get(host)) and _is_initialized(status, workers):
                 self.uninitialized.discard(host)
         if status.finished or status.stage is Stage.FINISHED:
             self.unfinished.discard(host)
@@ -67,7 +71,7 @@ class HostProgress:
         self.quiet.pop(host, None)
 
 
-def _is_initialized(status: HostStatus) -> bool:
+def _is_initialized(status: HostStatus, workers: Sequence[Worker]) -> bool:
     if status.initialized is None:
-        return all(worker.report for worker in status.workers)
+        return all(worker.report for worker in workers)
     return status.initialized

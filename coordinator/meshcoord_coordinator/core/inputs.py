@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from meshcoord_protocol.agent import AgentUpdate, KnownState, LaunchHints
 from meshcoord_protocol.job import Host, Layout
+from meshcoord_protocol.snapshots import Holdings
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Clue:
 class Received:
     host: str
     update: AgentUpdate
+    # Those that came in one message with a status. They are the earlier of the two.
+    holdings: Holdings | None = None
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,11 @@ def advance(job: Job, happened: Input, now: float) -> Change:
 
     halt = job.record.halt
     match happened:
+        case Received(host, update, holdings):
+            if isinstance(update, Decided):  # Even from a host that has just left.
+                decided_values.take_back(transition, update)
+            elif host in job.hosts:
+                _on_update(transition, host, update, holdings)
         case Attached(host, hints):
             _attach(transition, host)
             launch_clues.on_join(transition, host, hints)
@@ -83,10 +88,6 @@ def advance(job: Job, happened: Input, now: float) -> Change:
             launch_clues.on_clue(transition, happened)
         case Detached(host) if host in job.hosts:
             absence.detach(transition, happened)
-        case Received(_, Decided() as decided):  # Even from a host that has just left.
-            decided_values.take_back(transition, decided)
-        case Received(host, update) if host in job.hosts:
-            _on_update(transition, host, update)
         case StopRequested(at_once, why):
             halting.stop(transition, at_once, why)
         case RestartRequested(layout, discard_snapshots, at_once):
@@ -168,35 +169,28 @@ def _follow_through(transition: Transition, reviews: bool = True) -> None:
             _follow_through(transition)
 
 
-def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
+def _on_update(
+    transition: Transition, host: str, update: AgentUpdate, holdings: Holdings | None
+) -> None:
     job = transition.job
-    if isinstance(update, Recall):
-        transition.change.orders += [
-            (host, decided_values.answer_for(job, name)) for name in update.names
-        ]
-        return
-    if isinstance(update, StopJob):
-        launchers = {each.launcher for each in job.hosts.values()}
-        if len(launchers) == 1 and all(launchers):
-            halting.stop(transition, False, one_line(update.why))
-        return
-    if isinstance(update, CheckResult):
-        checking.on_result(transition, host, update)
+    if isinstance(update, (Recall, StopJob, CheckResult)):
+        _on_update_to_run(transition, host, update)
         return
     assert not isinstance(update, Decided)
-    current = job.is_active(host) and update.generation == job.record.generation
+    current = _is_current(job, host, update.generation)
     if current and job.plan:
         validate(update, host, job.plan)
     match update:
         case HostStatus():
+            if holdings:
+                _on_holdings(transition, host, holdings)
             if update.unhealthy or update.others_are_healthy:
                 membership.update_health(transition, host, update)
             if current:
                 _on_status(transition, host, update)
-            if (why := update.unkillable and one_line(update.unkillable)) != job.hosts[
-                host
-            ].unkillable:
-                membership.update_unkillable(transition, host, why)
+            unkillable = update.unkillable and one_line(update.unkillable)
+            if unkillable != job.hosts[host].unkillable:
+                membership.update_unkillable(transition, host, unkillable)
             if update.leaving and not (current and update.stage is Stage.RUNNING):
                 membership.leave(transition, host)
         case BarrierStatus() if current:
@@ -205,10 +199,7 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
             if request.order.number == update.number:
                 request.add_answer(host, update)
         case Holdings():
-            copying.on_holdings(transition, host, update)
-            if current:
-                restoring.on_holdings(transition, host, update)
-                restoring.check_all_take_part(transition, update)
+            _on_holdings(transition, host, update)
         case Workloads() if current:
             job.stragglers.update(transition.now, host, update.workloads, len(job.hosts))
         case Progress() if current and job.is_first(host):
@@ -220,14 +211,40 @@ def _on_update(transition: Transition, host: str, update: AgentUpdate) -> None:
                 transition.update(makes_steps=True)
 
 
+def _on_update_to_run(
+    transition: Transition, host: str, update: Recall | StopJob | CheckResult
+) -> None:
+    """These name no generation."""
+    job = transition.job
+    match update:
+        case Recall(names):
+            transition.change.orders += [(host, decided_values.answer_for(job, n)) for n in names]
+        case StopJob(why):
+            launchers = {each.launcher for each in job.hosts.values()}
+            if len(launchers) == 1 and all(launchers):
+                halting.stop(transition, False, one_line(why))
+        case CheckResult():
+            checking.on_result(transition, host, update)
+
+
+def _is_current(job: Job, host: str, generation: int) -> bool:
+    return generation == job.record.generation and job.is_active(host)
+
+
+def _on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
+    copying.on_holdings(transition, host, holdings)
+    if _is_current(transition.job, host, holdings.generation):
+        restoring.on_holdings(transition, host, holdings)
+        restoring.check_all_take_part(transition, holdings)
+
+
 def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     job, record = transition.job, transition.job.record
     earlier = job.host_progress.statuses.get(host)
-    if status.same_workers and earlier:
-        status = replace(status, workers=earlier.workers)
     job.host_progress.update(host, status)
-    is_same = earlier and (status.quiet, status.exits) == (earlier.quiet, earlier.exits)
-    if job.host_progress.quiet and not is_same:
+    if job.host_progress.quiet and not (
+        earlier and (status.quiet, status.exits) == (earlier.quiet, earlier.exits)
+    ):
         hangs.on_change(transition)
     if host not in job.host_progress.unfinished:
         transition.store(replace(job.hosts[host], finished=status.generation))

@@ -57,7 +57,7 @@ def _under_plan(
         address=address,
         rendezvous=record.rendezvous,
         restarts=record.restarts,
-        accelerators=tuple(accelerator.index for accelerator in job.hosts[host].accelerators),
+        accelerators=job.hosts[host].indices,
         mesh_was_replaced=record.layout.mesh is not None,
         not_per_device=job.facts.not_per_device,
         other_roles_before=before,

@@ -155,7 +155,9 @@ def _start(transition: Transition, plan: Plan) -> None:
     departures.on_new_plan(transition, plan)
     proven = job.record.grew_from or len((job.plan or plan).slots)
     transition.update(grew_from=proven if len(plan.slots) > proven else 0)
-    if plan != job.plan:
+    if plan == job.plan:
+        plan = job.plan  # It has worked out its ranks and its digest.
+    else:
         job.plan = transition.change.plan = plan
     job.gathering = Gathering()
     transition.enter(Phase.STARTING)

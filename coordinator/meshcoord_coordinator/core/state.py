@@ -78,6 +78,8 @@ class CatchUp:
 class PlanFacts:
     """What follows from the plan and its hosts, worked out once for all hosts' orders."""
 
+    # All that they were worked out from. Most restarts change none of it.
+    basis: object = field(default=None, compare=False)
     # The IP by which the others know each host that reached us over loopback.
     outside_addresses: Mapping[str, str] = field(default_factory=dict)
     addresses_are_doubtful: bool = False
@@ -214,9 +216,8 @@ class Job:
         """Why the host should be used only if no other will do; empty if it is sound."""
         if host.unkillable:
             return host.unkillable
-        for accelerator in host.accelerators:
-            if accelerator.fault:
-                return f"its device {accelerator.index} is unhealthy: {accelerator.fault}"
+        if faulty := host.first_faulty:
+            return f"its device {faulty.index} is unhealthy: {faulty.fault}"
         if host.hardware_error:
             return f"its hardware has failed a worker: {host.hardware_error}"
         if host.failed_check:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from meshcoord_coordinator.core.host_progress import HostProgress
 from meshcoord_protocol.agent import BarrierStatus, HostStatus, Stacks
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Failure
@@ -18,13 +19,14 @@ from meshcoord_protocol.text import indented_line, named_ranks, one_line
 
 
 def validate(update: object, host: str, plan: Plan) -> None:
-    ours = plan.ranks_of(host)
     match update:
         case HostStatus(failure=failure, exits=exits):
-            named = {update.signalled, failure.rank if failure else None}
-            exited = exits.clean + exits.victims + exits.failed
-            for ranks in filter(None, ([n for n in named if n is not None], exited, update.quiet)):
-                _check_ranks(host, ours, ranks)
+            for rank in (update.signalled, failure.rank if failure else None):
+                if rank is not None:
+                    _check_ranks(host, plan, [rank])
+            for ranks in (exits.clean + exits.victims + exits.failed, update.quiet):
+                if ranks:
+                    _check_ranks(host, plan, ranks)
             if update.failure_age:
                 check_range("the age of a failure", update.failure_age, 0, 10**12)
             if update.initialized is None:
@@ -38,10 +40,10 @@ def validate(update: object, host: str, plan: Plan) -> None:
             for seconds in idle:
                 check_range("a rank's idle time", seconds, 0, 10**12)
             for state in sequences:
-                _check_ranks(host, ours, state.ranks)
+                _check_ranks(host, plan, state.ranks)
                 _check_members(state, plan.world_size)
         case Workloads(workloads=workloads):
-            _check_ranks(host, ours, (rank for each in workloads for rank in each.ranks))
+            _check_ranks(host, plan, (rank for each in workloads for rank in each.ranks))
             for each in workloads:
                 for seconds in (
                     each.step,
@@ -52,14 +54,14 @@ def validate(update: object, host: str, plan: Plan) -> None:
                 ):
                     check_range("a step's seconds", seconds, 0, 10**12)
         case BarrierStatus(arrivals=arrivals, exited=exited):
-            _check_ranks(host, ours, (rank for arrival in arrivals for rank in arrival.ranks))
-            _check_ranks(host, ours, exited)
+            _check_ranks(host, plan, (rank for arrival in arrivals for rank in arrival.ranks))
+            _check_ranks(host, plan, exited)
 
 
-def checked_workers(host: str, status: HostStatus | None, plan: Plan) -> tuple[Worker, ...]:
+def checked_workers(host: str, progress: HostProgress, plan: Plan) -> tuple[Worker, ...]:
     """They are only ever shown, so they aren't decoded or checked before that. None if invalid."""
     with contextlib.suppress(UsageError):
-        _check_workers(host, workers := tuple(status.workers if status else ()), plan)
+        _check_workers(host, workers := tuple(progress.workers.get(host, ())), plan)
         return workers
     return ()
 
@@ -78,7 +80,7 @@ def sanitize_failure(failure: Failure, host: str, generation: int) -> Failure:
 
 def _check_workers(host: str, workers: Sequence[Worker], plan: Plan) -> None:
     ours = plan.ranks_of(host)
-    _check_ranks(host, ours, (ours.start + worker.local_rank for worker in workers))
+    _check_ranks(host, plan, (ours.start + worker.local_rank for worker in workers))
     for report in filter(None, (worker.report for worker in workers)):
         if report.mesh.size != plan.mesh.size or INFERRED in report.mesh.shape:
             raise UsageError(f"host {host} reports mesh {report.mesh}, not {plan.mesh}.")
@@ -90,8 +92,8 @@ def _check_members(state: SequenceState, world_size: int) -> None:
         check_range("a group's last rank", max(part.ranks[-1:], default=0), 0, world_size - 1)
 
 
-def _check_ranks(host: str, ours: range, named: Iterable[int]) -> None:
-    unnamed = set(ours)
+def _check_ranks(host: str, plan: Plan, named: Iterable[int]) -> None:
+    unnamed = set(ours := plan.ranks_of(host))
     for rank in named:
         if rank not in unnamed:
             how = "twice" if rank in ours else f"though it has {named_ranks(ours)}"

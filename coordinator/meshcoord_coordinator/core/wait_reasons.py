@@ -47,7 +47,7 @@ def _init_reason(job: Job) -> str:
     outside: list[int] = []
     for host in job.host_progress.uninitialized:
         first = job.plan.ranks_of(host).start
-        workers = checked_workers(host, job.host_progress.statuses.get(host), job.plan)
+        workers = checked_workers(host, job.host_progress, job.plan)
         for worker in (worker for worker in workers if not worker.report):
             (inside if worker.called_init else outside).append(first + worker.local_rank)
     if inside and outside:

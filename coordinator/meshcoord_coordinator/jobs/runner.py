@@ -30,7 +30,15 @@ from meshcoord_coordinator.jobs.outbox import Outbox
 from meshcoord_coordinator.jobs.timeline import Timeline
 from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.views.status import summary
-from meshcoord_protocol.agent import AgentUpdate, BarrierResult, Inspect, LogChunk, Order, Welcome
+from meshcoord_protocol.agent import (
+    AgentMessage,
+    BarrierResult,
+    Inspect,
+    Join,
+    LogChunk,
+    Order,
+    Welcome,
+)
 from meshcoord_protocol.failure import Stack
 from meshcoord_protocol.job import Decided, Phase
 from meshcoord_protocol.operator import Chapter, Event, JobStatus
@@ -96,14 +104,15 @@ class JobRunner:
         self.apply(joined, first=None if is_back else (host.id, welcome))
         return outbox
 
-    def receive(self, host: str, outbox: Outbox, update: AgentUpdate) -> None:
-        if self._outboxes.get(host) is not outbox:
+    def receive(self, host: str, outbox: Outbox, message: AgentMessage) -> None:
+        update = message.body
+        if self._outboxes.get(host) is not outbox or not update or isinstance(update, Join):
             return
         self.announcer.on_heard(host)
         if isinstance(update, LogChunk):
             self.logs.on_chunk(host, update)
         else:
-            self.apply(Received(host, update))
+            self.apply(Received(host, update, message.holdings_first))
 
     def detach(self, broken: Detached, outbox: Outbox) -> None:
         if self._outboxes.get(broken.host) is outbox:

@@ -151,7 +151,7 @@ class AgentService:
                         return
                     began = time.monotonic()
                     try:
-                        _receive(run, host, outbox, _read(message))
+                        run.receive(host, outbox, _read(message))
                     finally:
                         must_wait = self._throttle.charge(peer, began)
                     if must_wait:
@@ -190,9 +190,3 @@ async def _first(context: Context) -> bytes | None:
 
 def _read(message: bytes) -> AgentMessage:
     return codec.from_untrusted_bytes(AgentMessage, message)
-
-
-def _receive(run: JobRunner, host: str, outbox: Outbox, message: AgentMessage) -> None:
-    for update in (message.holdings_first, message.body):
-        if update and not isinstance(update, Join):
-            run.receive(host, outbox, update)

@@ -72,7 +72,7 @@ def host_view(job: Job, name: str, with_ranks: bool = True) -> HostView:
         topology=host.topology if host else "",
         devices=plan.slots[index].devices,
         first_device=plan.first_devices[index],
-        workers=checked_workers(name, status, plan) if is_current else (),
+        workers=checked_workers(name, job.host_progress, plan) if is_current else (),
         accelerators=accelerators,
         host_rank=index,
         stage=_stage(job, name),
@@ -84,9 +84,9 @@ def reported_mesh(job: Job) -> Mesh | None:
     """Workers know best: init(mesh=) may have replaced the default."""
     if not job.plan:
         return None
-    statuses = job.host_progress.statuses.items()
-    initialized = ((host, each) for host, each in statuses if each.initialized is not False)
-    workers = (worker for each in initialized for worker in checked_workers(*each, job.plan))
+    progress = job.host_progress
+    hosts = (host for host, each in progress.statuses.items() if each.initialized is not False)
+    workers = (worker for host in hosts for worker in checked_workers(host, progress, job.plan))
     return next((worker.report.mesh for worker in workers if worker.report), None)
 
 

@@ -133,7 +133,9 @@ class AgentMessage(google.protobuf.message.Message):
     def check(self) -> global___CheckResult: ...
     @property
     def holdings_first(self) -> meshcoord_protocol.v1.snapshots_pb2.Holdings:
-        """As if it had come just before. A host that halts has both to tell, and a message is costly."""
+        """Only with a status, and as if it had come just before. A host that halts has both to tell, and
+        a message is costly.
+        """
 
     def __init__(
         self,

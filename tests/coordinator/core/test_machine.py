@@ -16,6 +16,7 @@ from meshcoord_protocol.job import (
     Report,
     Runtime,
     TpuPlace,
+    Trait,
     Worker,
 )
 from tests.support.fake_cluster import HOST_TIMEOUT, Cluster
@@ -261,7 +262,21 @@ def test_a_status_that_leaves_out_its_workers_keeps_the_last_ones():
     cluster = Cluster()
     cluster.join("a", "b")
     cluster.report("a", Stage.RUNNING, workers=(), same_workers=True, stalled=False)
-    assert len(cluster.job.host_progress.statuses["a"].workers) == 2
+    assert len(cluster.job.host_progress.workers["a"]) == 2
+
+
+def test_a_restart_looks_at_the_hosts_again_only_if_one_has_changed():
+    cluster = running(max_restarts=2, restart_backoff=0)
+    cluster.fail("a")
+    facts = cluster.job.facts
+    cluster.fail("b")
+    assert (cluster.record.generation, cluster.job.facts is facts) == (2, True)
+
+    plan = cluster.job.plan
+    cluster.disconnect("b")
+    cluster.join("b", agent="new", traits=(Trait("torch", "1.0"),))
+    assert cluster.job.plan is plan
+    assert cluster.last("a", Start).warnings == ("torch differs: 1.0 on b, but none on a",)
 
 
 def test_the_words_that_a_join_costs_do_not_grow_with_the_job():

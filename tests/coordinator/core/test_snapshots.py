@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from meshcoord_coordinator.core.inputs import DrainRequested, Received
 from meshcoord_coordinator.placement.copy_targets import copy_targets
+from meshcoord_protocol.agent import HostStatus, Stage
+from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.snapshots import (
@@ -70,6 +72,15 @@ def test_all_hosts_get_the_slowest_ones_stride_and_routine_reports_get_no_answer
     sent = len(cluster.orders["a"])
     hold(cluster, "a", (2, 0))
     assert len(cluster.orders["a"]) == sent
+
+
+def test_holdings_come_with_a_status_unless_that_is_refused():
+    cluster, holdings = running("ab"), Holdings(0, parts=(HeldPart(PartId(at(1), 0, 2), 1),))
+    with pytest.raises(UsageError, match="speaks for rank 3"):
+        cluster.apply(Received("a", HostStatus(0, Stage.RUNNING, quiet=(3,)), holdings))
+    assert not cluster.job.snapshots.holdings
+    cluster.apply(Received("a", HostStatus(0, Stage.RUNNING), holdings))
+    assert cluster.job.snapshots.holdings == {"a": holdings}
 
 
 def test_two_hosts_that_copy_to_each_other_and_leave_together_hand_over_to_others():

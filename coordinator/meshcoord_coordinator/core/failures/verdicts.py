@@ -35,7 +35,7 @@ def final_verdict(job: Job) -> Verdict:
         victims.update(exits.victims)
         failed.update(exits.failed)
         if host not in job.record.retired:
-            stopped.update(ranks[: len(status.workers)])
+            stopped.update(ranks[: len(job.host_progress.workers.get(host, ()))])
     stopped -= clean | victims | failed
 
     is_hang = cause.lost_peer and not _with_hardware_errors(job)
@@ -118,7 +118,7 @@ def _located(job: Job, verdict: Verdict) -> Verdict:
     device = devices_of_worker(plan.mode, local_rank, plan.slots[index].devices)[0]
     coords = plan.mesh.coords(plan.first_devices[index] + device)
     # The worker knows best: init() may have chosen the mesh, and a TPU the positions.
-    workers = checked_workers(cause.host, job.host_progress.statuses.get(cause.host), plan)
+    workers = checked_workers(cause.host, job.host_progress, plan)
     if worker := next((each for each in workers if each.local_rank == local_rank), None):
         verdict = replace(verdict, log=one_line(worker.log))
         if worker.report and worker.report.positions:
