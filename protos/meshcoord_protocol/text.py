@@ -115,7 +115,7 @@ def strip_control_characters(text: str) -> str:
 
 def one_line(text: str) -> str:
     """Text from a worker, made short and safe to show on someone else's terminal."""
-    line = "".join(c if c.isprintable() else " " for c in text[: MAX_DETAIL_LENGTH + 1]).strip()
+    line = strip_control_characters(text[: MAX_DETAIL_LENGTH + 1].replace("\n", " ")).strip()
     return line if len(line) <= MAX_DETAIL_LENGTH else line[: MAX_DETAIL_LENGTH - 3] + "..."
 
 
