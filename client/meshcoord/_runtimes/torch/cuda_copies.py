@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+
+from meshcoord._snapshots.values.memory_copies import address_of
 
 _PORTABLE = 1
 _WORD_BYTES, _ROW_WORDS = 8, 1024
@@ -36,7 +37,7 @@ def copying(pairs: Sequence[tuple[Any, Any]], buffer: memoryview) -> Iterator[No
 
 
 def unpin(buffer: memoryview) -> None:
-    if _pinned.pop(address := _address(buffer), False):
+    if _pinned.pop(address := address_of(buffer), False):
         torch.cuda.cudart().cudaHostUnregister(address)
 
 
@@ -58,7 +59,7 @@ def _stream(device: Any) -> Any:
 
 
 def _pin(buffer: memoryview, device: Any) -> None:
-    if (address := _address(buffer)) in _pinned:
+    if (address := address_of(buffer)) in _pinned:
         return
     with torch.cuda.device(device):
         error = torch.cuda.cudart().cudaHostRegister(address, len(buffer), _PORTABLE)
@@ -67,7 +68,3 @@ def _pin(buffer: memoryview, device: Any) -> None:
             # Copies still work, more slowly. But the next kernel's launch would report this error.
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=device)
-
-
-def _address(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from importlib import import_module
 from typing import Any
-from weakref import WeakKeyDictionary
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from meshcoord._snapshots.values.arrays import Box
 
 # The shard's box, the first rank of its mesh, and what `empty` needs.
 Place = tuple[Box, int, dict[str, Any]]
 
-# Working one out takes longer than copying a small tensor.
-_places: WeakKeyDictionary[Any, Place] = WeakKeyDictionary()
+# By mesh, and then by shape and placements. Working one out takes longer than copying a small
+# tensor, and so does comparing two DTensors' specs.
+_places: Any = WeakIdKeyDictionary()
 
 
 def local_tensor(dtensor: Any) -> Any:
@@ -22,20 +24,20 @@ def local_tensor(dtensor: Any) -> Any:
 
 
 def place_of(dtensor: Any) -> Place:
-    if not (place := _places.get(dtensor._spec)):
-        # As torch.distributed.checkpoint finds it, which takes a tenth of a second to import.
-        utils, mesh = import_module("torch.distributed.tensor._utils"), dtensor.device_mesh
-        sizes, offsets = utils.compute_local_shape_and_global_offset(
-            dtensor.shape, mesh, dtensor.placements
-        )
-        box = tuple(zip(map(int, offsets), map(int, sizes), strict=False))
-        placements = [
-            [getattr(each, "dim", None), getattr(each, "split_factor", None)]
-            for each in dtensor.placements
-        ]
-        details = {"axes": axes_of(mesh), "placements": placements}
-        place = _places[dtensor._spec] = box, int(mesh.mesh.min()), details
+    spec = dtensor._spec
+    known: dict[Hashable, Place] = _places.setdefault(spec.mesh, {})
+    if not (place := known.get(key := (spec.shape, spec.placements))):
+        place = known[key] = _place(spec.shape, spec.mesh, spec.placements)
     return place
+
+
+def _place(shape: Any, mesh: Any, placements: Sequence[Any]) -> Place:
+    # As torch.distributed.checkpoint finds it, which takes a tenth of a second to import.
+    utils = import_module("torch.distributed.tensor._utils")
+    sizes, offsets = utils.compute_local_shape_and_global_offset(shape, mesh, placements)
+    box = tuple(zip(map(int, offsets), map(int, sizes), strict=False))
+    splits = [[getattr(p, "dim", None), getattr(p, "split_factor", None)] for p in placements]
+    return box, int(mesh.mesh.min()), {"axes": axes_of(mesh), "placements": splits}
 
 
 def axes_of(mesh: Any) -> list[Any]:

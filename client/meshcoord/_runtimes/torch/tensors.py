@@ -64,9 +64,16 @@ def fingerprints(shards: Sequence[Any]) -> list[int]:
 
 @torch.no_grad()
 def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
-    pairs = [(data, _tensor_in(to, data.dtype, data.shape)) for data, to in copies]
-    with cuda_copies.copying([pair for pair in pairs if pair[0].is_cuda], buffer):
-        _copy([pair for pair in pairs if not pair[0].is_cuda])
+    runs, on_gpu = [], []
+    for data, to in copies:
+        if data.is_cuda:
+            on_gpu.append((data, _tensor_in(to, data.dtype, data.shape)))
+        elif _is_its_bytes(data):
+            runs.append((memory_copies.address_of(to), data.data_ptr(), len(to)))
+        else:
+            _tensor_in(to, data.dtype, data.shape).copy_(data)
+    with cuda_copies.copying(on_gpu, buffer):
+        memory_copies.copy_all(runs)
 
 
 def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:

@@ -15,6 +15,10 @@ Run = tuple[int, int, int]
 _MOST_THREADS, _LEAST_BYTES_EACH = 8, 4 * 2**20
 
 
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
 def copy_all(runs: Sequence[Run]) -> None:
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     *starts, total = accumulate((size for _, _, size in runs), initial=0)
