@@ -12,7 +12,7 @@ class Condition:
 
     def changed(self) -> None:
         while self._waiters:
-            self._waiters.pop().set_result(None)
+            _wake(self._waiters.pop())
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Whether the condition came true in time. It is checked after each `changed`."""
@@ -20,8 +20,16 @@ class Condition:
         deadline = None if timeout is None else loop.time() + timeout
         while not condition() and (deadline is None or loop.time() < deadline):
             self._waiters.add(waiter := loop.create_future())
+            timer = None if deadline is None else loop.call_at(deadline, _wake, waiter)
             try:
-                await asyncio.wait([waiter], timeout=deadline and deadline - loop.time())
+                await waiter
             finally:
                 self._waiters.discard(waiter)
+                if timer:
+                    timer.cancel()
         return bool(condition())
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():  # Its task may have been cancelled.
+        waiter.set_result(None)

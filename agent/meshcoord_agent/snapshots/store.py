@@ -21,6 +21,7 @@ _CURRENT_PARTS_TO_FORGET_EARLIER = 3
 
 class Store:
     def __init__(self, say: Callable[[str], None]) -> None:
+        # The oldest first.
         self.parts: dict[PartId, Part] = {}
         # Told of every change to the parts, and to whatever else is in the host's holdings.
         self.state = Condition()
@@ -34,7 +35,7 @@ class Store:
 
     def whole(self) -> list[Part]:
         """The oldest first."""
-        return [part for _, part in sorted(self.parts.items()) if part.is_whole]
+        return [part for part in self.parts.values() if part.is_whole]
 
     def taken(self) -> list[Part]:
         """The whole parts that this generation's workers have written, the oldest first."""
@@ -63,7 +64,7 @@ class Store:
             self.drop(instead_of)
         if twin := self.parts.get(part.id):
             self.drop(twin)
-        self.parts[part.id] = part
+        self.parts = dict(sorted({**self.parts, part.id: part}.items()))
         return part
 
     def drop(self, part: Part) -> None:
@@ -180,7 +181,7 @@ class Store:
         return retention.own_by_worth(self.parts.values(), self.generation, self.restored)
 
     def _by_worth(self) -> list[Part]:
-        copies = (part for _, part in sorted(self.parts.items()) if part.origin is Origin.COPY)
+        copies = (part for part in self.parts.values() if part.origin is Origin.COPY)
         return [*(part for part in copies if not part.readers), *self._own_by_worth()]
 
     def _give_up(self, part: Part, why: str) -> None:
