@@ -22,13 +22,13 @@ if __name__ == "__main__":
     curves = json.loads((RESULTS / "goodput-steps.json").read_text())
     figure, both = pyplot.subplots(1, 2, figsize=(9, 3.6), layout="constrained", sharey=True)
     panels = dict(zip(("FSDP2", "DDP"), both, strict=True))
-    last = max(step for curve in curves.values() for _, step in curve)
     for work, axes in panels.items():
+        shown = [n for n in STYLES if n in curves and n.endswith("DDP") == (work == "DDP")]
+        last = max((step for name in shown for _, step in curves[name]), default=0)
         axes.plot([0, last], [0, last], ":", color="#80868b", label="no faults, no saving")
-        for name, style in STYLES.items():
-            if name in curves and name.endswith("DDP") == (work == "DDP"):
-                times, steps = zip(*curves[name], strict=True)
-                axes.step(times, steps, where="post", label=name.removesuffix(", DDP"), **style)
+        for name in shown:
+            times, steps = zip(*curves[name], strict=True)
+            axes.step(times, steps, where="post", label=name.removesuffix(", DDP"), **STYLES[name])
         axes.set_title(f"{work}: a crash, a lost host, then a hang", fontsize=10)
         axes.set_xlabel("Time, in undisturbed steps")
         axes.spines[["top", "right"]].set_visible(False)

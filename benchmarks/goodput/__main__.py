@@ -13,10 +13,10 @@ from benchmarks.goodput.contenders import CONTENDERS, Contender, torchrun
 from benchmarks.goodput.run import running
 
 FAULTS = ("crash", "lost host", "hang")
-STEPS_PER_FAULT = int(os.environ.get("STEPS_PER_FAULT", 60))
+SECONDS_PER_FAULT = float(os.environ.get("SECONDS_PER_FAULT", 60))
+UNDISTURBED_STEPS = 60
 # Made before the clock starts, so that every launcher and spare has settled.
 FIRST = 15
-LAST = FIRST + STEPS_PER_FAULT * len(FAULTS)
 # Each later run of a contender takes the next schedule.
 FIRST_SEED = int(os.environ.get("FIRST_SEED", 1))
 
@@ -27,14 +27,16 @@ runs_made = Counter()
 
 @functools.cache
 def undisturbed(work, seed):
-    """The length of a run with no fault and no saving, over the CPU seconds of its gradients.
+    """With no fault and no saving: a run's length over its gradients' CPU time, and its steps in
+    the time between two faults.
 
     A shared machine's speed drifts, so other runs are set against this at their own speed.
     """
-    first, last = 3, 3 + STEPS_PER_FAULT
+    first, last = 3, 3 + UNDISTURBED_STEPS
     with running(Contender(torchrun, "no_saving.py", work), last, spares=0) as run:
         length = run.wait_for(last) - run.wait_for(first)
-        return length / run.cpu_seconds(first, last)
+        stretch = length / run.cpu_seconds(first, last)
+    return stretch, round(UNDISTURBED_STEPS * SECONDS_PER_FAULT / length)
 
 
 def trial(name):
@@ -50,28 +52,30 @@ def trial(name):
 def train_through_faults(name):
     contender, seed = CONTENDERS[name], FIRST_SEED + runs_made[name]
     runs_made[name] += 1
-    draw, stretch, needed = random.Random(seed), undisturbed(contender.work, seed), []
-    with running(contender, LAST, contender.spares) as run:
+    stretch, between = undisturbed(contender.work, seed)
+    draw, last, needed = random.Random(seed), FIRST + between * len(FAULTS), []
+    with running(contender, last, contender.spares) as run:
         began = run.wait_for(FIRST)
-        for kind, start in zip(FAULTS, range(FIRST, LAST, STEPS_PER_FAULT), strict=True):
-            last_whole = start + int(STEPS_PER_FAULT * draw.uniform(0.2, 0.6))
+        for kind, start in zip(FAULTS, range(FIRST, last, between), strict=True):
+            last_whole = start + int(between * draw.uniform(0.2, 0.6))
             ended = run.wait_for(last_whole)
             usual = stretch * run.cpu_seconds(last_whole - 1, last_whole)
             time.sleep(max(0.0, ended + draw.uniform(0.3, 0.9) * usual - time.monotonic()))
             run.strike(kind)
-            took = run.wait_for(start + STEPS_PER_FAULT) - run.wait_for(start)
-            needed.append(stretch * run.cpu_seconds(start, start + STEPS_PER_FAULT))
+            took = run.wait_for(start + between) - run.wait_for(start)
+            needed.append(stretch * run.cpu_seconds(start, start + between))
             yield f"{kind}, s lost in its minute", took - needed[-1]
             # One more step may get through after the fault.
             gap = run.wait_for(last_whole + 2) - ended - 2 * usual
             yield f"{kind}, of that until training is past it", gap
-        length = run.wait_for(LAST) - began
+        length = run.wait_for(last) - began
         steps = [step for step in run.steps() if step.host == 0 and step.ended >= began]
-    pace = sum(needed) / (LAST - FIRST)
+    pace = sum(needed) / (last - FIRST)
     if seed == 1:
         keep_curve(name, [((step.ended - began) / pace, step.number - FIRST) for step in steps])
     yield "goodput, %", 100 * sum(needed) / length
     yield "an undisturbed step, s", pace
+    yield "undisturbed s between faults", pace * between
 
 
 def keep_curve(name, points):
