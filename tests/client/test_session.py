@@ -46,6 +46,7 @@ def test_ranks_coords_groups_and_mesh_behind_a_shell_wrapper(lab):
     }
 
 
+@pytest.mark.faults
 def test_a_barrier_holds_every_rank_and_a_timeout_names_the_missing(lab):
     script = lab.script("""
         import os, cues, meshcoord

@@ -57,6 +57,7 @@ def test_two_jobs_get_disjoint_gpus_and_a_third_is_told_who_holds_them(lab):
     assert len(lab.agent("c", script, job="three", nnodes=1).exits(0).facts) == 4
 
 
+@pytest.mark.faults
 def test_a_job_waits_for_the_gpus_of_an_agent_that_was_killed(lab):
     script = lab.script(SHOWS)
     lab.serve("--host-timeout", 3)

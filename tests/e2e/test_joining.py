@@ -124,6 +124,7 @@ def test_every_wait_ends(lab):
     assert "1 of 2 joined (a)" in lab.agent("a", "--join-timeout", 0.5, script).exits(1).err
 
 
+@pytest.mark.faults
 def test_a_port_that_answers_but_says_nothing_is_given_up_on(lab):
     host, port = lab.address.split(":")
     with socket.create_server((host, int(port))):

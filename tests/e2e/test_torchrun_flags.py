@@ -39,6 +39,7 @@ def test_a_bad_value_is_named(lab, flags, complaint):
     lab.meshrun(*flags.split(), lab.script("")).is_refused(complaint)
 
 
+@pytest.mark.faults
 def test_is_host_says_who_embeds_and_the_timeouts_are_honoured(lab):
     flags = ("--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", lab.address, "--rdzv-conf")
     script = lab.script("import cues; print('ready'); cues.wait('never')")

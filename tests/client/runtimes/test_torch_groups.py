@@ -148,6 +148,7 @@ def test_no_one_waits_for_a_member_that_has_ended(lab):
     assert "rank 1: new_group([1]) as eager gloo, then close()" in told["error"]
 
 
+@pytest.mark.faults
 def test_a_groups_timeout_and_backend_are_its_own(lab):
     body = """
         with meshcoord.init(backend="gloo") as s:

@@ -5,6 +5,8 @@ import re
 import signal
 from pathlib import Path
 
+import pytest
+
 FAILS_TWICE = """
     import os, sys, cues
     rank, restarts = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -17,6 +19,7 @@ FAILS_TWICE = """
 """
 
 
+@pytest.mark.faults
 def test_a_log_is_followed_through_restarts_and_the_causes_outlive_job_and_coordinator(lab):
     coordinator = lab.serve()
     watching = lab.ask("status", "job", "--watch")

@@ -249,6 +249,7 @@ def test_what_an_optimizer_loads_is_preloaded_and_out_of_sight_until_then(lab):
     assert was_warm(lab)
 
 
+@pytest.mark.faults
 def test_a_victim_that_is_slow_to_exit_does_not_hold_up_the_restart(lab):
     script = lab.script("""
         import atexit, os, cues, library
