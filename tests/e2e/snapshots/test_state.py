@@ -175,7 +175,9 @@ def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
             torch.manual_seed(seed)
             model = torch.nn.Sequential(torch.nn.Conv2d(2, width, 2), torch.nn.BatchNorm2d(width))
             model.to(torch.bfloat16, memory_format=torch.channels_last)
-            odd = [torch.randn(4, 3).T, torch.randn(2, dtype=torch.cfloat).conj()]
+            z = torch.randn(2, dtype=torch.cfloat)
+            # Pairs of these are the same memory, with other values.
+            odd = [torch.randn(4, 3).T, z, z.conj(), z.imag, z.conj().imag]
             return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "odd": odd}
 
         def tensors(state):

@@ -40,12 +40,12 @@ def describe(value: Any) -> Array | None:
         local, (box, group, details) = dtensors.local_tensor(spread), dtensors.place_of(spread)
         may_be_replicated = any(placement.is_replicate() for placement in spread.placements)
     _check_is_plain(local)
-    identity = (local.device, local.data_ptr(), local.shape, local.stride(), local.dtype)
+    view = (local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg())
     return Array(
         "torch",
         str(value.dtype).removeprefix("torch."),
         tuple(value.shape),
-        [Shard(box, local.nbytes, local, identity)],
+        [Shard(box, local.nbytes, local, (local.device, local.data_ptr(), view))],
         is_weight=group is not None or value.is_floating_point() or value.is_complex(),
         group=group,
         may_be_replicated=may_be_replicated,
