@@ -64,15 +64,14 @@ def fingerprints(shards: Sequence[Any]) -> list[int]:
 
 @torch.no_grad()
 def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
-    runs, on_gpu = [], []
-    for data, to in copies:
-        if data.is_cuda:
-            on_gpu.append((data, _tensor_in(to, data.dtype, data.shape)))
-        elif _is_its_bytes(data):
-            runs.append((memory_copies.address_of(to), data.data_ptr(), len(to)))
-        else:
-            _tensor_in(to, data.dtype, data.shape).copy_(data)
+    on_gpu = [(data, _tensor_in(to, data.dtype, data.shape)) for data, to in copies if data.is_cuda]
     with cuda_copies.copying(on_gpu, buffer):
+        runs = []
+        for data, to in (copy for copy in copies if copy[0].is_cpu):
+            if _is_its_bytes(data):
+                runs.append((memory_copies.address_of(to), data.data_ptr(), len(to)))
+            else:
+                _tensor_in(to, data.dtype, data.shape).copy_(data)
         memory_copies.copy_all(runs)
 
 

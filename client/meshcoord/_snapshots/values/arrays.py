@@ -67,7 +67,7 @@ class Library(Protocol):
         """A 64-bit hash of each one's bytes."""
 
     def write(self, copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
-        """Copy shards to these parts of a buffer, in row-major order."""
+        """Copy shards to these parts of a buffer, in row-major order. None of them is empty."""
 
     def release(self, buffer: memoryview) -> None:
         """The buffer is about to be unmapped."""
