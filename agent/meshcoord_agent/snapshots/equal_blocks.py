@@ -21,20 +21,22 @@ _SHARE_WORTH_WAITING_FOR = 0.1
 class EqualBlocks:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._is_worth_waiting = True
+        # The generation whose latest copy had little in common with our own part.
+        self._not_worth_waiting_in: int | None = None
 
     async def fill(self, copy: Part, deadline: float) -> tuple[GetBlocks, ...]:
         """Fill in the blocks that this host has too, until the deadline, and return them."""
         parts = (part for part in self._store.parts.values() if part.origin is Origin.OWN)
         if not (own := next((p for p in parts if p.id.snapshot == copy.id.snapshot), None)):
             return ()
-        if self._is_worth_waiting:
+        if (generation := copy.id.snapshot.generation) != self._not_worth_waiting_in:
             await self._store.state.until(lambda: own.is_whole or own.is_dropped, _WRITING_SECONDS)
         if not own.is_whole:
             return ()
         found = await asyncio.to_thread(_fill, copy, own.blocks, dict(own.buffers), deadline)
         size = sum(copy.blocks[each.local_rank].sizes[n] for each in found for n in each.blocks)
-        self._is_worth_waiting = size > _SHARE_WORTH_WAITING_FOR * copy.size
+        was_worth_it = size > _SHARE_WORTH_WAITING_FOR * copy.size
+        self._not_worth_waiting_in = None if was_worth_it else generation
         return found
 
 

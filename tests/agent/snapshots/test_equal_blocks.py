@@ -23,10 +23,10 @@ LARGE, MEDIUM, OTHER, TINY = (Random(n).randbytes(n) for n in (9_000_001, 70_001
 INDEX = b"an index"
 
 
-def host(host_rank, *ranks):
+def host(host_rank, *ranks, generation=0):
     """A store whose workers have each written these pieces."""
-    store = Store(lambda _: None)
-    part = store.add(Part(PartId(SnapshotId(0, 1, 1), host_rank, 2), Origin.OWN, len(ranks)))
+    store, key = Store(lambda _: None), PartId(SnapshotId(generation, 1, 1), host_rank, 2)
+    part = store.add(Part(key, Origin.OWN, len(ranks)))
     for local_rank, data in enumerate(ranks):
         sizes = list(map(len, pieces := [*data, INDEX + bytes([host_rank])]))
         buffer = part.buffers[local_rank] = Buffer(starts_of(sizes)[-1])
@@ -107,18 +107,22 @@ def test_a_receiver_that_is_still_writing_is_given_a_moment(bytes_sent, finishes
     assert sent == about(0 if finishes else len(LARGE))
 
 
-@pytest.mark.parametrize(("ours", "waits"), [([MEDIUM, TINY], True), ([OTHER, TINY], False)])
-def test_it_waits_again_only_if_that_was_worth_it_and_until_its_part_is_dropped(
-    monkeypatch, ours, waits
+@pytest.mark.parametrize(
+    ("ours", "generation", "waits"),
+    [([MEDIUM, TINY], 0, True), ([OTHER, TINY], 0, False), ([OTHER, TINY], 1, True)],
+)
+def test_it_waits_again_if_that_paid_or_after_a_restart_until_its_part_is_dropped(
+    monkeypatch, ours, generation, waits
 ):
     monkeypatch.setattr(equal_blocks, "_WRITING_SECONDS", inf)
-    (_, theirs), (receiver, own) = host(0, [MEDIUM, TINY]), host(1, ours)
+    (_, theirs), (receiver, _) = host(0, [MEDIUM, TINY]), host(1, ours)
+    _, later = host(0, [MEDIUM, TINY], generation=generation)
 
     async def run():
         equal = equal_blocks.EqualBlocks(receiver)
         assert await equal.fill(theirs, inf)
-        own.is_whole = False
-        filling = asyncio.create_task(equal.fill(theirs, inf))
+        own = receiver.add(Part(PartId(later.id.snapshot, 1, 2), Origin.OWN, 1))
+        filling = asyncio.create_task(equal.fill(later, inf))
         await asyncio.sleep(0)
         assert filling.done() is not waits
         receiver.drop(own)
