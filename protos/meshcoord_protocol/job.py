@@ -208,8 +208,7 @@ class Host:
     # Every restart asks every host for these.
 
     @cached_property
-    def indices(self) -> tuple[int, ...]:
-        """Those of its accelerators."""
+    def accelerator_indices(self) -> tuple[int, ...]:
         return tuple(each.index for each in self.accelerators)
 
     @cached_property

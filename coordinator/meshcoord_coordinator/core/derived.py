@@ -34,6 +34,7 @@ def derive(job: Job) -> None:
 
 
 def _facts(job: Job, plan: Plan, basis: object) -> PlanFacts:
+    """Whatever this reads of the job must be in the basis, or it would go stale."""
     planned = [job.hosts[host] for host in plan.host_ranks if host in job.hosts]
     spans = axis_spans(plan, job.hosts)
     machines, sharing = first_on_each(planned)

@@ -174,7 +174,7 @@ def _on_update(
 ) -> None:
     job = transition.job
     if isinstance(update, (Recall, StopJob, CheckResult)):
-        _on_update_to_run(transition, host, update)
+        _on_update_without_generation(transition, host, update)
         return
     assert not isinstance(update, Decided)
     current = _is_current(job, host, update.generation)
@@ -211,10 +211,9 @@ def _on_update(
                 transition.update(makes_steps=True)
 
 
-def _on_update_to_run(
+def _on_update_without_generation(
     transition: Transition, host: str, update: Recall | StopJob | CheckResult
 ) -> None:
-    """These name no generation."""
     job = transition.job
     match update:
         case Recall(names):

@@ -57,7 +57,7 @@ def _under_plan(
         address=address,
         rendezvous=record.rendezvous,
         restarts=record.restarts,
-        accelerators=job.hosts[host].indices,
+        accelerators=job.hosts[host].accelerator_indices,
         mesh_was_replaced=record.layout.mesh is not None,
         not_per_device=job.facts.not_per_device,
         other_roles_before=before,

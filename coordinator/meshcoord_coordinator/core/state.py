@@ -78,7 +78,7 @@ class CatchUp:
 class PlanFacts:
     """What follows from the plan and its hosts, worked out once for all hosts' orders."""
 
-    # All that they were worked out from. Most restarts change none of it.
+    # Everything that the other fields depend on. Most restarts change none of it.
     basis: object = field(default=None, compare=False)
     # The IP by which the others know each host that reached us over loopback.
     outside_addresses: Mapping[str, str] = field(default_factory=dict)
