@@ -1,4 +1,7 @@
-"""Training time lost to a fault a minute, on two hosts with a spare. It needs root."""
+"""Training time lost to a fault a minute, on two hosts with a spare. It needs root.
+
+A minute's steps are measured anew by each command, so compare only contenders that ran in one.
+"""
 
 import functools
 import json
@@ -13,7 +16,6 @@ from benchmarks.goodput.contenders import CONTENDERS, Contender, torchrun
 from benchmarks.goodput.run import running
 
 FAULTS = ("crash", "lost host", "hang")
-SECONDS_PER_FAULT = float(os.environ.get("SECONDS_PER_FAULT", 60))
 UNDISTURBED_STEPS = 60
 # Made before the clock starts, so that every launcher and spare has settled.
 FIRST = 15
@@ -22,21 +24,21 @@ FIRST_SEED = int(os.environ.get("FIRST_SEED", 1))
 
 CURVES = RESULTS / "goodput-steps.json"
 
-runs_made = Counter()
+runs_made, curves = Counter(), {}
 
 
 @functools.cache
 def undisturbed(work, seed):
-    """With no fault and no saving: a run's length over its gradients' CPU time, and its steps in
-    the time between two faults.
+    """Train with no fault and no saving, and return the stretch and the steps in a minute.
 
-    A shared machine's speed drifts, so other runs are set against this at their own speed.
+    The stretch is the run's length over its gradients' CPU seconds. A shared machine's speed
+    drifts, so other runs are set against this one at their own speed.
     """
     first, last = 3, 3 + UNDISTURBED_STEPS
     with running(Contender(torchrun, "no_saving.py", work), last, spares=0) as run:
         length = run.wait_for(last) - run.wait_for(first)
         stretch = length / run.cpu_seconds(first, last)
-    return stretch, round(UNDISTURBED_STEPS * SECONDS_PER_FAULT / length)
+    return stretch, round(UNDISTURBED_STEPS * 60 / length)
 
 
 def trial(name):
@@ -52,18 +54,18 @@ def trial(name):
 def train_through_faults(name):
     contender, seed = CONTENDERS[name], FIRST_SEED + runs_made[name]
     runs_made[name] += 1
-    stretch, between = undisturbed(contender.work, seed)
-    draw, last, needed = random.Random(seed), FIRST + between * len(FAULTS), []
+    stretch, steps_a_minute = undisturbed(contender.work, seed)
+    draw, last, needed = random.Random(seed), FIRST + steps_a_minute * len(FAULTS), []
     with running(contender, last, contender.spares) as run:
         began = run.wait_for(FIRST)
-        for kind, start in zip(FAULTS, range(FIRST, last, between), strict=True):
-            last_whole = start + int(between * draw.uniform(0.2, 0.6))
+        for kind, start in zip(FAULTS, range(FIRST, last, steps_a_minute), strict=True):
+            last_whole = start + int(steps_a_minute * draw.uniform(0.2, 0.6))
             ended = run.wait_for(last_whole)
             usual = stretch * run.cpu_seconds(last_whole - 1, last_whole)
             time.sleep(max(0.0, ended + draw.uniform(0.3, 0.9) * usual - time.monotonic()))
             run.strike(kind)
-            took = run.wait_for(start + between) - run.wait_for(start)
-            needed.append(stretch * run.cpu_seconds(start, start + between))
+            took = run.wait_for(start + steps_a_minute) - run.wait_for(start)
+            needed.append(stretch * run.cpu_seconds(start, start + steps_a_minute))
             yield f"{kind}, s lost in its minute", took - needed[-1]
             # One more step may get through after the fault.
             gap = run.wait_for(last_whole + 2) - ended - 2 * usual
@@ -75,13 +77,13 @@ def train_through_faults(name):
         keep_curve(name, [((step.ended - began) / pace, step.number - FIRST) for step in steps])
     yield "goodput, %", 100 * sum(needed) / length
     yield "an undisturbed step, s", pace
-    yield "undisturbed s between faults", pace * between
+    yield "undisturbed s between faults", pace * steps_a_minute
 
 
 def keep_curve(name, points):
+    curves[name] = points
     RESULTS.mkdir(parents=True, exist_ok=True)
-    curves = json.loads(CURVES.read_text()) if CURVES.exists() else {}
-    CURVES.write_text(json.dumps(curves | {name: points}))
+    CURVES.write_text(json.dumps(curves))
 
 
 measure("goodput", __doc__, {name: functools.partial(trial, name) for name in CONTENDERS})

@@ -16,7 +16,7 @@ from tests.support.network import Network
 
 HANG_TIMEOUT = 10
 # The steps between two checkpoints, and two snapshots. docs/performance.md says why.
-INTERVAL = int(os.environ.get("INTERVAL", 5))
+INTERVAL = int(os.environ.get("INTERVAL", 6))
 SNAPSHOT_INTERVAL = int(os.environ.get("SNAPSHOT_INTERVAL", 3))
 _LONGEST_GAP = 120
 
