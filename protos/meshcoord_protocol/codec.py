@@ -150,9 +150,9 @@ def _reader(cls: type) -> _Convert:
         for field, item in message.ListFields():
             name, load = loaders[field]
             values[name] = load(item) if load else item
-        for name in required:
+        for name, refuse in required.items():
             if values[name] is unset[name]:
-                required[name](unset[name])
+                refuse(unset[name])
         # A frozen dataclass's own __init__ would take longer than all the rest.
         value: Any = object.__new__(cls)
         object.__setattr__(value, "__dict__", values)

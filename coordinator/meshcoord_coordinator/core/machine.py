@@ -241,9 +241,8 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     job, record = transition.job, transition.job.record
     earlier = job.host_progress.statuses.get(host)
     job.host_progress.update(host, status)
-    if job.host_progress.quiet and not (
-        earlier and (status.quiet, status.exits) == (earlier.quiet, earlier.exits)
-    ):
+    is_same = earlier and (status.quiet, status.exits) == (earlier.quiet, earlier.exits)
+    if job.host_progress.quiet and not is_same:
         hangs.on_change(transition)
     if host not in job.host_progress.unfinished:
         transition.store(replace(job.hosts[host], finished=status.generation))

@@ -111,7 +111,7 @@ def _next_round(transition: Transition, running: RunningCheck) -> None:
     job.checks.rounds_so_far += 1
 
     def order(host: str) -> Check:
-        accelerators = tuple(each.index for each in job.hosts[host].accelerators)
+        accelerators = job.hosts[host].accelerator_indices
         address = running.addresses.get(host, job.hosts[host].address)
         return Check(
             job.checks.rounds_so_far, address, running.addresses_are_doubtful, accelerators

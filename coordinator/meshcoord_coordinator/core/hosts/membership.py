@@ -111,7 +111,7 @@ def update_health(transition: Transition, name: str, status: HostStatus) -> None
     if checked == host.accelerators:
         return
     transition.store(host := replace(host, accelerators=checked))
-    if any(each.fault for each in checked):
+    if host.first_faulty:
         transition.log(EventKind.WARNING, f"{name}: {job.why_set_aside(host)}")
     else:
         transition.log(EventKind.HEALTHY, f"{name}: its devices have no fault any more")
