@@ -29,7 +29,7 @@ test: install ## Run the tests
 test-faults: install ## Run the tests that stop, hang, kill and cut off real processes
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m faults
 
-test-ecosystem: install build/torchtitan ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
+test-ecosystem: install build/torchtitan build/optimizers ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem
 
 test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
@@ -91,8 +91,14 @@ clean: ## Remove the environments and caches
 
 # Apart from .venv, where triton would change what torch imports. The rest of its needs are there.
 build/torchtitan: | .venv/installed
-	$(BIN)/pip install --quiet --no-deps --target $@/site-packages torchtitan==0.2.2 triton torchdata \
+	$(BIN)/pip install --quiet --no-deps --target $@/site-packages torchtitan==0.2.2 triton \
 		tyro docstring-parser typeguard tomli einops pillow tensorboard
+
+# Apart from .venv, where Trainer and Accelerate would import them.
+build/optimizers: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ deepspeed==0.20.4 torchao==0.18.0 \
+		einops hjson py-cpuinfo
+	$(BIN)/pip install --quiet --target $@ pydantic
 
 # The launchers beside which `make bench` measures goodput. They use the torch of .venv.
 build/peers: | .venv/installed

@@ -63,7 +63,7 @@ async def to_a_peer():
 
     times, bare = [], []
     for number in range(2 + TIMES):
-        part = await ours.add_own(PartId(SnapshotId(0, number, number), 0, 2), ranks=1)
+        part = await ours.add_own(PartId(SnapshotId(0, 0, number, number), 0, 2), ranks=1)
         buffer = await ours.provide(part, 0, GIB + 64)
         part.blocks[0], part.is_whole, part.written = buffer.checksum([GIB, 64]), True, {0}
         noting, began = asyncio.create_task(note_delays()), time.perf_counter()
@@ -72,8 +72,12 @@ async def to_a_peer():
         noting.cancel()
         bare.append(bare_socket())
     await listener.close()
-    held = sum(buffer.size for part in theirs.parts.values() for buffer in part.buffers.values())
-    own = sum(buffer.size for part in ours.parts.values() for buffer in part.buffers.values())
+    held = sum(
+        buffer.size for part in theirs.ledger.parts.values() for buffer in part.buffers.values()
+    )
+    own = sum(
+        buffer.size for part in ours.ledger.parts.values() for buffer in part.buffers.values()
+    )
     ours.drop_all(), theirs.drop_all()
     seconds = statistics.median(times[-TIMES:])
     return {

@@ -266,10 +266,11 @@ class Agent:
         if not self._snapshots or self._snapshots.run_id != welcome.run_id:
             if self._snapshots:
                 self._tasks.start(self._snapshots.close())
+            port, uses_tls = self._options.snapshot_port, bool(self._options.tls)
             self._snapshots = HostSnapshots(
-                self._options, welcome, self._stream.send, self._console.say
+                welcome, port, uses_tls, self._stream.send, self._console.say
             )
-        self._snapshots.on_welcome(welcome)
+        self._snapshots.on_welcome()
 
     def _token(self) -> str | None:
         """A token may appear between an attempt without one and that attempt's refusal."""

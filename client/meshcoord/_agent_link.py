@@ -42,8 +42,23 @@ class AgentLink:
     @contextlib.contextmanager
     def asking(self, request: Request) -> Iterator[tuple[Reply | None, int | None]]:
         """The reply, and the descriptor that came with it, which is closed afterwards."""
+        with self.send(request) as connection, self.reply_on(connection) as answer:
+            yield answer
+
+    def send(self, request: Request | None, timeout: float | None = None) -> socket.socket:
+        """The connection on which the reply will come."""
+        with contextlib.ExitStack() as on_error, _reaching_agent():
+            connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
+            connection.settimeout(timeout)  # Even if it is None: the script may have set a default.
+            connection.connect("\0" + self._name)
+            connection.sendall(framing.frame(WorkerRequest(self.local_rank, request)))
+            on_error.pop_all()
+        return connection
+
+    @contextlib.contextmanager
+    def reply_on(self, connection: socket.socket) -> Iterator[tuple[Reply | None, int | None]]:
         with contextlib.ExitStack() as descriptors:
-            with self._sent(request) as connection:
+            with _reaching_agent():
                 header, fds, *_ = socket.recv_fds(connection, framing.HEADER_BYTES, 1)
                 for fd in fds:
                     descriptors.callback(os.close, fd)
@@ -57,19 +72,16 @@ class AgentLink:
             assert fd is not None
             return os.dup(fd)
 
-    @contextlib.contextmanager
-    def _sent(self, request: Request) -> Iterator[socket.socket]:
-        try:
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(None)  # The script may have set a default.
-                connection.connect("\0" + self._name)
-                connection.sendall(framing.frame(WorkerRequest(self.local_rank, request)))
-                yield connection
-        except ConnectionError as error:
-            raise Unavailable(
-                f"can't reach this worker's meshrun agent: {error}. It has ended, or a wrapper "
-                "has put this process under another user or network namespace."
-            ) from None
+
+@contextlib.contextmanager
+def _reaching_agent() -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError as error:
+        raise Unavailable(
+            f"can't reach this worker's meshrun agent: {error}. It has ended, or a wrapper "
+            "has put this process under another user or network namespace."
+        ) from None
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:

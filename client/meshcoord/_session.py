@@ -288,15 +288,16 @@ class Session:
         if snapshots := self._snapshots_for("snapshot()"):
             snapshots.take(step, state)
 
-    def restore(self, state: Any) -> Snapshot | None:
+    def restore(self, state: Any, *, newer_than: int | None = None) -> Snapshot | None:
         """Load the job's newest whole snapshot, in this generation's sharding.
 
         Every rank must call this, and all get the same step. If all get None, nothing has changed.
         torch's objects are restored in place; for JAX, use the result's `state`. It raises
-        SnapshotMismatch if the snapshot doesn't fit `state`.
+        SnapshotMismatch if the snapshot doesn't fit `state`. With `newer_than`, the step of the
+        script's own checkpoint, only a snapshot of a later step is loaded.
         """
         snapshots = self._snapshots_for("restore()")
-        return snapshots.restore(state) if snapshots else None
+        return snapshots.restore(state, newer_than) if snapshots else None
 
     def restart(self, *, mode: str | None = None, mesh: str | None = None) -> NoReturn:
         """End this generation and start the next, perhaps in another mode or mesh.

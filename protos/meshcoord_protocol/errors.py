@@ -16,6 +16,8 @@ class Error(Exception):
     """The base of every meshcoord error. Its message is complete without a traceback."""
 
     exit_code = EXIT_FAILED
+    # A restart would only bring it again, so a worker that it ends isn't restarted.
+    _is_permanent = False
 
 
 class UsageError(Error):
@@ -63,6 +65,14 @@ class ShardingMismatch(Error):
 
 class SnapshotMismatch(UsageError):
     """The job's snapshot doesn't fit the script's state. Left uncaught, it ends the job."""
+
+    _is_permanent = True
+
+
+class UnsupportedState(UsageError):
+    """The script's state holds something that a snapshot can't keep."""
+
+    _is_permanent = True
 
 
 class WorkerFailed(Error):

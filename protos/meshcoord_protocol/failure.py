@@ -36,6 +36,8 @@ class Failure:
     preempted: bool = False
     cut_short: bool = False
     hardware: bool = False
+    is_permanent: bool = False
+    is_io: bool = False
 
     @property
     def is_hosts_hardware(self) -> bool:

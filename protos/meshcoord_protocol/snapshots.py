@@ -23,8 +23,15 @@ def starts_of(sizes: Iterable[int]) -> list[int]:
 @dataclass(frozen=True, order=True)
 class SnapshotId:
     generation: int
+    attempt: int
     number: int
     step: int
+
+
+@dataclass(frozen=True)
+class Flaw:
+    snapshot: SnapshotId
+    reason: str
 
 
 @dataclass(frozen=True, order=True)
@@ -110,6 +117,8 @@ class Holdings:
     wants_all_parts: bool = False
     result: RestoreResult | None = None
     is_taking: bool = False
+    begun: int = 0
+    flaw: Flaw | None = None
 
     def __post_init__(self) -> None:
         limits.check_range("a host's number of parts", len(self.parts), 0, limits.MAX_HOSTS)
@@ -123,6 +132,7 @@ class Copying:
     peers: tuple[Peer, ...] = ()
     stride: int = 1
     hand_over: bool = False
+    retain: bool = False
 
 
 @dataclass(frozen=True)
@@ -181,8 +191,15 @@ class PeerReply:
 
 
 @dataclass(frozen=True)
+class Turn:
+    writer: int
+    count: int
+
+
+@dataclass(frozen=True)
 class Share:
     step: int
+    turn: Turn
     keys: tuple[int, ...]
     fingerprints: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -197,6 +214,7 @@ class Shared:
 @dataclass(frozen=True)
 class Reserve:
     step: int
+    turn: Turn
     sizes: tuple[int, ...]
 
 
@@ -208,7 +226,14 @@ class Reserved:
 
 @dataclass(frozen=True)
 class Commit:
-    pass
+    turn: Turn
+
+
+@dataclass(frozen=True)
+class Skip:
+    step: int
+    turn: Turn
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -229,6 +254,7 @@ class Fetched:
     refusal: str = ""
     blocks: Blocks | None = None
     ranks: int = 0
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -236,5 +262,7 @@ class EndRestore:
     pass
 
 
-SnapshotRequest = Share | Reserve | Commit | FindSnapshots | Fetch | RestoreResult | EndRestore
+SnapshotRequest = (
+    Share | Reserve | Commit | Skip | FindSnapshots | Fetch | RestoreResult | EndRestore
+)
 SnapshotReply = Shared | Reserved | RestoreOffer | Fetched

@@ -90,6 +90,9 @@ class Record:
     restored: Restored | None = None
     failed_after: tuple[SnapshotId, ...] = ()
     snapshots_from: int = 0
+    failed_generation: int = 0
+    outside_failures: int = 0
+    furthest_snapshot: int = 0
 
     @property
     def cause(self) -> Failure | None:

@@ -19,7 +19,7 @@ from meshcoord_protocol.text import one_line
 
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
 AGENT_VARIABLE = "MESHCOORD_AGENT"
-_MOST_TRACEBACK = 2**17
+_MOST_TRACEBACK, _MOST_CAUSES = 2**17, 100
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Raised:
     is_exit: bool = False
     traceback: str = ""
     is_uncaught: bool = False
+    is_permanent: bool = False
+    is_io: bool = False
 
     @classmethod
     def of(cls, error: Exception, is_uncaught: bool = False) -> Raised:
@@ -88,7 +90,16 @@ class Raised:
                 f"{told[:half]}\n  ... {len(told) - 2 * half} characters left out\n{told[-half:]}"
             )
         detail = one_line(f"{name}: {error}" if str(error) else name)
-        return cls(detail, traceback=told, is_uncaught=is_uncaught)
+        causes: list[BaseException] = [error]
+        while (cause := causes[-1].__cause__) is not None and len(causes) < _MOST_CAUSES:
+            causes.append(cause)
+        return cls(
+            detail,
+            traceback=told,
+            is_uncaught=is_uncaught,
+            is_permanent=any(getattr(each, "_is_permanent", None) is True for each in causes),
+            is_io=any(isinstance(each, OSError | EOFError) for each in causes),
+        )
 
 
 @dataclass(frozen=True)

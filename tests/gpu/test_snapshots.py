@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.jobs import DEVICE
+from tests.gpu.jobs import DEVICE, needs_gpu
 from tests.support.harness import needs_jax
 
 pytestmark = pytest.mark.gpu
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 TORCH = """
     import os, time, cues, meshcoord, torch
     from torch.distributed.fsdp import fully_shard
-    from meshcoord._runtimes.torch import cuda_copies
+    from meshcoord._snapshots.torch import cuda_copies
 
     def seconds(work):
         torch.cuda.is_available() and torch.cuda.synchronize()
@@ -78,3 +78,77 @@ def test_fsdp_repeats_its_steps_exactly_from_a_snapshot(jobs, record_property):
 @needs_jax
 def test_jaxs_shards_come_back_from_a_snapshot(jobs):
     assert [t["last"] for t in jobs.run(JAX, "--max-restarts", 1)] == [2**19 - 1, 2**20 - 1]
+
+
+def test_a_tensor_and_its_negative_have_different_fingerprints(jobs):
+    script = """
+        import cues, meshcoord, torch
+        from meshcoord._snapshots.torch import tensors
+
+        x = torch.rand(2**22, dtype=torch.float64, device=meshcoord.init().device)
+        cues.tell(prints=tensors.fingerprints([x, x.clone(), -x]))
+    """
+    for first, same, negative in (told["prints"] for told in jobs.run(script)):
+        assert first == same != negative
+
+
+def test_a_snapshot_with_nan_on_the_device_isnt_restored(jobs):
+    script = """
+        import cues, meshcoord, torch
+
+        s = meshcoord.init()
+        state = {"model": torch.nn.Linear(999, 999, device=s.device, dtype=torch.bfloat16)}
+        s.snapshot(1, state)
+        state["model"].weight.data[500, 500] = torch.nan if s.rank else 0
+        s.snapshot(2, state)
+        cues.tell(step=s.restore(state).step)
+    """
+    assert [told["step"] for told in jobs.run(script)] == [1, 1]
+
+
+def test_a_captured_step_reads_the_restored_learning_rate_and_moments(jobs):
+    script = """
+        import cues, meshcoord, torch
+
+        s = meshcoord.init()
+        weight, rate = torch.ones(4, device=s.device), torch.tensor(0.5, device=s.device)
+        weight.requires_grad_().grad = torch.ones_like(weight)
+        optimizer = torch.optim.Adam([weight], rate, capturable=weight.is_cuda, foreach=False)
+        step = optimizer.step
+        step()
+        if weight.is_cuda:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                step()
+            step = graph.replay
+        s.snapshot(1, state := {"weight": weight, "optimizer": optimizer})
+        step()
+        expected = weight.tolist()
+        rate.fill_(9), weight.grad.fill_(-5), step(), weight.grad.fill_(1)
+        s.restore(state)
+        step()
+        cues.tell(is_equal=weight.tolist() == expected, rate=rate.item())
+    """
+    assert [(told["is_equal"], told["rate"]) for told in jobs.run(script)] == [(True, 0.5)] * 2
+
+
+@needs_gpu
+def test_the_step_behind_an_aborted_collective_is_never_restored(jobs):
+    """In mode 2, NCCL's watchdog aborts the collective and lets the process live."""
+    script = """
+        import os, cues, meshcoord, torch
+
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+        s = meshcoord.init(timeout=10)
+        state = {"sum": torch.ones(2**20, device=s.device)}
+        if kept := s.restore(state):
+            cues.tell(step=kept.step)
+        else:
+            torch.distributed.all_reduce(state["sum"])
+            s.snapshot(1, state)
+            if s.rank == 0:
+                torch.distributed.all_reduce(state["sum"])
+            s.snapshot(2, state)
+            s.barrier(timeout=120)
+            os._exit(1)
+    """
+    assert [told["step"] for told in jobs.run(script, "--max-restarts", 1)] == [1, 1]

@@ -9,7 +9,10 @@ from meshcoord_protocol.mesh import Mesh
 from tests.simulation.clock import Clock
 from tests.simulation.coordinator import SimulatedCoordinator
 from tests.simulation.host import SimulatedHost
+from tests.simulation.processes import SimulatedProcesses
 from tests.simulation.rules import Rules
+from tests.simulation.snapshots import SimulatedSnapshots
+from tests.simulation.training import Training
 from tests.simulation.transcript import NoTranscript, Transcript
 from tests.simulation.worker import Script
 
@@ -18,12 +21,15 @@ _PLAIN_SCRIPT = Script()
 
 
 class SimulatedCluster:
-    def __init__(self, script=_PLAIN_SCRIPT, random=None, records=True, mesh="dp=-1", **spec):
+    def __init__(
+        self, script=_PLAIN_SCRIPT, random=None, records=True, mesh="dp=-1", clock=None, **spec
+    ):
         self.spec = JobSpec(mesh=Mesh.parse(mesh), **_TIMEOUTS | spec)
         self.script = script
         self.training_is_over = False
         self.saved_step = 0
-        self.clock = Clock(random)
+        self.clock = clock or Clock(random)
+        self.training = Training(self)
         self.transcript = Transcript(self.clock) if records else NoTranscript()
         self.rules = Rules(self)
         self.coordinator = SimulatedCoordinator(self)
@@ -48,6 +54,12 @@ class SimulatedCluster:
         )
         self.hosts.append(SimulatedHost(self, offer))
         return self.hosts[-1]
+
+    def new_snapshots(self, host):
+        return SimulatedSnapshots(self, host)
+
+    def new_processes(self, host, assignment):
+        return SimulatedProcesses(self, host, assignment)
 
     def start(self, *names, **offer):
         """Add these hosts, and wait until the job trains."""

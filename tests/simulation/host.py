@@ -10,7 +10,6 @@ from meshcoord_agent.core.settings import Settings
 from meshcoord_protocol.agent import Join, Welcome
 from meshcoord_protocol.errors import Unavailable
 from tests.simulation.clock import Timer
-from tests.simulation.processes import SimulatedProcesses
 from tests.simulation.stream import Stream
 
 SHUTDOWN_TIMEOUT, RETRY_SECONDS = 4.0, 0.5
@@ -36,6 +35,7 @@ class SimulatedHost:
         self._events = deque()
         self._timer = Timer(cluster.clock, lambda: self.handle(events.Tick()))
         self._obstacle, self._obstacle_ends = None, 0.0
+        self.snapshots = cluster.new_snapshots(self)
         self._connect()
 
     @property
@@ -74,6 +74,10 @@ class SimulatedHost:
 
     # The shell.
 
+    def send(self, update):
+        if self.stream and self.stream.is_welcomed:
+            self.stream.up(update)
+
     def handle(self, event):
         self._events.append(event)
         if len(self._events) > 1:
@@ -86,7 +90,10 @@ class SimulatedHost:
                 if isinstance(event.order, Welcome):
                     self._join = replace(self._join, run_id=event.order.run_id)
                     self.stream.is_welcomed = True
+                    self.snapshots.on_welcome()
             counters = self.processes.counters() if self.processes else ()
+            if isinstance(event, events.GenerationClosed):
+                self.snapshots.on_generation_closed(counters)
             for effect in self.core.advance(event, self._clock.now, counters):
                 self._cluster.transcript.did(self, effect)
                 self._perform(effect)
@@ -99,8 +106,11 @@ class SimulatedHost:
     def _perform(self, effect):
         match effect:
             case effects.Send(update):
-                if self.stream and self.stream.is_welcomed:
-                    self.stream.up(update)
+                self.send(update)
+            case effects.ForSnapshots(order):
+                self.snapshots.on_order(order)
+            case effects.HandOver():
+                self.snapshots.hand_over(lambda: self.handle(events.HandedOver()))
             case effects.Say(message) | effects.ShowProgress(message):
                 self.said.append(message)
             case effects.CheckHealth():
@@ -115,7 +125,8 @@ class SimulatedHost:
             case effects.OpenGeneration(_, assignment):
                 self._cluster.rules.on_generation_opened(self, assignment)
                 self.rendezvous = None
-                self.processes = SimulatedProcesses(self._cluster, self, assignment)
+                self.snapshots.on_generation_opened(assignment)
+                self.processes = self._cluster.new_processes(self, assignment)
             case effects.Exit(ending):
                 assert not self.workers or self.processes.is_being_killed
                 self.is_alive, self.ending = False, ending

@@ -6,6 +6,7 @@ from meshcoord_agent.core import effects, events
 from meshcoord_protocol.failure import Activity
 from meshcoord_protocol.memory.step_memory import HELD
 from meshcoord_protocol.worker import WorkerRequest
+from tests.simulation.training import TrainingWorker
 from tests.simulation.worker import SimulatedWorker
 
 _NO_STEPS = events.StepCounter()
@@ -98,8 +99,12 @@ class SimulatedProcesses:
     def _fork(self, local_rank):
         if not self.is_being_killed:
             pid = next(self.cluster.pids)
-            self.workers.append(SimulatedWorker(self, local_rank, pid))
+            self.workers.append(self._new_worker(local_rank, pid))
             self.emit(events.WorkerStarted(local_rank, pid))
+
+    def _new_worker(self, local_rank, pid):
+        kind = TrainingWorker if self.cluster.script.takes_snapshots else SimulatedWorker
+        return kind(self, local_rank, pid)
 
     def _after(self, seconds, event):
         self.cluster.clock.after(seconds, self.emit, event)

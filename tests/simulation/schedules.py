@@ -10,6 +10,7 @@ import itertools
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from random import Random
 from signal import SIGINT, SIGKILL, SIGTERM
 
@@ -24,6 +25,7 @@ from tests.simulation.worker import Script
 # An agent asks for its GPUs' health once a minute.
 _HEALTH_IS_KNOWN_AFTER = 65
 _BATCH = 250
+_ONE_WITH_SNAPSHOTS_IN = 4
 
 
 class Schedule:
@@ -43,6 +45,8 @@ class Schedule:
             always=always,
             teardown_blocks=self.chance(0.3),
         )
+        if seed % _ONE_WITH_SNAPSHOTS_IN == 1:
+            script = replace(script, has_barrier=False, decides=False, takes_snapshots=True)
         self.cluster = SimulatedCluster(
             script,
             random,
@@ -58,24 +62,31 @@ class Schedule:
         self.is_strict = self.chance(0.3)
 
     def run(self):
-        """How many events of each kind the job logged."""
+        """How many events of each kind the job logged, and how often it restored what."""
         cluster, random = self.cluster, self.random
         for name in random.sample("abcdefgh", cluster.spec.nnodes + cluster.spec.spares):
             self.add_host(name, oddness=0.03, strict=self.is_strict)
-        faults, weights = zip(*_FAULTS.items(), strict=True)
+        takes_snapshots = cluster.script.takes_snapshots
+        faults, weights = zip(
+            *(_FAULTS | _STATES_FAULTS if takes_snapshots else _FAULTS).items(), strict=True
+        )
         for fault in random.choices(faults, weights, k=random.randint(1, 12)):
             # Counting actions puts many faults into the middle of a start or a halt.
-            if self.chance(0.6):
+            if takes_snapshots and self.chance(0.5):
+                cluster.clock.run(random.uniform(1, 5))
+            elif self.chance(0.6):
                 cluster.clock.run(4, most_actions=random.randint(0, 40))
             else:
                 cluster.clock.run(random.choice([0.3, 1, 4]))
             if cluster.record.outcome:
                 break
             cluster.transcript.note(fault.__name__.replace("_", " "))
+            cluster.training.may_have_lost_some |= fault not in _HARMLESS_TO_SNAPSHOTS
             fault(self)
         cluster.clock.run(random.choice([0, 1, 4]), until=lambda: cluster.record.outcome)
         cluster.finish()
-        return Counter(str(event.kind) for event in cluster.coordinator.events)
+        kinds = Counter(str(event.kind) for event in cluster.coordinator.events)
+        return kinds + cluster.training.restored
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -124,6 +135,14 @@ class Schedule:
     def workers_become_slow_to_kill(self):
         for host in self.some_host():
             host.seconds_to_kill = self.random.choice([2, 12, 40, 10_000])
+
+    def a_ranks_weights_turn_nan(self):
+        for worker in self.some_worker():
+            self.cluster.training.nan_rank = worker.rank
+
+    def a_rank_raises_and_all_restore_in_their_own_process(self):
+        for worker in self.some_worker():
+            self.cluster.training.raising_rank = worker.rank
 
     # Faults of hosts.
 
@@ -224,6 +243,17 @@ _FAULTS = {
     Schedule.the_coordinator_is_cut_off: 4,
     Schedule.a_backup_is_taken_or_restored: 8,
     Schedule.an_operator_acts: 8,
+}
+_STATES_FAULTS = {
+    Schedule.a_worker_raises: 30,
+    Schedule.a_ranks_weights_turn_nan: 20,
+    Schedule.a_rank_raises_and_all_restore_in_their_own_process: 20,
+}
+_HARMLESS_TO_SNAPSHOTS = {
+    *_STATES_FAULTS,
+    Schedule.a_worker_is_killed,
+    Schedule.a_worker_hangs,
+    Schedule.a_keeper_dies,
 }
 
 

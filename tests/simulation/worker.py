@@ -36,6 +36,8 @@ class Script:
     resumes: bool = True
     # "raise" or "sigterm": what rank 0 does at its second step, in every generation.
     always: str = ""
+    # Its workers are those of `training.py`.
+    takes_snapshots: bool = False
 
     @property
     def handles_sigterm(self):

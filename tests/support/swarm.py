@@ -119,7 +119,7 @@ class SimulatedHost:
         self._step, ours = step, self.assignment
         other = (ours.host_rank + ours.hosts // 2) % ours.hosts
         parts = tuple(
-            HeldPart(PartId(SnapshotId(0, number, number), host_rank, ours.hosts), 2**36)
+            HeldPart(PartId(SnapshotId(0, 0, number, number), host_rank, ours.hosts), 2**36)
             for host_rank, kept in ((ours.host_rank, 4), (other, 2))
             for number in range(step, step - kept, -1)
         )

@@ -328,5 +328,7 @@ class WorkerGroup:
             output=how.output,
             cut_short=how.cut_short,
             hardware=how.hardware,
+            is_permanent=how.is_permanent,
+            is_io=how.is_io,
         )
         self.failure = likelier_cause(self.failure, failure)

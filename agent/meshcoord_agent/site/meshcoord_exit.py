@@ -18,6 +18,7 @@ _JAX_HOOKS = "meshcoord._runtimes.jax.distributed"
 CHECKPOINT_ERRORS = "torch.distributed.checkpoint.api"
 # In characters, of one frame or message, and of a whole chain.
 _MOST_PART, _MOST_TRACEBACK = 2**16, 2**19
+_MOST_CAUSES = 100
 
 
 class ExitWatch:
@@ -141,13 +142,18 @@ def _describe(error: BaseException) -> "list[object]":
         error = error.__context__ if isinstance(error.__context__, Exception) else error
     if isinstance(error, SystemExit):
         message = "" if isinstance(error.code, int) else f": {error.code}"
-        return [f"code {code}{message}"[:_MOST_PART], code, True, ""]
+        return [f"code {code}{message}"[:_MOST_PART], code, True, "", False, False]
     parts = traceback.format_exception_only(type(error), error)
     # A SyntaxError begins with its place, indented.
     detail = next(part for part in parts if not part.startswith(" ")).splitlines()[0]
     parts = traceback.format_exception(type(error), error, error.__traceback__)
     told = _both_ends("".join(_both_ends(part, _MOST_PART) for part in parts), _MOST_TRACEBACK)
-    return [detail[:_MOST_PART], code, False, told]
+    causes = [error]
+    while causes[-1].__cause__ is not None and len(causes) < _MOST_CAUSES:
+        causes.append(causes[-1].__cause__)
+    is_permanent = any(getattr(each, "_is_permanent", None) is True for each in causes)
+    is_io = any(isinstance(each, (OSError, EOFError)) for each in causes)
+    return [detail[:_MOST_PART], code, False, told, is_permanent, is_io]
 
 
 def _both_ends(text: str, most: int) -> str:

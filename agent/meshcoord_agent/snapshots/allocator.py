@@ -50,7 +50,7 @@ class Allocator:
 
     def free(self, buffer: Buffer) -> None:
         """Give its memory back, even if a worker or a worker's child still has it mapped."""
-        self._thread.submit(lambda: linux.punch_hole(buffer.fd, buffer.size))
+        self._thread.submit(lambda: linux.punch_hole(buffer.fd, buffer.offset, buffer.size))
 
 
 def _take(extents: Sequence[Extent]) -> None:

@@ -22,19 +22,35 @@ _READ_BYTES = 2**20
 _SLACK = 2**17
 
 
+class MemoryFile:
+    """A file in memory, which holds buffers one after another."""
+
+    def __init__(self) -> None:
+        self.fd = linux.memory_file()
+        weakref.finalize(self, os.close, self.fd)
+        self._end = 0
+
+    def extend(self, size: int) -> int:
+        """Where these new bytes begin. They take no memory until that is allocated."""
+        offset = self._end + -self._end % huge_pages.SIZE
+        os.ftruncate(self.fd, offset + size)
+        self._end = offset + size
+        return offset
+
+
 class Buffer:
     _numbers = itertools.count(1)
 
-    def __init__(self, size: int) -> None:
-        """It takes no memory until that is allocated."""
+    def __init__(self, size: int, shared: MemoryFile | None = None) -> None:
+        """It has a file of its own, unless it is given one to share."""
         self.number = next(self._numbers)
         self.size = size + -size % mmap.PAGESIZE + _SLACK
-        self.fd = linux.memory_file()
-        weakref.finalize(self, os.close, self.fd)
-        os.ftruncate(self.fd, self.size)
+        self._file, self._is_alone = shared or MemoryFile(), not shared
+        self.fd, self.offset = self._file.fd, self._file.extend(self.size)
 
     def suits(self, size: int) -> bool:
-        return size <= self.size <= size + size // 16 + 2 * _SLACK
+        """Whether it can be written again. A worker maps the whole file for that."""
+        return self._is_alone and size <= self.size <= size + size // 16 + 2 * _SLACK
 
     def all(self) -> list[Extent]:
         return [Extent(self, 0, self.size)]
@@ -58,7 +74,7 @@ class Buffer:
         hashed = xxh3_64()
         for chunk in source.read(scratch):
             hashed.update(chunk)
-            start += os.pwrite(self.fd, chunk, start)
+            start += os.pwrite(self.fd, chunk, self.offset + start)
         return hashed.intdigest()
 
     def _hashes(self, spans: Iterable[tuple[int, int]]) -> Iterator[int]:
@@ -77,18 +93,25 @@ class Extent(NamedTuple):
     start: int
     size: int
 
+    @property
+    def offset(self) -> int:
+        """Where they begin in the buffer's file."""
+        return self.buffer.offset + self.start
+
     def allocate(self) -> None:
-        huge_pages.allocate(self.buffer.fd, self.start, self.size)
+        huge_pages.allocate(self.buffer.fd, self.offset, self.size)
 
     def read(self, scratch: memoryview) -> Iterator[memoryview]:
         """Its bytes, in chunks that overwrite each other. It is quicker than mapping each page."""
         for at in range(0, self.size, len(scratch)):
-            yield scratch[: os.preadv(self.buffer.fd, [scratch[: self.size - at]], self.start + at)]
+            yield scratch[
+                : os.preadv(self.buffer.fd, [scratch[: self.size - at]], self.offset + at)
+            ]
 
     def map(self) -> memoryview:
         """Keep it only briefly. Mapped memory would draw the OOM killer to the agent."""
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        return huge_pages.map_file(self.buffer.fd, flags, self.start, self.size)
+        return huge_pages.map_file(self.buffer.fd, flags, self.offset, self.size)
 
 
 def new_scratch() -> memoryview:

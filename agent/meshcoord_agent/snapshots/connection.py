@@ -83,7 +83,7 @@ class Connection:
                     self._socket.sendall(extent.map())
                 else:
                     with open(extent.buffer.fd, "rb", buffering=0, closefd=False) as file:
-                        self._socket.sendfile(file, extent.start, extent.size)
+                        self._socket.sendfile(file, extent.offset, extent.size)
 
         await self._run(send)
 

@@ -7,9 +7,9 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from statistics import median
 from typing import NoReturn
 
+from meshcoord_agent.core.snapshots.stride import COPIES_TIMED
 from meshcoord_agent.snapshots.connection import (
     BROKEN,
     SILENCE_SECONDS,
@@ -21,16 +21,11 @@ from meshcoord_agent.snapshots.parts import Part, PartDropped
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.limits import MAX_STRIDE
 from meshcoord_protocol.snapshots import Peer, PeerRequest, SnapshotId
 
 _RETRY_SECONDS = 0.5
 # A peer that is away for less than this is most likely being replaced, and needs no warning.
 _TROUBLE_SECONDS = 15.0
-# The stride follows the median of this many copies. The first two go to new memory, and are slow.
-_COPIES_TIMED = 5
-# The stride is lowered only if copies would then take at most this share of their time.
-_MARGIN = 0.8
 
 
 class Copier:
@@ -41,7 +36,7 @@ class Copier:
         # The latest snapshots that the peer has got from us.
         self.copied: deque[SnapshotId] = deque(maxlen=2)
         # From when each of the latest parts was written until the peer had it.
-        self.seconds: deque[float] = deque(maxlen=_COPIES_TIMED)
+        self.seconds: deque[float] = deque(maxlen=COPIES_TIMED)
         self._store = store
         self._say = say
         self._failing_since: float | None = None
@@ -67,20 +62,19 @@ class Copier:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _next_part(self) -> Part | None:
-        due = [part for part in self._store.taken() if part.is_for_copy]
-        if not due:
-            return None
-        return None if self.copied and due[-1].id.snapshot <= self.copied[-1] else due[-1]
+        return self._store.ledger.next_to_copy(self.copied[-1] if self.copied else None)
 
     async def _copy(self, connection: Connection) -> None:
         part, began = self._next_part(), time.monotonic()
         assert part
         try:
-            await _put(connection, part, self._store.newest)
+            await _put(connection, part, self._store.ledger.newest)
         except PartDropped:
             self.seconds.append(time.monotonic() - part.written_at)
             raise
-        on_time = part.id.snapshot.number % self._store.stride == 0 and not self._failing_since
+        on_time = (
+            part.id.snapshot.number % self._store.ledger.stride == 0 and not self._failing_since
+        )
         self.seconds.append(time.monotonic() - (part.written_at if on_time else began))
         self.copied.append(part.id.snapshot)
         self._failing_since = None
@@ -97,27 +91,9 @@ class Copier:
             )
 
 
-def stride_for(copiers: Sequence[Copier], interval: float, stride: int, lead: int = 0) -> int:
-    """The power of two at which each copy would end before the next is due.
-
-    It must also span `lead`, the snapshots by which this host and another are apart, or the two
-    would come to hold none in common.
-    """
-    timed = [median(each.seconds) for each in copiers if len(each.seconds) == _COPIES_TIMED]
-    per_copy = max(timed) / interval if timed and interval else stride
-    while stride < min(max(per_copy, lead), MAX_STRIDE):
-        stride *= 2
-    while stride > 1 and max(per_copy / _MARGIN, lead) <= stride // 2:
-        stride //= 2
-    return stride
-
-
 async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
     """Leave the newest snapshot with the first peer that takes it, since this host is going."""
-    # Until a generation has a snapshot of its own, we may have the only copy of another host's.
-    whole = store.whole()
-    needed = store.restored or (whole and whole[-1].id.snapshot)
-    parts = store.taken()[-1:] or [part for part in whole if part.id.snapshot == needed]
+    parts = store.ledger.to_hand_over()
     for peer in peers if parts else ():
         with contextlib.suppress(*BROKEN):
             async with connect(peer.endpoint) as connection:
@@ -130,7 +106,7 @@ async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
 async def _put(connection: Connection, part: Part, newest: SnapshotId | None = None) -> None:
     part.senders += 1
     try:
-        reply = await connection.ask(PeerRequest(part.manifest, newest, can_leave_out=True))
+        reply = await connection.ask(PeerRequest(part.manifest, newest))
         if reply.wants_bytes:
             await connection.send_bytes(part.extents(without=reply.found))
             await connection.reply()

@@ -7,8 +7,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer, Extent, new_scratch
-from meshcoord_agent.snapshots.parts import Origin, Part
+from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_protocol.snapshots import Blocks, GetBlocks
 
@@ -26,7 +27,7 @@ class EqualBlocks:
 
     async def fill(self, copy: Part, deadline: float) -> tuple[GetBlocks, ...]:
         """Fill in the blocks that this host has too, until the deadline, and return them."""
-        parts = (part for part in self._store.parts.values() if part.origin is Origin.OWN)
+        parts = (part for part in self._store.ledger.parts.values() if part.origin is Origin.OWN)
         if not (own := next((p for p in parts if p.id.snapshot == copy.id.snapshot), None)):
             return ()
         if (generation := copy.id.snapshot.generation) != self._not_worth_waiting_in:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from meshcoord_agent.snapshots.buffers import Buffer, joined
+from meshcoord_agent.core.snapshots.parts import Origin
+from meshcoord_agent.snapshots.buffers import Buffer, MemoryFile, joined
 from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect, why_broken
-from meshcoord_agent.snapshots.parts import Origin, Part
+from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import Store
 from meshcoord_protocol.errors import Unavailable
+from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.snapshots import (
     Blocks,
     Fetch,
@@ -27,6 +30,7 @@ from meshcoord_protocol.text import listed
 
 T = TypeVar("T")
 
+_OUR_OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _VERIFYING_THREADS = min(4, len(os.sched_getaffinity(0)))
 
 
@@ -36,12 +40,16 @@ class Fetching:
     def __init__(
         self,
         store: Store,
+        assignment: Assignment,
         holders_of: Callable[[PartId], Awaitable[Sequence[Peer]]],
         say: Callable[[str], None],
     ) -> None:
         # The hosts that have sent us any of each snapshot.
         self.sources: dict[SnapshotId, set[str]] = defaultdict(set)
         self._store = store
+        self._slot = assignment.host_rank, assignment.hosts
+        # After a resize, a rank reads from every old one. A file for each would be too many.
+        self._others_file: MemoryFile | None = None
         self._holders_of = holders_of
         self._say = say
         self._locks: dict[tuple[PartId, int | None], asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -53,7 +61,7 @@ class Fetching:
     async def fetch(self, reader: int, request: Fetch) -> Part:
         """Raises Unavailable if there is no good copy of some block."""
         async with self._locks[request.part, None]:
-            part = self._store.parts.get(request.part)
+            part = self._store.ledger.parts.get(request.part)
             if not part or not (part.is_whole or part.readers):
                 part = await self._begin(request.part)
             part.readers.add(reader)
@@ -74,7 +82,7 @@ class Fetching:
 
     def release(self, reader: int) -> None:
         """Let go of the parts that a rank has read. One that was fetched whole is worth keeping."""
-        for part in list(self._store.parts.values()):
+        for part in list(self._store.ledger.parts.values()):
             was_read = reader in part.readers
             part.readers.discard(reader)
             if was_read and not part.readers and not part.is_whole:
@@ -90,11 +98,13 @@ class Fetching:
             manifest = (await connection.ask(PeerRequest(GetBlocks(key)))).manifest
             if not manifest or manifest.part != key:
                 raise Unavailable("it sent another part")
-            part = Part.of(manifest, Origin.FETCHED)
-            part.buffers = {rank: Buffer(blocks.end) for rank, blocks in part.blocks.items()}
-            return part
+            return Part.of(manifest, Origin.FETCHED)
 
-        return self._store.add(await self._from_any_holder(key, get_part))
+        part, file = await self._from_any_holder(key, get_part), None
+        if (key.host_rank, key.hosts) != self._slot:
+            file = self._others_file = self._others_file or MemoryFile()
+        part.buffers = {rank: Buffer(blocks.end, file) for rank, blocks in part.blocks.items()}
+        return self._store.add(part)
 
     async def _get(self, part: Part, local_rank: int, lacking: list[int]) -> None:
         blocks, buffer = part.blocks[local_rank], part.buffers[local_rank]
@@ -126,6 +136,8 @@ class Fetching:
                     async with connect(peer.endpoint) as connection:
                         return await get(peer, connection)
                 except BROKEN as error:
+                    if isinstance(error, OSError) and error.errno in _OUR_OWN_ERRORS:
+                        raise
                     why = why_broken(error)
                     if not isinstance(error, Unavailable):
                         self._unreachable[peer.host] = why

@@ -1,20 +1,19 @@
-"""This host's snapshots for one run, as workers and the coordinator deal with them."""
+"""The shell around the core of snapshots, as workers and the coordinator deal with it."""
 
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from meshcoord_agent.config.options import Options
 from meshcoord_agent.core.events import StepCounter
+from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.peers import Peers
 from meshcoord_agent.snapshots.restoring import Restoring
 from meshcoord_agent.snapshots.store import Store
-from meshcoord_agent.snapshots.taking import Taking
+from meshcoord_agent.snapshots.writes import Writes
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.agent import Welcome
 from meshcoord_protocol.errors import UsageError
@@ -24,14 +23,16 @@ from meshcoord_protocol.snapshots import (
     Copying,
     EndRestore,
     Fetch,
+    Fetched,
     FindSnapshots,
-    HeldPart,
     Holdings,
     Reserve,
     Reserved,
     RestoreOffer,
     RestoreResult,
     Share,
+    Shared,
+    Skip,
     SnapshotRequest,
 )
 from meshcoord_protocol.worker import Done, Reply
@@ -47,95 +48,104 @@ class HostSnapshots:
 
     def __init__(
         self,
-        options: Options,
         welcome: Welcome,
+        port: int,
+        uses_tls: bool,
         send: Callable[[Holdings], None],
         say: Callable[[str], None],
     ) -> None:
         self.run_id, self._host = welcome.run_id, welcome.host_id
         self._send, self._say = send, say
         self._store = Store(say)
-        self._peers = Peers(self._store, options.snapshot_port, bool(options.tls), say)
-        self._tasks = BackgroundTasks(log_crash)
-        self._is_used = False
-        self._gets_offers = welcome.knows_snapshots
-        self._told: Holdings | None = None
-        # The step that the workers had reached when they last ended, if that is known.
-        self._reached: int | None = None
-
-        # Of the latest generation.
-        self._assignment: Assignment | None = None
-        self._is_running = False
-        self._taking: Taking | None = None
+        self._core = SnapshotCore(self._store.ledger, self._store.warn_once)
+        self._writes = Writes(self._store, self._core)
+        self._peers = Peers(self._store, self._core, port, uses_tls, say)
         self._restoring: Restoring | None = None
-        self._restores = Counter[int]()
+        self._tasks = BackgroundTasks(log_crash)
+        self._is_used = self._is_running = False
+        self._told: Holdings | None = None
 
     def on_generation_opened(self, assignment: Assignment) -> None:
-        self._assignment, self._is_running = assignment, True
-        self._store.generation, self._store.restored = assignment.generation, None
-        self._taking = Taking(self._store, assignment)
-        self._restoring, self._restores = None, Counter()
-        self._peers.follow(self._taking)
+        self._core.on_generation_opened(assignment)
+        self._restoring, self._is_running = None, True
 
     def on_generation_closed(self, counters: Sequence[StepCounter]) -> None:
         self._is_running = False
-        self._note_step_reached(counters)
+        self._core.on_generation_closed(counters)
         if self._restoring:
-            for local_rank in self._restores:
-                self._restoring.release(local_rank)
+            for local_rank in range(len(self._core.assignment.ranks)):
+                self._restoring.fetching.release(local_rank)
         self._report()
 
-    def on_welcome(self, welcome: Welcome) -> None:
-        self._told, self._gets_offers = None, welcome.knows_snapshots
+    def on_welcome(self) -> None:
+        self._told = None
         self._report()
 
     def on_order(self, order: Copying | RestoreOffer) -> None:
         self._begin()
+        self._core.on_order(order)
         if isinstance(order, Copying):
-            self._peers.on_order(order)
-        elif self._restoring:
-            self._restoring.on_offer(order)
+            self._peers.copy_to(order.peers)
+        self._store.state.changed()
 
     async def answer(self, local_rank: int, request: SnapshotRequest) -> tuple[Reply, int | None]:
         """The reply to a worker, and the descriptor that goes with it."""
-        taking, restoring = self._taking, self._restoring
-        if not taking or not self._assignment or local_rank >= len(self._assignment.ranks):
+        if not self._core.has_started or local_rank >= len(self._core.assignment.ranks):
             raise UsageError(f"there is no local rank {local_rank}.")
         self._begin()
-        match request:
-            case Share():
-                return await taking.share(local_rank, request), None
-            case Reserve():
-                buffer = await taking.reserve(local_rank, request)
-                parts = self._store.parts.values()
-                held = tuple(p.buffers[local_rank].number for p in parts if local_rank in p.buffers)
-                return Reserved(buffer.number if buffer else 0, held), _fd(buffer)
-            case Commit():
-                taking.commit(local_rank)
-            case FindSnapshots() if not self._gets_offers:
-                self._say("warning: restore() finds nothing, since the coordinator is too old")
-                return RestoreOffer(self._store.generation, 0), None
-            case FindSnapshots(timeout):
-                await taking.settle()
-                return await self._restoring_for(local_rank, timeout).find(), None
-            case Fetch() if restoring:
-                fetched, buffer = await restoring.fetch(local_rank, request)
-                return fetched, _fd(buffer)
-            case RestoreResult() if restoring:
-                restoring.on_result(request, self._reached)
-            case EndRestore() if restoring:
-                restoring.release(local_rank)
-        return Done(), None
+        try:
+            reply, buffer = await self._answer(local_rank, request)
+            return reply, buffer.fd if buffer else None
+        except OSError as error:
+            why = f"this host's agent got an error: {error}. See `ulimit -a`"
+        if isinstance(request, Fetch):
+            return Fetched(refusal=why), None
+        self._store.warn_once(f"skipping snapshots, since {why}. Training goes on.")
+        if isinstance(request, Share):
+            return Shared((local_rank,) * len(request.keys)), None
+        return Reserved(0, self._buffers_of(local_rank)), None
 
     async def hand_over(self) -> None:
-        if self._taking:
-            await self._taking.settle()
+        await self._writes.settle()
         await self._peers.hand_over()
 
     async def close(self) -> None:
         self._tasks.cancel()
         await self._peers.close()
         self._store.drop_all()
+
+    async def _answer(
+        self, local_rank: int, request: SnapshotRequest
+    ) -> tuple[Reply, Buffer | None]:
+        restoring = self._restoring
+        match request:
+            case Share():
+                return await self._writes.share(local_rank, request), None
+            case Reserve():
+                buffer = await self._writes.reserve(local_rank, request)
+                return Reserved(
+                    buffer.number if buffer else 0, self._buffers_of(local_rank)
+                ), buffer
+            case Commit(turn):
+                self._writes.commit(local_rank, turn)
+            case Skip():
+                await self._writes.skip(local_rank, request)
+            case FindSnapshots(timeout):
+                await self._writes.settle()
+                return await self._restoring_for(local_rank, timeout).find(), None
+            case Fetch() if restoring:
+                return await restoring.fetch(local_rank, request)
+            case RestoreResult(snapshot) if restoring:
+                sources = restoring.fetching.sources[snapshot] if snapshot else ()
+                self._core.on_result(request, sources)
+                self._store.state.changed()
+            case EndRestore() if restoring:
+                restoring.fetching.release(local_rank)
+        return Done(), None
+
+    def _buffers_of(self, local_rank: int) -> tuple[int, ...]:
+        parts = self._store.ledger.parts.values()
+        return tuple(p.buffers[local_rank].number for p in parts if local_rank in p.buffers)
 
     def _begin(self) -> None:
         if not self._is_used:
@@ -149,27 +159,15 @@ class HostSnapshots:
                 self._tasks.start(work())
 
     def _restoring_for(self, local_rank: int, timeout: float) -> Restoring:
-        assert self._assignment
-        self._restores[local_rank] += 1
-        number = self._restores[local_rank]
-        if not self._restoring or self._restoring.number < number:
+        core = self._core
+        if core.on_restore(local_rank):
+            assert core.call
             self._restoring = Restoring(
-                self._store, self._host, self._assignment, number, timeout, self._say
+                self._store, core.call, self._host, core.assignment, timeout, self._say
             )
             self._report()
+        assert self._restoring
         return self._restoring
-
-    def _note_step_reached(self, counters: Sequence[StepCounter]) -> None:
-        first = self._store.restored.step if self._store.restored else 0
-        # Given no number, step() counts its calls.
-        named = [c.step + (first if c.step == c.calls else 0) for c in counters if c.calls]
-        taken = list(self._taking.last_steps) if self._taking else []
-        if named or (len(taken) > 1 and taken[1] == taken[0] + 1):
-            self._reached = max(named + taken[-1:])
-        elif taken:
-            self._reached = None
-        elif self._store.restored and self._reached is not None:
-            self._reached = first
 
     # Reports.
 
@@ -184,14 +182,17 @@ class HostSnapshots:
         while True:
             await self._store.state.until(lambda: self._holdings() != self._told)
             self._report()
-            hosts = self._assignment.hosts if self._assignment else 1
+            hosts = self._core.assignment.hosts if self._core.has_started else 1
             await asyncio.sleep(max(_REPORT_SECONDS, hosts / REPORTS_A_SECOND))
 
     def _has_news(self) -> bool:
         now, told = self._holdings(), self._told
-        if not told or not (self._is_running and now.latest and told.latest):
+        if not told or not self._is_running:
             return now != told
-        return replace(now, parts=told.parts, latest=told.latest, stride=told.stride) != told
+        now = replace(now, begun=told.begun)
+        if now.latest and told.latest:
+            now = replace(now, parts=told.parts, latest=told.latest, stride=told.stride)
+        return now != told
 
     def _report(self) -> None:
         if self._is_used and (holdings := self._holdings()) != self._told:
@@ -199,20 +200,10 @@ class HostSnapshots:
             self._send(holdings)
 
     def _holdings(self) -> Holdings:
-        restoring = self._restoring
-        return Holdings(
-            self._store.generation,
-            self._peers.endpoint,
-            tuple(HeldPart(part.id, part.size) for part in self._store.whole()),
-            self._peers.latest(),
-            self._peers.stride_wanted,
-            restores=restoring.number if restoring else 0,
-            wants_offer=bool(restoring and restoring.wants_offer),
-            wants_all_parts=bool(restoring and restoring.wants_all_parts),
-            result=restoring.result if restoring else None,
-            is_taking=bool(self._taking and self._taking.last_steps),
+        peers = self._peers
+        return replace(
+            self._core.holdings(),
+            endpoint=peers.endpoint,
+            latest=peers.latest(),
+            stride=peers.stride_wanted,
         )
-
-
-def _fd(buffer: Buffer | None) -> int | None:
-    return buffer.fd if buffer else None

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from typing import NoReturn
 
+from meshcoord_agent.core.snapshots.parts import attempt_of
 from meshcoord_agent.network import listen_for_workers
 from meshcoord_agent.snapshots.connection import BROKEN, SILENCE_SECONDS, Connection
 from meshcoord_agent.snapshots.equal_blocks import EqualBlocks
@@ -72,23 +73,24 @@ class Listener:
                 while body := (request := await peer.receive(PeerRequest)).body:
                     self._note_lead(request.newest)
                     if isinstance(body, Manifest):
-                        await self._take_copy(peer, body, request.can_leave_out)
+                        await self._take_copy(peer, body)
                     else:
                         await self._give(peer, body)
         finally:
             self._room.release()
 
     def _note_lead(self, theirs: SnapshotId | None) -> None:
-        if theirs and (ours := self._store.newest) and ours.generation == theirs.generation:
+        ours = self._store.ledger.newest
+        if theirs and ours and attempt_of(ours) == attempt_of(theirs):
             self.leads.append(abs(ours.number - theirs.number))
 
-    async def _take_copy(self, peer: Connection, manifest: Manifest, can_leave_out: bool) -> None:
-        held = self._store.parts.get(manifest.part)
+    async def _take_copy(self, peer: Connection, manifest: Manifest) -> None:
+        held = self._store.ledger.parts.get(manifest.part)
         answer_by = time.monotonic() + SILENCE_SECONDS / 2
         if held and (held.is_whole or held.readers):
             await peer.send(PeerReply("" if held.is_whole else "it is restoring that step"))
         elif part := await self._store.add_copy(manifest):
-            found = await self._equal_blocks.fill(part, answer_by) if can_leave_out else ()
+            found = await self._equal_blocks.fill(part, answer_by)
             await peer.send(PeerReply(wants_bytes=True, found=found))
             await peer.receive_bytes(part.extents(without=found))
             part.is_whole = not part.is_dropped
@@ -98,7 +100,7 @@ class Listener:
             await peer.send(PeerReply("it lacks the memory"))
 
     async def _give(self, peer: Connection, request: GetBlocks) -> None:
-        part = self._store.parts.get(request.part)
+        part = self._store.ledger.parts.get(request.part)
         if not part or not part.is_whole or request.local_rank >= part.ranks:
             await peer.send(PeerReply("it no longer holds that step"))
         elif not request.blocks:

@@ -1,4 +1,4 @@
-"""The parts that this host holds, within the memory that it can spare."""
+"""The memory for the ledger's parts, within what this host can spare."""
 
 from __future__ import annotations
 
@@ -6,47 +6,27 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from meshcoord_agent.snapshots import retention
+from meshcoord_agent.core.snapshots.ledger import Ledger
+from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.allocator import Allocator
 from meshcoord_agent.snapshots.buffers import Buffer, Extent
-from meshcoord_agent.snapshots.parts import Origin, Part
+from meshcoord_agent.snapshots.parts import Part
 from meshcoord_common.condition import Condition
-from meshcoord_protocol.snapshots import Manifest, PartId, SnapshotId
+from meshcoord_protocol.snapshots import Manifest, PartId
 from meshcoord_protocol.text import byte_size
 
 # Memory is taken while a whole reserve stays free, and given back when only this much of one is.
 _GIVE_BACK_AT = 0.5
-_CURRENT_PARTS_TO_FORGET_EARLIER = 3
 
 
 class Store:
     def __init__(self, say: Callable[[str], None]) -> None:
-        # The oldest first.
-        self.parts: dict[PartId, Part] = {}
+        self.ledger = Ledger[Part]()
         # Told of every change to the parts, and to whatever else is in the host's holdings.
         self.state = Condition()
-        self.generation = 0
-        self.stride = 1
-        # The snapshot that this generation began from.
-        self.restored: SnapshotId | None = None
         self._allocator = Allocator()
         self._say = say
         self._said: set[str] = set()
-
-    def whole(self) -> list[Part]:
-        """The oldest first."""
-        return [part for part in self.parts.values() if part.is_whole]
-
-    def taken(self) -> list[Part]:
-        """The whole parts that this generation's workers have written, the oldest first."""
-        own = (part for part in self.whole() if part.origin is Origin.OWN)
-        return [part for part in own if part.id.snapshot.generation == self.generation]
-
-    @property
-    def newest(self) -> SnapshotId | None:
-        """The latest snapshot that this generation's workers have written."""
-        written = (part.id.snapshot for part in self.parts.values() if part.is_written)
-        return max((each for each in written if each.generation == self.generation), default=None)
 
     def warn_once(self, message: str) -> None:
         """Warnings that are the same up to their first colon count as one."""
@@ -54,41 +34,34 @@ class Store:
             self._said.add(topic)
             self._say(f"warning: {message}")
 
-    def add(self, part: Part, instead_of: Part | None = None) -> Part:
+    def add(self, part: Part, instead_of: Sequence[Part] = ()) -> Part:
         """Memory that has been used before is many times quicker to write than new memory."""
-        if instead_of:
+        for old in instead_of[:1]:
             # The rest of a copy that broke off may yet arrive.
-            is_arriving = instead_of.origin is Origin.COPY and not instead_of.is_whole
-            kept = () if is_arriving else instead_of.buffers.keys() & range(part.ranks)
-            part.buffers = {rank: instead_of.buffers.pop(rank) for rank in kept}
-            self.drop(instead_of)
-        if twin := self.parts.get(part.id):
+            is_arriving = old.origin is Origin.COPY and not old.is_whole
+            kept = () if is_arriving else old.buffers.keys() & range(part.ranks)
+            part.buffers = {rank: old.buffers.pop(rank) for rank in kept}
+        self.drop(*instead_of)
+        if twin := self.ledger.parts.get(part.id):
             self.drop(twin)
-        self.parts = dict(sorted({**self.parts, part.id: part}.items()))
+        self.ledger.add(part)
         return part
 
-    def drop(self, part: Part) -> None:
-        if not part.is_dropped:
-            del self.parts[part.id]
-        part.is_dropped, part.is_whole = True, False
-        while part.buffers:
-            self._allocator.free(part.buffers.popitem()[1])
+    def drop(self, *parts: Part) -> None:
+        for part in parts:
+            self.ledger.remove(part)
+            while part.buffers:
+                self._allocator.free(part.buffers.popitem()[1])
         self.state.changed()
 
     def drop_all(self) -> None:
-        for part in list(self.parts.values()):
-            self.drop(part)
+        self.drop(*self.ledger.parts.values())
 
     async def add_own(self, key: PartId, ranks: int) -> Part:
         """Begin a part for our workers to write. Its buffers come with `provide`."""
-        most = retention.most_own(self.stride)
-        if 0 < len(own := self._own_by_worth()) < most and not await self._fits(_largest(own)):
-            most = len(own)
-        own = self._own_by_worth()
-        too_many = own[: max(0, len(own) + 1 - most)]
-        for part in too_many[1:]:
-            self.drop(part)
-        return self.add(Part(key, Origin.OWN, ranks), instead_of=next(iter(too_many), None))
+        own = self.ledger.own_by_worth()
+        is_short = bool(own and self.ledger.free_slots) and not await self._fits(_largest(own))
+        return self.add(Part(key, Origin.OWN, ranks), self.ledger.replaced_by_own(is_short))
 
     async def provide(self, part: Part, local_rank: int, size: int) -> Buffer | None:
         """A buffer for one of our workers. Copies, and then older parts, make room for it."""
@@ -104,14 +77,11 @@ class Store:
 
     async def add_copy(self, manifest: Manifest) -> Part | None:
         """Make room for a copy, unless our own snapshots would then lack it."""
-        key, own = manifest.part, self._own_by_worth()
-        headroom = max(0, retention.most_own(self.stride) - len(own)) * _largest(own)
+        headroom = self.ledger.free_slots * _largest(self.ledger.own_by_worth())
         size = sum(blocks.end for blocks in manifest.buffers)
         why_not = await self._allocator.shortage(size + headroom)
-        replaced = retention.replaced_by_copy(
-            self.parts.values(), key, self.restored, bool(why_not)
-        )
-        if why_not and not (replaced and replaced.capacity >= size):
+        replaced = self.ledger.replaced_by_copy(manifest.part, is_short=bool(why_not))
+        if why_not and _largest(replaced[:1]) < size:
             self._warn_of_memory(f"keeping fewer copies of other hosts' snapshots: {why_not}")
             return None
 
@@ -127,29 +97,19 @@ class Store:
     async def allocate(self, extents: Sequence[Extent], part: Part) -> str:
         """Take memory for this part, if need be from other snapshots' parts. Or say why not."""
         while why_not := await self._allocator.allocate(extents):
-            others = (each for each in self._by_worth() if each.id.snapshot != part.id.snapshot)
+            parts = self.ledger.by_worth(with_retained=part.origin is Origin.FETCHED)
+            others = (each for each in parts if each.id.snapshot != part.id.snapshot)
             if not (least_needed := next(others, None)):
                 break
             self._give_up(least_needed, why_not)
         return why_not
 
-    def forget_earlier_generations(self) -> None:
-        """Drop what is left of them, once this generation has enough of its own."""
-        current = self.taken()
-        if (
-            current
-            and current[-1].id.snapshot.number > _CURRENT_PARTS_TO_FORGET_EARLIER * self.stride
-        ):
-            for part in self._by_worth():
-                if part.id.snapshot.generation < self.generation:
-                    self.drop(part)
-
     async def watch_memory(self) -> NoReturn:
         """Give memory back when the job comes to need it."""
         while True:
-            await self.state.until(lambda: self.parts)
+            await self.state.until(lambda: self.ledger.parts)
             shortage, pause = await self._allocator.look(_GIVE_BACK_AT)
-            if shortage and (parts := self._by_worth()):
+            if shortage and (parts := self.ledger.by_worth(with_retained=True)):
                 self._give_up(parts[0], str(shortage))
             else:
                 await asyncio.sleep(pause)
@@ -157,7 +117,7 @@ class Store:
     async def _fits(self, size: int) -> bool:
         """Whether another part of our own does, if need be in place of copies."""
         while why_not := await self._allocator.shortage(size):
-            copies = [part for part in self._by_worth() if part.origin is Origin.COPY]
+            copies = [part for part in self.ledger.by_worth() if part.origin is Origin.COPY]
             if not copies:
                 self._warn_of_memory(f"keeping fewer snapshots: {why_not}")
                 return False
@@ -176,13 +136,6 @@ class Store:
             return None
         part.buffers[local_rank] = buffer
         return buffer
-
-    def _own_by_worth(self) -> list[Part]:
-        return retention.own_by_worth(self.parts.values(), self.generation, self.restored)
-
-    def _by_worth(self) -> list[Part]:
-        copies = (part for part in self.parts.values() if part.origin is Origin.COPY)
-        return [*(part for part in copies if not part.readers), *self._own_by_worth()]
 
     def _give_up(self, part: Part, why: str) -> None:
         what = "copies of other hosts' snapshots" if part.origin is Origin.COPY else "snapshots"

@@ -107,7 +107,7 @@ class Spool:
                     }
                 if offsets[stream] > _KEPT_BYTES:
                     with contextlib.suppress(OSError):
-                        linux.punch_hole(file.fileno(), offsets[stream] - _KEPT_BYTES)
+                        linux.punch_hole(file.fileno(), 0, offsets[stream] - _KEPT_BYTES)
 
     def _sizes(self) -> dict[str, int]:
         paths = {stream: self.folder / stream for stream in STREAMS}

@@ -58,10 +58,10 @@ def memory_file() -> int:
     return fd
 
 
-def punch_hole(fd: int, size: int) -> None:
+def punch_hole(fd: int, offset: int, size: int) -> None:
     """Free a file's pages. Unlike truncation, this gives its users no SIGBUS."""
     mode = _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE
-    _libc.fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(size))
+    _libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 def set_affinity(cpus: Collection[int]) -> None:

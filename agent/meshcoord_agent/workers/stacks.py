@@ -194,10 +194,10 @@ async def _rest_of_line(reader: asyncio.StreamReader) -> bytes:
 
 def _read_failure(local_rank: int, pid: int, report: bytes) -> ScriptFailed:
     try:
-        has_peers, detail, code, is_exit, traceback = json.loads(report.partition(b"\n")[0])
+        has_peers, detail, code, is_exit, traceback, *kind = json.loads(report.partition(b"\n")[0])
     except ValueError:  # It was killed as it wrote.
-        has_peers, detail, code, is_exit, traceback = False, "code 1", 1, True, ""
-    raised = Raised(detail, code, is_exit, traceback.encode(errors="replace").decode(), True)
+        has_peers, detail, code, is_exit, traceback, kind = False, "code 1", 1, True, "", []
+    raised = Raised(detail, code, is_exit, traceback.encode(errors="replace").decode(), True, *kind)
     return ScriptFailed(local_rank, raised, pid, has_peers)
 
 

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from meshcoord._snapshots.values import containers
-from meshcoord._snapshots.values.arrays import Array, Entry, Shard, describe
-from meshcoord._snapshots.values.containers import Path, name_of
-from meshcoord._snapshots.values.stateful import as_stateful
-from meshcoord_protocol.errors import UsageError
+from meshcoord._snapshots.places import Place
+from meshcoord._snapshots.values import containers, plain
+from meshcoord._snapshots.values.arrays import Array, Entry, Shard, describe, library
+from meshcoord._snapshots.values.containers import Container, Path, name_of
+from meshcoord._snapshots.values.stateful import Role, Stateful
+from meshcoord._snapshots.values.walking import DEEPEST, as_stateful
+from meshcoord_protocol.errors import UnsupportedState
 
-_DEEPEST = 64
+# The entries of the state as the script made it, by the repr of each value's path.
+Start = Mapping[str, Entry]
+
+_UNASKED = "unasked"
+_LEAVES = (
+    "Leaves must be tensors, arrays, bytes, generators or plain Python data; other objects need "
+    "state_dict() and load_state_dict(), or give their state in their place"
+)
 
 
 @dataclass
@@ -22,69 +33,190 @@ class Piece:
     path: Path
     array: Array
     shard: Shard
+    role: Role = Role.DATA
 
 
 class Flattened:
-    def __init__(self) -> None:
+    """Every entry has a `kind`. These keys are there only where they are true, or not empty:
+
+    role: the highest Role of all that it holds.
+    needs_template: it, or something in it, can't be made again without the script's own.
+    has_changed: its kind, shape or length isn't that with which the script began.
+    deleted: the keys that it had then, and has no more.
+    same: a number that it shares with the other entries of one container.
+    """
+
+    def __init__(self, state: Any) -> None:
         # By the repr of each value's path.
         self.entries: dict[str, Entry] = {}
         self.pieces: dict[Hashable, Piece] = {}
+        self._state = state
+        # Each container is held, or another could come to have its id.
+        self._containers: dict[int, tuple[Any, Entry]] = {}
 
-    def add(self, path: Path, value: Any) -> None:
-        if len(path) > _DEEPEST:
-            raise _cant_keep(path[:4], f"is nested over {_DEEPEST} deep, or contains itself")
-        if stateful := None if containers.is_scalar(value) else as_stateful(value):
-            self.add(path, stateful.state())
-            self.entries[repr(path)]["notes"] = stateful.notes()
-        else:
-            self.entries[repr(path)] = self._entry(path, value)
-
-    def _entry(self, path: Path, value: Any) -> Entry:
-        if containers.is_scalar(value):
-            return {"kind": "scalar", "value": value}
-        if type(value) is complex:
-            return {"kind": "complex", "value": [value.real, value.imag]}
+    def add(self, place: Place, value: Any, start: Start | None = None) -> Entry:
+        if len(place.path) > DEEPEST:
+            raise _cant_keep(place.path[:4], f"is nested over {DEEPEST} deep, or contains itself")
+        key = repr(place.path)
+        before = start.get(key) if start else None
+        if before and before["kind"] == _UNASKED:
+            start = None
         try:
-            array = describe(value)
+            stateful = as_stateful(value)
         except ValueError as why:
-            raise _cant_keep(path, str(why)) from None
-        if array:
-            return self._array_entry(path, array)
-        if not (container := containers.take_apart(value)):
-            raise _cant_keep(
-                path,
-                f"is a {type(value).__qualname__}. Leaves must be tensors, arrays, bytes or plain "
-                "Python data; other objects need state_dict() and load_state_dict(), or give "
-                "their state in their place",
-            )
+            raise _cant_keep(place.path, str(why)) from None
+        if plain.is_scalar(value):
+            entry = {"kind": "plain", "value": value}
+        elif stateful:
+            entry = self._object(place, stateful, start)
+        else:
+            entry = self._value(place, value, start)
+        if start and (not before or _outline(before) != _outline(entry)):
+            entry["has_changed"] = True
+            if before and (gone := _without(before.get("keys", []), entry.get("keys", []))):
+                entry["deleted"] = gone
+        self.entries[key] = entry
+        return entry
 
-        kind, children = container
-        if containers.is_sequence(kind) and containers.are_scalars(children.values()):
-            return {"kind": kind, "value": list(children.values())}
+    def with_nan(self, roles: Iterable[Role]) -> list[str]:
+        """The names of the arrays in these roles that have a NaN."""
+        roles, by_library = set(roles), defaultdict(list)
+        for piece in self.pieces.values():
+            if piece.role in roles and piece.array.has_floats and piece.shard.data is not None:
+                by_library[piece.array.library].append(piece)
+        found = []
+        for name, pieces in by_library.items():
+            answers = library(name).have_nan([piece.shard.data for piece in pieces])
+            found += [
+                name_of(piece.path) for piece, has in zip(pieces, answers, strict=True) if has
+            ]
+        return found
+
+    def _object(self, place: Place, stateful: Stateful, start: Start | None) -> Entry:
+        entry = self.add(place.inside(stateful), stateful.state(), start)
+        entry["object"] = stateful.notes(self._state)
+        if stateful.is_of_model:
+            entry["role"] = max(entry.get("role", Role.DATA), stateful.role(()))
+        return entry
+
+    def _value(self, place: Place, value: Any, start: Start | None) -> Entry:
+        try:
+            if array := describe(value):
+                return self._array(place, array)
+            if type(value) is not tuple:
+                with contextlib.suppress(plain.NotPlain):
+                    return {"kind": "plain", "value": plain.encode(value)}
+            container = containers.take_apart(value)
+        except ValueError as why:
+            return self._refuse(place.path, str(why))
+        if not container:
+            return self._refuse(place.path, f"is a {type(value).__qualname__}. {_LEAVES}")
+        entry = self._container(place, container, start)
+
+        _, first = self._containers.setdefault(id(value), (value, entry))
+        if first is not entry:
+            entry["same"] = first.setdefault("same", len(self.entries))
+        if container.needs_template:
+            entry["needs_template"] = True
+            before = start.get(repr(place.path), {}) if start else entry
+            is_new = any(before.get(key) != entry.get(key) for key in ("kind", "details"))
+            if is_new and not container.is_one_value:
+                raise _cant_keep(
+                    place.path,
+                    f"is a {type(value).__qualname__} that wasn't there when restore() was called, "
+                    "and that only the script can make. Put it there first, or use plain data, "
+                    "a dataclass or an object with state_dict() in its place",
+                )
+        return entry
+
+    def _container(self, place: Place, container: Container, start: Start | None) -> Entry:
+        children = container.children
+        entry: Entry = {
+            "kind": container.kind,
+            "family": container.family,
+            "details": container.details,
+        }
+        if container.is_sequence:
+            entry["length"] = len(children)
+            if plain.are_scalars(children.values()):
+                return entry | {"value": list(children.values())}
+        if container.is_one_value:
+            entry["is_one_value"], start = True, None
+        try:
+            entry["keys"] = list(map(plain.encode, children))
+        except plain.NotPlain as kind:
+            return self._refuse(place.path, f"has a key that is a {kind}")
         for key, child in children.items():
-            if not containers.is_key(key):
-                raise _cant_keep(path, f"has a key that is a {type(key).__qualname__}")
-            self.add((*path, key), child)
-        return {"kind": kind, "keys": list(children)}
+            its = self.add(place.of(key), child, start)
+            if its.get("role", Role.DATA) > entry.get("role", Role.DATA):
+                entry["role"] = its["role"]
+            if "needs_template" in its or "object" in its:
+                entry["needs_template"] = True
+        return entry
 
-    def _array_entry(self, path: Path, array: Array) -> Entry:
-        pieces = []
+    def _array(self, place: Place, array: Array) -> Entry:
+        is_owned = bool(place.owner and place.owner.owns(place.within, array))
+        role, pieces = _role(place, array, is_owned), []
         for shard in array.shards:
             if shard.size:
-                new = Piece(len(self.pieces), path, array, shard)
+                new = Piece(len(self.pieces), place.path, array, shard)
                 piece = self.pieces.setdefault((array.library, shard.identity), new)
+                piece.role = max(piece.role, role)
                 pieces.append({"box": shard.box, "piece": piece.number})
-        return {
+        entry = {
             "kind": "array",
             "library": array.library,
             "dtype": array.dtype,
             "shape": array.shape,
-            "is_weight": array.is_weight,
             "group": array.group,
             "details": array.details,
             "pieces": pieces,
+            "role": role,
+            "memory": array.memory,
         }
+        if is_owned:
+            entry["is_owned"] = True
+        if is_owned or array.group is not None or array.is_immutable:
+            entry["needs_template"] = True
+        return entry
+
+    def _refuse(self, path: Path, why: str) -> Entry:
+        raise _cant_keep(path, why) from None
 
 
-def _cant_keep(path: Path, why: str) -> UsageError:
-    return UsageError(f"snapshot() can't keep {name_of(path)}, which {why}.")
+class Survey(Flattened):
+    """The state as restore() is given it. It may have placeholders, and objects not to be asked."""
+
+    def _object(self, place: Place, stateful: Stateful, start: Start | None) -> Entry:
+        stateful.watch()
+        if not stateful.is_safe_to_ask:
+            return {"kind": _UNASKED}
+        return self.add(place.inside(stateful), stateful.state())
+
+    def _refuse(self, path: Path, why: str) -> Entry:
+        return {"kind": _UNASKED}
+
+
+def _role(place: Place, array: Array, is_owned: bool) -> Role:
+    role = place.owner.role(place.within) if place.owner else Role.LOOSE
+    is_in_wrapper = is_owned and not (place.owner and place.owner.is_of_model)
+    if role is Role.WEIGHT or array.is_parameter or is_in_wrapper:
+        return Role.WEIGHT
+    # A lone number is more likely a loss than a weight.
+    if not array.has_floats or all(length == 1 for length in array.shape):
+        return Role.DATA
+    is_buffer = place.owner and place.owner.is_of_model
+    return Role.WEIGHT if role and array.group is not None and not is_buffer else role
+
+
+def _outline(entry: Entry) -> tuple[Any, ...]:
+    return tuple(entry.get(key) for key in ("kind", "dtype", "shape", "length", "keys"))
+
+
+def _without(keys: list[Any], others: list[Any]) -> list[Any]:
+    present = set(map(repr, others))
+    return [key for key in keys if repr(key) not in present]
+
+
+def _cant_keep(path: Path, why: str) -> UnsupportedState:
+    return UnsupportedState(f"snapshot() can't keep {name_of(path)}, which {why}.")

@@ -2,154 +2,279 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from meshcoord._snapshots.array_loading import ArrayLoading
-from meshcoord._snapshots.places import ABSENT, Load, Place
+from meshcoord._snapshots.array_loading import ArrayLoading, Load
+from meshcoord._snapshots.errors import Misfit, Unrestorable
+from meshcoord._snapshots.places import Place
 from meshcoord._snapshots.reading import Found, SavedSnapshot
-from meshcoord._snapshots.values import containers
-from meshcoord._snapshots.values.containers import PYTREE_NODE, Path, key_from_json
-from meshcoord._snapshots.values.stateful import Stateful, as_stateful
+from meshcoord._snapshots.source import SavedRank
+from meshcoord._snapshots.values import containers, plain
+from meshcoord._snapshots.values.arrays import Entry, describe
+from meshcoord._snapshots.values.containers import ATTRIBUTES, Path, name_of
+from meshcoord._snapshots.values.stateful import Role, Saved, Stateful
+from meshcoord._snapshots.values.walking import as_stateful, has_state_dict, leaves
+from meshcoord_protocol.errors import SnapshotMismatch
+
+# Where the script has no value yet, as an optimizer has no state before its first step.
+ABSENT: Any = object()
 
 _NOT_SAVED = "is in the script's state, and the snapshot has no such array"
+_NOT_LIVE = "is in the snapshot, but not in the script's state"
 _OPTIMIZERS_KEYS = {"state", "param_groups"}
 
 
-@dataclass
-class Findings:
-    """About one object's state, or the whole of it."""
-
-    # The values that stay as the script made them.
-    left: list[Path] = field(default_factory=list)
-    # Weights that an object has now and hadn't then. It may do without them, or refuse to.
-    unsaved: list[Place] = field(default_factory=list)
-    has_weights: bool = False
-
-
 class Loading:
-    def __init__(self, saved: SavedSnapshot, in_place: bool) -> None:
-        self.findings = Findings()
-        # Where the script has given an optimizer's state dict, which isn't the optimizer's memory.
-        self.bare_optimizers: list[Path] = []
+    """`prepare` raises SnapshotMismatch if the script has changed, and Unrestorable otherwise."""
+
+    def __init__(self, saved: SavedSnapshot, state: Any, in_place: bool, is_writers: bool) -> None:
+        """`is_writers` is whether the snapshot was taken of this very state, in this process."""
+        # The values that stay as the script made them.
+        self.left: list[Path] = []
+        # After a resize: those that are restored, and might mean something else now.
+        self.carried: list[Path] = []
+        self.warnings: list[str] = []
         self._saved = saved
+        self._state = state
         self._in_place = in_place
+        self._is_writers = is_writers
         self._arrays = ArrayLoading(saved, in_place)
+        # For each of the script's containers, the saved one that it gets. And those, once made.
+        self._filled: dict[int, Hashable] = {}
+        self._made: dict[Hashable, Any] = {}
 
-    def prepare(self, place: Place, live: Any) -> Load | None:
-        """How to restore one value, or None to leave it. Raises SnapshotMismatch."""
-        if stateful := as_stateful(live):
-            return self._object(Place(place.path, stateful), stateful)
-        found = self._find(place)
-        kinds = {(entry["kind"], "keys" in entry) for entry in found.entries.values()}
-        if len(kinds) != 1:
-            return self._leave(place)
-        [(kind, has_children)] = kinds
-        if kind == "array":
-            self.findings.has_weights |= found.first["is_weight"]
-            return self._arrays.prepare(place, live, found) or self._leave(place)
-        if not (has_children and containers.take_apart(live)):
-            self._note_unsaved(place, live)
-        return (self._container if has_children else self._plain)(place, live, found)
+    def prepare(self, place: Place, live: Any, among: Sequence[SavedRank]) -> Load | None:
+        """How to restore one value from what these ranks had, or None to leave it."""
+        found = self._saved.find(place.path, among)
+        if found.role:
+            found = self._saved.of_counterparts(found) or found
+        with self._blaming(place, found):
+            if stateful := as_stateful(live):
+                return self._object(place.inside(stateful), stateful, found)
+            if "object" in found.first and not place.owner and not isinstance(live, dict):
+                self.warnings.append(
+                    f"{name_of(place.path)} was an object with a state dict, and the script has "
+                    "none there now. It comes back as that state dict."
+                )
+            return self._value(place, live, found)
 
-    def _find(self, place: Place) -> Found:
-        saved = self._saved
-        return saved.find(place.path, saved.counterparts if place.is_in_model else saved.ranks)
+    @contextlib.contextmanager
+    def _blaming(self, place: Place, found: Found) -> Iterator[None]:
+        try:
+            yield
+        except Misfit as misfit:
+            why = f"{name_of(place.path)} {misfit}"
+            if misfit.came_in_training or self._has_changed(found) or not self._saved.ours:
+                raise Unrestorable(why) from None
+            raise SnapshotMismatch(f"the snapshot doesn't fit the script: {why}.") from None
 
-    def _leave(self, place: Place) -> Load | None:
-        self.findings.left.append(place.path)
+    def _has_changed(self, found: Found) -> bool:
+        return self._is_writers or (bool(found) and "has_changed" in found.first)
+
+    def _leave(self, place: Place, found: Found) -> Load | None:
+        if self._saved.of_counterparts(found).role >= self._saved.least_weight:
+            raise Unrestorable(
+                f"{name_of(place.path)} differed between the old ranks, so on this mesh only part "
+                "of the model or its optimizer could be restored"
+            )
+        self.left.append(place.path)
         return None
 
-    def _note_unsaved(self, place: Place, live: Any) -> None:
-        for weight in _weights_in(place, live):
-            if place.is_fixed:
-                raise weight.mismatch(_NOT_SAVED)
-            self.findings.unsaved.append(weight)
-
-    def _object(self, place: Place, stateful: Stateful) -> Load | None:
-        found = self._find(place)
-        notes = found.first.get("notes") if found else None
-        if why := stateful.why_unfit(notes):
-            raise place.mismatch(why)
-        outer, self.findings = self.findings, Findings()
-        load = self.prepare(place, stateful.state())
-        inner, self.findings = self.findings, outer
-        # Half of a loader's state is worse than none. Half of a model's is not.
-        if not load or (inner.left and not inner.has_weights):
-            return self._leave(place)
-        outer.left += inner.left
-        outer.has_weights |= inner.has_weights
+    def _object(self, place: Place, stateful: Stateful, found: Found) -> Load | None:
+        entry, is_own = found.first, bool(self._saved.ours)
+        if caveat := stateful.expect(Saved(entry.get("object", {}), is_own, self._state)):
+            self.warnings.append(f"{name_of(place.path)} {caveat}")
+        has_weights = found.role >= self._saved.least_weight
+        must_ask = "needs_template" in entry or (has_weights and not is_own)
+        own = stateful.state() if stateful.is_safe_to_ask or must_ask else ABSENT
+        already_left = len(self.left)
+        load = self._value(place, own, found)
+        # Half of a loader's state is worse than none. A model can do without a rank's counter.
+        if not load or (len(self.left) > already_left and not has_weights):
+            del self.left[already_left:]
+            return self._leave(place, found)
 
         def load_object() -> Any:
             state = load()
-            try:
-                stateful.load(state, notes if self._saved.ours else None)
-            except (KeyError, ValueError, RuntimeError) as error:
-                if inner.unsaved:
-                    raise inner.unsaved[0].mismatch(_NOT_SAVED) from error
-                if isinstance(error, stateful.refusals):
-                    raise place.mismatch(f"refuses its saved state: {error}") from error
-                raise
+            with self._blaming(place, found):
+                stateful.load(state)
             return stateful.wrapped
 
         return load_object
 
-    def _plain(self, place: Place, live: Any, found: Found) -> Load | None:
-        if not found.is_on_all or len({repr(e["value"]) for e in found.entries.values()}) > 1:
-            return self._leave(place)
-        kind, value = found.first["kind"], found.first["value"]
-        if containers.is_sequence(kind):
-            return lambda: self._remake(place, kind, dict(enumerate(value)), live)
-        return _constant(complex(*value) if kind == "complex" else value)
+    def _value(self, place: Place, live: Any, found: Found) -> Load | None:
+        entry = found.first
+        kinds = {(e["kind"], "keys" in e, e.get("length")) for e in found.entries.values()}
+        if len(kinds) > 1:
+            return self._leave(place, found)
+        if entry["kind"] == "array":
+            is_buffer = place.is_in_model and entry["role"] < Role.WEIGHT
+            may_differ = self._has_changed(found) or (is_buffer and not self._saved.knows_start)
+            load = self._arrays.prepare(place, live, found, may_differ)
+            return load or self._leave(place, found)
+        if "keys" in entry:
+            return self._container(place, live, found)
+        if len({_comparable(each) for each in found.entries.values()}) > 1:
+            return self._leave(place, found)
+        if place.is_fixed and not self._has_changed(found):
+            self._check_holds_no_weight(place, live)
+        if "family" in entry:
+            return self._remake(place, live, entry, dict(enumerate(map(_constant, entry["value"]))))
+        return _constant(plain.decode(entry["value"]))
 
     def _container(self, place: Place, live: Any, found: Found) -> Load | None:
-        kind, entries = found.first["kind"], found.entries.values()
-        is_sequence, is_node = containers.is_sequence(kind), kind == PYTREE_NODE
-        ranks_with = Counter(key_from_json(key) for entry in entries for key in entry["keys"])
-        on_all = {key for key, ranks in ranks_with.items() if ranks == len(entries)}
-        if is_sequence and on_all != ranks_with.keys():
-            return self._leave(place)
-        live_kind, children = containers.take_apart(live) or ("", {})
-        if is_node and live_kind != kind:
-            raise place.mismatch("is a pytree node in the snapshot, but not in the script")
-        if children.keys() == _OPTIMIZERS_KEYS and not place.owner:
-            self.bare_optimizers.append(place.path)
-
+        entry, ranks_with = found.first, found.ranks_by_key()
+        children = self._children_of(place, live, found)
+        share = place.owner.share(place.within) if place.owner else None
         loads: dict[Hashable, Load] = {}
-        for key in ranks_with:
+        already_left = len(self.left)
+        for key, ranks in ranks_with.items():
+            if share is not None and key not in share:
+                continue
             child, its_place = children.get(key, ABSENT), place.of(key)
-            must_be_there = is_node or (place.owner and its_place.is_fixed)
-            if child is ABSENT and key in on_all and must_be_there:
-                raise its_place.mismatch("is in the snapshot, but not in the script's state")
-            if load := self.prepare(its_place, child):
-                loads[key] = load
-            elif child is not ABSENT:
-                loads[key] = _constant(child)
-            elif live is ABSENT or is_sequence:
-                return None  # It can't be made in part.
-        for key in (key for key in children if key not in ranks_with):
-            self._note_unsaved(its_place := place.of(key), children[key])
-            if is_node or (its_place.is_fixed and not is_sequence):
-                self._leave(its_place)
+            its = self._saved.find(its_place.path, ranks)
+            # Only some ranks have a pipeline stage's weights. The script shows which are its own.
+            is_claimed = child is not ABSENT and (its.role or place.is_in_model)
+            if len(ranks) < len(found.entries) and not is_claimed and share is None:
+                load = self._leave(its_place, its)
+            else:
+                if child is ABSENT:
+                    self._check_may_be_added(its_place, its, entry)
+                load = self.prepare(its_place, child, ranks)
+                self._note_if_carried(its_place, child, its, load)
+            if load or child is not ABSENT:
+                loads[key] = load or _constant(child)
+            elif live is ABSENT or "length" in entry:
+                del self.left[already_left:]
+                return self._leave(place, found)  # It can't be made in part.
+        if "is_one_value" in entry and len(self.left) > already_left:
+            del self.left[already_left:]
+            return self._leave(place, found)
+        for key in (key for key in children if key not in ranks_with and key != ATTRIBUTES):
+            if self._stays(place.of(key), children[key], found):
+                self.left.append((*place.path, key))
                 loads[key] = _constant(children[key])
-        return lambda: self._remake(place, kind, {key: load() for key, load in loads.items()}, live)
+        return self._remake(place, live, entry, loads)
 
-    def _remake(self, place: Place, kind: str, children: dict[Any, Any], live: Any) -> Any:
-        # An object's state dict may hold the object's own lists.
-        return containers.remake(kind, children, live, self._in_place and not place.owner)
+    def _children_of(self, place: Place, live: Any, found: Found) -> dict[Any, Any]:
+        container = None
+        if live is not ABSENT:
+            with contextlib.suppress(ValueError):
+                container = containers.take_apart(live)
+        if "is_one_value" in found.first:
+            is_alike = container and container.kind == found.first["kind"]
+            return container.children if container and is_alike and container.is_wrapper else {}
+        if not container or container.is_one_value:
+            if place.is_fixed and not self._has_changed(found):
+                self._check_holds_no_weight(place, live)
+            return {}
+        if container.children.keys() == _OPTIMIZERS_KEYS and not place.owner:
+            self.warnings.append(
+                f"{name_of(place.path)} is an optimizer's state dict, so restore() can't reach the "
+                "optimizer. Put the optimizer itself into the state, or give its load_state_dict() "
+                "the restored dict."
+            )
+        return container.children
+
+    def _check_may_be_added(self, place: Place, found: Found, parent: Entry) -> None:
+        if place.owner and place.is_fixed and place.within[-1] != ATTRIBUTES:
+            is_new = self._has_changed(found) or not self._saved.knows_start
+            is_refused = not (is_new and place.owner.can_change(place.within, found.role))
+        else:
+            is_refused = parent["family"] == "pytree"
+        if is_refused:
+            with self._blaming(place, found):
+                raise Misfit(_NOT_LIVE)
+
+    def _stays(self, place: Place, live: Any, parent: Found) -> bool:
+        """Of a value that the script has and the snapshot lacks. If not, it had been deleted."""
+        entry, is_at_top = parent.first, len(place.path) == 2
+        if "is_one_value" in entry or (place.owner and not place.is_fixed):
+            return False
+        was_deleted = self._is_writers or plain.encode(place.path[-1]) in entry.get("deleted", ())
+        if "length" in entry and self._has_changed(parent):
+            was_deleted = True
+        if was_deleted and entry["family"] != "pytree" and not _holds_object(live):
+            if place.owner and not place.owner.can_change(
+                place.within, place.owner.role(place.within)
+            ):
+                raise Unrestorable(f"{name_of(place.path)} had been removed from its module")
+            return False
+        self._check_holds_no_weight(place, live, came_in_training=was_deleted)
+        if "length" in entry:
+            return False
+        return (
+            is_at_top or self._saved.knows_start or entry["family"] == "pytree" or bool(place.owner)
+        )
+
+    def _check_holds_no_weight(
+        self, place: Place, live: Any, came_in_training: bool = False
+    ) -> None:
+        for path, leaf in leaves(live, place.path) if live is not ABSENT else ():
+            if _is_weight(leaf):
+                with self._blaming(Place(path), Found({})):
+                    raise Misfit(_NOT_SAVED, came_in_training)
+
+    def _note_if_carried(self, place: Place, live: Any, found: Found, load: Load | None) -> None:
+        """Of the values with no weights, only the outermost are named."""
+        if self._saved.ours or not load or found.role or place.is_in_model:
+            return
+        stateful = as_stateful(live)
+        while self.carried and self.carried[-1][: len(place.path)] == place.path:
+            self.carried.pop()
+        is_deep = place.owner and len(place.within) > 1
+        if not is_deep and not (stateful and stateful.suits_any_mesh):
+            self.carried.append(place.path)
+
+    def _remake(self, place: Place, live: Any, entry: Entry, loads: dict[Any, Load]) -> Load:
+        like = live
+        if live is ABSENT:
+            like = place.owner.like(place.within) if place.owner else None
+        kind, details, family = entry["kind"], entry["details"], entry["family"]
+        is_top = len(place.path) == 1 and not place.owner
+        if is_top and isinstance(live, dict) and family == "built-in" and "length" not in entry:
+            own = containers.take_apart(live)
+            assert own
+            kind, details = own.kind, own.details
+        make = containers.family(family).maker(kind, details, like)
+        identity = entry.get("same", place.path)
+        # An object's state dict may hold the object's own lists. Even under JAX, the script goes
+        # on with the generators that it has.
+        may_fill = not place.owner and (self._in_place or family == "generator")
+
+        def remake() -> Any:
+            children = {key: load() for key, load in loads.items()}
+            is_free = live is not ABSENT and self._filled.setdefault(id(live), identity) == identity
+            made = make(children, may_fill and is_free)
+            return made if made is live else self._made.get(identity, made)
+
+        def remember() -> Any:
+            self._made.setdefault(identity, made := remake())
+            return made
+
+        return remember if "same" in entry else remake
 
 
 def _constant(value: Any) -> Load:
     return lambda: value
 
 
-def _weights_in(place: Place, live: Any) -> Iterator[Place]:
-    if stateful := as_stateful(live):
-        yield from _weights_in(place, stateful.state())
-    elif array := place.describe(live):
-        yield from [place] if array.is_weight else []
-    elif container := containers.take_apart(live):
-        for key, child in container[1].items():
-            yield from _weights_in(place.of(key), child)
+def _comparable(entry: Entry) -> str:
+    is_set = entry["kind"] in ("set", "frozenset")
+    return repr(
+        (sorted(map(repr, entry["value"])) if is_set else entry["value"], entry.get("details"))
+    )
+
+
+def _holds_object(live: Any) -> bool:
+    return any(has_state_dict(leaf) for _, leaf in leaves(live))
+
+
+def _is_weight(leaf: Any) -> bool:
+    if stateful := as_stateful(leaf):
+        return stateful.is_of_model and stateful.role(()) is not Role.DATA
+    with contextlib.suppress(ValueError):
+        return bool((array := describe(leaf)) and array.has_floats)
+    return False

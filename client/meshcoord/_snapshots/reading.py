@@ -1,43 +1,19 @@
-"""One saved snapshot, as a restoring rank reads it through its agent."""
+"""One saved snapshot, as a restoring rank reads it."""
 
 from __future__ import annotations
 
-import json
-import mmap
-import os
 from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from meshcoord._agent_link import AgentLink
+from meshcoord._snapshots.source import SavedRank, SnapshotSource, Span
+from meshcoord._snapshots.values import plain
 from meshcoord._snapshots.values.arrays import Box, Entry, Source, overlap
 from meshcoord._snapshots.values.containers import Path
-from meshcoord_protocol.errors import Error
-from meshcoord_protocol.memory import huge_pages
-from meshcoord_protocol.snapshots import Blocks, Fetch, Fetched, PartId
-
-
-class Unreadable(Error):
-    """The snapshot is damaged or out of reach."""
-
-
-@dataclass(eq=False)
-class SavedRank:
-    """What one rank wrote."""
-
-    part: PartId
-    local_rank: int
-    # How many ranks its host had.
-    ranks: int
-    blocks: Blocks
-    index: dict[str, Any]
-    view: memoryview | None = None
-
-    @cached_property
-    def starts_by_key(self) -> dict[int, int]:
-        return {place["key"]: place["start"] for place in self.index["places"] if "start" in place}
+from meshcoord._snapshots.values.stateful import Role
 
 
 class SavedPiece(NamedTuple):
@@ -64,7 +40,6 @@ class Found:
     """What some ranks had at one path."""
 
     entries: dict[SavedRank, Entry]
-    is_on_all: bool
 
     def __bool__(self) -> bool:
         return bool(self.entries)
@@ -73,17 +48,30 @@ class Found:
     def first(self) -> Entry:
         return next(iter(self.entries.values()))
 
+    @property
+    def role(self) -> Role:
+        return Role(max((entry.get("role", 0) for entry in self.entries.values()), default=0))
+
+    def ranks_by_key(self) -> dict[Hashable, list[SavedRank]]:
+        """For a container."""
+        ranks_with = defaultdict(list)
+        for rank, entry in self.entries.items():
+            for key in entry["keys"]:
+                ranks_with[plain.decode(key)].append(rank)
+        return dict(ranks_with)
+
 
 class SavedSnapshot:
-    def __init__(self, agent: AgentLink, first: PartId, host_rank: int, header: dict[str, Any]):
+    def __init__(
+        self, source: SnapshotSource, host_rank: int, local_rank: int, header: dict[str, Any]
+    ) -> None:
         """`header` has this rank and its job's layout, as an index does."""
-        self._agent = agent
-        self._first = first
+        self._source = source
         self._header = header
-        self._ranks: dict[tuple[int, int], SavedRank] = {}
-        self._wanted: dict[SavedRank, list[tuple[int, int]]] = defaultdict(list)
+        self._ranks: dict[tuple[int, int], SavedRank | None] = {}
+        self._wanted: dict[SavedRank, list[Span]] = defaultdict(list)
 
-        ours = self._rank(host_rank, agent.local_rank) if host_rank < first.hosts else None
+        ours = self._rank(host_rank, local_rank) if host_rank < source.hosts else None
         if not ours or ours.index["rank"] != header["rank"]:
             ours = next((r for r in self.all_ranks if r.index["rank"] == header["rank"]), None)
         # What this very rank wrote. None after a resize, when a rank's number means something else.
@@ -92,7 +80,7 @@ class SavedSnapshot:
     @cached_property
     def all_ranks(self) -> list[SavedRank]:
         ranks = []
-        for host_rank in range(self._first.hosts):
+        for host_rank in range(self._source.hosts):
             first = self._needed_rank(host_rank, 0)
             ranks += [self._needed_rank(host_rank, local_rank) for local_rank in range(first.ranks)]
         return ranks
@@ -103,7 +91,7 @@ class SavedSnapshot:
         return [self.ours] if self.ours else self.all_ranks
 
     @cached_property
-    def counterparts(self) -> list[SavedRank]:
+    def _counterparts(self) -> set[SavedRank]:
         """Those that had this rank's place along each axis whose size is unchanged.
 
         They had the same share of a model that the script splits by hand.
@@ -116,12 +104,26 @@ class SavedSnapshot:
             for rank in self.ranks
             if all(rank.index["coords"].get(axis) == now["coords"][axis] for axis in kept)
         ]
-        return alike or self.ranks
+        return set(alike or self.ranks)
 
-    def find(self, path: Path, among: list[SavedRank]) -> Found:
+    @cached_property
+    def knows_start(self) -> bool:
+        """Whether its entries say what had changed since the script began."""
+        return all(rank.index["knows_start"] for rank in self.ranks)
+
+    @cached_property
+    def least_weight(self) -> Role:
+        """The lowest role that must be restored whole. Loose floats must, if we know no more."""
+        has_weights = any(rank.index["has_weights"] for rank in self.ranks)
+        return Role.HELD if has_weights else Role.LOOSE
+
+    def of_counterparts(self, found: Found) -> Found:
+        return Found({r: entry for r, entry in found.entries.items() if r in self._counterparts})
+
+    def find(self, path: Path, among: Sequence[SavedRank]) -> Found:
         key = repr(path)
         entries = {r: r.index["entries"][key] for r in among if key in r.index["entries"]}
-        return Found(entries, is_on_all=len(entries) == len(among))
+        return Found(entries)
 
     def pieces(self, rank: SavedRank, entry: Entry) -> list[SavedPiece]:
         pieces = []
@@ -130,7 +132,7 @@ class SavedSnapshot:
             if "start" in place:
                 pieces.append(SavedPiece(box, rank, place["start"], place["size"]))
             else:
-                writer = self._needed_rank(rank.part.host_rank, place["writer"])
+                writer = self._needed_rank(rank.host_rank, place["writer"])
                 pieces.append(
                     SavedPiece(box, writer, writer.starts_by_key[place["key"]], place["size"])
                 )
@@ -147,16 +149,7 @@ class SavedSnapshot:
 
     def fetch(self) -> None:
         for rank, spans in self._wanted.items():
-            starts, ends = zip(*spans, strict=True)
-            with self._agent.asking(Fetch(rank.part, rank.local_rank, starts, ends)) as (reply, fd):
-                _checked(reply)
-                assert fd is not None
-                try:
-                    # Private, since torch won't take a read-only buffer.
-                    rank.view = huge_pages.map_file(fd, mmap.MAP_PRIVATE)
-                except OSError as error:
-                    why = f"a worker can't map it: {error.strerror}. See `ulimit -v`"
-                    raise Unreadable(why) from None
+            rank.view = self._source.read(rank, spans)
 
     def _needed_rank(self, host_rank: int, local_rank: int) -> SavedRank:
         rank = self._rank(host_rank, local_rank)
@@ -165,20 +158,5 @@ class SavedSnapshot:
 
     def _rank(self, host_rank: int, local_rank: int) -> SavedRank | None:
         if (host_rank, local_rank) not in self._ranks:
-            part = replace(self._first, host_rank=host_rank)
-            with self._agent.asking(Fetch(part, local_rank)) as (reply, fd):
-                fetched = _checked(reply)
-                if not (blocks := fetched.blocks) or fd is None:
-                    return None
-                index = json.loads(os.pread(fd, blocks.sizes[-1], blocks.starts[-2]))
-            self._ranks[host_rank, local_rank] = SavedRank(
-                part, local_rank, fetched.ranks, blocks, index
-            )
+            self._ranks[host_rank, local_rank] = self._source.rank(host_rank, local_rank)
         return self._ranks[host_rank, local_rank]
-
-
-def _checked(reply: object) -> Fetched:
-    assert isinstance(reply, Fetched)
-    if reply.refusal:
-        raise Unreadable(reply.refusal)
-    return reply

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from meshcoord._snapshots.reading import SavedPiece, SavedRank, SavedSnapshot
+from meshcoord._snapshots.reading import SavedPiece, SavedSnapshot
+from meshcoord._snapshots.source import SavedRank
 from meshcoord._snapshots.values.arrays import Array, Box, Entry, Source, overlap, volume
 
 

@@ -1,24 +1,28 @@
-"""One session's `snapshot()` and `restore()`."""
+"""One worker's `snapshot()` and `restore()`."""
 
 from __future__ import annotations
 
 import json
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from itertools import chain
 from typing import Any, NamedTuple
 
 from meshcoord._agent_link import AgentLink
 from meshcoord._agreement.agreement import Agreement
 from meshcoord._identity import WorkerIdentity
-from meshcoord._snapshots.flattening import Flattened
-from meshcoord._snapshots.loading import Loading
-from meshcoord._snapshots.places import Load, Place
-from meshcoord._snapshots.reading import SavedSnapshot, Unreadable
+from meshcoord._snapshots import restoring, settings
+from meshcoord._snapshots.errors import Unrestorable
+from meshcoord._snapshots.flattening import Flattened, Start, Survey
+from meshcoord._snapshots.places import Place
+from meshcoord._snapshots.reading import SavedSnapshot
+from meshcoord._snapshots.restoring import GENERATORS, STATE, Prepared
 from meshcoord._snapshots.snapshot import Snapshot
+from meshcoord._snapshots.source import AgentSource
 from meshcoord._snapshots.values import generators
-from meshcoord._snapshots.values.containers import name_of
+from meshcoord._snapshots.values.stateful import Role
 from meshcoord._snapshots.writing import Writer
 from meshcoord_protocol.errors import SnapshotMismatch, UsageError
 from meshcoord_protocol.job import Mode, Runtime
@@ -33,7 +37,6 @@ from meshcoord_protocol.snapshots import (
 )
 from meshcoord_protocol.text import listed, one_line
 
-_STATE, _GENERATORS = ("state",), ("generators",)
 _MOST_NAMES_TOLD = 32
 _AFTER_MISMATCH = (
     "To change the state's shape in a running job, use "
@@ -41,16 +44,29 @@ _AFTER_MISMATCH = (
 )
 
 
-class _Attempt(NamedTuple):
+class _Proposal(NamedTuple):
     """The newest snapshot that this rank is ready to load, if any."""
 
     snapshot: SnapshotId | None = None
-    load: Load | None = None
-    left: tuple[str, ...] = ()
-    warning: str = ""
+    prepared: Prepared | None = None
     # Why it isn't a newer one.
     reason: str = ""
     mismatch: str = ""
+
+
+class _Remark(NamedTuple):
+    """What a rank has to tell the others of its proposal."""
+
+    reason: str
+    mismatch: str
+    left: Sequence[str] = ()
+    carried: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    has_edits: bool = False
+
+
+def _print_warning(message: str) -> None:
+    print(f"meshcoord: warning: {one_line(message)}", file=sys.stderr, flush=True)
 
 
 class Snapshots:
@@ -61,125 +77,176 @@ class Snapshots:
         agreement: Agreement,
         mesh: Mesh,
         coords: dict[str, int],
+        warn: Callable[[str], None] = _print_warning,
     ) -> None:
         assert identity.assignment
         self._agent = agent
         self._identity = identity
         self._agreement = agreement
+        self._warn = warn
+        self._in_place = identity.runtime is not Runtime.JAX
         self._header = {
             "rank": identity.rank,
             "layout": f"{mesh}, {identity.mode}",
             "axes": dict(zip(mesh.names, mesh.shape, strict=True)),
             "coords": coords if identity.mode is Mode.PER_DEVICE else {},
         }
-        self._writer = Writer(agent, has_neighbours=len(identity.assignment.ranks) > 1, warn=_warn)
+        self._writer = Writer(agent, len(identity.assignment.ranks) > 1, warn)
         self._latest_step: int | None = None
+
+        # The state as the first call of restore() found it, and that state's id.
+        self._start: Start | None = None
+        self._state_id: int | None = None
+        self._settings: dict[str, str] = {}
+        # The arrays that have had NaN from the start, and so mean to.
+        self._with_nan: set[str] = set()
 
     def take(self, step: int, state: Any) -> None:
         step = _checked_step(step)
         if step == self._latest_step:
             return
-        flattened = Flattened()
-        flattened.add(_STATE, state)
-        flattened.add(_GENERATORS, generators.generators(generators.in_use()))
-        self._writer.write(step, flattened, self._header)
+        flattened = Flattened(state)
+        top = flattened.add(Place(STATE), state, self._start)
+        if self._in_place and id(state) != self._state_id:
+            top.pop("deleted", None)  # It is another dict, which may never have had them.
+        flattened.add(Place(GENERATORS), generators.generators(generators.in_use()))
+
+        has_weights = any(piece.role is Role.WEIGHT for piece in flattened.pieces.values())
+        with_nan = flattened.with_nan([Role.WEIGHT] if has_weights else [Role.LOOSE, Role.HELD])
+        self._with_nan.intersection_update(with_nan)
+        if turned := [name for name in with_nan if name not in self._with_nan]:
+            self._writer.skip(step, f"{turned[0]} has NaN")
+        else:
+            header = self._header | {
+                "has_weights": has_weights,
+                "knows_start": self._start is not None,
+                "settings": self._settings,
+                "with_nan": sorted(self._with_nan),
+                "processes": generators.count_other_processes(),
+            }
+            self._writer.write(step, flattened, header)
         self._latest_step = step
 
-    def restore(self, state: Any) -> Snapshot | None:
-        # It names the ranks that never come, and all snapshots are written once it is passed.
-        self._agreement.barrier("restore()", None)
-        offer = self._agent.ask(FindSnapshots(self._agreement.timeout))
-        assert isinstance(offer, RestoreOffer)
+    def restore(self, state: Any, newer_than: int | None = None) -> Snapshot | None:
+        newer_than = _checked_newer_than(newer_than)
+        # Asking an object for its state may draw random numbers.
+        with generators.undisturbed():
+            survey = Survey(state)
+            survey.add(Place(STATE), state)
+        is_first = self._start is None
+        own_settings = settings.of(state) if is_first else {}
+        is_writers = not is_first and id(state) == self._state_id
+        if is_first:
+            self._start, self._state_id, self._settings = survey.entries, id(state), own_settings
+
+        def prepare(first: PartId) -> Prepared:
+            if newer_than is not None and first.snapshot.step <= newer_than:
+                raise Unrestorable(f"it isn't newer than the script's own step {newer_than}")
+            source, host_rank = AgentSource(self._agent, first), self._identity.host_rank
+            saved = SavedSnapshot(source, host_rank, self._agent.local_rank, self._header)
+            is_ours = is_writers and first.snapshot.generation == self._identity.generation
+            return restoring.prepare(saved, state, own_settings, self._in_place, is_ours)
+
+        offer = self._begin_attempt()
         try:
-            # Asking an object for its state may draw random numbers.
-            with generators.undisturbed():
-                ours, reason = self._agree_on_one(offer.snapshots, state)
-            self._agent.ask(RestoreResult(ours.snapshot, reason or offer.reason))
-            if not ours.snapshot or not ours.load:
+            ours, remarks = _Proposal(), list[_Remark]()
+            if offer.snapshots:
+                with generators.undisturbed():
+                    ours, remarks = self._agree_on_one(offer.snapshots, prepare)
+            self._agent.ask(RestoreResult(ours.snapshot, ours.reason or offer.reason))
+            if not ours.snapshot or not ours.prepared:
+                if is_first:
+                    self._with_nan = set(survey.with_nan([Role.LOOSE, Role.HELD, Role.WEIGHT]))
                 return None
-            self._latest_step = ours.snapshot.step
-            return Snapshot(ours.snapshot.step, ours.load(), ours.left)
+            survey.pieces.clear()  # They would keep alive the memory that loading replaces.
+            restored = ours.prepared.load()
         finally:
             self._agent.ask(EndRestore())
+        self._latest_step, self._with_nan = ours.snapshot.step, ours.prepared.with_nan
+        self._settings |= ours.prepared.settings
+        self._tell(remarks, settings.overridden(ours.prepared.edits, restored))
+        return Snapshot(ours.snapshot.step, restored, tuple(ours.prepared.left))
 
     def close(self) -> None:
         self._writer.close()
 
-    def _agree_on_one(self, offered: Sequence[PartId], state: Any) -> tuple[_Attempt, str]:
-        """Each round ends in agreement, or goes on from the oldest that any rank has proposed."""
-        ours, reason = self._attempt(offered, state), ""
-        while offered:
-            proposals, remarks = self._compare(ours)
-            left, reasons, mismatches = zip(*remarks, strict=True)
-            if mismatch := ours.mismatch or max(mismatches):
-                raise SnapshotMismatch(f"{mismatch}\n{_AFTER_MISMATCH}")
-            reason = reason or max(reasons)
-            if None in proposals:
-                break
-            if len(proposals) == 1:
-                if self._identity.rank == 0:
-                    _warn_of_restore([name for names in left for name in names], ours.warning)
-                return ours, reason
-            if ours.snapshot != (oldest := SnapshotId(*min(proposals))):
-                ours = self._attempt([part for part in offered if part.snapshot <= oldest], state)
-        return _Attempt(), reason
+    def _begin_attempt(self) -> RestoreOffer:
+        # It names the ranks that never come, and all snapshots are written once it is passed.
+        self._agreement.barrier("restore()", None)
+        offer = self._agent.ask(FindSnapshots(self._agreement.timeout))
+        assert isinstance(offer, RestoreOffer)
+        self._writer.begin_attempt()
+        self._latest_step = None
+        return offer
 
-    def _compare(self, ours: _Attempt) -> tuple[set[Any], list[Any]]:
+    def _agree_on_one(
+        self, offered: Sequence[PartId], prepare: Callable[[PartId], Prepared]
+    ) -> tuple[_Proposal, list[_Remark]]:
+        """Each round ends in agreement, or goes on from the oldest that any rank has proposed."""
+        ours, reason = _propose(offered, prepare), ""
+        while True:
+            proposals, remarks = self._compare(ours)
+            if mismatch := ours.mismatch or max(remark.mismatch for remark in remarks):
+                raise SnapshotMismatch(f"{mismatch}\n{_AFTER_MISMATCH}")
+            reason = reason or max(remark.reason for remark in remarks)
+            if None in proposals:
+                return _Proposal(reason=reason), remarks
+            if len(proposals) == 1:
+                return ours._replace(reason=reason), remarks
+            if ours.snapshot != (oldest := SnapshotId(*min(proposals))):
+                ours = _propose([part for part in offered if part.snapshot <= oldest], prepare)
+
+    def _compare(self, ours: _Proposal) -> tuple[set[Any], list[_Remark]]:
         """The ranks' distinct proposals, and their remarks.
 
         A barrier returns only its commonest payloads, and no proposal may be left out. So remarks,
         which can all differ, have a barrier of their own, if any rank has one.
         """
-        remark = [ours.left[:_MOST_NAMES_TOLD], ours.reason, ours.mismatch]
+        remark = _Remark(ours.reason, ours.mismatch)
+        if its := ours.prepared:
+            remark = remark._replace(
+                left=its.left[:_MOST_NAMES_TOLD],
+                carried=its.carried[:_MOST_NAMES_TOLD],
+                warnings=its.warnings[:_MOST_NAMES_TOLD],
+                has_edits=bool(its.edits),
+            )
         heard = self._gather("steps", [ours.snapshot and astuple(ours.snapshot), any(remark)])
         proposals = {proposal and tuple(proposal) for proposal, _ in heard}
-        are_remarks = any(has_remark for _, has_remark in heard)
-        return proposals, self._gather("why", remark) if are_remarks else [remark]
+        if not any(has_remark for _, has_remark in heard):
+            return proposals, [remark]
+        return proposals, [_Remark(*each) for each in self._gather("why", remark)]
+
+    def _tell(self, remarks: list[_Remark], overridden: list[str]) -> None:
+        if any(remark.has_edits for remark in remarks):
+            overridden = list(chain(*self._gather("edits", overridden[:_MOST_NAMES_TOLD])))
+        if self._identity.rank:
+            return
+        left = [name for remark in remarks for name in remark.left]
+        carried = [name for remark in remarks for name in remark.carried]
+        lines = restoring.lines_for(left, carried, self._identity.world_size)
+        if overridden:
+            lines.append(
+                "restore() has overridden what the script now sets differently. To keep a change, "
+                f"make it after restore(): {listed(dict.fromkeys(overridden), '; ')}"
+            )
+        for line in dict.fromkeys(chain(lines, *(remark.warnings for remark in remarks))):
+            self._warn(line)
 
     def _gather(self, what: str, value: Any) -> list[Any]:
         gathered = self._agreement.gather(f"restore(): {what}", json.dumps(value).encode())
         return list(map(json.loads, gathered))
 
-    def _attempt(self, offered: Sequence[PartId], state: Any) -> _Attempt:
-        reason = ""
-        for first in offered:
-            try:
-                return self._prepare(first, state)._replace(reason=reason)
-            except Unreadable as error:
-                reason = reason or one_line(f"step {first.snapshot.step} can't be read: {error}")
-            except SnapshotMismatch as error:
-                return _Attempt(mismatch=one_line(str(error)))
-        return _Attempt(reason=reason)
 
-    def _prepare(self, first: PartId, state: Any) -> _Attempt:
-        saved = SavedSnapshot(self._agent, first, self._identity.host_rank, self._header)
-        loading = Loading(saved, in_place=self._identity.runtime is not Runtime.JAX)
-        load_state = loading.prepare(Place(_STATE), state)
-        left = list(map(name_of, loading.findings.left))
-
-        # A lone rank's generators are equal on all ranks only for want of others.
-        are_comparable = saved.ours or len(saved.ranks) > 1
-        load_generators = []
-        names = saved.find(_GENERATORS, saved.ranks).first["keys"]
-        for name, generator in generators.generators(names).items():
-            if are_comparable and (its := loading.prepare(Place((*_GENERATORS, name)), generator)):
-                load_generators.append(its)
-            else:
-                left.append(f"the generator of {name}")
-        saved.fetch()
-
-        def load() -> Any:
-            restored = load_state() if load_state else state
-            for load_generator in load_generators:
-                load_generator()
-            return restored
-
-        bare = listed(list(map(name_of, loading.bare_optimizers)))
-        warning = bare and (
-            f"{bare} is an optimizer's state dict, so restore() can't reach the optimizer. Put the "
-            "optimizer itself into the state, or give its load_state_dict() the restored dict."
-        )
-        return _Attempt(first.snapshot, load, tuple(left), warning)
+def _propose(offered: Sequence[PartId], prepare: Callable[[PartId], Prepared]) -> _Proposal:
+    reason = ""
+    for first in offered:
+        try:
+            return _Proposal(first.snapshot, prepare(first), reason)
+        except Unrestorable as error:
+            reason = reason or one_line(f"step {first.snapshot.step} {error.verb}: {error}")
+        except SnapshotMismatch as error:
+            return _Proposal(mismatch=one_line(str(error)))
+    return _Proposal(reason=reason)
 
 
 def _checked_step(step: Any) -> int:
@@ -193,15 +260,10 @@ def _checked_step(step: Any) -> int:
     )
 
 
-def _warn_of_restore(left: Sequence[str], other: str) -> None:
-    names = listed(dict.fromkeys(left), "; ")
-    of_left = names and (
-        "restore() has left these as the script made them, since they differed between ranks, or "
-        f"weren't saved: {names}"
-    )
-    for warning in filter(None, (of_left, other)):
-        _warn(warning)
-
-
-def _warn(message: str) -> None:
-    print(f"meshcoord: warning: {one_line(message)}", file=sys.stderr, flush=True)
+def _checked_newer_than(step: Any) -> int | None:
+    try:
+        return None if step is None else operator.index(step)
+    except TypeError:
+        raise UsageError(
+            f"restore() takes a whole number or None as newer_than, not {one_line(repr(step))}."
+        ) from None

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import mmap
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
 from meshcoord._agent_link import AgentLink
 from meshcoord._snapshots.flattening import Flattened, Piece
+from meshcoord._snapshots.requests import Requests
 from meshcoord._snapshots.values.arrays import library
+from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.memory import huge_pages
-from meshcoord_protocol.snapshots import Commit, Reserve, Reserved, Share, Shared, starts_of
+from meshcoord_protocol.snapshots import (
+    Commit,
+    Reserve,
+    Reserved,
+    Share,
+    Shared,
+    Skip,
+    Turn,
+    starts_of,
+)
 from meshcoord_protocol.text import byte_size
 
 # Smaller pieces aren't worth sharing. They are also the likeliest to be equal by chance.
@@ -25,14 +40,41 @@ _LEAST_SHARED_BYTES = 2**16
 class Writer:
     def __init__(self, agent: AgentLink, has_neighbours: bool, warn: Callable[[str], None]) -> None:
         """`has_neighbours` is whether this host has other ranks."""
-        self._agent = agent
+        self._local_rank, self._agent = agent.local_rank, Requests(agent)
         self._has_neighbours = has_neighbours
-        self._unshared: set[int] = set()
         self._mapped: dict[int, memoryview] = {}
         self._libraries: set[str] = set()
         self._warn, self._has_warned = warn, False
+        self.begin_attempt()
+
+    def begin_attempt(self) -> None:
+        self._turn = Turn(int.from_bytes(os.urandom(8), "big"), 0)
+        self._unshared: set[int] = set()
 
     def write(self, step: int, state: Flattened, header: dict[str, Any]) -> None:
+        with self._next_turn():
+            self._write(step, state, header)
+
+    def skip(self, step: int, reason: str) -> None:
+        with self._next_turn():
+            self._agent.ask(Skip(step, self._turn, reason))
+
+    def close(self) -> None:
+        self._keep_mapped(())
+        self._agent.close()
+
+    @contextlib.contextmanager
+    def _next_turn(self) -> Iterator[None]:
+        """Trouble with the agent costs this snapshot, and never the training."""
+        self._turn = replace(self._turn, count=self._turn.count + 1)
+        try:
+            yield
+        except (Unavailable, OSError) as error:
+            if not self._has_warned:
+                self._has_warned = True
+                self._warn(f"skipping snapshots, since {str(error).rstrip('.')}. Training goes on.")
+
+    def _write(self, step: int, state: Flattened, header: dict[str, Any]) -> None:
         pieces = list(state.pieces.values())
         keys, writers = self._share(step, pieces)
         ours = [piece for piece in pieces if piece.number not in writers]
@@ -45,17 +87,17 @@ class Writer:
         ]
         index = json.dumps({**header, "entries": state.entries, "places": places}).encode()
 
-        if (buffer := self._reserve(Reserve(step, (*sizes, len(index))))) is None:
+        if (buffer := self._reserve(Reserve(step, self._turn, (*sizes, len(index))))) is None:
             return
         for name, some in _by_library(ours).items():
             self._libraries.add(name)
             copies = [(p.shard.data, buffer[starts[p.number] :][: p.shard.size]) for p in some]
             library(name).write(copies, buffer)
         buffer[starts_of(sizes)[-1] :][: len(index)] = index
-        self._agent.ask(Commit())
-
-    def close(self) -> None:
-        self._keep_mapped(())
+        if failure := _failed_collective():
+            self._agent.ask(Skip(step, self._turn, f"a collective has failed with {failure}"))
+        else:
+            self._agent.ask(Commit(self._turn))
 
     def _share(self, step: int, pieces: Sequence[Piece]) -> tuple[dict[int, int], dict[int, int]]:
         """By piece: the keys of those that we offered, and which other local ranks write some."""
@@ -77,6 +119,7 @@ class Writer:
         shared = self._agent.ask(
             Share(
                 step,
+                self._turn,
                 tuple(keys[number] for number in numbers),
                 tuple(fingerprints.values()),
                 tuple(pieces[number].shard.size for number in numbers),
@@ -85,7 +128,7 @@ class Writer:
         assert isinstance(shared, Shared)
         self._unshared.update(shared.unshared)
         writers = zip(numbers, shared.writers, strict=True)
-        return keys, {number: rank for number, rank in writers if rank != self._agent.local_rank}
+        return keys, {number: rank for number, rank in writers if rank != self._local_rank}
 
     def _reserve(self, request: Reserve) -> memoryview | None:
         with self._agent.asking(request) as (reserved, fd):
@@ -99,19 +142,21 @@ class Writer:
         try:
             self._mapped[number] = huge_pages.map_file(fd, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                self._warn(
-                    f"skipping snapshots, since this worker can't map "
-                    f"{byte_size(os.fstat(fd).st_size)} more: {error.strerror}. See `ulimit -v`. "
-                    "Training goes on."
-                )
+            size = byte_size(os.fstat(fd).st_size)
+            why = f"this worker can't map {size} more: {error.strerror}. See `ulimit -v`"
+            raise Unavailable(why) from None
 
     def _keep_mapped(self, numbers: Sequence[int]) -> None:
         for number in self._mapped.keys() - set(numbers):
             buffer = self._mapped.pop(number)
             for name in self._libraries:
                 library(name).release(buffer)
+
+
+def _failed_collective() -> str:
+    if "torch" not in sys.modules:
+        return ""
+    return str(import_module("meshcoord._snapshots.torch.collectives").failure())
 
 
 def _by_library(pieces: Sequence[Piece]) -> dict[str, list[Piece]]:

@@ -10,7 +10,7 @@ import weakref
 from pathlib import Path
 
 # What one page of a page table's 8-byte entries spans.
-_HUGE_PAGE = mmap.PAGESIZE**2 // 8
+SIZE = mmap.PAGESIZE**2 // 8
 _PROT_NONE, _MAP_FIXED, _MAP_FAILED, _MADV_COLLAPSE = 0, 0x10, -1, 25
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
@@ -23,12 +23,12 @@ _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 def allocate(fd: int, start: int, size: int) -> None:
     """Give these bytes of a file their memory: in huge pages, as far as the kernel has them."""
-    pages = range(start + -start % _HUGE_PAGE, start + size - _HUGE_PAGE + 1, _HUGE_PAGE)
+    pages = range(start + -start % SIZE, start + size - SIZE + 1, SIZE)
     for page in pages if pages and _are_allowed() else ():
         # The kernel fills in the rest. By default it takes no other advice for shared memory.
         os.posix_fallocate(fd, page, 1)
-        view = map_file(fd, mmap.MAP_SHARED, page, _HUGE_PAGE)
-        if _libc.madvise(view.obj, _HUGE_PAGE, _MADV_COLLAPSE):
+        view = map_file(fd, mmap.MAP_SHARED, page, SIZE)
+        if _libc.madvise(view.obj, SIZE, _MADV_COLLAPSE):
             break  # Each further try could cost a search through all of memory.
     os.posix_fallocate(fd, start, size)
 
@@ -37,11 +37,11 @@ def map_file(fd: int, flags: int, start: int = 0, size: int | None = None) -> me
     """Map it where its huge pages line up, which `mmap.mmap` can't be asked to do."""
     lead = start % mmap.PAGESIZE
     offset, length = start - lead, lead + (os.fstat(fd).st_size - start if size is None else size)
-    room = _map(0, length + _HUGE_PAGE, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    address = room + (offset - room) % _HUGE_PAGE
+    room = _map(0, length + SIZE, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    address = room + (offset - room) % SIZE
     memory = (ctypes.c_char * length).from_address(address)
     # It lasts as long as any view does, and exit handlers may still take a snapshot.
-    weakref.finalize(memory, _libc.munmap, room, length + _HUGE_PAGE).atexit = False
+    weakref.finalize(memory, _libc.munmap, room, length + SIZE).atexit = False
     _map(address, length, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, fd, offset)
     return memoryview(memory).cast("B")[lead:]
 

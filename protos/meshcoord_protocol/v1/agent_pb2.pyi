@@ -655,7 +655,7 @@ class Welcome(google.protobuf.message.Message):
     embedded: builtins.bool
     """The coordinator lives in one of the job's agents, so no other will follow it."""
     knows_snapshots: builtins.bool
-    """It answers Holdings. One of the first release doesn't."""
+    """Unused."""
     knows_checks: builtins.bool
     """It heeds the spec's `check` and `health_check`."""
     def __init__(

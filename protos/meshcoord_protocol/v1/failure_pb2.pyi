@@ -103,6 +103,8 @@ class Failure(google.protobuf.message.Message):
     PREEMPTED_FIELD_NUMBER: builtins.int
     CUT_SHORT_FIELD_NUMBER: builtins.int
     HARDWARE_FIELD_NUMBER: builtins.int
+    IS_PERMANENT_FIELD_NUMBER: builtins.int
+    IS_IO_FIELD_NUMBER: builtins.int
     generation: builtins.int
     kind: global___FailureKind.ValueType
     host: builtins.str
@@ -120,6 +122,10 @@ class Failure(google.protobuf.message.Message):
     """It was stopping cleanly, until its time was up or its SIGTERM handler lost a peer."""
     hardware: builtins.bool
     """Its error is one that faulty hardware gives. With `lost_peer`, that may be a peer's hardware."""
+    is_permanent: builtins.bool
+    """Its exception, or one that caused it, is one of ours that a restart would only bring again."""
+    is_io: builtins.bool
+    """Its exception, or one that caused it, is an OSError or an EOFError."""
     @property
     def output(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The worker's last lines, with its traceback if it has one."""
@@ -138,9 +144,11 @@ class Failure(google.protobuf.message.Message):
         preempted: builtins.bool = ...,
         cut_short: builtins.bool = ...,
         hardware: builtins.bool = ...,
+        is_permanent: builtins.bool = ...,
+        is_io: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "cut_short", b"cut_short", "detail", b"detail", "exit_code", b"exit_code", "generation", b"generation", "hardware", b"hardware", "host", b"host", "kind", b"kind", "lost_peer", b"lost_peer", "output", b"output", "preempted", b"preempted", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "cut_short", b"cut_short", "detail", b"detail", "exit_code", b"exit_code", "generation", b"generation", "hardware", b"hardware", "host", b"host", "is_io", b"is_io", "is_permanent", b"is_permanent", "kind", b"kind", "lost_peer", b"lost_peer", "output", b"output", "preempted", b"preempted", "rank", b"rank"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Failure = Failure

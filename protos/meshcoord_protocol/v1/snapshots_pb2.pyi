@@ -21,22 +21,48 @@ class SnapshotId(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     GENERATION_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     generation: builtins.int
+    attempt: builtins.int
+    """How often the generation's workers had called restore() when they took it."""
     number: builtins.int
-    """Which of the generation's snapshots it is, counted from 1."""
+    """It counts on from that of the snapshot which the attempt restored, or else from 1."""
     step: builtins.int
     def __init__(
         self,
         *,
         generation: builtins.int = ...,
+        attempt: builtins.int = ...,
         number: builtins.int = ...,
         step: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "number", b"number", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "generation", b"generation", "number", b"number", "step", b"step"]) -> None: ...
 
 global___SnapshotId = SnapshotId
+
+@typing.final
+class Flaw(google.protobuf.message.Message):
+    """A snapshot that a rank has left out, such as one whose weights have NaN."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    reason: builtins.str
+    @property
+    def snapshot(self) -> global___SnapshotId: ...
+    def __init__(
+        self,
+        *,
+        snapshot: global___SnapshotId | None = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["reason", b"reason", "snapshot", b"snapshot"]) -> None: ...
+
+global___Flaw = Flaw
 
 @typing.final
 class PartId(google.protobuf.message.Message):
@@ -243,6 +269,8 @@ class Holdings(google.protobuf.message.Message):
     WANTS_ALL_PARTS_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     IS_TAKING_FIELD_NUMBER: builtins.int
+    BEGUN_FIELD_NUMBER: builtins.int
+    FLAW_FIELD_NUMBER: builtins.int
     generation: builtins.int
     stride: builtins.int
     """The stride at which its copies would keep up."""
@@ -254,6 +282,8 @@ class Holdings(google.protobuf.message.Message):
     """which should locate every part, not only that of its own slot."""
     is_taking: builtins.bool
     """A worker has called snapshot() in this generation, whatever has come of it."""
+    begun: builtins.int
+    """How many snapshots its workers have begun since that call, or since they started."""
     @property
     def endpoint(self) -> global___Endpoint: ...
     @property
@@ -264,6 +294,10 @@ class Holdings(google.protobuf.message.Message):
 
     @property
     def result(self) -> global___RestoreResult: ...
+    @property
+    def flaw(self) -> global___Flaw:
+        """The first that was left out since the host last had a whole one."""
+
     def __init__(
         self,
         *,
@@ -277,9 +311,11 @@ class Holdings(google.protobuf.message.Message):
         wants_all_parts: builtins.bool = ...,
         result: global___RestoreResult | None = ...,
         is_taking: builtins.bool = ...,
+        begun: builtins.int = ...,
+        flaw: global___Flaw | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["endpoint", b"endpoint", "latest", b"latest", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["endpoint", b"endpoint", "generation", b"generation", "is_taking", b"is_taking", "latest", b"latest", "parts", b"parts", "restores", b"restores", "result", b"result", "stride", b"stride", "wants_all_parts", b"wants_all_parts", "wants_offer", b"wants_offer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["endpoint", b"endpoint", "flaw", b"flaw", "latest", b"latest", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["begun", b"begun", "endpoint", b"endpoint", "flaw", b"flaw", "generation", b"generation", "is_taking", b"is_taking", "latest", b"latest", "parts", b"parts", "restores", b"restores", "result", b"result", "stride", b"stride", "wants_all_parts", b"wants_all_parts", "wants_offer", b"wants_offer"]) -> None: ...
 
 global___Holdings = Holdings
 
@@ -294,6 +330,7 @@ class Copying(google.protobuf.message.Message):
     PEERS_FIELD_NUMBER: builtins.int
     STRIDE_FIELD_NUMBER: builtins.int
     HAND_OVER_FIELD_NUMBER: builtins.int
+    RETAIN_FIELD_NUMBER: builtins.int
     generation: builtins.int
     """Only with `hand_over`, so that a restart alone changes no host's order."""
     address: builtins.str
@@ -302,6 +339,10 @@ class Copying(google.protobuf.message.Message):
     """Copy the snapshots whose number is a multiple of this, so that all hosts copy the same ones."""
     hand_over: builtins.bool
     """The host is about to leave the job. It should hand over its last part before it has halted."""
+    retain: builtins.bool
+    """Some host has stopped adding to the snapshots. Keep the parts that are whole now, or newer ones
+    would take the place of the last that all hosts have.
+    """
     @property
     def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Peer]: ...
     def __init__(
@@ -312,8 +353,9 @@ class Copying(google.protobuf.message.Message):
         peers: collections.abc.Iterable[global___Peer] | None = ...,
         stride: builtins.int = ...,
         hand_over: builtins.bool = ...,
+        retain: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "generation", b"generation", "hand_over", b"hand_over", "peers", b"peers", "stride", b"stride"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "generation", b"generation", "hand_over", b"hand_over", "peers", b"peers", "retain", b"retain", "stride", b"stride"]) -> None: ...
 
 global___Copying = Copying
 
@@ -419,7 +461,7 @@ class PeerRequest(google.protobuf.message.Message):
     NEWEST_FIELD_NUMBER: builtins.int
     CAN_LEAVE_OUT_FIELD_NUMBER: builtins.int
     can_leave_out: builtins.bool
-    """With put: the sender heeds PeerReply.found."""
+    """Unused."""
     @property
     def put(self) -> global___Manifest:
         """Answered with PeerReply. If that wants it, the buffers' bytes follow, and another PeerReply."""
@@ -525,11 +567,33 @@ class PeerReply(google.protobuf.message.Message):
 global___PeerReply = PeerReply
 
 @typing.final
-class Share(google.protobuf.message.Message):
+class Turn(google.protobuf.message.Message):
     """Between a worker and its agent.
 
-    Before Reserve: the pieces that other ranks of this host may have too. Answered with Shared.
+    Which of a worker's snapshots a request is about.
     """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WRITER_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    writer: builtins.int
+    """Chosen at random by each session, and anew after each restore()."""
+    count: builtins.int
+    """Counts that writer's snapshots from 1, even those of which the agent hears nothing."""
+    def __init__(
+        self,
+        *,
+        writer: builtins.int = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "writer", b"writer"]) -> None: ...
+
+global___Turn = Turn
+
+@typing.final
+class Share(google.protobuf.message.Message):
+    """Before Reserve: the pieces that other ranks of this host may have too. Answered with Shared."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -537,6 +601,7 @@ class Share(google.protobuf.message.Message):
     KEYS_FIELD_NUMBER: builtins.int
     FINGERPRINTS_FIELD_NUMBER: builtins.int
     SIZES_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
     step: builtins.int
     @property
     def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -548,6 +613,8 @@ class Share(google.protobuf.message.Message):
 
     @property
     def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def turn(self) -> global___Turn: ...
     def __init__(
         self,
         *,
@@ -555,8 +622,10 @@ class Share(google.protobuf.message.Message):
         keys: collections.abc.Iterable[builtins.int] | None = ...,
         fingerprints: collections.abc.Iterable[builtins.int] | None = ...,
         sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        turn: global___Turn | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fingerprints", b"fingerprints", "keys", b"keys", "sizes", b"sizes", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["turn", b"turn"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fingerprints", b"fingerprints", "keys", b"keys", "sizes", b"sizes", "step", b"step", "turn", b"turn"]) -> None: ...
 
 global___Share = Share
 
@@ -592,18 +661,23 @@ class Reserve(google.protobuf.message.Message):
 
     STEP_FIELD_NUMBER: builtins.int
     SIZES_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
     step: builtins.int
     @property
     def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Of each piece that the worker will write, and last of the index."""
 
+    @property
+    def turn(self) -> global___Turn: ...
     def __init__(
         self,
         *,
         step: builtins.int = ...,
         sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        turn: global___Turn | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["sizes", b"sizes", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["turn", b"turn"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["sizes", b"sizes", "step", b"step", "turn", b"turn"]) -> None: ...
 
 global___Reserve = Reserve
 
@@ -635,11 +709,44 @@ class Commit(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    TURN_FIELD_NUMBER: builtins.int
+    @property
+    def turn(self) -> global___Turn: ...
     def __init__(
         self,
+        *,
+        turn: global___Turn | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["turn", b"turn"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["turn", b"turn"]) -> None: ...
 
 global___Commit = Commit
+
+@typing.final
+class Skip(google.protobuf.message.Message):
+    """In place of Reserve or of Commit: this snapshot must never be restored."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    reason: builtins.str
+    """Such as "model.weight has NaN"."""
+    @property
+    def turn(self) -> global___Turn: ...
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        turn: global___Turn | None = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["turn", b"turn"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["reason", b"reason", "step", b"step", "turn", b"turn"]) -> None: ...
+
+global___Skip = Skip
 
 @typing.final
 class FindSnapshots(google.protobuf.message.Message):
@@ -699,9 +806,12 @@ class Fetched(google.protobuf.message.Message):
     REFUSAL_FIELD_NUMBER: builtins.int
     BLOCKS_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
     refusal: builtins.str
     ranks: builtins.int
     """How many buffers the part has."""
+    offset: builtins.int
+    """Where the buffer begins in its file."""
     @property
     def blocks(self) -> global___Blocks: ...
     def __init__(
@@ -710,9 +820,10 @@ class Fetched(google.protobuf.message.Message):
         refusal: builtins.str = ...,
         blocks: global___Blocks | None = ...,
         ranks: builtins.int = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["blocks", b"blocks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "ranks", b"ranks", "refusal", b"refusal"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "offset", b"offset", "ranks", b"ranks", "refusal", b"refusal"]) -> None: ...
 
 global___Fetched = Fetched
 

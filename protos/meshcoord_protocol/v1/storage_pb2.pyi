@@ -103,6 +103,9 @@ class Record(google.protobuf.message.Message):
     RESTORED_FIELD_NUMBER: builtins.int
     FAILED_AFTER_FIELD_NUMBER: builtins.int
     SNAPSHOTS_FROM_FIELD_NUMBER: builtins.int
+    FAILED_GENERATION_FIELD_NUMBER: builtins.int
+    OUTSIDE_FAILURES_FIELD_NUMBER: builtins.int
+    FURTHEST_SNAPSHOT_FIELD_NUMBER: builtins.int
     job: builtins.str
     run_id: builtins.str
     serial: builtins.int
@@ -134,6 +137,12 @@ class Record(google.protobuf.message.Message):
     """The number of hosts before the job grew. Those in later slots are on trial. 0 if none is."""
     snapshots_from: builtins.int
     """An operator has discarded the snapshots of the generations before this one."""
+    failed_generation: builtins.int
+    """The latest generation that failed and got no further."""
+    outside_failures: builtins.int
+    """Failures that the state seldom causes, and that `failed_after` doesn't count yet."""
+    furthest_snapshot: builtins.int
+    """The highest number of any snapshot begun since the run last started from none."""
     @property
     def spec(self) -> meshcoord_protocol.v1.job_pb2.JobSpec: ...
     @property
@@ -176,9 +185,7 @@ class Record(google.protobuf.message.Message):
 
     @property
     def failed_after(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshcoord_protocol.v1.snapshots_pb2.SnapshotId]:
-        """For each of the script's latest failures between restoring a snapshot and taking the next, the
-        snapshot.
-        """
+        """For each failure since the run last got further, the snapshot that it had restored."""
 
     def __init__(
         self,
@@ -213,9 +220,12 @@ class Record(google.protobuf.message.Message):
         restored: meshcoord_protocol.v1.snapshots_pb2.Restored | None = ...,
         failed_after: collections.abc.Iterable[meshcoord_protocol.v1.snapshots_pb2.SnapshotId] | None = ...,
         snapshots_from: builtins.int = ...,
+        failed_generation: builtins.int = ...,
+        outside_failures: builtins.int = ...,
+        furthest_snapshot: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "halt", b"halt", "highest_step", b"highest_step", "layout", b"layout", "outcome", b"outcome", "rendezvous", b"rendezvous", "restored", b"restored", "spec", b"spec", "stop_at", b"stop_at", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "failed_after", b"failed_after", "failure_ages", b"failure_ages", "failures_in_a_row", b"failures_in_a_row", "free_restarts_in_a_row", b"free_restarts_in_a_row", "generation", b"generation", "grew_from", b"grew_from", "halt", b"halt", "highest_step", b"highest_step", "job", b"job", "launches", b"launches", "layout", b"layout", "makes_steps", b"makes_steps", "outcome", b"outcome", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "restored", b"restored", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "signalled", b"signalled", "snapshots_from", b"snapshots_from", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "strict", b"strict", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_halt", b"_halt", "_highest_step", b"_highest_step", "_stop_at", b"_stop_at", "blamed", b"blamed", "drained", b"drained", "failed_after", b"failed_after", "failed_generation", b"failed_generation", "failure_ages", b"failure_ages", "failures_in_a_row", b"failures_in_a_row", "free_restarts_in_a_row", b"free_restarts_in_a_row", "furthest_snapshot", b"furthest_snapshot", "generation", b"generation", "grew_from", b"grew_from", "halt", b"halt", "highest_step", b"highest_step", "job", b"job", "launches", b"launches", "layout", b"layout", "makes_steps", b"makes_steps", "outcome", b"outcome", "outside_failures", b"outside_failures", "phase", b"phase", "planned", b"planned", "rendezvous", b"rendezvous", "restarts", b"restarts", "restored", b"restored", "retired", b"retired", "run_id", b"run_id", "serial", b"serial", "signalled", b"signalled", "snapshots_from", b"snapshots_from", "spec", b"spec", "stop_at", b"stop_at", "stopping", b"stopping", "strict", b"strict", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_halt", b"_halt"]) -> typing.Literal["halt"] | None: ...
     @typing.overload

@@ -36,6 +36,7 @@ class WorkerRequest(google.protobuf.message.Message):
     SHARE_FIELD_NUMBER: builtins.int
     RESERVE_FIELD_NUMBER: builtins.int
     COMMIT_FIELD_NUMBER: builtins.int
+    SKIP_FIELD_NUMBER: builtins.int
     FIND_SNAPSHOTS_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     RESTORE_RESULT_FIELD_NUMBER: builtins.int
@@ -82,6 +83,8 @@ class WorkerRequest(google.protobuf.message.Message):
     @property
     def commit(self) -> meshcoord_protocol.v1.snapshots_pb2.Commit: ...
     @property
+    def skip(self) -> meshcoord_protocol.v1.snapshots_pb2.Skip: ...
+    @property
     def find_snapshots(self) -> meshcoord_protocol.v1.snapshots_pb2.FindSnapshots: ...
     @property
     def fetch(self) -> meshcoord_protocol.v1.snapshots_pb2.Fetch: ...
@@ -111,6 +114,7 @@ class WorkerRequest(google.protobuf.message.Message):
         share: meshcoord_protocol.v1.snapshots_pb2.Share | None = ...,
         reserve: meshcoord_protocol.v1.snapshots_pb2.Reserve | None = ...,
         commit: meshcoord_protocol.v1.snapshots_pb2.Commit | None = ...,
+        skip: meshcoord_protocol.v1.snapshots_pb2.Skip | None = ...,
         find_snapshots: meshcoord_protocol.v1.snapshots_pb2.FindSnapshots | None = ...,
         fetch: meshcoord_protocol.v1.snapshots_pb2.Fetch | None = ...,
         restore_result: meshcoord_protocol.v1.snapshots_pb2.RestoreResult | None = ...,
@@ -118,9 +122,9 @@ class WorkerRequest(google.protobuf.message.Message):
         meet: global___Meet | None = ...,
         met: global___Met | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "meet", b"meet", "met", b"met", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "went_cold", b"went_cold"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "local_rank", b"local_rank", "meet", b"meet", "met", b"met", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "went_cold", b"went_cold"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall", "board", "signalled", "share", "reserve", "commit", "find_snapshots", "fetch", "restore_result", "end_restore", "meet", "met"] | None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "meet", b"meet", "met", b"met", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "skip", b"skip", "went_cold", b"went_cold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barrier", b"barrier", "board", b"board", "body", b"body", "commit", b"commit", "end_restore", b"end_restore", "fetch", b"fetch", "find_snapshots", b"find_snapshots", "hello", b"hello", "local_rank", b"local_rank", "meet", b"meet", "met", b"met", "raised", b"raised", "recall", b"recall", "report", b"report", "reserve", b"reserve", "restart", b"restart", "restore_result", b"restore_result", "share", b"share", "signalled", b"signalled", "skip", b"skip", "went_cold", b"went_cold"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "report", "barrier", "raised", "went_cold", "restart", "recall", "board", "signalled", "share", "reserve", "commit", "skip", "find_snapshots", "fetch", "restore_result", "end_restore", "meet", "met"] | None: ...
 
 global___WorkerRequest = WorkerRequest
 
@@ -288,6 +292,8 @@ class Raised(google.protobuf.message.Message):
     IS_EXIT_FIELD_NUMBER: builtins.int
     TRACEBACK_FIELD_NUMBER: builtins.int
     IS_UNCAUGHT_FIELD_NUMBER: builtins.int
+    IS_PERMANENT_FIELD_NUMBER: builtins.int
+    IS_IO_FIELD_NUMBER: builtins.int
     detail: builtins.str
     """One line: the type and the message."""
     exit_code: builtins.int
@@ -298,6 +304,9 @@ class Raised(google.protobuf.message.Message):
     """In case the worker is ended before it can print it."""
     is_uncaught: builtins.bool
     """The script has ended with it. Otherwise it may yet be caught."""
+    is_permanent: builtins.bool
+    """As in Failure."""
+    is_io: builtins.bool
     def __init__(
         self,
         *,
@@ -306,8 +315,10 @@ class Raised(google.protobuf.message.Message):
         is_exit: builtins.bool = ...,
         traceback: builtins.str = ...,
         is_uncaught: builtins.bool = ...,
+        is_permanent: builtins.bool = ...,
+        is_io: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "exit_code", b"exit_code", "is_exit", b"is_exit", "is_uncaught", b"is_uncaught", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "exit_code", b"exit_code", "is_exit", b"is_exit", "is_io", b"is_io", "is_permanent", b"is_permanent", "is_uncaught", b"is_uncaught", "traceback", b"traceback"]) -> None: ...
 
 global___Raised = Raised
 

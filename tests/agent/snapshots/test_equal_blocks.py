@@ -8,14 +8,15 @@ from random import Random
 
 import pytest
 
+from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots import equal_blocks
 from meshcoord_agent.snapshots.buffers import Buffer
-from meshcoord_agent.snapshots.connection import Connection, connect
+from meshcoord_agent.snapshots.connection import Connection
 from meshcoord_agent.snapshots.copying import hand_over
 from meshcoord_agent.snapshots.listener import Listener
-from meshcoord_agent.snapshots.parts import Origin, Part, PartDropped
+from meshcoord_agent.snapshots.parts import Part, PartDropped
 from meshcoord_agent.snapshots.store import Store
-from meshcoord_protocol.snapshots import PartId, Peer, PeerReply, PeerRequest, SnapshotId, starts_of
+from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId, starts_of
 from tests.support.harness import PATIENCE
 
 # The first spans three blocks, and the last is the size of a step counter.
@@ -25,7 +26,7 @@ INDEX = b"an index"
 
 def host(host_rank, *ranks, generation=0):
     """A store whose workers have each written these pieces."""
-    store, key = Store(lambda _: None), PartId(SnapshotId(generation, 1, 1), host_rank, 2)
+    store, key = Store(lambda _: None), PartId(SnapshotId(generation, 0, 1, 1), host_rank, 2)
     part = store.add(Part(key, Origin.OWN, len(ranks)))
     for local_rank, data in enumerate(ranks):
         sizes = list(map(len, pieces := [*data, INDEX + bytes([host_rank])]))
@@ -53,7 +54,7 @@ def bytes_sent(monkeypatch):
     async def copy(sender, part, receiver, meanwhile, uses_tls):
         listener = Listener(receiver, "127.0.0.1", 0, uses_tls)
         copying = asyncio.create_task(hand_over(sender, [Peer("b", listener.endpoint)]))
-        while part.id not in receiver.parts or not receiver.parts[part.id].buffers:
+        while part.id not in receiver.ledger.parts or not receiver.ledger.parts[part.id].buffers:
             assert not copying.done()
             await asyncio.sleep(0)
         meanwhile()
@@ -63,8 +64,8 @@ def bytes_sent(monkeypatch):
 
     def run(sender, part, receiver, meanwhile=lambda: None, uses_tls=False):
         asyncio.run(copy(sender, part, receiver, meanwhile, uses_tls))
-        assert receiver.parts[part.id].is_whole
-        assert contents(receiver.parts[part.id]) == contents(part)
+        assert receiver.ledger.parts[part.id].is_whole
+        assert contents(receiver.ledger.parts[part.id]) == contents(part)
         return sum(extent.size for extent in sent)
 
     monkeypatch.setattr(Connection, "send_bytes", counting)
@@ -127,18 +128,6 @@ def test_it_waits_again_if_that_paid_or_after_a_restart_until_its_part_is_droppe
         assert filling.done() is not waits
         receiver.drop(own)
         assert await asyncio.wait_for(filling, PATIENCE) == ()
-
-    asyncio.run(run())
-
-
-def test_a_sender_that_cant_leave_blocks_out_is_asked_for_all():
-    (_, theirs), (receiver, _) = host(0, [MEDIUM]), host(1, [MEDIUM])
-
-    async def run():
-        listener = Listener(receiver, "127.0.0.1", 0, False)
-        async with connect(listener.endpoint) as connection:
-            assert await connection.ask(PeerRequest(theirs.manifest)) == PeerReply(wants_bytes=True)
-        await listener.close()
 
     asyncio.run(run())
 

@@ -24,7 +24,7 @@ from tests.support.fake_cluster import running
 
 
 def at(step):
-    return SnapshotId(0, step, step)
+    return SnapshotId(0, 0, step, step)
 
 
 def hold(cluster, host, *parts, **more):

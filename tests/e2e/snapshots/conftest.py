@@ -10,7 +10,7 @@ SCRIPT = """
 
     session = meshcoord.init(groups=False)
     size = int(os.environ.get("SIZE", 100_000))
-    state = {"own": numpy.zeros(size), "same": numpy.zeros(size)}
+    state = {"own": numpy.zeros(size, os.environ.get("OWN_DTYPE")), "same": numpy.zeros(size)}
     kept = session.restore(state)
     done = kept.step if kept else 0
     values = {name: numpy.unique(array).tolist() for name, array in state.items()}

@@ -1,6 +1,7 @@
 """What snapshots take of memory and ports, and that the lack of either never stops training."""
 
 import os
+import resource
 import signal
 
 import psutil
@@ -153,3 +154,48 @@ def test_a_limit_on_a_workers_mappings_never_ends_its_training(lab, limit, used,
     agent = lab.meshrun(script).exits(0)
     assert [each["steps"] for each in agent.facts] == [steps]
     assert agent.err.count("skipping snapshots") == warnings
+
+
+def test_an_error_in_the_agent_never_ends_training(lab):
+    script = lab.script("""
+        import meshcoord
+        session = meshcoord.init(groups=False)
+        session.snapshot(1, {"bytes": b"small"})
+        for step in range(2, 4):
+            session.snapshot(step, {"bytes": b"x" * 2**24})
+        print(session.restore({}).step)
+    """)
+    limit = resource.RLIMIT_FSIZE, (2**22, 2**22)
+    agent = lab.meshrun(script, preexec_fn=lambda: resource.setrlimit(*limit)).exits(0)
+    assert agent.out == "1\n"
+    assert agent.err.count("skipping snapshots, since this host's agent got an error") == 1
+
+
+@pytest.mark.faults
+def test_a_stopped_agent_holds_training_up_once_and_costs_no_earlier_snapshot(lab):
+    script = lab.script("""
+        import os, cues, meshcoord
+        from meshcoord._snapshots import requests
+
+        requests._SILENCE_SECONDS = 4
+        session = meshcoord.init(groups=False)
+        session.snapshot(1, {}), session.barrier()
+        print("taken", flush=True), cues.wait("stopped")
+        for step in range(2, 30):
+            session.snapshot(step, {})
+            cues.give(f"{step}-{session.rank}"), cues.wait(f"{step}-{1 - session.rank}")
+        cues.wait("continued")
+        steps = [session.restore({}).step]
+        session.snapshot(30, {})
+        cues.tell(steps=[*steps, session.restore({}).step])
+    """)
+    lab.serve("--host-timeout", 3)
+    agents = lab.agents(script)
+    lab.status(until=lambda status: (status["snapshot"] or {}).get("copies"))
+    agents[1].signal(signal.SIGSTOP)
+    lab.cue("stopped")
+    wait_until(lambda: all(list(lab.folder.glob(f"*29-{rank}")) for rank in (0, 1)))
+    agents[1].signal(signal.SIGCONT)
+    lab.cue("continued")
+    assert [agent.exits(0).facts[0]["steps"] for agent in agents] == [[1, 30]] * 2
+    assert agents[1].err.count("skipping snapshots, since this host's agent doesn't answer") == 1

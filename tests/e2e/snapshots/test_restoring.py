@@ -82,7 +82,7 @@ def test_a_snapshot_is_passed_over_after_two_failures_of_the_scripts_own(lab, co
     for generation, failure in reversed(list(enumerate(failures))):
         counting.put(f"order-{generation}", failure)
     assert [counting.restored(n, 1)[0]["step"] for n in range(1, 6)] == [2, 2, 2, 2, 1]
-    counting.agents["a"].wait_for("step 1 from .*, since the script failed twice after restoring")
+    counting.agents["a"].wait_for("step 1 from .*, since the script kept failing, and got no")
 
     lab.ask("restart", "job", "--discard-snapshots").exits(0)
     assert counting.restored(6, 1)[0]["step"] is None
@@ -108,7 +108,8 @@ def test_a_host_that_leaves_hands_its_state_over_even_with_no_copies(lab, counti
 
 def test_two_copies_outlast_two_hosts_and_a_coordinator(lab, counting):
     coordinator = lab.serve("--host-timeout", 2)
-    counting.start("abc", "--snapshot-copies", 2, LONG_LAST_CALL, nnodes="1:3")
+    flags = ("--snapshot-copies", 2, LONG_LAST_CALL)
+    counting.start("abc", *flags, nnodes="1:3", env={"OWN_DTYPE": "int64"})
     counting.run_until(2, copies=2)
     coordinator.signal(signal.SIGKILL)
     coordinator.exits(-signal.SIGKILL)

@@ -41,69 +41,9 @@ def test_plain_data_and_generators_come_back_with_their_types(lab):
     lab.meshrun(script).exits(0)
 
 
-def test_ranks_pass_another_barrier_only_if_one_has_something_to_say(lab):
-    script = lab.script("""
-        import numpy, meshcoord
-        from meshcoord._agreement.agreement import Agreement
-
-        session, gather, passed = meshcoord.init(groups=False), Agreement.gather, []
-        Agreement.gather = lambda self, name, data: passed.append(name) or gather(self, name, data)
-        session.snapshot(1, {"count": 1})
-        assert session.restore({"count": 0}).state == {"count": 1}
-        assert passed == ["restore(): steps"], passed
-
-        try:
-            session.restore({"count": 0} | ({"new": numpy.ones(1)} if session.rank else {}))
-        except meshcoord.SnapshotMismatch as error:
-            print(error)
-        assert passed[1:] == ["restore(): steps", "restore(): why"], passed
-    """)
-    assert lab.meshrun("--nproc-per-node=2", script).exits(0).out.count("new is in the") == 2
-
-
-def test_what_cant_be_kept_is_named(lab):
-    script = lab.script("""
-        import pathlib, numpy, meshcoord
-
-        session, loop = meshcoord.init(groups=False), []
-        loop.append(loop)
-        for step, state in [
-            (1, {"config": {"folders": [pathlib.Path()]}}),
-            (1, {"table": {len: 1}}),
-            (1, {"objects": numpy.array([print])}),
-            (1, {"loop": loop}),
-            (1.5, {}),
-        ]:
-            try:
-                session.snapshot(step, state)
-            except meshcoord.UsageError as error:
-                print(error)
-    """)
-    said = lab.meshrun(script).exits(0).out.splitlines()
-    assert [line.partition(". ")[0] for line in said] == [
-        "snapshot() can't keep config.folders.0, which is a PosixPath",
-        "snapshot() can't keep table, which has a key that is a builtin_function_or_method.",
-        "snapshot() can't keep objects, which is a numpy array of dtype object.",
-        "snapshot() can't keep loop.0.0, which is nested over 64 deep, or contains itself.",
-        "snapshot() takes the step first, as a whole number, not 1.5.",
-    ]
-
-
 def test_with_no_agent_nothing_is_kept(lab):
     script = "s = meshcoord.init(groups=False); s.snapshot(1, {'a': 1}); print(s.restore({}))"
     assert lab.python("-c", f"import meshcoord; {script}").exits(0).out == "None\n"
-
-
-def test_ranks_that_snapshot_at_different_steps_restore_nothing_and_are_told(lab):
-    script = lab.script("""
-        import cues, meshcoord
-        session = meshcoord.init(groups=False)
-        session.snapshot(session.rank, {})
-        cues.tell(kept=session.restore({}))
-    """)
-    agent = lab.meshrun("--nproc-per-node", 2, script).exits(0)
-    assert [told["kept"] for told in agent.facts] == [None, None]
-    assert "ranks call snapshot() at different steps" in agent.err
 
 
 @pytest.mark.parametrize(
@@ -127,49 +67,38 @@ def test_a_script_that_snapshots_on_rank_0_alone_is_told(lab, hosts, each, warni
 
 
 @pytest.mark.torch
-def test_a_model_that_is_split_by_hand_follows_its_axis_and_is_never_mixed_up(lab):
+def test_fsdp1_is_refused_at_the_first_call_and_spends_no_restart(lab):
     script = lab.script("""
-        import cues, meshcoord, torch
-        from torch import nn
+        import meshcoord, torch
+        from torch.distributed.fsdp import FullyShardedDataParallel
 
-        session = meshcoord.init(groups=False)
-        stage = session.coords["pp"]
-        names = [["a"], ["b", "c"]][stage] if session.generation < 2 else ["a", "b", "c"]
-        layers = nn.ParameterDict({name: torch.zeros(2) for name in names})
-        state = {"stage": layers, "adam": torch.optim.Adam(layers.values())}
-        state["same name"] = nn.BatchNorm1d(1)
-        if kept := session.restore(state):
-            moments = state["adam"].state
-            cues.tell(
-                generation=session.generation,
-                weights={name: round(p[0].item(), 4) for name, p in layers.items()},
-                moments=[round(moments[p]["exp_avg"][0].item(), 4) for p in moments],
-                norm=[state["same name"].bias.item(), state["same name"].running_mean.item()],
-                left=kept.left,
-            )
-        else:
-            for name, layer in layers.items():
-                layer.grad = torch.full((2,), 10.0 * (1 + "abc".index(name)))
-            state["adam"].step()
-            state["same name"].bias.data += 5 + stage
-            state["same name"].running_mean += 1 + session.rank
-            session.snapshot(1, state)
-        if session.generation < 2:
-            session.restart(mesh=["ep=2,pp=2", "dp=4,pp=1"][session.generation])
+        session = meshcoord.init()
+        model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=session.device)
+        session.restore({"model": torch.nn.Sequential(model)})
     """)
-    facts = lab.meshrun("--nproc-per-node", 4, "--mesh", "dp=2,pp=2", script).exits(0).facts
-    kept_stages = [(f["moments"], f["norm"]) for f in facts if f["generation"] == 1]
-    assert kept_stages == [([1], [5, 1]), ([2, 3], [6, 2])] * 2
-    merged = facts[-1]
-    assert (merged["weights"], merged["moments"]) == (dict.fromkeys("abc", -0.001), [])
-    assert {"adam.state.0.exp_avg", "same name.bias"} <= set(merged["left"])
+    agent = lab.meshrun("--max-restarts", 9, script).exits(1)
+    assert "can't keep model, which is sharded by FSDP1" in agent.err
+    assert "It was not restarted" in agent.err
+
+
+def test_only_a_mismatch_itself_ends_a_job_that_has_restarts_left(lab):
+    script = lab.script("""
+        import meshcoord
+        if (generation := meshcoord.init(groups=False).generation) == 0:
+            raise ValueError("this isn't a SnapshotMismatch")
+        try:
+            raise meshcoord.SnapshotMismatch("it doesn't fit")
+        except meshcoord.SnapshotMismatch as error:
+            raise ValueError("the script's own") from (error if generation == 2 else None)
+    """)
+    agent = lab.meshrun("--max-restarts", 9, script).exits(1)
+    assert ("generation 1 failed" in agent.err, "generation 3" in agent.err) == (True, False)
 
 
 @pytest.mark.torch
 def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
     script = lab.script("""
         import os, meshcoord, pytest, torch
-        from meshcoord._runtimes.torch.cuda_copies import sums
 
         def made(seed, width=3):
             torch.manual_seed(seed)
@@ -205,9 +134,6 @@ def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
         assert new["model"][0].weight.equal(old["model"][0].weight.float())
         assert new["odd"][0].equal(old["odd"][0])
 
-        words = torch.arange(5000)
-        swapped = torch.cat([words[:2].flip(0), words[2:]])
-        assert not sums(words.view(torch.uint8)).equal(sums(swapped.view(torch.uint8)))
         print("all came back")
         os._exit(1)
     """)
@@ -248,5 +174,7 @@ def test_jaxs_pytrees_come_back_into_arrays_or_their_shapes(lab):
         assert shown(session.restore(jax.eval_shape(lambda: new)).state) == shown(old)
         with pytest.raises(meshcoord.SnapshotMismatch, match="extra is in the script's state"):
             session.restore(new | {"extra": jnp.ones(2)})
+        session.snapshot(2, old | {"sharded": old["sharded"] * jnp.nan})
+        assert session.restore(new).step == 1
     """)
     lab.meshrun("--devices-per-host", 2, script).exits(0)

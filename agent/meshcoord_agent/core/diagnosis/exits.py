@@ -46,6 +46,8 @@ class Diagnosis:
     output: tuple[str, ...] = ()
     cut_short: bool = False
     hardware: bool = False
+    is_permanent: bool = False
+    is_io: bool = False
 
     @property
     def could_be_oom(self) -> bool:
@@ -100,7 +102,8 @@ def diagnose(status: int, stderr: bytes, raised: Raised | None = None) -> Diagno
 
 def from_report(raised: Raised, stderr: str = "") -> Diagnosis:
     if not raised.is_exit:
-        return _exception(_undecorated(raised.traceback) or raised.detail, raised.detail, stderr)
+        how = _exception(_undecorated(raised.traceback) or raised.detail, raised.detail, stderr)
+        return replace(how, is_permanent=raised.is_permanent, is_io=raised.is_io)
     how = Diagnosis(FailureKind.EXIT, one_line(raised.detail), raised.exit_code)
     return _with_last_words(how, stderr)
 

@@ -18,8 +18,8 @@ Entry = dict[str, Any]
 # Each library's name in an index, the module that a script with such arrays has imported, and ours.
 _LIBRARIES = {
     "bytes": ("builtins", "meshcoord._snapshots.values.byte_strings"),
-    "torch": ("torch", "meshcoord._runtimes.torch.tensors"),
-    "jax": ("jax", "meshcoord._runtimes.jax.arrays"),
+    "torch": ("torch", "meshcoord._snapshots.torch.tensors"),
+    "jax": ("jax", "meshcoord._snapshots.values.jax_arrays"),
     "numpy": ("numpy", "meshcoord._snapshots.values.numpy_arrays"),
 }
 
@@ -33,6 +33,25 @@ class Shard(NamedTuple):
     identity: Hashable
 
 
+class Memory(NamedTuple):
+    """Where an array's elements lie, from its lowest address to the one after its highest."""
+
+    device: str
+    start: int
+    end: int
+    # In bytes: how far into its storage it starts, and the size of that.
+    offset: int
+    storage_size: int
+
+    @property
+    def is_part(self) -> bool:
+        return self.end - self.start < self.storage_size
+
+    @property
+    def in_storage(self) -> tuple[int, int]:
+        return self.offset, self.storage_size
+
+
 @dataclass
 class Array:
     library: str
@@ -40,14 +59,17 @@ class Array:
     shape: tuple[int, ...]
     # Those that this process has, without replicas.
     shards: list[Shard]
-    # It has floats, or is spread over ranks. A loader's indices and a generator's state are not.
-    is_weight: bool = False
+    has_floats: bool = False
     # If it is spread over ranks, a number that tells their group from others.
     group: int | None = None
     # Another rank may have the same shard.
     may_be_replicated: bool = True
     # It is never loaded into, and so as a template gives only its sharding.
     is_immutable: bool = False
+    # Gradients are taken of it.
+    is_parameter: bool = False
+    # Of one that can be written to, and isn't empty.
+    memory: Memory | None = None
     # Whatever else the library needs to make one like it, as JSON.
     details: dict[str, Any] = field(default_factory=dict)
 
@@ -66,6 +88,9 @@ class Library(Protocol):
     def fingerprints(self, shards: Sequence[Any]) -> list[int]:
         """A 64-bit hash of each one's bytes."""
 
+    def have_nan(self, shards: Sequence[Any]) -> list[bool]:
+        """For shards of floats."""
+
     def write(self, copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
         """Copy shards to these parts of a buffer, in row-major order. None of them is empty."""
 
@@ -76,11 +101,14 @@ class Library(Protocol):
         """An array to load into, for one that the script has yet to make.
 
         It is sharded as `like` is, or else on the mesh of one of the script's `others`. Raises
-        ValueError if neither tells how.
+        Misfit if neither tells how.
         """
 
     def load(self, template: Any, entry: Entry, sources: dict[Box, list[Source]]) -> Any:
         """The restored array. `sources` has what fills each of the template's shards."""
+
+    def view(self, whole: Any, entry: Entry) -> Any:
+        """For an array with a `memory`: the same part of the restored array that it was part of."""
 
 
 @cache

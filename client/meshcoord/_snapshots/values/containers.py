@@ -1,89 +1,71 @@
-"""The dicts, lists and pytree nodes that hold a state's leaves."""
+"""Values that hold others: how each kind is taken apart, and put together again."""
 
 from __future__ import annotations
 
-import copy
 import sys
-from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from typing import Any, Protocol
 
 # The keys and indices that lead to a value. The first is "state" or "generators".
 Path = tuple[Hashable, ...]
+# From a container's restored children to the container. With True, it may fill the script's own.
+Make = Callable[[dict[Any, Any], bool], Any]
 
-PYTREE_NODE = "node"
-_SCALARS = frozenset({type(None), bool, int, float, str})
-# Subclasses come first.
-_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
-_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
-_BUILT_IN = {**_MAPPINGS, **_SEQUENCES}
+# The child in which a subclass of dict or list has its attributes.
+ATTRIBUTES = "__dict__"
+
+# Each family's name in an index, the module that a script with such values has imported, and ours.
+# They are asked in this order.
+_FAMILIES = {
+    "built-in": ("builtins", "values.collections"),
+    "torch": ("torch", "torch.compound"),
+    "generator": ("builtins", "values.generators"),
+    "pytree": ("jax", "values.pytrees"),
+    "object": ("builtins", "values.objects"),
+}
+
+
+@dataclass
+class Container:
+    kind: str
+    children: dict[Any, Any]
+    # Whatever else it takes to make one like it, as JSON.
+    details: dict[str, Any] = field(default_factory=dict)
+    # Its children's keys are their positions.
+    is_sequence: bool = False
+    # It can be made again only if the script has one like it in that place.
+    needs_template: bool = False
+    # Its children are its parts, and the script has no say in which there are.
+    is_one_value: bool = False
+    # Such a value, whose parts are its memory and not copies of it.
+    is_wrapper: bool = False
+    family: str = ""
+
+
+class Family(Protocol):
+    def take_apart(self, value: Any) -> Container | None:
+        """None for a value of another family. Raises ValueError for one that can't be kept."""
+
+    def maker(self, kind: str, details: dict[str, Any], like: Any) -> Make:
+        """`like` is the script's value in that place, if any. Raises Misfit."""
+
+
+@cache
+def family(name: str) -> Family:
+    module: Family = import_module(f"meshcoord._snapshots.{_FAMILIES[name][1]}")
+    return module
+
+
+def take_apart(value: Any) -> Container | None:
+    for name, (theirs, _) in _FAMILIES.items():
+        if theirs in sys.modules and (container := family(name).take_apart(value)):
+            container.family = name
+            return container
+    return None
 
 
 def name_of(path: Path) -> str:
     return ".".join(map(str, path[1:])) or "the state"
-
-
-def is_scalar(value: Any) -> bool:
-    return type(value) in _SCALARS
-
-
-def are_scalars(values: Any) -> bool:
-    return _SCALARS.issuperset(map(type, values))
-
-
-def is_key(key: Any) -> bool:
-    return all(map(is_key, key)) if type(key) is tuple else is_scalar(key)
-
-
-def key_from_json(key: Any) -> Hashable:
-    return tuple(map(key_from_json, key)) if isinstance(key, list) else key
-
-
-def is_sequence(kind: str) -> bool:
-    return kind in _SEQUENCES
-
-
-def take_apart(value: Any) -> tuple[str, dict[Any, Any]] | None:
-    """Its kind, and what it holds. None if it is no container."""
-    for kind, built_in in _BUILT_IN.items():
-        if isinstance(value, built_in):
-            items: Any = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-            return kind, dict(enumerate(items) if is_sequence(kind) else items.items())
-    if node := _pytree_node(value):
-        return PYTREE_NODE, node[0]
-    return ("dict", dict(value)) if isinstance(value, Mapping) else None
-
-
-def remake(kind: str, children: dict[Any, Any], like: Any, in_place: bool) -> Any:
-    """A container of this kind, or of the type of the script's own, which is `like`."""
-    if kind == PYTREE_NODE:
-        node = _pytree_node(like)
-        assert node
-        return node[1].unflatten([children[key] for key in node[0]])
-    if not is_sequence(kind):
-        if not isinstance(like, MutableMapping):
-            return _MAPPINGS[kind](children)
-        mapping = like if in_place else copy.copy(like)
-        mapping.clear()
-        mapping.update(children)
-        return mapping
-
-    items = list(children.values())
-    if not isinstance(like, _SEQUENCES[kind]):
-        return _SEQUENCES[kind](items)
-    if isinstance(like, tuple | frozenset):
-        return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
-    collection = like if in_place else copy.copy(like)
-    collection.clear()
-    (collection.update if isinstance(collection, set) else collection.extend)(items)
-    return collection
-
-
-def _pytree_node(value: Any) -> tuple[dict[str, Any], Any] | None:
-    """The children of a type that is registered with JAX, and its treedef."""
-    if not (jax := sys.modules.get("jax")) or is_scalar(value) or type(value) is object:
-        return None
-    children, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda child: child is not value)
-    if jax.tree_util.treedef_is_leaf(treedef) and children:
-        return None
-    return {jax.tree_util.keystr(path, simple=True): child for path, child in children}, treedef

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
+from itertools import accumulate, repeat
 
 # The destination's address, the source's, and the size.
 Run = tuple[int, int, int]
@@ -20,19 +20,24 @@ def address_of(memory: memoryview) -> int:
 
 
 def copy_all(runs: Sequence[Run]) -> None:
-    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     *starts, total = accumulate((size for _, _, size in runs), initial=0)
-    threads = max(1, min(_MOST_THREADS, cores, total // _LEAST_BYTES_EACH))
 
-    def copy_share(share: int) -> None:
+    def copy_share(share: int, threads: int) -> None:
         first, last = total * share // threads, total * (share + 1) // threads
         for (destination, source, size), start in zip(runs, starts, strict=True):
             begin, end = max(0, first - start), min(size, last - start)
             if begin < end:
                 ctypes.memmove(destination + begin, source + begin, end - begin)
 
+    in_shares(copy_share, total)
+
+
+def in_shares(work: Callable[[int, int], None], size: int) -> None:
+    """Call `work` once in each of some threads, with the thread's number and how many they are."""
+    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    threads = max(1, min(_MOST_THREADS, cores, size // _LEAST_BYTES_EACH))
     # They end here, so that a script may fork whenever it likes.
     with ThreadPoolExecutor(threads, "meshcoord copy") as pool:
-        others = pool.map(copy_share, range(1, threads))
-        copy_share(0)
+        others = pool.map(work, range(1, threads), repeat(threads))
+        work(0, threads)
         list(others)

@@ -12,6 +12,7 @@ from meshcoord._snapshots.values.arrays import (
     Array,
     Box,
     Entry,
+    Memory,
     Shard,
     Source,
     lengths,
@@ -31,8 +32,18 @@ def describe(value: Any) -> Array | None:
     name = dtype.name if dtype.isbuiltin == 2 else dtype.str
     shard = Shard(whole(value.shape), value.nbytes, value, id(value))
     is_scalar = isinstance(value, numpy.generic)
-    is_weight = dtype.kind in "fcV" and not is_scalar
-    return Array("numpy", name, value.shape, [shard], is_weight, details={"scalar": is_scalar})
+    array = Array("numpy", name, value.shape, [shard], details={"scalar": is_scalar})
+    array.has_floats = not is_scalar and (dtype.kind in "fc" or "float" in dtype.name)
+    if not is_scalar and value.size:
+        array.memory = _memory_of(value)
+        if not value.flags.c_contiguous:
+            array.details["stride"] = value.strides
+    return array
+
+
+def have_nan(shards: Sequence[Any]) -> list[bool]:
+    with numpy.errstate(invalid="ignore"):
+        return [bool(numpy.isnan(shard.max())) for shard in shards]
 
 
 def fingerprints(shards: Sequence[Any]) -> list[int]:
@@ -49,7 +60,17 @@ def release(buffer: memoryview) -> None:
 
 
 def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
-    return numpy.empty(entry["shape"], entry["dtype"])
+    strides = entry["details"].get("stride")
+    order: Any = "F" if strides and strides == sorted(strides) else "C"
+    return numpy.empty(entry["shape"], entry["dtype"], order)
+
+
+def view(whole: Any, entry: Entry) -> Any:
+    shape, strides = entry["shape"], entry["details"].get("stride")
+    below = sum((n - 1) * step for n, step in zip(shape, strides or (), strict=False) if step < 0)
+    return numpy.ndarray(
+        shape, whole.dtype, whole, Memory(*entry["memory"]).offset - below, strides
+    )
 
 
 def load(template: Any, entry: Entry, sources: dict[Box, list[Source]]) -> Any:
@@ -68,3 +89,15 @@ def fill(array: Any, box: Box, sources: Sequence[Source]) -> None:
             overlap(box, source.box),
         )
         array[slices(both, box)] = saved[slices(both, source.box)]
+
+
+def _memory_of(array: Any) -> Memory:
+    start, end = _bounds(array)
+    first, last = _bounds(array.base) if isinstance(array.base, numpy.ndarray) else (start, end)
+    return Memory("cpu", start, end, start - first, last - first)
+
+
+def _bounds(array: Any) -> tuple[int, int]:
+    reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize

@@ -180,6 +180,7 @@ def _conclude(transition: Transition) -> None:
         code = verdict.cause.exit_code if verdict else EXIT_FAILED
         end(transition, Phase.FAILED, code, message, brief)
     else:
+        passing_over.on_restart(transition, verdict)
         restart_budget.charge(transition, cost)
         wait_for_generation(transition, job.record.generation + 1)
 
@@ -194,7 +195,6 @@ def _settle_verdict(transition: Transition) -> Verdict:
     transition.update(verdict=verdict)
     kind = EventKind.RESTART if verdict.cause.preempted else EventKind.FAILURE
     transition.log(kind, str(verdict))
-    passing_over.on_failure(transition, verdict)
     if not verdict.suspects and not verdict.cause.cut_short:
         transition.update(blamed=(*job.record.blamed, verdict.cause.host)[-_BLAME_REMEMBERED:])
         selection.keep_out_after_failure(job, verdict.cause.host, transition.now)

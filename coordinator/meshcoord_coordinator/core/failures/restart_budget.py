@@ -7,7 +7,6 @@ from enum import Enum, auto
 from meshcoord_coordinator.core.hosts.selection import has_failed_trial
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Transition
-from meshcoord_protocol.errors import SnapshotMismatch
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.text import count
 
@@ -54,8 +53,8 @@ def why_no_restart(job: Job, cost: Cost) -> str | None:
         used = count(spec.max_restarts, "restart")
         window = f" in {spec.restart_window:g} s" if spec.restart_window else ""
         return f"That was after {used}{window}, all that --max-restarts allows."
-    if cost is Cost.COUNTED and record.cause and SnapshotMismatch.__name__ in record.cause.detail:
-        return "It was not restarted, since the snapshot would fit no better the next time."
+    if cost is Cost.COUNTED and record.cause and record.cause.is_permanent:
+        return "It was not restarted, since it would fail in the same way again."
     is_last = record.free_restarts_in_a_row + 1 >= MOST_FREE_RESTARTS
     if cost is Cost.FREE and is_last and not _has_made_progress(job):
         return (
@@ -73,7 +72,7 @@ def charge(transition: Transition, cost: Cost) -> None:
         transition.update(grew_from=0)
     if _has_made_progress(job):
         transition.update(free_restarts_in_a_row=0, failures_in_a_row=0)
-        if _has_new_step(job):
+        if has_new_step(job):
             transition.update(highest_step=job.host_progress.highest_step)
     elif cost is Cost.FREE:
         transition.update(free_restarts_in_a_row=job.record.free_restarts_in_a_row + 1)
@@ -99,10 +98,10 @@ def _backoff(job: Job) -> float:
 
 
 def _has_made_progress(job: Job) -> bool:
-    return _has_new_step(job) or job.host_progress.seconds_run >= PROGRESS_SECONDS
+    return has_new_step(job) or job.host_progress.seconds_run >= PROGRESS_SECONDS
 
 
-def _has_new_step(job: Job) -> bool:
+def has_new_step(job: Job) -> bool:
     step, highest = job.host_progress.highest_step, job.record.highest_step
     return step is not None and (highest is None or step > highest)
 

@@ -22,7 +22,8 @@ def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
     inventory.holdings[host] = holdings
     is_first = bool(holdings.parts) and not inventory.has_snapshots
     inventory.has_snapshots |= is_first
-    if is_first or (earlier.endpoint, earlier.stride) != (holdings.endpoint, holdings.stride):
+    before, now = ((each.endpoint, each.stride, each.flaw) for each in (earlier, holdings))
+    if is_first or before != now:
         review_soon(transition)
 
 
@@ -41,13 +42,15 @@ def proceed(transition: Transition) -> None:
     """Send the orders that have changed, if a review is due."""
     job, inventory = transition.job, transition.job.snapshots
     record, change = job.record, transition.change
-    basis = (record.phase is Phase.WAITING, record.retired, record.drained, record.stopping)
+    is_waiting, silent = record.phase is Phase.WAITING, len(job.contact.silent)
+    basis = (is_waiting, silent, record.retired, record.drained, record.stopping)
     if change.hosts or change.plan or basis != inventory.basis:
         inventory.basis = basis
         review_soon(transition)
     if inventory.review_at is None or transition.now < inventory.review_at:
         return
     inventory.reviewed_at, inventory.review_at = transition.now, None
+    inventory.is_retaining = _must_retain(job)
     for host, order in _orders(job).items():
         if inventory.told.get(host) != order:
             inventory.told[host] = order
@@ -80,9 +83,21 @@ def _orders(job: Job) -> dict[str, Copying]:
             tuple(peers[target] for target in targets.get(host.id, ()) if target in peers),
             stride,
             hand_over=host.id in leaving,
+            retain=job.snapshots.is_retaining,
         )
         for host in job.hosts.values()
     }
+
+
+def _must_retain(job: Job) -> bool:
+    """Whether some host may have stopped adding to the snapshots, while the others train on."""
+    if job.record.halt or job.record.phase is Phase.WAITING:
+        return job.snapshots.is_retaining  # Workers may yet take one more, as they stop.
+    return any(
+        job.is_active(host) and held.is_taking and (held.flaw or host in job.contact.silent)
+        for host, held in job.snapshots.holdings.items()
+        if held.generation == job.record.generation
+    )
 
 
 def _leaving(job: Job) -> set[str]:

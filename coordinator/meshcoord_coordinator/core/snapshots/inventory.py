@@ -51,6 +51,8 @@ class Inventory:
     # Orders are worked out for all hosts at once: when that was last done, and when it is due.
     reviewed_at: float = -inf
     review_at: float | None = None
+    # Hosts have been told to keep the parts that they had.
+    is_retaining: bool = False
     # The parts of the record on which they depend, as last seen.
     basis: object = None
     # The latest generation in which we have looked for hosts that take no snapshots.

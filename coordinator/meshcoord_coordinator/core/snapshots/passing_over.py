@@ -1,10 +1,16 @@
-"""Which snapshots may not be restored: those that were discarded, or keep failing the script."""
+"""Which snapshots may not be restored: those that were discarded, or keep failing the script.
+
+After two failures in which the run got no further, it goes back one snapshot with each failure.
+Snapshots that it took again on the way count as the ones that they repeat.
+"""
 
 from __future__ import annotations
 
-import re
+import signal
 
+from meshcoord_coordinator.core.failures.restart_budget import has_new_step
 from meshcoord_coordinator.core.transition import EventKind, Transition
+from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import Failure, FailureKind, Verdict
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.snapshots import SnapshotId
@@ -12,21 +18,25 @@ from meshcoord_protocol.storage import Record
 
 _FAILURES_TO_PASS_OVER = 2
 _FAILURES_REMEMBERED = 16
+# This many of those that the state seldom causes count as one, so that an outage costs no snapshot.
+_OUTSIDE_FAILURES_AS_ONE = 3
 _SCRIPTS_OWN = (FailureKind.EXCEPTION, FailureKind.EXIT, FailureKind.SIGNAL, FailureKind.HANG)
-# What no state can cause: an I/O error, or a process that someone else has ended.
-_FROM_OUTSIDE = re.compile(
-    r"\[Errno |SIG(KILL|TERM|INT|HUP|BUS)\b"
-    r"|\b(OS|IO|EOF|Timeout|Permission|FileNotFound|BrokenPipe|HTTP|URL|Connection\w*)Error\b"
-)
+_SIGNALS_FROM_OUTSIDE = [
+    exit_code_for_signal(signum)
+    for signum in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGBUS)
+]
 
 
 def why_unusable(record: Record, snapshot: SnapshotId) -> str:
     """Empty if it may be restored."""
     if snapshot.generation < record.snapshots_from:
         return "an operator discarded the snapshots"
-    if record.failed_after.count(snapshot) >= _FAILURES_TO_PASS_OVER:
-        return f"the script failed twice after restoring step {snapshot.step}"
-    return ""
+    failed = record.failed_after
+    if len(failed) < _FAILURES_TO_PASS_OVER or snapshot.generation > record.failed_generation:
+        return ""
+    oldest = min(failed, key=lambda each: each.number)
+    why = f"the script kept failing, and got no further after restoring step {oldest.step}"
+    return why if snapshot.number >= oldest.number else ""
 
 
 def discard(transition: Transition) -> None:
@@ -36,21 +46,36 @@ def discard(transition: Transition) -> None:
     transition.update(snapshots_from=record.generation + has_begun)
 
 
-def on_failure(transition: Transition, verdict: Verdict) -> None:
-    """Count it against the snapshot that the generation restored, unless it took another."""
+def on_restart(transition: Transition, verdict: Verdict | None) -> None:
+    """Note how far the generation got. If no further, hold its failure against the state."""
     job, record = transition.job, transition.job.record
     holdings = job.snapshots.holdings.values()
     current = [held for held in holdings if held.generation == record.generation]
     restored = next((held.result.snapshot for held in current if held.result), None)
-    if not restored or record.planned or not _is_scripts(verdict.cause):
+    begun = max((held.begun for held in current), default=0)
+    if not (restored or begun):
         return
-    if all(held.latest for held in current):
-        return
+    reached = begun + (restored.number if restored else 0)
+    if not restored or (begun and reached > record.furthest_snapshot) or has_new_step(job):
+        furthest = max(reached, record.furthest_snapshot) if restored else reached
+        transition.update(furthest_snapshot=furthest, failed_after=(), outside_failures=0)
+    elif verdict and not record.planned and verdict.cause.kind is not FailureKind.HOST_LOST:
+        _count_against(transition, restored, verdict.cause)
+
+
+def _count_against(transition: Transition, restored: SnapshotId, cause: Failure) -> None:
+    record = transition.job.record
+    transition.update(failed_generation=record.generation)
+    if not _is_scripts(cause):
+        transition.update(outside_failures=(record.outside_failures + 1) % _OUTSIDE_FAILURES_AS_ONE)
+        if transition.job.record.outside_failures:
+            return
     transition.update(failed_after=(*record.failed_after, restored)[-_FAILURES_REMEMBERED:])
-    if why := why_unusable(job.record, restored):
+    if why := why_unusable(transition.job.record, restored):
         transition.log(EventKind.WARNING, f"{why}, so that snapshot is passed over")
 
 
 def _is_scripts(cause: Failure) -> bool:
-    is_others = cause.hardware or (cause.lost_peer and cause.kind is not FailureKind.HANG)
-    return cause.kind in _SCRIPTS_OWN and not is_others and not _FROM_OUTSIDE.search(cause.detail)
+    is_peers = cause.lost_peer and cause.kind is not FailureKind.HANG
+    is_outside = cause.hardware or cause.is_io or cause.exit_code in _SIGNALS_FROM_OUTSIDE
+    return cause.kind in _SCRIPTS_OWN and not is_peers and not is_outside

@@ -8,7 +8,6 @@ from dataclasses import replace
 from meshcoord_coordinator.core.snapshots.inventory import (
     RestoreRound,
     Whereabouts,
-    parts_of,
     whereabouts,
 )
 from meshcoord_coordinator.core.snapshots.passing_over import why_unusable
@@ -61,10 +60,7 @@ def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
 def check_all_take_part(transition: Transition, holdings: Holdings) -> None:
     """Once one host is well under way, warn of those that have yet to begin."""
     job, inventory, generation = transition.job, transition.job.snapshots, holdings.generation
-    if inventory.checked_generation == generation or not holdings.is_taking:
-        return
-    held = (part.id.snapshot for part in parts_of(holdings))
-    if all(each.number < SNAPSHOTS_TO_NOTICE for each in held if each.generation == generation):
+    if inventory.checked_generation == generation or holdings.begun < SNAPSHOTS_TO_NOTICE:
         return
     inventory.checked_generation = generation
     active = {host: each for host, each in inventory.holdings.items() if job.is_active(host)}
@@ -87,6 +83,11 @@ def restorable(job: Job) -> tuple[dict[PartId, Whereabouts], str]:
             missing = where.hosts - len(where.holders)
             lacks = f"step {snapshot.step} lacks the state of {missing} of {where.hosts} hosts"
             incomplete = incomplete or f"no step is whole: {lacks}"
+    flaws = (held.flaw for held in job.snapshots.holdings.values() if held.flaw)
+    newer = [flaw for flaw in flaws if not usable or flaw.snapshot > next(iter(usable)).snapshot]
+    if newer and not passed_over:
+        first = min(newer, key=lambda flaw: flaw.snapshot)
+        passed_over = one_line(f"at step {first.snapshot.step} {first.reason}")
     return usable, passed_over or ("" if usable else incomplete or "no host holds one")
 
 

@@ -31,23 +31,27 @@ def gradient_order(ddp: Any) -> list[int]:
     return _orders[ddp]
 
 
-def replay(ddp: Any, order: Sequence[int]) -> None:
-    """Have it reduce zeros in this order, unless the script's own hooks would see them."""
-    parameters = [
-        each
-        for name, each in ddp.module.named_parameters()
-        if each.requires_grad and name not in ddp.parameters_to_ignore
-    ]
-    is_sparse = any(getattr(module, "sparse", False) is True for module in ddp.modules())
-    has_hooks = ddp._comm_hooks or any(
+def why_no_replay(ddp: Any, order: Sequence[int]) -> str:
+    parameters = _trained(ddp)
+    if ddp._has_rebuilt_buckets:
+        return "" if gradient_order(ddp) == list(order) else "it has settled on other buckets"
+    if ddp._comm_hooks or any(
         each._backward_hooks
         or each._post_accumulate_grad_hooks
         or hasattr(each, "_in_backward_optimizers")
         for each in parameters
-    )
-    is_as_saved = sorted(order) == list(range(len(parameters)))
-    if ddp._has_rebuilt_buckets or has_hooks or is_sparse or not is_as_saved:
+    ):
+        return "its gradients have hooks"
+    if any(getattr(module, "sparse", False) is True for module in ddp.modules()):
+        return "it has sparse gradients"
+    return "" if sorted(order) == list(range(len(parameters))) else "it trains other parameters"
+
+
+def replay(ddp: Any, order: Sequence[int]) -> None:
+    """Have it reduce zeros in this order. The script's own hooks must not be there to see them."""
+    if ddp._has_rebuilt_buckets:
         return
+    parameters = _trained(ddp)
     gradients = [each.grad for each in parameters]
     ddp.zero_grad()
     ddp.reducer.prepare_for_forward()
@@ -58,3 +62,8 @@ def replay(ddp: Any, order: Sequence[int]) -> None:
         each.grad = gradient
     ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
     _orders[ddp] = list(order)
+
+
+def _trained(ddp: Any) -> list[Any]:
+    named = ddp.module.named_parameters()
+    return [p for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore]

@@ -9,6 +9,7 @@ import jax
 import numpy
 
 from meshcoord._runtimes.jax import private
+from meshcoord._snapshots.errors import Misfit
 from meshcoord._snapshots.values import numpy_arrays
 from meshcoord._snapshots.values.arrays import (
     Array,
@@ -53,7 +54,7 @@ def describe(value: Any) -> Array | None:
         value.dtype.name,
         value.shape,
         [Shard(box, volume(box) * size, data, id(data)) for box, data in shards.items()],
-        is_weight=is_spread or jax.numpy.issubdtype(value.dtype, numpy.inexact),
+        has_floats=jax.numpy.issubdtype(value.dtype, numpy.inexact),
         group=0 if is_spread else None,
         is_immutable=True,
         details=details,
@@ -64,6 +65,16 @@ def fingerprints(shards: Sequence[Any]) -> list[int]:
     return numpy_arrays.fingerprints(_on_host(shards))
 
 
+def have_nan(shards: Sequence[Any]) -> list[bool]:
+    # All the devices' work is queued before we wait for any of it.
+    return list(map(bool, jax.device_get([_has_nan(shard) for shard in shards])))
+
+
+@jax.jit
+def _has_nan(shard: Any) -> Any:
+    return jax.numpy.isnan(shard).any()
+
+
 def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
     arrays = _on_host([data for data, _ in copies])
     numpy_arrays.write([(array, to) for array, (_, to) in zip(arrays, copies, strict=True)], buffer)
@@ -71,7 +82,7 @@ def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
 
 def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
     if any(lengths(piece["box"]) != tuple(entry["shape"]) for piece in entry["pieces"]):
-        raise ValueError("is sharded in the snapshot, and the script has no array in its place")
+        raise Misfit("is sharded in the snapshot, and the script has no array in its place")
     return jax.ShapeDtypeStruct(entry["shape"], entry["dtype"])
 
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcoord_agent.snapshots.sharing import Sharing
-from meshcoord_protocol.snapshots import Share
+from meshcoord_agent.core.snapshots.sharing import Sharing
+from meshcoord_protocol.snapshots import Share, Turn
 
 KEYS = (0, 1, 2)
 
@@ -15,7 +15,10 @@ class Host:
     def snapshot(self, contents, together=False):
         """Each rank's writers, or None if the snapshot is dropped."""
         sharing = Sharing(self.expected, self.unshared)
-        shares = {rank: Share(1, KEYS, tuple(its), (9, 9, 9)) for rank, its in contents.items()}
+        shares = {
+            rank: Share(1, Turn(1, 1), KEYS, tuple(its), (9, 9, 9))
+            for rank, its in contents.items()
+        }
         writers = {}
         for rank in shares:
             for arrived in shares if together else [rank]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Hashable, Sequence
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshcoord._snapshots.values.arrays import Box
@@ -19,8 +21,31 @@ Place = tuple[Box, int, dict[str, Any]]
 _places: Any = WeakIdKeyDictionary()
 
 
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor whose elements simply lie in its own memory."""
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    is_strided = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+    return is_strided and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def local_tensor(dtensor: Any) -> Any:
     return dtensor._local_tensor
+
+
+def local_or_whole(value: Any) -> Any:
+    return local_tensor(value) if is_dtensor(value) else value
+
+
+def around(local: Any, like: Any) -> Any:
+    """One with this shard, that is placed as another is."""
+    make = import_module("torch.distributed.tensor").DTensor.from_local
+    return make(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def place_of(dtensor: Any) -> Place:

@@ -12,7 +12,12 @@ import torch
 from meshcoord._snapshots.values.memory_copies import address_of
 
 _PORTABLE = 1
-_WORD_BYTES, _ROW_WORDS = 8, 1024
+_WORD_BYTES = 8
+# Hashing takes three times this much of the GPU's memory.
+_CHUNK_BYTES = 2**24
+# SplitMix64's increment, and its shifts and multipliers, as signed numbers.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
 
 # For each buffer's address, whether the driver agreed to pin it.
 _pinned: dict[int, bool] = {}
@@ -41,16 +46,24 @@ def unpin(buffer: memoryview) -> None:
         torch.cuda.cudart().cudaHostUnregister(address)
 
 
-def sums(data: Any) -> Any:
-    """A small stand-in for a tensor of bytes: the sums of its words by row and by column.
+def digest(data: Any) -> Any:
+    """A small stand-in for a tensor of bytes, made where that is.
 
-    Two tensors get the same only if their differences cancel out in every row and every column.
+    Each word is mixed with its position before the words are summed. In a plain sum, differences
+    could cancel out, as the sign bits of an even number of float64s do.
     """
-    if data.storage_offset() % _WORD_BYTES:
-        data = data.clone()
-    in_rows = len(data) - len(data) % (_WORD_BYTES * _ROW_WORDS)
-    words = data[:in_rows].view(torch.int64).view(-1, _ROW_WORDS)
-    return torch.cat([words.sum(0), words.sum(1), data[in_rows:].long()])
+    in_words = len(data) - len(data) % _WORD_BYTES
+    sums = [data[in_words:].long()]
+    for chunk in data[:in_words].split(_CHUNK_BYTES) if in_words else ():
+        words = (chunk.clone() if chunk.storage_offset() % _WORD_BYTES else chunk).view(torch.int64)
+        mixed = torch.arange(len(words), device=data.device).mul_(_INCREMENT).add_(words)
+        for shift, multiplier in _ROUNDS:
+            # torch shifts the sign in, so the mask takes it out again.
+            mixed.bitwise_xor_((mixed >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(
+                multiplier
+            )
+        sums.append(mixed.sum(0, keepdim=True))
+    return torch.cat(sums)
 
 
 @cache

@@ -1,0 +1,1 @@
+"""What a host decides about snapshots. The package `snapshots` moves their bytes."""

@@ -1,0 +1,225 @@
+"""What torchdata's StatefulDataLoader leaves out of its state dict. This uses its private API.
+
+A loaded state takes effect when the script next iterates, as it does after `torch.load`. But making
+that iterator draws from generators, which an undisturbed run wouldn't do. And its processes would
+start their own generators from the epoch's seed again.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+import random
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import data
+from torch.utils.weak import WeakIdKeyDictionary
+from torchdata.stateful_dataloader import StatefulDataLoader, stateful_dataloader
+
+from meshcoord._snapshots.values import generators
+
+_DEEPEST, _MOST_ITEMS = 3, 64
+# Each draws an epoch's order, and has no state dict in which to say which.
+_FORGETFUL_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+_get_iterator: Any = getattr(StatefulDataLoader, "_get_iterator", None)
+_Iterator: Any = getattr(stateful_dataloader, "_StatefulMultiProcessingDataLoaderIter", object)
+_IS_AS_WE_KNOW_IT = (
+    hasattr(_Iterator, "_update_snapshot")
+    and hasattr(_Iterator, "_process_data")
+    and [*inspect.signature(_Iterator._process_data).parameters][1:3] == ["data", "worker_id"]
+)
+
+
+@dataclass
+class _Resume:
+    """What the next iterator gets, if the state that it loads is still this one."""
+
+    state: Any = None
+    epoch: Any = None
+    workers: dict[str, str] = field(default_factory=dict)
+
+
+_watched: Any = WeakIdKeyDictionary()
+
+
+class Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._notes: dict[str, Any] = {}
+
+    def watch(self) -> None:
+        if _IS_AS_WE_KNOW_IT:
+            StatefulDataLoader._get_iterator = _start
+            _watched.setdefault(self._loader, _Resume())
+
+    def notes(self) -> dict[str, Any]:
+        self.watch()
+        iterator = getattr(self._loader, "_iterator", None)
+        return {
+            "epoch": _epoch_of(self._loader),
+            "generators": [
+                bytes(g.get_state().tolist()).hex() for g in _own_generators(self._loader)
+            ],
+            "workers": iterator.as_of_its_state if isinstance(iterator, _WatchedIterator) else {},
+        }
+
+    def expect(self, notes: dict[str, Any] | None) -> str:
+        """Says what won't be as it was, if anything."""
+        self._notes, loader = notes or {}, self._loader
+        if not _IS_AS_WE_KNOW_IT:
+            return (
+                "is of a torchdata that we don't know, so random numbers may differ from here on."
+            )
+        if any(isinstance(each, _FORGETFUL_SAMPLERS) for each in _samplers(loader)):
+            return (
+                "has a random sampler with no state dict, so the rest of this epoch comes in "
+                "another order. Use shuffle=True, or a DistributedSampler."
+            )
+        if _is_stream(loader) and any(self._notes.get("workers", {}).values()):
+            return (
+                "has a stream that draws random numbers in the loader's processes. For the rest of "
+                "this epoch they may differ from those of an undisturbed run."
+            )
+        return ""
+
+    def on_loaded(self) -> None:
+        loader, notes = self._loader, self._notes
+        for each, state in zip(_own_generators(loader), notes.get("generators", ()), strict=False):
+            each.set_state(_tensor_of(state))
+        # A stream may draw its order again as it starts, and needs the epoch's seed for that.
+        workers = {} if _is_stream(loader) else notes.get("workers", {})
+        state = getattr(loader, "next_iter_state", None)
+        _watched[loader] = _Resume(state, notes.get("epoch"), workers)
+
+
+def find(value: Any, name: str = "", depth: int = _DEEPEST) -> Iterator[tuple[str, Loader]]:
+    """The loaders that an object is or holds, by their paths of attributes."""
+    if isinstance(value, StatefulDataLoader):
+        yield name, Loader(value)
+    elif depth and not isinstance(value, type | torch.nn.Module):
+        held = value if type(value) in (dict, list, tuple) else getattr(value, "__dict__", {})
+        if len(held) <= _MOST_ITEMS or depth == _DEEPEST:
+            for key, each in held.items() if hasattr(held, "items") else enumerate(held):
+                if type(key) in (str, int):
+                    yield from find(each, f"{name}.{key}", depth - 1)
+
+
+def _start(loader: Any) -> Any:
+    """In place of `_get_iterator`."""
+    if (resume := _watched.get(loader)) is None:
+        return _get_iterator(loader)
+    _watched[loader] = _Resume()
+    if resume.state is None or resume.state is not loader.next_iter_state:
+        return _new_iterator(loader, {})
+    own = (generators.Generator(g.get_state, g.set_state) for g in _own_generators(loader))
+    with generators.undisturbed(*own):
+        iterator = _new_iterator(loader, resume.workers)
+    epoch = _epoch_of(loader)
+    if resume.epoch not in (None, epoch) and not iterator._finished:
+        if not _is_stream(loader) and iterator._num_yielded >= len(loader):
+            iterator._finished = True  # The script has rightly gone on to the next epoch.
+        else:
+            print(
+                f"meshcoord: warning: a restored loader was in the middle of epoch {resume.epoch}, "
+                f"but its sampler is set to epoch {epoch}. Keep the epoch in the state.",
+                file=sys.stderr,
+            )
+    return iterator
+
+
+def _new_iterator(loader: Any, workers: dict[str, str]) -> Any:
+    if not loader.num_workers:
+        return _get_iterator(loader)
+    loader.check_worker_number_rationality()
+    collate, init = loader.collate_fn, loader.worker_init_fn
+    # The iterator takes these from the loader, where the script must go on seeing its own.
+    loader.collate_fn = partial(_collate, collate)
+    loader.worker_init_fn = partial(_init_worker, init, workers)
+    try:
+        iterator = _WatchedIterator(loader, workers)
+    finally:
+        loader.collate_fn, loader.worker_init_fn = collate, init
+    loader.next_iter_state = None
+    generators.kept_processes.update(iterator._workers)
+    return iterator
+
+
+class _Batch(NamedTuple):
+    batch: Any
+    # Of the process that made it, once it had. Empty if that has drawn nothing.
+    generators: str
+
+
+class _WatchedIterator(_Iterator):  # type: ignore[misc]
+    def __init__(self, loader: Any, workers: dict[str, str]) -> None:
+        # Each process's generators: after its latest batch, and when the state dict was last made.
+        self._latest, self.as_of_its_state = dict(workers), workers
+        super().__init__(loader, loader.next_iter_state)
+
+    def _process_data(self, data: Any, worker_id: int, *rest: Any) -> Any:
+        if isinstance(data, _Batch):
+            data, self._latest[str(worker_id)] = data
+        return super()._process_data(data, worker_id, *rest)
+
+    def _update_snapshot(self, *arguments: Any, **options: Any) -> None:
+        super()._update_snapshot(*arguments, **options)
+        self.as_of_its_state = dict(self._latest)
+
+
+# These run in a loader's process.
+
+_as_seeded = ""
+
+
+def _init_worker(init: Any, workers: dict[str, str], worker_id: int) -> None:
+    global _as_seeded
+    if init:
+        init(worker_id)
+    _as_seeded = _process_generators()
+    if saved := workers.get(str(worker_id)):
+        (version, words, gauss), torchs, numpys = json.loads(saved)
+        random.setstate((version, tuple(words), gauss))
+        torch.set_rng_state(_tensor_of(torchs))
+        if numpys:
+            generators.generators(["numpy.random"])["numpy.random"].load_state_dict(numpys)
+
+
+def _collate(collate: Any, samples: Any) -> _Batch:
+    batch, now = collate(samples), _process_generators()
+    return _Batch(batch, "" if now == _as_seeded else now)
+
+
+def _process_generators() -> str:
+    numpys = sys.modules.get("numpy.random")
+    torchs = bytes(torch.get_rng_state().tolist()).hex()
+    states = [random.getstate(), torchs, numpys and numpys.get_state(legacy=False)]
+    return json.dumps(states, default=lambda array: array.tolist())
+
+
+def _tensor_of(state: str) -> Any:
+    return torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8)
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, data.IterableDataset)
+
+
+def _samplers(loader: Any) -> list[Any]:
+    batches = loader.batch_sampler
+    return [loader.sampler] if batches is None else [batches, getattr(batches, "sampler", None)]
+
+
+def _epoch_of(loader: Any) -> int | None:
+    epochs = (getattr(each, "epoch", None) for each in _samplers(loader))
+    return next((epoch for epoch in epochs if type(epoch) is int), None)
+
+
+def _own_generators(loader: Any) -> list[Any]:
+    held = (getattr(each, "generator", None) for each in (loader, *_samplers(loader)))
+    return [each for each in held if isinstance(each, torch.Generator)]
