@@ -54,9 +54,16 @@ def with_model():
             lambda s: s["optimizer"].state[s["model"].weight].update(m=torch.tensor(torch.nan)),
             "optimizer.state.0.m",
         ),
+        (
+            lambda: (
+                with_model() | {"bare": (m := torch.nn.Linear(2, 2)).state_dict(), "_": m.forward}
+            ),
+            lambda s: s["bare"]["bias"].fill_(torch.nan),
+            "bare.bias",
+        ),
         (lambda: {"w": numpy.ones(3)}, lambda s: s["w"].put(1, numpy.nan), "w"),
         (
-            lambda: {"app": Holder(w=torch.ones(3).bfloat16())},
+            lambda: with_model() | {"app": Holder(w=torch.ones(3).bfloat16())},
             lambda s: s["app"].held["w"].fill_(torch.nan),
             "app.w",
         ),

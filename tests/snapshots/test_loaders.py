@@ -95,6 +95,30 @@ def test_watching_a_loader_changes_none_of_its_batches():
     assert list(train(lambda: shuffled(num_workers=2))[0].values()) == alone
 
 
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_snapshot_starts_no_loader_that_is_idle(processes):
+    """It is first used in epoch 1, and then only at every other step."""
+
+    def script(worker):
+        torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+        loader = by_epoch(num_workers=processes)
+        kept, batches = worker.restore(state := {"loader": loader}), None
+        for step in range(kept.step + 1 if kept else 1, 9):
+            if step % 2 == 0:
+                loader.sampler.set_epoch(1)
+                batches = batches or iter(loader)
+                seen[step] = next(batches).tolist()
+            if crashes:
+                worker.snapshot(step, state)
+            if step in crashes:
+                worker.crash()
+
+    seen, crashes = {}, ()
+    run(script)
+    undisturbed, seen, crashes = seen, {}, (1, 4, 5)
+    assert (run(script).warnings, seen) == ([], undisturbed)
+
+
 def test_a_loader_in_an_object_of_the_scripts_own():
     make = LOADERS["set_epoch, one process"]
     assert train(make, 5, Wrapper)[0] == train(make)[0]

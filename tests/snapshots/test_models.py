@@ -99,6 +99,44 @@ def test_a_changed_script_ends_the_job_at_once(width, kind, message):
     assert job.record.generation == 1
 
 
+@pytest.mark.parametrize("name", ["optimizer", "scheduler"])
+def test_an_object_that_training_has_replaced_by_another_kind_gives_none(name):
+    def script(worker):
+        model, schedulers = nn.Linear(2, 2), torch.optim.lr_scheduler
+        adam, sgd = torch.optim.Adam(model.parameters()), torch.optim.SGD(model.parameters())
+        state = {"optimizer": adam, "scheduler": schedulers.LinearLR(adam)}
+        assert not worker.restore(state)
+        if not worker.generation:
+            state[name] = {"optimizer": sgd, "scheduler": schedulers.StepLR(adam, 1)}[name]
+            worker.snapshot(1, state)
+            worker.crash()
+
+    job = run(script)
+    assert job.has_succeeded
+    assert f"step 1 can't be restored: {name} had become" in job.said
+
+
+def test_an_optimizer_that_only_wraps_others():
+    class Chained(torch.optim.Optimizer):
+        def __init__(self, *inner):
+            self.inner, self.param_groups = inner, [g for each in inner for g in each.param_groups]
+
+        def state_dict(self):
+            return [each.state_dict() for each in self.inner]
+
+        def load_state_dict(self, state):
+            for each, its in zip(self.inner, state, strict=True):
+                each.load_state_dict(its)
+
+    def made():
+        model = nn.Linear(2, 2)
+        inner = torch.optim.Adam(model.parameters())
+        return {"model": model, "chained": Chained(inner)}
+
+    old, new, _ = restored(made, lambda s: step(s | {"optimizer": s["chained"].inner[0]}))
+    assert shown(new["chained"].state_dict()) == shown(old["chained"].state_dict())
+
+
 def test_a_learning_rate_that_is_a_tensor_stays_the_same_tensor():
     def made():
         model = nn.Linear(2, 2)
@@ -209,6 +247,15 @@ def zeros():
     return model
 
 
+class Trainer:
+    def __init__(self):
+        self.model = zeros()[0]
+        self.state_dict, self.load_state_dict = self.model.state_dict, self.model.load_state_dict
+
+    def __iter__(self):
+        return iter(())
+
+
 def with_momentum(state, rank):
     state["optimizer"].state[state["model"][0].bias]["momentum_buffer"] = torch.ones(2) * rank
 
@@ -222,6 +269,16 @@ def with_momentum(state, rank):
             "model.0.bias",
         ),
         (lambda: {"w": torch.zeros(2)}, lambda s, rank: s["w"].add_(rank), "w"),
+        (
+            lambda: {"model": zeros(), "codebook": nn.BatchNorm1d(2, affine=False)},
+            lambda s, rank: s["codebook"].register_buffer("codes", torch.ones(2) * rank),
+            "codebook.codes",
+        ),
+        (
+            lambda: {"model": zeros(), "trainer": Trainer()},
+            lambda s, rank: s["trainer"].model.bias.data.add_(rank),
+            "trainer.bias",
+        ),
         (dict, lambda s, rank: s.update({rank: torch.ones(2)}), "0"),
         (
             lambda: {"model": (m := zeros()), "optimizer": torch.optim.SGD(m.parameters())},

@@ -7,10 +7,13 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
+import gc
 import io
 import pathlib
 import random
 import threading
+import weakref
 
 import numpy
 import pytest
@@ -80,6 +83,7 @@ VALUES = {
     "subclasses": lambda: [Attributes(a=1), window(), Pair(1, (b"x", bytearray(2)))],
     "sets": lambda: [{1, "a"}, frozenset([(1, 2)])],
     "dataclasses": lambda: [Progress(2, [0.5]), Best(0.1), local_class()],
+    "the script's own class": lambda: [Meter()],
     "namespace": lambda: argparse.Namespace(folder=pathlib.Path("a/b"), phase=Phase.WARM_UP),
     "standard types": lambda: [
         *(range(1, 9, 2), slice(3), decimal.Decimal("0.1"), array.array("h", [1, 2])),
@@ -167,6 +171,74 @@ def test_memory_that_was_shared_only_at_the_start_is_left_alone():
     assert datasets[1].equal(datasets[0])
 
 
+def test_what_training_has_replaced_is_left_alone_if_the_script_still_has_it():
+    def made():
+        others.append([[{"length": 1}, {"length": 2}], [Progress(), Progress(1)], torch.zeros(2)])
+        stages, records, hidden = others[-1]
+        return {"stage": stages[0], "nested": [records[0]], "hidden": hidden}
+
+    def train(state):
+        stages, records, hidden = others[0]
+        state["stage"], state["nested"][0], state["hidden"] = stages[1], records[1], hidden + 1
+
+    others = []
+    old, new, _ = restored(made, train)
+    assert (shown(new), shown(others[1])) == (shown(old), shown(others[0]))
+
+
+def test_a_variable_that_training_binds_anew_is_restored_in_place():
+    def script(worker):
+        weights, seen = torch.zeros(2), []
+        state = {"weights": weights, "seen": seen}
+        if worker.restore(state):
+            assert (weights.tolist(), seen) == ([1, 1], ["a"])
+        else:
+            state["weights"], state["seen"] = weights, seen = weights + 1, [*seen, "a"]
+            worker.snapshot(1, state)
+            worker.crash()
+
+    assert run(script).record.generation == 1
+
+
+def test_neither_call_keeps_the_scripts_memory_alive():
+    def script(worker):
+        state = {"models": [torch.nn.Linear(2, 2)], "new": None, "again": None}
+        if not worker.restore(state):
+            state["new"] = state["again"] = [torch.ones(2)]
+            worker.snapshot(1, state)
+            worker.crash()
+        worker.snapshot(2, state)
+        references = weakref.ref(state["models"][0].weight), weakref.ref(state["new"][0])
+        del state
+        assert [each() for each in references] == [None, None]
+
+    gc.disable()
+    try:
+        assert run(script).has_succeeded
+    finally:
+        gc.enable()
+
+
+def test_a_partials_arguments_and_a_tensors_attributes():
+    def train(state):
+        state["schedule"], state["tensor"].scale = functools.partial(pow, exp=2), 0.5
+
+    _, new, _ = restored(
+        lambda: {"schedule": functools.partial(pow, exp=1), "tensor": torch.ones(1)}, train
+    )
+    assert (new["schedule"](3), new["tensor"].scale) == (9, 0.5)
+
+
+def test_one_lambda_isnt_taken_for_another():
+    def script(worker):
+        worker.restore(state := {"schedule": lambda step: step})
+        state["schedule"] = lambda step: -step
+        with pytest.raises(UsageError, match="schedule, which is a function that wasn't there"):
+            worker.snapshot(1, state)
+
+    assert run(script).has_succeeded
+
+
 def test_what_shared_its_memory_when_it_was_kept_does_so_again():
     def train(state):
         ring, names, table = torch.zeros(3, 2), ["a"], numpy.zeros(4)
@@ -208,14 +280,13 @@ def cycle():
     ("make", "message"),
     [
         (lambda: [threading.Lock()], "value.0, which is a lock. Leaves must be"),
-        (lambda: iter([1]), "value, which is a list_iterator"),
         (lambda: torch.utils.data.DataLoader([1]), "value, which is a DataLoader"),
         (lambda: {len: 1}, "value, which has a key that is a builtin_function_or_method."),
         (lambda: numpy.array([print]), "value, which is a numpy array of dtype object."),
         (lambda: torch.ones(1, device="meta"), "value, which is on device meta"),
         (cycle, "value.0.0, which is nested over 64 deep, or contains itself."),
         (lambda: collections.defaultdict(lambda: 0), "value, which is a defaultdict that wasn't"),
-        (Meter, "value, which is a Meter that wasn't there when restore() was called"),
+        (lambda: cycle, "value, which is a function that wasn't there when restore() was called"),
     ],
 )
 def test_what_cant_be_kept_is_refused_with_its_key_and_spends_no_restart(make, message):

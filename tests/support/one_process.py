@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import socket
 import threading
+import traceback
 from collections import defaultdict
 from dataclasses import replace
 
@@ -288,7 +289,9 @@ class _Thread:
             is_victim = isinstance(error, Unavailable | BarrierTimeout)
             if not (is_victim or isinstance(error, (Crash, *self._job.expected))):
                 self._job.errors.append(error)
-            self._job.soon(self._fail, replace(Raised.of(error), is_uncaught=True))
+            raised = replace(Raised.of(error), is_uncaught=True)
+            traceback.clear_frames(error.__traceback__)  # As its process would end its loaders.
+            self._job.soon(self._fail, raised)
         else:
             self._job.soon(self.exit, 0)
 

@@ -53,7 +53,7 @@ class ArrayLoading:
         # The script's arrays that are like the saved ones, and so show the mesh.
         self._alike: list[Any] = []
         # For the arrays that were one array, or views of one, and are to be so again.
-        self._same: dict[Hashable, Load] = {}
+        self._same: dict[Hashable, list[tuple[Callable[[], bool], Load]]] = defaultdict(list)
         self._wholes: dict[Hashable, Load] = {}
 
     def prepare(self, place: Place, live: Any, found: Found, may_differ: bool) -> Load | None:
@@ -76,31 +76,43 @@ class ArrayLoading:
 
         then = Memory(*entry["memory"]) if entry["memory"] else None
         may_write = bool(own) and self._may_write(place, target, entry, then)
-        # The model's memory is claimed now, and the rest as it is loaded.
-        if may_write and place.is_in_model and not self._claims.claim(target.memory, then):
-            if self._saved.ours and place.is_fixed and entry["role"] == Role.WEIGHT:
+        # Parameters have the first claim to their memory. The rest make theirs as they are loaded.
+        is_parameter = place.is_fixed and entry["role"] == Role.WEIGHT
+        if may_write and is_parameter and not self._claims.claim(target.memory, then):
+            if self._saved.ours and place.owner:
                 why = "shares its memory with another weight, and in the snapshot it doesn't"
                 raise Misfit(why, came_in_training=True)
             may_write = False
-        identity = (frozenset(pieces), then, repr(entry["details"]), tuple(entry["shape"]))
-        same = self._same.get(identity) if then and pieces else None
+
+        def is_in_place() -> bool:
+            return target.is_immutable or (may_write and self._claims.claim(target.memory, then))
 
         @cache
         def load() -> Any:
-            if target.is_immutable or (may_write and self._claims.claim(target.memory, then)):
+            if is_in_place():
                 return adapter.load(template, entry, sources)
-            if same:
-                return same()
+            first = next((n for n, (is_own, _) in enumerate(same) if is_own()), 0)
+            if first != number:
+                return same[first][1]()
             if whole := then and then.is_part and self._wholes.get(_storage(entry, then)):
                 return adapter.view(whole(), entry)
             new = adapter.template(entry, live, self._alike) if own else template
             return adapter.load(new, entry, sources)
 
-        self._same.setdefault(identity, load)
+        identity = (frozenset(pieces), then, repr(entry["details"]), tuple(entry["shape"]))
+        same = self._same[identity if then and pieces else place.path]
+        number = len(same)
+        same.append((is_in_place, load))
         is_plain = entry["group"] is None and "stride" not in entry["details"]
         if self._saved.ours and then and not then.is_part and is_plain:
             self._wholes.setdefault(_storage(entry, then), load)
         return load
+
+    def close(self) -> None:
+        """Break the cycles, which would keep arrays alive until the next garbage collection."""
+        for same in self._same.values():
+            same.clear()
+        self._wholes.clear()
 
     def _one_version(self, place: Place, found: Found, whole: bool) -> list[SavedPiece] | None:
         """Its pieces, if these ranks had one array. With `whole`, those of their groups too."""
@@ -137,7 +149,7 @@ class ArrayLoading:
         return None
 
     def _may_write(self, place: Place, own: Array, entry: Entry, then: Memory | None) -> bool:
-        if not self._in_place:
+        if not self._in_place or "is_replaced" in entry:
             return False
         if place.owner:
             return "is_owned" in entry and place.owner.owns(place.within, own)

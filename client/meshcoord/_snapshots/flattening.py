@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Any
 
+from meshcoord._snapshots.originals import Originals
 from meshcoord._snapshots.places import Place
 from meshcoord._snapshots.values import containers, plain
 from meshcoord._snapshots.values.arrays import Array, Entry, Shard, describe, library
 from meshcoord._snapshots.values.containers import Container, Path, name_of
 from meshcoord._snapshots.values.stateful import Role, Stateful
-from meshcoord._snapshots.values.walking import DEEPEST, as_stateful
+from meshcoord._snapshots.values.walking import as_stateful
 from meshcoord_protocol.errors import UnsupportedState
 
 # The entries of the state as the script made it, by the repr of each value's path.
 Start = Mapping[str, Entry]
 
+_DEEPEST, _MOST_BYTES_HELD = 64, 2**20
 _UNASKED = "unasked"
+_MODEL_MEMORY = "meshcoord._snapshots.torch.model_memory"
 _LEAVES = (
     "Leaves must be tensors, arrays, bytes, generators or plain Python data; other objects need "
     "state_dict() and load_state_dict(), or give their state in their place"
@@ -43,6 +49,7 @@ class Flattened:
     needs_template: it, or something in it, can't be made again without the script's own.
     has_changed: its kind, shape or length isn't that with which the script began.
     deleted: the keys that it had then, and has no more.
+    is_replaced: the script has put it in the place of another, which it still uses elsewhere.
     same: a number that it shares with the other entries of one container.
     """
 
@@ -55,8 +62,8 @@ class Flattened:
         self._containers: dict[int, tuple[Any, Entry]] = {}
 
     def add(self, place: Place, value: Any, start: Start | None = None) -> Entry:
-        if len(place.path) > DEEPEST:
-            raise _cant_keep(place.path[:4], f"is nested over {DEEPEST} deep, or contains itself")
+        if len(place.path) > _DEEPEST:
+            raise _cant_keep(place.path[:4], f"is nested over {_DEEPEST} deep, or contains itself")
         key = repr(place.path)
         before = start.get(key) if start else None
         if before and before["kind"] == _UNASKED:
@@ -71,12 +78,19 @@ class Flattened:
             entry = self._object(place, stateful, start)
         else:
             entry = self._value(place, value, start)
+        if stateful and before and before.get("class", entry["class"]) != entry["class"]:
+            entry["has_changed"] = entry["is_replaced"] = True
         if start and (not before or _outline(before) != _outline(entry)):
             entry["has_changed"] = True
             if before and (gone := _without(before.get("keys", []), entry.get("keys", []))):
                 entry["deleted"] = gone
         self.entries[key] = entry
         return entry
+
+    def mark_replaced(self, originals: Originals) -> None:
+        memory = {piece.array.memory for piece in self.pieces.values()}
+        for key in originals.set_aside(self._containers, memory):
+            self.entries.get(key, {})["is_replaced"] = True
 
     def with_nan(self, roles: Iterable[Role]) -> list[str]:
         """The names of the arrays in these roles that have a NaN."""
@@ -94,7 +108,7 @@ class Flattened:
 
     def _object(self, place: Place, stateful: Stateful, start: Start | None) -> Entry:
         entry = self.add(place.inside(stateful), stateful.state(), start)
-        entry["object"] = stateful.notes(self._state)
+        entry |= {"object": stateful.notes(self._state), "class": type(stateful.wrapped).__name__}
         if stateful.is_of_model:
             entry["role"] = max(entry.get("role", Role.DATA), stateful.role(()))
         return entry
@@ -119,8 +133,7 @@ class Flattened:
         if container.needs_template:
             entry["needs_template"] = True
             before = start.get(repr(place.path), {}) if start else entry
-            is_new = any(before.get(key) != entry.get(key) for key in ("kind", "details"))
-            if is_new and not container.is_one_value:
+            if _template_of(before) != _template_of(entry) and not container.is_one_value:
                 raise _cant_keep(
                     place.path,
                     f"is a {type(value).__qualname__} that wasn't there when restore() was called, "
@@ -156,7 +169,7 @@ class Flattened:
 
     def _array(self, place: Place, array: Array) -> Entry:
         is_owned = bool(place.owner and place.owner.owns(place.within, array))
-        role, pieces = _role(place, array, is_owned), []
+        role, pieces = self._role(place, array), []
         for shard in array.shards:
             if shard.size:
                 new = Piece(len(self.pieces), place.path, array, shard)
@@ -180,6 +193,25 @@ class Flattened:
             entry["needs_template"] = True
         return entry
 
+    def _role(self, place: Place, array: Array) -> Role:
+        role = place.owner.role(place.within) if place.owner else Role.LOOSE
+        if role is Role.WEIGHT or array.is_parameter:
+            return Role.WEIGHT
+        # A lone number is more likely a loss than a weight.
+        if not array.has_floats or all(length == 1 for length in array.shape):
+            return Role.DATA
+        if place.is_in_model:
+            return role
+        is_spread = role is not Role.DATA and array.group is not None
+        return Role.WEIGHT if is_spread or self._is_of_model(array) else role
+
+    def _is_of_model(self, array: Array) -> bool:
+        return array.library == "torch" and array in self._models_memory
+
+    @cached_property
+    def _models_memory(self) -> Any:
+        return import_module(_MODEL_MEMORY).ModelMemory()
+
     def _refuse(self, path: Path, why: str) -> Entry:
         raise _cant_keep(path, why) from None
 
@@ -187,26 +219,48 @@ class Flattened:
 class Survey(Flattened):
     """The state as restore() is given it. It may have placeholders, and objects not to be asked."""
 
+    def __init__(self, state: Any) -> None:
+        super().__init__(state)
+        self.originals = Originals()
+        # Counts objects and large arrays. Holding their container would keep them from being freed.
+        self._costly = 0
+        if model_memory := sys.modules.get(_MODEL_MEMORY):
+            model_memory.look_again()
+
     def _object(self, place: Place, stateful: Stateful, start: Start | None) -> Entry:
         stateful.watch()
+        self._costly += 1
+        named = {"class": type(stateful.wrapped).__name__}
         if not stateful.is_safe_to_ask:
-            return {"kind": _UNASKED}
-        return self.add(place.inside(stateful), stateful.state())
+            return {"kind": _UNASKED} | named
+        return self.add(place.inside(stateful), stateful.state()) | named
+
+    def _value(self, place: Place, value: Any, start: Start | None) -> Entry:
+        key, costly = repr(place.path), self._costly
+        with contextlib.suppress(ValueError):
+            if array := describe(value):
+                if sum(shard.size for shard in array.shards) > _MOST_BYTES_HELD:
+                    self._costly += 1
+                if not place.owner:
+                    self.originals.add_array(key, value, array)
+            elif not place.owner and len(place.path) > 1 and not isinstance(value, tuple):
+                self.originals.containers[key] = value
+        entry = super()._value(place, value, start)
+        if self._costly > costly or "family" not in entry:
+            self.originals.containers.pop(key, None)
+        return entry
+
+    def _is_of_model(self, array: Array) -> bool:
+        return False  # It isn't worth the search.
 
     def _refuse(self, path: Path, why: str) -> Entry:
         return {"kind": _UNASKED}
 
 
-def _role(place: Place, array: Array, is_owned: bool) -> Role:
-    role = place.owner.role(place.within) if place.owner else Role.LOOSE
-    is_in_wrapper = is_owned and not (place.owner and place.owner.is_of_model)
-    if role is Role.WEIGHT or array.is_parameter or is_in_wrapper:
-        return Role.WEIGHT
-    # A lone number is more likely a loss than a weight.
-    if not array.has_floats or all(length == 1 for length in array.shape):
-        return Role.DATA
-    is_buffer = place.owner and place.owner.is_of_model
-    return Role.WEIGHT if role and array.group is not None and not is_buffer else role
+def _template_of(entry: Entry) -> tuple[Any, ...]:
+    """What tells one that the script must make from another."""
+    details = entry.get("details", {})
+    return entry.get("kind"), *(details.get(key) for key in ("class", "factory", "code"))
 
 
 def _outline(entry: Entry) -> tuple[Any, ...]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from meshcoord._snapshots.array_loading import ArrayLoading, Load
@@ -13,7 +15,7 @@ from meshcoord._snapshots.reading import Found, SavedSnapshot
 from meshcoord._snapshots.source import SavedRank
 from meshcoord._snapshots.values import containers, plain
 from meshcoord._snapshots.values.arrays import Entry, describe
-from meshcoord._snapshots.values.containers import ATTRIBUTES, Path, name_of
+from meshcoord._snapshots.values.containers import ATTRIBUTES, Container, Path, name_of
 from meshcoord._snapshots.values.stateful import Role, Saved, Stateful
 from meshcoord._snapshots.values.walking import as_stateful, has_state_dict, leaves
 from meshcoord_protocol.errors import SnapshotMismatch
@@ -41,9 +43,10 @@ class Loading:
         self._in_place = in_place
         self._is_writers = is_writers
         self._arrays = ArrayLoading(saved, in_place)
-        # For each of the script's containers, the saved one that it gets. And those, once made.
+        # For each of the script's containers, the saved one that it gets.
         self._filled: dict[int, Hashable] = {}
-        self._made: dict[Hashable, Any] = {}
+        # For each container that was kept in several places, how to restore it in each.
+        self._same: dict[Hashable, list[Load]] = defaultdict(list)
 
     def prepare(self, place: Place, live: Any, among: Sequence[SavedRank]) -> Load | None:
         """How to restore one value from what these ranks had, or None to leave it."""
@@ -59,6 +62,11 @@ class Loading:
                     "none there now. It comes back as that state dict."
                 )
             return self._value(place, live, found)
+
+    def close(self) -> None:
+        self._arrays.close()
+        for same in self._same.values():
+            same.clear()
 
     @contextlib.contextmanager
     def _blaming(self, place: Place, found: Found) -> Iterator[None]:
@@ -84,6 +92,9 @@ class Loading:
 
     def _object(self, place: Place, stateful: Stateful, found: Found) -> Load | None:
         entry, is_own = found.first, bool(self._saved.ours)
+        kind = type(stateful.wrapped).__name__
+        if "is_replaced" in entry and entry.get("class", kind) != kind:
+            raise Misfit(f"had become {entry['class']}, and is {kind} in the script")
         if caveat := stateful.expect(Saved(entry.get("object", {}), is_own, self._state)):
             self.warnings.append(f"{name_of(place.path)} {caveat}")
         has_weights = found.role >= self._saved.least_weight
@@ -121,7 +132,7 @@ class Loading:
         if place.is_fixed and not self._has_changed(found):
             self._check_holds_no_weight(place, live)
         if "family" in entry:
-            return self._remake(place, live, entry, dict(enumerate(map(_constant, entry["value"]))))
+            return self._remake(place, live, found, dict(enumerate(map(_constant, entry["value"]))))
         return _constant(plain.decode(entry["value"]))
 
     def _container(self, place: Place, live: Any, found: Found) -> Load | None:
@@ -156,13 +167,10 @@ class Loading:
             if self._stays(place.of(key), children[key], found):
                 self.left.append((*place.path, key))
                 loads[key] = _constant(children[key])
-        return self._remake(place, live, entry, loads)
+        return self._remake(place, live, found, loads)
 
     def _children_of(self, place: Place, live: Any, found: Found) -> dict[Any, Any]:
-        container = None
-        if live is not ABSENT:
-            with contextlib.suppress(ValueError):
-                container = containers.take_apart(live)
+        container = _as_container(live)
         if "is_one_value" in found.first:
             is_alike = container and container.kind == found.first["kind"]
             return container.children if container and is_alike and container.is_wrapper else {}
@@ -189,25 +197,25 @@ class Loading:
                 raise Misfit(_NOT_LIVE)
 
     def _stays(self, place: Place, live: Any, parent: Found) -> bool:
-        """Of a value that the script has and the snapshot lacks. If not, it had been deleted."""
-        entry, is_at_top = parent.first, len(place.path) == 2
-        if "is_one_value" in entry or (place.owner and not place.is_fixed):
+        """Of a value that the script has and the snapshot lacks."""
+        entry, owner = parent.first, place.owner
+        if "is_one_value" in entry or not place.is_fixed:
             return False
-        was_deleted = self._is_writers or plain.encode(place.path[-1]) in entry.get("deleted", ())
-        if "length" in entry and self._has_changed(parent):
-            was_deleted = True
-        if was_deleted and entry["family"] != "pytree" and not _holds_object(live):
-            if place.owner and not place.owner.can_change(
-                place.within, place.owner.role(place.within)
-            ):
+        is_node, was_deleted = entry["family"] == "pytree", self._was_deleted(place, parent)
+        if was_deleted and not is_node and not _holds_object(live):
+            if owner and not owner.can_change(place.within, owner.role(place.within)):
                 raise Unrestorable(f"{name_of(place.path)} had been removed from its module")
             return False
         self._check_holds_no_weight(place, live, came_in_training=was_deleted)
-        if "length" in entry:
-            return False
-        return (
-            is_at_top or self._saved.knows_start or entry["family"] == "pytree" or bool(place.owner)
-        )
+        if is_node or owner:
+            return True
+        # An edit has added it. If we can't tell, that is likely only of the state's own keys.
+        return "length" not in entry and (self._saved.knows_start or len(place.path) == 2)
+
+    def _was_deleted(self, place: Place, parent: Found) -> bool:
+        if self._is_writers or "length" in parent.first:
+            return self._has_changed(parent)
+        return place.path[-1] in map(plain.decode, parent.first.get("deleted", ()))
 
     def _check_holds_no_weight(
         self, place: Place, live: Any, came_in_training: bool = False
@@ -219,7 +227,13 @@ class Loading:
 
     def _note_if_carried(self, place: Place, live: Any, found: Found, load: Load | None) -> None:
         """Of the values with no weights, only the outermost are named."""
-        if self._saved.ours or not load or found.role or place.is_in_model:
+        if (
+            self._saved.ours
+            or not load
+            or found.role
+            or place.is_in_model
+            or ATTRIBUTES in place.path
+        ):
             return
         stateful = as_stateful(live)
         while self.carried and self.carried[-1][: len(place.path)] == place.path:
@@ -228,8 +242,8 @@ class Loading:
         if not is_deep and not (stateful and stateful.suits_any_mesh):
             self.carried.append(place.path)
 
-    def _remake(self, place: Place, live: Any, entry: Entry, loads: dict[Any, Load]) -> Load:
-        like = live
+    def _remake(self, place: Place, live: Any, found: Found, loads: dict[Any, Load]) -> Load:
+        (rank, entry), like = next(iter(found.entries.items())), live
         if live is ABSENT:
             like = place.owner.like(place.within) if place.owner else None
         kind, details, family = entry["kind"], entry["details"], entry["family"]
@@ -239,22 +253,33 @@ class Loading:
             assert own
             kind, details = own.kind, own.details
         make = containers.family(family).maker(kind, details, like)
-        identity = entry.get("same", place.path)
+        identity = (rank, entry["same"]) if "same" in entry else place.path
         # An object's state dict may hold the object's own lists. Even under JAX, the script goes
         # on with the generators that it has.
         may_fill = not place.owner and (self._in_place or family == "generator")
+        may_fill = may_fill and "is_replaced" not in entry
+        may_fill = may_fill and self._filled.setdefault(id(live), identity) == identity
 
         def remake() -> Any:
-            children = {key: load() for key, load in loads.items()}
-            is_free = live is not ABSENT and self._filled.setdefault(id(live), identity) == identity
-            made = make(children, may_fill and is_free)
-            return made if made is live else self._made.get(identity, made)
+            return make({key: load() for key, load in loads.items()}, may_fill)
 
-        def remember() -> Any:
-            self._made.setdefault(identity, made := remake())
-            return made
+        if "same" not in entry:
+            return remake
+        # Where the script has none of its own, it gets the one that it has elsewhere, if any.
+        own, same = _as_container(live), self._same[identity]
+        is_own = bool(own and own.kind == kind)
+        same.insert(0 if is_own and may_fill else len(same), once := cache(remake))
 
-        return remember if "same" in entry else remake
+        def share() -> Any:
+            return live if is_own and once() is live else same[0]()
+
+        return share
+
+
+def _as_container(live: Any) -> Container | None:
+    with contextlib.suppress(ValueError):
+        return None if live is ABSENT else containers.take_apart(live)
+    return None
 
 
 def _constant(value: Any) -> Load:

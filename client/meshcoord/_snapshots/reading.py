@@ -115,7 +115,7 @@ class SavedSnapshot:
     def least_weight(self) -> Role:
         """The lowest role that must be restored whole. Loose floats must, if we know no more."""
         has_weights = any(rank.index["has_weights"] for rank in self.ranks)
-        return Role.HELD if has_weights else Role.LOOSE
+        return Role.BUFFER if has_weights else Role.LOOSE
 
     def of_counterparts(self, found: Found) -> Found:
         return Found({r: entry for r, entry in found.entries.items() if r in self._counterparts})

@@ -24,7 +24,7 @@ class Prepared:
     left: list[str]
     carried: list[str]
     warnings: list[str]
-    # The settings with which the run began, and those of the script's that differ from them.
+    # The hashes of the settings with which the run began, and the script's that differ.
     settings: dict[str, str]
     edits: dict[str, str]
     # The arrays that have had NaN from the start.
@@ -32,10 +32,9 @@ class Prepared:
 
 
 def prepare(
-    saved: SavedSnapshot, state: Any, own_settings: dict[str, str], in_place: bool, is_writers: bool
+    saved: SavedSnapshot, loading: Loading, state: Any, own_settings: dict[str, str]
 ) -> Prepared:
     """Raises SnapshotMismatch or Unrestorable. Otherwise all that it needs has been fetched."""
-    loading = Loading(saved, state, in_place, is_writers)
     load_state = loading.prepare(Place(STATE), state, saved.ranks)
     left, carried = list(map(name_of, loading.left)), list(map(name_of, loading.carried))
 
@@ -73,7 +72,7 @@ def prepare(
         left,
         carried,
         loading.warnings,
-        own_settings | index["settings"] if saved.ours else own_settings,
+        index["settings"] if saved.ours else {},
         settings.edited(index["settings"], own_settings),
         {name for rank in saved.ranks for name in rank.index["with_nan"]},
     )

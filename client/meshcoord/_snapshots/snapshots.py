@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import operator
 import sys
@@ -16,6 +17,8 @@ from meshcoord._identity import WorkerIdentity
 from meshcoord._snapshots import restoring, settings
 from meshcoord._snapshots.errors import Unrestorable
 from meshcoord._snapshots.flattening import Flattened, Start, Survey
+from meshcoord._snapshots.loading import Loading
+from meshcoord._snapshots.originals import Originals
 from meshcoord._snapshots.places import Place
 from meshcoord._snapshots.reading import SavedSnapshot
 from meshcoord._snapshots.restoring import GENERATORS, STATE, Prepared
@@ -38,6 +41,7 @@ from meshcoord_protocol.snapshots import (
 from meshcoord_protocol.text import listed, one_line
 
 _MOST_NAMES_TOLD = 32
+_MAYBE_WEIGHTS = (Role.LOOSE, Role.HELD)
 _AFTER_MISMATCH = (
     "To change the state's shape in a running job, use "
     "`coordinator restart JOB --discard-snapshots`."
@@ -94,9 +98,11 @@ class Snapshots:
         self._writer = Writer(agent, len(identity.assignment.ranks) > 1, warn)
         self._latest_step: int | None = None
 
-        # The state as the first call of restore() found it, and that state's id.
+        # The state as the first call of restore() found it.
         self._start: Start | None = None
+        # Its id, since holding it would keep the script from freeing its model.
         self._state_id: int | None = None
+        self._originals = Originals()
         self._settings: dict[str, str] = {}
         # The arrays that have had NaN from the start, and so mean to.
         self._with_nan: set[str] = set()
@@ -109,10 +115,12 @@ class Snapshots:
         top = flattened.add(Place(STATE), state, self._start)
         if self._in_place and id(state) != self._state_id:
             top.pop("deleted", None)  # It is another dict, which may never have had them.
+        elif self._in_place:
+            flattened.mark_replaced(self._originals)
         flattened.add(Place(GENERATORS), generators.generators(generators.in_use()))
 
         has_weights = any(piece.role is Role.WEIGHT for piece in flattened.pieces.values())
-        with_nan = flattened.with_nan([Role.WEIGHT] if has_weights else [Role.LOOSE, Role.HELD])
+        with_nan = flattened.with_nan([Role.WEIGHT, Role.HELD] if has_weights else _MAYBE_WEIGHTS)
         self._with_nan.intersection_update(with_nan)
         if turned := [name for name in with_nan if name not in self._with_nan]:
             self._writer.skip(step, f"{turned[0]} has NaN")
@@ -137,7 +145,9 @@ class Snapshots:
         own_settings = settings.of(state) if is_first else {}
         is_writers = not is_first and id(state) == self._state_id
         if is_first:
-            self._start, self._state_id, self._settings = survey.entries, id(state), own_settings
+            self._start, self._settings = survey.entries, settings.hashed(own_settings)
+            if self._in_place:
+                self._state_id, self._originals = id(state), survey.originals
 
         def prepare(first: PartId) -> Prepared:
             if newer_than is not None and first.snapshot.step <= newer_than:
@@ -145,23 +155,28 @@ class Snapshots:
             source, host_rank = AgentSource(self._agent, first), self._identity.host_rank
             saved = SavedSnapshot(source, host_rank, self._agent.local_rank, self._header)
             is_ours = is_writers and first.snapshot.generation == self._identity.generation
-            return restoring.prepare(saved, state, own_settings, self._in_place, is_ours)
+            loading = Loading(saved, state, self._in_place, is_ours)
+            cleanup.callback(loading.close)
+            return restoring.prepare(saved, loading, state, own_settings)
 
         offer = self._begin_attempt()
-        try:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._agent.ask, EndRestore())
             ours, remarks = _Proposal(), list[_Remark]()
             if offer.snapshots:
                 with generators.undisturbed():
                     ours, remarks = self._agree_on_one(offer.snapshots, prepare)
             self._agent.ask(RestoreResult(ours.snapshot, ours.reason or offer.reason))
+            # The agents tell only of the first call after a restart.
+            is_told = is_first and self._identity.generation
+            if ours.reason and not is_told and self._identity.rank == 0:
+                self._warn(f"restore() has passed over a snapshot: {ours.reason}")
             if not ours.snapshot or not ours.prepared:
                 if is_first:
-                    self._with_nan = set(survey.with_nan([Role.LOOSE, Role.HELD, Role.WEIGHT]))
+                    self._with_nan = set(survey.with_nan(Role))
                 return None
             survey.pieces.clear()  # They would keep alive the memory that loading replaces.
             restored = ours.prepared.load()
-        finally:
-            self._agent.ask(EndRestore())
         self._latest_step, self._with_nan = ours.snapshot.step, ours.prepared.with_nan
         self._settings |= ours.prepared.settings
         self._tell(remarks, settings.overridden(ours.prepared.edits, restored))

@@ -74,8 +74,8 @@ class AgentSource:
             offset = _checked(reply, fd).offset
             assert fd is not None
             try:
-                # Private, since torch won't take a read-only buffer.
-                return huge_pages.map_file(fd, mmap.MAP_PRIVATE, offset, rank.blocks.end)
+                size = rank.blocks.end
+                return huge_pages.map_file(fd, mmap.MAP_SHARED, offset, size, mmap.PROT_READ)
             except OSError as error:
                 why = f"a worker can't map it: {error.strerror}. See `ulimit -v`"
                 raise Unreadable(why) from None

@@ -12,6 +12,7 @@ from pathlib import Path
 # What one page of a page table's 8-byte entries spans.
 SIZE = mmap.PAGESIZE**2 // 8
 _PROT_NONE, _MAP_FIXED, _MAP_FAILED, _MADV_COLLAPSE = 0, 0x10, -1, 25
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -33,7 +34,9 @@ def allocate(fd: int, start: int, size: int) -> None:
     os.posix_fallocate(fd, start, size)
 
 
-def map_file(fd: int, flags: int, start: int = 0, size: int | None = None) -> memoryview:
+def map_file(
+    fd: int, flags: int, start: int = 0, size: int | None = None, access: int = _READ_WRITE
+) -> memoryview:
     """Map it where its huge pages line up, which `mmap.mmap` can't be asked to do."""
     lead = start % mmap.PAGESIZE
     offset, length = start - lead, lead + (os.fstat(fd).st_size - start if size is None else size)
@@ -42,7 +45,7 @@ def map_file(fd: int, flags: int, start: int = 0, size: int | None = None) -> me
     memory = (ctypes.c_char * length).from_address(address)
     # It lasts as long as any view does, and exit handlers may still take a snapshot.
     weakref.finalize(memory, _libc.munmap, room, length + SIZE).atexit = False
-    _map(address, length, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, fd, offset)
+    _map(address, length, access, flags | _MAP_FIXED, fd, offset)
     return memoryview(memory).cast("B")[lead:]
 
 

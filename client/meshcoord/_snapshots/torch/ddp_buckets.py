@@ -33,6 +33,9 @@ def gradient_order(ddp: Any) -> list[int]:
 
 def why_no_replay(ddp: Any, order: Sequence[int]) -> str:
     parameters = _trained(ddp)
+    if not order:
+        is_unknown = ddp.static_graph and ddp.process_group.size() > 2
+        return "it has static_graph, and so finds its buckets anew" if is_unknown else ""
     if ddp._has_rebuilt_buckets:
         return "" if gradient_order(ddp) == list(order) else "it has settled on other buckets"
     if ddp._comm_hooks or any(

@@ -7,6 +7,7 @@ start their own generators from the epoch's seed again.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 import random
@@ -14,6 +15,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -58,16 +60,27 @@ class Loader:
             StatefulDataLoader._get_iterator = _start
             _watched.setdefault(self._loader, _Resume())
 
+    @contextlib.contextmanager
+    def not_starting(self) -> Iterator[None]:
+        """An idle loader would start iterating to give its state, ahead of its set_epoch()."""
+        loader = self._loader
+        if not (_IS_AS_WE_KNOW_IT and loader._iterator is None):
+            yield
+            return
+        loader._iterator = SimpleNamespace(state_dict=lambda: loader.next_iter_state or {})
+        try:
+            yield
+        finally:
+            loader._iterator = None
+
     def notes(self) -> dict[str, Any]:
         self.watch()
-        iterator = getattr(self._loader, "_iterator", None)
-        return {
-            "epoch": _epoch_of(self._loader),
-            "generators": [
-                bytes(g.get_state().tolist()).hex() for g in _own_generators(self._loader)
-            ],
-            "workers": iterator.as_of_its_state if isinstance(iterator, _WatchedIterator) else {},
-        }
+        loader, resume = self._loader, _watched.get(self._loader, _Resume())
+        iterator = getattr(loader, "_iterator", None)
+        if iterator is not None or resume.state is not getattr(loader, "next_iter_state", None):
+            resume = _Resume(None, _epoch_of(loader), getattr(iterator, "as_of_its_state", {}))
+        states = [bytes(each.get_state().tolist()).hex() for each in _own_generators(loader)]
+        return {"epoch": resume.epoch, "generators": states, "workers": resume.workers}
 
     def expect(self, notes: dict[str, Any] | None) -> str:
         """Says what won't be as it was, if anything."""
@@ -87,6 +100,10 @@ class Loader:
                 "this epoch they may differ from those of an undisturbed run."
             )
         return ""
+
+    def forget_loaded_state(self) -> None:
+        """Loading the state of an idle loader wouldn't."""
+        self._loader.next_iter_state = None
 
     def on_loaded(self) -> None:
         loader, notes = self._loader, self._notes
@@ -130,6 +147,10 @@ def _start(loader: Any) -> Any:
                 f"but its sampler is set to epoch {epoch}. Keep the epoch in the state.",
                 file=sys.stderr,
             )
+    for sampler in _samplers(loader) if iterator._finished else ():
+        # A StatefulDistributedSampler would skip as many samples of the next epoch.
+        if getattr(sampler, "next_yielded", None) is not None:
+            sampler.next_yielded = None
     return iterator
 
 

@@ -46,9 +46,9 @@ class Module(Stateful):
         return {"gradient_order": ddp_buckets.gradient_order(self._ddp)} if self._ddp else {}
 
     def role(self, path: Path) -> Role:
-        if not self._parameter_names:  # Such as a metric.
-            return Role.DATA
-        return Role.WEIGHT if not path or _last_name(path) in self._parameter_names else Role.HELD
+        if not path:  # A module with no parameters, such as a metric, has the role of its buffers.
+            return Role.WEIGHT if self._parameter_names else Role.DATA
+        return Role.WEIGHT if _last_name(path) in self._parameter_names else Role.BUFFER
 
     def owns(self, path: Path, array: Array) -> bool:
         name = _last_name(path)
@@ -59,7 +59,7 @@ class Module(Stateful):
 
     def expect(self, saved: Saved) -> str:
         order = saved.notes.get("gradient_order") if self._ddp and saved.is_own else None
-        if order and (why := ddp_buckets.why_no_replay(self._ddp, order)):
+        if order is not None and (why := ddp_buckets.why_no_replay(self._ddp, order)):
             return f"may round the sums of its next step in another way, since {why}."
         self._gradient_order = order or []
         return ""
@@ -110,7 +110,7 @@ class Module(Stateful):
                 restored.dtype,
             ):
                 parameter.data = restored
-        elif self.fixes((key,)) and not any(map(_loads_in_its_own_way, self._along(key))):
+        elif key not in self._own and not any(map(_loads_in_its_own_way, self._along(key))):
             vars(module).pop(name, None)
             module.register_buffer(name, restored)
 

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
-import gc
+import contextlib
 import sys
-import weakref
-from functools import cache, cached_property
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from meshcoord._snapshots.torch import deepspeed, dtensors
+from meshcoord._snapshots.torch import deepspeed, model_memory
 from meshcoord._snapshots.torch.modules import Module
 from meshcoord._snapshots.torch.optimizers import Optimizer, Redundancy
 from meshcoord._snapshots.values.arrays import Array
 from meshcoord._snapshots.values.containers import Path
-from meshcoord._snapshots.values.stateful import Saved, Stateful
+from meshcoord._snapshots.values.stateful import Role, Saved, Stateful
 
-# A smaller tensor is cheaper to make again than to find among the models' own.
+# A model's smaller tensors are made again, which spares asking its wrapper for them.
 _LEAST_BYTES_IN_PLACE = 2**20
 
 
 class _Other(Stateful):
     """It may be a loader or hold one, or give the state dicts of a model and its optimizer."""
+
+    def state(self) -> Any:
+        with contextlib.ExitStack() as stack:
+            for loader in self._loaders.values():
+                stack.enter_context(loader.not_starting())
+            return super().state()
+
+    def role(self, path: Path) -> Role:
+        held = getattr(self.wrapped, "__dict__", {}).values()
+        is_trainer = any(isinstance(each, torch.nn.Module | torch.optim.Optimizer) for each in held)
+        return Role.HELD if is_trainer else super().role(path)
 
     def notes(self, state: Any) -> dict[str, Any]:
         return {"loaders": {name: each.notes() for name, each in self._loaders.items()}}
@@ -32,10 +42,9 @@ class _Other(Stateful):
         memory = array.memory if array.library == "torch" else None
         if not memory or memory.end - memory.start < _LEAST_BYTES_IN_PLACE:
             return False
-        return (memory.start, array.shape) in self._models_memory
+        return array in self._models_memory
 
     def watch(self) -> None:
-        _parameters_and_optimizers.cache_clear()
         for loader in self._loaders.values():
             loader.watch()
 
@@ -45,6 +54,8 @@ class _Other(Stateful):
         return next(filter(None, caveats), "")
 
     def load(self, state: Any) -> None:
+        for loader in self._loaders.values():
+            loader.forget_loaded_state()
         super().load(state)
         for loader in self._loaders.values():
             loader.on_loaded()
@@ -56,29 +67,20 @@ class _Other(Stateful):
         return dict(import_module("meshcoord._snapshots.torch.loaders").find(self.wrapped))
 
     @cached_property
-    def _models_memory(self) -> set[tuple[int, tuple[int, ...]]]:
-        tensors = []
-        for each in (reference() for reference in _parameters_and_optimizers()):
-            if isinstance(each, torch.optim.Optimizer):
-                states = (s for s in vars(each).get("state", {}).values() if isinstance(s, dict))
-                tensors += [value for state in states for value in state.values()]
-            else:
-                tensors.append(each)
-        plain = (t for t in tensors if dtensors.is_dense(dtensors.local_or_whole(t)))
-        return {(dtensors.local_or_whole(t).data_ptr(), tuple(t.shape)) for t in plain}
+    def _models_memory(self) -> model_memory.ModelMemory:
+        return model_memory.ModelMemory()
 
 
 class _Schedule(Stateful):
     suits_any_mesh = True
 
+    def notes(self, state: Any) -> dict[str, Any]:
+        return {"class": type(self.wrapped).__name__}
 
-@cache
-def _parameters_and_optimizers() -> list[weakref.ref[Any]]:
-    """All that the process has. Nothing else tells whose tensors an object's state dict holds."""
-    kinds = (torch.Tensor, torch.optim.Optimizer)
-    found = (each for each in gc.get_objects() if issubclass(type(each), kinds))
-    wanted = (torch.nn.Parameter, torch.optim.Optimizer)
-    return [weakref.ref(each) for each in found if isinstance(each, wanted)]
+    def expect(self, saved: Saved) -> str:
+        ours = type(self.wrapped).__name__
+        theirs = saved.notes.get("class", ours)
+        return "" if ours == theirs else f"is {ours} in the script, and gets the state of {theirs}."
 
 
 def wrap(value: Any) -> Stateful:

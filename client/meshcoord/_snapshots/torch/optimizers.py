@@ -95,8 +95,8 @@ class Optimizer(Stateful):
         self.wrapped.load_state_dict(state)
         # That has cast each tensor to its parameter's dtype, even a master copy in fp32.
         for index, parameter in enumerate(self._parameters):
-            loaded = self.wrapped.state.get(parameter, {})
-            for key, saved in state.get("state", {}).get(index, {}).items():
+            loaded = _dict_in(getattr(self.wrapped, "state", None), parameter)
+            for key, saved in _dict_in(_dict_in(state, "state"), index).items():
                 now = loaded.get(key)
                 if torch.is_tensor(saved) and torch.is_tensor(now) and now.dtype != saved.dtype:
                     loaded[key] = saved.to(now.device)
@@ -181,6 +181,12 @@ class Redundancy(Optimizer):
         own = {id(each) for group in inner.param_groups for each in group["params"]}
         inner.state.clear()
         inner.state.update({p: its for p, its in self._by_parameter(state).items() if id(p) in own})
+
+
+def _dict_in(held: Any, key: Any) -> dict[Any, Any]:
+    """An optimizer that wraps others may keep its state in any form."""
+    found = held.get(key) if isinstance(held, dict) else None
+    return found if isinstance(found, dict) else {}
 
 
 def _named_parameters(state: Any) -> dict[str, Any]:

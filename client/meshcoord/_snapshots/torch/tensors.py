@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from meshcoord._snapshots.errors import Misfit
 from meshcoord._snapshots.torch import cuda_copies, dtensors
-from meshcoord._snapshots.values import classes, memory_copies
+from meshcoord._snapshots.values import classes, memory_copies, plain
 from meshcoord._snapshots.values.arrays import (
     Array,
     Box,
@@ -56,6 +58,8 @@ def describe(value: Any) -> Array | None:
         details["requires_grad"] = True
     if type(value) is not torch.Tensor and group is None:
         details["class"] = classes.name_of(type(value))
+    if group is None and (attributes := _plain_attributes(value)):
+        details["attributes"] = attributes
     view = (local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg())
     return Array(
         "torch",
@@ -118,6 +122,11 @@ def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
     return made.requires_grad_("requires_grad" in details)
 
 
+def weak_reference(value: Any) -> Callable[[], object]:
+    reference = weakref.ref(dtensors.local_or_whole(value).untyped_storage())
+    return lambda: reference() is not None
+
+
 def view(whole: Any, entry: Entry) -> Any:
     shape, offset = entry["shape"], Memory(*entry["memory"]).offset // whole.element_size()
     stride = entry["details"].get("stride") or torch.empty(shape, device="meta").stride()
@@ -139,6 +148,8 @@ def load(template: Any, entry: Entry, sources: dict[Box, list[Source]]) -> Any:
             both = overlap(box, source.box)
             pairs.append((saved[slices(both, source.box)], local[slices(both, box)]))
         _copy(pairs)
+    for name, value in entry["details"].get("attributes", {}).items():
+        vars(template)[name] = plain.decode(value)
     return template
 
 
@@ -161,6 +172,15 @@ def _empty(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
         f"is sharded over axes {details['axes']} in the snapshot, and the script has no tensor "
         "from which to tell its sharding now"
     )
+
+
+def _plain_attributes(tensor: Any) -> dict[str, Any]:
+    """Private ones are libraries' notes on this process's own tensor."""
+    attributes: dict[str, Any] = {}
+    for name, value in vars(tensor).items():
+        with contextlib.suppress(plain.NotPlain):
+            attributes |= {} if name.startswith("_") else {name: plain.encode(value)}
+    return attributes
 
 
 def _name_of_device(device: Any) -> str:

@@ -110,6 +110,9 @@ class Library(Protocol):
     def view(self, whole: Any, entry: Entry) -> Any:
         """For an array with a `memory`: the same part of the restored array that it was part of."""
 
+    def weak_reference(self, value: Any) -> Callable[[], object]:
+        """For an array with a `memory`: it gives something true for as long as that is in use."""
+
 
 @cache
 def library(name: str) -> Library:

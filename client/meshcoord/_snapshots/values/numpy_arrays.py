@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -63,6 +64,11 @@ def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
     strides = entry["details"].get("stride")
     order: Any = "F" if strides and strides == sorted(strides) else "C"
     return numpy.empty(entry["shape"], entry["dtype"], order)
+
+
+def weak_reference(value: Any) -> Callable[[], object]:
+    reference = weakref.ref(value.base if isinstance(value.base, numpy.ndarray) else value)
+    return lambda: reference() is not None
 
 
 def view(whole: Any, entry: Entry) -> Any:

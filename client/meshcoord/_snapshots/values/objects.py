@@ -1,7 +1,7 @@
 """Objects whose attributes or items are all their state, as a `Family`.
 
-A snapshot makes dataclasses and namespaces by name. Any other class, and any function, has to be
-in the script's own state, so that no snapshot can choose code for the script to run.
+A snapshot makes dataclasses, namespaces and the script's own plain classes by name. A library's
+plain class, and any function, has to be in the script's state already.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import array
 import copy
 import dataclasses
+import sys
 from collections.abc import Iterable, Mapping, MutableMapping
 from functools import partial
 from inspect import ismemberdescriptor, isroutine
@@ -17,6 +18,7 @@ from typing import Any
 from meshcoord._snapshots.errors import Misfit
 from meshcoord._snapshots.values import classes
 from meshcoord._snapshots.values.containers import Container, Make
+from meshcoord_protocol.failure import is_library_file
 
 _NAMESPACES = ("argparse:Namespace", "types:SimpleNamespace")
 _MADE_BY_DEFAULT = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
@@ -24,25 +26,32 @@ _MADE_BY_DEFAULT = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__", "_
 
 def take_apart(value: Any) -> Container | None:
     kind = type(value)
-    if isinstance(value, type | partial) or isroutine(value):
-        return Container("function", {}, {"class": classes.name_of(value)}, needs_template=True)
+    if kind is partial:
+        return Container("partial", {n: getattr(value, n) for n in ("func", "args", "keywords")})
+    if isinstance(value, type) or isroutine(value):
+        named = {"class": classes.name_of(value), "code": _fingerprint_of(value)}
+        return Container("function", {}, named, needs_template=True)
     details = {"class": classes.name_of(kind)}
     if kind is array.array:
         parts = {"typecode": value.typecode, "bytes": value.tobytes()}
         return Container("array.array", parts, is_one_value=True)
-    if _is_made_by_name(kind):
+    if _is_record(kind):
         return Container("object", _attributes_of(value), details)
     if isinstance(value, Mapping):
         return Container("mapping", dict(value), details, needs_template=True)
     # A loader's place in its data is in its iterator, which its attributes don't show.
     if _is_plain(value) and not isinstance(value, Iterable):
-        return Container("object", _attributes_of(value), details, needs_template=True)
+        return Container(
+            "object", _attributes_of(value), details, needs_template=not _is_scripts(kind)
+        )
     return None
 
 
 def maker(kind: str, details: dict[str, Any], like: Any) -> Make:
     if kind == "array.array":
         return partial(_make_array, like)
+    if kind == "partial":
+        return lambda parts, _: partial(parts["func"], *parts["args"], **parts["keywords"])
     if kind == "object":
         return partial(_make_object, classes.find(details["class"], _is_made_by_name, like), like)
     if details["class"] != classes.name_of(like if kind == "function" else type(like)):
@@ -52,6 +61,22 @@ def maker(kind: str, details: dict[str, Any], like: Any) -> Make:
 
 
 def _is_made_by_name(kind: type) -> bool:
+    return _is_record(kind) or _is_scripts(kind)
+
+
+def _is_scripts(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or bool(file and not is_library_file(file))
+
+
+def _fingerprint_of(function: Any) -> str:
+    """What tells two lambdas apart, within one process."""
+    if not (code := getattr(function, "__code__", None)):
+        return ""
+    return str(hash(code))
+
+
+def _is_record(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or classes.name_of(kind) in _NAMESPACES
 
 

@@ -16,9 +16,11 @@ class Role(IntEnum):
     DATA = 0
     # Floats that the script has put into the state itself.
     LOOSE = 1
-    # Floats in an object, such as a module's buffers.
-    HELD = 2
-    WEIGHT = 3
+    # A module's buffers of floats. Training can go on with NaN in these, as in a batch norm's.
+    BUFFER = 2
+    # Floats in an object that isn't a loader.
+    HELD = 3
+    WEIGHT = 4
 
 
 class Saved(NamedTuple):
@@ -43,7 +45,6 @@ class Stateful:
 
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
-        self.is_loader = any(hasattr(type(wrapped), name) for name in ("__iter__", "__next__"))
 
     # For snapshot().
 
@@ -55,7 +56,8 @@ class Stateful:
         return {}
 
     def role(self, path: Path) -> Role:
-        return Role.DATA if self.is_loader else Role.HELD
+        is_loader = any(hasattr(type(self.wrapped), name) for name in ("__iter__", "__next__"))
+        return Role.DATA if is_loader else Role.HELD
 
     def owns(self, path: Path, array: Array) -> bool:
         """Whether this is a parameter, a buffer or an optimizer's state, which may be written."""

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections import deque
 from collections.abc import Iterator
-from enum import Enum
 from importlib import import_module
-from math import inf
 from typing import Any
 
 from meshcoord._snapshots.values import containers, plain
 from meshcoord._snapshots.values.arrays import describe
 from meshcoord._snapshots.values.containers import Path
 from meshcoord._snapshots.values.stateful import Stateful
-
-DEEPEST = 64
 
 
 def has_state_dict(value: Any) -> bool:
@@ -37,24 +32,17 @@ def as_stateful(value: Any) -> Stateful | None:
     return stateful
 
 
-def leaves(
-    value: Any, path: Path = (), most_items: float = inf, deepest: int = DEEPEST
-) -> Iterator[tuple[Path, Any]]:
-    """All that isn't a container, without looking into objects that have a state dict.
-
-    It leaves out the sequences that are longer than `most_items`, and what lies deeper.
-    """
-    unvisited, seen, longest = [(path, value)], {}, len(path) + deepest
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """All that isn't a container, without looking into objects that have a state dict."""
+    unvisited, seen = [(path, value)], {}
     while unvisited:
         path, value = unvisited.pop()
-        if isinstance(value, list | tuple | set | deque) and len(value) > most_items:
-            continue
         container = None
         if not (plain.is_scalar(value) or has_state_dict(value)):
             with contextlib.suppress(ValueError):
                 container = None if describe(value) else containers.take_apart(value)
-        if not container or container.is_one_value or isinstance(value, Enum):
+        if not container or container.is_one_value:
             yield path, value
-        elif id(value) not in seen and len(path) < longest:
+        elif id(value) not in seen:
             seen[id(value)] = value
             unvisited += reversed([((*path, k), v) for k, v in container.children.items()])
