@@ -180,6 +180,7 @@ class PeerRequest:
     body: Manifest | GetBlocks | None
     newest: SnapshotId | None = None
     can_leave_out: bool = False
+    is_retained: bool = False
 
 
 @dataclass(frozen=True)

@@ -92,8 +92,8 @@ REPEATING = """
 """
 DEEPSPEED = """
     import deepspeed, pytest
-    # They would be compiled, and only speed up collectives.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    # It would be compiled, and only speeds up collectives.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
     def engine_of(stage, dtype):
         model = layers()

@@ -114,6 +114,7 @@ class SimulatedSnapshots:
             return held
         self._drop([*self.ledger.replaced_by_copy(part.id, is_short=False), *[held] * bool(held)])
         self.ledger.add(copy := replace(_whole_copy(part, Origin.COPY), is_whole=False))
+        copy.is_retained = part.is_retained
         self._changed()
         return copy
 

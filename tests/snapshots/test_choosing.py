@@ -6,6 +6,7 @@ import torch
 
 from meshcoord import UsageError
 from meshcoord._agreement.agreement import Agreement
+from meshcoord_agent.snapshots.buffers import MemoryFile
 from tests.snapshots.comparing import Holder
 from tests.support.one_process import Crash, run
 
@@ -89,7 +90,7 @@ def test_the_snapshot_from_before_one_ranks_nan_stays(made, poison, name, hosts,
         f"restored step 2 from each host's own memory, since at step 3 on rank 1, {name} has NaN"
         in job.said
     )
-    assert job.said.count("snapshots are left out") == 1
+    assert job.said.count("skipping snapshots") == 1
 
 
 def test_nan_that_isnt_in_weights_or_was_there_from_the_start_is_kept():
@@ -124,6 +125,72 @@ def test_a_run_that_gets_no_further_goes_back_and_then_starts_from_none(error, e
     job = run(script, expected=[OSError])
     assert starts == expected
     assert "no snapshot restored: the script kept failing, and got no further after" in job.said
+
+
+def test_steps_with_nan_dont_count_as_how_far_a_run_has_got():
+    def script(worker):
+        kept = worker.restore(state := {"w": torch.ones(2)})
+        starts.append(kept and kept.step)
+        for step in range(kept.step + 1 if kept else 1, [20, 6, 9, 0][worker.generation]):
+            state["w"][0] = torch.nan if step > 2 and not worker.generation else 1
+            worker.snapshot(step, state)
+        if worker.generation < 3:
+            worker.crash()
+
+    starts = []
+    run(script)
+    assert starts == [None, 2, 5, 8]
+
+
+def test_a_snapshot_whose_restore_keeps_raising_is_passed_over():
+    class Unready(Holder):
+        def state_dict(self):
+            if not self.held:
+                raise Crash
+            return self.held
+
+    def script(worker):
+        state = {"object": Unready()}
+        assert not worker.restore(state)
+        if not worker.generation:
+            state["object"].held["function"] = print
+            worker.snapshot(1, state)
+            worker.crash()
+
+    job = run(script)
+    assert (job.has_succeeded, job.record.generation) == (True, 3)
+
+
+def test_a_host_that_is_drained_during_anothers_nan_hands_over_the_last_good_snapshot():
+    def script(worker):
+        if kept := worker.restore(state := {"w": torch.ones(2)}):
+            assert kept.step == 2
+            return
+        assert not worker.generation
+        for step in range(1, 10):
+            worker.barrier()
+            state["w"][0] = torch.nan if step > 2 and worker.rank else 1
+            worker.snapshot(step, state)
+        worker.drain(worker.job.coordinator.job.plan.slots[0].host)
+
+    assert run(script, "abc", nnodes=2, spares=1, snapshot_copies=0).has_succeeded
+
+
+def test_a_host_whose_agent_cant_write_costs_no_earlier_snapshot(monkeypatch):
+    def small_only(file, size):
+        if size > 2**20:
+            raise OSError(27, "File too large")
+        return extend(file, size)
+
+    def script(worker):
+        for step in range(1, 10):
+            worker.barrier()
+            worker.snapshot(step, {"bytes": bytes(2**20 if step > 2 and worker.rank else 1)})
+        assert worker.restore({}).step == 2
+
+    extend = MemoryFile.extend
+    monkeypatch.setattr(MemoryFile, "extend", small_only)
+    assert run(script, "ab").said.count("this host's agent got an error (File too large") == 1
 
 
 def test_a_run_that_gets_further_loses_nothing_even_if_its_steps_begin_again_in_each_epoch():

@@ -119,6 +119,14 @@ def test_a_snapshot_starts_no_loader_that_is_idle(processes):
     assert (run(script).warnings, seen) == ([], undisturbed)
 
 
+def test_a_wrapper_may_look_into_its_idle_loaders_state():
+    class Curious(Wrapper):
+        def state_dict(self):
+            return {"batches": super().state_dict()["_num_yielded"]}
+
+    assert run(lambda worker: worker.snapshot(0, {"loader": Curious(shuffled())})).has_succeeded
+
+
 def test_a_loader_in_an_object_of_the_scripts_own():
     make = LOADERS["set_epoch, one process"]
     assert train(make, 5, Wrapper)[0] == train(make)[0]

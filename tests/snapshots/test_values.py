@@ -182,8 +182,25 @@ def test_what_training_has_replaced_is_left_alone_if_the_script_still_has_it():
         state["stage"], state["nested"][0], state["hidden"] = stages[1], records[1], hidden + 1
 
     others = []
-    old, new, _ = restored(made, train)
+    old, new, job = restored(made, train)
     assert (shown(new), shown(others[1])) == (shown(old), shown(others[0]))
+    assert job.warnings[0].endswith("are as they were: stage, nested.0, hidden")
+
+
+def test_a_parameter_whose_data_was_replaced_and_a_tensor_that_the_state_has_a_copy_of():
+    def made():
+        first, average = torch.ones(2), torch.zeros(2)
+        others.append([first, torch.nn.Parameter(first), average])
+        return {"parameter": others[-1][1], "average": average}
+
+    def train(state):
+        _, parameter, average = others[0]
+        parameter.data, state["average"] = parameter.data + 1, average.add_(4).clone()
+
+    others = []
+    old, new, job = restored(made, train)
+    assert (shown(new), shown(others[1]), job.warnings) == (shown(old), shown(others[0]), [])
+    assert (new["parameter"] is others[1][1], new["average"] is others[1][2]) == (True, False)
 
 
 def test_a_variable_that_training_binds_anew_is_restored_in_place():

@@ -19,7 +19,7 @@ from meshcoord._snapshots.snapshots import Snapshots
 from meshcoord_agent.core import effects, events
 from meshcoord_agent.snapshots.host import HostSnapshots
 from meshcoord_agent.workers.server import WorkerServer
-from meshcoord_coordinator.core.inputs import RestartRequested
+from meshcoord_coordinator.core.inputs import DrainRequested, RestartRequested
 from meshcoord_protocol.agent import Welcome
 from meshcoord_protocol.errors import BarrierTimeout, Unavailable
 from meshcoord_protocol.job import Host, Layout, Phase
@@ -101,6 +101,9 @@ class Worker:
 
     def restart(self, mesh):
         self._end(lambda: self.job.coordinator.apply(RestartRequested(Layout.parse(None, mesh))))
+
+    def drain(self, name):
+        self._end(lambda: self.job.coordinator.apply(DrainRequested(name)))
 
     def lose_host(self, name):
         """Once its latest snapshot has been copied."""

@@ -106,7 +106,9 @@ async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
 async def _put(connection: Connection, part: Part, newest: SnapshotId | None = None) -> None:
     part.senders += 1
     try:
-        reply = await connection.ask(PeerRequest(part.manifest, newest))
+        reply = await connection.ask(
+            PeerRequest(part.manifest, newest, is_retained=part.is_retained)
+        )
         if reply.wants_bytes:
             await connection.send_bytes(part.extents(without=reply.found))
             await connection.reply()

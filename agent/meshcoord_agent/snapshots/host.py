@@ -97,12 +97,13 @@ class HostSnapshots:
             reply, buffer = await self._answer(local_rank, request)
             return reply, buffer.fd if buffer else None
         except OSError as error:
-            why = f"this host's agent got an error: {error}. See `ulimit -a`"
+            why = f"this host's agent got an error ({error.strerror}; see `ulimit -a`)"
         if isinstance(request, Fetch):
             return Fetched(refusal=why), None
-        self._store.warn_once(f"skipping snapshots, since {why}. Training goes on.")
         if isinstance(request, Share):
             return Shared((local_rank,) * len(request.keys)), None
+        assert isinstance(request, Reserve), why
+        await self._writes.skip(local_rank, Skip(request.step, request.turn, why))
         return Reserved(0, self._buffers_of(local_rank)), None
 
     async def hand_over(self) -> None:

@@ -73,7 +73,7 @@ class Listener:
                 while body := (request := await peer.receive(PeerRequest)).body:
                     self._note_lead(request.newest)
                     if isinstance(body, Manifest):
-                        await self._take_copy(peer, body)
+                        await self._take_copy(peer, body, request.is_retained)
                     else:
                         await self._give(peer, body)
         finally:
@@ -84,12 +84,13 @@ class Listener:
         if theirs and ours and attempt_of(ours) == attempt_of(theirs):
             self.leads.append(abs(ours.number - theirs.number))
 
-    async def _take_copy(self, peer: Connection, manifest: Manifest) -> None:
+    async def _take_copy(self, peer: Connection, manifest: Manifest, is_retained: bool) -> None:
         held = self._store.ledger.parts.get(manifest.part)
         answer_by = time.monotonic() + SILENCE_SECONDS / 2
         if held and (held.is_whole or held.readers):
             await peer.send(PeerReply("" if held.is_whole else "it is restoring that step"))
         elif part := await self._store.add_copy(manifest):
+            part.is_retained = is_retained
             found = await self._equal_blocks.fill(part, answer_by)
             await peer.send(PeerReply(wants_bytes=True, found=found))
             await peer.receive_bytes(part.extents(without=found))

@@ -10,6 +10,7 @@ from typing import Any
 
 from meshcoord._snapshots import resharding
 from meshcoord._snapshots.errors import Misfit
+from meshcoord._snapshots.originals import COPIED, MOVED
 from meshcoord._snapshots.places import Place
 from meshcoord._snapshots.reading import Found, SavedPiece, SavedSnapshot
 from meshcoord._snapshots.values.arrays import Array, Entry, Memory, describe, library
@@ -97,7 +98,13 @@ class ArrayLoading:
             if whole := then and then.is_part and self._wholes.get(_storage(entry, then)):
                 return adapter.view(whole(), entry)
             new = adapter.template(entry, live, self._alike) if own else template
-            return adapter.load(new, entry, sources)
+            new = adapter.load(new, entry, sources)
+            if own and entry.get("original") == COPIED and self._claims.claim(own.memory, then):
+                adapter.load(live, entry, sources)
+            if own and entry.get("original") == MOVED:
+                live.data = new
+                return live
+            return new
 
         identity = (frozenset(pieces), then, repr(entry["details"]), tuple(entry["shape"]))
         same = self._same[identity if then and pieces else place.path]
@@ -149,7 +156,7 @@ class ArrayLoading:
         return None
 
     def _may_write(self, place: Place, own: Array, entry: Entry, then: Memory | None) -> bool:
-        if not self._in_place or "is_replaced" in entry:
+        if not self._in_place or "original" in entry:
             return False
         if place.owner:
             return "is_owned" in entry and place.owner.owns(place.within, own)

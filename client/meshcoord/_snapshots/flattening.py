@@ -11,7 +11,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from meshcoord._snapshots.originals import Originals
+from meshcoord._snapshots.originals import REPLACED, Originals
 from meshcoord._snapshots.places import Place
 from meshcoord._snapshots.values import containers, plain
 from meshcoord._snapshots.values.arrays import Array, Entry, Shard, describe, library
@@ -49,7 +49,7 @@ class Flattened:
     needs_template: it, or something in it, can't be made again without the script's own.
     has_changed: its kind, shape or length isn't that with which the script began.
     deleted: the keys that it had then, and has no more.
-    is_replaced: the script has put it in the place of another, which it still uses elsewhere.
+    original: what has become of the value with which the script began, as `originals.py` names it.
     same: a number that it shares with the other entries of one container.
     """
 
@@ -58,6 +58,8 @@ class Flattened:
         self.entries: dict[str, Entry] = {}
         self.pieces: dict[Hashable, Piece] = {}
         self._state = state
+        # The arrays that the script has put into the state itself.
+        self._loose: dict[str, Any] = {}
         # Each container is held, or another could come to have its id.
         self._containers: dict[int, tuple[Any, Entry]] = {}
 
@@ -79,7 +81,7 @@ class Flattened:
         else:
             entry = self._value(place, value, start)
         if stateful and before and before.get("class", entry["class"]) != entry["class"]:
-            entry["has_changed"] = entry["is_replaced"] = True
+            entry |= {"has_changed": True, "original": REPLACED}
         if start and (not before or _outline(before) != _outline(entry)):
             entry["has_changed"] = True
             if before and (gone := _without(before.get("keys", []), entry.get("keys", []))):
@@ -89,8 +91,8 @@ class Flattened:
 
     def mark_replaced(self, originals: Originals) -> None:
         memory = {piece.array.memory for piece in self.pieces.values()}
-        for key in originals.set_aside(self._containers, memory):
-            self.entries.get(key, {})["is_replaced"] = True
+        for key, fate in originals.set_aside(self._containers, memory, self._loose):
+            self.entries.get(key, {})["original"] = fate
 
     def with_nan(self, roles: Iterable[Role]) -> list[str]:
         """The names of the arrays in these roles that have a NaN."""
@@ -116,6 +118,8 @@ class Flattened:
     def _value(self, place: Place, value: Any, start: Start | None) -> Entry:
         try:
             if array := describe(value):
+                if not place.owner:
+                    self._loose[repr(place.path)] = value
                 return self._array(place, array)
             if type(value) is not tuple:
                 with contextlib.suppress(plain.NotPlain):
@@ -127,6 +131,8 @@ class Flattened:
             return self._refuse(place.path, f"is a {type(value).__qualname__}. {_LEAVES}")
         entry = self._container(place, container, start)
 
+        if container.static:
+            self._note_static(entry, container.static, start and start.get(repr(place.path)))
         _, first = self._containers.setdefault(id(value), (value, entry))
         if first is not entry:
             entry["same"] = first.setdefault("same", len(self.entries))
@@ -141,6 +147,12 @@ class Flattened:
                     "a dataclass or an object with state_dict() in its place",
                 )
         return entry
+
+    def _note_static(self, entry: Entry, static: dict[str, Any], before: Any) -> None:
+        """Only what training has changed is kept, so an edit of the rest stays."""
+        if before and (first := before.get("static", static)) != static:
+            changed = {key for key in first | static if first.get(key, {}) != static.get(key, {})}
+            entry["details"]["static"] = {key: static.get(key, {}) for key in sorted(changed)}
 
     def _container(self, place: Place, container: Container, start: Start | None) -> Entry:
         children = container.children
@@ -249,6 +261,9 @@ class Survey(Flattened):
         if self._costly > costly or "family" not in entry:
             self.originals.containers.pop(key, None)
         return entry
+
+    def _note_static(self, entry: Entry, static: dict[str, Any], before: Any) -> None:
+        entry["static"] = static
 
     def _is_of_model(self, array: Array) -> bool:
         return False  # It isn't worth the search.

@@ -10,6 +10,7 @@ from typing import Any
 
 from meshcoord._snapshots.array_loading import ArrayLoading, Load
 from meshcoord._snapshots.errors import Misfit, Unrestorable
+from meshcoord._snapshots.originals import REPLACED
 from meshcoord._snapshots.places import Place
 from meshcoord._snapshots.reading import Found, SavedSnapshot
 from meshcoord._snapshots.source import SavedRank
@@ -37,6 +38,8 @@ class Loading:
         self.left: list[Path] = []
         # After a resize: those that are restored, and might mean something else now.
         self.carried: list[Path] = []
+        # Those that come back as new values, since the script has other uses for its own.
+        self.replaced: list[Path] = []
         self.warnings: list[str] = []
         self._saved = saved
         self._state = state
@@ -61,6 +64,9 @@ class Loading:
                     f"{name_of(place.path)} was an object with a state dict, and the script has "
                     "none there now. It comes back as that state dict."
                 )
+            is_inner = self.replaced and self.replaced[-1] == place.path[: len(self.replaced[-1])]
+            if found.first.get("original") == REPLACED and not is_inner:
+                self.replaced.append(place.path)
             return self._value(place, live, found)
 
     def close(self) -> None:
@@ -93,7 +99,7 @@ class Loading:
     def _object(self, place: Place, stateful: Stateful, found: Found) -> Load | None:
         entry, is_own = found.first, bool(self._saved.ours)
         kind = type(stateful.wrapped).__name__
-        if "is_replaced" in entry and entry.get("class", kind) != kind:
+        if "original" in entry and entry.get("class", kind) != kind:
             raise Misfit(f"had become {entry['class']}, and is {kind} in the script")
         if caveat := stateful.expect(Saved(entry.get("object", {}), is_own, self._state)):
             self.warnings.append(f"{name_of(place.path)} {caveat}")
@@ -257,7 +263,7 @@ class Loading:
         # An object's state dict may hold the object's own lists. Even under JAX, the script goes
         # on with the generators that it has.
         may_fill = not place.owner and (self._in_place or family == "generator")
-        may_fill = may_fill and "is_replaced" not in entry
+        may_fill = may_fill and "original" not in entry
         may_fill = may_fill and self._filled.setdefault(id(live), identity) == identity
 
         def remake() -> Any:

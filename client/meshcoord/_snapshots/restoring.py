@@ -62,6 +62,11 @@ def prepare(
         return restored
 
     index = saved.ranks[0].index
+    if replaced := list(map(name_of, loading.replaced)):
+        loading.warnings.append(
+            "training had replaced these in the state, so read them from there. The values with "
+            f"which the script began are as they were: {listed(replaced)}"
+        )
     if saved.ours and index["processes"]:
         loading.warnings.append(
             "the script had child processes, such as a DataLoader's, whose generators no snapshot "

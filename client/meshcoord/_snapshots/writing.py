@@ -135,16 +135,16 @@ class Writer:
             assert isinstance(reserved, Reserved)
             self._keep_mapped(reserved.buffers)
             if fd is not None and reserved.buffer not in self._mapped:
-                self._map(reserved.buffer, fd)
+                self._map(reserved.buffer, fd, request.step)
         return self._mapped.get(reserved.buffer)
 
-    def _map(self, number: int, fd: int) -> None:
+    def _map(self, number: int, fd: int, step: int) -> None:
         try:
             self._mapped[number] = huge_pages.map_file(fd, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:
             size = byte_size(os.fstat(fd).st_size)
-            why = f"this worker can't map {size} more: {error.strerror}. See `ulimit -v`"
-            raise Unavailable(why) from None
+            why = f"this worker can't map {size} more ({error.strerror}; see `ulimit -v`)"
+            self._agent.ask(Skip(step, self._turn, why))
 
     def _keep_mapped(self, numbers: Sequence[int]) -> None:
         for number in self._mapped.keys() - set(numbers):

@@ -460,8 +460,11 @@ class PeerRequest(google.protobuf.message.Message):
     GET_FIELD_NUMBER: builtins.int
     NEWEST_FIELD_NUMBER: builtins.int
     CAN_LEAVE_OUT_FIELD_NUMBER: builtins.int
+    IS_RETAINED_FIELD_NUMBER: builtins.int
     can_leave_out: builtins.bool
     """Unused."""
+    is_retained: builtins.bool
+    """With put: the sender retains this part, and so should the listener."""
     @property
     def put(self) -> global___Manifest:
         """Answered with PeerReply. If that wants it, the buffers' bytes follow, and another PeerReply."""
@@ -481,9 +484,10 @@ class PeerRequest(google.protobuf.message.Message):
         get: global___GetBlocks | None = ...,
         newest: global___SnapshotId | None = ...,
         can_leave_out: builtins.bool = ...,
+        is_retained: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["body", b"body", "get", b"get", "newest", b"newest", "put", b"put"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "can_leave_out", b"can_leave_out", "get", b"get", "newest", b"newest", "put", b"put"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "can_leave_out", b"can_leave_out", "get", b"get", "is_retained", b"is_retained", "newest", b"newest", "put", b"put"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["put", "get"] | None: ...
 
 global___PeerRequest = PeerRequest

@@ -34,14 +34,14 @@ class Loader:
 
 def die_before_commit():
     """Its buffer has been overwritten by then, and the agent hasn't been told."""
-    ask = AgentLink.ask
+    send = AgentLink.send
 
-    def ask_or_die(self, request):
+    def send_or_die(self, request, *timeout):
         if isinstance(request, Commit):
             os.kill(os.getpid(), signal.SIGKILL)
-        return ask(self, request)
+        return send(self, request, *timeout)
 
-    AgentLink.ask = ask_or_die
+    AgentLink.send = send_or_die
 
 
 def obey(rank):

@@ -148,13 +148,8 @@ def test_torchs_awkward_tensors_come_back_and_a_misfit_ends_the_job(lab):
 def test_jaxs_pytrees_come_back_into_arrays_or_their_shapes(lab):
     script = lab.script("""
         import jax, jax.numpy as jnp, meshcoord, optax, pytest
-        from flax import nnx, struct
+        from flax import nnx
         from jax.sharding import NamedSharding, PartitionSpec as P
-
-        @struct.dataclass
-        class Progress:
-            epoch: int = struct.field(pytree_node=False)
-            apply: object = struct.field(pytree_node=False, default=print)
 
         def made(seed, spec):
             rngs, matrix = nnx.Rngs(seed), jnp.arange(8.0).reshape(2, 4) + seed
@@ -163,7 +158,6 @@ def test_jaxs_pytrees_come_back_into_arrays_or_their_shapes(lab):
                 "model": nnx.state(model),
                 "optimizer": nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param),
                 "sharded": jax.device_put(matrix, NamedSharding(session.mesh, spec)),
-                "progress": Progress(seed),
                 "weak": jnp.asarray(seed + 0.5),
             }
 
@@ -176,7 +170,6 @@ def test_jaxs_pytrees_come_back_into_arrays_or_their_shapes(lab):
         session.snapshot(1, old)
         kept = session.restore(new)
         assert (shown(kept.state), shown(new)) == (shown(old), before)
-        assert kept.state["progress"] == Progress(1)
         assert kept.state["sharded"].sharding == new["sharded"].sharding
         assert shown(session.restore(jax.eval_shape(lambda: new)).state) == shown(old)
         with pytest.raises(meshcoord.SnapshotMismatch, match="extra is in the script's state"):

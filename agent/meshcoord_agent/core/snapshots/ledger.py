@@ -23,6 +23,7 @@ class Ledger(Generic[P]):
         self.stride = 1
         # The snapshot that this attempt began from.
         self.restored: SnapshotId | None = None
+        self._is_retaining = False
 
     def add(self, part: P) -> None:
         self.parts = dict(sorted({**self.parts, part.id: part}.items()))
@@ -34,11 +35,13 @@ class Ledger(Generic[P]):
 
     def retain(self) -> None:
         """Keep what is here now until `release`. A second call adds nothing to it."""
-        if not any(part.is_retained for part in self.parts.values()):
+        if not self._is_retaining:
+            self._is_retaining = True
             for part in self.parts.values():
                 part.is_retained = part.is_written or part.origin is not Origin.OWN
 
     def release(self) -> None:
+        self._is_retaining = False
         for part in self.parts.values():
             part.is_retained = False
 
@@ -85,7 +88,9 @@ class Ledger(Generic[P]):
         """Until an attempt has a snapshot of its own, we may have the only copy of another's."""
         whole = self.whole()
         needed = self.restored or (whole and whole[-1].id.snapshot)
-        return self.taken()[-1:] or [part for part in whole if part.id.snapshot == needed]
+        taken = self.taken()
+        wanted = [part for part in taken[:-1] if part.is_retained] + taken[-1:]
+        return wanted or [part for part in whole if part.id.snapshot == needed]
 
     # What gives way.
 

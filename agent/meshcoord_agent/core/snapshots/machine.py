@@ -92,8 +92,8 @@ class SnapshotCore(Generic[P]):
         rank = self.assignment.ranks[local_rank]
         self._flaw = Flaw(key.snapshot, one_line(f"on rank {rank}, {skip.reason}"))
         self._warn(
-            f"snapshots are left out: at step {skip.step} {self._flaw.reason}. Training goes on. "
-            "For as long as that lasts, a restart goes back to the last snapshot before it."
+            f"skipping snapshots, since {skip.reason}: the first was step {skip.step}, on rank "
+            f"{rank}. Training goes on, and a restart goes back to the last snapshot before that."
         )
         self._review_retention()
         return True

@@ -60,13 +60,14 @@ class Loader:
             StatefulDataLoader._get_iterator = _start
             _watched.setdefault(self._loader, _Resume())
 
+    @property
+    def is_idle(self) -> bool:
+        return _IS_AS_WE_KNOW_IT and self._loader._iterator is None
+
     @contextlib.contextmanager
     def not_starting(self) -> Iterator[None]:
         """An idle loader would start iterating to give its state, ahead of its set_epoch()."""
         loader = self._loader
-        if not (_IS_AS_WE_KNOW_IT and loader._iterator is None):
-            yield
-            return
         loader._iterator = SimpleNamespace(state_dict=lambda: loader.next_iter_state or {})
         try:
             yield

@@ -25,10 +25,13 @@ class _Other(Stateful):
     """It may be a loader or hold one, or give the state dicts of a model and its optimizer."""
 
     def state(self) -> Any:
-        with contextlib.ExitStack() as stack:
-            for loader in self._loaders.values():
-                stack.enter_context(loader.not_starting())
-            return super().state()
+        if idle := [loader for loader in self._loaders.values() if loader.is_idle]:
+            # A wrapper that looks into its loader's state needs the real one, and starts it.
+            with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+                for loader in idle:
+                    stack.enter_context(loader.not_starting())
+                return super().state()
+        return super().state()
 
     def role(self, path: Path) -> Role:
         held = getattr(self.wrapped, "__dict__", {}).values()

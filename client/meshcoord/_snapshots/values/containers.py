@@ -42,6 +42,8 @@ class Container:
     is_one_value: bool = False
     # Such a value, whose parts are its memory and not copies of it.
     is_wrapper: bool = False
+    # What it holds besides its children, by name. Each has a "plain" value, or a "fingerprint".
+    static: dict[str, dict[str, Any]] = field(default_factory=dict)
     family: str = ""
 
 

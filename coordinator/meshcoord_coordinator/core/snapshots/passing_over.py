@@ -9,11 +9,12 @@ from __future__ import annotations
 import signal
 
 from meshcoord_coordinator.core.failures.restart_budget import has_new_step
+from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import Failure, FailureKind, Verdict
 from meshcoord_protocol.job import Phase
-from meshcoord_protocol.snapshots import SnapshotId
+from meshcoord_protocol.snapshots import Holdings, SnapshotId
 from meshcoord_protocol.storage import Record
 
 _FAILURES_TO_PASS_OVER = 2
@@ -51,16 +52,31 @@ def on_restart(transition: Transition, verdict: Verdict | None) -> None:
     job, record = transition.job, transition.job.record
     holdings = job.snapshots.holdings.values()
     current = [held for held in holdings if held.generation == record.generation]
-    restored = next((held.result.snapshot for held in current if held.result), None)
+    restored = _tried(job, current)
     begun = max((held.begun for held in current), default=0)
     if not (restored or begun):
         return
-    reached = begun + (restored.number if restored else 0)
-    if not restored or (begun and reached > record.furthest_snapshot) or has_new_step(job):
+    first = restored.number if restored else 0
+    # Snapshots that were left out, as for NaN, are no progress.
+    flaws = (held.flaw.snapshot for held in current if held.flaw)
+    reached = min(
+        [first + begun, *(f.number - 1 for f in flaws if f.generation == record.generation)]
+    )
+    has_taken = reached > first or (restored and restored.generation == record.generation)
+    if not restored or (has_taken and reached > record.furthest_snapshot) or has_new_step(job):
         furthest = max(reached, record.furthest_snapshot) if restored else reached
         transition.update(furthest_snapshot=furthest, failed_after=(), outside_failures=0)
     elif verdict and not record.planned and verdict.cause.kind is not FailureKind.HOST_LOST:
         _count_against(transition, restored, verdict.cause)
+
+
+def _tried(job: Job, current: list[Holdings]) -> SnapshotId | None:
+    """The snapshot that the generation restored, or else the one that it failed to get ready."""
+    if results := [held.result for held in current if held.result]:
+        return results[0].snapshot
+    call = job.snapshots.round
+    offered = call.offered if call and call.generation == job.record.generation else None
+    return next(iter(offered)).snapshot if offered else None
 
 
 def _count_against(transition: Transition, restored: SnapshotId, cause: Failure) -> None:
