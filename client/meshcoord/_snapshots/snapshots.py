@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 from itertools import chain
 from typing import Any, NamedTuple
@@ -73,6 +74,18 @@ def _print_warning(message: str) -> None:
     print(f"meshcoord: warning: {one_line(message)}", file=sys.stderr, flush=True)
 
 
+@contextlib.contextmanager
+def _collecting_later() -> Iterator[None]:
+    """An index has many small objects, and making them would start one collection after another."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Snapshots:
     def __init__(
         self,
@@ -107,6 +120,7 @@ class Snapshots:
         # The arrays that have had NaN from the start, and so mean to.
         self._with_nan: set[str] = set()
 
+    @_collecting_later()
     def take(self, step: int, state: Any) -> None:
         step = _checked_step(step)
         if step == self._latest_step:
@@ -135,6 +149,7 @@ class Snapshots:
             self._writer.write(step, flattened, header)
         self._latest_step = step
 
+    @_collecting_later()
     def restore(self, state: Any, newer_than: int | None = None) -> Snapshot | None:
         newer_than = _checked_newer_than(newer_than)
         # Asking an object for its state may draw random numbers.

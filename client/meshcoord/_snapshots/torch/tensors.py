@@ -51,14 +51,14 @@ def describe(value: Any) -> Array | None:
     if not (local.is_cpu or local.is_cuda):
         raise ValueError(f"is on device {local.device.type}, and only cpu and cuda can be kept")
 
-    details = {"device": _name_of_device(local.device), **details}
+    details = {"device": "cpu" if local.is_cpu else _name_of_gpu(local.device), **details}
     if not local.is_contiguous():
         details["stride"] = local.stride()
     if value.requires_grad:
         details["requires_grad"] = True
     if type(value) is not torch.Tensor and group is None:
         details["class"] = classes.name_of(type(value))
-    if group is None and (attributes := _plain_attributes(value)):
+    if group is None and vars(value) and (attributes := _plain_attributes(value)):
         details["attributes"] = attributes
     view = (local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg())
     return Array(
@@ -161,9 +161,10 @@ def _empty(entry: Entry, like: Any, others: Sequence[Any]) -> Any:
         if shape and list(like.shape) == shape and (like is not local or "placements" in details):
             return torch.empty_like(like, dtype=dtype, requires_grad=False)
     if "placements" not in details:
-        layout = torch.empty(shape, device="meta")
-        if stride := details.get("stride"):  # The order in memory can decide the order of sums.
-            layout = torch.empty_strided(shape, stride, device="meta")
+        if not (stride := details.get("stride")):
+            return torch.empty(shape, dtype=dtype, device=device)
+        # The order in memory can decide the order of sums.
+        layout = torch.empty_strided(shape, stride, device="meta")
         return torch.empty_like(layout, dtype=dtype, device=device)
     for mesh in (each.device_mesh for each in chain([like], others) if dtensors.is_dtensor(each)):
         if dtensors.axes_of(mesh) == details["axes"]:
@@ -183,10 +184,10 @@ def _plain_attributes(tensor: Any) -> dict[str, Any]:
     return attributes
 
 
-def _name_of_device(device: Any) -> str:
+def _name_of_gpu(device: Any) -> str:
     """Another rank may restore it, so a rank's own GPU isn't named by its index."""
-    if device.type == "cpu" or device.index == torch.cuda.current_device():
-        return str(device.type)
+    if device.index == torch.cuda.current_device():
+        return "cuda"
     return _LOCAL_RANKS if str(device.index) == os.environ.get("LOCAL_RANK") else str(device)
 
 
@@ -202,7 +203,9 @@ def _memory_of(tensor: Any) -> Memory | None:
         reaches = ((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         size = (sum(reaches) + 1) * item
     offset, in_all = tensor.storage_offset() * item, tensor.untyped_storage().nbytes()
-    return Memory(str(tensor.device), start, start + size, offset, in_all)
+    return Memory(
+        "cpu" if tensor.is_cpu else str(tensor.device), start, start + size, offset, in_all
+    )
 
 
 def _check_is_compound(tensor: Any) -> None:
@@ -213,7 +216,7 @@ def _check_is_compound(tensor: Any) -> None:
 
 
 def _largest(tensor: Any) -> Any:
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if tensor.element_size() == 1:  # torch can't compare these, and of some it can't even convert.

@@ -34,6 +34,9 @@ def copy_all(runs: Sequence[Run]) -> None:
 
 def in_shares(work: Callable[[int, int], None], size: int) -> None:
     """Call `work` once in each of some threads, with the thread's number and how many they are."""
+    if size < 2 * _LEAST_BYTES_EACH:
+        work(0, 1)
+        return
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     threads = max(1, min(_MOST_THREADS, cores, size // _LEAST_BYTES_EACH))
     # They end here, so that a script may fork whenever it likes.
