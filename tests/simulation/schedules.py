@@ -46,7 +46,9 @@ class Schedule:
             teardown_blocks=self.chance(0.3),
         )
         if seed % _ONE_WITH_SNAPSHOTS_IN == 1:
-            script = replace(script, has_barrier=False, decides=False, takes_snapshots=True)
+            script = replace(
+                script, has_barrier=False, decides=False, always="", takes_snapshots=True
+            )
         self.cluster = SimulatedCluster(
             script,
             random,

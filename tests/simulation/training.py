@@ -88,10 +88,11 @@ class Training:
         return snapshot, parts
 
     def _all_are_in_contact(self):
-        job = self._cluster.coordinator.job
-        planned = (host for host in self._cluster.hosts if host.workers or not host.is_alive)
-        in_doubt = (h for h in planned if h.name in job.plan.host_ranks and not h.stream)
-        return self._cluster.coordinator.is_up and not job.contact.absent and not any(in_doubt)
+        """A host that is cut off may write snapshots even after it has been lost."""
+        coordinator = self._cluster.coordinator
+        job, training = coordinator.job, [host for host in self._cluster.hosts if host.workers]
+        are_members = all(host.stream and job.is_member(host.offer) for host in training)
+        return coordinator.is_up and not job.contact.absent and are_members
 
 
 class TrainingWorker(SimulatedWorker):
