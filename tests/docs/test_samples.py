@@ -25,7 +25,7 @@ from torch.distributed.fsdp import fully_shard
 
 model, loss, config, state = torch.nn.Linear(8, 8), torch.ones(1), {}, {"weights": torch.ones(8)}
 start, steps, save, train_step, load_checkpoint = 0, 3, print, dict, lambda state: 0
-optimizer, scheduler, loader = {}, {}, {}
+optimizer, scheduler, loader, checkpoint_step = {}, {}, {}, 0
 """
 GIVEN_TO_TRAINER = """
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
