@@ -2,10 +2,11 @@ PYTHON ?= python3
 DEVICE ?= cuda
 REPORT ?= build/gpu-report.md
 BIN := .venv/bin
-SOURCE := agent client common coordinator protos
+SOURCE := agent client common coordinator hooks protos
 PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
+STUBS := $(PROTOS:.proto=_pb2.pyi)
 
-.PHONY: help install check format test test-faults test-ecosystem test-packaging test-xla test-cuda-build test-gpu gpu-wheels chaos demo bench reference protos protos-fresh clean
+.PHONY: help install check format test-pure test test-faults test-ecosystem test-packaging test-xla test-newest-torch test-cuda-build test-gpu gpu-wheels chaos demo bench reference protos protos-fresh clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -13,7 +14,7 @@ help: ## List these targets
 install: .venv/installed ## Set up .venv, with meshcoord and the development tools
 	@$(BIN)/python -m compileall -q $(SOURCE)
 
-check: install ## Run ruff, mypy and import-linter
+check: install $(STUBS) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -22,6 +23,10 @@ check: install ## Run ruff, mypy and import-linter
 format: install ## Format the code and apply safe fixes
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+test-pure: install ## Run the tests that start no process
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (processes or faults or ecosystem)' \
+		$(addprefix tests/,agent common coordinator docs hooks protocol released simulation)
 
 test: install ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (xla or faults or ecosystem or packaging or gpu or cuda_build)'
@@ -38,6 +43,10 @@ test-packaging: install ## Install from a wheel and from git, on old and new Pyt
 
 test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
 	.venv-xla/bin/pytest --numprocesses 2 --dist worksteal -m 'xla or torch'
+
+test-newest-torch: .venv-newest/installed ## Run the hooks' and the client's tests on the newest torch
+	.venv-newest/bin/pytest --numprocesses 2 --dist worksteal -m torch \
+		$(addprefix tests/,hooks client snapshots e2e/recovery e2e/snapshots e2e/stalls)
 
 test-cuda-build: .venv-cuda/installed ## Test the builds of torch and JAX for CUDA, with a stub of the driver
 	.venv-cuda/bin/pytest --numprocesses 2 --dist worksteal tests/cuda_build tests/client -m 'not (xla or faults)'
@@ -74,15 +83,19 @@ reference: install ## Write docs/cli.md and docs/api.md from the code
 
 protos: .venv-protoc/installed ## Generate code from the .proto files
 	rm -f protos/meshcoord_protocol/v1/*_pb2*
-	$(call protoc,protos)
+	$(call protoc,python,grpc_python,protos)
 
 protos-fresh: .venv-protoc/installed ## Fail if the generated code is stale
-	@set -e; fresh=$$(mktemp -d); trap 'rm -r $$fresh' EXIT; $(call protoc,$$fresh); \
-	diff -r -x '*.proto' -x '__*' protos/meshcoord_protocol/v1 $$fresh/meshcoord_protocol/v1 \
+	@set -e; fresh=$$(mktemp -d); trap 'rm -r $$fresh' EXIT; $(call protoc,python,grpc_python,$$fresh); \
+	diff -r -x '*.proto' -x '*.pyi' -x '__*' protos/meshcoord_protocol/v1 $$fresh/meshcoord_protocol/v1 \
 	|| { echo 'The generated code is stale: run make protos.'; exit 1; }
 
 clean: ## Remove the environments and caches
-	rm -rf .venv .venv-cuda .venv-protoc .venv-xla build .hypothesis .*_cache
+	rm -rf .venv .venv-cuda .venv-newest .venv-protoc .venv-xla build .hypothesis .*_cache
+
+# Only mypy reads them.
+$(STUBS) &: $(PROTOS) .venv-protoc/installed
+	$(call protoc,mypy,mypy_grpc,quiet:protos)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -117,6 +130,12 @@ build/peers: | .venv/installed
 	.venv-xla/bin/pip install --quiet 'torch==2.9.*' torch-xla==2.9.0 --editable '.[test]'
 	touch $@
 
+# It has only a build for CUDA, which is 6 GB.
+.venv-newest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --editable '.[test-newest-torch]'
+	touch $@
+
 # What the README has a user install, and libraries whose imports might start the driver. It is 7 GB.
 .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
@@ -132,4 +151,4 @@ build/peers: | .venv/installed
 	touch $@
 
 protoc = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -I protos \
-	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
+	--$(1)_out=$(3) --$(2)_out=$(3) $(PROTOS)

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.figures import measure
 from meshcoord_agent.snapshots import copying
 from meshcoord_agent.snapshots.listener import Listener
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId
 from tests.support.harness import scratch_lab
 
@@ -52,7 +52,7 @@ def bare_socket():
 
 async def to_a_peer():
     """The agent's own sender and listener. Meanwhile, the event loop's longest delay is noted."""
-    ours, theirs, delays = Store(print), Store(print), []
+    ours, theirs, delays = PartStore(print), PartStore(print), []
     listener = Listener(theirs, "127.0.0.1", 0, uses_tls=False)
 
     async def note_delays():

@@ -1,12 +1,16 @@
+import gc
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.support.harness")
+pytest.register_assert_rewrite("tests.support.harness", "tests.e2e.warm_start.comparison")
 
-from tests.support.harness import Lab, kill_all, wait_until  # noqa: E402
+from tests.support.bare_python import make_bare_python  # noqa: E402
+from tests.support.harness import BIN, Lab, kill_all, wait_until  # noqa: E402
 from tests.support.network import Network, why_unavailable  # noqa: E402
+
+pytest_plugins = ["tests.support.skips"]
 
 settings.register_profile(
     "untimed", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow]
@@ -14,9 +18,29 @@ settings.register_profile(
 settings.load_profile("untimed")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab" in item.fixturenames:
+            item.add_marker("processes")
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection in a test would go through all of torch and JAX."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def bare_python(tmp_path_factory):
+    return make_bare_python(tmp_path_factory.mktemp("bare"))
+
+
 @pytest.fixture
-def lab(tmp_path):
-    lab = Lab(tmp_path)
+def lab(tmp_path, request):
+    frameworks = request.node.get_closest_marker("frameworks")
+    is_bare = frameworks and not frameworks.args[0]
+    lab = Lab(tmp_path, request.getfixturevalue("bare_python") if is_bare else BIN)
     yield lab
     lab.close()
 

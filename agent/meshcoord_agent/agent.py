@@ -19,10 +19,11 @@ from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.connection.stream import CoordinatorStream
 from meshcoord_agent.core import effects, events
 from meshcoord_agent.core.machine import AgentCore
+from meshcoord_agent.core.reaction import NEVER
 from meshcoord_agent.core.settings import Settings
-from meshcoord_agent.core.transition import NEVER
 from meshcoord_agent.devices.health import HealthProbe
-from meshcoord_agent.network import NobodyListens, listen_for_workers, reserve_port
+from meshcoord_agent.network.ports import listen_for_workers, reserve_port
+from meshcoord_agent.network.reachability import NobodyListens
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.preload.find_module import find_module

@@ -176,8 +176,8 @@ def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
     from meshcoord_agent.output.agent_log import AgentLog
     from meshcoord_agent.output.console import Console
     from meshcoord_agent.output.log_files import LogFiles, write_error_file
-    from meshcoord_agent.site.meshcoord_jax import RUNTIME_HINT
     from meshcoord_agent.workers.template_process import TemplateProcess
+    from meshcoord_hooks.jax.distributed import RUNTIME_HINT
 
     log = AgentLog(flags.log_format, flags.launcher.tell if flags.launcher else None)
     options = read_options(flags, log.say)

@@ -7,11 +7,11 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 
+from meshcoord_hooks.link import find_agent
+from meshcoord_hooks.step_memory import StepMemory
 from meshcoord_protocol import codec, framing
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.worker import (
-    AGENT_VARIABLE,
-    GetBoard,
     Reply,
     Request,
     WorkerReply,
@@ -32,8 +32,7 @@ class AgentLink:
     @classmethod
     def find(cls, environment: Mapping[str, str] = os.environ) -> AgentLink | None:
         """The link to our agent, or None in a process that no agent started."""
-        name, _, local_rank = environment.get(AGENT_VARIABLE, "").rpartition(":")
-        return cls(name, int(local_rank)) if name and local_rank.isdecimal() else None
+        return cls(*agent) if (agent := find_agent(environment)) else None
 
     def ask(self, request: Request) -> Reply | None:
         with self.asking(request) as (reply, _):
@@ -66,11 +65,9 @@ class AgentLink:
                 reply = _receive(connection, framing.body_length(header))
             yield codec.from_bytes(WorkerReply, reply).body, fds[0] if fds else None
 
-    def step_memory(self) -> int:
-        """A descriptor of the host's step memory."""
-        with self.asking(GetBoard()) as (_, fd):
-            assert fd is not None
-            return os.dup(fd)
+    def step_memory(self) -> StepMemory:
+        with _reaching_agent():
+            return StepMemory.fetch((self._name, self.local_rank))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from meshcoord import _uncaught
 from meshcoord._agent_link import AgentLink
 from meshcoord._agreement.agreement import Agreement, no_coordinator
 from meshcoord._agreement.sharding_pins import pin
@@ -21,6 +20,8 @@ from meshcoord._group_options import GroupOptions, Switch, for_job, seconds
 from meshcoord._identity import WorkerIdentity, find_identity
 from meshcoord._runtimes.interface import RuntimeAdapter, start_runtime
 from meshcoord._stepping import Stepper
+from meshcoord_hooks import startup
+from meshcoord_hooks.errors import exit_code_for
 from meshcoord_protocol.errors import BarrierTimeout, UsageError
 from meshcoord_protocol.job import Layout, Mode, Report, Runtime
 from meshcoord_protocol.limits import check_name
@@ -86,6 +87,7 @@ def init(
         _current._check_is_as_asked(layout.mesh, asked)
         return _current
 
+    startup.in_session(is_jax=False)
     options = for_job(asked, identity.spec, identity.mesh)
     agreement = Agreement(
         agent, identity.rank, identity.world_size, options.timeout or _BARRIER_SECONDS
@@ -111,10 +113,6 @@ def report_without_groups(agent: AgentLink, identity: WorkerIdentity) -> None:
     """Tell the agent that we will make steps, unless a session has told it more."""
     if not _current:
         agent.ask(Report(identity.runtime, "", 0.0, (), identity.mesh, tuple(identity.positions)))
-
-
-def _is_error(error: BaseException | None) -> bool:
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
 class Session:
@@ -346,7 +344,7 @@ class Session:
         if self._snapshots:
             self._snapshots.close()
         if self._adapter:
-            self._adapter.close(may_wait=not _is_error(error))
+            self._adapter.close(may_wait=not exit_code_for(error))
 
     def __enter__(self) -> Session:
         return self
@@ -354,8 +352,6 @@ class Session:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if os.getpid() == self._pid and isinstance(error, Exception):
-            _uncaught.watch(error)
         self._close(error)
 
     @contextlib.contextmanager

@@ -13,10 +13,9 @@ from types import FrameType
 from typing import Any
 
 from meshcoord._agent_link import AgentLink
-from meshcoord._sigterm_watch import SigtermWatch
+from meshcoord_hooks import sigterm, step_memory
+from meshcoord_hooks.step_memory import CALLS, ORDER, STEP, StepMemory, size_for
 from meshcoord_protocol.errors import Unavailable, UsageError
-from meshcoord_protocol.memory import step_memory
-from meshcoord_protocol.memory.step_memory import CALLS, ORDER, STEP, StepMemory
 from meshcoord_protocol.worker import Signalled
 
 # Our agent lets go well before this, unless it has frozen.
@@ -27,11 +26,7 @@ _UNREAD_STOP_SECONDS = 2.0
 
 class Stepper:
     def __init__(self, agent: AgentLink | None, world_size: int) -> None:
-        fd = agent.step_memory() if agent else StepMemory.allocate(1)
-        try:
-            shared = StepMemory(fd)
-        finally:
-            os.close(fd)
+        shared = agent.step_memory() if agent else StepMemory(bytearray(size_for(workers=1)))
         self._orders, self._row = shared.agent, shared.worker(agent.local_rank if agent else 0)
         self._agent = agent
         # With no agent, ranks have no way to agree on a step.
@@ -41,7 +36,7 @@ class Stepper:
         self._has_been_asked = False
         self._got_sigterm = False
         self._scripts_handler: Any = None
-        self._sigterm_watch: SigtermWatch | None = None
+        self._pid = os.getpid()
         self._gave_up_holding = False
         self._emulate_after = 0.0
 
@@ -86,8 +81,8 @@ class Stepper:
 
     def close(self) -> None:
         self._row[step_memory.STEPPING] = self._is_new = False
-        if self._sigterm_watch:
-            self._sigterm_watch.close()
+        if self._note_handler in sigterm.observers:
+            sigterm.observers.remove(self._note_handler)
         # The script may save after this, and a scheduler may signal it again meanwhile.
         if not self._should_stop:
             self.give_sigterm_back()
@@ -101,19 +96,20 @@ class Stepper:
         else:
             self._scripts_handler = signal.getsignal(signal.SIGTERM)
         self._note_handler(self._scripts_handler)
-        self._sigterm_watch = SigtermWatch(self._note_handler)
+        sigterm.observers.append(self._note_handler)
         # It runs before the runtime's own handler, in which JAX waits for every rank.
-        atexit.register(self._note_exit, os.getpid())
+        atexit.register(self._note_exit)
 
-    def _note_exit(self, pid: int) -> None:
-        if os.getpid() == pid:
+    def _note_exit(self) -> None:
+        if os.getpid() == self._pid:
             self._row[step_memory.EXITING] = True
 
     def _note_handler(self, handler: object) -> None:
         """Tell the agent whether the script handles SIGTERM. If not, it may as well be killed."""
         if handler == self._on_sigterm:
             handler = self._scripts_handler
-        self._row[step_memory.HANDLES_SIGTERM] = callable(handler)
+        if os.getpid() == self._pid:  # A fork, such as a data loader's, has handlers of its own.
+            self._row[step_memory.HANDLES_SIGTERM] = callable(handler)
 
     def _apply_stop_order(self, calls: int) -> None:
         deadline = time.monotonic() + _LONGEST_HOLD

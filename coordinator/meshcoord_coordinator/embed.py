@@ -26,7 +26,7 @@ class EmbeddedCoordinator:
     def running_jobs(self) -> list[str]:
         """The names of the jobs that have neither ended nor been told to."""
         records = (run.job.record for run in self._registry.latest_runs())
-        return [record.job for record in records if not record.outcome and not record.stopping]
+        return [record.job for record in records if not record.outcome and not record.is_stopping]
 
     @property
     def first_run_id(self) -> str:

@@ -41,7 +41,7 @@ spec:
                 fieldRef: {fieldPath: status.podIP}
           ports:
             - {name: grpc, containerPort: 29400}
-          # A standby counts as ready too, or no rolling update could finish.
+          # A follower counts as ready too, or no rolling update could finish.
           readinessProbe:
             grpc: {port: 29400}
             periodSeconds: 2

@@ -13,6 +13,7 @@ from meshcoord_protocol.job import (
     Assignment,
     BarrierFailure,
     Decided,
+    FeatureOff,
     Host,
     JobSpec,
     Layout,
@@ -24,6 +25,7 @@ from meshcoord_protocol.job import (
 )
 from meshcoord_protocol.snapshots import Copying, Holdings, RestoreOffer
 from meshcoord_protocol.stalls import SequenceState, Workloads
+from meshcoord_protocol.version import OURS, Version
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Join:
     hints: LaunchHints = field(default_factory=LaunchHints)
     announces: bool = False
     has_coordinator: bool = False
+    version: Version = OURS
 
     def __post_init__(self) -> None:
         limits.check_name("the job name", self.job)
@@ -74,6 +77,16 @@ class Stage(Enum):
     RUNNING = auto()
     FINISHED = auto()
     HALTED = auto()
+
+
+class Overdue(Enum):
+    FIRST_STEP = auto()
+    NEXT_STEP = auto()
+
+
+@dataclass(frozen=True)
+class Health:
+    unhealthy: tuple[Accelerator, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,15 +102,14 @@ class HostStatus:
     finished: bool = False
     signalled: int | None = None
     held_at: int | None = None
-    stalled: bool = False
-    unhealthy: tuple[Accelerator, ...] = ()
+    overdue: Overdue | None = None
+    health: Health | None = None
+    features_off: tuple[FeatureOff, ...] = ()
     same_workers: bool = False
-    others_are_healthy: bool = False
     unkillable: str = ""
     highest_step: int | None = None
     quiet: tuple[int, ...] = ()
-    lacks_first_step: bool = False
-    initialized: bool | None = None
+    initialized: bool = False
     failure_age: float = 0.0
 
 
@@ -205,8 +217,6 @@ class Welcome:
     host_id: str
     term: int
     embedded: bool = False
-    knows_snapshots: bool = False
-    knows_checks: bool = False
 
 
 @dataclass(frozen=True)

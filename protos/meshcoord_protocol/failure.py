@@ -38,6 +38,8 @@ class Failure:
     hardware: bool = False
     is_permanent: bool = False
     is_io: bool = False
+    timed_out: bool = False
+    peers_confirm: bool = False
 
     @property
     def is_hosts_hardware(self) -> bool:

@@ -11,7 +11,7 @@ from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Verdict
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
-from meshcoord_protocol.text import TextEnum
+from meshcoord_protocol.text import TextEnum, folded
 
 
 class Runtime(TextEnum):
@@ -303,6 +303,17 @@ class Report:
     groups: tuple[GroupReport, ...]
     mesh: Mesh
     positions: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FeatureOff:
+    feature: str
+    why: str
+    hosts: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        where = f" on {folded(self.hosts)}" if self.hosts else ""
+        return f"{self.feature} is off{where}: {self.why}"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 
 from meshcoord_protocol.agent import LogChunk
 from meshcoord_protocol.failure import Exits, Verdict
-from meshcoord_protocol.job import Accelerator, JobSpec, Layout, Mode, Phase, Progress, Worker
+from meshcoord_protocol.job import (
+    Accelerator,
+    FeatureOff,
+    JobSpec,
+    Layout,
+    Mode,
+    Phase,
+    Progress,
+    Worker,
+)
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.snapshots import Restored, SnapshotStatus
 from meshcoord_protocol.stalls import Straggler, Stuck
@@ -114,6 +123,7 @@ class JobStatus:
     began: float | None = None
     ended: float | None = None
     mesh_is_unknown: bool = False
+    features_off: tuple[FeatureOff, ...] = ()
 
 
 @dataclass(frozen=True)

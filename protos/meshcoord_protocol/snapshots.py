@@ -179,7 +179,6 @@ class GetBlocks:
 class PeerRequest:
     body: Manifest | GetBlocks | None
     newest: SnapshotId | None = None
-    can_leave_out: bool = False
     is_retained: bool = False
 
 

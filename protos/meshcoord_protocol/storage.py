@@ -6,6 +6,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from itertools import accumulate
 
@@ -58,6 +59,19 @@ class Plan:
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
+class Ending(Enum):
+    FAILURE = auto()
+    RESTART = auto()
+    SIGTERM = auto()
+    STOP = auto()
+
+
+@dataclass(frozen=True)
+class EndingFlags:
+    planned: bool = False
+    signalled: bool = False
+
+
 @dataclass(frozen=True)
 class Record:
     job: str
@@ -69,18 +83,17 @@ class Record:
     restarts: int = 0
     rendezvous: Rendezvous | None = None
     halt: Urgency | None = None
-    stopping: str = ""
+    ending: Ending | None = None
+    stop_reason: str = ""
     verdict: Verdict | None = None
     retired: tuple[str, ...] = ()
     outcome: Outcome | None = None
     layout: Layout = field(default_factory=Layout)
-    planned: bool = False
     stop_at: int | None = None
     drained: tuple[str, ...] = ()
     blamed: tuple[str, ...] = ()
     makes_steps: bool = False
     strict: bool = False
-    signalled: bool = False
     highest_step: int | None = None
     free_restarts_in_a_row: int = 0
     failures_in_a_row: int = 0
@@ -93,6 +106,10 @@ class Record:
     failed_generation: int = 0
     outside_failures: int = 0
     furthest_snapshot: int = 0
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.ending is Ending.STOP
 
     @property
     def cause(self) -> Failure | None:

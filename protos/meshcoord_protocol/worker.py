@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from traceback import format_exception
 
 from meshcoord_protocol.job import (
     Assignment,
@@ -15,21 +14,13 @@ from meshcoord_protocol.job import (
     Variant,
 )
 from meshcoord_protocol.snapshots import SnapshotReply, SnapshotRequest
-from meshcoord_protocol.text import one_line
-
-# Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
-AGENT_VARIABLE = "MESHCOORD_AGENT"
-_MOST_TRACEBACK, _MOST_CAUSES = 2**17, 100
+from meshcoord_protocol.version import OURS, Version
 
 
 @dataclass(frozen=True)
 class Hello:
     is_init: bool = False
-
-
-@dataclass(frozen=True)
-class GetBoard:
-    pass
+    version: Version = OURS
 
 
 @dataclass(frozen=True)
@@ -71,38 +62,6 @@ class RecallValue:
 
 
 @dataclass(frozen=True)
-class Raised:
-    detail: str
-    exit_code: int = 1
-    is_exit: bool = False
-    traceback: str = ""
-    is_uncaught: bool = False
-    is_permanent: bool = False
-    is_io: bool = False
-
-    @classmethod
-    def of(cls, error: Exception, is_uncaught: bool = False) -> Raised:
-        name = type(error).__name__
-        told = "".join(format_exception(error)).encode(errors="replace").decode()
-        if len(told) > _MOST_TRACEBACK:
-            half = _MOST_TRACEBACK // 2
-            told = (
-                f"{told[:half]}\n  ... {len(told) - 2 * half} characters left out\n{told[-half:]}"
-            )
-        detail = one_line(f"{name}: {error}" if str(error) else name)
-        causes: list[BaseException] = [error]
-        while (cause := causes[-1].__cause__) is not None and len(causes) < _MOST_CAUSES:
-            causes.append(cause)
-        return cls(
-            detail,
-            traceback=told,
-            is_uncaught=is_uncaught,
-            is_permanent=any(getattr(each, "_is_permanent", None) is True for each in causes),
-            is_io=any(isinstance(each, OSError | EOFError) for each in causes),
-        )
-
-
-@dataclass(frozen=True)
 class WentCold:
     module: str
     reason: str
@@ -113,11 +72,9 @@ Request = (
     Hello
     | Report
     | EnterBarrier
-    | Raised
     | WentCold
     | Layout
     | RecallValue
-    | GetBoard
     | Signalled
     | Meet
     | Met

@@ -120,24 +120,32 @@ def test_the_probe_catches_a_group_with_the_wrong_members(lab):
     assert "group dp should hold ranks 0-1, but its probe found 1" in agent.err
 
 
-@pytest.mark.parametrize(
-    ("call", "complaint"),
-    [
-        ("init(mesh='tp=1')", "init(mesh='tp=1') contradicts meshrun's --mesh, which gave dp=1"),
-        ("init(mode='spmd')", "torch only has mode per-device"),
-        ("init(runtime='jax')", "Give meshrun --runtime jax"),
-        ("init(groups=False).restart(mesh='dp=2')", "needs 2 devices"),
-        ("init(backend='nope')", "no backend 'nope'"),
-        ("init(timeout=-1)", "must be a number of seconds"),
-        ("init(groups=False).mesh", "isn't available after init(groups=False)"),
-        ("init(groups=False).barrier('')", "the name for barrier() is empty"),
-    ],
-)
-def test_a_mistaken_call_is_explained(lab, call, complaint):
-    script = lab.script(f"import meshcoord; meshcoord.{call}")
+MISTAKES = {
+    "init(mesh='tp=1')": "init(mesh='tp=1') contradicts meshrun's --mesh, which gave dp=1",
+    "init(mode='spmd')": "torch only has mode per-device",
+    "init(runtime='jax')": "Give meshrun --runtime jax",
+    "init(backend='nope')": "no backend 'nope'",
+    "init(timeout=-1)": "must be a number of seconds",
+    "init(groups=False).restart(mesh='dp=2')": "needs 2 devices",
+    "init(groups=False).mesh": "isn't available after init(groups=False)",
+    "init(groups=False).barrier('')": "the name for barrier() is empty",
+}
+
+
+def test_a_mistaken_call_is_explained(lab):
+    script = lab.script(f"""
+        import cues, meshcoord
+        for call in {list(MISTAKES)}:
+            try:
+                eval(f"meshcoord.{{call}}")
+            except meshcoord.UsageError as error:
+                cues.tell(error=str(last := error))
+        raise last
+    """)
     agent = lab.meshrun("--no-warm", "--mesh", "dp=1", script).exits(1)
-    assert "UsageError" in agent.err
-    assert complaint in agent.err
+    for told, complaint in zip(agent.facts, MISTAKES.values(), strict=True):
+        assert complaint in told["error"]
+    assert "raised meshcoord.UsageError: the name for barrier() is empty" in agent.err
 
 
 def test_under_torchrun_the_mesh_works_and_a_barrier_says_what_it_needs(lab):

@@ -9,7 +9,7 @@ from tests.support.harness import ROOT
 
 PACKAGES = {
     name: next((ROOT / name).glob("meshcoord*"))
-    for name in ("agent", "client", "common", "coordinator", "protos")
+    for name in ("agent", "client", "common", "coordinator", "hooks", "protos")
 }
 MODULES = [file for package in PACKAGES.values() for file in package.rglob("*.py")]
 
@@ -33,13 +33,14 @@ def test_every_file_that_the_architecture_names_is_there():
 
 
 def test_the_code_in_every_worker_keeps_to_the_standard_library_and_itself():
-    imported = set()
-    for folder in ("template", "site"):
-        for file in (PACKAGES["agent"] / folder).rglob("*.py"):
-            for node in ast.parse(file.read_text()).body:
-                if isinstance(node, ast.Import):
-                    imported.update(alias.name for alias in node.names)
-                elif isinstance(node, ast.ImportFrom):
-                    imported.add(node.module)
-    packages = {name.partition(".")[0] for name in imported}
-    assert packages - sys.stdlib_module_names == {"meshcoord_agent"}
+    def imported_in(folder):
+        modules = (ast.parse(file.read_text()) for file in folder.rglob("*.py"))
+        for node in (node for module in modules for node in module.body):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module.partition(".")[0]
+
+    assert set(imported_in(PACKAGES["hooks"])) - sys.stdlib_module_names == {"meshcoord_hooks"}
+    in_template = set(imported_in(PACKAGES["agent"] / "template")) - sys.stdlib_module_names
+    assert in_template == {"meshcoord_agent", "meshcoord_hooks"}

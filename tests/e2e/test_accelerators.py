@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.harness import ROOT
 
+pytestmark = pytest.mark.frameworks(False)
+
 SHOWS = """
     import os, cues
     cues.tell(visible=os.environ.get("CUDA_VISIBLE_DEVICES"), order=os.environ["CUDA_DEVICE_ORDER"])
@@ -108,6 +110,7 @@ def test_a_host_that_shows_fewer_gpus_is_refused_unless_that_is_meant(lab):
     full.exits(0)
 
 
+@pytest.mark.frameworks(True)
 def test_each_worker_selects_its_assigned_gpu_whatever_its_variables_say(lab):
     lab.library("fake", (ROOT / "tests/support/fake_cuda.py").read_text())
     script = lab.script("""

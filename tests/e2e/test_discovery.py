@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.harness import free_port
 
+pytestmark = pytest.mark.frameworks(False)
+
 TELLS = "import os, cues; cues.tell(world=os.environ['WORLD_SIZE'])"
 
 

@@ -2,6 +2,10 @@
 
 import re
 
+import pytest
+
+pytestmark = pytest.mark.frameworks(False)
+
 
 def test_the_odd_host_is_named_though_it_joined_first_and_no_secret_travels(lab):
     script, other = lab.script(""), lab.write("edited.py", "pass")

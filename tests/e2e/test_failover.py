@@ -14,7 +14,7 @@ from tests.support.certificates import Authority
 from tests.support.etcd import Etcd, need_etcd
 from tests.support.harness import DIRECT, free_port
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.frameworks(False)]
 
 
 def pair(lab, etcd):

@@ -160,7 +160,7 @@ def test_the_workers_sockets_are_closed_to_other_users(lab):
         except meshcoord.Unavailable:
             print("refused")
         stacks = socket.socket(socket.AF_UNIX)
-        stacks.connect("\\0" + os.environ["MESHCOORD_AGENT"].partition(":")[0] + "-stacks")
+        stacks.connect("\\0" + os.environ["MESHCOORD_AGENT"].partition(":")[0] + "-hooks")
         print(stacks.recv(1))
     """)
     assert lab.meshrun(script).exits(0).out == "Briefing\nrefused\nb''\n"

@@ -12,9 +12,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from meshcoord_protocol.v1 import agent_pb2, operator_pb2
 
+pytestmark = pytest.mark.frameworks(False)
+
 WAITS = "import cues; print('ready'); cues.wait('finish')"
 
 
+@pytest.mark.frameworks(True)
 def test_status_shows_every_rank_and_what_its_init_did(lab):
     script = lab.script("import cues, meshcoord; meshcoord.init(); cues.wait('finish')")
     lab.serve()

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.harness import BIN, wait_until
 
+pytestmark = pytest.mark.frameworks(False)
+
 STEPS = """
     import os, time, meshcoord
     with meshcoord.init(groups=False) as session:
@@ -85,6 +87,7 @@ def test_on_a_terminal_watch_draws_in_place_and_honours_no_color(lab, no_colour)
     assert bool(re.search(r"\x1b\[3[0-7]m", screen())) == (not no_colour)
 
 
+@pytest.mark.frameworks(True)
 def test_on_a_terminal_meshrun_shows_its_progress_on_one_line(lab):
     lab.serve()
     script, flags = lab.script("print('hello')"), ("--job", "job", "--nnodes", 3, "--host-id", "a")
@@ -132,6 +135,7 @@ def test_what_a_worker_says_cannot_drive_the_operators_terminal(lab):
 
 
 @pytest.mark.faults
+@pytest.mark.frameworks(True)
 def test_a_job_that_is_stuck_in_init_or_after_a_step_says_so_whichever_coordinator_is_asked(lab):
     script = lab.script("""
         import os, cues, meshcoord, torch

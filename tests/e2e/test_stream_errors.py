@@ -7,16 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from meshcoord_common.rpc.transport import PROTOCOL_TRAILER
 from meshcoord_protocol.v1 import agent_pb2
+from meshcoord_protocol.version import OURS
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.frameworks(False)]
 
 
 def refuses(requests, context):
+    context.set_trailing_metadata([(PROTOCOL_TRAILER, str(OURS.protocol))])
     context.abort(grpc.StatusCode.INVALID_ARGUMENT, "it shows too few devices.")
 
 
-def is_newer(requests, context):
+def sends_nonsense(requests, context):
     yield agent_pb2.CoordinatorMessage(halt=agent_pb2.Halt(urgency=99)).SerializeToString()
 
 
@@ -39,10 +42,10 @@ def serving(address, attach):
     ("attach", "complaint"),
     [
         (refuses, "too few devices"),
-        (is_newer, "Urgency 99 is unknown"),
+        (sends_nonsense, "Urgency 99 is unknown"),
         (None, "is not a meshcoord coordinator"),
     ],
-    ids=["a refusal", "a newer version", "a load balancer"],
+    ids=["a refusal", "an unknown value", "a load balancer"],
 )
 def test_the_workers_go_on_until_the_coordinator_is_back(lab, attach, complaint):
     script = lab.script("import cues; print('working'); cues.wait('finish')")

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.certificates import Authority
 
+pytestmark = pytest.mark.frameworks(False)
+
 
 @pytest.fixture
 def authority(lab):

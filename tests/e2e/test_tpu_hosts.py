@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.harness import needs_jax
 
+pytestmark = pytest.mark.frameworks(False)
+
 SHOWS = "import os, cues; cues.tell(**os.environ)\n"
 
 
@@ -34,6 +36,7 @@ def test_a_later_worker_of_a_plain_pod_is_not_run_as_a_job_of_one(lab):
 
 
 @needs_jax
+@pytest.mark.frameworks(True)
 def test_a_jax_backend_that_spans_more_hosts_than_the_job_is_an_error(lab):
     script = lab.script("""
         import jax

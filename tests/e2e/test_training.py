@@ -33,6 +33,7 @@ def test_the_demo_survives_its_kills_and_matches_a_single_process(lab):
     assert alone[80] < alone[1] - 2
 
 
+@pytest.mark.faults
 def test_a_coordinator_killed_in_mid_training_restarts_no_worker_and_loses_nothing(lab):
     script = lab.script("""
         import os, cues, meshcoord, torch, torch.distributed as dist

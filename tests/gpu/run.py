@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 HOME, WHEELS = ROOT / "build/gpu", ROOT / "build/wheels"
-SOURCE = [ROOT / name for name in ("agent", "client", "common", "coordinator", "protos")]
+SOURCE = [ROOT / name for name in ("agent", "client", "common", "coordinator", "hooks", "protos")]
 COMMANDS = {"meshrun": "meshcoord_agent.cli", "coordinator": "meshcoord_coordinator.cli.main"}
 NEEDS = "import grpc_health, grpc_reflection, hypothesis, pynvml, pytest_timeout, xxhash, meshcoord"
 

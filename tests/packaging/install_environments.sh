@@ -8,7 +8,7 @@ rm -rf "$build/source" "$build/dist" "$build/environments"
 
 # A repository of its own, so that what isn't committed yet is tested too.
 mkdir -p "$build/source"
-tar -c --exclude __pycache__ agent client common coordinator protos pyproject.toml README.md |
+tar -c --exclude __pycache__ agent client common coordinator hooks protos pyproject.toml README.md |
   tar -xC "$build/source"
 git -C "$build/source" init --quiet
 git -C "$build/source" add .

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.packaging
 
 @pytest.fixture(params=["oldest", "newest", "git"])
 def installed(request, lab):
-    for name in ("agent", "client", "common", "coordinator", "protos"):
+    for name in ("agent", "client", "common", "coordinator", "hooks", "protos"):
         lab.write(f"{name}.py", "WHOSE = 'the user'")
     return ROOT / "build/environments" / request.param / "bin"
 

@@ -20,6 +20,7 @@ from meshcoord_protocol import (
     snapshots,
     stalls,
     storage,
+    version,
     worker,
 )
 from meshcoord_protocol.agent import AgentMessage
@@ -32,7 +33,7 @@ from tests.support.fuzzing import refusal_allowed
 
 TYPES = [
     value
-    for module in (agent, failure, job, operator, snapshots, stalls, storage, worker)
+    for module in (agent, failure, job, operator, snapshots, stalls, storage, version, worker)
     for value in vars(module).values()
     if isinstance(value, type) and value.__module__ == module.__name__
 ]

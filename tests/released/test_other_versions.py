@@ -1,103 +1,74 @@
 """The released commit's agents with today's coordinator, and the other way round."""
 
 import os
+import re
 import signal
 import subprocess
 
 import pytest
 
-from meshcoord_protocol.v1 import agent_pb2, storage_pb2
-from tests.released.test_released import HERE
+from meshcoord_protocol.version import OURS
 from tests.support.harness import ROOT
 
-RELEASE = "1b9d22e"
-SCRIPT = """
-    import os, time, cues, meshcoord
-    with meshcoord.init(groups=False) as s:
-        seed = s.decide("seed", os.getpid)
-        s.barrier()
-        if (s.generation, s.rank) == (0, 3):
-            raise ValueError("bad batch")
-        for step in range(10**6):
-            s.step(step)
-            if step == 1:
-                print("stepping", s.generation)
-            if s.should_stop or os.path.exists("finish"):
-                cues.tell(generation=s.generation, step=step, seed=seed)
-                break
-            time.sleep(0.02)
-"""
+pytestmark = pytest.mark.faults
+
+RELEASE = "68effc9"
+OLD, NEW = re.escape("meshcoord 0.1.0 (protocol 1)"), re.escape(str(OURS))
+COMPLAINTS = {
+    "agent": f"the agent is {OLD}, but the coordinator is {NEW}. Upgrade the agent",
+    "coordinator": f"the agent is {NEW}, but the coordinator is {OLD}. Upgrade the coordinator",
+}
 
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """A PYTHONPATH that puts the release's packages before ours."""
-    folder, parts = tmp_path_factory.mktemp("release"), ["agent", "client", "coordinator", "protos"]
+    """The variables that put the release's packages before ours."""
+    folder = tmp_path_factory.mktemp("release")
+    parts = ["agent", "client", "common", "coordinator", "protos"]
     archive = subprocess.run(["git", "archive", RELEASE, *parts], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this copy lacks commit {RELEASE}: {archive.stderr.decode()}")
+        pytest.skip("this copy lacks the released commit")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    return os.pathsep.join(str(folder / part) for part in parts)
+    return {"PYTHONPATH": os.pathsep.join(str(folder / part) for part in parts)}
 
 
-@pytest.mark.faults
-@pytest.mark.parametrize("released", ["agents", "one agent", "coordinator"])
-def test_a_job_of_two_versions_fails_restarts_and_finishes(lab, release, released):
-    def start(package, *arguments, is_old):
-        if not is_old:
-            return (lab.meshrun if package == "agent" else lab.coordinator)(*arguments)
-        # Only the release has these modules.
-        module = {"agent": "meshcoord_agent.voice", "coordinator": "meshcoord_protocol.board"}
-        code = f"import {module[package]}; from meshcoord_{package}.cli import main; main()"
-        return lab.python("-c", code, *arguments, env={"PYTHONPATH": release})
+@pytest.mark.parametrize("old", COMPLAINTS)
+def test_a_new_launch_is_refused_with_both_versions(lab, release, old):
+    coordinator = lab.serve(env=release if old == "coordinator" else {})
+    script, theirs = lab.script("print('ran')"), release if old == "agent" else {}
+    agent = lab.agent("a", "--no-warm", script, nnodes=1, env=theirs).is_refused()
+    assert re.search(COMPLAINTS[old], agent.err)
+    assert agent.out == ""
+    with lab.client() as client:
+        assert client.jobs() == []
+    if old == "agent":
+        coordinator.wait_for(f"job job: an agent at 127.0.0.1 was turned away: {COMPLAINTS[old]}")
 
-    def serve():
-        flags = ("--listen", lab.address, "--store", "sqlite:jobs.db")
-        coordinator = start("coordinator", "serve", *flags, is_old=released == "coordinator")
-        coordinator.wait_for("listening on")
-        return coordinator
 
-    def agent(host):
-        flags = ("--coordinator", lab.address, "--job=job", "--nnodes=2", f"--host-id={host}")
-        more = ("--no-warm", "--nproc-per-node=2", "--max-restarts=1", "train.py")
-        is_old = released == "agents" or (released, host) == ("one agent", "a")
-        return start("agent", *flags, *more, is_old=is_old)
-
-    lab.script(SCRIPT)
-    coordinator, a, b = serve(), agent("a"), agent("b")
-    for each in (a, b):
-        each.wait_for("rank 3 on host b raised ValueError: bad batch")
-        each.wait_for("stepping 1", times=2)
+@pytest.mark.parametrize("old", COMPLAINTS)
+def test_workers_go_on_when_their_coordinator_changes_its_version(lab, release, old):
+    script = lab.script("import cues; print('working'); cues.wait('finish'); print('finished')")
+    first, second = (release, {}) if old == "agent" else ({}, release)
+    coordinator = lab.serve(env=first)
+    agent = lab.agent("a", "--no-warm", script, nnodes=1, env=first)
+    agent.wait_for("working")
     coordinator.signal(signal.SIGKILL)
     coordinator.exits(-signal.SIGKILL)
-    serve()
-    c = agent("c")
-    c.wait_for("as a spare")
-    lab.status(until=lambda status: all(host["state"] != "unreachable" for host in status["hosts"]))
-
-    b.signal(signal.SIGTERM)
-    b.exits(128 + signal.SIGTERM)
-    a.wait_for("stepping 2", times=2), c.wait_for("stepping 2", times=2)
+    store = "sqlite:jobs.db" if old == "agent" else "sqlite:other.db"
+    lab.serve("--store", store, "--host-timeout", 1, env=second)
+    agent.wait_for(f"{COMPLAINTS[old]}.* The workers go on")
+    if old == "agent":
+        lab.status(until=lambda status: status["hosts"][0]["state"] != "active")
     lab.cue("finish")
-    facts = a.exits(0).facts + b.facts + c.exits(0).facts
-    assert len({each["step"] for each in facts if each["generation"] == 1}) == 1
-    assert len({each["seed"] for each in facts}) == 1
-    assert lab.status()["restarts"] == 1
+    agent.wait_for("finished")
 
 
-def enum_values(message, seen):
-    if message not in seen:
-        seen.add(message)
-        for field in message.fields:
-            if field.enum_type:
-                yield from (f"{value.name} = {value.number}" for value in field.enum_type.values)
-            if field.message_type:
-                yield from enum_values(field.message_type, seen)
-
-
-@pytest.mark.parametrize("message", [agent_pb2.CoordinatorMessage, storage_pb2.Record])
-def test_no_enum_value_is_sent_or_stored_that_the_release_does_not_know(message):
-    """A released agent ends its workers when it meets one. Add a field instead."""
-    sent = set(enum_values(message.DESCRIPTOR, set()))
-    assert sent
-    assert sent - set((HERE / "names.txt").read_text().splitlines()) == set()
+def test_a_script_with_the_released_client_is_named_by_its_agent(lab, release):
+    script = lab.script(f"""
+        import sys
+        sys.path[:0] = {release["PYTHONPATH"].split(os.pathsep)}
+        import meshcoord
+        meshcoord.init(groups=False)
+    """)
+    agent = lab.meshrun("--no-warm", script).exits(1)
+    assert re.search(f"rank 0 has imported {OLD}, but its agent is {NEW}", agent.err)

@@ -10,10 +10,30 @@ from pathlib import Path
 import pytest
 
 import meshcoord
+from meshcoord_coordinator.core.inputs import Attached, Received, Recovered
+from meshcoord_coordinator.core.machine import advance
+from meshcoord_coordinator.core.state import Job
+from meshcoord_coordinator.stores import schema
+from meshcoord_protocol.agent import HostStatus, Stage
+from meshcoord_protocol.job import Phase
+from meshcoord_protocol.storage import Ending
+from meshcoord_protocol.v1 import job_pb2, operator_pb2, storage_pb2
 from tests.docs.reference import COMMANDS
 from tests.support.harness import ROOT
 
 HERE = Path(__file__).parent
+# What operators' programs read, and what is stored.
+LASTING = [
+    *operator_pb2.DESCRIPTOR.message_types_by_name.values(),
+    *storage_pb2.DESCRIPTOR.message_types_by_name.values(),
+    job_pb2.Host.DESCRIPTOR,
+]
+# Only stores had these, and stores/migrations.py reads them.
+MIGRATED = {
+    "meshcoord.v1.Record.planned = 15, type 8",
+    "meshcoord.v1.Record.signalled = 21, type 8",
+    "meshcoord.v1.Record.stopping = 10, type 9",
+}
 
 
 def public_names():
@@ -36,6 +56,13 @@ def public_names():
             yield from (method.full_name for method in service.methods)
 
 
+def reached_from(message, seen=()):
+    yield message
+    for field in message.fields:
+        if field.message_type and field.message_type not in seen:
+            yield from reached_from(field.message_type, (*seen, message))
+
+
 def within(old, new):
     """Whether the new JSON has all that the old one had."""
     if isinstance(old, dict):
@@ -47,12 +74,43 @@ def within(old, new):
 
 @pytest.mark.parametrize("names", ["names.txt", "names-2.txt"])
 def test_no_released_flag_name_or_field_has_gone(names):
-    """Each file has what one release added."""
-    assert set((HERE / names).read_text().splitlines()) - set(public_names()) == set()
+    """Each file has what one release added. What agents say may change, with its version."""
+    gone = set((HERE / names).read_text().splitlines()) - set(public_names())
+    kept = {message.full_name for root in LASTING for message in reached_from(root)}
+    internal = {line for line in gone if line.startswith("meshcoord.v1.") and "Service" not in line}
+    internal -= {line for line in internal if line.split()[0].rpartition(".")[0] in kept}
+    assert gone - internal <= MIGRATED
 
 
-@pytest.mark.parametrize(("sample", "job"), [("store-1", "gpt"), ("store-1-snapshots", "job")])
-def test_a_store_of_format_1_opens_whole(lab, sample, job):
+@pytest.mark.parametrize(
+    ("moment", "ending", "after"),
+    [
+        ("running", None, None),
+        ("failure", Ending.FAILURE, (Phase.STARTING, 1)),
+        ("restart", Ending.RESTART, (Phase.STARTING, 0)),
+        ("sigterm", Ending.SIGTERM, (Phase.STARTING, 0)),
+        ("stop", Ending.STOP, (Phase.STOPPED, 0)),
+        ("stop during a restart", Ending.STOP, (Phase.STOPPED, 0)),
+    ],
+)
+def test_a_generation_that_was_ending_in_format_1_ends_for_the_same_reason(moment, ending, after):
+    entries = json.loads((HERE / "store-1-endings.json").read_text())[moment]
+    [run] = schema.read_runs({key: bytes.fromhex(value) for key, value in entries.items()})
+    assert run.record.ending is ending
+    if after:
+        job = Job(10, run.record, run.plan, run.hosts)
+        advance(job, Recovered(), 0)
+        for host in run.hosts.copy().values():
+            advance(job, Attached(host), 0)
+        for name in "ab":
+            advance(job, Received(name, HostStatus(0, Stage.HALTED)), 0)
+        assert (job.record.phase, job.record.restarts) == after
+
+
+@pytest.mark.parametrize(
+    ("sample", "job"), [("store-1", "gpt"), ("store-1-snapshots", "job"), ("store-2", "job")]
+)
+def test_a_store_of_each_format_opens_whole(lab, sample, job):
     with contextlib.closing(sqlite3.connect(lab.folder / "jobs.db")) as database:
         database.executescript((HERE / f"{sample}.sql").read_text())
     lab.serve()

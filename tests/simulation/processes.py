@@ -3,8 +3,8 @@
 import itertools
 
 from meshcoord_agent.core import effects, events
+from meshcoord_hooks.step_memory import HELD
 from meshcoord_protocol.failure import Activity
-from meshcoord_protocol.memory.step_memory import HELD
 from meshcoord_protocol.worker import WorkerRequest
 from tests.simulation.training import TrainingWorker
 from tests.simulation.worker import SimulatedWorker

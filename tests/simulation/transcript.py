@@ -92,4 +92,4 @@ def _status_words(status):
         yield f"failure={status.failure.kind}"
     if status.held_at is not None:
         yield f"held_at={status.held_at}"
-    yield from (flag for flag in ("leaving", "stalled") if getattr(status, flag))
+    yield from (flag for flag in ("leaving", "overdue") if getattr(status, flag))

@@ -5,9 +5,10 @@ from math import inf
 from signal import SIGKILL, SIGTERM
 
 from meshcoord_agent.core import events
+from meshcoord_agent.core.events import Raised
+from meshcoord_hooks.step_memory import HELD
 from meshcoord_protocol.job import Report, Runtime
-from meshcoord_protocol.memory.step_memory import HELD
-from meshcoord_protocol.worker import EnterBarrier, Hello, Passed, Raised, RecallValue, Signalled
+from meshcoord_protocol.worker import EnterBarrier, Hello, Passed, RecallValue, Signalled
 
 STEP_SECONDS = 0.5
 BARRIER_STEP = 2

@@ -359,6 +359,9 @@ def test_no_snapshot_is_kept_once_a_collective_has_failed(monkeypatch):
         def _get_backend(self, device):
             return self
 
+        def name(self):
+            return "nccl2"
+
         def get_error(self):
             return self.error
 

@@ -1,7 +1,6 @@
 """Real etcd members, as processes of a lab."""
 
 import importlib.util
-import os
 import shutil
 import signal
 
@@ -12,8 +11,7 @@ from tests.support.harness import free_port
 
 def need_etcd():
     if not (shutil.which("etcd") and importlib.util.find_spec("aetcd")):
-        give_up = pytest.fail if os.environ.get("TESTS_NEED_ETCD") else pytest.skip
-        give_up("etcd or aetcd isn't installed")
+        pytest.skip("etcd or aetcd isn't installed")
 
 
 class Etcd:

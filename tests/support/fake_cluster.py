@@ -91,6 +91,8 @@ class Cluster:
     def report(self, name, stage, generation=None, **more):
         generation = self.record.generation if generation is None else generation
         earlier = self._statuses.get((name, generation), HostStatus(generation, stage))
+        if workers := more.get("workers"):
+            more["initialized"] = all(worker.report for worker in workers)
         status = self._statuses[name, generation] = replace(earlier, stage=stage, **more)
         self.apply(Received(name, status))
 

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 NAME = "fake_nccl"
+HAS_NEW_NCCL = torch.__version__ >= "2.15"
 _shutdowns = itertools.count()
 
 
@@ -50,7 +51,16 @@ def install(script):
 def record_as_nccl():
     """Move Gloo's flight record to NCCL's recorder, with NCCL's names and states."""
     native = torch._C._distributed_c10d
-    gloos = native._dump_fr_trace_json
+    gloos, pickled = native._dump_fr_trace_json, native._dump_fr_trace
+
+    def new_nccls(*arguments, backend="gloo"):
+        """From 2.16 on, one hook of torch's writes both Gloo's record and NCCL's."""
+        return gloos(*arguments).replace(b"gloo:", b"nccl2:") if backend == "nccl2" else b"{}"
+
+    if HAS_NEW_NCCL:
+        native._dump_fr_trace_json = new_nccls
+        native._dump_fr_trace = lambda backend="gloo", **options: pickled(**options)
+        return
 
     def nccls(*arguments):
         record = json.loads(gloos(*arguments))
@@ -59,8 +69,28 @@ def record_as_nccl():
             entry["state"] = "completed" if entry["retired"] else "scheduled"
         return json.dumps(record)
 
-    native._dump_nccl_trace, native._dump_nccl_trace_json = native._dump_fr_trace, nccls
+    native._dump_nccl_trace, native._dump_nccl_trace_json = pickled, nccls
     native._dump_fr_trace_json = lambda *_: "{}"
+
+
+def register_as_new_nccl():
+    """Make NAME a backend that torch itself takes for ProcessGroupNCCL2, and records as that."""
+
+    class Backend(torch._C._distributed_c10d.Backend):
+        def __init__(self, store, rank, size, timeout):
+            super().__init__(rank, size)
+            self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+        def getBackendName(self):
+            return "nccl2"
+
+        def allreduce(self, *arguments):
+            return self._gloo.allreduce(*arguments)
+
+        def broadcast(self, *arguments):
+            return self._gloo.broadcast(*arguments)
+
+    dist.Backend.register_backend(NAME, Backend, devices=["cpu"])
 
 
 def _spinner():

@@ -51,10 +51,12 @@ def tell(**facts):
 
 
 def wait_until(condition, what="", explain=lambda: ""):
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what or condition}\n{explain()}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, f"gave up waiting for {what or condition}\n{explain()}"
+        # Looking takes time from the processes that we wait for.
+        time.sleep(min(0.02 + waited / 20, 0.2))
     return value
 
 
@@ -186,7 +188,8 @@ class Process:
 
 
 class Lab:
-    def __init__(self, folder):
+    def __init__(self, folder, bin=BIN):
+        self.bin = bin
         self.folder = folder / "work"
         self.home = folder / "home"
         self.address = f"127.0.0.1:{free_port()}"
@@ -209,12 +212,15 @@ class Lab:
         )
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {
             "HOME": str(self.home),
-            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "PATH": f"{bin}:{os.environ['PATH']}",
             "PYTHONPATH": str(self._libraries),
             "CUDA_VISIBLE_DEVICES": "",
             # torch asks DNS for the name behind each TCPStore connection, even on loopback.
             "RES_OPTIONS": "attempts:0",
             "TPU_SKIP_MDS_QUERY": "1",
+            # Idle threads would spin, on cores that other tests are using.
+            "OMP_WAIT_POLICY": "PASSIVE",
+            "OPENBLAS_THREAD_TIMEOUT": "4",
             # Most scripts here crash on purpose, and make no steps.
             "MESHCOORD_RESTART_BACKOFF": "0",
             "TMPDIR": self._tmp.name,
@@ -251,13 +257,13 @@ class Lab:
         return self._processes[-1]
 
     def python(self, *arguments, **settings):
-        return self.start(sys.executable, "-u", *arguments, **settings)
+        return self.start(self.bin / Path(sys.executable).name, "-u", *arguments, **settings)
 
     def meshrun(self, *arguments, **settings):
-        return self.start(BIN / "meshrun", *arguments, **settings)
+        return self.start(self.bin / "meshrun", *arguments, **settings)
 
     def coordinator(self, *arguments, **settings):
-        return self.start(BIN / "coordinator", *arguments, **settings)
+        return self.start(self.bin / "coordinator", *arguments, **settings)
 
     def serve(self, *flags, **settings):
         flags = ("--listen", self.address, "--store", "sqlite:jobs.db", *flags)

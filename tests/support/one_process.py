@@ -10,20 +10,20 @@ import socket
 import threading
 import traceback
 from collections import defaultdict
-from dataclasses import replace
 
 from meshcoord._agent_link import AgentLink
 from meshcoord._agreement.agreement import Agreement
 from meshcoord._identity import find_identity
 from meshcoord._snapshots.snapshots import Snapshots
 from meshcoord_agent.core import effects, events
+from meshcoord_agent.core.events import Raised
 from meshcoord_agent.snapshots.host import HostSnapshots
 from meshcoord_agent.workers.server import WorkerServer
 from meshcoord_coordinator.core.inputs import DrainRequested, RestartRequested
+from meshcoord_hooks.errors import describe
 from meshcoord_protocol.agent import Welcome
 from meshcoord_protocol.errors import BarrierTimeout, Unavailable
 from meshcoord_protocol.job import Host, Layout, Phase
-from meshcoord_protocol.worker import Raised
 from tests.simulation.clock import Clock
 from tests.simulation.cluster import SimulatedCluster
 from tests.simulation.host import SimulatedHost
@@ -217,7 +217,7 @@ class _Threads(SimulatedProcesses):
         self.is_over, self._is_listening = threading.Event(), False
         self.connections = []
         super().__init__(job, host, assignment)
-        self._server = WorkerServer(self.emit, -1, host.snapshots.answer)
+        self._server = WorkerServer(self.emit, host.snapshots.answer)
         self._closing = asyncio.Event()
         job.tasks.add(asyncio.create_task(self._serve()))
 
@@ -292,7 +292,7 @@ class _Thread:
             is_victim = isinstance(error, Unavailable | BarrierTimeout)
             if not (is_victim or isinstance(error, (Crash, *self._job.expected))):
                 self._job.errors.append(error)
-            raised = replace(Raised.of(error), is_uncaught=True)
+            raised = Raised(**describe(error), is_uncaught=True)
             traceback.clear_frames(error.__traceback__)  # As its process would end its loaders.
             self._job.soon(self._fail, raised)
         else:

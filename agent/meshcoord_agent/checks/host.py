@@ -13,7 +13,8 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from meshcoord_agent.config.options import Options
-from meshcoord_agent.network import gloo_variables, ip_of_hostname, reserve_port
+from meshcoord_agent.network.interfaces import gloo_variables, ip_of_hostname
+from meshcoord_agent.network.ports import reserve_port
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.agent import Check, CheckResult, Measurement, Order, Prepare, Start, Welcome
 from meshcoord_protocol.job import Assignment, Mode, Rendezvous

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from meshcoord_agent.network import listen_for_workers
+from meshcoord_agent.network.ports import listen_for_workers
 
 _SEED = 0
 # By the kind of device: the side of the matrices, for how long to multiply, and the most to send.
@@ -27,6 +27,8 @@ Multiply = Callable[[bool], bytes]
 # It sums this many floats of this value across the pair. It returns the seconds, and the least and
 # the greatest sum.
 AllReduce = Callable[[int, float], tuple[float, float, float]]
+# It connects a device to the other host's of the same number. Only the latest can be used.
+Reducer = Callable[[int], AllReduce]
 
 
 class Failed(Exception):
@@ -40,10 +42,8 @@ class Framework(Protocol):
         Sums of such numbers are exact in float32, so all sound devices get one product.
         """
 
-    def join_pair(self, task: dict[str, Any], listener: socket.socket | None) -> None:
+    def join_pair(self, task: dict[str, Any], listener: socket.socket | None) -> Reducer:
         """The first of the pair has the `listener`, at which the other has just knocked."""
-
-    def reducer(self, kind: str, device: int) -> AllReduce: ...
 
 
 def matmuls(framework: Framework, task: dict[str, Any]) -> list[tuple[float, str, str]]:
@@ -66,11 +66,11 @@ def matmuls(framework: Framework, task: dict[str, Any]) -> list[tuple[float, str
 def links(framework: Framework, task: dict[str, Any]) -> list[tuple[float]]:
     peer, kind = task["peer"], task["device"]
     if peer["is_first"]:
-        framework.join_pair(task, _await_peer(peer["address"], peer["port"]))
+        reducer = framework.join_pair(task, _await_peer(peer["address"], peer["port"]))
     else:
         _knock(peer["address"], peer["port"])
-        framework.join_pair(task, None)
-    return [(_rate(framework.reducer(kind, device), kind),) for device in range(peer["devices"])]
+        reducer = framework.join_pair(task, None)
+    return [(_rate(reducer(device), kind),) for device in range(peer["devices"])]
 
 
 def _rate(all_reduce: AllReduce, kind: str) -> float:

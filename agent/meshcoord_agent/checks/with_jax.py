@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshcoord._runtimes.jax import private
-from meshcoord_agent.checks.measuring import AllReduce, Multiply
+from meshcoord_agent.checks.measuring import AllReduce, Multiply, Reducer
 from meshcoord_protocol.address import Address, is_loopback
 
 _START_SECONDS = 20
@@ -31,7 +31,7 @@ def multiplier(kind: str, device: int, data: bytes, side: int) -> tuple[Multiply
     return multiply, where.device_kind
 
 
-def join_pair(task: dict[str, Any], listener: socket.socket | None) -> None:
+def join_pair(task: dict[str, Any], listener: socket.socket | None) -> Reducer:
     peer = task["peer"]
     address = str(Address(peer["address"], peer["port"]))
     if listener:
@@ -47,9 +47,10 @@ def join_pair(task: dict[str, Any], listener: socket.socket | None) -> None:
         initialization_timeout=_START_SECONDS,
         coordinator_bind_address=address if is_loopback(peer["address"]) else None,
     )
+    return _reducer
 
 
-def reducer(kind: str, device: int) -> AllReduce:
+def _reducer(device: int) -> AllReduce:
     pair = [jax.local_devices(process)[device] for process in (0, 1)]
     mesh = Mesh(np.array(pair), ("pair",))
     apart, alike = (NamedSharding(mesh, spec) for spec in (PartitionSpec("pair"), PartitionSpec()))

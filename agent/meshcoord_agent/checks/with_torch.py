@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import socket
 import time
 from datetime import timedelta
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from meshcoord_agent.checks.measuring import AllReduce, Multiply
-from meshcoord_agent.site import meshcoord_gloo
+from meshcoord_agent.checks.measuring import AllReduce, Multiply, Reducer
+from meshcoord_hooks.torch import gloo
 
 _TIMEOUTS = {"cpu": timedelta(seconds=10), "cuda": timedelta(seconds=60)}
 
@@ -35,31 +36,38 @@ def multiplier(kind: str, device: int, data: bytes, side: int) -> tuple[Multiply
     return multiply, torch.cuda.get_device_name(where) if is_gpu else "cpu"
 
 
-def join_pair(task: dict[str, Any], listener: socket.socket | None) -> None:
-    peer, timeout = task["peer"], _TIMEOUTS[task["device"]]
-    meshcoord_gloo.wrap(vars(dist.distributed_c10d))
+def join_pair(task: dict[str, Any], listener: socket.socket | None) -> Reducer:
+    peer, kind = task["peer"], task["device"]
+    gloo.wrap(torch)
     store = dist.TCPStore(
         *(peer["address"], peer["port"]),
         is_master=listener is not None,
-        timeout=timeout,
+        timeout=_TIMEOUTS[kind],
         wait_for_workers=False,
         master_listen_fd=listener.detach() if listener else None,
     )
-    backend = "nccl" if task["device"] == "cuda" else "gloo"
-    rank = 0 if peer["is_first"] else 1
-    dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=timeout)
+    return functools.partial(_reducer, store, 0 if peer["is_first"] else 1, kind)
 
 
-def reducer(kind: str, device: int) -> AllReduce:
+def _reducer(store: dist.Store, rank: int, kind: str, device: int) -> AllReduce:
+    """Each device gets a world that is bound to it, as its worker would. NCCL would guess one."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
     where = _select(kind, device)
-    # A group for each device, as each worker would have its own communicator.
-    group = dist.new_group(timeout=_TIMEOUTS[kind]) if device else None
+    dist.init_process_group(
+        "nccl" if kind == "cuda" else "gloo",
+        store=dist.PrefixStore(str(device), store),
+        rank=rank,
+        world_size=2,
+        timeout=_TIMEOUTS[kind],
+        device_id=where if kind == "cuda" else None,
+    )
 
     def all_reduce(floats: int, value: float) -> tuple[float, float, float]:
         tensor = torch.full((floats,), value, device=where)
         _wait_for(where)
         began = time.perf_counter()
-        dist.all_reduce(tensor, group=group)
+        dist.all_reduce(tensor)
         _wait_for(where)
         return time.perf_counter() - began, float(tensor.min()), float(tensor.max())
 

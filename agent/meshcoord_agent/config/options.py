@@ -36,9 +36,10 @@ from meshcoord_agent.preload.command import Command
 from meshcoord_agent.preload.detect_runtime import detect_runtime
 from meshcoord_agent.preload.find_module import find_module
 from meshcoord_agent.preload.select import Preload, plan_preloads
-from meshcoord_agent.site.meshcoord_jax import RUNTIME_IS_DEFAULT
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.schedulers.variables import number
+from meshcoord_hooks.jax.distributed import RUNTIME_IS_DEFAULT
+from meshcoord_hooks.link import NO_MONITOR
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import UsageError
@@ -136,7 +137,7 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     environment = inventory.defaults | common_environment(spec, host, ending_signals)
     environment |= platform_variables(flags, runtime, spec.device)
     if flags.no_monitor:
-        environment["MESHCOORD_AGENT_NO_MONITOR"] = "1"
+        environment[NO_MONITOR] = "1"
     if not told and not command.source:
         environment[RUNTIME_IS_DEFAULT] = "1"
     extra = [name for name in map(str.strip, flags.preload.split(",")) if name]

@@ -6,11 +6,11 @@ import os
 from collections.abc import Sequence
 from signal import Signals
 
-from meshcoord_agent import site
 from meshcoord_agent.template.imports.variables import PER_WORKER
 from meshcoord_common.cli.commandline import VARIABLE_PREFIX
+from meshcoord_hooks import site
+from meshcoord_hooks.link import AGENT_VARIABLE, IS_JAX_JOB
 from meshcoord_protocol.job import Assignment, DeviceKind, Host, JobSpec, Mode, Runtime
-from meshcoord_protocol.worker import AGENT_VARIABLE
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # An empty one comes from a template, and its reader would fail on it or take it for a choice.
@@ -41,7 +41,7 @@ def common_environment(spec: JobSpec, host: Host, ending: Sequence[Signals]) -> 
 
 def _for_runtime(spec: JobSpec, devices: int) -> dict[str, str]:
     if spec.runtime is Runtime.JAX:
-        return site.on_path(os.environ) | {"MESHCOORD_AGENT_HOOKS": "jax"}
+        return site.on_path(os.environ) | {IS_JAX_JOB: "1"}
     if spec.runtime is Runtime.XLA and spec.device is DeviceKind.CPU:
         # There is only ever one process, so its count doesn't depend on the mode.
         return {"CPU_NUM_DEVICES": str(devices)}

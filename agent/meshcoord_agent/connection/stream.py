@@ -13,7 +13,8 @@ import grpc
 
 from meshcoord_agent.connection.leader_lookup import Coordinators, LeaderLookup
 from meshcoord_agent.core.outage import is_refusal
-from meshcoord_agent.network import dial, outside_ips
+from meshcoord_agent.network.interfaces import outside_ips
+from meshcoord_agent.network.reachability import dial
 from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.condition import Condition
 from meshcoord_common.rpc import transport
@@ -34,10 +35,11 @@ from meshcoord_protocol.agent import (
     Welcome,
 )
 from meshcoord_protocol.codec import decode, encode
-from meshcoord_protocol.errors import Error, Unavailable
+from meshcoord_protocol.errors import Error, Unavailable, UsageError
 from meshcoord_protocol.job import Decided
 from meshcoord_protocol.snapshots import Holdings
 from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
+from meshcoord_protocol.version import OURS, Version, mismatch
 
 _DIAL_SECONDS = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -190,6 +192,8 @@ class CoordinatorStream:
                 if order := decode(CoordinatorMessage, message).body:
                     self._receive(order, address)
         except grpc.aio.AioRpcError as error:
+            if transport.names_no_protocol(error):
+                raise UsageError(mismatch(OURS, Version())) from None
             raise transport.error_for(error, address) from None
         raise Unavailable(f"the coordinator at {address} closed the stream.")
 
@@ -213,7 +217,6 @@ class CoordinatorStream:
             if isinstance(update, HostStatus):
                 # The workers' reports are most of a status, and would be most of a restart's cost.
                 earlier, told = told, (update.generation, update.workers)
-                update = replace(update, initialized=all(each.report for each in update.workers))
                 if told == earlier:
                     update = replace(update, workers=(), same_workers=True)
             yield encode(AgentMessage(update, holdings))

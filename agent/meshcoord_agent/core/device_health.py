@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from meshcoord_agent.core.effects import CheckHealth
-from meshcoord_agent.core.transition import NEVER, Transition
-from meshcoord_protocol.agent import HostStatus
+from meshcoord_agent.core.reaction import NEVER, Reaction
+from meshcoord_protocol.agent import Health, HostStatus
 from meshcoord_protocol.job import Accelerator
 
 _EVERY_SECONDS = 60.0
@@ -23,12 +23,12 @@ class DeviceHealth:
         # None for as long as Join has said it all, which saves most hosts a message.
         self._unhealthy: tuple[Accelerator, ...] | None = None
 
-    def proceed(self, transition: Transition) -> None:
-        if transition.now >= self.deadline:
+    def proceed(self, reaction: Reaction) -> None:
+        if reaction.now >= self.deadline:
             if self._is_asking:
                 self._unhealthy = tuple(replace(each, fault=_SILENT) for each in self._offered)
-            self.deadline, self._is_asking = transition.now + _EVERY_SECONDS, True
-            transition.do(CheckHealth())
+            self.deadline, self._is_asking = reaction.now + _EVERY_SECONDS, True
+            reaction.do(CheckHealth())
 
     def on_checked(self, unhealthy: tuple[Accelerator, ...] | None) -> None:
         self._is_asking = False
@@ -40,7 +40,7 @@ class DeviceHealth:
     def add_to(self, status: HostStatus) -> HostStatus:
         if self._unhealthy is None:
             return status
-        return replace(status, unhealthy=self._unhealthy, others_are_healthy=True)
+        return replace(status, health=Health(self._unhealthy))
 
 
 def _faults(accelerators: Iterable[Accelerator]) -> dict[str, str]:

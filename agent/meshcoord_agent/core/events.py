@@ -12,9 +12,9 @@ from typing import NamedTuple
 from meshcoord_protocol.agent import Inspect, Order, Prepare
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.failure import Activity, Frame
-from meshcoord_protocol.job import Accelerator
+from meshcoord_protocol.job import Accelerator, FeatureOff
 from meshcoord_protocol.stalls import SequenceState, Workload
-from meshcoord_protocol.worker import Raised, WorkerRequest
+from meshcoord_protocol.worker import WorkerRequest
 
 
 class StepCounter(NamedTuple):
@@ -139,6 +139,24 @@ class WorkerHungUp:
 
 
 @dataclass(frozen=True)
+class Raised:
+    """The exception with which a script has failed."""
+
+    # One line: the type and the message.
+    detail: str
+    exit_code: int = 1
+    # It is SystemExit.
+    is_exit: bool = False
+    # In case the worker is ended before it can print it.
+    traceback: str = ""
+    # Our hooks have seen it end the script. Otherwise it is only what was left in a file.
+    is_uncaught: bool = False
+    # As in Failure.
+    is_permanent: bool = False
+    is_io: bool = False
+
+
+@dataclass(frozen=True)
 class ScriptFailed:
     """A worker's script has ended with an error. Its process may take long to exit, or never."""
 
@@ -163,6 +181,11 @@ class ScriptEnded:
 
     local_rank: int
     pid: int
+
+
+@dataclass(frozen=True)
+class FeatureWentOff:
+    off: FeatureOff
 
 
 class Handler(IntEnum):
@@ -257,6 +280,7 @@ GenerationEvent = (
     | ScriptFailed
     | FailedScriptExited
     | ScriptEnded
+    | FeatureWentOff
     | HandlerChanged
     | WorkerStill
     | WorkerMoved

@@ -11,14 +11,14 @@ from meshcoord_agent.core import events
 from meshcoord_agent.core.effects import CheckHealth, CloseGeneration, DetachGeneration, HandOver
 from meshcoord_agent.core.progress.step_monitor import StepMonitor
 from meshcoord_agent.core.progress.workloads import WorkloadReports
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.requests.worker_requests import WorkerRequests
 from meshcoord_agent.core.settings import Settings
 from meshcoord_agent.core.stop_sequence import StopSequence, StopState
-from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_agent.core.workers import SIGTERM_SPREAD, WorkerGroup, WorkerState
 from meshcoord_protocol.agent import HostStatus, Stacks, Stage, Urgency
 from meshcoord_protocol.failure import Activity, FailureKind, Stack
-from meshcoord_protocol.job import Assignment
+from meshcoord_protocol.job import Assignment, FeatureOff
 from meshcoord_protocol.stalls import SequenceState
 from meshcoord_protocol.text import count, named_ranks
 
@@ -73,6 +73,7 @@ class Generation:
         self.workers = WorkerGroup(assignment, host, settings.is_wrapped)
         self.requests = WorkerRequests(settings, assignment, self.workers, values)
         self.must_hand_over = False
+        self.features_off: dict[str, FeatureOff] = {}
         self._settings = settings
         self._assignment = assignment
         self._host = host
@@ -112,14 +113,15 @@ class Generation:
             self.number,
             self._stage(),
             workers=self.workers.for_status,
+            initialized=all(worker.report for worker in self.workers.all),
             failure=self.workers.failure,
             restart=self.requests.restart,
             exits=self.workers.exits,
             finished=self._has_finished,
             signalled=self.requests.rank_asking_for_stop,
             held_at=self._stop.held_at,
-            stalled=self._steps.is_stalled or self._steps.lacks_first_step,
-            lacks_first_step=self._steps.lacks_first_step,
+            overdue=self._steps.overdue,
+            features_off=tuple(self.features_off.values()),
             quiet=self._steps.quiet.ranks,
             unkillable=_UNKILLABLE if self.state is _S.UNKILLABLE else "",
             highest_step=self._highest_step if self.state is _S.HALTED else None,
@@ -129,11 +131,11 @@ class Generation:
         """Begin to end it, or hurry that along."""
         self._stop.ask(now, urgency, stop_at=stop_at)
 
-    def succeed(self, transition: Transition) -> None:
+    def succeed(self, reaction: Reaction) -> None:
         """End it as the job has succeeded. What the script has left running is meant to go on."""
         if self.state is _S.FINISHED:
-            transition.do(DetachGeneration())
-            self._enter_closing(transition.now)
+            reaction.do(DetachGeneration())
+            self._enter_closing(reaction.now)
 
     def leave(self, now: float, urgency: Urgency, signum: Signals) -> None:
         """Halt because the agent has got this signal, and pass that on to the workers."""
@@ -142,55 +144,57 @@ class Generation:
             self._was_cut_short = True
             self._enter(_S.STOPPING)
 
-    def resend(self, transition: Transition, outage: float) -> None:
+    def resend(self, reaction: Reaction, outage: float) -> None:
         """Repeat all but the status, for a new stream whose coordinator may know none of it."""
-        self.requests.resend(transition)
+        self.requests.resend(reaction)
         self._steps.on_new_stream(outage)
-        self._workloads.send_soon(transition.now)
+        self._workloads.send_soon(reaction.now)
 
-    def on_event(self, transition: Transition, event: events.GenerationEvent) -> None:
+    def on_event(self, reaction: Reaction, event: events.GenerationEvent) -> None:
         workers = self.workers
         match event:
             case events.KeeperReady() if self.state is _S.OPENING:
-                self._announce(transition)
-                self._steps.start(transition.now)
+                self._announce(reaction)
+                self._steps.start(reaction.now)
                 self._enter(_S.RUNNING)
             case events.WorkerStarted(local_rank, pid, log):
                 workers.on_start(workers.all[local_rank], pid, log)
             case events.WorkerAsked(number, request):
                 self._steps.quiet.on_request(request.local_rank)
-                self.requests.on_request(transition, number, request)
+                self.requests.on_request(reaction, number, request)
             case events.WorkerHungUp(number):
-                self.requests.on_hang_up(transition, number)
-            case events.ScriptFailed(local_rank) if local_rank < len(workers.all):
-                workers.on_script_failed(transition, workers.all[local_rank], event)
-            case events.FailedScriptExited(local_rank, pid) if local_rank < len(workers.all):
+                self.requests.on_hang_up(reaction, number)
+            case events.ScriptFailed(local_rank):
+                workers.on_script_failed(reaction, workers.all[local_rank], event)
+            case events.FailedScriptExited(local_rank, pid):
                 workers.on_failed_script_exit(workers.all[local_rank], pid)
-            case events.ScriptEnded(local_rank, pid) if local_rank < len(workers.all):
+            case events.ScriptEnded(local_rank, pid):
                 workers.all[local_rank].has_ended_quietly |= pid == workers.all[local_rank].pid
-            case events.HandlerChanged(local_rank, handler) if local_rank < len(workers.all):
+            case events.HandlerChanged(local_rank, handler):
                 workers.on_handler(workers.all[local_rank], handler)
+            case events.FeatureWentOff(off):
+                self.features_off.setdefault(off.feature, off)
             case events.WorkerStill():
                 self._steps.quiet.on_still(event)
             case events.WorkerMoved(local_rank):
                 self._steps.quiet.on_moved(local_rank)
             case events.WorkloadChanged(local_rank, workload):
-                self._workloads.on_workload(transition.now, workers.all[local_rank].rank, workload)
+                self._workloads.on_workload(reaction.now, workers.all[local_rank].rank, workload)
             case events.WorkerExited(local_rank, status):
                 if status == 0:
-                    self.requests.barrier.on_clean_exit(transition, workers.all[local_rank].rank)
-                workers.on_exit(transition, workers.all[local_rank], status)
+                    self.requests.barrier.on_clean_exit(reaction, workers.all[local_rank].rank)
+                workers.on_exit(reaction, workers.all[local_rank], status)
             case events.OutputCollected():
-                workers.on_output(transition, event)
+                workers.on_output(reaction, event)
             case events.ProcessGroupsEmpty():
                 workers.process_groups_are_empty = True
             case events.GenerationBroke(why):
                 if not workers.any_was_signalled:
                     workers.blame_host(FailureKind.INIT, why)
-                self.halt(transition.now, Urgency.NOW)
+                self.halt(reaction.now, Urgency.NOW)
             case events.GenerationClosed():
-                workers.on_all_killed(transition, self._stop.began_gracefully)
-                steps = (counter.step for counter in transition.counters if counter.calls)
+                workers.on_all_killed(reaction, self._stop.began_gracefully)
+                steps = (counter.step for counter in reaction.counters if counter.calls)
                 self._highest_step = max(steps, default=None)
                 self._enter(_S.CLOSED)
             case events.HandedOver() if self.state is _S.HANDING_OVER:
@@ -200,7 +204,7 @@ class Generation:
         if self.state is _S.CHECKING_HEALTH:
             self._enter(_S.HALTED)
 
-    def stacks(self, transition: Transition, taken: events.StacksTaken) -> Stacks:
+    def stacks(self, reaction: Reaction, taken: events.StacksTaken) -> Stacks:
         """The answer to Inspect. Workers that are alike share a stack, or a sequence's state."""
         stacks: dict[Stack, list[int]] = defaultdict(list)
         sequences: dict[SequenceState, list[int]] = defaultdict(list)
@@ -209,7 +213,7 @@ class Generation:
         for worker in self.workers.all:
             no_sample = events.WorkerSample((), Activity.EXITED if worker.pid else Activity.UNKNOWN)
             sample = samples.get(worker.rank, no_sample)
-            counter = transition.counters[worker.local_rank]
+            counter = reaction.counters[worker.local_rank]
             steps = counter.calls or counter.inferred
             stacks[Stack((), sample.frames, sample.activity, steps)].append(worker.rank)
             for sequence in sample.sequences:
@@ -226,40 +230,40 @@ class Generation:
             tuple(rank for rank, sample in samples.items() if sample.has_threads),
         )
 
-    def proceed(self, transition: Transition) -> None:
+    def proceed(self, reaction: Reaction) -> None:
         """Do all that the latest event, or the passing of time, has made possible."""
         if self.state is _S.HALTED:
             return
         is_halting = self._stop.urgency is not None
-        self.requests.proceed(transition, is_halting)
-        self.workers.settle_terminated(transition, is_halting, self._stop.began_gracefully)
-        self.workers.settle_failing(transition, is_halting)
-        if transition.now >= self._steps.deadline:
-            self._steps.sample(transition, self.workers.alive)
-        self._workloads.proceed(transition)
+        self.requests.proceed(reaction, is_halting)
+        self.workers.settle_terminated(reaction, is_halting, self._stop.began_gracefully)
+        self.workers.settle_failing(reaction, is_halting)
+        if reaction.now >= self._steps.deadline:
+            self._steps.sample(reaction, self.workers.alive)
+        self._workloads.proceed(reaction)
         if is_halting and self.state is not _S.FINISHING and not self._was_cut_short:
             self._has_finished = self._all_have_finished()
 
         before = None
         while self.state is not before:
             before = self.state
-            self._move_on(transition, is_halting)
+            self._move_on(reaction, is_halting)
 
-    def _move_on(self, transition: Transition, is_halting: bool) -> None:
-        now, workers = transition.now, self.workers
+    def _move_on(self, reaction: Reaction, is_halting: bool) -> None:
+        now, workers = reaction.now, self.workers
         is_due = now >= self._deadline
         match self.state:
             case _S.OPENING if is_halting:
-                self._close(transition)
+                self._close(reaction)
             case _S.RUNNING if is_halting:
                 # A worker that is on its way must get the signal too.
                 if self._stop.urgency is Urgency.NOW or not workers.in_state(WorkerState.STARTING):
                     self._enter(_S.STOPPING)
             case _S.RUNNING if self._all_have_finished():
-                self._steps.tell_progress(transition)
+                self._steps.tell_progress(reaction)
                 self._enter(_S.FINISHING, now + SIGTERM_SPREAD)
             case _S.RUNNING:
-                workers.start_next(transition)
+                workers.start_next(reaction)
             case _S.FINISHING if is_due or self._stop.urgency is Urgency.NOW:
                 self._has_finished = True
                 has_peers = self._assignment.hosts > 1
@@ -268,27 +272,27 @@ class Generation:
                 self._enter(_S.STOPPING)
             case _S.FINISHED if is_due:
                 notice = "this host's workers have finished; waiting for the other hosts"
-                transition.say(notice, is_routine=True)
+                reaction.say(notice, is_routine=True)
                 self._deadline = NEVER
             case _S.STOPPING:
-                self._stop.proceed(transition)
+                self._stop.proceed(reaction)
                 if self._stop.state is StopState.OVER:
-                    self._close(transition)
+                    self._close(reaction)
             case _S.CLOSING if now >= self._closing_since + _KILL_SECONDS:
-                transition.say(f"this host is given up: {_UNKILLABLE}")
+                reaction.say(f"this host is given up: {_UNKILLABLE}")
                 self._enter(_S.UNKILLABLE)
             case _S.CLOSING if is_due:
-                transition.say("still waiting for killed workers to leave the kernel")
+                reaction.say("still waiting for killed workers to leave the kernel")
                 self._deadline = self._closing_since + _KILL_SECONDS
             case _S.CLOSED if self.must_hand_over and self._stop.urgency is not Urgency.NOW:
                 self.must_hand_over = False
-                transition.do(HandOver())
+                reaction.do(HandOver())
                 self._enter(_S.HANDING_OVER, now + _HAND_OVER_SECONDS)
             case _S.HANDING_OVER if is_due or self._stop.urgency is Urgency.NOW:
                 self._enter(_S.CLOSED)
             case _S.CLOSED if not workers.in_state(WorkerState.DIAGNOSING):
                 if workers.failure and self._settings.accelerators:
-                    transition.do(CheckHealth())
+                    reaction.do(CheckHealth())
                     self._enter(_S.CHECKING_HEALTH, now + _HEALTH_SECONDS)
                 else:
                     self._enter(_S.HALTED)
@@ -298,12 +302,12 @@ class Generation:
     def _enter(self, state: GenerationState, deadline: float = NEVER) -> None:
         self.state, self._deadline = state, deadline
 
-    def _close(self, transition: Transition) -> None:
+    def _close(self, reaction: Reaction) -> None:
         for worker in self.workers.all:
             if worker.state is not WorkerState.NOT_STARTED:
                 worker.expect_exit()
-        transition.do(CloseGeneration())
-        self._enter_closing(transition.now)
+        reaction.do(CloseGeneration())
+        self._enter_closing(reaction.now)
 
     def _enter_closing(self, now: float) -> None:
         self._closing_since = now
@@ -319,14 +323,14 @@ class Generation:
             return Stage.FINISHED
         return Stage.RUNNING if self.workers.all[-1].pid else Stage.IDLE
 
-    def _announce(self, transition: Transition) -> None:
+    def _announce(self, reaction: Reaction) -> None:
         """Say which ranks we run, before the first worker can print anything."""
         ours = self._assignment
         others = f", one of {ours.hosts}" if ours.hosts > 1 else ""
         where = f"{named_ranks(ours.ranks)} on host {self._host}{others}"
         if self._settings.shares_terminal:
             where = f"{count(ours.world_size, 'rank')} on {count(ours.hosts, 'host')}"
-        transition.say_of_job(
+        reaction.say_of_job(
             f"job {self._settings.job}, generation {self.number}: mesh {ours.mesh}, {ours.mode}, "
             f"{where}, runtime {self._settings.spec.runtime}",
             is_routine=True,

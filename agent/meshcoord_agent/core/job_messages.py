@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from meshcoord_agent.core.effects import ShowProgress
-from meshcoord_agent.core.transition import Transition
+from meshcoord_agent.core.reaction import Reaction
 from meshcoord_common.reports.verdict_text import explain, explain_timings
 from meshcoord_protocol.agent import HostStatus, Stage, Start, Wait
 from meshcoord_protocol.failure import Timings, Verdict
@@ -24,61 +24,66 @@ class JobMessages:
         self._restart_timings: Timings | None = None
         self._started_at = 0.0
         self._saved_in = ""
+        self._features_off: set[str] = set()
 
-    def explain(self, transition: Transition, verdict: Verdict | None) -> None:
+    def explain(self, reaction: Reaction, verdict: Verdict | None) -> None:
         if verdict and verdict.cause.generation != self._explained_generation:
             self._explained_generation = verdict.cause.generation
-            transition.say_of_job(explain(replace(verdict, timings=Timings())))
+            reaction.say_of_job(explain(replace(verdict, timings=Timings())))
 
-    def on_wait(self, transition: Transition, order: Wait) -> None:
-        self.explain(transition, order.after)
+    def on_wait(self, reaction: Reaction, order: Wait) -> None:
+        self.explain(reaction, order.after)
         # A launcher has started all the hosts, and says so itself if one doesn't come.
         is_expected = self._shares_terminal and not (order.generation or order.is_spare)
         if order.reason != self._wait_reason and not is_expected:
             self._wait_reason = order.reason
-            transition.do(ShowProgress(order.reason))
+            reaction.do(ShowProgress(order.reason))
 
-    def on_start(self, transition: Transition, order: Start) -> None:
-        self.explain(transition, order.after)
+    def on_start(self, reaction: Reaction, order: Start) -> None:
+        self.explain(reaction, order.after)
         for warning in order.warnings:
             if warning not in self._warnings:
-                transition.say_of_job(f"warning: {warning}")
+                reaction.say_of_job(f"warning: {warning}")
         self._warnings = order.warnings
         tells_times = not (self._shares_terminal and order.assignment.host_rank)
         self._restart_timings = order.after.timings if order.after and tells_times else None
-        self._started_at = transition.now
+        self._started_at = reaction.now
 
-    def on_first_start(self, transition: Transition, spec: JobSpec, ours: Assignment) -> None:
+    def on_first_start(self, reaction: Reaction, spec: JobSpec, ours: Assignment) -> None:
         """Say what we can't see in this job."""
         if spec.runtime in _STEPS_FROM and ours.world_size > 1 and ours.host_rank == 0:
-            transition.say_of_job(
+            reaction.say_of_job(
                 f"steps are counted from {_STEPS_FROM[spec.runtime]}. As {spec.runtime} keeps no "
                 "record of collectives, hangs are judged from stacks, and no slow rank is named.",
                 is_routine=True,
             )
 
-    def on_saved(self, transition: Transition, folder: str) -> None:
+    def on_saved(self, reaction: Reaction, folder: str) -> None:
         if folder and folder != self._saved_in:
             self._saved_in = folder
-            transition.say(f"this host's stacks and flight recorder dumps are in {folder}")
+            reaction.say(f"this host's stacks and flight recorder dumps are in {folder}")
 
-    def on_status(self, transition: Transition, status: HostStatus) -> None:
+    def on_status(self, reaction: Reaction, status: HostStatus) -> None:
+        for off in status.features_off:
+            if off.feature not in self._features_off:
+                self._features_off.add(off.feature)
+                reaction.say(f"warning: {off}")
         if self._restart_timings and status.stage is Stage.RUNNING:
-            starting = transition.now - self._started_at
+            starting = reaction.now - self._started_at
             timings = replace(self._restart_timings, starting=starting, initializing=None)
             self._restart_timings = None
-            transition.say_of_job(f"the restart took {explain_timings(timings)}", is_routine=True)
+            reaction.say_of_job(f"the restart took {explain_timings(timings)}", is_routine=True)
 
-    def on_leaving(self, transition: Transition, status: HostStatus) -> None:
+    def on_leaving(self, reaction: Reaction, status: HostStatus) -> None:
         """Tell of our own workers' failure, since we won't be there to hear the verdict."""
         failure = status.failure
         if not failure or failure.generation == self._explained_generation:
             return
         if failure.rank is not None and (failure.cut_short or not failure.lost_peer):
-            transition.say(f"warning: it did not stop cleanly: {failure}")
+            reaction.say(f"warning: it did not stop cleanly: {failure}")
 
-    def on_store_trouble(self, transition: Transition, why: str) -> None:
+    def on_store_trouble(self, reaction: Reaction, why: str) -> None:
         if why:
-            transition.say(f"the coordinator {why}. The workers go on, but nothing new is decided.")
+            reaction.say(f"the coordinator {why}. The workers go on, but nothing new is decided.")
         else:
-            transition.say("the coordinator can use its store again")
+            reaction.say("the coordinator can use its store again")

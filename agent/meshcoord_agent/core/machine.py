@@ -16,10 +16,10 @@ from meshcoord_agent.core.device_health import DeviceHealth
 from meshcoord_agent.core.generation import Generation, GenerationState
 from meshcoord_agent.core.job_messages import JobMessages
 from meshcoord_agent.core.outage import Outage
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.run_memory import RunMemory
 from meshcoord_agent.core.settings import Settings
 from meshcoord_agent.core.status_updates import NO_STATUS, StatusUpdates
-from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_protocol.agent import (
     BarrierResult,
     Halt,
@@ -92,27 +92,27 @@ class AgentCore:
         self, event: events.Event, now: float, counters: Sequence[events.StepCounter]
     ) -> list[effects.Effect]:
         """Apply one event. `now` is monotonic, and `counters` are the latest generation's."""
-        transition = Transition(now, counters)
+        reaction = Reaction(now, counters)
         if not self._has_exited:
-            self._on_event(transition, event)
-            self._proceed(transition)
-        return transition.effects
+            self._on_event(reaction, event)
+            self._proceed(reaction)
+        return reaction.effects
 
-    def _on_event(self, transition: Transition, event: events.Event) -> None:
+    def _on_event(self, reaction: Reaction, event: events.Event) -> None:
         generation = self.generation
         match event:
             case events.Tick():
                 pass
             case events.OrderReceived(order):
-                self._on_order(transition, order)
+                self._on_order(reaction, order)
             case events.StreamFailed():
-                self._on_stream_failed(transition, event)
+                self._on_stream_failed(reaction, event)
             case events.EndingSignal(signum):
-                self._leave(transition, signum)
+                self._leave(reaction, signum)
             case events.SignalForWorkers(signum):
                 if generation:
                     pids = tuple(worker.pid for worker in generation.workers.alive)
-                    transition.do(effects.ForwardSignal(pids, signum))
+                    reaction.do(effects.ForwardSignal(pids, signum))
             case events.HealthChecked(unhealthy):
                 self._health.on_checked(unhealthy)
                 if generation:
@@ -126,36 +126,36 @@ class AgentCore:
                 failure = Failure(order.generation, FailureKind.INIT, "", None, why, EXIT_FAILED)
                 self._idle = HostStatus(order.generation, Stage.IDLE, failure=failure)
             case events.StacksTaken(order) if current := self._if_current(order.generation):
-                self._messages.on_saved(transition, event.saved_in)
-                transition.send(current.stacks(transition, event))
+                self._messages.on_saved(reaction, event.saved_in)
+                reaction.send(current.stacks(reaction, event))
             case events.StacksTaken(order):
-                transition.send(Stacks(order.generation, order.number, ()))
+                reaction.send(Stacks(order.generation, order.number, ()))
             case _:
                 assert generation
-                generation.on_event(transition, event)
+                generation.on_event(reaction, event)
 
-    def _proceed(self, transition: Transition) -> None:
+    def _proceed(self, reaction: Reaction) -> None:
         """Do all that the event, or the passing of time, has made possible."""
-        if transition.now >= self._outage.deadline:
-            self._end_outage(transition)
-        self._health.proceed(transition)
+        if reaction.now >= self._outage.deadline:
+            self._end_outage(reaction)
+        self._health.proceed(reaction)
         if self.generation:
-            self.generation.proceed(transition)
+            self.generation.proceed(reaction)
 
         is_busy = (
             self.generation is not None and self.generation.state is not GenerationState.HALTED
         )
         if self._pending and not is_busy:
             order, self._pending = self._pending, None
-            self._obey(transition, order)
+            self._obey(reaction, order)
         status = self._status()
-        self._updates.proceed(transition, status)
-        self._messages.on_status(transition, status)
+        self._updates.proceed(reaction, status)
+        self._messages.on_status(reaction, status)
         if self._ending and (not is_busy or status.unkillable):
             self._has_exited = True
             if self.is_leaving:
-                self._messages.on_leaving(transition, status)
-            transition.do(effects.Exit(self._ending))
+                self._messages.on_leaving(reaction, status)
+            reaction.do(effects.Exit(self._ending))
 
     def _status(self) -> HostStatus:
         if self._idle:
@@ -170,47 +170,47 @@ class AgentCore:
 
     # Orders.
 
-    def _on_order(self, transition: Transition, order: Order) -> None:
+    def _on_order(self, reaction: Reaction, order: Order) -> None:
         self.memory.hear(order)
         match order:
             case Welcome():
-                self._on_welcome(transition, order)
+                self._on_welcome(reaction, order)
             case StoreTrouble(why):
-                self._messages.on_store_trouble(transition, why)
+                self._messages.on_store_trouble(reaction, why)
             case Notice(message, is_report=False):
-                transition.say_of_job(strip_control_characters(message))
+                reaction.say_of_job(strip_control_characters(message))
             case Recall(names):
                 for name in names:
-                    transition.send(Decided(name, self.memory.values.get(name)))
+                    reaction.send(Decided(name, self.memory.values.get(name)))
             case Copying() | RestoreOffer():
-                transition.do(effects.ForSnapshots(order))
+                reaction.do(effects.ForSnapshots(order))
                 if isinstance(order, Copying) and self.generation:
                     is_current = order.generation == self.generation.number
                     self.generation.must_hand_over = order.hand_over and is_current
             case Refusal(message):
-                self._end(transition, UsageError(message))
+                self._end(reaction, UsageError(message))
             case Outcome():
-                self._messages.explain(transition, order.verdict)
+                self._messages.explain(reaction, order.verdict)
                 if order.phase is Phase.SUCCEEDED and self._settings.spec.check_only:
-                    transition.say_of_job(order.message, is_routine=True)
+                    reaction.say_of_job(order.message, is_routine=True)
                 elif order.phase is Phase.SUCCEEDED and not self.generation:
-                    transition.say(
+                    reaction.say(
                         "the job has succeeded, and this host ran no worker", is_routine=True
                     )
-                self._end(transition, order)
+                self._end(reaction, order)
 
             # Workers that are saving need these even after the agent has been told to leave.
             case Halt(number, urgency, stop_at) if current := self._if_current(number):
-                current.halt(transition.now, urgency, stop_at)
+                current.halt(reaction.now, urgency, stop_at)
             case Inspect(number) if current := self._if_current(number):
                 pids = {worker.local_rank: worker.pid for worker in current.workers.alive}
-                transition.do(effects.TakeStacks(order, pids))
+                reaction.do(effects.TakeStacks(order, pids))
             case Inspect():
-                transition.send(Stacks(order.generation, order.number, ()))
+                reaction.send(Stacks(order.generation, order.number, ()))
             case BarrierResult() if self.generation:
-                self.generation.requests.barrier.on_result(transition, order)
+                self.generation.requests.barrier.on_result(reaction, order)
             case Decided() if self.generation:
-                self.generation.requests.decided_values.on_answer(transition, order)
+                self.generation.requests.decided_values.on_answer(reaction, order)
 
             case Prepare() if self._if_current(order.generation):
                 pass  # A repeat, on a new stream.
@@ -219,100 +219,98 @@ class AgentCore:
             case Wait() | Prepare() | Start() | Halt() if not self._ending:
                 self._pending = order
                 if self.generation:
-                    self.generation.halt(transition.now, Urgency.NOW)
+                    self.generation.halt(reaction.now, Urgency.NOW)
 
-    def _obey(self, transition: Transition, order: Wait | Prepare | Start | Halt) -> None:
+    def _obey(self, reaction: Reaction, order: Wait | Prepare | Start | Halt) -> None:
         """Carry out an order that needs this host to have no workers."""
         self._job_has_moved_on = not isinstance(order, Start)
         match order:
             case Wait():
                 # Its port may be on its way to a coordinator that is about to plan this generation.
                 if not self._rendezvous_of(order.generation):
-                    self._close_rendezvous(transition)
-                self._messages.on_wait(transition, order)
+                    self._close_rendezvous(reaction)
+                self._messages.on_wait(reaction, order)
                 if order.is_spare:
-                    transition.do(effects.PrepareAsSpare())
+                    reaction.do(effects.PrepareAsSpare())
             case Prepare() if not self._rendezvous_of(order.generation):
-                self._close_rendezvous(transition)
-                transition.do(effects.OpenRendezvous(order))
+                self._close_rendezvous(reaction)
+                reaction.do(effects.OpenRendezvous(order))
             case Prepare():
                 # A coordinator that had no plan yet has paid no heed to the port.
                 self._updates.assume_known(NO_STATUS)
             case Start():
-                self._start(transition, order)
+                self._start(reaction, order)
             case Halt():
-                self._close_rendezvous(transition)
+                self._close_rendezvous(reaction)
                 self._idle = HostStatus(order.generation, Stage.HALTED)
 
-    def _start(self, transition: Transition, order: Start) -> None:
+    def _start(self, reaction: Reaction, order: Start) -> None:
         assert self._welcome
         assignment = order.assignment
         if self._rendezvous_of(assignment.generation) != assignment.rendezvous:
-            self._close_rendezvous(transition)
-        self._messages.on_start(transition, order)
+            self._close_rendezvous(reaction)
+        self._messages.on_start(reaction, order)
         if not self.generation:
-            self._messages.on_first_start(transition, self._settings.spec, assignment)
+            self._messages.on_first_start(reaction, self._settings.spec, assignment)
         self.memory.started, host = assignment, self._welcome.host_id
         self.generation = Generation(self._settings, assignment, host, self.memory.values)
         self._idle = None
         self._updates.assume_known(self._status())
-        transition.do(effects.OpenGeneration(self._welcome, assignment))
+        reaction.do(effects.OpenGeneration(self._welcome, assignment))
         loading = "all hosts are here; loading libraries"
-        transition.do(effects.ShowProgress(loading, is_worth_a_line=False))
+        reaction.do(effects.ShowProgress(loading, is_worth_a_line=False))
 
     def _rendezvous_of(self, generation: int) -> Rendezvous | None:
         """The rendezvous that this host has open for this generation, if any."""
         return self._idle.rendezvous if self._idle and self._idle.generation == generation else None
 
-    def _close_rendezvous(self, transition: Transition) -> None:
+    def _close_rendezvous(self, reaction: Reaction) -> None:
         if self._idle and self._idle.rendezvous:
             self._idle = replace(self._idle, rendezvous=None)
-            transition.do(effects.CloseRendezvous())
+            reaction.do(effects.CloseRendezvous())
 
     # The stream.
 
-    def _on_welcome(self, transition: Transition, welcome: Welcome) -> None:
+    def _on_welcome(self, reaction: Reaction, welcome: Welcome) -> None:
         if not self._welcome:
             self._outage = Outage(self._settings)
-        self._welcome, spec = welcome, self._settings.spec
-        if (spec.check or spec.health_check) and not welcome.knows_checks:
-            self._end(transition, UsageError("this coordinator can't check hosts. Upgrade it."))
-        self._outage.on_welcome(transition.now)
+        self._welcome = welcome
+        self._outage.on_welcome(reaction.now)
         self._updates.assume_known(NO_STATUS)
         if self.generation and not self._idle:
-            self.generation.resend(transition, max(0.0, transition.now - self._outage.began_at))
+            self.generation.resend(reaction, max(0.0, reaction.now - self._outage.began_at))
 
-    def _end_outage(self, transition: Transition) -> None:
+    def _end_outage(self, reaction: Reaction) -> None:
         if self._outage.was_mentioned:
-            transition.say("the coordinator is back", is_routine=True)
+            reaction.say("the coordinator is back", is_routine=True)
         self._outage = Outage(self._settings)
 
-    def _on_stream_failed(self, transition: Transition, event: events.StreamFailed) -> None:
+    def _on_stream_failed(self, reaction: Reaction, event: events.StreamFailed) -> None:
         if self._ending:
             return
         error, generation = event.error, self.generation
-        self._outage.on_error(error, transition.now)
+        self._outage.on_error(error, reaction.now)
         status = generation.status if generation and not self._job_has_moved_on else NO_STATUS
         if generation and status.failure:
-            generation.halt(transition.now, Urgency.PATIENT)  # No one else will tell it to.
+            generation.halt(reaction.now, Urgency.PATIENT)  # No one else will tell it to.
 
-        if how := self._how_coordinators_agent_went(transition.now, event):
-            self._end(transition, _outcome_alone(status) if status.finished else _orphaned(how))
+        if how := self._how_coordinators_agent_went(reaction.now, event):
+            self._end(reaction, _outcome_alone(status) if status.finished else _orphaned(how))
         elif generation and (
             generation.is_working or generation.state is GenerationState.FINISHING
         ):
-            self._outage.while_working(transition, error)
+            self._outage.while_working(reaction, error)
         elif status.failure or status.stage is Stage.FINISHED:
             may_restart = bool(status.failure and self._settings.spec.max_restarts)
-            if not self._outage.after_working(transition, error, may_restart):
-                self._end(transition, _outcome_alone(status))
+            if not self._outage.after_working(reaction, error, may_restart):
+                self._end(reaction, _outcome_alone(status))
         elif isinstance(error, NotFound) and generation:
-            self._end(transition, Unavailable(str(error)))
+            self._end(reaction, Unavailable(str(error)))
         elif isinstance(error, NotFound):
             self.memory = RunMemory()
-            transition.do(effects.ForgetRun())
-        elif final_error := self._outage.before_working(transition, error, event.has_token):
-            self._end(transition, final_error)
+            reaction.do(effects.ForgetRun())
+        elif final_error := self._outage.before_working(reaction, error, event.has_token):
+            self._end(reaction, final_error)
 
     def _how_coordinators_agent_went(self, now: float, event: events.StreamFailed) -> str:
         """For an embedded coordinator, which no other will follow. Empty while it may be back."""
@@ -329,24 +327,24 @@ class AgentCore:
 
     # Ending.
 
-    def _leave(self, transition: Transition, signum: Signals) -> None:
+    def _leave(self, reaction: Reaction, signum: Signals) -> None:
         """Pass the signal on, and exit when the workers have. Only a second Ctrl-C hurries that."""
         if self.generation:
             is_impatient = self.is_leaving and signum is SIGINT
             urgency = Urgency.NOW if is_impatient else Urgency.GRACEFUL
-            self.generation.leave(transition.now, urgency, signum)
+            self.generation.leave(reaction.now, urgency, signum)
         if not self._ending:
             self.is_leaving = True
             outcome = Outcome(Phase.STOPPED, exit_code_for_signal(signum), f"got {signum.name}")
             self._ending, self._pending = outcome, None
 
-    def _end(self, transition: Transition, ending: Outcome | Error) -> None:
+    def _end(self, reaction: Reaction, ending: Outcome | Error) -> None:
         if not self._ending:
             self._ending, self._pending = ending, None
             if self.generation:
                 if isinstance(ending, Outcome) and ending.phase is Phase.SUCCEEDED:
-                    self.generation.succeed(transition)
-                self.generation.halt(transition.now, Urgency.PROMPT)
+                    self.generation.succeed(reaction)
+                self.generation.halt(reaction.now, Urgency.PROMPT)
 
 
 def _orphaned(how: str) -> Outcome:

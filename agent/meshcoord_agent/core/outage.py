@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.settings import Settings
-from meshcoord_agent.core.transition import NEVER, Transition
 from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavailable
 
 # For a token that the coordinator has just made to show up in a shared home directory.
@@ -45,26 +45,24 @@ class Outage:
         self.began_at = min(self.began_at, now)
         self.deadline, self._was_refused = NEVER, is_refusal(error)
 
-    def while_working(self, transition: Transition, error: Error) -> None:
+    def while_working(self, reaction: Reaction, error: Error) -> None:
         """Workers don't need a coordinator, so no error ends them."""
         self._began_while_working = True
-        self._remind(transition, error, "The workers go on, and we keep trying.")
+        self._remind(reaction, error, "The workers go on, and we keep trying.")
 
-    def after_working(self, transition: Transition, error: Error, may_restart: bool) -> bool:
+    def after_working(self, reaction: Reaction, error: Error, may_restart: bool) -> bool:
         """Whether it is still worth waiting, now that the workers have ended."""
         limit = self._join_timeout
         if is_refusal(error) or (self._began_while_working and not may_restart):
             limit = min(limit, _REPORT_SECONDS)
-        if isinstance(error, NotFound) or self._waited(transition.now) >= limit:
+        if isinstance(error, NotFound) or self._waited(reaction.now) >= limit:
             return False
-        self._remind(
-            transition, error, f"The workers have ended; waiting up to {limit:g} s for it."
-        )
+        self._remind(reaction, error, f"The workers have ended; waiting up to {limit:g} s for it.")
         return True
 
-    def before_working(self, transition: Transition, error: Error, has_token: bool) -> Error | None:
+    def before_working(self, reaction: Reaction, error: Error, has_token: bool) -> Error | None:
         """The error with which to give up, or None while it is worth waiting."""
-        now, limit = transition.now, self._join_timeout
+        now, limit = reaction.now, self._join_timeout
         if is_refusal(error):
             return error
         if isinstance(error, Unauthenticated):
@@ -77,17 +75,15 @@ class Outage:
             )
             return Unavailable(f"{error}\nGave up after {limit:g} s. {advice}")
         advice = self._advice if self._waited(now) >= _REMINDER_SECONDS else ""
-        self._remind(transition, error, f"Waiting up to {limit:g} s for it.", advice)
+        self._remind(reaction, error, f"Waiting up to {limit:g} s for it.", advice)
         return None
 
     def _waited(self, now: float) -> float:
         self._needed_since = min(self._needed_since, now)
         return now - self._needed_since
 
-    def _remind(
-        self, transition: Transition, error: Error, consequence: str, advice: str = ""
-    ) -> None:
+    def _remind(self, reaction: Reaction, error: Error, consequence: str, advice: str = "") -> None:
         message = f"{error} {consequence}"
-        if transition.now - self._said_at.get(message, -NEVER) >= _REMINDER_SECONDS:
-            self._said_at[message] = transition.now
-            transition.say(f"{message} {advice}".rstrip())
+        if reaction.now - self._said_at.get(message, -NEVER) >= _REMINDER_SECONDS:
+            self._said_at[message] = reaction.now
+            reaction.say(f"{message} {advice}".rstrip())

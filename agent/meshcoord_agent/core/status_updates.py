@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_protocol.agent import HostStatus, Stage
 
 # What the coordinator assumes of a host that has said nothing.
@@ -26,18 +26,18 @@ class StatusUpdates:
         """Note what the coordinator takes for granted, so that it isn't sent."""
         self._known, self.deadline = status, NEVER
 
-    def proceed(self, transition: Transition, status: HostStatus) -> None:
+    def proceed(self, reaction: Reaction, status: HostStatus) -> None:
         if status.failure and status.generation != self._failed[0]:
-            self._failed = status.generation, transition.now
+            self._failed = status.generation, reaction.now
         if status == self._known:
             self.deadline = NEVER
             return
-        self.deadline = min(self.deadline, transition.now + self._delay(status))
-        if transition.now >= self.deadline:
+        self.deadline = min(self.deadline, reaction.now + self._delay(status))
+        if reaction.now >= self.deadline:
             # The coordinator may have been away when it happened.
             is_late = status.failure and self._known is NO_STATUS
-            age = transition.now - self._failed[1] if is_late else 0.0
-            transition.send(replace(status, failure_age=age))
+            age = reaction.now - self._failed[1] if is_late else 0.0
+            reaction.send(replace(status, failure_age=age))
             self.assume_known(status)
 
     def _delay(self, status: HostStatus) -> float:
@@ -46,7 +46,7 @@ class StatusUpdates:
             return 0
         if _reports(status) == _reports(known):
             return _DETAIL_SECONDS
-        return 0 if all(worker.report for worker in status.workers) else _REPORT_SECONDS
+        return _REPORT_SECONDS
 
 
 def _reports(status: HostStatus) -> list[object]:

@@ -15,7 +15,7 @@ from signal import SIGKILL, SIGTERM, Signals
 from meshcoord_agent.core.effects import HoldSteps, ReleaseSteps, SignalWorker
 from meshcoord_agent.core.events import Handler
 from meshcoord_agent.core.progress.step_monitor import StepMonitor
-from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.workers import WorkerGroup, WorkerRecord
 from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.failure import FailureKind
@@ -90,119 +90,117 @@ class StopSequence:
         if stop_at is not None:
             self._stop_at = stop_at
 
-    def proceed(self, transition: Transition) -> None:
+    def proceed(self, reaction: Reaction) -> None:
         """Move on as far as can be done without waiting."""
         before = None
         while self.state is not before:
             before = self.state
-            self._move_on(transition)
+            self._move_on(reaction)
 
-    def _move_on(self, transition: Transition) -> None:
-        is_due = transition.now >= self.deadline
+    def _move_on(self, reaction: Reaction) -> None:
+        is_due = reaction.now >= self.deadline
         match self.state:
             case StopState.NOT_BEGUN if self.began_gracefully:
-                self._hold(transition)
+                self._hold(reaction)
             case StopState.HOLDING if is_due:
-                self._count_steps(transition)
+                self._count_steps(reaction)
             case StopState.AWAITING_STEP:
                 if is_due or self._stop_at is not None or self._nothing_to_wait_for():
-                    self._release(transition)
+                    self._release(reaction)
             case StopState.SAVING:
-                self._await_saving(transition)
+                self._await_saving(reaction)
 
             case StopState.NOT_BEGUN:
-                self._enter(StopState.AWAITING_CAUSE, transition.now + _PATIENT_SECONDS)
+                self._enter(StopState.AWAITING_CAUSE, reaction.now + _PATIENT_SECONDS)
             case StopState.AWAITING_CAUSE if self.urgency is Urgency.NOW:
                 self._enter(StopState.OVER)
             case StopState.AWAITING_CAUSE:
                 if is_due or self.urgency is not Urgency.PATIENT or not self._workers.alive:
-                    self._signal(transition, self._workers.started)
-                    self._saving_since = transition.now
-                    self._enter(StopState.AWAITING_EXIT, transition.now + _PROMPT_SECONDS)
+                    self._signal(reaction, self._workers.started)
+                    self._saving_since = reaction.now
+                    self._enter(StopState.AWAITING_EXIT, reaction.now + _PROMPT_SECONDS)
             case StopState.AWAITING_EXIT if is_due or self._nothing_to_wait_for():
                 goes_on = self._handlers() and not self._nothing_to_wait_for()
                 self._enter(StopState.AWAITING_HANDLERS if goes_on else StopState.OVER)
             case StopState.AWAITING_HANDLERS:
-                self._await_handlers(transition)
+                self._await_handlers(reaction)
 
     def _enter(self, state: StopState, deadline: float = NEVER) -> None:
         self.state, self.deadline = state, deadline
 
-    def _hold(self, transition: Transition) -> None:
+    def _hold(self, reaction: Reaction) -> None:
         # Only a worker that has come through init() can be about to make its first step.
         by_step = self._signum is SIGTERM
-        self._signal(transition, [w for w in self._workers.alive if not (by_step and w.report)])
-        transition.do(HoldSteps())
-        self._enter(StopState.HOLDING, transition.now + _FENCE_SECONDS)
+        self._signal(reaction, [w for w in self._workers.alive if not (by_step and w.report)])
+        reaction.do(HoldSteps())
+        self._enter(StopState.HOLDING, reaction.now + _FENCE_SECONDS)
 
-    def _count_steps(self, transition: Transition) -> None:
-        self.held_at = max(counter.calls for counter in transition.counters)
+    def _count_steps(self, reaction: Reaction) -> None:
+        self.held_at = max(counter.calls for counter in reaction.counters)
         if self._signum is not SIGTERM:
             # Our workers have had that signal, so their peers would wait for them in vain.
             if self.held_at and not self._is_only_host:
                 why = f"its agent got {self._signum.name}"
                 self._workers.blame_host(FailureKind.HOST_LOST, why)
-            self._begin_saving(transition, stop_at=0)
+            self._begin_saving(reaction, stop_at=0)
         elif self._is_only_host:
-            self._release(transition)
+            self._release(reaction)
         else:
             patience = _HOLD_SECONDS if self.held_at else _IDLE_HOLD_SECONDS
-            self._enter(StopState.AWAITING_STEP, transition.now + patience)
+            self._enter(StopState.AWAITING_STEP, reaction.now + patience)
 
-    def _release(self, transition: Transition) -> None:
+    def _release(self, reaction: Reaction) -> None:
         stop_at = self._stop_at
         if stop_at is None:
             stop_at = self.held_at + 1 if self.held_at else 0
             if stop_at and not self._is_only_host and not self._nothing_to_wait_for():
-                transition.say(
-                    "the coordinator has named no step; ours may differ from other hosts'"
-                )
+                reaction.say("the coordinator has named no step; ours may differ from other hosts'")
         if not stop_at:
-            self._signal(transition, self._workers.started)
-        self._begin_saving(transition, stop_at)
+            self._signal(reaction, self._workers.started)
+        self._begin_saving(reaction, stop_at)
 
-    def _begin_saving(self, transition: Transition, stop_at: int) -> None:
-        transition.do(ReleaseSteps(stop_at))
-        self._saving_since = transition.now
+    def _begin_saving(self, reaction: Reaction, stop_at: int) -> None:
+        reaction.do(ReleaseSteps(stop_at))
+        self._saving_since = reaction.now
         self._enter(StopState.SAVING)
 
-    def _await_saving(self, transition: Transition) -> None:
+    def _await_saving(self, reaction: Reaction) -> None:
         if self._nothing_to_wait_for():
             self._enter(StopState.OVER)
             return
 
-        saw_stop = any(counter.saw_stop for counter in transition.counters)
+        saw_stop = any(counter.saw_stop for counter in reaction.counters)
         workers_know = saw_stop or self._workers.any_was_signalled
         allowed = self._seconds_allowed(saw_stop)
         kill_at = self._saving_since + allowed
         alive = self._workers.alive
-        have_saved = alive and all(_is_in_teardown(transition, worker) for worker in alive)
-        if have_saved and transition.now >= self._peer_failed_at + _PATIENT_SECONDS:
+        have_saved = alive and all(_is_in_teardown(reaction, worker) for worker in alive)
+        if have_saved and reaction.now >= self._peer_failed_at + _PATIENT_SECONDS:
             self._enter(StopState.OVER)  # Their runtime's teardown waits for that peer.
             return
         if not workers_know:
             # Once a peer has failed, they are unlikely to reach the step.
             kill_at = min(kill_at, self._peer_failed_at + _PATIENT_SECONDS)
 
-        if self._is_time_up(transition, kill_at, f"{allowed:g} s for the workers to exit"):
+        if self._is_time_up(reaction, kill_at, f"{allowed:g} s for the workers to exit"):
             why = self._why_no_longer(workers_know)
-            transition.say(f"killing the workers; {why}")
+            reaction.say(f"killing the workers; {why}")
             if workers_know or self._peer_failed_at == NEVER:
                 for worker in self._workers.started:
                     if worker.is_alive or worker.handler is not Handler.IDLE:
                         worker.cut_short = f"when its {allowed:g} s to stop were up; {why}"
             self._enter(StopState.OVER)
 
-    def _await_handlers(self, transition: Transition) -> None:
+    def _await_handlers(self, reaction: Reaction) -> None:
         if not (handlers := self._handlers()) or self._nothing_to_wait_for():
             # Its files may not have been flushed yet.
-            self._enter(StopState.AWAITING_EXIT, transition.now + _PROMPT_SECONDS)
+            self._enter(StopState.AWAITING_EXIT, reaction.now + _PROMPT_SECONDS)
             return
         allowed = EXIT_SECONDS if self._timeout is None else self._timeout
         if self._is_time_up(
-            transition, self._saving_since + allowed, f"{allowed:g} s for {handlers}"
+            reaction, self._saving_since + allowed, f"{allowed:g} s for {handlers}"
         ):
-            transition.say(f"cutting {handlers} short; --shutdown-timeout would give it longer")
+            reaction.say(f"cutting {handlers} short; --shutdown-timeout would give it longer")
             self._enter(StopState.OVER)
 
     def _handlers(self) -> str:
@@ -215,16 +213,16 @@ class StopSequence:
         named = (f"the {what} of {named_ranks(ranks)}" for what, ranks in running.items() if ranks)
         return " and ".join(named)
 
-    def _is_time_up(self, transition: Transition, kill_at: float, how_long: str) -> bool:
+    def _is_time_up(self, reaction: Reaction, kill_at: float, how_long: str) -> bool:
         """If it isn't, set the deadline, and say what we wait for once that takes a while."""
-        if transition.now >= kill_at:
+        if reaction.now >= kill_at:
             return True
         notice_at = self._saving_since + _NOTICE_SECONDS
-        if not self._has_given_notice and transition.now >= notice_at:
+        if not self._has_given_notice and reaction.now >= notice_at:
             self._has_given_notice = True
             failure = self._workers.failure
             cause = f"{failure}; " if failure and not failure.lost_peer else ""
-            transition.say(f"{cause}waiting up to {how_long}")
+            reaction.say(f"{cause}waiting up to {how_long}")
         self.deadline = kill_at if self._has_given_notice else min(kill_at, notice_at)
         return False
 
@@ -250,9 +248,9 @@ class StopSequence:
         # A wrapper that we signalled may have died, and left the script still saving.
         return not workers.alive and not workers.any_was_signalled
 
-    def _signal(self, transition: Transition, workers: Iterable[WorkerRecord]) -> None:
+    def _signal(self, reaction: Reaction, workers: Iterable[WorkerRecord]) -> None:
         for worker in workers:
-            counter = transition.counters[worker.local_rank]
+            counter = reaction.counters[worker.local_rank]
             if worker.was_signalled or (counter.is_leaving and self.began_gracefully):
                 continue
             if not worker.is_alive and self._workers.process_groups_are_empty:
@@ -265,11 +263,11 @@ class StopSequence:
             only_survives = counter.is_stepping and not counter.handles_sigterm
             signum = SIGKILL if self._signum is SIGTERM and only_survives else self._signum
             worker.signum = signum
-            transition.do(SignalWorker(worker.local_rank, worker.pid, signum))
+            reaction.do(SignalWorker(worker.local_rank, worker.pid, signum))
 
 
-def _is_in_teardown(transition: Transition, worker: WorkerRecord) -> bool:
+def _is_in_teardown(reaction: Reaction, worker: WorkerRecord) -> bool:
     """Whether its script is through, so that only its runtime keeps it from exiting."""
     if worker.is_failing:
         return not worker.is_cleaning_up
-    return transition.counters[worker.local_rank].is_exiting
+    return reaction.counters[worker.local_rank].is_exiting

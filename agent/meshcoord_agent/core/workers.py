@@ -14,13 +14,12 @@ from meshcoord_agent.core.diagnosis.exits import (
     from_report,
 )
 from meshcoord_agent.core.effects import CollectOutput, StartWorker
-from meshcoord_agent.core.events import Handler, OutputCollected, ScriptFailed
-from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.events import Handler, OutputCollected, Raised, ScriptFailed
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_protocol.errors import EXIT_FAILED, exit_code_for_signal
 from meshcoord_protocol.failure import Exits, Failure, FailureKind
 from meshcoord_protocol.job import Assignment, Report, Worker
 from meshcoord_protocol.rules.failure_priority import likelier_cause
-from meshcoord_protocol.worker import Raised
 
 # A scheduler that signals every process of a job may reach us this much later than a worker.
 SIGTERM_SPREAD = 0.1
@@ -75,7 +74,7 @@ class WorkerRecord:
     pid: int = 0
     called_init: bool = False
     report: Report | None = None
-    # The exception that it has told us of, unless it has recovered since.
+    # The exception that has ended its script.
     raised: Raised | None = None
     # When to stop waiting for its exit, once its script has failed.
     fails_at: float = NEVER
@@ -108,7 +107,7 @@ class WorkerRecord:
     @property
     def is_failing(self) -> bool:
         """Whether its script has failed, and its process is still there."""
-        return self.is_alive and bool(self.raised and self.raised.is_uncaught)
+        return self.is_alive and self.raised is not None
 
     @property
     def has_ended(self) -> bool:
@@ -118,7 +117,7 @@ class WorkerRecord:
     @property
     def has_lost_peer(self) -> bool:
         """Whether that is what its script has failed with."""
-        return bool(self.raised and self.raised.is_uncaught and from_report(self.raised).lost_peer)
+        return bool(self.raised and from_report(self.raised).lost_peer)
 
     @property
     def is_own_failure(self) -> bool:
@@ -195,12 +194,12 @@ class WorkerGroup:
             failed=tuple(w.rank for w in self.all if w.failure and not w.failure.lost_peer),
         )
 
-    def start_next(self, transition: Transition) -> None:
+    def start_next(self, reaction: Reaction) -> None:
         """Start one at a time, so that neither our buffer nor the keeper's can fill."""
         waiting = self.in_state(_S.NOT_STARTED)
         if waiting and not self.in_state(_S.STARTING):
             waiting[0].move_to(_S.STARTING)
-            transition.do(StartWorker(waiting[0].local_rank))
+            reaction.do(StartWorker(waiting[0].local_rank))
 
     def on_start(self, worker: WorkerRecord, pid: int, log: str) -> None:
         worker.pid, worker.log, self.process_groups_are_empty = pid, log, False
@@ -208,21 +207,19 @@ class WorkerGroup:
             worker.move_to(_S.RUNNING)
 
     def on_script_failed(
-        self, transition: Transition, worker: WorkerRecord, news: ScriptFailed
+        self, reaction: Reaction, worker: WorkerRecord, news: ScriptFailed
     ) -> None:
         may_be_helper = news.pid != worker.pid and not news.has_peers
-        if not (may_be_helper and worker.state is _S.RUNNING):
-            self.on_raised(transition, worker, news.raised)
-
-    def on_raised(self, transition: Transition, worker: WorkerRecord, raised: Raised) -> None:
-        if worker.is_failing or raised.exit_code in _CLEAN_AFTER_SIGTERM:
+        if may_be_helper and worker.state is _S.RUNNING:
             return
-        if raised.is_uncaught:
-            worker.script_status = raised.exit_code
+        if worker.is_failing or news.raised.exit_code in _CLEAN_AFTER_SIGTERM:
+            return
+        worker.script_status = news.raised.exit_code
         if worker.state in (_S.STARTING, _S.RUNNING):
-            worker.raised = raised
-            if raised.is_uncaught:
-                worker.fails_at = transition.now + (0 if worker.has_lost_peer else _FAILING_SECONDS)
+            worker.raised = news.raised
+            worker.fails_at = reaction.now + (0 if worker.has_lost_peer else _FAILING_SECONDS)
+        elif worker.state is _S.DIAGNOSING and not may_be_helper:
+            worker.raised = worker.raised or news.raised  # Its exit has overtaken the news.
 
     def on_failed_script_exit(self, worker: WorkerRecord, pid: int) -> None:
         """Leave it to the wrapper, if there is one, whether that was the worker's failure."""
@@ -234,7 +231,7 @@ class WorkerGroup:
         if handler in (Handler.RUNNING, Handler.RETURNED):
             worker.ended_in_handler = handler is Handler.RUNNING
 
-    def on_exit(self, transition: Transition, worker: WorkerRecord, status: int) -> None:
+    def on_exit(self, reaction: Reaction, worker: WorkerRecord, status: int) -> None:
         worker.exit_status, worker.fails_at = status, NEVER
         if status == 0 and not worker.has_lost_peer:
             worker.raised = None
@@ -242,15 +239,15 @@ class WorkerGroup:
             worker.move_to(_S.STOPPED)
         elif status in _ENDED_BY_SIGTERM:
             worker.move_to(_S.TERMINATED)
-            worker.deadline = transition.now + SIGTERM_SPREAD
+            worker.deadline = reaction.now + SIGTERM_SPREAD
         elif status == 0 and worker.failure:
             worker.move_to(_S.FAILED)  # An exit handler can't take back what we have reported.
         elif status == 0 and not worker.raised:
-            self._end_cleanly(transition, worker)
+            self._end_cleanly(reaction, worker)
         else:
-            self._diagnose(transition, worker)
+            self._diagnose(reaction, worker)
 
-    def on_output(self, transition: Transition, output: OutputCollected) -> None:
+    def on_output(self, reaction: Reaction, output: OutputCollected) -> None:
         worker = self.all[output.local_rank]
         # A script that has failed may have exited with 0, or not at all.
         status = output.status or (worker.raised.exit_code if worker.raised else 0)
@@ -263,23 +260,23 @@ class WorkerGroup:
         elif worker.is_failing:
             self._blame(worker, explain_exit(status, output, worker.raised))
 
-    def settle_failing(self, transition: Transition, is_halting: bool) -> None:
+    def settle_failing(self, reaction: Reaction, is_halting: bool) -> None:
         """Report the scripts that have failed and don't exit. NCCL's teardown never lets them."""
         for worker in self.all:
-            if worker.fails_at != NEVER and (is_halting or transition.now >= worker.fails_at):
+            if worker.fails_at != NEVER and (is_halting or reaction.now >= worker.fails_at):
                 worker.fails_at = NEVER
-                transition.do(CollectOutput(worker.local_rank, status=None))
+                reaction.do(CollectOutput(worker.local_rank, status=None))
 
-    def settle_terminated(self, transition: Transition, is_halting: bool, gracefully: bool) -> None:
+    def settle_terminated(self, reaction: Reaction, is_halting: bool, gracefully: bool) -> None:
         """Decide of each worker that SIGTERM has ended whether it failed or was stopped."""
         for worker in self.in_state(_S.TERMINATED):
             if gracefully:
                 worker.expect_exit()
                 worker.move_to(_S.STOPPED)
-            elif is_halting or transition.now >= worker.deadline:
-                self._diagnose(transition, worker)
+            elif is_halting or reaction.now >= worker.deadline:
+                self._diagnose(reaction, worker)
 
-    def on_all_killed(self, transition: Transition, gracefully: bool) -> None:
+    def on_all_killed(self, reaction: Reaction, gracefully: bool) -> None:
         """Settle those that we stopped. How they went matters only if nothing else had failed."""
         for worker in self.in_state(_S.STOPPING):
             worker.move_to(_S.STOPPED)
@@ -289,7 +286,7 @@ class WorkerGroup:
                 worker.move_to(_S.FAILED)
             elif gracefully and (status := worker.unclean_status):
                 worker.move_to(_S.DIAGNOSING)
-                transition.do(CollectOutput(worker.local_rank, status))
+                reaction.do(CollectOutput(worker.local_rank, status))
             elif worker.raised:  # It was already failing.
                 self._blame(worker, from_report(worker.raised))
                 worker.move_to(_S.FAILED)
@@ -301,12 +298,12 @@ class WorkerGroup:
         """Record a failure that is no one worker's."""
         self._consider(None, Diagnosis(kind, why, EXIT_FAILED))
 
-    def _diagnose(self, transition: Transition, worker: WorkerRecord) -> None:
+    def _diagnose(self, reaction: Reaction, worker: WorkerRecord) -> None:
         worker.move_to(_S.DIAGNOSING)
-        transition.do(CollectOutput(worker.local_rank, worker.exit_status))
+        reaction.do(CollectOutput(worker.local_rank, worker.exit_status))
 
-    def _end_cleanly(self, transition: Transition, worker: WorkerRecord) -> None:
-        counter = transition.counters[worker.local_rank]
+    def _end_cleanly(self, reaction: Reaction, worker: WorkerRecord) -> None:
+        counter = reaction.counters[worker.local_rank]
         was_asked = worker.got_sigterm or counter.saw_stop or counter.is_leaving
         worker.move_to(_S.STOPPED if was_asked else _S.FINISHED)
 
@@ -330,5 +327,6 @@ class WorkerGroup:
             hardware=how.hardware,
             is_permanent=how.is_permanent,
             is_io=how.is_io,
+            timed_out=how.timed_out,
         )
         self.failure = likelier_cause(self.failure, failure)

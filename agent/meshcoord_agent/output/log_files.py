@@ -19,12 +19,12 @@ from functools import partial
 from pathlib import Path
 from string import Template
 
+from meshcoord_agent.core.events import Raised
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_agent.output.tee import StreamTee
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Outcome, Phase
 from meshcoord_protocol.text import one_line
-from meshcoord_protocol.worker import Raised
 
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _PREFIX_TEMPLATE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"

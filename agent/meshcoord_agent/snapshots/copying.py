@@ -18,7 +18,7 @@ from meshcoord_agent.snapshots.connection import (
     why_broken,
 )
 from meshcoord_agent.snapshots.parts import Part, PartDropped
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.snapshots import Peer, PeerRequest, SnapshotId
@@ -31,7 +31,7 @@ _TROUBLE_SECONDS = 15.0
 class Copier:
     """Keeps one peer supplied with the newest part that is for copying."""
 
-    def __init__(self, store: Store, peer: Peer, say: Callable[[str], None]) -> None:
+    def __init__(self, store: PartStore, peer: Peer, say: Callable[[str], None]) -> None:
         self.peer = peer
         # The latest snapshots that the peer has got from us.
         self.copied: deque[SnapshotId] = deque(maxlen=2)
@@ -91,7 +91,7 @@ class Copier:
             )
 
 
-async def hand_over(store: Store, peers: Sequence[Peer]) -> bool:
+async def hand_over(store: PartStore, peers: Sequence[Peer]) -> bool:
     """Leave the newest snapshot with the first peer that takes it, since this host is going."""
     parts = store.ledger.to_hand_over()
     for peer in peers if parts else ():

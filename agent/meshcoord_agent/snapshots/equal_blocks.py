@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer, Extent, new_scratch
 from meshcoord_agent.snapshots.parts import Part
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import Blocks, GetBlocks
 
 # Our workers write their part at about the same time as the sender's did.
@@ -20,7 +20,7 @@ _SHARE_WORTH_WAITING_FOR = 0.1
 
 
 class EqualBlocks:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: PartStore) -> None:
         self._store = store
         # The generation whose latest copy had little in common with our own part.
         self._not_worth_waiting_in: int | None = None

@@ -14,7 +14,7 @@ from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer, MemoryFile, joined
 from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect, why_broken
 from meshcoord_agent.snapshots.parts import Part
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.snapshots import (
@@ -39,7 +39,7 @@ class Fetching:
 
     def __init__(
         self,
-        store: Store,
+        store: PartStore,
         assignment: Assignment,
         holders_of: Callable[[PartId], Awaitable[Sequence[Peer]]],
         say: Callable[[str], None],

@@ -12,7 +12,7 @@ from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.peers import Peers
 from meshcoord_agent.snapshots.restoring import Restoring
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_agent.snapshots.writes import Writes
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.agent import Welcome
@@ -56,7 +56,7 @@ class HostSnapshots:
     ) -> None:
         self.run_id, self._host = welcome.run_id, welcome.host_id
         self._send, self._say = send, say
-        self._store = Store(say)
+        self._store = PartStore(say)
         self._core = SnapshotCore(self._store.ledger, self._store.warn_once)
         self._writes = Writes(self._store, self._core)
         self._peers = Peers(self._store, self._core, port, uses_tls, say)

@@ -12,10 +12,10 @@ from collections import deque
 from typing import NoReturn
 
 from meshcoord_agent.core.snapshots.parts import attempt_of
-from meshcoord_agent.network import listen_for_workers
+from meshcoord_agent.network.ports import listen_for_workers
 from meshcoord_agent.snapshots.connection import BROKEN, SILENCE_SECONDS, Connection
 from meshcoord_agent.snapshots.equal_blocks import EqualBlocks
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.snapshots import (
     Endpoint,
@@ -33,7 +33,7 @@ _LEADS_KEPT = 32
 
 
 class Listener:
-    def __init__(self, store: Store, address: str, port: int, uses_tls: bool) -> None:
+    def __init__(self, store: PartStore, address: str, port: int, uses_tls: bool) -> None:
         # By how many snapshots we and the senders of the latest copies were apart.
         self.leads: deque[int] = deque(maxlen=_LEADS_KEPT)
         self._store = store

@@ -14,7 +14,7 @@ from meshcoord_agent.snapshots import copying
 from meshcoord_agent.snapshots.copying import Copier
 from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.parts import Part
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.snapshots import Endpoint, Peer, SnapshotStatus
 
@@ -24,7 +24,7 @@ _LEAST_PAUSE_SECONDS = 0.5
 class Peers:
     def __init__(
         self,
-        store: Store,
+        store: PartStore,
         core: SnapshotCore[Part],
         port: int,
         uses_tls: bool,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from meshcoord_agent.core.snapshots.machine import RestoreCall
 from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.fetching import Fetching
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.snapshots import Fetch, Fetched, PartId, Peer, RestoreOffer
@@ -20,7 +20,7 @@ _NO_ANSWER = "the coordinator didn't say where the snapshots are"
 class Restoring:
     def __init__(
         self,
-        store: Store,
+        store: PartStore,
         call: RestoreCall,
         host: str,
         assignment: Assignment,

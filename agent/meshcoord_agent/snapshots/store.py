@@ -19,7 +19,7 @@ from meshcoord_protocol.text import byte_size
 _GIVE_BACK_AT = 0.5
 
 
-class Store:
+class PartStore:
     def __init__(self, say: Callable[[str], None]) -> None:
         self.ledger = Ledger[Part]()
         # Told of every change to the parts, and to whatever else is in the host's holdings.

@@ -8,7 +8,7 @@ import time
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.parts import Part
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_common.condition import Condition
 from meshcoord_protocol.snapshots import Reserve, Share, Shared, Skip, Turn, starts_of
@@ -18,7 +18,7 @@ _RETAIN_SECONDS = 2.0
 
 
 class Writes:
-    def __init__(self, store: Store, core: SnapshotCore[Part]) -> None:
+    def __init__(self, store: PartStore, core: SnapshotCore[Part]) -> None:
         self._store = store
         self._core = core
         self._beginning = asyncio.Lock()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from meshcoord_agent.config.hostnames import ips_of
-from meshcoord_agent.network import outside_ips
+from meshcoord_agent.network.interfaces import outside_ips
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Unavailable
 

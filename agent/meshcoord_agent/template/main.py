@@ -15,7 +15,6 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from meshcoord_agent.site.meshcoord_hooks import Hooks
 from meshcoord_agent.template import channel, linux, messages, tcp_store, worker
 from meshcoord_agent.template.imports import origin, sources, variables
 from meshcoord_agent.template.imports.hidden import HiddenModules
@@ -24,6 +23,7 @@ from meshcoord_agent.template.keeper import Keeper
 from meshcoord_agent.template.rehearsal import corrections_for, rehearse
 from meshcoord_agent.template.reseeding import Generators, renew_identity
 from meshcoord_agent.template.standby import Standby
+from meshcoord_hooks import startup
 
 # A scheduler sends these to every process of a job. They are meant for the agent and the workers.
 _NOT_FOR_US = {
@@ -55,7 +55,7 @@ def main(loaded_at_start: set[str]) -> None:
     variables.apply(setup.variables)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (setup.open_files, most_files))
-    hooks = Hooks()
+    startup.install()
     path_files = _path_files()
     hidden = HiddenModules()
     generators = Generators(hidden)
@@ -92,7 +92,7 @@ def main(loaded_at_start: set[str]) -> None:
         if import_log is not None:
             os.close(import_log)
         worker.run_cold(argv, os.environ)
-    warm.run(import_log, hooks)
+    warm.run(import_log)
 
 
 def _load(
@@ -112,6 +112,10 @@ def _load(
     if corrections:
         _give_up(agent, messages.NeedsCorrections(corrections))
     generators.stop_watching()
+    # Frozen garbage may hold the script's globals for ever, and so its unflushed files. At exit,
+    # Python empties them only if their module is still alive, which this cycle sees to.
+    cycle: list[object] = [sys.modules["__main__"]]
+    cycle.append(cycle)
     # A collection in a worker would write to every object, and so copy every shared page.
     gc.freeze()
     gc.enable()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
+import gc
 import os
 import runpy
 import signal
@@ -14,13 +16,12 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
-from meshcoord_agent import site
-from meshcoord_agent.site.meshcoord_hooks import Hooks
 from meshcoord_agent.template import linux
 from meshcoord_agent.template.import_log import ImportLog
 from meshcoord_agent.template.imports.hidden import HiddenModules, Mismatch
 from meshcoord_agent.template.imports.sources import Sources, may_hold
 from meshcoord_agent.template.imports.tracing import origins
+from meshcoord_hooks import ending, site, startup
 
 _SIGNS_OF_PEERS = ("socket:", "/memfd:meshcoord", "/dev/shm/")
 # After this long, a preload that was only our idea is no reason to throw a worker's work away.
@@ -78,13 +79,15 @@ class WarmWorker:
             loader = SourceFileLoader("__main__", path)
             main.update(__file__=path, __cached__=None, __loader__=loader)
 
-    def run(self, import_log: int | None, hooks: Hooks) -> None:
+    def run(self, import_log: int | None) -> None:
         self._began = time.monotonic()
         self._pid = os.getpid()
         self._environment = dict(os.environ)
         self._directory = os.getcwd()
         self._cpus = os.sched_getaffinity(0)
-        hooks.connect()
+        startup.connect()
+        if self._hidden.get("triton"):
+            atexit.register(self._let_template_go)
         self._open_at_start = linux.open_files()
         linux.set_title(self._argv)
         for entry in sys.path:
@@ -108,15 +111,19 @@ class WarmWorker:
                 runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]
             else:
                 self._run_file(vars(sys.modules["__main__"]))
-        except SystemExit as exit:
-            hooks.exit.uncaught = exit
-            sys.exit(exit.code)  # JAX's hooks watch this function.
+            ending.uncaught = SystemExit()
         except BaseException as error:
-            hooks.exit.uncaught = error
-            _hide_our_frames()
+            ending.uncaught = error
+            if not isinstance(error, SystemExit):
+                _hide_our_frames()
             raise
         finally:
             self._hidden.on_mismatch = None
+
+    def _let_template_go(self) -> None:
+        """Have Python destroy its objects too. Triton prints a page about any that outlive it."""
+        sys.modules.update(self._hidden.loaded())
+        gc.unfreeze()
 
     def _check_shadows(self) -> None:
         """The script's own folder may hold a namesake of a module that we have loaded."""

@@ -17,11 +17,12 @@ import psutil
 
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.core import effects, events
-from meshcoord_agent.network import check_reachable, ip_of_hostname
+from meshcoord_agent.network.interfaces import ip_of_hostname
+from meshcoord_agent.network.reachability import check_reachable
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
-from meshcoord_agent.site.meshcoord_loaders import catches
 from meshcoord_agent.template import channel, messages, tcp_store
+from meshcoord_agent.workers.hook_server import HookServer
 from meshcoord_agent.workers.last_output import LastOutput
 from meshcoord_agent.workers.rank_logs import RankLogs
 from meshcoord_agent.workers.server import SnapshotServer, WorkerServer
@@ -33,6 +34,7 @@ from meshcoord_agent.workers.step_counters import StepCounters
 from meshcoord_agent.workers.template_process import KeeperProcess, TemplateProcess
 from meshcoord_common import kernel_limits
 from meshcoord_common.background import BackgroundTasks, log_crash
+from meshcoord_hooks.sigterm import catches
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.text import listed
 
@@ -70,11 +72,12 @@ class GenerationProcesses:
         self._rendezvous = rendezvous
         self._emit = emit
         self._counters = StepCounters(len(order.assignment.ranks))
-        self._server = WorkerServer(emit, self._counters.fd, snapshots)
+        self._server = WorkerServer(emit, snapshots)
+        self._hooks = HookServer(len(order.assignment.ranks), emit, self._counters.fd)
         self._stacks = StackTaker(
             order.assignment,
             emit,
-            self._counters.fd,
+            self._hooks,
             lambda: host.logs.for_stall(order.assignment.generation),
         )
         self._last_output = LastOutput(emit)
@@ -125,7 +128,7 @@ class GenerationProcesses:
 
     async def _run(self) -> None:
         try:
-            async with self._server.listening() as name, self._stacks.listening(name):
+            async with self._server.listening() as name, self._hooks.listening(name):
                 ours = self._assignment
                 named = (
                     await asyncio.to_thread(ip_of_hostname) if ours.address_is_doubtful else None
@@ -216,7 +219,7 @@ class GenerationProcesses:
             channel.send(self._keeper.channel, message, fds)
 
     def _signal(self, order: effects.SignalWorker) -> None:
-        pythons = self._stacks.pythons_of(order.local_rank)
+        pythons = self._hooks.pids_of(order.local_rank)
         if scripts := [pid for pid in pythons if catches(pid, order.signum)]:
             self._optional_tasks.start(signal_helpers_last(order.pid, order.signum, scripts))
         else:

@@ -1,17 +1,16 @@
-"""The agent's end of the workers' monitor threads, which `site/meshcoord_monitor.py` starts."""
+"""The agent's end of the workers' monitor threads, which `meshcoord_hooks/monitor.py` starts."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from meshcoord_agent.core import events
+from meshcoord_agent.workers.hook_server import Message, messages
 from meshcoord_agent.workers.stack_parsing import (
     Signs,
     classify,
@@ -20,6 +19,7 @@ from meshcoord_agent.workers.stack_parsing import (
     with_sources,
 )
 from meshcoord_common.condition import Condition
+from meshcoord_hooks.link import frame
 from meshcoord_protocol.failure import Activity
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.stalls import Operation, RankRange, SequenceState, Workload
@@ -32,8 +32,6 @@ _NEVER_COMMUNICATES = re.compile(
     r"^(?!.*/torch/distributed/).*(/(site|dist)-packages/|/lib/python3)"
 )
 
-Json = dict[str, Any]
-
 
 @dataclass(eq=False)
 class _Monitor:
@@ -42,7 +40,7 @@ class _Monitor:
     # Its process has made torch's world, with the rank and size that the job gave it.
     is_in_world: bool = False
     # Its latest answer, and the number of that request.
-    sample: Json = field(default_factory=dict)
+    sample: Message = field(default_factory=dict)
     answered: int | None = None
 
 
@@ -62,13 +60,14 @@ class Monitors:
     async def serve(
         self, local_rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        if local_rank >= len(self._assignment.ranks):
+        # Only a Python that imports a framework starts the thread.
+        if not await anext(heard := messages(reader), None):
             return
         monitor, monitors = _Monitor(pid, writer), self._monitors.setdefault(local_rank, [])
         monitors.append(monitor)
         try:
-            while (line := await reader.readline()).endswith(b"\n"):
-                self._hear(local_rank, monitor, json.loads(line))
+            async for message in heard:
+                self._hear(local_rank, monitor, message)
         finally:
             if monitor is self._of_script(local_rank):
                 self._emit(events.WorkerMoved(local_rank))
@@ -80,8 +79,7 @@ class Monitors:
             return None
         # Before the request, since the thread that answers makes a busy one wait for the GIL.
         view, number = kernels_view(monitor.pid), next(self._numbers)
-        request = {"number": number, "save_in": save_in and str(save_in)}
-        monitor.writer.write(json.dumps(request).encode() + b"\n")
+        monitor.writer.write(frame(number=number, save_in=save_in and str(save_in)))
         if not await self._state.until(lambda: monitor.answered == number, _ANSWER_SECONDS):
             return None
         sample = monitor.sample
@@ -100,11 +98,11 @@ class Monitors:
         monitors = self._monitors.get(local_rank, ())
         return min(monitors, key=lambda monitor: not monitor.is_in_world, default=None)
 
-    def _hear(self, local_rank: int, monitor: _Monitor, message: Json) -> None:
+    def _hear(self, local_rank: int, monitor: _Monitor, message: Message) -> None:
         ours, is_scripts = self._assignment, monitor is self._of_script(local_rank)
         match message:
             case {"world": world}:
-                monitor.is_in_world = world == [ours.ranks[local_rank], ours.world_size]
+                monitor.is_in_world = world == (ours.ranks[local_rank], ours.world_size)
                 self._emit(events.WorkerMoved(local_rank))
             case {"answers": number, "sample": sample}:
                 monitor.answered, monitor.sample = number, sample
@@ -121,12 +119,12 @@ class Monitors:
                 self._emit(events.WorkloadChanged(local_rank, workload))
 
 
-def _signs(sample: Json, has_unfinished: bool | None = None) -> Signs:
+def _signs(sample: Message, has_unfinished: bool | None = None) -> Signs:
     is_still = sample["still"] > 0
     return Signs(is_still, sample["is_waiting"], sample["device_is_behind"], has_unfinished)
 
 
-def _read_sequence(state: Json) -> SequenceState:
+def _read_sequence(state: Message) -> SequenceState:
     return SequenceState(
         ranks=(),
         key=one_line(state["key"]),

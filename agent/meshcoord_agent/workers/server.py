@@ -17,27 +17,19 @@ from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol import codec, framing
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.snapshots import SnapshotRequest
-from meshcoord_protocol.worker import GetBoard, Reply, WorkerReply, WorkerRequest
+from meshcoord_protocol.worker import Reply, WorkerReply, WorkerRequest
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 # From a local rank and its request to the reply, and the descriptor that goes with that.
 SnapshotServer = Callable[[int, SnapshotRequest], Awaitable[tuple[Reply, int | None]]]
-# A monitor's sample lists the members of each group.
-_LONGEST_LINE = 2**26
 
 
 class WorkerServer:
     """Takes one request on each connection, and holds the connection until the core answers."""
 
-    def __init__(
-        self,
-        emit: Callable[[GenerationEvent], None],
-        step_memory_fd: int,
-        snapshots: SnapshotServer,
-    ) -> None:
+    def __init__(self, emit: Callable[[GenerationEvent], None], snapshots: SnapshotServer) -> None:
         self._emit = emit
         self._snapshots = snapshots
-        self._step_memory_fd = step_memory_fd
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[Reply | None]] = {}
 
@@ -59,8 +51,7 @@ class WorkerServer:
         if isinstance(request.body, SnapshotRequest):
             reply, fd = await self._snapshots(request.local_rank, request.body)
         else:
-            reply = await self._ask_core(request, reader)
-            fd = self._step_memory_fd if isinstance(request.body, GetBoard) else None
+            reply, fd = await self._ask_core(request, reader), None
         if reply is None:
             return
         frame = framing.frame(WorkerReply(reply))
@@ -105,7 +96,7 @@ async def unix_server(name: str, handle: Handler) -> AsyncIterator[None]:
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connections.start(serve(reader, writer))
 
-    server = await asyncio.start_unix_server(accept, "\0" + name, backlog=1024, limit=_LONGEST_LINE)
+    server = await asyncio.start_unix_server(accept, "\0" + name, backlog=1024)
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 import psutil
 
-from meshcoord_agent.site.meshcoord_loaders import catches
+from meshcoord_hooks.sigterm import catches
 
 _POLL_SECONDS = 0.02
 

@@ -12,7 +12,7 @@ from meshcoord_agent.config.worker_environment import (
     worker_variables,
 )
 from meshcoord_agent.devices import numa
-from meshcoord_agent.network import gloo_variables
+from meshcoord_agent.network.interfaces import gloo_variables
 from meshcoord_agent.output.log_files import ERROR_FILE, WorkerLogs
 from meshcoord_agent.template.imports.variables import PER_WORKER
 from meshcoord_agent.template.messages import StartStore, StartWorker

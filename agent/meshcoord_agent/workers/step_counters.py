@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import tempfile
 
 from meshcoord_agent.core.events import StepCounter
-from meshcoord_protocol.memory import step_memory
-from meshcoord_protocol.memory.step_memory import StepMemory
+from meshcoord_hooks import step_memory
+from meshcoord_hooks.step_memory import StepMemory
 
 
 class StepCounters:
     def __init__(self, workers: int) -> None:
-        self.fd = StepMemory.allocate(workers)
-        self._memory = StepMemory(self.fd)
+        self.fd = _nameless_file()
+        os.ftruncate(self.fd, step_memory.size_for(workers))
+        self._memory = StepMemory(mmap.mmap(self.fd, 0))
         self._rows = [self._memory.worker(local_rank) for local_rank in range(workers)]
 
     def read(self) -> list[StepCounter]:
@@ -39,3 +42,12 @@ class StepCounters:
     def close(self) -> None:
         """Close the descriptor, which workers are given. The counters can still be read."""
         os.close(self.fd)
+
+
+def _nameless_file() -> int:
+    """A descriptor of shared memory. No file is left behind, however we end."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("meshcoord steps")
+    # conda's Python is built for a C library that is too old to have it.
+    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return os.dup(file.fileno())

@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshcoord_agent import site
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.preload.implied import implied_preloads
@@ -22,6 +21,7 @@ from meshcoord_agent.preload.select import Preload
 from meshcoord_agent.template import channel, linux, messages
 from meshcoord_agent.template.imports.origin import package_of
 from meshcoord_agent.template.imports.variables import Settings
+from meshcoord_hooks import site
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.job import Runtime
 from meshcoord_protocol.rules.runtime_detection import FRAMEWORKS

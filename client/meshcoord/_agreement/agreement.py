@@ -19,7 +19,7 @@ from meshcoord_protocol.errors import (
 from meshcoord_protocol.job import BarrierFailure, Decided, Variant
 from meshcoord_protocol.limits import MAX_VALUE_BYTES
 from meshcoord_protocol.text import listed, named_ranks, one_line
-from meshcoord_protocol.worker import EnterBarrier, Passed, Raised, RecallValue
+from meshcoord_protocol.worker import EnterBarrier, Passed, RecallValue
 
 _MOST_KEY_BYTES = 2**17
 _MOST_SIDES = 4
@@ -96,7 +96,8 @@ class Agreement:
             try:
                 payload, kept = _as_json(name, value := pick()), keep(value)
             except Exception as error:
-                failed = b"!" + Raised.of(error).detail.encode(errors="replace")
+                told = f"{type(error).__name__}: {error}".removesuffix(": ")
+                failed = b"!" + one_line(told).encode(errors="replace")
                 self._exchange("decide()", EnterBarrier(label, self.timeout, failed))
                 raise
         entry = EnterBarrier(label, self.timeout, payload, store_as=name if kept else "")

@@ -18,7 +18,7 @@ from meshcoord_common.rpc.credentials import find_token
 from meshcoord_common.rpc.tls import File, Tls
 from meshcoord_common.rpc.transport import Unreachable
 from meshcoord_protocol.codec import decode, encode
-from meshcoord_protocol.errors import NotFound, Unauthenticated, Unavailable, UsageError
+from meshcoord_protocol.errors import Unauthenticated, Unavailable, UsageError
 from meshcoord_protocol.failure import Stack
 from meshcoord_protocol.job import (
     Layout,
@@ -91,10 +91,7 @@ class Client:
         Its `cause` is None if the job has had no failure.
         """
         request = wire.StatusRequest(job=_named(job), generation=_number("generation", generation))
-        verdict = why_json(*self._ask(JobStatus, "GetVerdict", request))
-        if generation not in (None, verdict["generation"]):
-            raise NotFound("this coordinator keeps only a job's latest verdict. Upgrade it.")
-        return verdict
+        return why_json(*self._ask(JobStatus, "GetVerdict", request))
 
     def logs(
         self,

@@ -59,6 +59,10 @@ def summarize(status: JobStatus) -> Json:
         "looks_stuck": looks_stuck(status),
         "stuck": status.stuck and _stuck(status.stuck),
         "stragglers": [asdict(straggler) for straggler in status.stragglers],
+        "features_off": [
+            {**vars(off), "hosts": list(off.hosts), "message": str(off)}
+            for off in status.features_off
+        ],
         "snapshot": status.snapshot and _snapshot(status.snapshot),
         "restored": status.restored and asdict(status.restored),
         "advice": advice(status),

@@ -16,7 +16,7 @@ from meshcoord_protocol.limits import MAX_COORDINATORS
 
 
 class Candidates:
-    """The coordinators that the user named, and the leaders that standbys have named."""
+    """The coordinators that the user named, and the leaders that followers have named."""
 
     def __init__(self, named: Sequence[Address]) -> None:
         self._named = named
@@ -76,7 +76,7 @@ class LeaderSearch:
 
     @property
     def expects_failover(self) -> bool:
-        """Whether a standby is there to take over, and nobody has refused us."""
+        """Whether a follower is there to take over, and nobody has refused us."""
         errors = self.errors.values()
         is_refused = any(isinstance(error, UsageError) for error in errors)
         return not is_refused and any(isinstance(error, NotLeader) for error in errors)

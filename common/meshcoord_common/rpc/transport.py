@@ -14,7 +14,7 @@ from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavaila
 from meshcoord_protocol.limits import MAX_MESSAGE_BYTES
 
 TOKEN_HEADER = "authorization"
-LEADER_TRAILER = "meshcoord-leader"
+LEADER_TRAILER, PROTOCOL_TRAILER = "meshcoord-leader", "meshcoord-protocol"
 # How long a coordinator may be frozen or cut off before a caller looks for another.
 FROZEN_SECONDS = 4.0
 
@@ -94,6 +94,12 @@ def status_code(error: Error) -> grpc.StatusCode:
         return grpc.StatusCode.INVALID_ARGUMENT
     # Not UNAVAILABLE, which gRPC itself uses for a broken connection.
     return grpc.StatusCode.ABORTED
+
+
+def names_no_protocol(failed: Any) -> bool:
+    """Whether a refusal is from a coordinator of protocol 1, which can't say so itself."""
+    is_refusal = failed.code() is grpc.StatusCode.INVALID_ARGUMENT
+    return is_refusal and all(key != PROTOCOL_TRAILER for key, _ in failed.trailing_metadata())
 
 
 def error_for(failed: Any, address: Address) -> Error:

@@ -59,7 +59,7 @@ def coordinator() -> None:
 @option(
     "--advertise",
     metavar="HOST:PORT",
-    help="Where a standby sends callers while we lead.  [default: where we listen]",
+    help="Where a follower sends callers while we lead.  [default: where we listen]",
 )
 @commandline.on_event_option
 @commandline.log_format_option

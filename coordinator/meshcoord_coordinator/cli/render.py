@@ -76,6 +76,8 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
         yield "snapshot", job["snapshot"]["message"]
     for number, straggler in enumerate(job["stragglers"][:_STRAGGLERS_SHOWN]):
         yield "" if number else "slow", straggler["message"]
+    for number, off in enumerate(job["features_off"]):
+        yield "" if number else "warning", off["message"]
     never_began = Phase(job["phase"]).is_final and not job["digest"]
     for number, group in enumerate(host_groups([] if never_began else job["hosts"])):
         doing = _coloured(group["doing"])

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.derived import derive
-from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.state import CatchUp, Gathering, Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.placement.topology import domain_of

@@ -21,7 +21,7 @@ def derive(job: Job) -> None:
     """Fill them in: when a generation starts, and in the same way when a coordinator takes over."""
     if not (plan := job.plan):
         return
-    if job.facts.basis != (basis := (plan, job.record.strict, *job.hosts.values())):
+    if job.facts.basis != (basis := (plan, *job.hosts.values())):
         job.facts = _facts(job, plan, basis)
     job.barrier = Barrier(job.record.generation, plan.world_size)
     job.host_progress = HostProgress(filter(job.is_active, plan.host_ranks))
@@ -51,8 +51,6 @@ def _facts(job: Job, plan: Plan, basis: object) -> PlanFacts:
             *drift(planned),
             *clock_warnings(planned),
         ),
-        # A record of the first release doesn't have `strict`.
-        is_strict=job.record.strict or any(host.strict for host in planned),
     )
 
 

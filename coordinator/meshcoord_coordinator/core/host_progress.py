@@ -36,7 +36,7 @@ class HostProgress:
             self.workers[host] = status.workers
         if status.stage in (Stage.RUNNING, Stage.FINISHED):
             self.unstarted.discard(host)
-            if (workers := self.workers.get(host)) and _is_initialized(status, workers):
+            if status.initialized:
                 self.uninitialized.discard(host)
         if status.finished or status.stage is Stage.FINISHED:
             self.unfinished.discard(host)
@@ -45,7 +45,7 @@ class HostProgress:
             self.held_at = max(status.held_at, self.held_at or 0)
         if status.highest_step is not None:
             self.on_step(status.highest_step)
-        if status.stalled:
+        if status.overdue:
             self.stalled.add(host)
         else:
             self.stalled.discard(host)
@@ -69,9 +69,3 @@ class HostProgress:
         for waited_for in (self.unheld, self.unhalted, self.stalled):
             waited_for.discard(host)
         self.quiet.pop(host, None)
-
-
-def _is_initialized(status: HostStatus, workers: Sequence[Worker]) -> bool:
-    if status.initialized is None:
-        return all(worker.report for worker in workers)
-    return status.initialized

@@ -10,10 +10,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from meshcoord_coordinator.core import catch_up, decided_values, starting
+from meshcoord_coordinator.core import catch_up, decided_values, halting, starting
 from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
-from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts import absence, launch_clues, membership, selection
 from meshcoord_coordinator.core.inputs import (
     Attached,
@@ -52,9 +51,9 @@ from meshcoord_protocol.agent import (
 from meshcoord_protocol.errors import EXIT_FAILED, Unavailable, UsageError
 from meshcoord_protocol.failure import Failure, FailureKind
 from meshcoord_protocol.job import Decided, Host, Layout, Phase, Progress
-from meshcoord_protocol.rules.failure_priority import is_timeout
 from meshcoord_protocol.snapshots import Holdings
 from meshcoord_protocol.stalls import Workloads
+from meshcoord_protocol.storage import Ending
 from meshcoord_protocol.text import one_line
 
 
@@ -184,8 +183,8 @@ def _on_update(
         case HostStatus():
             if holdings:
                 _on_holdings(transition, host, holdings)
-            if update.unhealthy or update.others_are_healthy:
-                membership.update_health(transition, host, update)
+            if update.health:
+                membership.update_health(transition, host, update.health)
             if current:
                 _on_status(transition, host, update)
             unkillable = update.unkillable and one_line(update.unkillable)
@@ -253,7 +252,7 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     earlier_failure = earlier.failure if earlier else None
     if status.failure and status.failure != earlier_failure:
         failure = sanitize_failure(status.failure, host, record.generation)
-        if is_timeout(failure) and record.halt in (None, Urgency.PATIENT):
+        if failure.timed_out and record.halt in (None, Urgency.PATIENT):
             hangs.on_timeout(transition)
         urgency = Urgency.PATIENT if failure.lost_peer else Urgency.PROMPT
         halting.fail(transition, failure, urgency, unnoticed_for=status.failure_age)
@@ -268,7 +267,7 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
             halting.fail(transition, failure, Urgency.PROMPT)
     elif status.signalled is not None:
         halting.restart(
-            transition, f"rank {status.signalled} on {host} got SIGTERM", signalled=True
+            transition, f"rank {status.signalled} on {host} got SIGTERM", Ending.SIGTERM
         )
     elif host in job.host_progress.unfinished and _is_halting(status):
         halting.restart(transition, f"{host} is halting, on an order that the store has lost")

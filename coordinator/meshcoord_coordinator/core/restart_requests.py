@@ -18,7 +18,7 @@ def check_alive(job: Job) -> None:
 def changed_layout(job: Job, asked: Layout) -> Layout:
     """The job's layout with these changes. Raises UsageError if it couldn't run that way."""
     record = job.record
-    if record.stopping:
+    if record.is_stopping:
         raise UsageError(f"job {record.job} is being stopped. Start it again with meshrun.")
     if job.plan is None:
         raise UsageError(f"job {record.job} hasn't started yet, so it can't be restarted.")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
-from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts import departures, launch_clues, machines, membership
 from meshcoord_coordinator.core.hosts.admission import odd_hosts
-from meshcoord_coordinator.core.hosts.selection import best_plan
+from meshcoord_coordinator.core.hosts.selection import best_plan, why_set_aside
 from meshcoord_coordinator.core.state import Gathering, Job, WaitingFor
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.core.wait_reasons import waiting_reason
@@ -25,7 +25,7 @@ _SCHEDULED_SECONDS = 30.0
 def start_or_wait(transition: Transition) -> None:
     """Move on a job that is waiting: start it, end it, or note what it waits for."""
     job = transition.job
-    if job.record.stopping:
+    if job.record.is_stopping:
         halting.end_as_stopped(transition)
     elif transition.is_deserted and not job.plan:
         why = "every host left before it had started"
@@ -143,14 +143,14 @@ def _has_enough_in_contact(job: Job) -> bool:
 
 
 def _uses_host_set_aside(job: Job, plan: Plan) -> bool:
-    return any(job.why_set_aside(job.hosts[host]) for host in plan.host_ranks)
+    return any(why_set_aside(job, job.hosts[host]) for host in plan.host_ranks)
 
 
 def _start(transition: Transition, plan: Plan) -> None:
     job = transition.job
     for name in job.plan.host_ranks if job.plan else ():
         is_left_out = name in job.hosts and name not in plan.host_ranks
-        if is_left_out and (why := job.why_set_aside(job.hosts[name])):
+        if is_left_out and (why := why_set_aside(job, job.hosts[name])):
             transition.log(EventKind.WARNING, f"{name} is set aside: {why}")
     departures.on_new_plan(transition, plan)
     proven = job.record.grew_from or len((job.plan or plan).slots)

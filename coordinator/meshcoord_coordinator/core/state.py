@@ -19,9 +19,6 @@ from meshcoord_protocol.job import Assignment, Host, Phase
 from meshcoord_protocol.stalls import Stuck
 from meshcoord_protocol.storage import Plan, Record
 
-# A host that has caused this many of the job's recent failures is set aside.
-FAILURES_TO_SET_ASIDE = 2
-
 
 class WaitingFor(Enum):
     """Why a job has no plan to start."""
@@ -91,7 +88,6 @@ class PlanFacts:
     # For each host, how many ranks of other roles come before it, and how many there are in all.
     other_roles: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    is_strict: bool = False
 
 
 @dataclass
@@ -109,8 +105,8 @@ class HangCheck:
     # What the last look found, and when the workers moved on from that.
     stall: Stall | None = None
     stall_ended_at: float = inf
-    # The account of a deadlock, and when it was first seen.
-    deadlock: tuple[str, float] | None = None
+    # A deadlock's waiters and culprits, and when it was first seen.
+    deadlock: tuple[object, float] | None = None
     # What has been reported, and when that began.
     stuck: Stuck | None = None
     stuck_since: float = 0.0
@@ -211,18 +207,3 @@ class Job:
     def is_first(self, host: str) -> bool:
         """Whether the host has rank 0, and so the rendezvous."""
         return self.plan is not None and self.plan.slots[0].host == host
-
-    def why_set_aside(self, host: Host) -> str:
-        """Why the host should be used only if no other will do; empty if it is sound."""
-        if host.unkillable:
-            return host.unkillable
-        if faulty := host.first_faulty:
-            return f"its device {faulty.index} is unhealthy: {faulty.fault}"
-        if host.hardware_error:
-            return f"its hardware has failed a worker: {host.hardware_error}"
-        if host.failed_check:
-            return f"it has failed its check: {host.failed_check}"
-        times = self.record.blamed.count(host.id)
-        if times >= FAILURES_TO_SET_ASIDE:
-            return f"it was the cause of {times} recent failures"
-        return "it failed soon after the job had grown onto it" if host.id in self.kept_out else ""

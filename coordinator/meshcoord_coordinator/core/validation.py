@@ -29,8 +29,7 @@ def validate(update: object, host: str, plan: Plan) -> None:
                     _check_ranks(host, plan, ranks)
             if update.failure_age:
                 check_range("the age of a failure", update.failure_age, 0, 10**12)
-            if update.initialized is None:
-                _check_workers(host, update.workers, plan)
+            check_range("the number of features that are off", len(update.features_off), 0, 64)
             if update.rendezvous:
                 check_name("the rendezvous address", update.rendezvous.address)
         case Progress(steps_per_second=rate, age=age):
@@ -72,6 +71,7 @@ def sanitize_failure(failure: Failure, host: str, generation: int) -> Failure:
         host=host,
         generation=generation,
         preempted=False,
+        peers_confirm=False,
         detail=one_line(failure.detail),
         exit_code=failure.exit_code % 256 or 1,
         output=tuple(map(indented_line, failure.output[-MAX_OUTPUT_LINES:])),

@@ -1,6 +1,7 @@
 """What a job waits for, in the words that agents, `status` and the log all use."""
 
 from meshcoord_coordinator.core.hosts.drift import drift
+from meshcoord_coordinator.core.hosts.selection import why_set_aside
 from meshcoord_coordinator.core.state import Job, WaitingFor
 from meshcoord_coordinator.core.validation import checked_workers
 from meshcoord_protocol.job import Host, Phase
@@ -117,7 +118,7 @@ def spare_reason(job: Job, host: str) -> str:
     name, spec = job.record.job, job.record.spec
     if why := job.hosts[host].unkillable:
         return f"job {name} goes on without {host}: {why}"
-    if why := job.why_set_aside(job.hosts[host]):
+    if why := why_set_aside(job, job.hosts[host]):
         return f"{host} is set aside, as a spare of last resort: {why}"
     text = f"job {name} has all its hosts; {host} waits as a spare"
     if job.plan and len(job.plan.slots) < spec.nnodes:

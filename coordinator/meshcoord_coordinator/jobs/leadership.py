@@ -89,7 +89,7 @@ class Leadership:
         raise NotLeader(f"stands by: {why}.", leader)
 
     def check_same_token(self) -> None:
-        """Otherwise we would look like a standby, and on the day turn every agent away."""
+        """Otherwise we would look like a follower, and on the day turn every agent away."""
         leader, _, mark = self._election_state.leader.partition(" ")
         if leader and mark != self._token_mark:
             raise UsageError(

@@ -98,7 +98,7 @@ class JobRunner:
         if (replaced := self._outboxes.get(host.id)) is not None:
             replaced.close()
         outbox = self._outboxes[host.id] = Outbox()
-        welcome = Welcome(run_id, host.id, term, embedded, knows_checks=True)
+        welcome = Welcome(run_id, host.id, term, embedded)
         if is_back:
             outbox.put(welcome)
         self.apply(joined, first=None if is_back else (host.id, welcome))

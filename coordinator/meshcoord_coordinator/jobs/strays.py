@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterator
 
@@ -12,7 +13,12 @@ from meshcoord_coordinator.jobs.registry import Registry
 from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.limits import MAX_HOSTS
 from meshcoord_protocol.text import one_line
+
+log = logging.getLogger(__name__)
+# An agent that embeds the coordinator sets up no logging.
+log.addHandler(logging.NullHandler())
 
 # An agent with no token tries again, in case one is about to show up in a shared home directory.
 _LATE_TOKEN_SECONDS = 1.5
@@ -26,6 +32,7 @@ class Strays:
         # When each IP was first refused; None once that has been told.
         self._refused_at: dict[str, float | None] = {}
         self._forget_at = 0.0
+        self._of_other_versions: set[tuple[str, str]] = set()
 
     def on_bad_token(self, registry: Registry, ip: str, has_one: bool) -> None:
         if (now := time.monotonic()) >= self._forget_at:
@@ -43,6 +50,19 @@ class Strays:
         )
         for run in _short_of_hosts(registry):
             run.apply(Clue(ip, text))
+
+    def on_other_version(self, registry: Registry, ip: str, job: str, why: str) -> None:
+        """Such an agent tries again twice a second, for as long as it has workers."""
+        if (ip, job) in self._of_other_versions:
+            return
+        if len(self._of_other_versions) >= MAX_HOSTS:
+            self._of_other_versions.clear()
+        self._of_other_versions.add((ip, job))
+        text = f"an agent at {ip} was turned away: {why}"
+        log.warning("job %s: %s", job, text)
+        for run in _short_of_hosts(registry):
+            if run.job.record.job == job:
+                run.apply(Clue(ip, text))
 
     def on_refusal(self, registry: Registry, join: Join, refusal: UsageError) -> None:
         why = one_line(" ".join(str(refusal).split()))

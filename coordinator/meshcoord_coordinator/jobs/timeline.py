@@ -183,9 +183,9 @@ class Timeline:
             ended = max(chapter.started or chapter.began, now - (verdict.timings.detecting or 0))
         elif record.outcome and is_last:
             ending, message = record.phase.value, record.outcome.message
-        elif record.stopping:
+        elif record.is_stopping:
             # Its workers have yet to reach a step and save, which is no time lost.
-            ending, message, ended = Phase.STOPPED.value, record.stopping, None
+            ending, message, ended = Phase.STOPPED.value, record.stop_reason, None
         elif not message:
             restarts = (event for event in change.events if event.kind is EventKind.RESTART)
             message = next((event.message for event in restarts), "")

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from meshcoord_common import kernel_limits
 from meshcoord_common.background import BackgroundTasks, log_crash
@@ -32,8 +33,10 @@ from meshcoord_protocol.agent import (
     Order,
     StoreTrouble,
 )
-from meshcoord_protocol.errors import NotFound, UsageError
+from meshcoord_protocol.errors import NotFound, Unavailable, UsageError
+from meshcoord_protocol.text import one_line
 from meshcoord_protocol.v1 import agent_pb2
+from meshcoord_protocol.version import OURS, Version, mismatch
 
 log = logging.getLogger(__name__)
 # An agent that embeds the coordinator sets up no logging, and tells the news itself.
@@ -80,6 +83,7 @@ class AgentService:
             join = None
             try:
                 with self._throttle.charging(peer):
+                    self._check_version(first or b"", peer)
                     join = _read(first).body if first else None
                 if isinstance(join, Join) and join.known:
                     await self._leadership.move_past(join.known.term)
@@ -104,6 +108,21 @@ class AgentService:
                     listening.result()
             finally:
                 listening.cancel()
+
+    def _check_version(self, first: bytes, peer: str) -> None:
+        """This comes before decoding, which another version's Join may not survive."""
+        try:
+            message = agent_pb2.AgentMessage.FromString(first)
+        except DecodeError:
+            return
+        theirs = codec.decode(Version, message.join.version)
+        if not message.HasField("join") or theirs.protocol == OURS.protocol:
+            return
+        why, term = mismatch(theirs, OURS), self._leadership.current()
+        ip, job = self._disconnect_probe.ip_of(peer), one_line(message.join.job)
+        self._strays.on_other_version(term.registry, ip, job, why)
+        # It may have workers. No version ends those for an error that a later try may cure.
+        raise Unavailable(why) if message.join.run_id else UsageError(why)
 
     def _encoded(self, order: Order) -> bytes:
         """An order that is for every host is encoded once."""

@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from meshcoord_common.rpc.transport import LEADER_TRAILER, NotLeader, status_code
+from meshcoord_common.rpc.transport import LEADER_TRAILER, PROTOCOL_TRAILER, NotLeader, status_code
 from meshcoord_protocol.errors import Error
+from meshcoord_protocol.version import OURS
 
 Context = Any
 
@@ -21,5 +22,6 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         yield
     except Error as error:
         leader = error.leader if isinstance(error, NotLeader) else None
-        trailers = ((LEADER_TRAILER, str(leader)),) if leader else ()
-        await context.abort(status_code(error), str(error)[:_MOST_CHARACTERS], trailers)
+        trailers = [(PROTOCOL_TRAILER, str(OURS.protocol))]
+        trailers += [(LEADER_TRAILER, str(leader))] if leader else []
+        await context.abort(status_code(error), str(error)[:_MOST_CHARACTERS], tuple(trailers))

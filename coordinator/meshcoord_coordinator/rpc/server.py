@@ -63,7 +63,7 @@ class Settings:
     token: str | None
     tls: Tls = PLAIN
     host_timeout: float = HOST_TIMEOUT
-    # Where a standby should send callers, given the address that we listen on.
+    # Where a follower should send callers, given the address that we listen on.
     advertise: Callable[[Address], Address] = lambda listening: listening
     embedded: bool = False
     # The port leads to a TCPStore too.
@@ -109,7 +109,7 @@ async def serving(
 
         store = open_store()
         stack.push_async_callback(store.close)
-        # A standby should learn now, not on the day that it is needed, that it could never lead.
+        # A follower should learn now, not on the day that it is needed, that it could never lead.
         with contextlib.suppress(Unavailable):
             await schema.read(store)
 

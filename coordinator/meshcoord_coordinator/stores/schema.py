@@ -17,17 +17,17 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from meshcoord_coordinator.stores import migrations
 from meshcoord_coordinator.stores.interface import FencingToken, Store, Writes
 from meshcoord_protocol import codec
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.job import Host
 from meshcoord_protocol.operator import Chapter, Event
 from meshcoord_protocol.storage import Plan, Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -108,7 +108,7 @@ def read_runs(entries: Mapping[str, bytes]) -> list[StoredRun]:
 
 
 def _read_run(entries: Mapping[str, bytes]) -> StoredRun:
-    run = StoredRun(_with_preemption_marked(codec.from_bytes(Record, entries["record"])))
+    run = StoredRun(codec.from_bytes(Record, entries["record"]))
     for name, value in entries.items():
         if name == "plan":
             run.plan = codec.from_bytes(Plan, value)
@@ -120,15 +120,7 @@ def _read_run(entries: Mapping[str, bytes]) -> StoredRun:
             run.events.append(codec.from_bytes(Event, value))
         elif name.startswith("chapter/"):
             run.chapters.append(codec.from_bytes(Chapter, value))
+    run.record = migrations.upgraded(run.record, entries["record"], run.plan, run.hosts)
     run.chapters.sort(key=lambda chapter: chapter.generation)
     run.events.sort(key=lambda event: event.sequence)
     return run
-
-
-def _with_preemption_marked(record: Record) -> Record:
-    """The record with `Failure.preempted` set where the first release had only this text."""
-    verdict, cause = record.verdict, record.cause
-    is_lost = cause and cause.kind is FailureKind.HOST_LOST
-    if verdict and cause and is_lost and cause.detail == "its agent was signalled":
-        return replace(record, verdict=replace(verdict, cause=replace(cause, preempted=True)))
-    return record

@@ -1,18 +1,23 @@
 """A job as operators see it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from meshcoord_coordinator.core.failures.verdicts import truncate
+from meshcoord_coordinator.core.hosts.selection import why_set_aside
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.validation import checked_workers
 from meshcoord_coordinator.core.wait_reasons import reason
 from meshcoord_coordinator.placement.topology import natural
 from meshcoord_coordinator.views.snapshots import snapshot_status
 from meshcoord_protocol.failure import Exits
-from meshcoord_protocol.job import Phase
+from meshcoord_protocol.job import FeatureOff, Phase
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.operator import HostStage, HostState, HostView, JobStatus
+from meshcoord_protocol.text import one_line
+
+_MOST = 64
 
 
 def summary(job: Job, now: float) -> JobStatus:
@@ -40,6 +45,21 @@ def summary(job: Job, now: float) -> JobStatus:
         mode=job.plan.mode if job.plan else record.spec.mode,
         snapshot=snapshot_status(job),
         restored=record.restored,
+        features_off=_features_off(job),
+    )
+
+
+def _features_off(job: Job) -> tuple[FeatureOff, ...]:
+    """Each with the first of its hosts, and the reason that the very first gives."""
+    whys: dict[str, str] = {}
+    hosts = defaultdict(list)
+    for host, status in job.host_progress.statuses.items():
+        for off in status.features_off:
+            whys.setdefault(off.feature, off.why)
+            hosts[off.feature].append(host)
+    return tuple(
+        FeatureOff(one_line(name), one_line(why), tuple(sorted(hosts[name], key=natural)[:_MOST]))
+        for name, why in list(whys.items())[:_MOST]
     )
 
 
@@ -85,7 +105,7 @@ def reported_mesh(job: Job) -> Mesh | None:
     if not job.plan:
         return None
     progress = job.host_progress
-    hosts = (host for host, each in progress.statuses.items() if each.initialized is not False)
+    hosts = (host for host, each in progress.statuses.items() if each.initialized)
     workers = (worker for host in hosts for worker in checked_workers(host, progress, job.plan))
     return next((worker.report.mesh for worker in workers if worker.report), None)
 
@@ -103,7 +123,7 @@ def _state(job: Job, host: str) -> HostState:
         return HostState.WAITING
     if host in job.plan.host_ranks:
         return HostState.ACTIVE
-    return HostState.SET_ASIDE if job.why_set_aside(job.hosts[host]) else HostState.SPARE
+    return HostState.SET_ASIDE if why_set_aside(job, job.hosts[host]) else HostState.SPARE
 
 
 def _stage(job: Job, host: str) -> HostStage | None:

@@ -1,6 +1,5 @@
 """Which of two failures is the cause. The agent asks within a host, the coordinator across them."""
 
-import re
 import signal
 
 from meshcoord_protocol.errors import exit_code_for_signal
@@ -15,13 +14,6 @@ _LIKELIEST_FIRST = (
     FailureKind.INIT,
     *_WORKERS_OWN,
 )
-# Gloo's, NCCL's watchdog's, the TCPStore's, and our own barriers'.
-_TIMEOUT = re.compile(r"timed out|timeout|monitoredBarrier", re.IGNORECASE)
-
-
-def is_timeout(failure: Failure) -> bool:
-    """Whether a worker has given up waiting for its peers."""
-    return failure.lost_peer and bool(_TIMEOUT.search(failure.detail))
 
 
 def likelier_cause(earlier: Failure | None, later: Failure) -> Failure:
@@ -42,7 +34,7 @@ def _unlikeliness(failure: Failure) -> tuple[bool, bool, bool, int, bool]:
         # A worker that ran out of time to stop may have been waiting for one that had failed.
         failure.cut_short,
         # A worker that times out closes its connections, and its peers may tell of that first.
-        not (is_timeout(failure) or failure.hardware) and failure.lost_peer,
+        not (failure.timed_out or failure.hardware) and failure.lost_peer,
         _LIKELIEST_FIRST.index(kind),
         not failure.hardware,
     )

@@ -28,7 +28,7 @@ class AgentServiceServicer(object):
         """One stream for each host. It opens with Join and Welcome, which bind it to one host, one run
         and one term; every later message names its generation. A refusal is the stream's status:
         UNAUTHENTICATED, INVALID_ARGUMENT, NOT_FOUND for a run that the coordinator doesn't have,
-        ABORTED if a later try may work, or FAILED_PRECONDITION from a standby, as for Locate.
+        ABORTED if a later try may work, or FAILED_PRECONDITION from a follower, as for Locate.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

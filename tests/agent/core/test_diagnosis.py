@@ -3,8 +3,7 @@ from hypothesis import given
 
 from meshcoord_agent.core.diagnosis import exits
 from meshcoord_agent.core.diagnosis.exits import diagnose
-from meshcoord_agent.core.events import OutputCollected
-from meshcoord_protocol.worker import Raised
+from meshcoord_agent.core.events import OutputCollected, Raised
 from tests.support.fuzzing import made_of
 
 CHAINED = b"""\
@@ -165,6 +164,37 @@ NCCL_ERROR = "DistBackendError: NCCL error, unhandled error\nLast error:\n"
 def test_only_the_error_that_ended_it_counts(status, stderr, ending, hardware, lost_peer):
     how = diagnose(status, stderr)
     assert (how.detail.endswith(ending), how.hardware, how.lost_peer) == (True, hardware, lost_peer)
+
+
+ABORTING = "[rank0]:[E101 02:00:00.1 Group.cpp:1] [TC][rank=0] Aborting process on rank 0"
+ASYNC_ERROR = "[E101 02:00:00.1 Utils.cpp:1] nccl hit async error on rank 0: "
+REMOTE = "remote process exited or there was a network error"
+
+
+@pytest.mark.parametrize(
+    ("status", "stderr", "lost_peer", "timed_out"),
+    [
+        (
+            -6,
+            f"{ABORTING} due to timeout - timeout watchdog detected operation timeout",
+            True,
+            True,
+        ),
+        (-6, f"{ABORTING} due to timeout - collective operation timed out", True, True),
+        (-6, f"{ABORTING} due to error - nccl hit async error: {REMOTE}", True, False),
+        (-6, f"{ASYNC_ERROR}{REMOTE}\n{ABORTING} due to error - timeout watchdog", True, False),
+        (-6, f"{ABORTING} due to error - timeout watchdog detected operation error", False, False),
+        (1, "DistBackendError: NCCL operation timed out", True, True),
+        (1, f"RuntimeError: NCCL AllReduce failed: {REMOTE} \nNCCL Last Error: ", True, False),
+        (1, "RuntimeError: NCCL communicator was aborted after a previous error", True, False),
+        (1, "TimeoutError: the dataset's server timed out", False, False),
+    ],
+)
+def test_the_new_nccls_errors(status, stderr, lost_peer, timed_out):
+    """The texts are those in torch 2.16's libtorch_cuda.so."""
+    how = diagnose(status, raising(stderr) if status == 1 else stderr.encode())
+    assert (how.lost_peer, how.timed_out) == (lost_peer, timed_out)
+    assert how.detail != "SIGABRT"
 
 
 WARNED = b"""\

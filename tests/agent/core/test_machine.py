@@ -5,6 +5,7 @@ from signal import SIGINT, SIGKILL, SIGTERM
 import pytest
 
 from meshcoord_agent.core import effects, events
+from meshcoord_agent.core.events import Raised
 from meshcoord_agent.core.machine import AgentCore
 from meshcoord_agent.core.settings import Settings
 from meshcoord_agent.core.workers import WorkerState
@@ -14,7 +15,7 @@ from meshcoord_protocol.failure import Exits, FailureKind
 from meshcoord_protocol.job import Accelerator, Assignment, JobSpec, Mode, Rendezvous
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.snapshots import Copying
-from meshcoord_protocol.worker import Delegation, Meet, Met, Raised, WorkerRequest
+from meshcoord_protocol.worker import Delegation, Meet, Met, WorkerRequest
 
 LOST_PEER = b"Traceback (most recent call last):\n  File x\nRuntimeError: ncclRemoteError\n"
 
@@ -216,6 +217,14 @@ def test_a_script_that_cannot_exit_is_ended_within_five_seconds_of_its_error():
     assert agent.did(effects.CloseGeneration)
 
 
+def test_a_scripts_report_counts_even_if_its_exit_overtakes_it():
+    agent = Agent().start()
+    agent.feed(events.WorkerExited(0, 1))
+    fail_script(agent, OUT_OF_MEMORY)
+    agent.feed(events.OutputCollected(0, 1))
+    assert agent.status.failure.detail == OUT_OF_MEMORY.detail
+
+
 def test_a_victims_threads_hold_up_no_restart():
     agent = Agent().start()
     fail_script(agent, Raised("RuntimeError: ncclRemoteError", is_uncaught=True))
@@ -228,10 +237,10 @@ def test_a_victims_threads_hold_up_no_restart():
 def test_a_driver_that_stops_answering_makes_its_devices_unhealthy():
     agent = Agent(accelerators=(Accelerator(0, "GPU-0"),)).start()
     agent.wait(121)
-    assert agent.status.unhealthy[0].fault == "its driver has not answered for 60 s"
+    assert agent.status.health.unhealthy[0].fault == "its driver has not answered for 60 s"
     agent.feed(events.HealthChecked(()))
     agent.wait(1)
-    assert agent.status.unhealthy == ()
+    assert agent.status.health.unhealthy == ()
 
 
 @pytest.mark.parametrize("ending", ["it is done", "it takes too long", "the halt turns urgent"])

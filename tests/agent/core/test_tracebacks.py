@@ -8,7 +8,8 @@ import pytest
 
 from meshcoord_agent.core.diagnosis.exits import diagnose
 from meshcoord_agent.core.diagnosis.tracebacks import MOST_LINES
-from meshcoord_protocol.worker import Raised
+from meshcoord_agent.core.events import Raised
+from meshcoord_hooks.errors import describe
 
 LIBRARY = {}
 exec(
@@ -28,7 +29,7 @@ def explain(request):
             function()
         except Exception as error:
             if request.param == "reported":
-                return diagnose(1, b"", Raised.of(error))
+                return diagnose(1, b"", Raised(**describe(error)))
             return diagnose(1, b"a warning\n" + traceback.format_exc().encode())
         raise AssertionError
 

@@ -15,7 +15,7 @@ from meshcoord_agent.snapshots.connection import Connection
 from meshcoord_agent.snapshots.copying import hand_over
 from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.parts import Part, PartDropped
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId, starts_of
 from tests.support.harness import PATIENCE
 
@@ -26,7 +26,7 @@ INDEX = b"an index"
 
 def host(host_rank, *ranks, generation=0):
     """A store whose workers have each written these pieces."""
-    store, key = Store(lambda _: None), PartId(SnapshotId(generation, 0, 1, 1), host_rank, 2)
+    store, key = PartStore(lambda _: None), PartId(SnapshotId(generation, 0, 1, 1), host_rank, 2)
     part = store.add(Part(key, Origin.OWN, len(ranks)))
     for local_rank, data in enumerate(ranks):
         sizes = list(map(len, pieces := [*data, INDEX + bytes([host_rank])]))

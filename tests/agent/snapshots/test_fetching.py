@@ -11,14 +11,14 @@ from meshcoord_agent.snapshots.buffers import Buffer, MemoryFile
 from meshcoord_agent.snapshots.fetching import Fetching
 from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.parts import Part
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import Fetch, PartId, Peer, SnapshotId
 
 HOSTS, RANKS = 32, 8
 
 
 def test_a_resize_takes_no_file_for_each_old_rank():
-    theirs, file = Store(print), MemoryFile()
+    theirs, file = PartStore(print), MemoryFile()
     keys = [PartId(SnapshotId(0, 0, 1, 1), host_rank, HOSTS) for host_rank in range(HOSTS)]
     for key in keys:
         part = theirs.add(Part(key, Origin.COPY, RANKS, is_whole=True))
@@ -32,7 +32,9 @@ def test_a_resize_takes_no_file_for_each_old_rank():
             return [Peer("b", listener.endpoint)]
 
         listener = Listener(theirs, "127.0.0.1", 0, uses_tls=False)
-        fetching = Fetching(Store(print), SimpleNamespace(host_rank=0, hosts=1), holders_of, print)
+        fetching = Fetching(
+            PartStore(print), SimpleNamespace(host_rank=0, hosts=1), holders_of, print
+        )
         files = psutil.Process().num_fds()
         for key, rank in ((key, rank) for key in keys for rank in range(RANKS)):
             buffer = (await fetching.fetch(0, Fetch(key, rank, (0,), (2,)))).buffers[rank]

@@ -7,7 +7,7 @@ import pytest
 
 from meshcoord_agent.snapshots.connection import connect
 from meshcoord_agent.snapshots.listener import Listener
-from meshcoord_agent.snapshots.store import Store
+from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import (
     Blocks,
     Manifest,
@@ -26,7 +26,7 @@ def offer(size, uses_tls=False, **wrong):
     """What a new listener answers to a copy of this size."""
 
     async def run():
-        listener = Listener(Store(lambda _: None), "127.0.0.1", 0, uses_tls)
+        listener = Listener(PartStore(lambda _: None), "127.0.0.1", 0, uses_tls)
         try:
             async with connect(replace(listener.endpoint, **wrong)) as connection:
                 await connection.send(PeerRequest(Manifest(part_id(1), (Blocks((size,), (0,)),))))

@@ -2,6 +2,10 @@
 
 import signal
 
+import pytest
+
+pytestmark = pytest.mark.frameworks(False)
+
 PRELUDE = """
         import os, random, cues, meshcoord
         s = meshcoord.init(groups=False)

@@ -212,6 +212,7 @@ def test_a_script_has_the_planned_cpu_devices_unless_it_sets_its_own(lab, first,
     assert lab.meshrun("--devices-per-host", 3, script).exits(0).out == f"{devices}\n"
 
 
+@pytest.mark.ecosystem
 def test_init_works_under_torchrun(lab):
     script = lab.script("""
         import jax, meshcoord
@@ -224,6 +225,7 @@ def test_init_works_under_torchrun(lab):
     assert (lab.folder / "rank-1").read_text() == "per-device {'dp': 1} 2"
 
 
+@pytest.mark.ecosystem
 def test_the_example_learns_the_same_on_two_hosts_as_alone(lab):
     def losses(process):
         return [float(loss) for loss in re.findall(r"loss (\S+)", process.exits(0).out)]

@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 
 from meshcoord._identity import find_identity
-from meshcoord._runtimes.torch import private, teardown
+from meshcoord._runtimes.torch import private
 from meshcoord._runtimes.torch.device import select_device
+from meshcoord_hooks.torch import teardown
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, JobSpec, Runtime
 from tests.support.fake_cuda import fake_cuda
+from tests.support.fake_nccl import HAS_NEW_NCCL
 from tests.support.harness import ROOT, free_port
 
 pytestmark = pytest.mark.torch
@@ -104,18 +106,23 @@ def world_of_one():
     dist.destroy_process_group()
 
 
+def make_group(ranks, parts, gpu, eager=True):
+    return private.make_group(None, ranks, parts, "ours", "nccl", timedelta(1), gpu, eager, "label")
+
+
 @pytest.mark.parametrize("eager", [True, False])
 def test_an_nccl_group_of_members_is_made_under_an_unbound_world(world_of_one, monkeypatch, eager):
     gpu, seen = torch.device("cuda", 1), []
 
-    def helper(*_, device_id, **__):
-        seen.append((world_of_one.bound_device_id, device_id))
+    def helper(*_, device_id, backend_options, **__):
+        is_lazy = backend_options.lazy_init if backend_options else not device_id
+        seen.append((world_of_one.bound_device_id, device_id, is_lazy))
         return "group", None
 
     monkeypatch.setattr(dist.distributed_c10d, "_new_process_group_helper", helper)
     world_of_one.bound_device_id = gpu
-    private.group_of_members(None, [0], "name", "nccl", timedelta(1), gpu, eager)
-    assert seen == [(None, gpu if eager else None)]
+    make_group([0], [], gpu, eager)
+    assert seen == [(None, gpu if eager or HAS_NEW_NCCL else None, not eager)]
     assert world_of_one.bound_device_id == gpu
 
 
@@ -127,7 +134,7 @@ def test_an_nccl_split_is_one_split_group_call_under_a_bound_world(world_of_one,
         "split_group",
         lambda split_ranks, **_: seen.append((world_of_one.bound_device_id, split_ranks)),
     )
-    assert private.split_world(None, [[1, 2], [3, 4]], "name", timedelta(1), gpu) is None
+    assert make_group([1, 2], [[1, 2], [3, 4]], gpu) is None
     assert seen == [(gpu, [[1, 2], [3, 4]])]
     assert world_of_one.bound_device_id is None
 
@@ -139,7 +146,7 @@ def test_an_nccl_split_is_named_by_us_and_not_by_how_many_groups_we_hold(world_o
     monkeypatch.setattr(
         dist, "split_group", lambda **_: names.append(c10d._process_group_name([0], True))
     )
-    private.split_world(None, [[0]], "ours", timedelta(1), torch.device("cuda", 1))
+    make_group([0], [[0]], torch.device("cuda", 1))
     assert names == ["ours"] != [c10d._process_group_name([0], True)]
 
 
@@ -147,7 +154,7 @@ def test_a_live_cuda_graph_puts_the_teardown_off(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {}))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     graph, group = torch.cuda.CUDAGraph(), mock.Mock()
-    monkeypatch.setattr(teardown, "_put_off", [group])
+    monkeypatch.setattr(teardown, "_put_off", [(group.shutdown, ())])
     teardown.finish()
     assert not group.shutdown.called
     del graph

@@ -97,35 +97,29 @@ def test_a_split_needs_every_rank(lab):
     assert "still waits for rank 2. Last calls: rank 2: new_group([2])" in facts[3]["error"]
 
 
-@pytest.mark.parametrize(
-    ("call", "named"),
-    [
-        (
-            "s.new_group([0, 1 + (s.rank == 2)])",
-            "ranks 0-1: new_group([0, 1]) as split gloo; rank 2: new_group([0, 2])",
-        ),
-        (
-            "s.new_group([0, 1, 2], split=s.rank > 0)",
-            "rank 0: new_group([0, 1, 2]) as eager gloo; ranks 1-2:",
-        ),
-        (
-            "s.new_group([s.rank, (s.rank + 1) % 3], eager=False)",
-            "rank 2: new_group([0, 2]) as lazy",
-        ),
-        ("s.new_mesh('a=3' if s.rank else 'b=3')", "rank 0: new_mesh(b=3)"),
-    ],
-    ids=["members", "kind", "circle", "mesh"],
-)
-def test_ranks_that_make_different_calls_are_named(lab, call, named):
+DIFFERENT_CALLS = {
+    "s.new_group([0, 1 + (s.rank == 2)])": (
+        "ranks 0-1: new_group([0, 1]) as split gloo; rank 2: new_group([0, 2])"
+    ),
+    "s.new_group([0, 1, 2], split=s.rank > 0)": (
+        "rank 0: new_group([0, 1, 2]) as eager gloo; ranks 1-2:"
+    ),
+    "s.new_group([s.rank, (s.rank + 1) % 3], eager=False)": "rank 2: new_group([0, 2]) as lazy",
+    "s.new_mesh('a=3' if s.rank else 'b=3')": "rank 0: new_mesh(b=3)",
+}
+
+
+def test_ranks_that_make_different_calls_are_named(lab):
     body = f"""
-        with meshcoord.init() as s:
-            s.barrier()
-            attempt(lambda: {call})
-            s.barrier()
+        for call in {list(DIFFERENT_CALLS)}:
+            with meshcoord.init() as s:
+                s.barrier()
+                attempt(lambda: eval(call))
+                s.barrier()
     """
-    facts = run(lab, body, workers=3)
-    assert len(facts) == 3
-    assert all("ranks made different calls" in t["error"] and named in t["error"] for t in facts)
+    for told, named in zip(run(lab, body, workers=3), [*DIFFERENT_CALLS.values()] * 3, strict=True):
+        assert "ranks made different calls" in told["error"]
+        assert named in told["error"]
 
 
 def test_no_one_waits_for_a_member_that_has_gone_on_to_a_barrier(lab):

@@ -261,7 +261,7 @@ def test_tpu_hosts_keep_the_platforms_order_and_a_slice_is_replaced_whole():
 def test_a_status_that_leaves_out_its_workers_keeps_the_last_ones():
     cluster = Cluster()
     cluster.join("a", "b")
-    cluster.report("a", Stage.RUNNING, workers=(), same_workers=True, stalled=False)
+    cluster.report("a", Stage.RUNNING, workers=(), same_workers=True, overdue=None)
     assert len(cluster.job.host_progress.workers["a"]) == 2
 
 

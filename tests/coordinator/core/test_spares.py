@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshcoord_protocol.agent import Stage, Wait
+from meshcoord_protocol.agent import Health, Stage, Wait
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.job import Accelerator, Phase
 from tests.support.fake_cluster import HOST_TIMEOUT, Cluster, running, states
@@ -130,7 +130,7 @@ def test_an_unhealthy_host_is_passed_over_at_the_start_or_at_the_next_restart():
     for host in "bcd":
         cluster.join(host, **gpu(host))
     assert cluster.planned == "bc"
-    cluster.report("c", Stage.RUNNING, unhealthy=(Accelerator(0, "c", fault="ECC"),))
+    cluster.report("c", Stage.RUNNING, health=Health((Accelerator(0, "c", fault="ECC"),)))
     cluster.fail("b")
     assert cluster.planned == "bd"
 

@@ -314,5 +314,6 @@ def test_after_a_timeout_only_ranks_that_may_yet_fail_are_waited_for(late, urgen
     cluster = Stalled(IN_WORLD, IN_WORLD, late, IN_WORLD)
     cluster.slow = {"a", "b"}
     timeout = Failure(0, FailureKind.EXCEPTION, "a", 0, "Timed out waiting 9000ms", 1, True)
+    timeout = replace(timeout, timed_out=True)
     cluster.report("a", Stage.RUNNING, failure=timeout, exits=Exits(victims=(0,)))
     assert cluster.last("b", Halt).urgency is urgency

@@ -5,7 +5,7 @@ import pytest
 from meshcoord_common.reports.verdict_text import explain
 from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_protocol import codec
-from meshcoord_protocol.agent import Inspect, Stage, Start
+from meshcoord_protocol.agent import Inspect, Overdue, Stage, Start
 from meshcoord_protocol.failure import Activity, Exits, Failure, FailureKind, Frame, Stack, Timings
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.rules.failure_priority import likelier_cause
@@ -27,7 +27,7 @@ def stall(cluster, *ranks):
         for rank, (activity, line, steps) in enumerate(ranks)
     ]
     cluster.stacks = {"a": tuple(stacks[:2]), "b": tuple(stacks[2:])}
-    cluster.report("a", Stage.RUNNING, stalled=True)
+    cluster.report("a", Stage.RUNNING, overdue=Overdue.NEXT_STEP)
 
 
 def test_a_verdict_sets_the_cause_apart_and_says_where_the_time_went():
@@ -68,7 +68,7 @@ def test_where_only_victims_were_seen_the_quiet_ranks_are_suspects():
 
 def test_a_timeout_outranks_the_closed_connection_that_was_told_before_it():
     closed, timed_out = (
-        Failure(0, FailureKind.EXCEPTION, "a", rank, detail, 1, lost_peer=True)
+        Failure(0, FailureKind.EXCEPTION, "a", rank, detail, 1, lost_peer=True, timed_out=rank == 1)
         for rank, detail in enumerate(("Connection closed by peer", "Timed out waiting 2000ms"))
     )
     assert likelier_cause(closed, timed_out) == likelier_cause(timed_out, closed) == timed_out
@@ -117,9 +117,9 @@ def test_a_debugger_is_no_hang_and_nor_is_the_step_after_it():
 
 def test_a_stall_that_ends_while_stacks_are_taken_is_no_hang():
     cluster = running()
-    cluster.report("a", Stage.RUNNING, stalled=True)
+    cluster.report("a", Stage.RUNNING, overdue=Overdue.NEXT_STEP)
     assert cluster.last("b", Inspect)
-    cluster.report("a", Stage.RUNNING, stalled=False)
+    cluster.report("a", Stage.RUNNING, overdue=None)
     cluster.wait(1000)
     assert (cluster.record.phase, cluster.record.verdict) == (Phase.RUNNING, None)
 

@@ -110,7 +110,7 @@ def test_totals_outlast_the_generations_that_are_kept_and_the_coordinator(cluste
     assert (len(status["generations"]), status["lost"]["seconds"]) == (100, 150)
     assert status["lost"]["goodput"] == pytest.approx(0.9)
 
-    # As the first release leaves a store.
+    # As commit 1b9d22e left a store.
     cluster.chapters = {
         n: each and replace(each, earlier=None) for n, each in cluster.chapters.items()
     }

@@ -14,7 +14,7 @@ from meshcoord_protocol.storage import Record
         (FailureKind.INIT, "its agent was signalled", False),
     ],
 )
-def test_a_preemption_that_the_first_release_stored_is_read_as_one(kind, detail, is_preempted):
+def test_a_preemption_that_was_stored_only_as_text_is_read_as_one(kind, detail, is_preempted):
     verdict = Verdict(Failure(0, kind, "a", None, detail, 1))
     [run] = schema.read_runs(
         schema.writes("run", Record("job", "run", 1, JobSpec(), verdict=verdict))

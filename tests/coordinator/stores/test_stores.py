@@ -117,7 +117,7 @@ RECORD = schema.writes("x", Record("job", "x", 1, JobSpec()))["run/x/record"]
 @pytest.mark.parametrize(
     ("entries", "complaint"),
     [
-        ({"format": b"2"}, "it has format 2"),
+        ({"format": b"3"}, "it has format 3"),
         ({"term": b"1"}, "damaged"),
         ({"format": b"1", "run/x/record": RECORD.replace(b"job", b"jab")}, "its checksum"),
         ({"format": b"1", "run/x/plan": RECORD}, "damaged"),

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.harness import needs_jax
 
+pytestmark = pytest.mark.frameworks(False)
+
 
 @pytest.mark.faults
 def test_where_every_host_has_node_rank_0_each_says_so(network, lab):
@@ -47,6 +49,7 @@ def test_those_who_wait_hear_who_was_turned_away(lab):
 
 
 @needs_jax
+@pytest.mark.frameworks(True)
 def test_jax_behind_a_wrapper_is_told_of_the_flag(lab):
     lab.script("import jax; jax.distributed.initialize(cluster_detection_method='deactivate')")
     wrapper = ("--no-python", "sh", "-c", "python train.py; exit $?")

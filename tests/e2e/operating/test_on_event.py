@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.harness import wait_until
 
+pytestmark = pytest.mark.frameworks(False)
+
 RECORDS = ("--on-event", "cat >> told")
 WAITS = "import cues; cues.tell(); cues.wait('never')"
 
@@ -78,6 +80,7 @@ def test_a_command_that_hangs_or_fails_holds_up_no_restart_and_is_reported(lab):
 
 
 @pytest.mark.faults
+@pytest.mark.frameworks(True)
 def test_a_stall_is_told(lab):
     script = lab.script("""
         import cues, torch.distributed as dist

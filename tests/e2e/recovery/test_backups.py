@@ -9,7 +9,7 @@ import pytest
 from tests.support.etcd import Etcd
 from tests.support.harness import free_port
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.frameworks(False)]
 
 
 class InSqlite:

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.harness import wait_until
 
+pytestmark = pytest.mark.frameworks(False)
+
 MIB = 2**20
 
 

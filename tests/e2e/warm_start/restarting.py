@@ -2,6 +2,8 @@
 
 import textwrap
 
+from tests.support.harness import BIN
+
 # What no template could share. It notes whether it was imported ahead of the script.
 LIBRARY = """
 import os, threading, time
@@ -30,6 +32,8 @@ def write(lab, body="import library", found="None", library=""):
 def restarted(lab, script, *flags, workers=1, restarts=1, meanwhile=lambda agent: None, **settings):
     """Run it through its restarts, each once the standbys are ready, and return the agent."""
     flags = ("--nproc-per-node", workers, "--max-restarts", restarts, *flags)
+    if lab.bin != BIN and "--no-warm" not in flags:
+        flags = ("--preload", "numpy", *flags)  # There is no framework for a template to import.
     agent = lab.meshrun(*flags, script, **settings)
     for generation in range(restarts + 1):
         agent.wait_for_facts(workers * (generation + 1))

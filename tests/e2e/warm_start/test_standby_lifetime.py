@@ -26,6 +26,7 @@ STALE = {
 
 
 @pytest.mark.parametrize("change", STALE)
+@pytest.mark.frameworks(False)
 def test_a_standby_is_thrown_away_when_what_it_read_has_changed(lab, change):
     if change == "a changed file":
         lab.write("config", "old")

@@ -8,7 +8,7 @@ import pytest
 from tests.e2e.warm_start.restarting import LIBRARY, last, restarted, write
 from tests.support.harness import kill_all, wait_until
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.frameworks(False)]
 
 
 def test_each_rank_gets_its_own_imports_with_their_threads(lab):
@@ -27,7 +27,7 @@ import library
 print(__file__, sorted(n for n in vars(__main__) if n.startswith("__")), library.MAIN is __main__)
 print(sys.argv, sys.orig_argv, sys.path, gc.isenabled(), library.ARGV, library.HOME)
 print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
-print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201", "202"}))
+print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201", "202", "203"}))
 print(os.readlink("/proc/self/fd/0"))
 print(signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.sigpending())
 print(open("/proc/self/oom_score_adj").read(), os.nice(0), os.sched_getscheduler(0))
@@ -132,7 +132,13 @@ def __getattr__(name):
 """
 
 
-@pytest.mark.parametrize("case", SAME_AS_COLD)
+def cases(table):
+    """Only those that use a framework have one installed."""
+    uses_one = {case: "torch" in str(parts) or "jax" in str(parts) for case, parts in table.items()}
+    return [pytest.param(case, marks=pytest.mark.frameworks(uses_one[case])) for case in table]
+
+
+@pytest.mark.parametrize("case", cases(SAME_AS_COLD))
 def test_a_worker_from_a_standby_behaves_as_a_cold_one(lab, case):
     lab.library("lazy/__init__", LAZY)
     lab.library("lazy/heavy", "class Model: pass")
@@ -237,7 +243,7 @@ LEFT_OUT = {
 }
 
 
-@pytest.mark.parametrize("case", LEFT_OUT)
+@pytest.mark.parametrize("case", cases(LEFT_OUT))
 def test_an_import_that_cannot_be_made_ahead_is_left_to_the_script(lab, case):
     before, library, why = LEFT_OUT[case]
     lab.library("tuner", "import os\ndef set(*pair): os.environ.__setitem__(*pair)")
@@ -291,6 +297,7 @@ def test_a_computed_value_is_expected_once_two_starts_have_had_it(lab):
 
 
 @pytest.mark.parametrize("has_history", [False, True], ids=["source", "history"])
+@pytest.mark.frameworks(True)
 def test_a_spare_imports_ahead_what_does_not_depend_on_its_rank(lab, has_history):
     lab.library("ranked", f"{LIBRARY}RANK = os.environ['RANK']")
     lab.library("hidden", LIBRARY)

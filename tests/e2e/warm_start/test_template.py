@@ -10,19 +10,22 @@ import pytest
 from tests.e2e.warm_start.comparison import LIBRARY, PROOF, TORCH_IS_WARM, WARM, compare, was_warm
 from tests.support.harness import is_alive, needs_jax, wait_until
 
+pytestmark = pytest.mark.frameworks(False)
+
 
 @pytest.fixture(autouse=True)
 def library(lab):
     lab.library("library", LIBRARY)
 
 
+WITH_TORCH = pytest.mark.frameworks(True)
 INTROSPECTION = """
 import __main__, gc, signal, sys, threading
 print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__)
 print(sorted(name for name in vars(__main__) if name.startswith("__")), vars(__main__) is globals())
 print(sys.argv, sys.orig_argv, sys.path, sys.flags, gc.isenabled(), threading.active_count())
 print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
-print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201"}))
+print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201", "202"}))
 print([signal.getsignal(s) for s in range(1, 32)], signal.pthread_sigmask(signal.SIG_BLOCK, []))
 print(signal.set_wakeup_fd(-1), sys.stdout.write_through, sys.stdin.read())
 """
@@ -32,7 +35,7 @@ print(signal.set_wakeup_fd(-1), sys.stdout.write_through, sys.stdin.read())
     "command",
     [
         ["sub/train.py", "--mesh", "", "-m", "é"],
-        ["link.py"],
+        pytest.param(["link.py"], marks=WITH_TORCH),
         ["-m", "sub.train", "x"],
         ["-m", "sub"],
     ],
@@ -65,7 +68,7 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("ending", [*ENDINGS, pytest.param("unflushed", marks=WITH_TORCH)])
 def test_the_script_ends_the_same_way(lab, ending):
     compare(lab, lab.write("train.py", PROOF + ENDINGS[ending]))
     assert was_warm(lab)
@@ -82,6 +85,7 @@ look()
     assert was_warm(lab)
 
 
+@pytest.mark.frameworks(True)
 def test_warning_filters_end_up_in_the_same_order(lab):
     source = "import warnings; warnings.simplefilter('error'); import torch\n"
     compare(lab, lab.script(source + PROOF + "print(*warnings.filters, sep='\\n')"))
@@ -105,6 +109,7 @@ def test_the_users_own_module_of_the_same_name_wins(lab, where, entry):
     assert "hides a module" in agent.err
 
 
+@pytest.mark.frameworks(True)
 def test_the_users_own_module_wins_over_one_of_the_standard_library(lab):
     lab.write("queue.py", "print('mine')")
     script = lab.script("import queue\nif 0: import torch")
@@ -181,6 +186,7 @@ def test_a_template_that_dies_later_harms_no_worker_and_the_next_generation_is_c
     assert agent.err.count("starting cold: the template process died") == 1
 
 
+@pytest.mark.frameworks(True)
 def test_no_warm_starts_a_new_interpreter(lab):
     script = lab.script("import sys, torch; print('meshcoord_agent' in sys.modules)")
     assert lab.meshrun("--no-warm", script).exits(0).out == "False\n"
@@ -193,6 +199,7 @@ DICE = """
 """
 
 
+@pytest.mark.frameworks(True)
 def test_every_worker_of_every_generation_has_its_own_random_streams(lab):
     script = lab.script(f"""
         import os, random, cues, meshcoord, numpy.random, torch, dice
@@ -214,6 +221,7 @@ def test_every_worker_of_every_generation_has_its_own_random_streams(lab):
     assert len({tuple(told["seeded"]) for told in facts}) == 1
 
 
+@pytest.mark.frameworks(True)
 def test_data_loaders_fork_and_spawn(lab):
     script = lab.script(f"""
         import os, meshcoord, torch
@@ -234,6 +242,7 @@ def test_data_loaders_fork_and_spawn(lab):
     assert lab.meshrun(script).exits(0).out == "[tensor([0, 1, 4, 9])]\n" * 2
 
 
+@pytest.mark.frameworks(True)
 def test_what_an_optimizer_loads_is_preloaded_and_out_of_sight_until_then(lab):
     script = lab.script("""
         import os, sys, torch
@@ -263,6 +272,7 @@ def test_a_victim_that_is_slow_to_exit_does_not_hold_up_the_restart(lab):
     assert "Connection closed by peer" in agent.exits(0).err
 
 
+@pytest.mark.frameworks(True)
 def test_seeding_does_not_fix_the_compilers_settings_or_the_temporary_folder(lab):
     lab.library("tuner", "import os; os.environ['TORCHDYNAMO_SUPPRESS_ERRORS'] = '1'")
     script = lab.script("""
@@ -283,6 +293,7 @@ def both_ways(lab, *arguments, **settings):
 
 
 @pytest.mark.parametrize("runtime", ["torch", pytest.param("jax", marks=needs_jax)])
+@pytest.mark.frameworks(True)
 def test_the_users_sitecustomize_runs_in_each_worker_and_in_no_template(lab, runtime):
     source = """
         import builtins, os, sys
@@ -299,6 +310,7 @@ def test_the_users_sitecustomize_runs_in_each_worker_and_in_no_template(lab, run
     assert (lab.folder / "warm").exists()
 
 
+@pytest.mark.frameworks(True)
 def test_log_lines_follow_a_stream_that_was_replaced_before_the_import(lab):
     lab.library("chatty", "import sys\ndef say(text, file=sys.stderr): print(text, file=file)")
     script = lab.script(f"""

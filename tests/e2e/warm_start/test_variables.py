@@ -4,6 +4,8 @@ import pytest
 
 from tests.e2e.warm_start.comparison import LIBRARY, PROOF, TORCH_IS_WARM, WARM, compare, was_warm
 
+pytestmark = pytest.mark.frameworks(False)
+
 
 @pytest.fixture(autouse=True)
 def library(lab):
@@ -24,7 +26,7 @@ def test_a_variable_set_before_the_import_takes_effect(lab, setting, warm):
     before = f"import os; print('once', os.environ.get('FAVOURITE_COLOUR'))\n{setting}\n"
     agent = compare(lab, lab.script(before + PROOF + "print(library.COLOUR)"))
     assert was_warm(lab) == warm
-    assert agent.err.count("not preloading library: the script may set FAVOURITE") == (not warm)
+    assert agent.err.count("starting cold: the script may set FAVOURITE") == (not warm)
 
 
 # Only running the script shows that this changes a variable.
@@ -67,6 +69,7 @@ def test_what_a_library_sets_as_it_is_imported_runs_no_line_twice(lab, imports, 
     assert was_warm(lab)
 
 
+@pytest.mark.frameworks(True)
 def test_torch_gets_the_threads_that_an_earlier_library_asks_for(lab):
     lab.library("frugal", "import os; os.environ['OMP_NUM_THREADS'] = '1'")
     script = lab.script(f"""
@@ -86,6 +89,7 @@ def test_a_package_that_came_with_a_preloaded_one_is_checked_too(lab):
     assert compare(lab, script, flags=["--preload", "big"]).out == "red\n"
 
 
+@pytest.mark.frameworks(True)
 def test_torch_honours_variables_that_python_or_compiled_code_reads_at_import(lab):
     script = lab.script(f"""
         import os

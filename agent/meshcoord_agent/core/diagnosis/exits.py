@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from meshcoord_agent.core.diagnosis import tracebacks
-from meshcoord_agent.core.diagnosis.known_errors import Fault, find_known_error
-from meshcoord_agent.core.events import OutputCollected
+from meshcoord_agent.core.diagnosis.known_errors import TIMEOUT, Fault, find_known_error
+from meshcoord_agent.core.events import OutputCollected, Raised
 from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import FailureKind
 from meshcoord_protocol.text import indented_line, one_line
-from meshcoord_protocol.worker import Raised
 
 # Colours, and the prefix that torch.distributed puts on each line of a traceback.
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[rank[0-9]+\]: ?", re.MULTILINE)
@@ -21,11 +20,15 @@ _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[rank[0-9]+\]: ?", re.MULTILINE)
 _WARNING = re.compile(r"^(.*:\d+: \w*Warning: .*(\n  \S.*)?|:?\[W\d+ .*)\n?", re.MULTILINE)
 # What C++ says as it ends a process. Other lines may be of errors that were handled.
 _FATAL = re.compile(
-    r"^(?:\s*what\(\):|.*terminated with exception:|\[?F\d{4} |.* by GPU node-).*", re.MULTILINE
+    r"^(?:\s*what\(\):|.*terminated with exception:|\[?F\d{4} |.* by GPU node-"
+    r"|.*(?:Aborting process|nccl hit async error) on rank ).*",
+    re.MULTILINE,
 )
 # torch's first line says only which kind of error NCCL has had.
-_NCCLS_OWN_WORDS = re.compile(r"^Last error:\n(.+)", re.MULTILINE)
-_BEFORE_THE_ERROR = re.compile(r".*(what\(\):|terminated with exception:)|\[?[EF]\d{4} [^\]]*\]")
+_NCCLS_OWN_WORDS = re.compile(r"^(?:Last error:\n|NCCL Last Error: )(.+)", re.MULTILINE)
+_BEFORE_THE_ERROR = re.compile(
+    r".*(what\(\):|terminated with exception:|(?=Aborting process on rank ))|\[?[EF]\d{4} [^\]]*\]"
+)
 _NATIVE_FRAME = re.compile(r"^(frame #\d|Exception raised from |\s+@ +0x).*\n?", re.MULTILINE)
 # A worker may have got over the loss of a peer that is further back than this.
 _RECENT_CHARACTERS = 2**14
@@ -48,6 +51,7 @@ class Diagnosis:
     hardware: bool = False
     is_permanent: bool = False
     is_io: bool = False
+    timed_out: bool = False
 
     @property
     def could_be_oom(self) -> bool:
@@ -157,7 +161,8 @@ def _adding(how: Diagnosis, line: str) -> Diagnosis:
 
 def _attributed(how: Diagnosis, fault: Fault | None) -> Diagnosis:
     lost_peer, hardware = fault in (Fault.PEER, Fault.LINK), fault in (Fault.HARDWARE, Fault.LINK)
-    return replace(how, lost_peer=lost_peer, hardware=hardware)
+    timed_out = lost_peer and bool(TIMEOUT.search(how.detail))
+    return replace(how, lost_peer=lost_peer, hardware=hardware, timed_out=timed_out)
 
 
 def _lines(text: str) -> tuple[str, ...]:

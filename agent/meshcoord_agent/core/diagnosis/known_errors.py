@@ -30,6 +30,7 @@ class KnownError(NamedTuple):
 _CUDART = "libcudart, cudaGetErrorString"
 _DRIVER = "CUDA's driver, cuGetErrorName, as XLA prints it"
 _NCCL_GROUP = "torch, ProcessGroupNCCL.cpp"
+_NEW_NCCL = "torch from 2.15 on, c10d/nccl2"
 _ROCR = "ROCR-Runtime, core/runtime/runtime.cpp"
 
 # Apart from PEER's, each leaves a process unable to use its device. So it can't be one that the
@@ -71,6 +72,9 @@ KNOWN_ERRORS = (
     ),
     KnownError(Fault.PEER, "collective operation timeout", _NCCL_GROUP),
     KnownError(Fault.PEER, "dump debug info, due to collective timeout", _NCCL_GROUP),
+    KnownError(Fault.PEER, "timeout watchdog detected operation timeout", _NEW_NCCL),
+    KnownError(Fault.PEER, "NCCL operation timed out", _NEW_NCCL),
+    KnownError(Fault.PEER, "due to timeout - collective operation timed out", _NEW_NCCL),
     KnownError(Fault.PEER, "failed to pass monitoredBarrier", "torch, ProcessGroupGloo.cpp"),
     KnownError(Fault.PEER, "retrieving ncclUniqueId from", _NCCL_GROUP),
     KnownError(Fault.PEER, "JAX distributed service detected fatal errors", "jaxlib, its client"),
@@ -79,6 +83,9 @@ KNOWN_ERRORS = (
     KnownError(Fault.PEER, "Detected failure SLICE_FAILURE_", "libtpu, in MaxText's guide"),
     KnownError(Fault.PEER, "BarrierTimeout|DecisionFailed", "meshcoord's own exceptions"),
 )
+
+# Among the errors that show a lost peer, those of a rank that has given up waiting for it.
+TIMEOUT = re.compile(r"timed out|timeout(?! watchdog)|monitoredBarrier", re.IGNORECASE)
 
 _PATTERNS = {
     fault: re.compile("|".join(row.pattern for row in KNOWN_ERRORS if row.fault is fault))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from meshcoord_agent.core.events import WorkerStill
-from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.workers import WorkerRecord
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.stalls import REPORT_SECONDS
@@ -38,19 +38,19 @@ class QuietRanks:
         if local_rank < len(self.idle):
             self.idle[local_rank] = 0.0
 
-    def sample(self, transition: Transition, pause: float, alive: Iterable[WorkerRecord]) -> None:
-        for local_rank, counter in enumerate(transition.counters):
+    def sample(self, reaction: Reaction, pause: float, alive: Iterable[WorkerRecord]) -> None:
+        for local_rank, counter in enumerate(reaction.counters):
             steps = counter.calls + counter.inferred
             has_stepped, self._steps[local_rank] = steps != self._steps[local_rank], steps
             self.idle[local_rank] = 0.0 if has_stepped else self.idle[local_rank] + pause
         self._still = {key: (s + pause, waits) for key, (s, waits) in self._still.items()}
-        self.ranks = tuple(w.rank for w in alive if self._is_quiet(transition, w.local_rank))
+        self.ranks = tuple(w.rank for w in alive if self._is_quiet(reaction, w.local_rank))
 
-    def _is_quiet(self, transition: Transition, local_rank: int) -> bool:
+    def _is_quiet(self, reaction: Reaction, local_rank: int) -> bool:
         seconds, is_waiting = self._still.get(local_rank, (0.0, False))
         seconds = min(seconds, self.idle[local_rank])
         if is_waiting:
             return seconds >= self._wait_seconds
         # Only a script that calls step() has told us that it isn't in a long last phase.
-        is_stepping = transition.counters[local_rank].is_stepping
+        is_stepping = reaction.counters[local_rank].is_stepping
         return is_stepping and seconds >= REPORT_SECONDS - _WAIT_SECONDS

@@ -9,8 +9,9 @@ from itertools import pairwise
 from statistics import median_low
 
 from meshcoord_agent.core.progress.quiet_ranks import QuietRanks
-from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.workers import WorkerRecord
+from meshcoord_protocol.agent import Overdue
 from meshcoord_protocol.job import Assignment, JobSpec, Progress
 from meshcoord_protocol.limits import BRIEF_OUTAGE_SECONDS
 
@@ -30,10 +31,7 @@ class StepMonitor:
     def __init__(self, assignment: Assignment, spec: JobSpec) -> None:
         hang_timeout = spec.hang_timeout
         self.deadline = NEVER
-        # A worker has called no step() for the hang timeout.
-        self.is_stalled = False
-        # A worker has made no step of any kind within the first-step timeout.
-        self.lacks_first_step = False
+        self.overdue: Overdue | None = None
         self.quiet = QuietRanks(assignment, hang_timeout)
         # In seconds, between two steps of any one worker.
         self.longest_gap = 0.0
@@ -62,31 +60,33 @@ class StepMonitor:
         if self._hang_timeout and outage >= BRIEF_OUTAGE_SECONDS:
             most = max(0.0, self._hang_timeout - outage)
             self._quiet_for = [min(quiet, most) for quiet in self._quiet_for]
-            self.is_stalled = False
+            if self.overdue is Overdue.NEXT_STEP:
+                self.overdue = None
 
-    def sample(self, transition: Transition, alive: Sequence[WorkerRecord]) -> None:
+    def sample(self, reaction: Reaction, alive: Sequence[WorkerRecord]) -> None:
         self._clock += self._pause
-        for local_rank, counter in enumerate(transition.counters):
+        for local_rank, counter in enumerate(reaction.counters):
             if counter.calls != self._calls[local_rank]:
-                self.last_step_at = transition.now
+                self.last_step_at = reaction.now
                 self._on_step(local_rank, counter.calls)
             elif counter.is_stepping:
                 self._quiet_for[local_rank] += self._pause
 
-        self.is_stalled = any(
-            transition.counters[worker.local_rank].is_stepping
+        is_stalled = any(
+            reaction.counters[worker.local_rank].is_stepping
             and self._quiet_for[worker.local_rank] >= (self._hang_timeout or NEVER)
             for worker in alive
         )
-        self._await_first_step(transition, alive)
-        self.quiet.sample(transition, self._pause, alive)
-        self.tell_progress(transition)
-        self._plan_sample(transition.now)
+        self.overdue = Overdue.NEXT_STEP if is_stalled else None
+        self._await_first_step(reaction, alive)
+        self.quiet.sample(reaction, self._pause, alive)
+        self.tell_progress(reaction)
+        self._plan_sample(reaction.now)
 
-    def tell_progress(self, transition: Transition) -> None:
-        self._follow_first_worker(transition)
+    def tell_progress(self, reaction: Reaction) -> None:
+        self._follow_first_worker(reaction)
         if self._assignment.host_rank == 0 and self._history:
-            self._send_progress(transition)
+            self._send_progress(reaction)
 
     def _plan_sample(self, now: float) -> None:
         self._pause = self._interval
@@ -94,14 +94,15 @@ class StepMonitor:
             self._pause = min(self._interval, max(_FIRST_SAMPLE_SECONDS, self._clock / 10))
         self.deadline = now + self._pause
 
-    def _await_first_step(self, transition: Transition, alive: Sequence[WorkerRecord]) -> None:
-        counters = (transition.counters[worker.local_rank] for worker in alive)
+    def _await_first_step(self, reaction: Reaction, alive: Sequence[WorkerRecord]) -> None:
+        counters = (reaction.counters[worker.local_rank] for worker in alive)
         stepped = [counter.calls or counter.inferred for counter in counters]
-        self.lacks_first_step = self._clock >= self._first_step_timeout and not all(stepped)
+        if self._clock >= self._first_step_timeout and not all(stepped):
+            self.overdue = Overdue.FIRST_STEP
         if self._clock >= self._notice_at:
             self._notice_at = NEVER
             if stepped and not any(stepped):
-                transition.say(
+                reaction.say(
                     f"no step has been seen in {_NO_STEP_NOTICE_SECONDS:g} s, so --hang-timeout "
                     "doesn't apply yet. If the script is training, call session.step() in its loop."
                 )
@@ -110,24 +111,24 @@ class StepMonitor:
         self.longest_gap = max(self.longest_gap, self._quiet_for[local_rank])
         self._calls[local_rank], self._quiet_for[local_rank] = calls, 0.0
 
-    def _follow_first_worker(self, transition: Transition) -> None:
+    def _follow_first_worker(self, reaction: Reaction) -> None:
         """Its own calls of step() win over what its optimizers or jitted functions show."""
-        counter = transition.counters[0]
+        counter = reaction.counters[0]
         if counter.calls and self._is_inferred:
             self._is_inferred = False
             self._history.clear()
         steps = counter.calls or counter.inferred
         if steps != (self._history[-1][1] if self._history else 0):
-            self.last_step_at = transition.now
+            self.last_step_at = reaction.now
             self._history.append((self._clock, steps))
 
-    def _send_progress(self, transition: Transition) -> None:
+    def _send_progress(self, reaction: Reaction) -> None:
         (ended, last), rate = self._history[-1], _usual_rate(self._history)
-        step = last if self._is_inferred else transition.counters[0].step
+        step = last if self._is_inferred else reaction.counters[0].step
         progress = Progress(self._assignment.generation, step, rate, is_inferred=self._is_inferred)
         if progress != self._sent:
             self._sent = progress
-            transition.send(replace(progress, age=self._clock - ended))
+            reaction.send(replace(progress, age=self._clock - ended))
 
 
 def _usual_rate(history: Sequence[tuple[float, int]]) -> float:

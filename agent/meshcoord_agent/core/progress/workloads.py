@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from math import isclose
 
-from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.stalls import Workload, Workloads
 
@@ -32,16 +32,16 @@ class WorkloadReports:
             allowed_at = self._sent_at + self._assignment.hosts / MESSAGES_A_SECOND
             self.deadline = min(self.deadline, max(now + _FOLD_SECONDS, allowed_at))
 
-    def proceed(self, transition: Transition) -> None:
-        if transition.now < self.deadline:
+    def proceed(self, reaction: Reaction) -> None:
+        if reaction.now < self.deadline:
             return
-        self.deadline, self._sent_at = NEVER, transition.now
+        self.deadline, self._sent_at = NEVER, reaction.now
         alike: dict[Workload, list[int]] = {}
         for rank, workload in sorted(self._latest.items()):
             first = next((other for other in alike if _are_alike(other, workload)), workload)
             alike.setdefault(first, []).append(rank)
         folded = tuple(replace(first, ranks=tuple(ranks)) for first, ranks in alike.items())
-        transition.send(Workloads(self._assignment.generation, folded))
+        reaction.send(Workloads(self._assignment.generation, folded))
 
 
 def _are_alike(one: Workload, other: Workload) -> bool:

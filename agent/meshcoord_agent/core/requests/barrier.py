@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from meshcoord_agent.core.effects import Answer
-from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_protocol.agent import Arrival, BarrierResult, BarrierStatus
 from meshcoord_protocol.job import Assignment, BarrierFailure
 from meshcoord_protocol.worker import EnterBarrier, Passed
@@ -39,26 +39,26 @@ class HostBarrier:
     def deadline(self) -> float:
         return min([self._send_at, *(waiter.deadline for waiter in self._waiters.values())])
 
-    def enter(self, transition: Transition, number: int, rank: int, entry: EnterBarrier) -> None:
+    def enter(self, reaction: Reaction, number: int, rank: int, entry: EnterBarrier) -> None:
         """Raises UsageError if the entry is past a limit."""
         arrival = Arrival(entry.name, (), payload=entry.payload, store_as=entry.store_as)
         if any(waiter.rank == rank for waiter in self._waiters.values()):
             message = f"rank {rank} is already waiting at a barrier."
-            transition.do(Answer(number, BarrierFailure(entry.name, message, ())))
+            reaction.do(Answer(number, BarrierFailure(entry.name, message, ())))
             return
-        self._waiters[number] = _Waiter(rank, arrival, transition.now + entry.timeout)
+        self._waiters[number] = _Waiter(rank, arrival, reaction.now + entry.timeout)
         all_are_here = len(self._waiters) == len(self._ranks)
-        self._send_within(transition, 0 if all_are_here else _FOLD_SECONDS)
+        self._send_within(reaction, 0 if all_are_here else _FOLD_SECONDS)
 
-    def leave(self, transition: Transition, number: int) -> None:
+    def leave(self, reaction: Reaction, number: int) -> None:
         if self._waiters.pop(number, None):
-            self._send_within(transition, 0)
+            self._send_within(reaction, 0)
 
-    def on_clean_exit(self, transition: Transition, rank: int) -> None:
+    def on_clean_exit(self, reaction: Reaction, rank: int) -> None:
         self._exited.append(rank)
-        self._send_within(transition, _FOLD_SECONDS)
+        self._send_within(reaction, _FOLD_SECONDS)
 
-    def on_result(self, transition: Transition, result: BarrierResult) -> None:
+    def on_result(self, reaction: Reaction, result: BarrierResult) -> None:
         if result.generation != self._latest.generation or result.ended <= self._latest.ended:
             return
         was_passed = result.passed > self._latest.passed
@@ -67,31 +67,31 @@ class HostBarrier:
         for number, waiter in list(self._waiters.items()):
             reply = Passed(result.variants) if was_passed else failures.get(waiter.arrival.name)
             if reply:
-                transition.do(Answer(number, reply))
+                reaction.do(Answer(number, reply))
                 del self._waiters[number]
         if self._waiters:
-            self._send_within(transition, 0)
+            self._send_within(reaction, 0)
 
-    def resend(self, transition: Transition) -> None:
+    def resend(self, reaction: Reaction) -> None:
         """Tell a new stream's coordinator, which may have to pass our last result on to others."""
         self._stream_is_new = True
-        self._send_within(transition, 0)
+        self._send_within(reaction, 0)
 
-    def proceed(self, transition: Transition) -> None:
+    def proceed(self, reaction: Reaction) -> None:
         for number, waiter in list(self._waiters.items()):
-            if transition.now < waiter.deadline:
+            if reaction.now < waiter.deadline:
                 continue
             if waiter.has_expired:
-                transition.do(Answer(number, self._unanswered(waiter.arrival.name)))
+                reaction.do(Answer(number, self._unanswered(waiter.arrival.name)))
                 del self._waiters[number]
-            waiter.has_expired, waiter.deadline = True, transition.now + _ANSWER_SECONDS
-            self._send_within(transition, 0)
-        if transition.now >= self._send_at:
+            waiter.has_expired, waiter.deadline = True, reaction.now + _ANSWER_SECONDS
+            self._send_within(reaction, 0)
+        if reaction.now >= self._send_at:
             self._send_at = NEVER
-            transition.send(self._status())
+            reaction.send(self._status())
 
-    def _send_within(self, transition: Transition, seconds: float) -> None:
-        self._send_at = min(self._send_at, transition.now + seconds)
+    def _send_within(self, reaction: Reaction, seconds: float) -> None:
+        self._send_at = min(self._send_at, reaction.now + seconds)
 
     def _status(self) -> BarrierStatus:
         alike: dict[Arrival, list[_Waiter]] = {}

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from meshcoord_agent.core.effects import Answer
-from meshcoord_agent.core.transition import NEVER, Transition
+from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_protocol.worker import Delegation, Meet, Met
 
 # A worker that is later than this goes by itself, so that the others can name it as absent.
@@ -28,22 +28,22 @@ class HostMeetings:
         # By the rank that speaks for them.
         self._delegated: dict[int, list[_Waiter]] = {}
 
-    def arrive(self, transition: Transition, number: int, rank: int, request: Meet) -> None:
+    def arrive(self, reaction: Reaction, number: int, rank: int, request: Meet) -> None:
         self._times_come[rank] += 1
         self._gathered.append(_Waiter(rank, number, request))
-        self.deadline = min(self.deadline, transition.now + _GATHERING_SECONDS)
+        self.deadline = min(self.deadline, reaction.now + _GATHERING_SECONDS)
         if all(self._times_come[other] >= self._times_come[rank] for other in self._ranks):
-            self.deadline = transition.now
+            self.deadline = reaction.now
 
     def withdraw(self, number: int) -> None:
         self._gathered = [waiter for waiter in self._gathered if waiter.number != number]
 
-    def on_met(self, transition: Transition, rank: int, met: Met) -> None:
+    def on_met(self, reaction: Reaction, rank: int, met: Met) -> None:
         for waiter in self._delegated.pop(rank, ()):
-            transition.do(Answer(waiter.number, met))
+            reaction.do(Answer(waiter.number, met))
 
-    def proceed(self, transition: Transition) -> None:
-        if transition.now < self.deadline:
+    def proceed(self, reaction: Reaction) -> None:
+        if reaction.now < self.deadline:
             return
         by_call: dict[str, list[_Waiter]] = {}
         for waiter in sorted(self._gathered):
@@ -53,4 +53,4 @@ class HostMeetings:
             first, *others = alike
             self._delegated[first.rank] = others
             ranks, gpus = zip(*((each.rank, each.request.gpu) for each in alike), strict=True)
-            transition.do(Answer(first.number, Delegation(ranks, gpus)))
+            reaction.do(Answer(first.number, Delegation(ranks, gpus)))

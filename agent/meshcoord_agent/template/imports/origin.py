@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from types import FrameType
 
-OUR_PACKAGES = ("meshcoord", "meshcoord_protocol")
+OUR_PACKAGES = ("meshcoord", "meshcoord_hooks", "meshcoord_protocol")
 # Python runs these before the script. They are the user's, wherever they are installed.
 STARTUP_MODULES = ("sitecustomize", "usercustomize")
 

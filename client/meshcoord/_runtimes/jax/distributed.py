@@ -4,49 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import inspect
 import os
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
-from meshcoord._runtimes.jax import exit_hooks, private
+from meshcoord._agent_link import AgentLink
+from meshcoord._identity import WorkerIdentity, find_identity
+from meshcoord._runtimes.jax import private
+from meshcoord_protocol.address import Address, is_loopback
+from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.rules.compatibility import pod_is_larger
 
-if TYPE_CHECKING:
-    from meshcoord._identity import WorkerIdentity
-    from meshcoord_protocol.address import Address
-
-_initialize: Callable[..., None] = jax.distributed.initialize
-_shutdown: Callable[[], None] = jax.distributed.shutdown
+_initialize: Callable[..., None] = inspect.unwrap(jax.distributed.initialize)
 _libc = ctypes.CDLL(None)
 _SIGACTION_BYTES = 256
 
 
-def wrap() -> None:
-    @functools.wraps(_initialize)
-    def initialize(*args: Any, **kwargs: Any) -> None:
-        from meshcoord._agent_link import AgentLink
-        from meshcoord._identity import find_identity
-
-        given = inspect.signature(_initialize).bind(*args, **kwargs).arguments
-        if agent := AgentLink.find():
-            start(find_identity(agent, is_init=False), given)
-        else:
-            _initialize(**given)
-
-    @functools.wraps(_shutdown)
-    def shutdown() -> None:
-        # In a `finally`, this would wait for peers that know nothing of our exception.
-        if not exit_hooks.is_unwinding():
-            _shutdown()
-
-    jax.distributed.initialize, jax.distributed.shutdown = initialize, shutdown
-    exit_hooks.unless_failing(private.take_exit_handler())
+def initialize(*arguments: Any, **options: Any) -> None:
+    """What our hooks make of an unmodified script's call, under an agent."""
+    given = inspect.signature(_initialize).bind(*arguments, **options).arguments
+    start(find_identity(AgentLink.find(), is_init=False), given)
 
 
 def start(identity: WorkerIdentity, given: dict[str, Any]) -> None:
@@ -69,16 +52,11 @@ def start(identity: WorkerIdentity, given: dict[str, Any]) -> None:
 
 def _check_spans_slice(workers: int) -> None:
     """libtpu finds a pod by itself. Barriers through a service of one host would not span it."""
-    from meshcoord_protocol.errors import UsageError
-    from meshcoord_protocol.rules.compatibility import pod_is_larger
-
     if (processes := jax.process_count()) > workers:
         raise UsageError(pod_is_larger(processes, workers))
 
 
 def _arguments(identity: WorkerIdentity) -> dict[str, Any]:
-    from meshcoord_protocol.address import is_loopback
-
     address = identity.rendezvous
     is_local = address and is_loopback(address.host)
     on_gpus = identity.spec and identity.spec.device == "cuda"

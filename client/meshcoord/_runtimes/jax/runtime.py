@@ -16,9 +16,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from meshcoord._group_options import GroupOptions
 from meshcoord._identity import WorkerIdentity
 from meshcoord._runtimes import torus
-from meshcoord._runtimes.jax import distributed, hooks, private
+from meshcoord._runtimes.jax import distributed, private
 from meshcoord._runtimes.jax.shardings import JaxShardings
 from meshcoord._runtimes.no_groups import WithoutGroups, refuse_torchs_options
+from meshcoord_hooks import startup
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport
@@ -81,7 +82,7 @@ def _join(identity: WorkerIdentity, timeout: float | None) -> None:
             "JAX has already started on this process alone, so it can't join the others. "
             "Call meshcoord.init() before jax.devices() and before any computation."
         )
-    hooks.install()
+    startup.in_session(is_jax=True)
     if identity.rendezvous and not identity.assignment:
         # torchrun's own store has the port that it names.
         identity = replace(

@@ -1,4 +1,7 @@
-"""Everything that we need of torch and that it doesn't make public."""
+"""Everything that we need of torch and that it doesn't make public.
+
+If a name has moved, or a call no longer takes our arguments, groups come from `public_groups`.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from meshcoord._runtimes.torch import public_groups
+from meshcoord_hooks.features import Feature
+from meshcoord_hooks.patches import misfit
+
 # Their type stubs are incomplete, and differ between the versions that we support.
 c10d: Any = dist.distributed_c10d
 _C: Any = torch._C
+
+QUICK_GROUPS = Feature("making groups by splitting, or with fewer round trips")
+_TABLES = ("pg_map", "pg_names", "pg_backend_config", "pg_group_ranks", "pg_to_tag", "tags_to_pg")
+NEEDS = (
+    *("_new_process_group_helper", "_process_group_name", "_register_process_group"),
+    *(f"_world.{table}" for table in _TABLES),
+    *("ProcessGroup._get_backend", "ProcessGroup._register_backend", "ProcessGroup._device_types"),
+    *("ProcessGroup._set_default_backend", "ProcessGroupGloo._Options"),
+)
 
 _CPU = torch.device("cpu")
 _GLOO_LAZY = "TORCH_GLOO_LAZY_INIT"
@@ -26,42 +42,42 @@ def gpu_selected_by_script() -> int | None:
         return None
     # Asking for a GPU's name initializes CUDA too, and leaves GPU 0 current but with no context.
     current = torch.cuda.current_device()
-    return current if current or _C._cuda_hasPrimaryContext(0) else None
+    has_context = getattr(_C, "_cuda_hasPrimaryContext", lambda _: False)
+    return current if current or has_context(0) else None
 
 
 def exists(group: dist.ProcessGroup) -> bool:
     """Whether a group is still there. The script may have destroyed it."""
-    return group in c10d._world.pg_map
-
-
-def forget(groups: list[dist.ProcessGroup] | None) -> list[dist.ProcessGroup]:
-    """Take these groups out of torch's tables, or all of them, and touch no connection.
-
-    It returns them in the order in which every rank can shut them down.
-    """
-    tables = c10d._world
-    names = {g: name for g, name in tables.pg_names.items() if groups is None or g in groups}
-    for group, name in names.items():
-        for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
-            getattr(tables, table).pop(group, None)
-        tables.pg_coalesce_state.pop(group, None)
-        for tagged in tables.tags_to_pg.values():
-            tagged[:] = [each for each in tagged if each is not group]
-        c10d._unregister_process_group(name)
-    if groups is None:
-        c10d._update_default_pg(None)
-        tables.group_count = 0
-    return list(reversed(names))
-
-
-def world_store() -> dist.Store:
-    store: dist.Store = c10d._get_default_store()
-    return store
+    with contextlib.suppress(ValueError):
+        return bool(dist.get_backend(group))
+    return False
 
 
 def default_timeout(backend: str) -> timedelta:
-    timeout: timedelta = c10d._get_default_timeout(dist.Backend(backend))
-    return timeout
+    nccls = dist.constants.default_pg_nccl_timeout if backend.startswith("nccl") else None
+    return nccls or dist.default_pg_timeout
+
+
+def is_new_nccl(backend: str) -> bool:
+    """Whether it is torch 2.15's, which binds a group to one GPU, and connects it as it is made."""
+    names = backend_names(backend)
+    has_old = getattr(dist, "ProcessGroupNCCL", None) is not getattr(
+        dist, "ProcessGroupNCCL2", None
+    )
+    wants_old = has_old and os.environ.get("TORCH_DIST_USE_NCCL2") == "0"
+    is_default = "nccl" in names and torch.__version__ >= "2.15.0a0" and not wants_old
+    return is_default or not names.isdisjoint({"nccl2", "nccl-lazy"})
+
+
+def nccl_arguments(backend: str, device: torch.device, eager: bool) -> tuple[Any, Any]:
+    """A group's `device_id` and options. With no device, the new NCCL would guess one."""
+    if device.type != "cuda" or "nccl" not in backend:
+        return None, None
+    if eager or not is_new_nccl(backend):
+        return device if eager else None, None
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.lazy_init = True
+    return device, options
 
 
 def backend_names(backend: str) -> set[str]:
@@ -76,7 +92,7 @@ def world_backends() -> set[str]:
 def world_can_split(device: torch.device) -> bool:
     if world_backends() != {"nccl" if device.type == "cuda" else "gloo"}:
         return False
-    return bool(world()._get_backend(device).supports_splitting)
+    return not _fits() or bool(world()._get_backend(device).supports_splitting)
 
 
 def gloo_is_lazy() -> bool:
@@ -96,46 +112,80 @@ def gloo_connecting(eager: bool) -> Iterator[None]:
             os.environ[_GLOO_LAZY] = before
 
 
-def group_of_members(
+def make_group(
     store: dist.Store,
     ranks: list[int],
+    parts: list[list[int]],
     name: str,
     backend: str,
     timeout: timedelta,
     device: torch.device,
     eager: bool,
-    label: str = "",
+    label: str,
+) -> dist.ProcessGroup | None:
+    """A group of these ranks, or None if we aren't one. With `parts`, the world is split."""
+    is_member = dist.get_rank() in ranks
+    device_id, options = nccl_arguments(backend, device, eager)
+    if _fits():
+        try:
+            if parts:
+                return _split_world(store, parts, name, timeout, device, label)
+            with _world_bound_to(None), gloo_connecting(eager):
+                made = store, ranks, name, backend, timeout, label, device_id, options
+                return _group_of_members(*made) if is_member else None
+        except (AttributeError, TypeError) as error:
+            QUICK_GROUPS.fail(error)
+    settings = {"backend": backend, "pg_options": options, "device_id": device_id}
+    with _world_bound_to(None), gloo_connecting(eager):
+        if is_member:
+            return public_groups.make(store, ranks, name, timeout, group_desc=label, **settings)
+    return None
+
+
+def _fits() -> bool:
+    if why := misfit(c10d, NEEDS):
+        QUICK_GROUPS.turn_off(why)
+    return QUICK_GROUPS.is_on
+
+
+def _group_of_members(
+    store: dist.Store,
+    ranks: list[int],
+    name: str,
+    backend: str,
+    timeout: timedelta,
+    label: str,
+    device_id: torch.device | None,
+    options: object,
 ) -> dist.ProcessGroup:
     """A group that only its members make.
 
-    `new_group(use_local_synchronization=True)` won't do. It still splits under a world that is
-    bound to a device, and it names the group by how many groups each member holds, so members of
-    overlapping groups never meet.
+    `new_group(use_local_synchronization=True)` names the group by how many groups each member has
+    made, on which members of overlapping groups must first agree.
     """
-    connect_to = device if eager and device.type == "cuda" and "nccl" in backend else None
-    with _world_bound_to(None), gloo_connecting(eager):
-        group: dist.ProcessGroup = c10d._new_process_group_helper(
-            len(ranks),
-            ranks.index(dist.get_rank()),
-            ranks,
-            dist.Backend(backend),
-            store,
-            name,
-            timeout=timeout,
-            device_id=connect_to,
-            group_desc=label or name,
-        )[0]
+    group: dist.ProcessGroup = c10d._new_process_group_helper(
+        len(ranks),
+        ranks.index(dist.get_rank()),
+        ranks,
+        dist.Backend(backend),
+        store,
+        name,
+        backend_options=options,
+        timeout=timeout,
+        device_id=device_id,
+        group_desc=label,
+    )[0]
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
 
 
-def split_world(
+def _split_world(
     store: dist.Store,
     parts: list[list[int]],
     name: str,
     timeout: timedelta,
     device: torch.device,
-    label: str = "",
+    label: str,
 ) -> dist.ProcessGroup | None:
     """One split of the world, which must be connected. None for a rank that is in no part."""
     # torch fills this in only for a process's first world, and crashes in splitting any other.
@@ -143,12 +193,12 @@ def split_world(
     backend.options.global_ranks_in_group = list(range(dist.get_world_size()))
     if device.type == "cpu":
         ours = next((part for part in parts if dist.get_rank() in part), None)
-        return _split_gloo(store, ours, name, label or name, timeout) if ours else None
+        return _split_gloo(store, ours, name, label, timeout) if ours else None
     # The options are new because torch writes into them, and 2.9 into the parent's.
     options = dist.ProcessGroupNCCL.Options()
     with _world_bound_to(device), _naming_groups(name):
         group = dist.split_group(
-            split_ranks=parts, timeout=timeout, pg_options=options, group_desc=label or name
+            split_ranks=parts, timeout=timeout, pg_options=options, group_desc=label
         )
     return group if isinstance(group, dist.ProcessGroup) else None
 
@@ -179,6 +229,8 @@ def _split_gloo(
     for tag in ("", f"ptd:{name}"):
         registry.tags_to_pg.setdefault(tag, []).append(group)
     c10d._register_process_group(name, group)
+    if attach_recorder := getattr(c10d, "_maybe_attach_flight_recorder", None):
+        attach_recorder(group, c10d.BackendConfig(dist.get_backend()), ranks)
     return group
 
 

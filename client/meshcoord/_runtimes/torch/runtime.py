@@ -20,10 +20,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from meshcoord._agent_link import AgentLink
 from meshcoord._group_options import GroupOptions
 from meshcoord._identity import WorkerIdentity
-from meshcoord._runtimes.torch import private, teardown
+from meshcoord._runtimes.torch import private
 from meshcoord._runtimes.torch.call_matching import CallMatcher
 from meshcoord._runtimes.torch.device import Selection, device_identity, select_device
 from meshcoord._runtimes.torch.shardings import TorchShardings
+from meshcoord_hooks.torch import teardown
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import GroupReport
 from meshcoord_protocol.mesh import Mesh
@@ -103,7 +104,7 @@ class TorchAdapter:
             # For a split the whole world meets, so the text alone must tell long lists apart.
             text += f" #{hash(tuple(ranks)) % 2**32:x}"
         name = self._meet(text, None if recipe.split else ranks, recipe)
-        return self._make([ranks], ranks, label, name, recipe)
+        return self._make([ranks] if recipe.split else [], ranks, label, name, recipe)
 
     def new_mesh(self, axes: Mesh, options: GroupOptions) -> DeviceMesh:
         recipes = [self._recipe(options, [axis]) for axis in axes.names]
@@ -120,11 +121,14 @@ class TorchAdapter:
         self._calls.close()
         if not dist.is_initialized():
             return
-        ours = None if self._owns_world else list(filter(private.exists, self._made))
         if may_wait and not teardown.has_cuda_graph():
-            teardown.destroy(ours)
+            self._destroy()
         else:
-            teardown.put_off(ours, self._device)
+            teardown.without_waiting(self._destroy, is_gloo=self._device.type == "cpu")
+
+    def _destroy(self) -> None:
+        for group in [None] if self._owns_world else list(filter(private.exists, self._made)):
+            dist.destroy_process_group(group)
 
     # The world.
 
@@ -150,7 +154,7 @@ class TorchAdapter:
         prefix = f"meshcoord.{identity.generation if is_reused else 0}.{next(_session_numbers)}"
         store: dist.Store
         if not self._owns_world:
-            store = private.world_store()
+            store = private.world().get_group_store()
         elif identity.world_size == 1:
             store = dist.HashStore()
         elif identity.rendezvous:
@@ -188,7 +192,10 @@ class TorchAdapter:
         self._world_is_eager = options.is_eager()
         if self._owns_world:
             # Binding the world to its GPU makes the script's own new_group calls split, too.
-            bind = self.backend == "nccl" and options.wants_split() is not False
+            device_id, nccl_options = private.nccl_arguments(
+                self.backend, self._device, self._world_is_eager
+            )
+            splits = self.backend == "nccl" and options.wants_split() is not False
             with private.gloo_connecting(self._world_is_eager):
                 dist.init_process_group(
                     self.backend,
@@ -196,7 +203,8 @@ class TorchAdapter:
                     rank=identity.rank,
                     world_size=identity.world_size,
                     timeout=self._timeout(options, self.backend),
-                    device_id=self._device if bind else None,
+                    pg_options=nccl_options,
+                    device_id=device_id if splits or private.is_new_nccl(self.backend) else None,
                 )
         elif "gloo" in private.world_backends() and private.gloo_is_lazy():
             self._world_is_eager = False
@@ -289,32 +297,27 @@ class TorchAdapter:
         recipe: _ResolvedOptions,
     ) -> dist.ProcessGroup | None:
         """Make one group. `parts` are all the groups of a split, and `members` may hold us."""
-        started, group = time.monotonic(), None
+        started = time.monotonic()
         # It is the group's prefix in the store, so it differs between the parts of one call.
         name = f"meshcoord.{name}.{members[0]}"
-        if recipe.split:
-            group = private.split_world(
-                self._store, parts, name, recipe.timeout, self._device, label
-            )
-        elif self._identity.rank in members:
-            group = private.group_of_members(
-                self._store,
-                members,
-                name,
-                recipe.backend,
-                recipe.timeout,
-                self._device,
-                recipe.eager,
-                label,
-            )
+        group = private.make_group(
+            self._store,
+            members,
+            parts,
+            name,
+            recipe.backend,
+            recipe.timeout,
+            self._device,
+            recipe.eager,
+            label,
+        )
         if group is not None:
             self._made.append(group)
             if recipe.eager:
                 self._prove(label, group, members, recipe.backend)
             seconds = time.monotonic() - started
-            self.reports.append(
-                GroupReport(label, len(members), recipe.eager, recipe.split, seconds)
-            )
+            was_split = recipe.split and private.QUICK_GROUPS.is_on
+            self.reports.append(GroupReport(label, len(members), recipe.eager, was_split, seconds))
         return group
 
     def _prove(

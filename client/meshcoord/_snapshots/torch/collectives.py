@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+from meshcoord_hooks.features import Feature
+
+_FEATURE = Feature("leaving out snapshots that follow an aborted collective")
+
 
 def failure() -> str:
     """The error of any of this process's groups, such as "TIMEOUT". Empty if none has one.
@@ -14,13 +18,13 @@ def failure() -> str:
     An aborted collective returns without its data, and the optimizer's step that is queued behind
     it then runs. The watchdog records the error before it aborts, so ask once the device is idle.
     """
-    if not torch.distributed.is_available():
-        return ""
-    c10d: Any = torch.distributed.distributed_c10d
-    for group in list(c10d._world.pg_map):
-        for device in getattr(group, "_device_types", ()):
-            # Gloo raises in the collective instead, and has no such record.
-            with contextlib.suppress(AttributeError, RuntimeError):
-                if (error := group._get_backend(device).get_error().name) != "SUCCESS":
-                    return str(error)
+    with _FEATURE:
+        c10d: Any = torch.distributed.is_available() and torch.distributed.distributed_c10d
+        for group in list(c10d._world.pg_map) if c10d else ():
+            for backend in map(group._get_backend, group._device_types):
+                # Gloo raises in the collective instead, and has no such record.
+                with contextlib.suppress(RuntimeError):
+                    get_error = backend.get_error if "nccl" in backend.name() else None
+                    if get_error and (error := get_error().name) != "SUCCESS":
+                        return str(error)
     return ""

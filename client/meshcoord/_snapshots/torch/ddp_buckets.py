@@ -14,11 +14,27 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from meshcoord_hooks.features import Feature
+
+_FEATURE = Feature("rounding DDP's first sums after a restore as an undisturbed run would")
+
 _orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
 
 def gradient_order(ddp: Any) -> list[int]:
     """The parameters' indices in its final buckets. Empty if it has none, or they don't matter."""
+    with _FEATURE:
+        return _gradient_order(ddp) if _FEATURE.is_on else []
+    return []
+
+
+def why_no_replay(ddp: Any, order: Sequence[int]) -> str:
+    with _FEATURE:
+        return _why_no_replay(ddp, order)
+    return "this version of torch keeps its buckets in another way"
+
+
+def _gradient_order(ddp: Any) -> list[int]:
     if ddp.process_group.size() <= 2 or ddp.find_unused_parameters or ddp.static_graph:
         return []
     if not _orders.get(ddp):
@@ -31,8 +47,10 @@ def gradient_order(ddp: Any) -> list[int]:
     return _orders[ddp]
 
 
-def why_no_replay(ddp: Any, order: Sequence[int]) -> str:
+def _why_no_replay(ddp: Any, order: Sequence[int]) -> str:
     parameters = _trained(ddp)
+    for name in ("prepare_for_forward", "prepare_for_backward", "_rebuild_buckets"):
+        getattr(ddp.reducer, name)  # Half a replay couldn't be undone.
     if not order:
         is_unknown = ddp.static_graph and ddp.process_group.size() > 2
         return "it has static_graph, and so finds its buckets anew" if is_unknown else ""

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
+from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.checks import table
 from meshcoord_coordinator.core.checks.evidence import Evidence, Findings
 from meshcoord_coordinator.core.checks.progress import RunningCheck
 from meshcoord_coordinator.core.checks.rounds import rounds
-from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts import selection
 from meshcoord_coordinator.core.hosts.addresses import came_by_several_routes, outside_addresses
+from meshcoord_coordinator.core.hosts.selection import why_set_aside
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.placement.topology import natural
@@ -87,7 +88,7 @@ def _begin(transition: Transition) -> None:
         return
     _evidence(job).forget(checks.unchecked)
     if len(hosts) == 1 and job.record.spec.check:
-        sound = (h.id for h in job.hosts.values() if h.is_checked and not job.why_set_aside(h))
+        sound = (h.id for h in job.hosts.values() if h.is_checked and not why_set_aside(job, h))
         hosts += list(filter(is_idle, sound))[:1]
     everyone = job.hosts.values()
     checks.running = RunningCheck(
@@ -155,7 +156,7 @@ def _conclude(transition: Transition, running: RunningCheck) -> None:
     here = [host for host in running.hosts if host in job.hosts]
     checked = [host for host in here if not job.hosts[host].is_checked]
     everything, members = evidence.findings(), set(running.hosts)
-    faults = {host: why for host in checked if (why := job.why_set_aside(job.hosts[host]))}
+    faults = {host: why for host in checked if (why := why_set_aside(job, job.hosts[host]))}
     findings = Findings(
         faults | {host: why for host, why in everything.hosts.items() if host in members},
         {pair: why for pair, why in everything.links.items() if members.issuperset(pair)},

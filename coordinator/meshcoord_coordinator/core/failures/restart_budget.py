@@ -8,6 +8,7 @@ from meshcoord_coordinator.core.hosts.selection import has_failed_trial
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Transition
 from meshcoord_protocol.failure import FailureKind
+from meshcoord_protocol.storage import Ending
 from meshcoord_protocol.text import count
 
 # Running for this long counts as progress, for a script that shows us no steps.
@@ -30,8 +31,10 @@ class Cost(Enum):
 
 def cost_of_restart(job: Job) -> Cost:
     record, cause = job.record, job.record.cause
-    if record.planned:
-        return Cost.FREE if record.signalled else Cost.NOTHING
+    if record.ending is Ending.RESTART:
+        return Cost.NOTHING
+    if record.ending is Ending.SIGTERM:
+        return Cost.FREE
     assert cause
     is_hosts_fault = cause.kind is FailureKind.HOST_LOST or has_failed_trial(job)
     return Cost.FREE if is_hosts_fault else Cost.COUNTED

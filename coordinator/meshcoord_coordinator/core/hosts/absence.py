@@ -17,7 +17,6 @@ from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.text import folded
 
-_CONFIRMED = "the other hosts' workers had lost a peer"
 # For hosts that have all fallen silent. Nobody is known to wait for them, so this can be long.
 CUT_OFF_SECONDS = 24 * 3600.0
 
@@ -90,14 +89,14 @@ def _lose_confirmed(transition: Transition) -> None:
         return
     silent = sorted(job.contact.silent & job.host_progress.unhalted)
     # A rack's hosts fall silent together, and are noticed one after another.
-    if not silent or not (cause.lost_peer or cause.detail.endswith(_CONFIRMED)):
+    if not silent or not (cause.lost_peer or cause.peers_confirm):
         return
     failures = (status.failure for status in job.host_progress.statuses.values())
     if any(failure and failure.lost_peer for failure in failures) and _can_do_without(job):
         for host in silent:
             seconds = transition.now - job.contact.absent[host]
-            why = f"no contact for {seconds:.0f} s, and {_CONFIRMED}"
-            membership.remove(transition, host, EventKind.LOST, why)
+            why = f"no contact for {seconds:.0f} s, and the other hosts' workers had lost a peer"
+            membership.remove(transition, host, EventKind.LOST, why, peers_confirm=True)
 
 
 def _may_be_cut_off(job: Job) -> bool:

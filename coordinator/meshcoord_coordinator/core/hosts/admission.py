@@ -85,7 +85,7 @@ def _check_identity(job: Job, host: Host) -> None:
 
 def _check_traits(job: Job, host: Host) -> None:
     # Until the job starts it can't be told who is odd. See `odd_hosts`.
-    if job.plan and (host.strict or job.facts.is_strict):
+    if job.plan and (host.strict or job.record.strict):
         peers = itertools.chain(_planned_hosts(job), job.hosts.values())
         peer = next((each for each in peers if each.id != host.id), None)
         if peer and host.traits != peer.traits:

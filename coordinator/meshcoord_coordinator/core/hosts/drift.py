@@ -48,8 +48,6 @@ def clock_warnings(hosts: Iterable[Host]) -> list[str]:
 
 def _differing_arguments(hosts: Collection[Host]) -> list[str]:
     """There are no lines if only their order differs."""
-    if not all(host.machine for host in hosts):
-        return []  # An agent of the first release names neither its machine nor its arguments.
     differences = _differences(hosts, lambda host: host.arguments)
     return [_line(f"the script's {one_line(name)}", sides) for name, sides in differences]
 

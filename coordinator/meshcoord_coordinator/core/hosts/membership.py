@@ -6,16 +6,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 
+from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.checks import checking
-from meshcoord_coordinator.core.failures import halting
 from meshcoord_coordinator.core.hosts.admission import detected_hosts, shortfall
 from meshcoord_coordinator.core.hosts.machines import warning_about
+from meshcoord_coordinator.core.hosts.selection import why_set_aside
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.core.wait_reasons import drift_from_plan, waiting_reason
-from meshcoord_protocol.agent import HostStatus, Notice, Refusal, Urgency
+from meshcoord_protocol.agent import Health, Notice, Refusal, Urgency
 from meshcoord_protocol.errors import EXIT_STOPPED, NotFound
+from meshcoord_protocol.failure import Failure
 from meshcoord_protocol.job import Host, Outcome, Phase
 from meshcoord_protocol.limits import check_name
+from meshcoord_protocol.storage import Ending
 from meshcoord_protocol.text import count, did_you_mean, named_ranks, one_line
 
 _DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host", is_hosts_only=True)
@@ -102,17 +105,16 @@ def remove_dead_hosts(transition: Transition) -> None:
         remove(transition, host, EventKind.LOST, "its connection closed")
 
 
-def update_health(transition: Transition, name: str, status: HostStatus) -> None:
+def update_health(transition: Transition, name: str, health: Health) -> None:
     """Take what a host says of its accelerators' faults, and of those that have cleared."""
     job, host = transition.job, transition.job.hosts[name]
-    faults = {} if status.others_are_healthy else {a.id: a.fault for a in host.accelerators}
-    faults |= {each.id: one_line(each.fault) for each in status.unhealthy}
+    faults = {each.id: one_line(each.fault) for each in health.unhealthy}
     checked = tuple(replace(each, fault=faults.get(each.id, "")) for each in host.accelerators)
     if checked == host.accelerators:
         return
     transition.store(host := replace(host, accelerators=checked))
     if host.first_faulty:
-        transition.log(EventKind.WARNING, f"{name}: {job.why_set_aside(host)}")
+        transition.log(EventKind.WARNING, f"{name}: {why_set_aside(job, host)}")
     else:
         transition.log(EventKind.HEALTHY, f"{name}: its devices have no fault any more")
     if not job.is_active(name):
@@ -127,7 +129,7 @@ def update_unkillable(transition: Transition, name: str, why: str) -> None:
         transition.log(EventKind.LOST, f"{name}: {why}")
         if cause := job.record.cause:
             why = one_line(f"{why}. Before that, {cause}")
-        _retire(transition, name, why)
+        _retire(transition, halting.loss(job, name, why, preempted=False))
     else:
         transition.log(EventKind.HEALTHY, f"{name}: its old workers have gone")
         _extend_last_call(transition)
@@ -165,11 +167,14 @@ def refuse(transition: Transition, host: str, why: str) -> None:
     remove(transition, host, EventKind.REFUSED, " ".join(why.split()))
 
 
-def remove(transition: Transition, host: str, kind: EventKind, why: str) -> None:
+def remove(
+    transition: Transition, host: str, kind: EventKind, why: str, peers_confirm: bool = False
+) -> None:
     job = transition.job
     ranks = job.plan.ranks_of(host) if job.plan and host in job.plan.host_ranks else ()
     transition.log(kind, f"{host}: {why}" + (f"; it had {named_ranks(ranks)}" if ranks else ""))
-    _retire(transition, host, why, preempted=kind is EventKind.LEFT)
+    loss = halting.loss(job, host, why, preempted=kind is EventKind.LEFT)
+    _retire(transition, replace(loss, peers_confirm=peers_confirm))
     if (gone := job.hosts.pop(host)).hardware_error or gone.failed_check:
         job.kept_out.pop(host, None)  # It may come back repaired.
     job.snapshots.forget(host)
@@ -179,15 +184,14 @@ def remove(transition: Transition, host: str, kind: EventKind, why: str) -> None
     _announce_soon(transition)
 
 
-def _retire(transition: Transition, host: str, why: str, preempted: bool = False) -> None:
-    """End the host's part in the generation, which fails if it still needed the host."""
-    job = transition.job
+def _retire(transition: Transition, loss: Failure) -> None:
+    """End a host's part in the generation, which fails if it still needed the host."""
+    job, host = transition.job, loss.host
     if not job.is_active(host):
         return
     if host in job.host_progress.unfinished and host in job.host_progress.unhalted:
         silent_for = transition.now - job.contact.absent.get(host, transition.now)
-        failure = halting.loss(job, host, why, preempted)
-        halting.fail(transition, failure, Urgency.PROMPT, unnoticed_for=silent_for)
+        halting.fail(transition, loss, Urgency.PROMPT, unnoticed_for=silent_for)
     transition.update(retired=(*job.record.retired, host))
     job.host_progress.stop_waiting_for(host)
     job.host_progress.unstarted.discard(host)
@@ -197,7 +201,7 @@ def _dismiss(transition: Transition, host: str) -> None:
     transition.send([host], _DRAINED)
     remove(transition, host, EventKind.DRAINED, "an operator asked")
     if not transition.job.hosts:
-        transition.update(stopping="an operator drained its last host")
+        transition.update(ending=Ending.STOP, stop_reason="an operator drained its last host")
 
 
 def _extend_last_call(transition: Transition) -> None:

@@ -1,4 +1,4 @@
-"""Which of a job's hosts the next plan may use, and how long one that keeps failing is kept out."""
+"""Which of a job's hosts the next plan may use: which are set aside, and which are kept out."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import contextlib
 from collections.abc import Container
 
 from meshcoord_coordinator.core.hosts.machines import first_on_each, spread_out
-from meshcoord_coordinator.core.state import FAILURES_TO_SET_ASIDE, Job
+from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.placement.plan import place
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import FailureKind
+from meshcoord_protocol.job import Host
 from meshcoord_protocol.storage import Plan
 
+# A host that has caused this many of the job's recent failures is set aside.
+_FAILURES_TO_SET_ASIDE = 2
 # The first time for which a host is kept out of an elastic job. Each further failure doubles it.
 # Repeated failures may be an outage's doing. A failed trial shows that the job ran without it.
 _AFTER_REPEATS_SECONDS, _AFTER_TRIAL_SECONDS = 15.0, 600.0
@@ -32,7 +35,7 @@ def best_plan(job: Job, without: Container[str] = ()) -> Plan | None:
         and host.id not in without
         and not host.unkillable
     ]
-    set_aside = {host.id for host in usable if job.why_set_aside(host)}
+    set_aside = {host.id for host in usable if why_set_aside(job, host)}
     sound = [host for host in usable if host.id not in set_aside]
     if first_on_each(sound)[1]:
         wanted = job.record.wanted
@@ -45,6 +48,22 @@ def best_plan(job: Job, without: Container[str] = ()) -> Plan | None:
         if plan := place(job.record.wanted, others, job.plan, set_aside):
             return plan
     return place(job.record.wanted, usable, job.plan, set_aside)
+
+
+def why_set_aside(job: Job, host: Host) -> str:
+    """Why the host should be used only if no other will do; empty if it is sound."""
+    if host.unkillable:
+        return host.unkillable
+    if faulty := host.first_faulty:
+        return f"its device {faulty.index} is unhealthy: {faulty.fault}"
+    if host.hardware_error:
+        return f"its hardware has failed a worker: {host.hardware_error}"
+    if host.failed_check:
+        return f"it has failed its check: {host.failed_check}"
+    times = job.record.blamed.count(host.id)
+    if times >= _FAILURES_TO_SET_ASIDE:
+        return f"it was the cause of {times} recent failures"
+    return "it failed soon after the job had grown onto it" if host.id in job.kept_out else ""
 
 
 def has_failed_trial(job: Job) -> bool:
@@ -81,6 +100,6 @@ def keep_out_after_takeover(job: Job, now: float) -> None:
 
 
 def _keep_out_for_repeats(job: Job, host: str, now: float, first_seconds: float) -> None:
-    doublings = job.record.blamed.count(host) - FAILURES_TO_SET_ASIDE
+    doublings = job.record.blamed.count(host) - _FAILURES_TO_SET_ASIDE
     if job.record.spec.is_elastic and doublings >= 0:
         job.kept_out[host] = now + first_seconds * 2**doublings

@@ -43,7 +43,7 @@ def proceed(transition: Transition) -> None:
     job, inventory = transition.job, transition.job.snapshots
     record, change = job.record, transition.change
     is_waiting, silent = record.phase is Phase.WAITING, len(job.contact.silent)
-    basis = (is_waiting, silent, record.retired, record.drained, record.stopping)
+    basis = (is_waiting, silent, record.retired, record.drained, record.is_stopping)
     if change.hosts or change.plan or basis != inventory.basis:
         inventory.basis = basis
         review_soon(transition)
@@ -102,7 +102,7 @@ def _must_retain(job: Job) -> bool:
 
 def _leaving(job: Job) -> set[str]:
     """The hosts that will go once they have halted, from a job that goes on."""
-    if job.record.stopping:
+    if job.record.is_stopping:
         return set()
     statuses, drained = job.host_progress.statuses, set(job.record.drained)
     return {

@@ -15,7 +15,7 @@ from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import Failure, FailureKind, Verdict
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.snapshots import Holdings, SnapshotId
-from meshcoord_protocol.storage import Record
+from meshcoord_protocol.storage import Ending, Record
 
 _FAILURES_TO_PASS_OVER = 2
 _FAILURES_REMEMBERED = 16
@@ -66,7 +66,11 @@ def on_restart(transition: Transition, verdict: Verdict | None) -> None:
     if not restored or (has_taken and reached > record.furthest_snapshot) or has_new_step(job):
         furthest = max(reached, record.furthest_snapshot) if restored else reached
         transition.update(furthest_snapshot=furthest, failed_after=(), outside_failures=0)
-    elif verdict and not record.planned and verdict.cause.kind is not FailureKind.HOST_LOST:
+    elif (
+        verdict
+        and record.ending is Ending.FAILURE
+        and verdict.cause.kind is not FailureKind.HOST_LOST
+    ):
         _count_against(transition, restored, verdict.cause)
 
 

@@ -9,7 +9,12 @@ from fractions import Fraction
 from math import inf
 
 from meshcoord_coordinator.core.stalls.stack_requests import StackRequest
-from meshcoord_coordinator.core.stalls.wait_graph import Reach, Wait, WaitGraph, on_cycles
+from meshcoord_coordinator.core.stalls.wait_graph import (
+    AwaitedOperation,
+    Reach,
+    WaitGraph,
+    on_cycles,
+)
 from meshcoord_protocol.failure import Activity, Frame, Stack, is_library_file
 from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import folded, listed, named_ranks, one_line
@@ -149,11 +154,11 @@ class Diagnosis:
         first = min(tiers.values(), default=0)
         return {rank for rank in heads if tiers[rank] == first}
 
-    def _clause(self, wait: Wait) -> str:
+    def _clause(self, wait: AwaitedOperation) -> str:
         group = self._group(wait)
         return f"{_wait(wait.waiters)} in {wait.name} {wait.number}{group and f' on {group}'}"
 
-    def _mismatch(self, wait: Wait) -> str:
+    def _mismatch(self, wait: AwaitedOperation) -> str:
         variants = sorted(wait.variants.items(), key=lambda variant: len(variant[1]))
         names_differ = len({name for (name, _), _ in variants}) > 1
         parts = [
@@ -163,7 +168,7 @@ class Diagnosis:
         collective = f"collective {wait.number} on {self._group(wait)}"
         return f"ranks differ in {collective}: {listed(parts, '; ')}"
 
-    def _group(self, wait: Wait) -> str:
+    def _group(self, wait: AwaitedOperation) -> str:
         """The script's name for it, or else the mesh axis along which it lies."""
         if wait.group not in (_DEFAULT_GROUP, _UNNAMED_GROUP):
             return one_line(wait.group.removeprefix("mesh_"))
@@ -196,7 +201,7 @@ def _torch_call(frames: Iterable[Frame]) -> str:
     return next((frame.function for frame in frames if frame.file.endswith(_C10D)), "")
 
 
-def _minority(mismatch: Wait) -> list[int]:
+def _minority(mismatch: AwaitedOperation) -> list[int]:
     """The ranks outside the largest variant, or all if no variant is the largest."""
     variants = mismatch.variants
     votes = Counter({variant: len(ranks) for variant, ranks in variants.items()})
@@ -207,7 +212,7 @@ def _minority(mismatch: Wait) -> list[int]:
     return sorted(rank for ranks in odd for rank in ranks)
 
 
-def _most_awaited(waits: list[Wait]) -> list[int]:
+def _most_awaited(waits: list[AwaitedOperation]) -> list[int]:
     """In a cycle, every rank is awaited. Each waiter's blame is shared among those it waits for."""
     blame: dict[int, Fraction] = defaultdict(Fraction)
     for wait in waits:

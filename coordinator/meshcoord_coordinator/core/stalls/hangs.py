@@ -9,13 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 from math import inf
 
-from meshcoord_coordinator.core.failures import halting
+from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.stalls.diagnosis import Diagnosis, Stall
 from meshcoord_coordinator.core.stalls.hang_verdicts import hang_verdict, ranks_at_work
 from meshcoord_coordinator.core.stalls.stack_requests import StackRequest
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
-from meshcoord_protocol.agent import Inspect, Notice, Urgency
+from meshcoord_protocol.agent import Inspect, Notice, Overdue, Urgency
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Activity, Ranks
 from meshcoord_protocol.job import Phase
@@ -156,7 +156,7 @@ def _time_to_end(
     """How soon the generation must end if nothing changes, why, and how long it will have hung."""
     job, check, spec = transition.job, transition.job.hang_check, transition.job.record.spec
     if stalled := job.host_progress.stalled:
-        if any(job.host_progress.statuses[host].lacks_first_step for host in stalled):
+        if any(job.host_progress.statuses[host].overdue is Overdue.FIRST_STEP for host in stalled):
             timeout = spec.first_step_timeout or 0
             return 0, f"no first step within {timeout:g} s", timeout
         timeout = spec.hang_timeout or _ANSWER_SECONDS
@@ -167,8 +167,8 @@ def _time_to_end(
         check.deadlock = None
     else:
         # A rank that had moved between the samples would have been idle for less long.
-        if not check.deadlock or check.deadlock[0] != stall.message:
-            check.deadlock = stall.message, transition.now
+        if not check.deadlock or check.deadlock[0] != (stall.waiters, stall.culprits):
+            check.deadlock = (stall.waiters, stall.culprits), transition.now
         seen_for = min(transition.now - check.deadlock[1], stall.seconds)
         ends.append((_PROOF_SECONDS - seen_for, "a deadlock", stall.seconds))
     has_stepped = any(stack.steps for stack in request.stacks)

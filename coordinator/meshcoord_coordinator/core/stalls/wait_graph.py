@@ -14,7 +14,7 @@ from meshcoord_protocol.stalls import Operation, RankRange, SequenceState
 
 
 @dataclass(eq=False)
-class Wait:
+class AwaitedOperation:
     """One operation, by its sequence and number, and the blocked ranks that haven't finished it."""
 
     group: str
@@ -64,7 +64,7 @@ class Wait:
 class Reach:
     """All that some ranks wait for, directly or through others."""
 
-    waits: list[Wait] = field(default_factory=list)
+    waits: list[AwaitedOperation] = field(default_factory=list)
     waiters: set[int] = field(default_factory=set)
     # The ranks at which the chains end, since they wait in nothing that is recorded.
     heads: set[int] = field(default_factory=set)
@@ -72,7 +72,7 @@ class Reach:
 
 class WaitGraph:
     def __init__(self, states: Iterable[SequenceState], blocked: Collection[int]) -> None:
-        self.waits_of: dict[int, list[Wait]] = defaultdict(list)
+        self.waits_of: dict[int, list[AwaitedOperation]] = defaultdict(list)
         sequences: dict[tuple[str, tuple[RankRange, ...]], list[SequenceState]] = defaultdict(list)
         for state in states:
             sequences[state.key, state.members].append(state)
@@ -83,7 +83,7 @@ class WaitGraph:
 
     def reach(self, ranks: Iterable[int]) -> Reach:
         found, due = Reach(), [rank for rank in ranks if rank in self.waits_of]
-        seen: dict[Wait, None] = {}
+        seen: dict[AwaitedOperation, None] = {}
         while due:
             if (rank := due.pop()) not in self.waits_of:
                 found.heads.add(rank)
@@ -96,7 +96,7 @@ class WaitGraph:
         return found
 
 
-def on_cycles(waits: Iterable[Wait]) -> list[Wait]:
+def on_cycles(waits: Iterable[AwaitedOperation]) -> list[AwaitedOperation]:
     """These waits, less those that only line up behind the others."""
     left = list(waits)
     while True:
@@ -107,7 +107,7 @@ def on_cycles(waits: Iterable[Wait]) -> list[Wait]:
         left = kept
 
 
-def _waits_in(states: list[SequenceState], blocked: Collection[int]) -> Iterator[Wait]:
+def _waits_in(states: list[SequenceState], blocked: Collection[int]) -> Iterator[AwaitedOperation]:
     """The waits in one sequence. There is seldom more than one."""
     by_number: dict[int, dict[int, Operation]] = defaultdict(dict)
     for state in states:
@@ -119,7 +119,7 @@ def _waits_in(states: list[SequenceState], blocked: Collection[int]) -> Iterator
     members = [rank for part in states[0].members for rank in part.ranks]
     state_of = {rank: state for state in states for rank in state.ranks}
     for number, waiters in by_number.items():
-        wait = Wait(states[0].group, members, number, waiters)
+        wait = AwaitedOperation(states[0].group, members, number, waiters)
         for rank in members:
             if not (its := state_of.get(rank)) or its.issued < number:
                 wait.missing.append(rank)

@@ -46,7 +46,7 @@ class Election:
         self._thread.start()
 
     def resign(self) -> None:
-        """Give up the lease, so that a standby needn't wait for it to run out. It blocks."""
+        """Give up the lease, so that a follower needn't wait for it to run out. It blocks."""
         self._closing.set()
         self._thread.join()
         with contextlib.suppress(Error):

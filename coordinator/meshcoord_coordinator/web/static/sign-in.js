@@ -10,7 +10,7 @@ async function signIn(secret) {
   const key = secret.match(/[?&]key=(\w+)/)?.[1];
   keepToken(key ? "" : secret);
   if (key) await fetch(`./?key=${key}`);
-  // A standby knows the key too, and then has only its 503 to give.
+  // A follower knows the key too, and then has only its 503 to give.
   await ask(key ? "api/jobs" : "_page/sign-in").catch((error) => {
     if (error.status !== 503) throw error;
   });

@@ -1,0 +1,1 @@
+"""The patches of JAX. They get its modules as arguments, and never import it."""

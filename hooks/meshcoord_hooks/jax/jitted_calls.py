@@ -1,0 +1,56 @@
+"""Counts a JAX script's steps, from the calls of its jitted functions, with no change to it.
+
+A training step takes and returns the model's whole state. So only the functions that handle about
+as many arrays as any does are counted, and not an evaluation, a gradient's part or a helper.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from meshcoord_hooks import steps
+from meshcoord_hooks.features import STEPS
+from meshcoord_hooks.hints import Any
+
+# These jit their own small functions, which a step may call many times.
+_LIBRARIES = ("jax.", "optax.", "orbax.")
+_ABOUT_AS_MANY = 0.9
+
+calls = 0
+# How many arrays each function takes and returns, by its id; 0 for a library's.
+_arrays: dict[int, int] = {}
+_most_arrays = 1
+_call_sites: set[tuple[str, int]] = set()
+
+
+def count(jax: Any) -> None:
+    """Use the hook that JAX calls after a compiled function."""
+    if (hook := jax._src.api._post_hook_state).value is None:
+        hook.set_global(_after_call)
+    else:
+        STEPS.turn_off("jax_debug_nans or jax_debug_infs has taken the hook that it needs")
+
+
+def is_in_step(frame: Any) -> bool:
+    """Whether this is a step's call, which blocks while the device is too far behind."""
+    return (frame.f_code.co_filename, frame.f_lineno) in _call_sites
+
+
+def _after_call(function: object = None, *arguments_and_output: object, **_: object) -> None:
+    global calls, _most_arrays
+    calls += 1
+    if (arrays := _arrays.get(id(function))) is None:
+        is_a_librarys = str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
+        arrays = _arrays[id(function)] = 0 if is_a_librarys else _count(arguments_and_output)
+        _most_arrays = max(_most_arrays, arrays)
+    if arrays >= _ABOUT_AS_MANY * _most_arrays:
+        steps.count(id(function))
+        if caller := sys._getframe().f_back:
+            _call_sites.add((caller.f_code.co_filename, caller.f_lineno))
+
+
+def _count(tree: object) -> int:
+    try:
+        return len(sys.modules["jax"].tree.leaves(tree))
+    except Exception:  # A static argument need not be a valid tree.
+        return 0

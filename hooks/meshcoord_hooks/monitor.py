@@ -1,0 +1,207 @@
+"""A thread that tells the agent when this worker stands still, and what its steps take.
+
+It also answers the agent's requests for a sample: the main thread's stack and the flight recorder's
+numbers. Unlike a signal, that interrupts no system call of a healthy script.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import gc
+import sys
+import threading
+
+from meshcoord_hooks import features, link, steps
+from meshcoord_hooks.features import COLLECTIVES, MONITOR
+from meshcoord_hooks.hints import Any, Callable
+from meshcoord_hooks.jax import jitted_calls
+from meshcoord_hooks.torch import phases
+from meshcoord_hooks.torch.phases import recorder, timer
+from meshcoord_hooks.torch.timing import WAITING
+
+# The agent is told once the main thread has been at one instruction for this long.
+_STILL_SECONDS = 2
+_TICKS_A_SECOND = 4
+_MOST_FRAMES = 64
+# A workload is looked at every so many steps, and sent if a figure has changed by this share.
+_WORKLOAD_STEPS, _WORKLOAD_CHANGE = 10, 0.03
+# There, a collection inside sys._current_frames() can deadlock (CPython's gh-106883).
+_FRAMES_NEED_GC_OFF = (3, 11) <= sys.version_info < (3, 11, 9)
+_EMPTY_RECORD = (
+    "NCCL's flight record is empty, so there are only stacks to go by. Unset "
+    "TORCH_NCCL_BLOCKING_WAIT and TORCH_FR_BUFFER_SIZE, or use a torch that we have tested"
+)
+
+_agent = link.Connection()
+_poll: Callable[[], Any] | None = None
+_has_started = False
+
+
+def connect() -> None:
+    """It is dialled now, since a socket that appears later is taken for a connection to a peer."""
+    if _agent.open("monitor"):
+        _start_if_ready()
+
+
+def on_framework(_: object) -> None:
+    """Only a process with torch or JAX gets the thread. It imports nothing itself."""
+    global _poll
+    from select import poll
+
+    _poll = poll
+    _start_if_ready()
+
+
+def _start_if_ready() -> None:
+    global _has_started
+    if _poll and _agent.is_open() and not _has_started:
+        _has_started = True
+        # A signal must go to a thread that it wakes for the script's handler.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        with MONITOR:
+            _thread.start_new_thread(_Monitor().run, (_poll(),))
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
+class _Monitor:
+    def __init__(self) -> None:
+        self._main_thread = threading.main_thread().ident or 0
+        # Seconds for which no step or operation has moved, and for which the main thread hasn't
+        # either. They count ticks, so time stands still while the process is suspended.
+        self._ticks = self._idle = self._still = 0
+        self._counts: object = None
+        self._counters: object = None
+        self._position: object = None
+        self._world: object = None
+        self._has_checked_record = False
+        self._workload: dict[str, Any] = {}
+        self._workload_step = 0
+        self._messages: dict[Any, int] = {}
+
+    def run(self, requests: Any) -> None:
+        requests.register(_agent.fd, 1)  # POLLIN
+        _agent.send(ready=True)
+        while _agent.is_open():
+            if not requests.poll(1000 / _TICKS_A_SECOND):
+                self._ticks += 1
+                _persistently(self._tick)
+            elif not (request := _agent.receive()):
+                return
+            elif not requests.poll(0):  # Only the latest is still awaited.
+                _persistently(self._answer, request)
+
+    def _tick(self) -> None:
+        self._send_world()
+        self._send_workload()
+        if self._ticks % _TICKS_A_SECOND == 0:
+            self._check_record()
+            self._look_for_movement(seconds=1)
+            if self._still == _STILL_SECONDS:
+                _agent.send(still=self._sample())
+
+    def _send_world(self) -> None:
+        if (world := recorder.world) != self._world:
+            self._world = world
+            _agent.send(world=world)
+
+    def _check_record(self) -> None:
+        has_trained = steps.so_far() > 1
+        if not self._has_checked_record and (has_trained or phases.communications > 1):
+            self._has_checked_record = has_trained
+            if recorder.lacks_nccl(has_trained) and recorder.world and recorder.world[1] > 1:
+                features.report("following NCCL's collectives", _EMPTY_RECORD)
+
+    def _look_for_movement(self, seconds: int) -> None:
+        """The cheapest signs come first, so that a job that runs pays for no others."""
+        counts = steps.so_far(), phases.communications, jitted_calls.calls
+        counters = position = None
+        if counts == self._counts:
+            frame = _current_frames().get(self._main_thread)
+            counters, position = recorder.counters(), frame and (id(frame), frame.f_lasti)
+        has_moved = counts != self._counts or self._counters not in (None, counters)
+        is_still = not has_moved and self._position in (None, position)
+        if self._still >= _STILL_SECONDS and not is_still:
+            _agent.send(moved=True)
+        self._idle = 0 if has_moved else self._idle + seconds
+        self._still = self._still + seconds if is_still else 0
+        self._counts, self._counters, self._position = counts, counters, position
+
+    def _answer(self, request: dict[str, Any]) -> None:
+        self._look_for_movement(seconds=0)
+        sample = self._sample()
+        # While operations move, a dump would slow the script and be out of date at once.
+        if self._idle and recorder.world:
+            threads = self._background_threads()
+            sample["sequences"] = recorder.sequences(threads)
+            sample["may_be_computing"] = phases.may_be_computing()
+            frames = (frame for thread, frame in _current_frames().items() if thread in threads)
+            sample["threads_files"] = sorted({f[0] for top in frames for f in _walk(top)})
+            if request["save_in"]:
+                recorder.save(request["save_in"])
+        _agent.send(answers=request["number"], sample=sample)
+
+    def _sample(self) -> dict[str, Any]:
+        frame = _current_frames().get(self._main_thread)
+        is_in_step = bool(frame and jitted_calls.is_in_step(frame))
+        return {
+            "frames": _walk(frame),
+            "idle": self._idle,
+            "still": self._still,
+            "is_waiting": timer.phase == WAITING,
+            "device_is_behind": is_in_step or recorder.device_is_behind(),
+        }
+
+    def _background_threads(self) -> set[int]:
+        """The script's other threads. A dummy stands for one of C++'s, such as autograd's."""
+        return {
+            thread.ident
+            for thread in threading.enumerate()
+            if thread.ident not in (None, self._main_thread)
+            and type(thread).__name__ != "_DummyThread"
+        }
+
+    def _send_workload(self) -> None:
+        if abs((step := steps.so_far()) - self._workload_step) < _WORKLOAD_STEPS:
+            return
+        self._workload_step = step
+        if not (figures := timer.workload()):
+            return
+        partners = recorder.partners(since=self._messages)
+        self._messages = dict(recorder.messages)
+        sent, workload = self._workload, {**figures, "partners": partners}
+        if any(workload[name] != sent.get(name) for name in ("waits", "partners")) or any(
+            abs(figures[name] - sent[name]) > _WORKLOAD_CHANGE * sent[name]
+            for name in ("step", "own", "own_quartile")
+        ):
+            self._workload = workload
+            _agent.send(workload=workload)
+
+
+def _persistently(work: Callable[..., None], *arguments: object) -> None:
+    """The script may change what we are reading, such as its groups, but not twice running."""
+    try:
+        work(*arguments)
+    except Exception:
+        with COLLECTIVES if recorder.world else MONITOR:
+            work(*arguments)
+
+
+def _current_frames() -> dict[int, Any]:
+    pauses_gc = _FRAMES_NEED_GC_OFF and gc.isenabled()
+    if pauses_gc:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pauses_gc:
+            gc.enable()
+
+
+def _walk(frame: Any) -> list[tuple[str, int, str]]:
+    """Each frame's file, line and function, the innermost first."""
+    frames: list[tuple[str, int, str]] = []
+    while frame and len(frames) < _MOST_FRAMES:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames

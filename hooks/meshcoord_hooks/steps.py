@@ -1,0 +1,43 @@
+"""Counts a script's steps for the agent, from its optimizers or jitted calls.
+
+A step begins whenever one of those runs that has already done so since the last step began. So
+several optimizers make one step, and accumulating gradients or skipping an update makes none.
+"""
+
+from __future__ import annotations
+
+import os
+
+from meshcoord_hooks.features import STEPS
+from meshcoord_hooks.link import news
+from meshcoord_hooks.step_memory import CALLS, INFERRED, StepMemory
+
+_AGENT_SECONDS = 2
+
+_row: memoryview | None = None
+# The ids of those that have had their part in the current step.
+_stepped: set[int] = set()
+
+
+def count(stepper: int) -> None:
+    if os.getpid() != news.pid:  # A fork's steps aren't the worker's.
+        return
+    if stepper in _stepped or not _stepped:
+        _stepped.clear()
+        if row := map_memory():
+            row[INFERRED] += 1
+    _stepped.add(stepper)
+
+
+def so_far() -> int:
+    """The count of steps. It is 0 until the step memory has been mapped."""
+    return 0 if _row is None else _row[INFERRED] or _row[CALLS]
+
+
+def map_memory() -> memoryview | None:
+    """This worker's row of the step memory."""
+    global _row
+    if _row is None and news.agent and STEPS.is_on:
+        with STEPS:
+            _row = StepMemory.fetch(news.agent, _AGENT_SECONDS).worker(news.agent[1])
+    return _row

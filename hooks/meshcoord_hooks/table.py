@@ -1,0 +1,56 @@
+"""Every patch: its feature, the module that it follows, and the private names that it needs.
+
+`tests/hooks/test_moved_names.py` moves each of those names in turn.
+"""
+
+from __future__ import annotations
+
+from meshcoord_hooks import ending, monitor, sigterm
+from meshcoord_hooks import features as f
+from meshcoord_hooks.jax import distributed, jitted_calls
+from meshcoord_hooks.patches import Patch
+from meshcoord_hooks.torch import checkpoints, gloo, loaders, optimizers, phases, teardown
+
+_C10D, _CHECKPOINT = "distributed.distributed_c10d", "torch.distributed.checkpoint"
+_FUNCTIONAL = "torch.distributed._functional_collectives"
+_NEW_WORLD = f"{_C10D}._update_default_pg"
+_BACKENDS = f"{_C10D}._world.pg_backend_config"
+_GROUPS = f"{_C10D}._world.pg_names", f"{_C10D}._world.pg_group_ranks", _BACKENDS
+_RECORD = "_C._distributed_c10d._dump_fr_trace", "_C._distributed_c10d._dump_fr_trace_json"
+_DDPS_WAITS = tuple(f"distributed.{name}" for name in phases.DDPS_WAITS)
+_BACKWARD = "autograd._engine_run_backward", "autograd.Variable._execution_engine"
+_TENSOR_WAIT = "AsyncCollectiveTensor.trigger_wait"
+_SKIPPED_FILES = "trace_rules.SKIP_DIRS", "trace_rules._recompile_re"
+_LOADER_SIGNALS = "utils.data._utils.signal_handling._set_worker_signal_handlers"
+
+PYTHON = [
+    Patch(f.FAILURES, "threading", ending.watch, "_shutdown"),
+    Patch(f.SIGTERM_HANDLERS, "_signal", sigterm.watch),
+]
+EVERY_WORKER = [
+    *PYTHON,
+    Patch(f.STEPS, "torch", optimizers.count, "optim.Optimizer.profile_hook_step"),
+    Patch(f.STEPS, "torch._dynamo", optimizers.hide, "config.reorderable_logging_functions"),
+    Patch(f.TEARDOWN, "torch", teardown.wrap, _BACKENDS, f"{_C10D}._new_process_group_helper"),
+    Patch(f.GLOO_ADDRESS, "torch", gloo.wrap, "distributed.ProcessGroupGloo._Options"),
+    Patch(f.LOADERS, "torch", loaders.protect, _LOADER_SIGNALS),
+    Patch(f.CHECKPOINT_CAUSES, _CHECKPOINT, checkpoints.wrap, "utils._wrap_exception"),
+    Patch(f.JAX_START, "jax", distributed.warn_if_unexpected),
+]
+# Those that --no-monitor leaves out.
+MONITORING = [
+    Patch(f.MONITOR, "torch", monitor.on_framework),
+    Patch(f.MONITOR, "jax", monitor.on_framework),
+    Patch(f.COLLECTIVES, "torch", phases.follow_world, _NEW_WORLD, *_GROUPS, *_RECORD),
+    Patch(f.COLLECTIVES, "torch", phases.wrap_collectives, "_C._current_graph_task_id"),
+    Patch(f.COLLECTIVES, "torch._dynamo", phases.hide, *_SKIPPED_FILES),
+    Patch(f.SLOW_RANKS, "torch", phases.wrap_waits, *_DDPS_WAITS),
+    Patch(f.SLOW_RANKS, "torch", phases.wrap_backward, *_BACKWARD),
+    Patch(f.SLOW_RANKS, "torch", phases.wrap_loading, "utils.data.dataloader._BaseDataLoaderIter"),
+    Patch(f.SLOW_RANKS, _FUNCTIONAL, phases.wrap_tensor_waits, _TENSOR_WAIT),
+    Patch(f.STEPS, "jax", jitted_calls.count, "_src.api._post_hook_state"),
+]
+JAX_JOB = [
+    Patch(f.JAX_START, "jax", distributed.wrap_initialize),
+    Patch(f.JAX_EXIT, "jax", distributed.exit_at_once, "_src.api.clean_up"),
+]

@@ -1,0 +1,24 @@
+"""Has the error of a distributed checkpoint keep its root cause, such as a full disk, as a note.
+
+torch pickles the error for the other ranks, which drops the chain.
+"""
+
+from __future__ import annotations
+
+from meshcoord_hooks.features import CHECKPOINT_CAUSES
+from meshcoord_hooks.hints import Any
+
+
+def wrap(checkpoint: Any) -> None:
+    CHECKPOINT_CAUSES.wrap(checkpoint.utils, "_wrap_exception", _note_root_cause)
+
+
+def _note_root_cause(error: BaseException, *_: object) -> None:
+    import traceback
+
+    root = told = traceback.TracebackException.from_exception(error)
+    while cause := root.__cause__ or (not root.__suppress_context__ and root.__context__):
+        root = cause
+    if root is not told:
+        note = "Original " + "".join(root.format()).rstrip()
+        vars(error).setdefault("__notes__", []).append(note)

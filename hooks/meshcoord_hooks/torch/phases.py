@@ -1,0 +1,159 @@
+"""Wraps the calls in which torch loads data, runs a backward pass, or waits for other ranks.
+
+The wrappers tell the step timer of each change of phase, and the recorder of each send and recv.
+They do nothing until the process is in a world of several ranks.
+"""
+
+from __future__ import annotations
+
+import _thread
+import functools
+import os
+import sys
+
+from meshcoord_hooks import features, steps
+from meshcoord_hooks.features import COLLECTIVES, SLOW_RANKS, Feature
+from meshcoord_hooks.hints import Any
+from meshcoord_hooks.torch import timing
+from meshcoord_hooks.torch.recorder import ANY_PEER, Recorder
+from meshcoord_hooks.torch.timing import BACKWARD, LOADING, WAITING
+
+# DDP broadcasts its buffers from C++ in every forward pass.
+DDPS_WAITS = ("_broadcast_coalesced", "_verify_params_across_processes")
+# Methods of ProcessGroup, by the start of their names. NCCL runs them on the caller's own stream.
+_COLLECTIVES = (
+    *("allreduce", "allgather", "_allgather", "all_gather", "alltoall", "all_to_all", "barrier"),
+    *("broadcast", "gather", "monitored_barrier", "reduce", "_reduce_scatter", "scatter"),
+)
+
+recorder = Recorder()
+timer = timing.StepTimer(steps.so_far, lambda: timing.clock_of(_torch), SLOW_RANKS)
+# How often the training thread has issued an operation, or waited for one.
+communications = 0
+_torch: Any = None
+# The thread that made the world, or 0 while there is nothing to watch.
+_training_thread = 0
+# The operations that the script holds and has yet to wait for, each with its message.
+_unawaited: Any = {}
+
+
+def may_be_computing() -> bool:
+    """Whether an unfinished operation may be one that the script overlaps with its work."""
+    return bool(_training_thread and timer.phase != WAITING and _unawaited)
+
+
+def follow_world(torch: Any) -> None:
+    global _torch
+    _torch, c10d = torch, torch.distributed.distributed_c10d
+    COLLECTIVES.wrap(c10d, "_update_default_pg", lambda *_: lambda _: _on_world(c10d.group.WORLD))
+    COLLECTIVES.undo.append(lambda: _on_world(None))
+    os.register_at_fork(after_in_child=lambda: _on_world(None))
+
+
+def wrap_collectives(torch: Any) -> None:
+    import weakref
+
+    global _unawaited
+    _unawaited, group = weakref.WeakKeyDictionary(), torch.distributed.ProcessGroup
+    for name in [name for name in vars(group) if name.startswith(_COLLECTIVES)]:
+        _wrap(COLLECTIVES, group, name, also=lambda *_: _keep)
+    for name, kind in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
+        _wrap(COLLECTIVES, group, name, also=functools.partial(_before_message, kind))
+    _wrap(COLLECTIVES, torch.distributed.Work, "wait", also=_before_wait)
+    _wrap(COLLECTIVES, torch._C.Future, "wait")
+
+
+def wrap_waits(torch: Any) -> None:
+    _wrap(SLOW_RANKS, torch.cuda.Stream, "wait_event")
+    for name in DDPS_WAITS:
+        _wrap(SLOW_RANKS, torch.distributed, name)
+
+
+def wrap_tensor_waits(collectives: Any) -> None:
+    for name in ("wait", "trigger_wait"):
+        _wrap(SLOW_RANKS, collectives.AsyncCollectiveTensor, name)
+
+
+def wrap_backward(torch: Any) -> None:
+    _wrap(SLOW_RANKS, torch.autograd, "_engine_run_backward", BACKWARD, _before_backward)
+
+
+def wrap_loading(torch: Any) -> None:
+    _wrap(SLOW_RANKS, torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", LOADING)
+
+
+def hide(dynamo: Any) -> None:
+    """Have torch.compile pass over our wrappers, as it does over the calls that they wrap."""
+    ours = (__name__, Recorder.__module__, timing.__name__, features.__name__)
+    dynamo.trace_rules.SKIP_DIRS += [sys.modules[name].__file__ for name in ours]
+    dynamo.trace_rules._recompile_re()
+
+
+def _on_world(world: Any) -> None:
+    global _training_thread
+    _training_thread = _thread.get_ident() if world is not None and world.size() > 1 else 0
+    if world is not None:
+        steps.map_memory()
+    recorder.on_world(_torch, world)
+
+
+def _wrap(feature: Feature, owner: Any, name: str, phase: int = WAITING, also: Any = None) -> None:
+    """Be in this phase during a call. `also` is as `before` in `Feature.wrap`."""
+
+    def before(*arguments: object) -> Any:
+        global communications
+        after = _training_thread and also and also(*arguments)
+        if not (_training_thread and _is_training()):
+            return after
+        earlier = timer.enter(phase)
+        if phase == WAITING:
+            communications += 1
+        return lambda result: (timer.enter(earlier), after and after(result))
+
+    feature.wrap(owner, name, before)
+
+
+def _is_training() -> bool:
+    """A device's backward pass has a thread of its own, for which the script's waits."""
+    return _thread.get_ident() == _training_thread or _torch._C._current_graph_task_id() != -1
+
+
+def _before_message(kind: str, group: object, *arguments: object) -> Any:
+    """The arguments are the tensors, the peer unless any will do, and the tag."""
+    peer = ANY_PEER if len(arguments) < 3 else arguments[1]
+    if not isinstance(peer, int):
+        return None
+    message = recorder.count_message(group, peer, kind)
+    return lambda work: _keep(work, message)
+
+
+def _keep(work: Any, message: object = None) -> None:
+    if isinstance(work, _torch.distributed.Work) and work.__hash__:
+        _unawaited[work] = message
+
+
+def _before_wait(work: Any, *_: object) -> Any:
+    recorder.on_wait()
+    if not (work.__hash__ and (message := _unawaited.pop(work, None))):
+        return None
+    if _is_training():
+        recorder.awaited = message
+    return lambda has_ended: recorder.on_awaited(message, work if has_ended else None)
+
+
+def _before_backward(outputs: Any, *_: object) -> Any:
+    """DDP waits for its gradients in a callback at the pass's end. Queue ours before it."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    root = getattr(outputs[0], "grad_fn", None) if outputs else None
+    is_outermost = _torch._C._current_graph_task_id() == -1
+    if not (root and is_outermost and _thread.get_ident() == _training_thread):
+        return None
+    if _torch.compiler.is_compiling() or getattr(compiled, "compiled_autograd_enabled", False):
+        return None
+
+    def queue_ours(*_: object) -> None:
+        with SLOW_RANKS:
+            _torch.autograd.Variable._execution_engine.queue_callback(lambda: timer.enter(WAITING))
+
+    hook = root.register_prehook(queue_ours)
+    return lambda _: hook.remove()

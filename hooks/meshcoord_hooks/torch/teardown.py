@@ -1,0 +1,81 @@
+"""Destroys process groups without waiting, where NCCL would wait for ever.
+
+NCCL's teardown waits for the other ranks, and for each CUDA graph that has captured a call of its.
+Scripts destroy their groups in a `finally`, so a failed one would never even print its error.
+A thread with a time limit is no way out: it would abort a Python that is finalizing.
+
+So torch forgets the groups as usual, and their communicators stay open until a group is next made.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gc
+import os
+import sys
+
+from meshcoord_hooks import ending
+from meshcoord_hooks.features import TEARDOWN
+from meshcoord_hooks.hints import Any, Callable
+
+# The calls that were put off. They hold the groups, whose destructors would wait too.
+_put_off: list[tuple[Callable[..., object], tuple[object, ...]]] = []
+
+
+def wrap(torch: Any) -> None:
+    c10d = torch.distributed.distributed_c10d
+    destroy = c10d.destroy_process_group
+
+    def destroy_process_group(*arguments: object, **options: object) -> object:
+        would_block, ending.has_peers = False, True
+        with TEARDOWN:
+            backends = ",".join(c10d._world.pg_backend_config.values()).split(",")
+            # Gloo closes its sockets and waits for no one.
+            would_block = ending.is_failing() and not all(b.endswith("gloo") for b in backends)
+        call = functools.partial(destroy, *arguments, **options)
+        return without_waiting(call, is_gloo=False) if would_block else call()
+
+    TEARDOWN.replace(c10d, "destroy_process_group", destroy_process_group)
+    torch.distributed.destroy_process_group = destroy_process_group
+    TEARDOWN.wrap(c10d, "_new_process_group_helper", finish)
+
+
+def without_waiting(destroy: Callable[[], object], is_gloo: bool) -> object:
+    """Make a call that destroys groups, and put off the parts of it that wait."""
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+    waits = ((c10d.ProcessGroup, "shutdown"), (c10d, "_release_nvshmem_team_pool"))
+    usual = [(owner, name, vars(owner)[name]) for owner, name in waits if name in vars(owner)]
+    for owner, name, _ in usual:
+        call = getattr(owner, name)
+        setattr(owner, name, lambda *arguments, call=call: _put_off.append((call, arguments)))
+    atexit.register(_at_exit, os.getpid(), is_gloo)
+    try:
+        return destroy()
+    finally:
+        for owner, name, function in usual:
+            setattr(owner, name, function)
+
+
+def finish(*_: object) -> None:
+    if _put_off and not has_cuda_graph():
+        while _put_off:
+            call, arguments = _put_off.pop(0)
+            call(*arguments)
+
+
+def has_cuda_graph() -> bool:
+    """Whether a graph is alive. We can't see whether it has captured a collective."""
+    cuda = sys.modules["torch.cuda"]
+    objects = gc.get_objects() if cuda.is_initialized() else ()
+    return any(issubclass(type(each), cuda.CUDAGraph) for each in objects)
+
+
+def _at_exit(pid: int, is_gloo: bool) -> None:
+    import ctypes
+
+    if is_gloo and os.getpid() == pid:
+        _put_off.clear()  # Gloo's threads can abort an interpreter that is finalizing.
+    else:
+        # So that no destructor runs. The end of the process closes the connections.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_put_off))

@@ -1,0 +1,71 @@
+"""The step timer on a stand-in for CUDA, whose device runs behind the CPU."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from meshcoord_hooks import features
+from meshcoord_hooks.torch.timing import BACKWARD, OTHER, WAITING, CudaClock, StepTimer
+
+
+class Cuda:
+    def __init__(self):
+        self.enqueued = self.reached = self.steps = self.events = 0
+        self.stream = self._default = SimpleNamespace(device=0)
+        self.timer = StepTimer(
+            lambda: self.steps, lambda: CudaClock(self), features.Feature("timing")
+        )
+
+    def default_stream(self):
+        return self._default
+
+    def current_stream(self, device):
+        return self.stream
+
+    def Event(self, enable_timing):
+        at, self.events = self.enqueued, self.events + 1
+
+        def elapsed_time(end):
+            assert end.query(), "CUDA would raise"
+            return end.at - at
+
+        return SimpleNamespace(
+            at=at,
+            record=lambda _: None,
+            query=lambda: at <= self.reached,
+            elapsed_time=elapsed_time,
+        )
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.reached = self.enqueued - 150
+            for phase, milliseconds in ((BACKWARD, 50), (WAITING, 20), (OTHER, 30)):
+                self.timer.enter(phase)
+                self.enqueued += milliseconds
+            self.steps += 1
+
+
+def test_steps_are_timed_by_the_device_and_only_once_it_has_made_them():
+    cuda = Cuda()
+    cuda.train(30)
+    assert cuda.timer.workload() is None
+    cuda.train(20)
+    expected = {"step": 0.1, "own": 0.08, "own_quartile": 0.08, "loading": 0, "backward": 0.05}
+    assert cuda.timer.workload() == pytest.approx(expected | {"waits": 1})
+    assert cuda.events <= 50
+
+
+def test_no_event_is_made_on_another_stream_where_a_graph_may_be_captured():
+    cuda = Cuda()
+    cuda.stream = SimpleNamespace(device=0, is_capturing=True)
+    cuda.train(50)
+    assert cuda.events == 0
+
+
+def test_a_devices_error_is_left_for_the_script_to_meet(monkeypatch):
+    monkeypatch.setattr(features, "off", {})
+    cuda = Cuda()
+    cuda.Event = lambda **_: 1 / 0
+    cuda.train(50)
+    assert (cuda.timer.workload(), cuda.timer.phase) == (None, OTHER)
+    assert features.off == {"timing": "it met ZeroDivisionError: division by zero"}
