@@ -29,23 +29,23 @@ test-pure: install ## Run the tests that start no process
 		$(addprefix tests/,agent common coordinator docs hooks protocol released simulation)
 
 test: install ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (xla or faults or ecosystem or packaging or gpu or cuda_build)'
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not (xla or faults or ecosystem or packaging or gpu or cuda_build)'
 
-test-faults: install ## Run the tests that stop, hang, kill and cut off real processes
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m faults
+test-faults: install ## Run the long tests, most of which stop, hang, kill and cut off real processes
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m faults
 
 test-ecosystem: install build/torchtitan build/optimizers ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m ecosystem
 
 test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
 	PYTHON=$(BIN)/python tests/packaging/install_environments.sh
 	$(BIN)/pytest --numprocesses 2 -m packaging
 
 test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
-	.venv-xla/bin/pytest --numprocesses 2 --dist worksteal -m 'xla or torch'
+	.venv-xla/bin/pytest --numprocesses 3 --dist worksteal -m 'xla or torch'
 
 test-newest-torch: .venv-newest/installed ## Run the hooks' and the client's tests on the newest torch
-	.venv-newest/bin/pytest --numprocesses 2 --dist worksteal -m torch \
+	.venv-newest/bin/pytest --numprocesses 3 --dist worksteal -m torch \
 		$(addprefix tests/,hooks client snapshots e2e/recovery e2e/snapshots e2e/stalls)
 
 test-cuda-build: .venv-cuda/installed ## Test the builds of torch and JAX for CUDA, with a stub of the driver

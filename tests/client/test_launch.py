@@ -7,6 +7,7 @@ from tests.support.harness import needs_jax, wait_until
 
 
 @needs_jax
+@pytest.mark.faults
 def test_it_runs_again_and_again_and_leaves_the_caller_untouched(lab):
     lab.write("mine.py", "SCALE = 10")
     script = lab.script("""

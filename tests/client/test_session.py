@@ -7,6 +7,7 @@ from tests.support.harness import BIN, free_port
 pytestmark = pytest.mark.torch
 
 
+@pytest.mark.faults
 def test_ranks_coords_groups_and_mesh_behind_a_shell_wrapper(lab):
     lab.write("wrap.sh", '#!/bin/sh\nsh -c "python -u $1" </dev/null\n', executable=True)
     script = lab.script("""

@@ -49,6 +49,7 @@ def test_nothing_outlives_a_failed_generation_or_job(lab, breed):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.faults
 def test_nothing_outlives_an_agent_whose_process_group_is_signalled(lab, breed, signum):
     agent, pids = breed(start_new_session=True, preexec_fn=lambda: signal.signal(1, signal.SIG_DFL))
     os.killpg(agent.pid, signum)

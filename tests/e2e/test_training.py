@@ -81,6 +81,7 @@ def test_a_coordinator_killed_in_mid_training_restarts_no_worker_and_loses_nothi
 
 
 @pytest.mark.parametrize("start", [[], ["--no-warm"]], ids=["warm", "cold"])
+@pytest.mark.faults
 def test_an_unmodified_torchrun_script_gets_torchruns_environment(lab, start):
     script = lab.script("""
         import os, cues, torch, torch.distributed as dist

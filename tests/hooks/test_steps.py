@@ -68,6 +68,7 @@ STARTS = {
     ("loop", "start"),
     [*zip(LOOPS, ["wrapped", "warm", "cold", "warm"], strict=True)],
 )
+@pytest.mark.faults
 def test_steps_are_counted_and_the_script_cannot_tell(lab, loop, start):
     script = lab.script(PRELUDE + textwrap.dedent(LOOPS[loop]) + END)
     plain = lab.python(script)
@@ -130,6 +131,7 @@ def test_a_scripts_own_steps_win(lab):
     lab.cue("end"), agent.exits(0)
 
 
+@pytest.mark.faults
 def test_time_lost_runs_to_the_first_step_after_a_restart(lab):
     body = """
         generation = os.environ["TORCHELASTIC_RESTART_COUNT"]

@@ -26,6 +26,7 @@ STARTS = {
 }
 
 
+@pytest.mark.faults
 def test_a_job_goes_spmd_per_device_spmd_across_two_agents(lab):
     script = lab.script("""
         import atexit, cues, jax, meshcoord, numpy
@@ -79,6 +80,7 @@ def test_a_job_goes_spmd_per_device_spmd_across_two_agents(lab):
 
 
 @pytest.mark.parametrize("start", STARTS)
+@pytest.mark.faults
 def test_an_unmodified_script_runs_on_loopback_only_and_past_a_proxy(lab, start):
     body = """
         import psutil, site, meshcoord

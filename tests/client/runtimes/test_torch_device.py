@@ -79,6 +79,7 @@ def two_ranks(lab, body):
 
 
 @pytest.mark.parametrize("first", ["", "torch.distributed.init_process_group('gloo')"])
+@pytest.mark.faults
 def test_two_ranks_on_one_gpu_are_both_named_before_nccl_starts(lab, first):
     body = f"""{first}
 fake_cuda(setattr, 4, current=3, initialized=True)
@@ -91,6 +92,7 @@ except meshcoord.UsageError as error:
         assert "ranks 0 and 1 both selected GPU-3" in rank.exits(0).out
 
 
+@pytest.mark.faults
 def test_a_guess_is_refused_if_hosts_turn_out_to_be_uneven(lab):
     first, second = two_ranks(
         lab, "fake_cuda(setattr, 2 + int(os.environ['RANK'])); meshcoord.init()"

@@ -42,6 +42,7 @@ def run(lab, body, *flags, workers=4):
         ("--eager", "split={'tp': False}", 2, 5),
     ],
 )
+@pytest.mark.faults
 def test_each_kind_of_group_opens_the_sockets_that_it_should(
     lab, flags, arguments, listening, connected
 ):
@@ -78,6 +79,7 @@ def test_without_a_split_only_members_call_and_groups_may_overlap(lab):
     ]
 
 
+@pytest.mark.faults
 def test_a_split_needs_every_rank(lab):
     body = """
         with meshcoord.init() as s:
@@ -181,6 +183,7 @@ def test_what_cannot_be_made_is_refused_with_the_reason(lab):
         assert reason in told["error"]
 
 
+@pytest.mark.faults
 def test_dense_and_expert_fsdp_meshes_train_side_by_side_with_every_kind_of_group(lab):
     body = """
         from torch import nn

@@ -74,6 +74,7 @@ def test_a_long_log_is_cut_and_cannot_drive_the_terminal(lab):
     assert "1.7 MiB are no longer kept" in shown.err
 
 
+@pytest.mark.faults
 def test_an_earlier_run_is_reached_by_its_id_and_wait_gives_each_ones_code(lab):
     lab.serve()
     for code in (5, 0):

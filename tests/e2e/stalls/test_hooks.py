@@ -60,6 +60,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.faults
 def test_results_compilations_errors_and_output_are_the_same(lab, launch):
     watched = launch("watched", SCRIPT)
     plain = launch("plain", SCRIPT, "--no-monitor")

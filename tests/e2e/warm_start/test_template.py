@@ -243,6 +243,7 @@ def test_data_loaders_fork_and_spawn(lab):
 
 
 @pytest.mark.frameworks(True)
+@pytest.mark.faults
 def test_what_an_optimizer_loads_is_preloaded_and_out_of_sight_until_then(lab):
     script = lab.script("""
         import os, sys, torch
@@ -273,6 +274,7 @@ def test_a_victim_that_is_slow_to_exit_does_not_hold_up_the_restart(lab):
 
 
 @pytest.mark.frameworks(True)
+@pytest.mark.faults
 def test_seeding_does_not_fix_the_compilers_settings_or_the_temporary_folder(lab):
     lab.library("tuner", "import os; os.environ['TORCHDYNAMO_SUPPRESS_ERRORS'] = '1'")
     script = lab.script("""

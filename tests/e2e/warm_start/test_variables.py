@@ -90,6 +90,7 @@ def test_a_package_that_came_with_a_preloaded_one_is_checked_too(lab):
 
 
 @pytest.mark.frameworks(True)
+@pytest.mark.faults
 def test_torch_honours_variables_that_python_or_compiled_code_reads_at_import(lab):
     script = lab.script(f"""
         import os
