@@ -71,7 +71,7 @@ def _on_script_end() -> Any:
     if error is None or exit_code:
         return None
     exit_code = errors.exit_code_for(error)
-    if exit_code and not isinstance(error, KeyboardInterrupt):  # An interrupt is no failure.
+    if exit_code and type(error) is not KeyboardInterrupt:  # An interrupt is no failure.
         dist = sys.modules.get("torch.distributed")
         is_rank = has_peers or bool(dist and dist.is_available() and dist.is_initialized())
         link.news.send(failed=errors.describe(error), has_peers=is_rank)
@@ -109,6 +109,7 @@ def _flush_files() -> None:
     import gc
     import io
 
+    gc.unfreeze()  # It lists no frozen object.
     for file in [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]:
         with contextlib.suppress(Exception):
             file.flush()

@@ -10,7 +10,7 @@ _MOST_CAUSES = 100
 def exit_code_for(error: BaseException | None) -> int:
     """The code that it would end Python with."""
     if not isinstance(error, SystemExit):
-        return 130 if isinstance(error, KeyboardInterrupt) else int(error is not None)
+        return 130 if type(error) is KeyboardInterrupt else int(error is not None)
     return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
 
 

@@ -33,6 +33,12 @@ class Feature:
         return isinstance(error, Exception)
 
     def fail(self, error: Exception) -> None:
+        """Unless the script's signal handler raised it. That is given the frame that it stops."""
+        step: Any = error.__traceback__
+        while step := step.tb_next:
+            given = (v if type(v) is tuple else (v,) for v in step.tb_frame.f_locals.values())
+            if any(value is step.tb_frame.f_back for values in given for value in values):
+                raise error
         self.turn_off(f"it met {type(error).__name__}: {error}")
 
     def turn_off(self, why: str) -> None:
@@ -52,7 +58,7 @@ class Feature:
         self.undo.append(undo)
 
     def wrap(self, owner: Any, name: str, before: Callable[..., Any]) -> None:
-        """Have a function first call `before`, guarded, with the values of its arguments.
+        """Have a function first call `before`, guarded, with the same arguments.
 
         That may return a function to call afterwards, with the result, or None after an error.
         """
@@ -63,7 +69,7 @@ class Feature:
             after = result = None
             try:
                 with self:
-                    after = self.is_on and before(*arguments, *options.values())
+                    after = self.is_on and before(*arguments, **options)
                 result = usual(*arguments, **options)
                 return result
             except BaseException as error:
@@ -99,7 +105,8 @@ JAX_START = Feature("starting jax.distributed from the job's plan")
 JAX_EXIT = Feature("exiting at once from a failed JAX script")
 FAILURES = Feature("early notice of a script's failure", JAX_EXIT)
 SIGTERM_HANDLERS = Feature("waiting for SIGTERM handlers")
-STEPS = Feature("counting steps")
+JAX_STEPS = Feature("counting JAX's steps")
+STEPS = Feature("counting steps", JAX_STEPS)
 SLOW_RANKS = Feature("naming slow ranks")
 MONITOR = Feature("watching for stalls")
 COLLECTIVES = Feature("following collectives, to prove deadlocks and name slow ranks", SLOW_RANKS)

@@ -1,4 +1,4 @@
-"""Names for annotations, which only mypy reads. Importing `typing` would slow every Python."""
+"""Names for annotations. Importing `typing` would slow every Python."""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

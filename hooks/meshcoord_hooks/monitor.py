@@ -92,18 +92,16 @@ class _Monitor:
                 _persistently(self._answer, request)
 
     def _tick(self) -> None:
-        self._send_world()
+        jitted_calls.keep_hook()
+        if recorder.world != self._world:
+            self._world = recorder.world
+            _agent.send(world=self._world)
         self._send_workload()
         if self._ticks % _TICKS_A_SECOND == 0:
             self._check_record()
             self._look_for_movement(seconds=1)
             if self._still == _STILL_SECONDS:
                 _agent.send(still=self._sample())
-
-    def _send_world(self) -> None:
-        if (world := recorder.world) != self._world:
-            self._world = world
-            _agent.send(world=world)
 
     def _check_record(self) -> None:
         has_trained = steps.so_far() > 1
@@ -132,7 +130,9 @@ class _Monitor:
         sample = self._sample()
         # While operations move, a dump would slow the script and be out of date at once.
         if self._idle and recorder.world:
-            threads = self._background_threads()
+            # The script's other threads. A dummy stands for one of C++'s, such as autograd's.
+            real = (t for t in threading.enumerate() if type(t).__name__ != "_DummyThread")
+            threads = {t.ident for t in real if t.ident and t.ident != self._main_thread}
             sample["sequences"] = recorder.sequences(threads)
             sample["may_be_computing"] = phases.may_be_computing()
             frames = (frame for thread, frame in _current_frames().items() if thread in threads)
@@ -150,15 +150,6 @@ class _Monitor:
             "still": self._still,
             "is_waiting": timer.phase == WAITING,
             "device_is_behind": is_in_step or recorder.device_is_behind(),
-        }
-
-    def _background_threads(self) -> set[int]:
-        """The script's other threads. A dummy stands for one of C++'s, such as autograd's."""
-        return {
-            thread.ident
-            for thread in threading.enumerate()
-            if thread.ident not in (None, self._main_thread)
-            and type(thread).__name__ != "_DummyThread"
         }
 
     def _send_workload(self) -> None:

@@ -1,7 +1,5 @@
 """How our hooks get into a Python: as it starts, from the template, or at last from `init()`."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 

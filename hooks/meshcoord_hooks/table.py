@@ -3,8 +3,6 @@
 `tests/hooks/test_moved_names.py` moves each of those names in turn.
 """
 
-from __future__ import annotations
-
 from meshcoord_hooks import ending, monitor, sigterm
 from meshcoord_hooks import features as f
 from meshcoord_hooks.jax import distributed, jitted_calls
@@ -16,6 +14,7 @@ _FUNCTIONAL = "torch.distributed._functional_collectives"
 _NEW_WORLD = f"{_C10D}._update_default_pg"
 _BACKENDS = f"{_C10D}._world.pg_backend_config"
 _GROUPS = f"{_C10D}._world.pg_names", f"{_C10D}._world.pg_group_ranks", _BACKENDS
+_LIFE = f"{_C10D}._new_process_group_helper", "distributed.ProcessGroup.shutdown"
 _RECORD = "_C._distributed_c10d._dump_fr_trace", "_C._distributed_c10d._dump_fr_trace_json"
 _DDPS_WAITS = tuple(f"distributed.{name}" for name in phases.DDPS_WAITS)
 _BACKWARD = "autograd._engine_run_backward", "autograd.Variable._execution_engine"
@@ -31,7 +30,7 @@ EVERY_WORKER = [
     *PYTHON,
     Patch(f.STEPS, "torch", optimizers.count, "optim.Optimizer.profile_hook_step"),
     Patch(f.STEPS, "torch._dynamo", optimizers.hide, "config.reorderable_logging_functions"),
-    Patch(f.TEARDOWN, "torch", teardown.wrap, _BACKENDS, f"{_C10D}._new_process_group_helper"),
+    Patch(f.TEARDOWN, "torch", teardown.wrap, _BACKENDS, *_LIFE),
     Patch(f.GLOO_ADDRESS, "torch", gloo.wrap, "distributed.ProcessGroupGloo._Options"),
     Patch(f.LOADERS, "torch", loaders.protect, _LOADER_SIGNALS),
     Patch(f.CHECKPOINT_CAUSES, _CHECKPOINT, checkpoints.wrap, "utils._wrap_exception"),
@@ -48,7 +47,7 @@ MONITORING = [
     Patch(f.SLOW_RANKS, "torch", phases.wrap_backward, *_BACKWARD),
     Patch(f.SLOW_RANKS, "torch", phases.wrap_loading, "utils.data.dataloader._BaseDataLoaderIter"),
     Patch(f.SLOW_RANKS, _FUNCTIONAL, phases.wrap_tensor_waits, _TENSOR_WAIT),
-    Patch(f.STEPS, "jax", jitted_calls.count, "_src.api._post_hook_state"),
+    Patch(f.JAX_STEPS, "jax", jitted_calls.count, "_src.api._post_hook_state"),
 ]
 JAX_JOB = [
     Patch(f.JAX_START, "jax", distributed.wrap_initialize),

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from meshcoord._launch.launch import _runtime_of
 from tests.support.harness import needs_jax, wait_until
 

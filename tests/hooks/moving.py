@@ -51,9 +51,12 @@ def train(rank, store):
 
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     session = meshcoord.init(mesh="dp=2,tp=1")
-    alone = rank == 0 and session.new_group([0], split=False)
-    totals = []
-    for group in (session.group("dp"), session.new_group([0, 1], eager=False), alone or None):
+    # The ranks come to hold different numbers of groups, some of them the script's own.
+    dist.new_group([0])
+    can_name = hasattr(dist.distributed_c10d, "_process_group_name")
+    alone = session.new_group([0], split=not can_name) if rank == 0 or not can_name else None
+    totals, lazy = [], session.new_group([0, 1], eager=False)
+    for group in (session.group("dp"), lazy, dist.new_group([0, 1]), alone):
         dist.all_reduce(total := torch.tensor(rank + 1), group=group or session.group("tp"))
         totals.append(total.item())
 

@@ -67,6 +67,23 @@ def test_under_jax_a_script_that_succeeds_does_so_whatever_last_value_holds(lab,
     assert "fail" not in lab.meshrun(*STARTS[start], script).exits(0).err
 
 
+@needs_jax
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    ("lines", "code"),
+    [
+        ("sys.excepthook = lambda *_: sys.exit(0); 1 / 0", 0),
+        ("sys.excepthook = lambda *_: sys.exit(75); 1 / 0", 75),
+        ("gc.freeze(); 1 / 0", 1),
+        ("raise type('Stop', (KeyboardInterrupt,), {})", 1),
+    ],
+)
+def test_under_jax_the_code_and_the_open_files_are_as_in_plain_python(lab, lines, code):
+    script = lab.script(f"import gc, sys, jax\nlog = open('log', 'w'); log.write('kept')\n{lines}")
+    lab.meshrun(script).exits(code)
+    assert (lab.folder / "log").read_text() == "kept"
+
+
 def test_a_fork_of_a_failed_script_runs_none_of_its_exit_handlers(lab):
     script = lab.script("""
         import atexit, multiprocessing, threading, time

@@ -1,6 +1,7 @@
 """A framework whose private names have moved runs the script as before, and the user is told."""
 
 import re
+import signal
 
 import pytest
 
@@ -24,8 +25,8 @@ def test_each_of_torchs_names_in_turn(lab):
     assert [(told["case"], told["error"]) for told in facts if "error" in told] == []
     usual = {told["rank"]: told for told in facts if told["case"] == "nothing"}
     assert [(told["result"][0], told["off"]) for told in usual.values()] == [
-        ([3, 3, 1], {}),
-        ([3, 3, 2], {}),
+        ([3, 3, 3, 1], {}),
+        ([3, 3, 3, 2], {}),
     ]
     for told in (each for each in facts if each["case"] != "nothing"):
         assert told["result"] == usual[told["rank"]]["result"], told
@@ -126,6 +127,34 @@ def test_a_private_function_may_take_one_more_argument(lab):
     assert agent.out == "1\n"
     [warning] = re.findall("warning: .*", agent.err)
     assert "or with fewer round trips is off: it met TypeError" in warning
+
+
+def test_what_a_signals_handler_raises_inside_our_code_is_the_scripts():
+    from meshcoord_hooks import features
+
+    feature, usual = features.Feature("sound"), signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    try:
+        with pytest.raises(ZeroDivisionError), feature:
+            signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert feature.is_on
+
+
+def test_a_messages_peer_is_found_however_it_is_given(lab):
+    script = lab.script("""
+        import cues, torch, torch.distributed as dist
+        from meshcoord_hooks.torch.phases import recorder
+        dist.init_process_group("gloo")
+        world, one = dist.group.WORLD, [torch.ones(1)]
+        if dist.get_rank() == 0:
+            world.send(tensors=one, tag=7, dstRank=1).wait()
+        else:
+            world.recv(one, tag=7, srcRank=0).wait()
+        cues.tell(peers=[peer for _, peer, _ in recorder.messages])
+    """)
+    facts = lab.meshrun("--nproc-per-node", 2, script).exits(0).facts
+    assert [told["peers"] for told in facts] == [[1], [0]]
 
 
 def test_a_module_that_has_gone_is_not_awaited_for_ever(monkeypatch):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from meshcoord._runtimes.torch import private
+from meshcoord._runtimes.torch.recipe import Recipe
 from meshcoord_agent.checks import with_torch
 from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_nccl import HAS_NEW_NCCL
@@ -77,11 +78,11 @@ def gpus(monkeypatch):
 @needs_new_nccl
 @pytest.mark.parametrize("eager", [True, False])
 def test_a_group_is_on_our_device_and_as_lazy_as_we_report(gpus, eager):
-    gpu = torch.device("cuda", 3)
+    gpu, recipe = torch.device("cuda", 3), Recipe(eager, False, "nccl", timedelta(1), False)
     dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
     try:
         with pytest.raises(Made) as made:
-            private.make_group(store, [0], [], "name", "nccl", timedelta(1), gpu, eager, "label")
+            private.make_group(store, [0], None, "name", recipe, gpu, "label")
     finally:
         dist.destroy_process_group()
     assert made.value.args == (gpu, not eager)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from meshcoord_hooks import features
+from meshcoord_hooks.torch import timing
 from meshcoord_hooks.torch.timing import BACKWARD, OTHER, WAITING, CudaClock, StepTimer
 
 
@@ -12,9 +13,7 @@ class Cuda:
     def __init__(self):
         self.enqueued = self.reached = self.steps = self.events = 0
         self.stream = self._default = SimpleNamespace(device=0)
-        self.timer = StepTimer(
-            lambda: self.steps, lambda: CudaClock(self), features.Feature("timing")
-        )
+        self.timer = StepTimer(lambda: self.steps, lambda: CudaClock(self))
 
     def default_stream(self):
         return self._default
@@ -64,6 +63,7 @@ def test_no_event_is_made_on_another_stream_where_a_graph_may_be_captured():
 
 def test_a_devices_error_is_left_for_the_script_to_meet(monkeypatch):
     monkeypatch.setattr(features, "off", {})
+    monkeypatch.setattr(timing, "SLOW_RANKS", features.Feature("timing"))
     cuda = Cuda()
     cuda.Event = lambda **_: 1 / 0
     cuda.train(50)

@@ -97,6 +97,23 @@ def test_the_last_steps_of_a_job_that_ends_are_counted(lab):
 
 
 @needs_jax
+@pytest.mark.faults
+@pytest.mark.parametrize("debugs", [False, True])
+def test_setting_jax_debug_nans_never_makes_a_healthy_script_miss_its_first_step(lab, debugs):
+    script = lab.script(f"""
+        import os, time, jax
+        jax.config.update("jax_debug_nans", {debugs})
+        step, state = jax.jit(lambda x: x + 1), jax.numpy.ones(2)
+        for _ in range(100):
+            state = step(state)
+            time.sleep(0.1)
+    """)
+    said = lab.meshrun("--first-step-timeout", 7, script).exits(0).err
+    for words in ("counting JAX's steps is off", "--first-step-timeout is off"):
+        assert (words in said) is debugs
+
+
+@needs_jax
 def test_in_jax_neither_an_evaluation_nor_a_gradients_part_is_a_step(lab):
     script = lab.script("""
         import jax, jax.numpy as jnp

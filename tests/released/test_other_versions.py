@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from meshcoord_protocol.version import OURS
-from tests.support.harness import ROOT
+from tests.support.harness import ROOT, wait_until
 
 pytestmark = pytest.mark.faults
 
@@ -59,6 +59,8 @@ def test_workers_go_on_when_their_coordinator_changes_its_version(lab, release, 
     agent.wait_for(f"{COMPLAINTS[old]}.* The workers go on")
     if old == "agent":
         lab.status(until=lambda status: status["hosts"][0]["state"] != "active")
+        with lab.client() as client:
+            wait_until(lambda: any("0.1.0" in event["message"] for event in client.events("job")))
     lab.cue("finish")
     agent.wait_for("finished")
 

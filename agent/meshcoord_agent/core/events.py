@@ -186,6 +186,8 @@ class ScriptEnded:
 @dataclass(frozen=True)
 class FeatureWentOff:
     off: FeatureOff
+    # The script's steps can no longer be seen.
+    hides_steps: bool = False
 
 
 class Handler(IntEnum):

@@ -172,8 +172,10 @@ class Generation:
                 workers.all[local_rank].has_ended_quietly |= pid == workers.all[local_rank].pid
             case events.HandlerChanged(local_rank, handler):
                 workers.on_handler(workers.all[local_rank], handler)
-            case events.FeatureWentOff(off):
+            case events.FeatureWentOff(off, hides_steps):
                 self.features_off.setdefault(off.feature, off)
+                if hides_steps:
+                    self._steps.expect_no_first_step(reaction)
             case events.WorkerStill():
                 self._steps.quiet.on_still(event)
             case events.WorkerMoved(local_rank):

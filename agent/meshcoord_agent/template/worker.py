@@ -198,6 +198,10 @@ def _hide_our_frames() -> None:
             tb = tb.tb_next
         while tb and tb.tb_frame.f_globals.get("__package__") == __package__:
             tb = tb.tb_next
-        scripts_hook(kind, error.with_traceback(tb), tb)
+        try:
+            scripts_hook(kind, error.with_traceback(tb), tb)
+        except SystemExit as exit:
+            ending.uncaught = exit  # Python takes its code instead.
+            raise
 
     sys.excepthook = hook

@@ -15,6 +15,7 @@ from meshcoord_agent.core import events
 from meshcoord_agent.core.events import Handler
 from meshcoord_agent.workers.server import peer_of, send_descriptor, unix_server
 from meshcoord_hooks import link
+from meshcoord_hooks.features import JAX_STEPS, STEPS
 from meshcoord_protocol.job import FeatureOff
 from meshcoord_protocol.text import one_line
 
@@ -101,7 +102,8 @@ class HookServer:
             case {"handler": state} if not python.has_failed:
                 self._set_handler(local_rank, python, Handler[state])
             case {"off": feature, "why": why}:
-                self._emit(events.FeatureWentOff(FeatureOff(one_line(feature), one_line(why))))
+                off = FeatureOff(one_line(feature), one_line(why))
+                self._emit(events.FeatureWentOff(off, feature in (STEPS.name, JAX_STEPS.name)))
 
     def _set_handler(self, local_rank: int, python: Python, handler: Handler) -> None:
         if handler is not python.handler:

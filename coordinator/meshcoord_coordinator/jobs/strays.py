@@ -62,7 +62,7 @@ class Strays:
         log.warning("job %s: %s", job, text)
         for run in _short_of_hosts(registry):
             if run.job.record.job == job:
-                run.apply(Clue(ip, text))
+                run.apply(Clue(ip, text, is_urgent=True))
 
     def on_refusal(self, registry: Registry, join: Join, refusal: UsageError) -> None:
         why = one_line(" ".join(str(refusal).split()))

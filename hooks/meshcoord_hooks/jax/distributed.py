@@ -1,7 +1,5 @@
 """Lets an unmodified JAX script join its job, and exit when it fails."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import sys

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 
 from meshcoord_hooks import steps
-from meshcoord_hooks.features import STEPS
+from meshcoord_hooks.features import JAX_STEPS
 from meshcoord_hooks.hints import Any
 
 # These jit their own small functions, which a step may call many times.
@@ -17,6 +17,7 @@ _LIBRARIES = ("jax.", "optax.", "orbax.")
 _ABOUT_AS_MANY = 0.9
 
 calls = 0
+_hook: Any = None
 # How many arrays each function takes and returns, by its id; 0 for a library's.
 _arrays: dict[int, int] = {}
 _most_arrays = 1
@@ -25,10 +26,17 @@ _call_sites: set[tuple[str, int]] = set()
 
 def count(jax: Any) -> None:
     """Use the hook that JAX calls after a compiled function."""
-    if (hook := jax._src.api._post_hook_state).value is None:
-        hook.set_global(_after_call)
-    else:
-        STEPS.turn_off("jax_debug_nans or jax_debug_infs has taken the hook that it needs")
+    global _hook
+    _hook = jax._src.api._post_hook_state
+    keep_hook()
+
+
+def keep_hook() -> None:
+    """JAX takes it back whenever the script sets jax_debug_nans, even to false."""
+    if _hook is not None and _hook.value is None:
+        _hook.set_global(_after_call)
+    elif _hook is not None and _hook.value is not _after_call:
+        JAX_STEPS.turn_off("jax_debug_nans or jax_debug_infs has taken the hook that it needs")
 
 
 def is_in_step(frame: Any) -> bool:

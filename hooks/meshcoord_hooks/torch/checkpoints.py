@@ -3,8 +3,6 @@
 torch pickles the error for the other ranks, which drops the chain.
 """
 
-from __future__ import annotations
-
 from meshcoord_hooks.features import CHECKPOINT_CAUSES
 from meshcoord_hooks.hints import Any
 
@@ -13,7 +11,7 @@ def wrap(checkpoint: Any) -> None:
     CHECKPOINT_CAUSES.wrap(checkpoint.utils, "_wrap_exception", _note_root_cause)
 
 
-def _note_root_cause(error: BaseException, *_: object) -> None:
+def _note_root_cause(error: BaseException, *_: object, **__: object) -> None:
     import traceback
 
     root = told = traceback.TracebackException.from_exception(error)

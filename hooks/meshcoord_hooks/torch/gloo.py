@@ -1,7 +1,5 @@
 """Gives Gloo this host's IP, where no variable of Gloo's can."""
 
-from __future__ import annotations
-
 import os
 
 from meshcoord_hooks.features import GLOO_ADDRESS
@@ -14,20 +12,20 @@ def wrap(torch: Any) -> None:
     gloo, usual_timeout = torch.distributed.ProcessGroupGloo, torch.distributed.default_pg_timeout
     make = gloo.__init__
 
-    def options_at(address: str, timeout: object = usual_timeout, **more: object) -> object:
-        options = gloo._Options()
+    def with_options(
+        store: Any, rank: Any, size: Any, timeout: Any = usual_timeout, **more: Any
+    ) -> Any:
+        options, address = gloo._Options(), os.environ[ADDRESS_VARIABLE]
         options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
         for name, value in more.items():
             setattr(options, name, value)
-        return options
+        return store, rank, size, options
 
     def make_at_our_address(self: object, *arguments: Any, **named: Any) -> None:
-        address = os.environ.get(ADDRESS_VARIABLE)
-        has_options = "options" in named or any(hasattr(each, "_devices") for each in arguments)
-        if address and not has_options and not os.environ.get("GLOO_SOCKET_IFNAME"):
+        is_wanted = os.environ.get(ADDRESS_VARIABLE) and not os.environ.get("GLOO_SOCKET_IFNAME")
+        if is_wanted and not any(hasattr(v, "_devices") for v in (*arguments, *named.values())):
             with GLOO_ADDRESS:
-                store, rank, size, *timeout = arguments
-                arguments, named = (store, rank, size, options_at(address, *timeout, **named)), {}
+                arguments, named = with_options(*arguments, **named), {}
         make(self, *arguments, **named)
 
     GLOO_ADDRESS.replace(gloo, "__init__", make_at_our_address)

@@ -4,8 +4,6 @@ A scheduler sends SIGTERM to every process. torch's handler ends a loader's proc
 parent sent the signal, and the parent then raises before it can save.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import _thread
 import os
@@ -18,7 +16,7 @@ from meshcoord_hooks.sigterm import catches
 def protect(torch: Any) -> None:
     """Only a loader's process calls that function."""
     signals = torch.utils.data._utils.signal_handling
-    LOADERS.wrap(signals, "_set_worker_signal_handlers", lambda *_: _take_over)
+    LOADERS.wrap(signals, "_set_worker_signal_handlers", lambda *_, **__: _take_over)
 
 
 def _take_over(_: object) -> None:

@@ -1,7 +1,5 @@
 """Counts a torch script's steps from its optimizers, with no change to the script."""
 
-from __future__ import annotations
-
 import sys
 
 from meshcoord_hooks import steps

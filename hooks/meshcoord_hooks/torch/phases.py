@@ -27,7 +27,7 @@ _COLLECTIVES = (
 )
 
 recorder = Recorder()
-timer = timing.StepTimer(steps.so_far, lambda: timing.clock_of(_torch), SLOW_RANKS)
+timer = timing.StepTimer(steps.so_far, lambda: timing.clock_of(_torch))
 # How often the training thread has issued an operation, or waited for one.
 communications = 0
 _torch: Any = None
@@ -45,7 +45,9 @@ def may_be_computing() -> bool:
 def follow_world(torch: Any) -> None:
     global _torch
     _torch, c10d = torch, torch.distributed.distributed_c10d
-    COLLECTIVES.wrap(c10d, "_update_default_pg", lambda *_: lambda _: _on_world(c10d.group.WORLD))
+    COLLECTIVES.wrap(
+        c10d, "_update_default_pg", lambda *_, **__: lambda _: _on_world(c10d.group.WORLD)
+    )
     COLLECTIVES.undo.append(lambda: _on_world(None))
     os.register_at_fork(after_in_child=lambda: _on_world(None))
 
@@ -56,9 +58,9 @@ def wrap_collectives(torch: Any) -> None:
     global _unawaited
     _unawaited, group = weakref.WeakKeyDictionary(), torch.distributed.ProcessGroup
     for name in [name for name in vars(group) if name.startswith(_COLLECTIVES)]:
-        _wrap(COLLECTIVES, group, name, also=lambda *_: _keep)
-    for name, kind in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
-        _wrap(COLLECTIVES, group, name, also=functools.partial(_before_message, kind))
+        _wrap(COLLECTIVES, group, name, also=lambda *_, **__: _keep)
+    for name in ("send", "recv", "recv_anysource"):
+        _wrap(COLLECTIVES, group, name, also=functools.partial(_before_message, name))
     _wrap(COLLECTIVES, torch.distributed.Work, "wait", also=_before_wait)
     _wrap(COLLECTIVES, torch._C.Future, "wait")
 
@@ -100,9 +102,9 @@ def _on_world(world: Any) -> None:
 def _wrap(feature: Feature, owner: Any, name: str, phase: int = WAITING, also: Any = None) -> None:
     """Be in this phase during a call. `also` is as `before` in `Feature.wrap`."""
 
-    def before(*arguments: object) -> Any:
+    def before(*arguments: object, **options: object) -> Any:
         global communications
-        after = _training_thread and also and also(*arguments)
+        after = _training_thread and also and also(*arguments, **options)
         if not (_training_thread and _is_training()):
             return after
         earlier = timer.enter(phase)
@@ -118,12 +120,11 @@ def _is_training() -> bool:
     return _thread.get_ident() == _training_thread or _torch._C._current_graph_task_id() != -1
 
 
-def _before_message(kind: str, group: object, *arguments: object) -> Any:
-    """The arguments are the tensors, the peer unless any will do, and the tag."""
-    peer = ANY_PEER if len(arguments) < 3 else arguments[1]
-    if not isinstance(peer, int):
-        return None
-    message = recorder.count_message(group, peer, kind)
+def _before_message(
+    method: str, group: object, tensors: object = (), peer: Any = None, *_: object, **named: Any
+) -> Any:
+    peer = ANY_PEER if "any" in method else named.get("dstRank", named.get("srcRank", peer))
+    message = recorder.count_message(group, int(peer), method.partition("_")[0])
     return lambda work: _keep(work, message)
 
 
@@ -132,7 +133,7 @@ def _keep(work: Any, message: object = None) -> None:
         _unawaited[work] = message
 
 
-def _before_wait(work: Any, *_: object) -> Any:
+def _before_wait(work: Any, *_: object, **__: object) -> Any:
     recorder.on_wait()
     if not (work.__hash__ and (message := _unawaited.pop(work, None))):
         return None
@@ -141,7 +142,7 @@ def _before_wait(work: Any, *_: object) -> Any:
     return lambda has_ended: recorder.on_awaited(message, work if has_ended else None)
 
 
-def _before_backward(outputs: Any, *_: object) -> Any:
+def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
     """DDP waits for its gradients in a callback at the pass's end. Queue ours before it."""
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
     root = getattr(outputs[0], "grad_fn", None) if outputs else None

@@ -20,7 +20,7 @@ from meshcoord_hooks.features import TEARDOWN
 from meshcoord_hooks.hints import Any, Callable
 
 # The calls that were put off. They hold the groups, whose destructors would wait too.
-_put_off: list[tuple[Callable[..., object], tuple[object, ...]]] = []
+_put_off: list[Callable[[], object]] = []
 
 
 def wrap(torch: Any) -> None:
@@ -36,8 +36,8 @@ def wrap(torch: Any) -> None:
         call = functools.partial(destroy, *arguments, **options)
         return without_waiting(call, is_gloo=False) if would_block else call()
 
-    TEARDOWN.replace(c10d, "destroy_process_group", destroy_process_group)
-    torch.distributed.destroy_process_group = destroy_process_group
+    for module in (c10d, torch.distributed):
+        TEARDOWN.replace(module, "destroy_process_group", destroy_process_group)
     TEARDOWN.wrap(c10d, "_new_process_group_helper", finish)
 
 
@@ -47,8 +47,7 @@ def without_waiting(destroy: Callable[[], object], is_gloo: bool) -> object:
     waits = ((c10d.ProcessGroup, "shutdown"), (c10d, "_release_nvshmem_team_pool"))
     usual = [(owner, name, vars(owner)[name]) for owner, name in waits if name in vars(owner)]
     for owner, name, _ in usual:
-        call = getattr(owner, name)
-        setattr(owner, name, lambda *arguments, call=call: _put_off.append((call, arguments)))
+        setattr(owner, name, _for_later(getattr(owner, name)))
     atexit.register(_at_exit, os.getpid(), is_gloo)
     try:
         return destroy()
@@ -57,11 +56,14 @@ def without_waiting(destroy: Callable[[], object], is_gloo: bool) -> object:
             setattr(owner, name, function)
 
 
-def finish(*_: object) -> None:
+def _for_later(call: Callable[..., object]) -> Callable[..., None]:
+    return lambda *given, **named: _put_off.append(functools.partial(call, *given, **named))
+
+
+def finish(*_: object, **__: object) -> None:
     if _put_off and not has_cuda_graph():
         while _put_off:
-            call, arguments = _put_off.pop(0)
-            call(*arguments)
+            _put_off.pop(0)()
 
 
 def has_cuda_graph() -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 
-from meshcoord_hooks.features import Feature
+from meshcoord_hooks.features import SLOW_RANKS
 from meshcoord_hooks.hints import TYPE_CHECKING, Any, Callable
 
 if TYPE_CHECKING:
@@ -57,28 +57,20 @@ class CudaClock(HostClock):
 
 def clock_of(torch: Any) -> HostClock:
     """An event on a GPU that the script doesn't use would take that GPU's memory."""
-    if torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(
-        torch.cuda.current_device()
-    ):
-        return CudaClock(torch.cuda)
-    return HostClock()
+    cuda = torch.cuda
+    is_used = cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(cuda.current_device())
+    return CudaClock(cuda) if is_used else HostClock()
 
 
 class StepTimer:
     """The training thread's phase. A step ends at the first change after it is counted."""
 
-    def __init__(
-        self,
-        count_steps: Callable[[], int],
-        choose_clock: Callable[[], HostClock],
-        feature: Feature,
-    ) -> None:
+    def __init__(self, count_steps: Callable[[], int], choose_clock: Callable[[], HostClock]):
         self.phase = OTHER
         # Of the latest steps: the number, the count of waits, and the seconds in each phase.
         self.samples: list[tuple[int, int, list[float]]] = []
         self._count_steps, self._choose_clock = count_steps, choose_clock
         self._clock: HostClock | None = None
-        self._feature = feature
         self._step = 0
         self._marks: Marks = []
         # Steps that the device may not have finished.
@@ -88,7 +80,7 @@ class StepTimer:
         """Change the phase, and return the one before."""
         before, self.phase = self.phase, phase
         try:
-            if (step := self._count_steps()) != self._step and self._feature.is_on:
+            if (step := self._count_steps()) != self._step and SLOW_RANKS.is_on:
                 self._begin(step)
             elif self._marks and self._clock and (now := self._clock.read()) is not None:
                 self._marks.append((now, phase))
@@ -96,13 +88,13 @@ class StepTimer:
                     self._marks = []
         except Exception as error:  # A device's error is for the script's own next call to raise.
             self._marks, self._unread = [], []
-            self._feature.fail(error)
+            SLOW_RANKS.fail(error)
         return before
 
     def workload(self) -> dict[str, float] | None:
         """The medians of the latest steps, as stalls.proto names them, once there are enough."""
         samples = self.samples
-        if not (samples and self._feature.is_on) or samples[-1][0] - samples[0][0] < _FEWEST_STEPS:
+        if not (samples and SLOW_RANKS.is_on) or samples[-1][0] - samples[0][0] < _FEWEST_STEPS:
             return None
         _, waits, steps = zip(*samples)
         own = sorted(sum(step) - step[WAITING] for step in steps)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from meshcoord._identity import find_identity
 from meshcoord._runtimes.torch import private
 from meshcoord._runtimes.torch.device import select_device
+from meshcoord._runtimes.torch.recipe import Recipe
 from meshcoord_hooks.torch import teardown
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, JobSpec, Runtime
@@ -109,7 +110,8 @@ def world_of_one():
 
 
 def make_group(ranks, parts, gpu, eager=True):
-    return private.make_group(None, ranks, parts, "ours", "nccl", timedelta(1), gpu, eager, "label")
+    recipe = Recipe(eager, bool(parts), "nccl", timedelta(1), must_split=False)
+    return private.make_group(None, ranks, lambda: parts, "ours", recipe, gpu, "label")
 
 
 @pytest.mark.parametrize("eager", [True, False])
@@ -156,7 +158,7 @@ def test_a_live_cuda_graph_puts_the_teardown_off(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {}))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     graph, group = torch.cuda.CUDAGraph(), mock.Mock()
-    monkeypatch.setattr(teardown, "_put_off", [(group.shutdown, ())])
+    monkeypatch.setattr(teardown, "_put_off", [group.shutdown])
     teardown.finish()
     assert not group.shutdown.called
     del graph

@@ -54,6 +54,12 @@ class StepMonitor:
     def start(self, now: float) -> None:
         self._plan_sample(now)
 
+    def expect_no_first_step(self, reaction: Reaction) -> None:
+        """A healthy script would time out, now that its steps can't be seen."""
+        if self._first_step_timeout != NEVER:
+            self._first_step_timeout = NEVER
+            reaction.say("warning: --first-step-timeout is off, since steps can't be counted")
+
     def on_new_stream(self, outage: float) -> None:
         """Give the workers as long again as the outage took, since it may have held them up."""
         self._sent = None

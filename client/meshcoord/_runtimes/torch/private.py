@@ -1,22 +1,23 @@
 """Everything that we need of torch and that it doesn't make public.
 
-If a name has moved, or a call no longer takes our arguments, groups come from `public_groups`.
+If a name has moved, or a call no longer takes our arguments, groups come from `dist.new_group`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from meshcoord._runtimes.torch import public_groups
+from meshcoord._runtimes.torch.recipe import Recipe
 from meshcoord_hooks.features import Feature
 from meshcoord_hooks.patches import misfit
+from meshcoord_protocol.errors import UsageError
 
 # Their type stubs are incomplete, and differ between the versions that we support.
 c10d: Any = dist.distributed_c10d
@@ -115,31 +116,44 @@ def gloo_connecting(eager: bool) -> Iterator[None]:
 def make_group(
     store: dist.Store,
     ranks: list[int],
-    parts: list[list[int]],
+    parts: Callable[[], list[list[int]]] | None,
     name: str,
-    backend: str,
-    timeout: timedelta,
+    recipe: Recipe,
     device: torch.device,
-    eager: bool,
     label: str,
 ) -> dist.ProcessGroup | None:
-    """A group of these ranks, or None if we aren't one. With `parts`, the world is split."""
-    is_member = dist.get_rank() in ranks
-    device_id, options = nccl_arguments(backend, device, eager)
+    """A group of these ranks, or None if we aren't one.
+
+    If every rank makes this call, `parts` gives all the groups that it makes.
+    """
+    backend, timeout, is_member = recipe.backend, recipe.timeout, dist.get_rank() in ranks
+    device_id, options = nccl_arguments(backend, device, recipe.eager)
     if _fits():
         try:
-            if parts:
-                return _split_world(store, parts, name, timeout, device, label)
-            with _world_bound_to(None), gloo_connecting(eager):
+            if parts and recipe.split:
+                return _split_world(store, parts(), name, timeout, device, label)
+            with _world_bound_to(None), gloo_connecting(recipe.eager):
                 made = store, ranks, name, backend, timeout, label, device_id, options
                 return _group_of_members(*made) if is_member else None
         except (AttributeError, TypeError) as error:
             QUICK_GROUPS.fail(error)
-    settings = {"backend": backend, "pg_options": options, "device_id": device_id}
-    with _world_bound_to(None), gloo_connecting(eager):
-        if is_member:
-            return public_groups.make(store, ranks, name, timeout, group_desc=label, **settings)
-    return None
+
+    def new_group(members: list[int], is_local: bool) -> Any:
+        with _world_bound_to(None), gloo_connecting(recipe.eager):
+            return dist.new_group(members, timeout, backend, options, is_local, label, device_id)
+
+    # By itself, torch names a group by how many this rank has made. So unless every rank makes
+    # every group, this one or the script's next would never meet.
+    if hasattr(c10d, "_process_group_name"):
+        with _naming_groups(name):
+            return new_group(ranks, is_local=True) if is_member else None
+    if not parts:
+        raise UsageError(
+            f"with torch {torch.__version__}, a group can't be made by its members alone. "
+            "Have every rank call torch.distributed.new_group() instead."
+        )
+    groups = [new_group(part, is_local=False) for part in parts()]
+    return next((each for each in groups if isinstance(each, dist.ProcessGroup)), None)
 
 
 def _fits() -> bool:

@@ -7,9 +7,8 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +22,7 @@ from meshcoord._identity import WorkerIdentity
 from meshcoord._runtimes.torch import private
 from meshcoord._runtimes.torch.call_matching import CallMatcher
 from meshcoord._runtimes.torch.device import Selection, device_identity, select_device
+from meshcoord._runtimes.torch.recipe import Recipe
 from meshcoord._runtimes.torch.shardings import TorchShardings
 from meshcoord_hooks.torch import teardown
 from meshcoord_protocol.errors import Error, UsageError
@@ -32,23 +32,6 @@ from meshcoord_protocol.text import named_ranks
 
 # The launcher's store outlives a session, so each one keeps its keys under a prefix of its own.
 _session_numbers = itertools.count()
-
-
-@dataclass(frozen=True)
-class _ResolvedOptions:
-    """How one group is made, with nothing left to defaults."""
-
-    eager: bool
-    split: bool
-    backend: str
-    timeout: timedelta
-    # The split was asked for, and isn't just the default.
-    must_split: bool
-
-    def __str__(self) -> str:
-        if self.split:
-            return f"split {self.backend}"
-        return f"{'eager' if self.eager else 'lazy'} {self.backend}"
 
 
 class TorchAdapter:
@@ -104,7 +87,8 @@ class TorchAdapter:
             # For a split the whole world meets, so the text alone must tell long lists apart.
             text += f" #{hash(tuple(ranks)) % 2**32:x}"
         name = self._meet(text, None if recipe.split else ranks, recipe)
-        return self._make([ranks] if recipe.split else [], ranks, label, name, recipe)
+        is_everyones = recipe.split or len(ranks) == self._identity.world_size
+        return self._make((lambda: [ranks]) if is_everyones else None, ranks, label, name, recipe)
 
     def new_mesh(self, axes: Mesh, options: GroupOptions) -> DeviceMesh:
         recipes = [self._recipe(options, [axis]) for axis in axes.names]
@@ -226,7 +210,7 @@ class TorchAdapter:
 
     # Groups.
 
-    def _recipe(self, options: GroupOptions, axes: Sequence[str | None]) -> _ResolvedOptions:
+    def _recipe(self, options: GroupOptions, axes: Sequence[str | None]) -> Recipe:
         _check_backend(options.backend)
         backend = options.backend or self.backend
         obstacle = self._obstacle_to_splitting(backend)
@@ -234,7 +218,7 @@ class TorchAdapter:
             raise UsageError(f"split=True, but {obstacle}. Leave it out, or use split=False.")
         split = wish is not False and not obstacle
         timeout = self._timeout(options, backend)
-        return _ResolvedOptions(options.is_eager(axes), split, backend, timeout, bool(wish))
+        return Recipe(options.is_eager(axes), split, backend, timeout, bool(wish))
 
     def _obstacle_to_splitting(self, backend: str) -> str:
         if not self._world_is_eager:
@@ -250,7 +234,7 @@ class TorchAdapter:
             return timedelta(seconds=options.timeout)
         return private.default_timeout(backend)
 
-    def _meet(self, text: str, ranks: list[int] | None, recipe: _ResolvedOptions) -> str:
+    def _meet(self, text: str, ranks: list[int] | None, recipe: Recipe) -> str:
         return self._calls.meet(text, ranks, recipe.timeout.total_seconds())
 
     def _make_mesh(
@@ -267,7 +251,7 @@ class TorchAdapter:
         return mesh, groups
 
     def _make_along(
-        self, mesh: Mesh, axes: Sequence[str], label: str, recipe: _ResolvedOptions
+        self, mesh: Mesh, axes: Sequence[str], label: str, recipe: Recipe
     ) -> dist.ProcessGroup:
         # DTensor caches meshes by shape, so a later session's groups must get the same names.
         self._times_made[mesh, label] += 1
@@ -276,11 +260,11 @@ class TorchAdapter:
         if len(members) == self._identity.world_size and self._world_serves_as(recipe):
             self.reports.append(GroupReport(label, len(members), recipe.eager, False, 0.0))
             return private.world()
-        group = self._make(mesh.groups(axes) if recipe.split else [], members, label, name, recipe)
+        group = self._make(lambda: mesh.groups(axes), members, label, name, recipe)
         assert group
         return group
 
-    def _world_serves_as(self, recipe: _ResolvedOptions) -> bool:
+    def _world_serves_as(self, recipe: Recipe) -> bool:
         """Each NCCL communicator takes GPU memory, so we make no second one of all the ranks."""
         if private.backend_names(self.backend) == {"gloo"} or recipe.must_split:
             return False
@@ -290,27 +274,17 @@ class TorchAdapter:
 
     def _make(
         self,
-        parts: list[list[int]],
+        parts: Callable[[], list[list[int]]] | None,
         members: list[int],
         label: str,
         name: str,
-        recipe: _ResolvedOptions,
+        recipe: Recipe,
     ) -> dist.ProcessGroup | None:
-        """Make one group. `parts` are all the groups of a split, and `members` may hold us."""
+        """Make one group, as `private.make_group` does, and prove it."""
         started = time.monotonic()
         # It is the group's prefix in the store, so it differs between the parts of one call.
         name = f"meshcoord.{name}.{members[0]}"
-        group = private.make_group(
-            self._store,
-            members,
-            parts,
-            name,
-            recipe.backend,
-            recipe.timeout,
-            self._device,
-            recipe.eager,
-            label,
-        )
+        group = private.make_group(self._store, members, parts, name, recipe, self._device, label)
         if group is not None:
             self._made.append(group)
             if recipe.eager:
