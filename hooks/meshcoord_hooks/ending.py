@@ -76,7 +76,7 @@ def _on_script_end() -> Any:
         is_rank = has_peers or bool(dist and dist.is_available() and dist.is_initialized())
         link.news.send(failed=errors.describe(error), has_peers=is_rank)
         if any(not thread.daemon for thread in threading.enumerate()[1:]):
-            _flush_files()  # If that thread never ends, we will be killed.
+            flush_files()  # If that thread never ends, we will be killed.
     return _clean_up if exit_code else None
 
 
@@ -85,7 +85,7 @@ def _clean_up(_: object) -> None:
     atexit._run_exitfuncs()
     link.news.send(cleaned_up=True)
     if must_skip_finalizing:
-        _flush_files()
+        flush_files()
         os._exit(exit_code)
 
 
@@ -104,12 +104,13 @@ def _printed_by_python() -> BaseException | None:
     return sys.last_value if is_main and has_left_frame else None
 
 
-def _flush_files() -> None:
+def flush_files(frozen_too: bool = True) -> None:
     import contextlib
     import gc
     import io
 
-    gc.unfreeze()  # It lists no frozen object.
+    if frozen_too:
+        gc.unfreeze()
     for file in [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]:
         with contextlib.suppress(Exception):
             file.flush()

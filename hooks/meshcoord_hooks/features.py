@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import functools
 import sys
 
@@ -33,12 +34,7 @@ class Feature:
         return isinstance(error, Exception)
 
     def fail(self, error: Exception) -> None:
-        """Unless the script's signal handler raised it. That is given the frame that it stops."""
-        step: Any = error.__traceback__
-        while step := step.tb_next:
-            given = (v if type(v) is tuple else (v,) for v in step.tb_frame.f_locals.values())
-            if any(value is step.tb_frame.f_back for values in given for value in values):
-                raise error
+        raise_if_from_handler(error)
         self.turn_off(f"it met {type(error).__name__}: {error}")
 
     def turn_off(self, why: str) -> None:
@@ -90,6 +86,17 @@ class Feature:
         self.is_on = False
         while self.undo:
             self.undo.pop()()
+
+
+def raise_if_from_handler(error: Exception) -> None:
+    """What a signal's handler raises is the script's. One is given the frame that it stops."""
+    handlers = [getattr(_signal.getsignal(each), "__code__", None) for each in range(1, 32)]
+    step: Any = error.__traceback__
+    while step := step.tb_next:
+        frame = step.tb_frame
+        given = (v if type(v) is tuple else (v,) for v in frame.f_locals.values())
+        if frame.f_code in handlers or any(v is frame.f_back for each in given for v in each):
+            raise error
 
 
 def report(name: str, why: str) -> None:

@@ -74,6 +74,8 @@ class Connection:
         """The script may have closed it, and opened a file that got its number."""
         try:
             return os.getpid() == self.pid and os.path.samestat(os.fstat(self.fd), self._identity)
+        except TimeoutError:  # From the script's handler of a signal.
+            raise
         except OSError:
             return False
 
@@ -86,7 +88,7 @@ class Connection:
                 data = self._unsent.pop(0)
                 while data and self.is_open():
                     data = data[os.write(self.fd, data) :]
-            except (OSError, IndexError):
+            except (ConnectionError, IndexError):
                 pass
             finally:
                 self._sending.release()

@@ -92,7 +92,6 @@ class _Monitor:
                 _persistently(self._answer, request)
 
     def _tick(self) -> None:
-        jitted_calls.keep_hook()
         if recorder.world != self._world:
             self._world = recorder.world
             _agent.send(world=self._world)

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from functools import partial
 
 import pytest
 
@@ -66,7 +67,9 @@ machinery.SourceFileLoader.exec_module = exec_module
 def test_each_of_jaxs_names_in_turn(lab, name):
     after_import(lab, "jax", f"moving.rename(module, {name!r})")
     script = lab.script("import jax; jax.distributed.initialize(); print(jax.jit(abs)(-2))")
-    agent = lab.meshrun("--runtime", "jax", "--no-python", "python", script).exits(0)
+    flags = ("--runtime", "jax", "--first-step-timeout", 60, "--no-python", "python")
+    agent = lab.meshrun(*flags, script).exits(0)
+    assert ("--first-step-timeout is off" in agent.err) is ("post_hook" in name)
     assert agent.out == "2\n"
     assert re.search(rf"warning: .* is off: .*{name.rpartition('.')[2]}", agent.err)
 
@@ -129,10 +132,16 @@ def test_a_private_function_may_take_one_more_argument(lab):
     assert "or with fewer round trips is off: it met TypeError" in warning
 
 
-def test_what_a_signals_handler_raises_inside_our_code_is_the_scripts():
+def forgetful_handler(signum, frame):
+    del signum, frame
+    return 1 / 0
+
+
+@pytest.mark.parametrize("handler", [forgetful_handler, partial(lambda *_: 1 / 0)])
+def test_what_a_signals_handler_raises_inside_our_code_is_the_scripts(handler):
     from meshcoord_hooks import features
 
-    feature, usual = features.Feature("sound"), signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    feature, usual = features.Feature("sound"), signal.signal(signal.SIGUSR1, handler)
     try:
         with pytest.raises(ZeroDivisionError), feature:
             signal.raise_signal(signal.SIGUSR1)

@@ -98,19 +98,29 @@ def test_the_last_steps_of_a_job_that_ends_are_counted(lab):
 
 @needs_jax
 @pytest.mark.faults
-@pytest.mark.parametrize("debugs", [False, True])
-def test_setting_jax_debug_nans_never_makes_a_healthy_script_miss_its_first_step(lab, debugs):
-    script = lab.script(f"""
-        import os, time, jax
-        jax.config.update("jax_debug_nans", {debugs})
-        step, state = jax.jit(lambda x: x + 1), jax.numpy.ones(2)
-        for _ in range(100):
-            state = step(state)
-            time.sleep(0.1)
+def test_steps_are_counted_however_jax_debug_nans_is_set_and_it_still_raises(lab):
+    script = lab.script("""
+        import cues, jax, pytest
+        from meshcoord_hooks import steps
+        step, state, counts = jax.jit(lambda x: x / x), jax.numpy.ones(2), []
+        step(state)
+
+        def train():
+            before = steps.so_far()
+            [step(state) for _ in range(5)]
+            counts.append(steps.so_far() - before >= 4)
+
+        for debugs in (False, True):
+            jax.config.update("jax_debug_nans", debugs), train()
+        for debugs in (False, True):
+            with jax.debug_nans(debugs):
+                train()
+        with jax.debug_nans(True), pytest.raises(FloatingPointError):
+            step(state * 0)
+        cues.tell(counts=counts)
     """)
-    said = lab.meshrun("--first-step-timeout", 7, script).exits(0).err
-    for words in ("counting JAX's steps is off", "--first-step-timeout is off"):
-        assert (words in said) is debugs
+    agent = lab.meshrun(script).exits(0)
+    assert (agent.facts[0]["counts"], "is off" in agent.err) == ([True] * 4, False)
 
 
 @needs_jax

@@ -112,10 +112,6 @@ def _load(
     if corrections:
         _give_up(agent, messages.NeedsCorrections(corrections))
     generators.stop_watching()
-    # Frozen garbage may hold the script's globals for ever, and so its unflushed files. At exit,
-    # Python empties them only if their module is still alive, which this cycle sees to.
-    cycle: list[object] = [sys.modules["__main__"]]
-    cycle.append(cycle)
     # A collection in a worker would write to every object, and so copy every shared page.
     gc.freeze()
     gc.enable()

@@ -86,8 +86,7 @@ class WarmWorker:
         self._directory = os.getcwd()
         self._cpus = os.sched_getaffinity(0)
         startup.connect()
-        if self._hidden.get("triton"):
-            atexit.register(self._let_template_go)
+        atexit.register(self._let_template_go)
         self._open_at_start = linux.open_files()
         linux.set_title(self._argv)
         for entry in sys.path:
@@ -121,7 +120,8 @@ class WarmWorker:
             self._hidden.on_mismatch = None
 
     def _let_template_go(self) -> None:
-        """Have Python destroy its objects too. Triton prints a page about any that outlive it."""
+        """Have Python destroy its objects too, which may hold the script's unflushed files."""
+        ending.flush_files(frozen_too=False)  # A collection may close a file before its buffer.
         sys.modules.update(self._hidden.loaded())
         gc.unfreeze()
 

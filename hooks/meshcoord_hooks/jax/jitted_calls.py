@@ -7,9 +7,10 @@ as many arrays as any does are counted, and not an evaluation, a gradient's part
 from __future__ import annotations
 
 import sys
+import types
 
 from meshcoord_hooks import steps
-from meshcoord_hooks.features import JAX_STEPS
+from meshcoord_hooks.features import raise_if_from_handler
 from meshcoord_hooks.hints import Any
 
 # These jit their own small functions, which a step may call many times.
@@ -17,7 +18,6 @@ _LIBRARIES = ("jax.", "optax.", "orbax.")
 _ABOUT_AS_MANY = 0.9
 
 calls = 0
-_hook: Any = None
 # How many arrays each function takes and returns, by its id; 0 for a library's.
 _arrays: dict[int, int] = {}
 _most_arrays = 1
@@ -25,18 +25,17 @@ _call_sites: set[tuple[str, int]] = set()
 
 
 def count(jax: Any) -> None:
-    """Use the hook that JAX calls after a compiled function."""
-    global _hook
-    _hook = jax._src.api._post_hook_state
-    keep_hook()
+    """Use the hook that JAX calls after a compiled function.
 
-
-def keep_hook() -> None:
-    """JAX takes it back whenever the script sets jax_debug_nans, even to false."""
-    if _hook is not None and _hook.value is None:
-        _hook.set_global(_after_call)
-    elif _hook is not None and _hook.value is not _after_call:
-        JAX_STEPS.turn_off("jax_debug_nans or jax_debug_infs has taken the hook that it needs")
+    JAX sets it anew whenever the script sets jax_debug_nans, even to false.
+    """
+    api = jax._src.api
+    state = api._post_hook_state
+    state.set_global(_counting_after(state.value))
+    api._post_hook_state = types.SimpleNamespace(
+        set_global=lambda hook: state.set_global(_counting_after(hook)),
+        set_local=lambda hook: state.set_local(_counting_after(hook)),
+    )
 
 
 def is_in_step(frame: Any) -> bool:
@@ -44,21 +43,27 @@ def is_in_step(frame: Any) -> bool:
     return (frame.f_code.co_filename, frame.f_lineno) in _call_sites
 
 
-def _after_call(function: object = None, *arguments_and_output: object, **_: object) -> None:
-    global calls, _most_arrays
-    calls += 1
-    if (arrays := _arrays.get(id(function))) is None:
-        is_a_librarys = str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
-        arrays = _arrays[id(function)] = 0 if is_a_librarys else _count(arguments_and_output)
-        _most_arrays = max(_most_arrays, arrays)
-    if arrays >= _ABOUT_AS_MANY * _most_arrays:
-        steps.count(id(function))
-        if caller := sys._getframe().f_back:
-            _call_sites.add((caller.f_code.co_filename, caller.f_lineno))
+def _counting_after(jaxs_hook: Any) -> Any:
+    def after_call(function: object = None, *arguments_and_output: object, **named: object) -> None:
+        global calls, _most_arrays
+        if jaxs_hook:
+            jaxs_hook(function, *arguments_and_output, **named)
+        calls += 1
+        if (arrays := _arrays.get(id(function))) is None:
+            is_a_librarys = str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
+            arrays = _arrays[id(function)] = 0 if is_a_librarys else _count(arguments_and_output)
+            _most_arrays = max(_most_arrays, arrays)
+        if arrays >= _ABOUT_AS_MANY * _most_arrays:
+            steps.count(id(function))
+            if caller := sys._getframe().f_back:
+                _call_sites.add((caller.f_code.co_filename, caller.f_lineno))
+
+    return after_call
 
 
 def _count(tree: object) -> int:
     try:
         return len(sys.modules["jax"].tree.leaves(tree))
-    except Exception:  # A static argument need not be a valid tree.
+    except Exception as error:  # A static argument need not be a valid tree.
+        raise_if_from_handler(error)
         return 0

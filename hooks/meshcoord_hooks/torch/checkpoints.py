@@ -11,9 +11,10 @@ def wrap(checkpoint: Any) -> None:
     CHECKPOINT_CAUSES.wrap(checkpoint.utils, "_wrap_exception", _note_root_cause)
 
 
-def _note_root_cause(error: BaseException, *_: object, **__: object) -> None:
+def _note_root_cause(*arguments: Any, **named: Any) -> None:
     import traceback
 
+    error, *_ = *arguments, *named.values()
     root = told = traceback.TracebackException.from_exception(error)
     while cause := root.__cause__ or (not root.__suppress_context__ and root.__context__):
         root = cause

@@ -1,5 +1,6 @@
 """A warm worker against plain `python -u`. Most cases preload a small library in torch's place."""
 
+import gzip
 import os
 import re
 import signal
@@ -72,6 +73,13 @@ ENDINGS = {
 def test_the_script_ends_the_same_way(lab, ending):
     compare(lab, lab.write("train.py", PROOF + ENDINGS[ending]))
     assert was_warm(lab)
+
+
+@WITH_TORCH
+def test_a_compressed_file_that_is_left_open_is_complete(lab):
+    script = lab.script("import gzip, torch; log = gzip.open('log.gz', 'wt'); log.write('kept')")
+    lab.meshrun(script).exits(0)
+    assert gzip.decompress((lab.folder / "log.gz").read_bytes()) == b"kept"
 
 
 def test_a_preloaded_module_is_out_of_sight_until_it_is_imported(lab):
