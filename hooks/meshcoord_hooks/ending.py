@@ -24,6 +24,8 @@ exit_code = 0
 has_peers = False
 # Destroying its objects would block, so a script that has failed exits before that.
 must_skip_finalizing = False
+# In a warm worker, one that was made after the template froze its own.
+scripts_first_object: list[object] | None = None
 
 
 def watch(threading: Any) -> None:
@@ -104,12 +106,13 @@ def _printed_by_python() -> BaseException | None:
     return sys.last_value if is_main and has_left_frame else None
 
 
-def flush_files(frozen_too: bool = True) -> None:
+def flush_files() -> None:
     import contextlib
     import gc
     import io
 
-    if frozen_too:
+    # It lists no frozen object. A template's are many, and no file of the script's is among them.
+    if not any(each is scripts_first_object for each in gc.get_objects()):
         gc.unfreeze()
     for file in [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]:
         with contextlib.suppress(Exception):

@@ -86,6 +86,7 @@ class WarmWorker:
         self._directory = os.getcwd()
         self._cpus = os.sched_getaffinity(0)
         startup.connect()
+        ending.scripts_first_object = []
         atexit.register(self._let_template_go)
         self._open_at_start = linux.open_files()
         linux.set_title(self._argv)
@@ -121,7 +122,9 @@ class WarmWorker:
 
     def _let_template_go(self) -> None:
         """Have Python destroy its objects too, which may hold the script's unflushed files."""
-        ending.flush_files(frozen_too=False)  # A collection may close a file before its buffer.
+        if ending.exit_code and ending.must_skip_finalizing:
+            return
+        ending.flush_files()  # A collection may close a file before its buffer.
         sys.modules.update(self._hidden.loaded())
         gc.unfreeze()
 
