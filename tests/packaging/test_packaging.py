@@ -56,4 +56,4 @@ def test_every_package_is_typed_and_nothing_else_is_installed(installed):
     [record] = installed.parent.glob("lib/*/site-packages/meshcoord-*.dist-info/RECORD")
     packages = set(re.findall(r"(?m)^(\w+)[/.]", record.read_text()))
     assert packages == set(re.findall(r"(?m)^(meshcoord\w*)/py\.typed,", record.read_text()))
-    assert len(packages) == 5
+    assert len(packages) == 6
