@@ -86,6 +86,7 @@ def test_a_platform_that_was_asked_for_is_not_replaced_by_another(lab):
 
 
 @pytest.mark.xla
+@pytest.mark.frameworks(True)
 def test_torch_xlas_rendezvous_does_not_narrow_an_spmd_worker_to_one_chip(lab):
     script = lab.script("""
         import os, cues, torch.distributed as dist, torch_xla.runtime as xr
@@ -101,6 +102,7 @@ def test_torch_xlas_rendezvous_does_not_narrow_an_spmd_worker_to_one_chip(lab):
 
 
 @pytest.mark.xla
+@pytest.mark.frameworks(True)
 def test_asking_for_the_tpus_version_keeps_no_import_out_of_the_template(lab):
     """On a TPU, importing torch_xla asks. Here a library does, since torch_xla sees no chip."""
     lab.library(
@@ -112,6 +114,7 @@ def test_asking_for_the_tpus_version_keeps_no_import_out_of_the_template(lab):
 
 
 @pytest.mark.xla
+@pytest.mark.frameworks(True)
 def test_a_variable_that_torch_xla_reads_in_compiled_code_takes_effect(lab):
     script = lab.script("""
         import os, cues

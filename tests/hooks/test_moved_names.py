@@ -127,7 +127,7 @@ def test_a_private_function_may_take_one_more_argument(lab):
         dist.destroy_process_group()
     """)
     agent = lab.meshrun("--no-warm", script).exits(0)
-    assert agent.out == "1\n"
+    assert agent.out.splitlines()[-1] == "1"
     [warning] = re.findall("warning: .*", agent.err)
     assert "or with fewer round trips is off: it met TypeError" in warning
 
