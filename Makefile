@@ -4,6 +4,7 @@ REPORT ?= build/gpu-report.md
 BIN := .venv/bin
 SOURCE := agent client common coordinator hooks protos
 PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
+TRL := trl==1.21.0 peft==0.22.0
 STUBS := $(PROTOS:.proto=_pb2.pyi)
 
 .PHONY: help install check format test-pure test test-faults test-ecosystem test-packaging test-xla test-newest-torch test-cuda-build test-gpu gpu-wheels chaos demo bench reference protos protos-fresh clean
@@ -70,7 +71,7 @@ chaos: install ## Simulate 100,000 fault schedules, then inject faults and stall
 demo: install ## Train on two agents, kill a worker and then a host, and go on from memory
 	$(BIN)/python examples/demo.py
 
-bench: install build/torchtitan build/peers ## Measure all that docs/performance.md reports
+bench: install build/torchtitan build/trl build/peers ## Measure all that docs/performance.md reports
 	set -e; for name in goodput silent_host launch launch_jax first_step stacks overhead watching \
 		groups rendezvous scale tcp_store placement failover memory snapshots ssh; \
 		do $(BIN)/python -m benchmarks.$$name; done
@@ -113,6 +114,9 @@ build/optimizers: | .venv/installed
 		einops hjson py-cpuinfo
 	$(BIN)/pip install --quiet --target $@ pydantic
 
+build/trl: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@/site-packages $(TRL)
+
 # The launchers beside which `make bench` measures goodput. They use the torch of .venv.
 build/peers: | .venv/installed
 	$(BIN)/pip install --quiet --target $@ defusedxml deprecated kubernetes tornado \
@@ -140,7 +144,8 @@ build/peers: | .venv/installed
 .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install --quiet --editable '.[torch,test]' 'jax[cuda13]==0.10.2' \
-		accelerate==1.16.0 flax==0.12.8 lightning==2.6.6 transformers==5.27.1
+		accelerate==1.16.0 flax==0.12.8 lightning==2.6.6 transformers==5.27.1 datasets
+	.venv-cuda/bin/pip install --quiet --no-deps $(TRL) bitsandbytes==0.51.0 deepspeed==0.20.4 torchao==0.18.0
 	touch $@
 
 # Code from this old generator runs on protobuf 4.25 and everything since. Code from a current one

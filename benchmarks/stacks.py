@@ -20,6 +20,7 @@ from tests.support.harness import ROOT, kill_all, scratch_lab, title_of, wait_un
 
 TRAINING_SECONDS = 20
 TORCHTITAN = ROOT / "build/torchtitan/site-packages"
+TRL = ROOT / "build/trl/site-packages"
 
 
 class Stack(NamedTuple):
@@ -50,12 +51,19 @@ def prepare_torchtitan(lab):
     return flags.split()
 
 
+def prepare_trl(lab):
+    assert TRL.exists(), "run `make build/trl` first"
+    lab.environment["PYTHONPATH"] += f":{TRL}"
+    return ["log"]
+
+
 STACKS = {
     "trainer": Stack("trainer.py", 2, ("torchrun",), loses_host=True),
-    "lightning": Stack("lightning_module.py", 2, ("torchrun", "--no-warm")),
+    "trl": Stack("trl_lora.py", 2, ("torchrun",), prepare=prepare_trl),
+    "lightning": Stack("lightning_module.py", 2, ("--no-warm",), loses_host=True),
     "accelerate": Stack("accelerate_loop.py", 2, ("torchrun",)),
     "torchtitan": Stack("titan.py", 1, ("torchrun",), prepare=prepare_torchtitan),
-    "flax": Stack("flax_model.py", 1, ("--no-warm",)),
+    "flax": Stack("flax_model.py", 1, ("--no-warm",), loses_host=True),
 }
 
 

@@ -26,12 +26,12 @@ from meshcoord_agent.network.ports import listen_for_workers, reserve_port
 from meshcoord_agent.network.reachability import NobodyListens
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
-from meshcoord_agent.preload.find_module import find_module
+from meshcoord_agent.script.find_module import find_module
 from meshcoord_agent.snapshots.host import HostSnapshots
+from meshcoord_agent.warm.standby_pool import Standbys
+from meshcoord_agent.warm.template_process import TemplateProcess
 from meshcoord_agent.workers.generation import GenerationProcesses, HostResources
 from meshcoord_agent.workers.rank_logs import RankLogs
-from meshcoord_agent.workers.standby.pool import Standbys
-from meshcoord_agent.workers.template_process import TemplateProcess
 from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_protocol.address import Address
@@ -90,8 +90,8 @@ class Agent:
         )
         self._health = HealthProbe(options.inventory, self.handle)
         self._standbys: Standbys | None = None
-        if template.script and options.expects_restarts:
-            self._standbys = Standbys(options, template, template.script, console.say)
+        if options.is_warm and options.expects_restarts:
+            self._standbys = Standbys(options, template, console.say)
         self._rank_logs = RankLogs(self._stream.send)
         self._resources = HostResources(
             options, template, self._standbys, console, logs, self._rank_logs
@@ -178,10 +178,6 @@ class Agent:
             case effects.PrepareAsSpare():
                 if self._standbys:
                     self._standbys.wait_as_spare()
-            case effects.PreloadLess(module, reason):
-                if self._standbys:
-                    self._standbys.on_mismatch(module, reason)
-                self._template.preload_less(module, reason)
             case effects.ForSnapshots(order):
                 assert self._snapshots
                 self._snapshots.on_order(order)

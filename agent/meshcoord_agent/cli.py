@@ -107,7 +107,7 @@ def _choice(words: Iterable[str]) -> Any:
     help="The first pause when generations fail in a row without progress.  [default: 10]",
 )
 @option(
-    "--preload", default="", metavar="MODULE,...", help="More libraries to import once per host."
+    "--preload", default="", metavar="MODULE,...", help="More libraries that workers may share."
 )
 @option("--no-warm", is_flag=True, help="Start each worker as a new Python process.")
 @option("--no-monitor", is_flag=True, help="Don't watch workers for stalls and slow ranks.")
@@ -176,7 +176,7 @@ def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
     from meshcoord_agent.output.agent_log import AgentLog
     from meshcoord_agent.output.console import Console
     from meshcoord_agent.output.log_files import LogFiles, write_error_file
-    from meshcoord_agent.workers.template_process import TemplateProcess
+    from meshcoord_agent.warm.template_process import TemplateProcess
     from meshcoord_hooks.jax.distributed import RUNTIME_HINT
 
     log = AgentLog(flags.log_format, flags.launcher.tell if flags.launcher else None)

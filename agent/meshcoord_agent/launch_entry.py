@@ -6,7 +6,7 @@ from pathlib import Path
 
 from meshcoord_agent import cli
 from meshcoord_agent.config.flags import Flags
-from meshcoord_agent.template import linux
+from meshcoord_agent.processes import linux
 from meshcoord_protocol.errors import Error
 
 

@@ -12,7 +12,7 @@ from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.core.events import EndingSignal, SignalForWorkers
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
-from meshcoord_agent.workers.template_process import TemplateProcess
+from meshcoord_agent.warm.template_process import TemplateProcess
 from meshcoord_common.local_jobs import LocalJob, advertising, tls_files
 from meshcoord_common.rpc.credentials import find_token
 from meshcoord_protocol.job import Outcome

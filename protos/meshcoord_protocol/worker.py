@@ -61,24 +61,8 @@ class RecallValue:
     timeout: float
 
 
-@dataclass(frozen=True)
-class WentCold:
-    module: str
-    reason: str
-    needs_restart: bool = False
-
-
 Request = (
-    Hello
-    | Report
-    | EnterBarrier
-    | WentCold
-    | Layout
-    | RecallValue
-    | Signalled
-    | Meet
-    | Met
-    | SnapshotRequest
+    Hello | Report | EnterBarrier | Layout | RecallValue | Signalled | Meet | Met | SnapshotRequest
 )
 
 

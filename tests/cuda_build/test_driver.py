@@ -1,9 +1,15 @@
-"""With the CUDA builds of torch and JAX, no template or standby starts the driver."""
+"""With the CUDA builds of torch and JAX, no template or standby starts the driver.
+
+torchao, DeepSpeed and bitsandbytes are installed, and Trainer imports the first.
+"""
 
 import subprocess
 from pathlib import Path
 
+import pynvml
 import pytest
+
+from tests.support.harness import ROOT
 
 pytestmark = pytest.mark.cuda_build
 
@@ -11,6 +17,7 @@ TORCH = "torch.cuda.is_available()"
 STACKS = {
     "torch": ("import torch, torch._dynamo, torch.distributed.fsdp, meshcoord", TORCH),
     "Trainer": ("from transformers import Trainer, LlamaForCausalLM; import torch", TORCH),
+    "TRL": ("import peft, torch; from trl import SFTTrainer", TORCH),
     "Lightning": ("import lightning, torch", TORCH),
     "Flax": ("import jax, optax, orbax.checkpoint; from flax import nnx", "jax.devices()"),
 }
@@ -33,7 +40,7 @@ def calls(lab, tmp_path):
     return read
 
 
-def restart_once(lab, imports, use, *flags):
+def restart_once(lab, imports, use, *flags, is_ahead=True):
     lab.library("marker", "import sys; TITLE = open('/proc/self/cmdline').read()")
     script = lab.script(f"""
         import os, cues
@@ -47,7 +54,7 @@ def restart_once(lab, imports, use, *flags):
     agent = lab.meshrun("--max-restarts", 1, *flags, script)
     agent.wait_for_facts(1), agent.wait_for_standbys(1)
     lab.cue("end")
-    assert [told["from_standby"] for told in agent.exits(0).facts] == [False, True]
+    assert [told["from_standby"] for told in agent.exits(0).facts] == [False, is_ahead]
     return agent
 
 
@@ -56,17 +63,33 @@ def test_only_workers_start_the_driver(lab, calls, stack):
     agent = restart_once(lab, *STACKS[stack])
     ours, workers = calls()
     assert (ours, workers.count("cuInit") >= 2) == (set(), True)
-    assert not any(sign in agent.err for sign in ("cold", "not preloading", "not importing"))
+    assert not any(sign in agent.err for sign in ("cold", "not sharing", "not running"))
 
 
 @pytest.mark.parametrize(
-    ("framework", "use", "what"),
-    [("torch", TORCH, "the GPU driver"), ("jax", "jax.devices()", "JAX's backend")],
+    ("use", "what"),
+    [("torch.cuda.init()", "the GPU driver"), ("jax.devices()", "JAX's backend")],
 )
-def test_an_import_that_would_start_it_is_left_to_the_workers(lab, calls, framework, use, what):
+def test_an_import_that_would_start_it_is_left_to_the_workers(lab, calls, use, what):
+    framework = use.partition(".")[0]
     lab.library("eager", f"import {framework}\ntry: {use}\nexcept BaseException: pass")
-    agent = restart_once(lab, f"import {framework}, eager", "", "--preload", "eager")
-    assert f"not preloading eager: importing eager starts {what}" in agent.err
-    assert f"not importing eager ahead of a restart: it starts {what}" in agent.err
+    agent = restart_once(lab, f"import {framework}, eager", "", is_ahead=False)
+    assert f"eager.py:2: it starts {what}" in agent.err
     ours, workers = calls()
     assert (ours, workers.count("cuInit") >= 2) == (set(), True)
+
+
+def test_with_gpus_torchaos_questions_are_answered_ahead_and_checked_by_the_worker(lab, calls):
+    """NVML shows GPUs, and the stub has none. So the answers turn out to be wrong."""
+    fake = f"runpy.run_path({str(ROOT / 'tests/support/fake_nvml.py')!r})"
+    source = f"""
+        import runpy, sys
+        exec(open({pynvml.__file__!r}).read())
+        globals().update({fake}["functions"](sys.modules[__name__], {fake}["machine"](1)))
+    """
+    lab.library("pynvml", source)
+    imports = "import torch; from transformers import Trainer; import torchao.utils as ao"
+    agent = restart_once(lab, imports, "assert not ao.is_sm_at_least_90()", is_ahead=False)
+    assert agent.err.count("starting cold: the imports had a wrong value for is_available()") == 2
+    assert ("not running" in agent.err, "not sharing" in agent.err) == (False, False)
+    assert calls()[0] == set()

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 from collections import Counter
 
@@ -42,5 +43,8 @@ def test_the_code_in_every_worker_keeps_to_the_standard_library_and_itself():
                 yield node.module.partition(".")[0]
 
     assert set(imported_in(PACKAGES["hooks"])) - sys.stdlib_module_names == {"meshcoord_hooks"}
-    in_template = set(imported_in(PACKAGES["agent"] / "template")) - sys.stdlib_module_names
+    show = "import sys; old = set(sys.modules); import meshcoord_agent.warm.template"
+    show += "; print(*sys.modules.keys() - old)"
+    loaded = subprocess.check_output([sys.executable, "-c", show], text=True).split()
+    in_template = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
     assert in_template == {"meshcoord_agent", "meshcoord_hooks"}

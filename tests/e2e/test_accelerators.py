@@ -150,10 +150,10 @@ def test_a_virtual_local_rank_is_0_on_a_gpu_of_its_own(lab):
     assert [(f["LOCAL_RANK"], f["CUDA_VISIBLE_DEVICES"]) for f in facts] == [("0", "3"), ("0", "1")]
 
 
-def test_numa_binding_gives_a_warm_worker_its_cpus(lab):
+def test_numa_binding_gives_a_worker_its_cpus_before_its_imports(lab):
     cpu = max(os.sched_getaffinity(0))
     lab.write("system/node/node1/cpulist", f"{cpu}\n")
-    lab.library("library", "import os; IMPORTED_IN = os.getpid()")
+    lab.library("library", "import os; CPUS = list(os.sched_getaffinity(0))")
     lab.library(
         "sitecustomize",
         """
@@ -165,10 +165,10 @@ def test_numa_binding_gives_a_warm_worker_its_cpus(lab):
     )
     script = lab.script("""
         import os, cues, library
-        cues.tell(cpus=list(os.sched_getaffinity(0)), warm=library.IMPORTED_IN != os.getpid())
+        cues.tell(cpus=library.CPUS)
     """)
     flags = ("--numa-binding", "node", "--nproc-per-node", 1, "--preload", "library")
-    assert lab.meshrun(*flags, script).exits(0).facts == [{"rank": 0, "cpus": [cpu], "warm": True}]
+    assert lab.meshrun(*flags, script).exits(0).facts == [{"rank": 0, "cpus": [cpu]}]
 
 
 def test_a_host_whose_worker_aborts_with_an_ecc_error_is_set_aside_at_once(lab):

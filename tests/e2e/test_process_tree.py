@@ -66,9 +66,9 @@ def test_nothing_outlives_a_killed_keeper(lab, breed):
 
 
 def test_a_template_that_is_still_importing_dies_with_its_agent(lab):
-    lab.library("slow", "import time; print('importing'); time.sleep(600)")
-    agent = lab.meshrun("--preload", "slow", lab.script(""))
-    agent.wait_for("importing")
+    lab.library("slow", "import os, time; os.mkdir('importing'); time.sleep(600)")
+    agent = lab.meshrun("--preload", "slow", lab.script("import slow"))
+    wait_until((lab.folder / "importing").exists)
     agent.signal(signal.SIGKILL)
     wait_until(lambda: not lab.living())
 

@@ -103,18 +103,6 @@ def test_torch_xlas_rendezvous_does_not_narrow_an_spmd_worker_to_one_chip(lab):
 
 @pytest.mark.xla
 @pytest.mark.frameworks(True)
-def test_asking_for_the_tpus_version_keeps_no_import_out_of_the_template(lab):
-    """On a TPU, importing torch_xla asks. Here a library does, since torch_xla sees no chip."""
-    lab.library(
-        "asks", "import os, torch_xla._internal.tpu as tpu; tpu.version(); PID = os.getpid()"
-    )
-    script = lab.script("import os, cues, torch_xla, asks; cues.tell(warm=asks.PID != os.getpid())")
-    facts = lab.meshrun("--mode", "per-device", "--preload", "asks", script).exits(0).facts
-    assert [told["warm"] for told in facts] == [True] * 4
-
-
-@pytest.mark.xla
-@pytest.mark.frameworks(True)
 def test_a_variable_that_torch_xla_reads_in_compiled_code_takes_effect(lab):
     script = lab.script("""
         import os, cues

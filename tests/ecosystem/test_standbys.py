@@ -10,18 +10,14 @@ from tests.support.harness import LONG_LAST_CALL, needs_jax
 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.timeout(400)]
 
-# It tells which modules of these packages the script's own process had to load.
+# It tells whether the script's imports were made by another process, or before it was a worker.
 WATCH = """
-import os, sys, cues
-loaded = []
-def watch(event, arguments):
-    if event == "exec" and "site-packages" in getattr(arguments[0], "co_filename", ""):
-        loaded.append(arguments[0].co_filename.partition("site-packages/")[2])
-sys.addaudithook(watch)
-os.mkdir(f"run-{os.environ['MASTER_PORT']}-{os.environ['RANK']}")
+import os, cues
+{}
+import marker
 
 def finish(**facts):
-    cues.tell(pid=os.getpid(), loaded=len(loaded), **facts)
+    cues.tell(pid=os.getpid(), is_ahead=marker.IS_AHEAD, **facts)
     cues.wait("never")
 """
 TRAINER = """
@@ -63,16 +59,22 @@ finish(is_zero=bool(rank_zero_only(lambda: True)()), world=int(os.environ["WORLD
 """
 
 
+def watched(source):
+    imports, _, rest = source.partition("\n\n")
+    return WATCH.format(imports) + rest
+
+
 @pytest.fixture(autouse=True)
 def offline(lab):
+    lab.library("marker", "IS_AHEAD = b'standby' in open('/proc/self/cmdline', 'rb').read()")
     lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @pytest.mark.parametrize(
     "source", [pytest.param(TRAINER, id="trainer"), pytest.param(FLAX, id="flax", marks=needs_jax)]
 )
-def test_a_restart_loads_no_library_and_gives_the_cold_loss(lab, source):
-    flags = ("--nproc-per-node", 2, "--max-restarts", 1, lab.script(WATCH + source))
+def test_a_restart_finds_its_imports_made_and_gives_the_cold_loss(lab, source):
+    flags = ("--nproc-per-node", 2, "--max-restarts", 1, lab.script(watched(source)))
     cold = lab.meshrun("--no-warm", *flags)
     expected = cold.wait_for_facts(2)[0]
     cold.signal(signal.SIGKILL)
@@ -83,9 +85,11 @@ def test_a_restart_loads_no_library_and_gives_the_cold_loss(lab, source):
     os.kill(first["pid"], signal.SIGKILL)
     second = agent.wait_for_facts(4)[1]
     assert first["loss"] == second["loss"] == expected["loss"]
-    assert expected["loaded"] > first["loaded"] > 100
-    assert second["loaded"] == 0
-    assert "not importing" not in agent.err
+    assert (first["is_ahead"], second["is_ahead"], "not running" in agent.err) == (
+        False,
+        True,
+        False,
+    )
 
 
 def test_rank_zero_only_is_right_after_a_restart_a_takeover_and_a_resize(lab):
@@ -98,7 +102,7 @@ def test_rank_zero_only_is_right_after_a_restart_a_takeover_and_a_resize(lab):
         assert told["is_zero"] == (told["rank"] == 0)
         return told
 
-    script, seen = lab.script(WATCH + LIGHTNING), set()
+    script, seen = lab.script(watched(LIGHTNING)), set()
     lab.serve()
     a, b = start("a"), start("b")
     latest(a, 1)
@@ -107,7 +111,7 @@ def test_rank_zero_only_is_right_after_a_restart_a_takeover_and_a_resize(lab):
     spare = start("c")
 
     os.kill(victim, signal.SIGKILL)
-    assert [latest(agent, 2)["loaded"] for agent in (a, b)] == [0, 0]
+    assert [latest(agent, 2)["is_ahead"] for agent in (a, b)] == [True, True]
     b.wait_for_standbys(1), spare.wait_for_standbys(1)
 
     a.signal(signal.SIGKILL)
@@ -117,7 +121,7 @@ def test_rank_zero_only_is_right_after_a_restart_a_takeover_and_a_resize(lab):
     spare.signal(signal.SIGKILL)
     alone = latest(b, 4)
     assert (alone["rank"], alone["world"]) == (0, 1)
-    assert "lightning read RANK, which has changed" in b.err
+    assert "its imports read RANK, which has changed" in b.err
 
 
 @pytest.mark.parametrize(
@@ -125,20 +129,13 @@ def test_rank_zero_only_is_right_after_a_restart_a_takeover_and_a_resize(lab):
     [
         "import datasets\nfrom transformers import Trainer",
         "import lightning, torch",
-        "import torch, accelerate, numpy.random; torch.optim.SGD([torch.ones(1)])",
-        "import os; os.mkdir('run'); import lightning",
+        "import torch, accelerate, numpy.random, torch.distributed.fsdp, meshcoord",
         pytest.param("import flax.linen, jax, optax, orbax.checkpoint", marks=needs_jax),
     ],
 )
-def test_a_first_launch_keeps_all_that_the_template_has_imported(lab, imports):
-    agent = lab.meshrun(lab.script(imports)).exits(0)
-    [said] = re.findall("meshrun: .*", agent.err)
-    assert "generation 0: mesh" in said
-
-
-@needs_jax
-def test_flax_can_be_preloaded(lab):
-    script = lab.script("import jax, flax.linen, optax, orbax.checkpoint")
-    agent = lab.meshrun("--preload", "flax.linen,optax,orbax.checkpoint", script).exits(0)
+def test_the_template_makes_all_of_these_imports_once_for_every_rank(lab, imports):
+    lab.library("marker", "import os; PID = os.getpid()")
+    script = lab.script(f"{imports}\nimport os, marker\nassert marker.PID != os.getpid()")
+    agent = lab.meshrun("--nproc-per-node", 2, "--preload", "marker", script).exits(0)
     [said] = re.findall("meshrun: .*", agent.err)
     assert "generation 0: mesh" in said

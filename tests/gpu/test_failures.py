@@ -107,7 +107,7 @@ def test_a_restart_after(jobs, case, record_property):
     record_property("of which to stop", f"{why['timings']['stopping']:.2f}")
     assert (why["cause"]["rank"], why["cause"]["hardware"], again > failed) == (1, False, True)
     assert re.search(error, why["cause"]["message"])
-    assert not re.search("starting cold|not preloading", agents[0].err)
+    assert not re.search("starting cold|not sharing", agents[0].err)
 
 
 def test_a_restart_finds_the_memory_free(jobs, record_property):

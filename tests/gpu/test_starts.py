@@ -34,9 +34,9 @@ def test_nvml_shows_the_gpu_that_cuda_has(lab, record_property):
 @pytest.mark.parametrize("start", ["warm", "cold"])
 def test_an_unmodified_script_starts(jobs, start):
     script = """
-        import os, cues, psutil
-        loaded = any("libtorch" in each.path for each in psutil.Process().memory_maps())
-        import torch, torch.distributed as dist
+        import os, cues, torch, torch.distributed as dist
+        # Only a fork of the template has its environment as the kernel's.
+        loaded = b"LOCAL_RANK" not in open("/proc/self/environ", "rb").read()
         dist.init_process_group("nccl" if os.environ["DEVICE"] == "cuda" else "gloo")
         dist.all_reduce(total := torch.ones(1, device=os.environ["DEVICE"]))
         cues.tell(total=total.item(), warm=loaded)

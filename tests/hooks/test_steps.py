@@ -6,7 +6,6 @@ import textwrap
 import pytest
 
 from meshcoord_agent.core.progress.step_monitor import _usual_rate
-from tests.e2e.warm_start.comparison import scripts_own
 from tests.support.harness import needs_jax
 
 pytestmark = pytest.mark.torch
@@ -82,11 +81,6 @@ def test_steps_are_counted_and_the_script_cannot_tell(lab, loop, start):
     assert agent.exits(0).out == plain.exits(0).out
     ours = [line for line in agent.err.splitlines() if not re.search(r"^meshrun: |\[c10d\]", line)]
     assert len(ours) == len(plain.err.splitlines())
-
-
-def test_a_compiler_that_was_preloaded_in_vain_adds_nothing_to_the_output(lab):
-    agent = lab.meshrun(lab.script("import torch\nif 0: torch.optim.SGD([]).step()")).exits(0)
-    assert scripts_own(agent.err) == ""
 
 
 def test_the_last_steps_of_a_job_that_ends_are_counted(lab):

@@ -55,6 +55,7 @@ def functions(nvml, gpus):
         "nvmlDeviceGetUUID": lambda gpu: get(gpu, "uuid"),
         "nvmlDeviceGetPciInfo": lambda gpu: SimpleNamespace(busId=get(gpu, "bus")),
         "nvmlDeviceGetGpuFabricInfoV": fabric,
+        "nvmlDeviceGetCudaComputeCapability": lambda gpu: (9, 0),
         "nvmlDeviceGetFieldValues": fields,
         "nvmlDeviceGetTotalEccErrors": lambda gpu, *_: get(gpu, "ecc"),
         "nvmlDeviceGetRemappedRows": lambda gpu: get(gpu, "rows"),

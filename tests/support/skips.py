@@ -13,6 +13,7 @@ _ANYWHERE = (
     "our cgroup doesn't delegate",
     "this kernel gives shared memory no huge pages",
     "this machine has no IPv6",
+    "needs the kernel's headers",
     "this copy lacks the released commit",
 )
 _OLD_NCCL = "this torch has the old NCCL backend"

@@ -7,9 +7,8 @@ import subprocess
 import sys
 
 from meshcoord_agent.config.flags import Flags
-from meshcoord_agent.preload.command import Command
-from meshcoord_agent.preload.scan_env_writes import Sets
-from meshcoord_agent.preload.scan_imports import Calls, Imports, read_script
+from meshcoord_agent.script.command import Command
+from meshcoord_agent.script.scan_imports import Calls, Imports, Sets, read_script
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import DeviceKind, Host, Mode, Runtime
 from meshcoord_protocol.rules.compatibility import default_mode
@@ -76,7 +75,7 @@ def _expects_a_process_per_chip(command: Command) -> bool:
     own, as `torch_xla.launch` does under plain Python.
     """
     calls = set()
-    for action in read_script(command, {}, ("meshcoord", "torch", "torch_xla")):
+    for action in read_script(command, ("meshcoord", "torch", "torch_xla")):
         match action:
             case Calls(function):
                 calls.add(function)

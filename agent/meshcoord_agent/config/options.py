@@ -25,17 +25,17 @@ from meshcoord_agent.config.job_identity import JobIdentity, find_job_identity
 from meshcoord_agent.config.rdzv_conf import RdzvConf, read_rdzv_conf
 from meshcoord_agent.config.rendezvous_port import RendezvousPort, choose_rendezvous_port
 from meshcoord_agent.config.torchrun_flags import mention_meaningless
-from meshcoord_agent.config.worker_environment import common_environment
+from meshcoord_agent.config.worker_environment import PER_WORKER, common_environment
 from meshcoord_agent.devices import take_inventory
 from meshcoord_agent.devices.interface import Inventory
 from meshcoord_agent.devices.tpu import check_is_whole_slice
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_agent.output.log_files import LogFlags
-from meshcoord_agent.preload import command as commands
-from meshcoord_agent.preload.command import Command
-from meshcoord_agent.preload.detect_runtime import detect_runtime
-from meshcoord_agent.preload.find_module import find_module
-from meshcoord_agent.preload.select import Preload, plan_preloads
+from meshcoord_agent.script import command as commands
+from meshcoord_agent.script.command import Command
+from meshcoord_agent.script.detect_runtime import detect_runtime
+from meshcoord_agent.script.find_module import find_module
+from meshcoord_agent.script.scan_imports import imports_a_library
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.schedulers.variables import number
 from meshcoord_hooks.jax.distributed import RUNTIME_IS_DEFAULT
@@ -59,7 +59,9 @@ class Options:
     inventory: Inventory
     # What all workers share.
     environment: dict[str, str]
-    preloads: list[Preload]
+    is_warm: bool
+    # The files and folders of the libraries that --preload names.
+    preloaded: list[str]
     coordinator_location: CoordinatorLocation
     rdzv: RdzvConf
     rendezvous_port: RendezvousPort
@@ -82,6 +84,12 @@ class Options:
     health_check: str | None
     on_event: str | None
     launcher: Launcher | None
+
+    @property
+    def per_worker(self) -> frozenset[str]:
+        """The variables that may differ between this host's workers, or its generations."""
+        for_jax = ["XLA_FLAGS"] if self.join.spec.runtime is Runtime.JAX else []
+        return PER_WORKER.union(self.inventory.per_worker, for_jax, ["GLOO_SOCKET_IFNAME"])
 
     @property
     def expects_restarts(self) -> bool:
@@ -140,8 +148,8 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         environment[NO_MONITOR] = "1"
     if not told and not command.source:
         environment[RUNTIME_IS_DEFAULT] = "1"
-    extra = [name for name in map(str.strip, flags.preload.split(",")) if name]
-    preloads = plan_preloads(command, spec.runtime, environment, extra)
+    preloaded = [path for name in flags.preload.split(",") for path in _paths_of(name.strip())]
+    has_libraries = imports_a_library(command)
     return Options(
         command=command,
         join=Join(
@@ -156,7 +164,8 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         ),
         inventory=inventory,
         environment=environment,
-        preloads=[] if flags.no_warm else preloads,
+        is_warm=bool(command.source and not flags.no_warm and (has_libraries or preloaded)),
+        preloaded=preloaded,
         coordinator_location=identity.coordinator_location,
         rdzv=rdzv,
         rendezvous_port=choose_rendezvous_port(flags, identity, command),
@@ -165,7 +174,9 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         job_is_explicit=identity.job_is_explicit,
         mesh_is_explicit=flags.mesh is not None,
         runtime_is_default=not told,
-        imports_torch=spec.runtime is Runtime.TORCH and any(p.module == "torch" for p in preloads),
+        imports_torch=spec.runtime is Runtime.TORCH
+        and has_libraries
+        and bool(find_module("torch")),
         shutdown_timeout=flags.shutdown_timeout,
         token_file=flags.token_file,
         insecure=flags.insecure,
@@ -289,6 +300,16 @@ def _spec(
         health_check=bool(flags.health_check),
         check_only=flags.script is None,
     )
+
+
+def _paths_of(library: str) -> list[str]:
+    """Where a library that --preload names is installed."""
+    if not library:
+        return []
+    if not (spec := find_module(library.partition(".")[0])):
+        raise UsageError(f"--preload {library}: no such module is installed.")
+    folders = spec.submodule_search_locations
+    return [os.path.join(folder, "") for folder in folders] if folders else [str(spec.origin)]
 
 
 def _not_both(flags: Flags, one: str, other: str) -> None:

@@ -11,7 +11,7 @@ from meshcoord_agent.config.coordinator_address import is_static, torchruns_back
 from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.config.hostnames import is_localhost
 from meshcoord_agent.config.job_identity import JobIdentity
-from meshcoord_agent.preload.command import Command
+from meshcoord_agent.script.command import Command
 from meshcoord_protocol.address import DEFAULT_PORT
 
 

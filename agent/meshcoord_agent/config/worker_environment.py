@@ -6,12 +6,22 @@ import os
 from collections.abc import Sequence
 from signal import Signals
 
-from meshcoord_agent.template.imports.variables import PER_WORKER
 from meshcoord_common.cli.commandline import VARIABLE_PREFIX
 from meshcoord_hooks import site
 from meshcoord_hooks.link import AGENT_VARIABLE, IS_JAX_JOB
 from meshcoord_protocol.job import Assignment, DeviceKind, Host, JobSpec, Mode, Runtime
 
+RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
+# These can't be known before a generation starts.
+PER_GENERATION = frozenset(
+    {"MASTER_ADDR", "MASTER_PORT", RESTART_COUNT, "TORCHELASTIC_ERROR_FILE", AGENT_VARIABLE}
+)
+PER_WORKER = PER_GENERATION | frozenset(
+    """
+    RANK LOCAL_RANK GROUP_RANK ROLE_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_WORLD_SIZE
+    ROLE_WORLD_SIZE TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE
+    """.split()  # noqa: SIM905
+)
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # An empty one comes from a template, and its reader would fail on it or take it for a choice.
 _NEVER_EMPTY = ("GLOO_", "OMP_NUM_THREADS", "TORCH_DISTRIBUTED_", "TORCH_FR_", "TORCH_NCCL_")
@@ -72,7 +82,7 @@ def worker_variables(
         "ROLE_WORLD_SIZE": assignment.world_size - assignment.other_roles,
         "MASTER_ADDR": assignment.master.host,
         "MASTER_PORT": assignment.master.port,
-        "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
+        RESTART_COUNT: assignment.restarts,
         "TORCHELASTIC_RUN_ID": run_name,
         "TORCHELASTIC_USE_AGENT_STORE": assignment.rendezvous.hosted,
         AGENT_VARIABLE: f"{socket_name}:{local_rank}",

@@ -77,14 +77,6 @@ class PrepareAsSpare:
 
 
 @dataclass(frozen=True)
-class PreloadLess:
-    """A worker has found that an import that was made for it doesn't fit."""
-
-    module: str
-    reason: str
-
-
-@dataclass(frozen=True)
 class ForSnapshots:
     order: Copying | RestoreOffer
 
@@ -195,7 +187,6 @@ Effect = (
     | CloseRendezvous
     | OpenGeneration
     | PrepareAsSpare
-    | PreloadLess
     | ForSnapshots
     | HandOver
     | Exit

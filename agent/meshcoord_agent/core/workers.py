@@ -144,7 +144,7 @@ class WorkerRecord:
         self.state, self.deadline = state, NEVER
 
     def expect_exit(self) -> None:
-        """Note that it has been signalled, or will end itself as if it had been."""
+        """Note that it has been signalled."""
         self.was_signalled = True
         if self.state in (_S.STARTING, _S.RUNNING):
             self.move_to(_S.STOPPING)

@@ -103,6 +103,8 @@ class NvidiaGpus:
         self.driver = driver or ""
         self._has_nvml = driver is not None
         self._visible = visible
+        kinds = {gpu.capability for _, gpu in visible}
+        self.capability: Sequence[int] | None = kinds.pop() if len(kinds) == 1 else None
         self._is_as_cuda_sees_it = True
         self._usual_count = len(visible)
         if _VISIBLE not in os.environ and any(gpu.instances for _, gpu in visible):

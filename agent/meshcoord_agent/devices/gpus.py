@@ -19,6 +19,7 @@ class Gpu:
     fault: str = ""
     # For each MIG instance, its UUID and its older name, MIG-GPU-UUID/GI/CI.
     instances: tuple[tuple[str, str], ...] = ()
+    capability: tuple[int, int] | None = None
 
 
 def offer_gpus(host: Host, gpus: Sequence[Gpu], wanted: int | None, usual: int) -> Host:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -27,6 +27,8 @@ class Inventory(Protocol):
     defaults: dict[str, str]
     # The names that `variables` may set.
     per_worker: Collection[str]
+    # CUDA's compute capability, if all the devices have the same.
+    capability: Sequence[int] | None
 
     def offer(self, host: Host, wanted: int | None) -> Host:
         """The host with its devices filled in: `wanted` of them, or all."""
@@ -42,6 +44,7 @@ class Cpus:
     kind = DeviceKind.CPU
     driver = ""
     per_worker: Collection[str] = ()
+    capability: Sequence[int] | None = None
 
     def __init__(self) -> None:
         self.defaults: dict[str, str] = {}

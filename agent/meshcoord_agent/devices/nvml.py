@@ -98,7 +98,8 @@ def _describe(handle: Any) -> Gpu:
         fabric = pynvml.c_nvmlGpuFabricInfoV_t()
         _if_allowed(pynvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.byref(fabric))
         fault = _recovery_action(handle) or _memory_fault(handle) or _fabric_fault(fabric)
-        return Gpu(*place, _domain(fabric), fault, tuple(_instances(handle, uuid)))
+        capability = _if_allowed(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+        return Gpu(*place, _domain(fabric), fault, tuple(_instances(handle, uuid)), capability)
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
             raise

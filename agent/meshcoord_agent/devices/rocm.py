@@ -93,6 +93,7 @@ def _has_rocm_framework() -> bool:
 class AmdGpus:
     kind = DeviceKind.CUDA
     driver = ""
+    capability: Sequence[int] | None = None
     per_worker: Collection[str] = (_HIP, _CUDA)
 
     def __init__(self, visible: list[tuple[int, Gpu]]) -> None:

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from meshcoord_agent.devices import pci_bus
@@ -60,6 +60,7 @@ def check_is_whole_slice(say: Callable[[str], None]) -> None:
 class Tpus:
     kind = DeviceKind.TPU
     driver = ""
+    capability: Sequence[int] | None = None
     per_worker: Collection[str] = (
         "TPU_CHIPS_PER_PROCESS_BOUNDS",
         "TPU_PROCESS_BOUNDS",

@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from meshcoord_agent.processes import linux
+from meshcoord_agent.processes.memory import Memory, Room
 from meshcoord_agent.snapshots.buffers import Buffer, Extent
-from meshcoord_agent.template import linux
-from meshcoord_agent.workers.memory import Memory, Room
 from meshcoord_common.condition import Condition
 
 

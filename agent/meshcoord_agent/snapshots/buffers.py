@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64
 
-from meshcoord_agent.template import linux
+from meshcoord_agent.processes import linux
 from meshcoord_protocol.memory import huge_pages
 from meshcoord_protocol.snapshots import Blocks, starts_of
 

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from meshcoord_agent.template import linux
+from meshcoord_agent.processes import linux
 
 
 def new_certificate() -> tuple[ssl.SSLContext, bytes]:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from meshcoord_agent.template import linux
+from meshcoord_agent.processes import linux
 
 News = dict[str, Any]
 

@@ -21,7 +21,9 @@ from meshcoord_agent.network.interfaces import ip_of_hostname
 from meshcoord_agent.network.reachability import check_reachable
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
-from meshcoord_agent.template import channel, messages, tcp_store
+from meshcoord_agent.processes import channel, messages, tcp_store
+from meshcoord_agent.warm.standby_pool import Standbys
+from meshcoord_agent.warm.template_process import KeeperProcess, TemplateProcess
 from meshcoord_agent.workers.hook_server import HookServer
 from meshcoord_agent.workers.last_output import LastOutput
 from meshcoord_agent.workers.rank_logs import RankLogs
@@ -29,9 +31,7 @@ from meshcoord_agent.workers.server import SnapshotServer, WorkerServer
 from meshcoord_agent.workers.signalling import forward, signal_helpers_last
 from meshcoord_agent.workers.spawn_requests import SpawnRequests
 from meshcoord_agent.workers.stacks import StackTaker
-from meshcoord_agent.workers.standby.pool import Standbys
 from meshcoord_agent.workers.step_counters import StepCounters
-from meshcoord_agent.workers.template_process import KeeperProcess, TemplateProcess
 from meshcoord_common import kernel_limits
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_hooks.sigterm import catches
@@ -82,7 +82,6 @@ class GenerationProcesses:
         )
         self._last_output = LastOutput(emit)
         self._keeper: KeeperProcess | None = None
-        self._import_logs: list[int] = []
         self._log_files: dict[int, str] = {}
         self._is_closing: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks, self._optional_tasks = BackgroundTasks(on_crash), BackgroundTasks(log_crash)
@@ -192,17 +191,15 @@ class GenerationProcesses:
         logs = host.logs.for_worker(
             requests.run_name, assignment.generation, rank, local_rank, host.console.say
         )
-        import_log = [self._import_logs[local_rank]] if self._import_logs else []
         with contextlib.closing(host.console.open_streams(logs.tees)) as streams:
             self._last_output.follow(local_rank, streams, logs.error_file)
             host.rank_logs.keep(assignment.generation, rank, streams, logs.files)
             self._log_files[local_rank] = logs.files
-            request = requests.worker(local_rank, logs, len(streams.fds))
-            self._tell_keeper(request, *streams.fds, *import_log)
+            self._tell_keeper(requests.worker(local_rank, logs), *streams.fds)
 
     def _before_first_worker(self) -> None:
         if standbys := self._host.standbys:
-            self._import_logs = standbys.follow_workers(self._requests.settings)
+            standbys.follow_workers(self._requests.settings)
         if self._rendezvous and self._assignment.rendezvous.hosted:
             self._tell_keeper(self._requests.store(), self._rendezvous.fileno())
             self._rendezvous.close()

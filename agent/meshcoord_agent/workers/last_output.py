@@ -11,7 +11,7 @@ from meshcoord_agent.core.effects import CollectOutput
 from meshcoord_agent.core.events import OutputCollected
 from meshcoord_agent.output.console import Streams
 from meshcoord_agent.output.log_files import read_error_file
-from meshcoord_agent.workers.oom import OomKills
+from meshcoord_agent.processes.oom import OomKills
 
 # The console may be stuck behind its reader, and the error file on a slow disk.
 _MOST_SECONDS = 1.0

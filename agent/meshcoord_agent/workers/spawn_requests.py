@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.config.worker_environment import (
     runtime_variables,
@@ -14,31 +12,8 @@ from meshcoord_agent.config.worker_environment import (
 from meshcoord_agent.devices import numa
 from meshcoord_agent.network.interfaces import gloo_variables
 from meshcoord_agent.output.log_files import ERROR_FILE, WorkerLogs
-from meshcoord_agent.template.imports.variables import PER_WORKER
-from meshcoord_agent.template.messages import StartStore, StartWorker
-from meshcoord_protocol.job import Assignment, Mode, devices_of_worker
-
-
-class WorkerSettings(NamedTuple):
-    """What sets one worker apart from the others on its host."""
-
-    variables: dict[str, str]
-    # Empty if it may use them all.
-    cpus: list[int]
-
-
-def spare_settings(options: Options) -> list[WorkerSettings]:
-    """Settings for a host with no assignment yet. Variables that it can't know are set to 0."""
-    is_spmd = options.join.spec.mode is Mode.SPMD
-    workers = 1 if is_spmd else options.join.host.devices
-    unknown = dict.fromkeys(PER_WORKER, "0") | {"MESHCOORD_AGENT": ""}
-    local_ranks = (0 if options.virtual_local_rank else each for each in range(workers))
-    return [
-        WorkerSettings(
-            unknown | {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(workers)}, []
-        )
-        for local_rank in local_ranks
-    ]
+from meshcoord_agent.processes.messages import StartStore, StartWorker, WorkerSettings
+from meshcoord_protocol.job import Assignment, devices_of_worker
 
 
 class SpawnRequests:
@@ -59,10 +34,10 @@ class SpawnRequests:
         there = self._assignment.rendezvous
         return StartStore(there.address, there.port, is_expected=self._options.imports_torch)
 
-    def worker(self, local_rank: int, logs: WorkerLogs, streams: int) -> StartWorker:
+    def worker(self, local_rank: int, logs: WorkerLogs) -> StartWorker:
         variables, cpus = self.settings[local_rank]
         variables = variables | {ERROR_FILE: str(logs.error_file or "")}
-        return StartWorker(local_rank, variables, cpus, streams)
+        return StartWorker(local_rank, variables, cpus)
 
     def _settings_of(self, local_rank: int) -> WorkerSettings:
         options, assignment = self._options, self._assignment

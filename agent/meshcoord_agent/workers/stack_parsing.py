@@ -21,7 +21,7 @@ _FRAME = re.compile(r'^  File "(.*)", line ([0-9]{1,9}) in (.*)$', re.MULTILINE)
 # faulthandler writes only ASCII.
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00(?:0[0-9a-f]|10)[0-9a-f]{4}))")
 # Below a warm worker's script, and around torch's calls.
-_OURS = re.compile(r"/meshcoord_agent/template/|^<string>$|^<frozen runpy>$")
+_OURS = re.compile(r"/meshcoord_agent/warm/|^<string>$|^<frozen runpy>$")
 _WRAPPER = re.compile(r"/meshcoord_hooks/(torch/|jax/|features)")
 
 _DEBUGGER = re.compile(r"/(pdb|ipdb/__main__|pudb/debugger|pydevd|IPython/terminal/debugger)\.py$")

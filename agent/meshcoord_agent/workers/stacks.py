@@ -10,7 +10,7 @@ import psutil
 
 from meshcoord_agent.core.effects import TakeStacks
 from meshcoord_agent.core.events import Event, StacksTaken, WorkerSample
-from meshcoord_agent.template import linux
+from meshcoord_agent.processes import linux
 from meshcoord_agent.workers.disk import unless_disk_fails
 from meshcoord_agent.workers.hook_server import HookServer, Python
 from meshcoord_agent.workers.monitors import Monitors

@@ -7,7 +7,7 @@ from hypothesis import given
 import meshcoord._agent_link
 import meshcoord._runtimes.torch
 import meshcoord._stepping
-from meshcoord_agent.template import worker
+from meshcoord_agent.warm import worker
 from meshcoord_agent.workers import disk, stack_parsing
 from meshcoord_agent.workers.stack_parsing import Signs
 from meshcoord_protocol import codec

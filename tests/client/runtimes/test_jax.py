@@ -163,15 +163,11 @@ def test_jaxs_preemption_sync_point_stops_every_process_at_one_step(lab):
     assert first["step"] == second["step"] > 2
 
 
-def test_a_template_in_which_jax_has_started_is_not_forked(lab):
-    lab.library("eager_library", "import jax; jax.devices()")
-    agent = lab.meshrun(
-        "--preload", "eager_library", lab.script("import jax; print(jax.devices())")
-    )
-    assert (
-        "not preloading eager_library: importing eager_library starts JAX's backend"
-        in agent.exits(0).err
-    )
+def test_jax_is_started_by_the_worker_and_never_by_its_template(lab):
+    lab.library("eager", "import jax, os; jax.devices(); PID = os.getpid()")
+    script = lab.script("import jax, os, eager; print(eager.PID == os.getpid())")
+    agent = lab.meshrun("--preload", "eager", script).exits(0)
+    assert (agent.out, "not sharing" in agent.err) == ("True\n", False)
 
 
 def test_a_script_that_imports_both_frameworks_needs_the_flag(lab):

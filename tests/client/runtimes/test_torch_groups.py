@@ -214,7 +214,7 @@ def test_dense_and_expert_fsdp_meshes_train_side_by_side_with_every_kind_of_grou
                 cues.tell(rows=[len(layer.weight.grad.to_local()) for layer in model])
                 s.barrier()
     """
-    facts = run(lab, body, "--preload", "torch.distributed.fsdp")
+    facts = run(lab, body)
     assert [told["rows"] for told in facts] == [[1, 2]] * 12
 
 

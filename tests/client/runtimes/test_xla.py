@@ -37,7 +37,7 @@ def test_spmd_mode_gives_a_mesh_that_shards(lab, auto):
     assert told["shapes"] == [{"dp": 2, "tp": 2}, {"ep": 4}]
     assert "can't be undone inside a process" in agent.out
     assert "can't run 4 processes on CPU" in agent.out
-    assert not re.search("cold|not preloading|Exception ignored", agent.err)
+    assert not re.search("cold|not sharing|Exception ignored", agent.err)
     [rank] = lab.status()["ranks"]
     assert (rank["report"]["runtime"], rank["devices"][3]["coords"]) == ("xla", {"dp": 1, "tp": 1})
 

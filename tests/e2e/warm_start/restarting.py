@@ -2,21 +2,17 @@
 
 import textwrap
 
-from tests.support.harness import BIN
-
 # What no template could share. It notes whether it was imported ahead of the script.
 LIBRARY = """
-import os, threading, time
+import os, time
 AHEAD = b"standby" in open("/proc/self/cmdline", "rb").read()
 COLOUR = os.environ.get("FAVOURITE_COLOUR")
-THREAD = threading.Thread(target=time.sleep, args=[600], daemon=True)
-THREAD.start()
 """
 START = """
 import os, sys, cues
-generation = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-print("top of generation", generation)
+print("top of generation")
 """
+GENERATION = 'generation = int(os.environ["TORCHELASTIC_RESTART_COUNT"])\n'
 END = """
 cues.tell(generation=generation, ahead=library.AHEAD, found={found})
 cues.wait(f"end-{{generation}}")
@@ -26,14 +22,15 @@ raise SystemExit(generation < int(os.environ["TORCHELASTIC_MAX_RESTARTS"]))
 
 def write(lab, body="import library", found="None", library=""):
     lab.library("library", LIBRARY + textwrap.dedent(library))
-    return lab.script(START + textwrap.dedent(body) + END.format(found=found))
+    early = GENERATION if "generation" in body else ""
+    return lab.script(
+        START + early + textwrap.dedent(body) + "\n" + GENERATION + END.format(found=found)
+    )
 
 
 def restarted(lab, script, *flags, workers=1, restarts=1, meanwhile=lambda agent: None, **settings):
     """Run it through its restarts, each once the standbys are ready, and return the agent."""
     flags = ("--nproc-per-node", workers, "--max-restarts", restarts, *flags)
-    if lab.bin != BIN and "--no-warm" not in flags:
-        flags = ("--preload", "numpy", *flags)  # There is no framework for a template to import.
     agent = lab.meshrun(*flags, script, **settings)
     for generation in range(restarts + 1):
         agent.wait_for_facts(workers * (generation + 1))

@@ -25,6 +25,18 @@ STALE = {
 }
 
 
+def can_run(*command):
+    try:
+        return subprocess.run(command, capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+needs_mounts = pytest.mark.skipif(
+    not can_run("unshare", "--mount", "true"), reason="needs a mount namespace"
+)
+
+
 @pytest.mark.parametrize("change", STALE)
 @pytest.mark.frameworks(False)
 def test_a_standby_is_thrown_away_when_what_it_read_has_changed(lab, change):
@@ -39,17 +51,66 @@ def test_a_standby_is_thrown_away_when_what_it_read_has_changed(lab, change):
     script = write(lab, "pass\nimport library", "library.VALUE", library)
     agent = restarted(lab, script, meanwhile=lambda agent: STALE[change](lab))
     assert last(agent) == (False, "new")
-    assert "meshrun: not using " in agent.err
+    assert "not using a standby" in agent.err or "libraries again" in agent.err
 
 
-def test_a_standby_that_is_still_importing_finishes_and_is_used(lab):
-    slow = "if AHEAD:\n open('importing', 'w')\n while 'go' not in os.listdir(): time.sleep(0.01)"
-    agent = lab.meshrun("--max-restarts", 1, write(lab, library=slow))
-    wait_until((lab.folder / "importing").exists)
-    lab.cue("end-0")
-    agent.wait_for("generation 0 failed")
-    lab.cue("go"), lab.cue("end-1")
-    assert last(agent.exits(0)) == (True, None)
+def test_a_standby_that_is_still_importing_is_used_from_where_it_is(lab):
+    for number in range(1000):
+        lab.library(f"part_{number}", "import library; library.is_ahead() and sum(range(10**7))")
+    library = """
+        def is_ahead(): return b"standby" in open("/proc/self/cmdline", "rb").read()
+        PARTS = [__import__(f"part_{number}") for number in range(1000)]
+    """
+    agent = lab.meshrun(
+        "--max-restarts", 1, write(lab, found="len(library.PARTS)", library=library)
+    )
+    wait_until(lambda: any(each.cpu_times().user > 0.5 for each in agent.standbys()))
+    lab.cue("end-0"), lab.cue("end-1")
+    assert last(agent.exits(0)) == (True, 1000)
+
+
+def test_a_file_that_the_job_keeps_changing_costs_only_one_standby(lab):
+    lab.library("earlier", LIBRARY), lab.write("config", "")
+    script = write(lab, "import earlier, library", "[earlier.AHEAD, library.VALUE]", CONFIG)
+
+    def change(agent):
+        lab.write("config", str(len(agent.facts)))
+
+    facts = restarted(lab, script, restarts=2, meanwhile=change).facts
+    assert [told["found"] for told in facts] == [[False, ""], [False, "1"], [True, "2"]]
+
+
+def test_the_patches_of_a_library_that_the_script_no_longer_imports_are_gone(lab):
+    lab.library("patcher", "import os; os.is_patched = True")
+    script = write(lab, "import patcher\nimport library", "hasattr(os, 'is_patched')")
+
+    def edit(agent):
+        lab.script((lab.folder / script).read_text().replace("import patcher", ""))
+
+    assert [told["found"] for told in restarted(lab, script, meanwhile=edit).facts] == [True, False]
+
+
+@needs_mounts
+def test_where_the_kernel_would_kill_the_whole_container_there_are_no_standbys(lab):
+    """The cgroup is a folder in a /sys/fs/cgroup of the job's own."""
+    own_cgroup = """
+        mount -t tmpfs none /sys/fs/cgroup && echo 1 > /sys/fs/cgroup/memory.oom.group || exit
+        exec "$@"
+    """
+    command = ("meshrun", "--max-restarts", 1, write(lab))
+    agent = lab.start("unshare", "--mount", "sh", "-c", own_cgroup, "sh", *command)
+    agent.wait_for("starting no standbys: their memory could get the container killed")
+    assert agent.standbys() == []
+    lab.cue("end-0"), lab.cue("end-1")
+    assert last(agent.exits(0)) == (False, None)
+
+
+def test_where_it_cannot_be_traced_a_standby_runs_nothing(lab):
+    """A process has only one tracer, and strace is first."""
+    agent = lab.start("strace", "-fo", os.devnull, "meshrun", "--max-restarts", 1, write(lab))
+    agent.wait_for("this system won't let us watch it")
+    lab.cue("end-0"), lab.cue("end-1")
+    assert last(agent.exits(0)) == (False, None)
 
 
 def test_a_killed_standby_costs_only_time(lab):
@@ -90,35 +151,12 @@ def test_a_standby_that_read_the_world_size_is_not_used_after_a_resize(lab):
     b.signal(signal.SIGKILL)
     a.wait_for_facts(2)
     assert last(a) == (False, "1")
-    assert "library read WORLD_SIZE, which has changed" in a.err
+    assert "its imports read WORLD_SIZE, which has changed" in a.err
 
 
-def can_run(*command):
-    try:
-        return subprocess.run(command, capture_output=True).returncode == 0
-    except FileNotFoundError:
-        return False
-
-
-@pytest.mark.skipif(not can_run("unshare", "--mount", "true"), reason="needs a mount namespace")
-def test_a_standby_is_ended_as_soon_as_an_import_opens_an_accelerator(lab):
-    """The accelerator is a file in a /dev of the job's own."""
-    library = "GPU = open('/dev/nvidia0')\nif AHEAD: time.sleep(30); open('context', 'w')"
-    lab.library("other", LIBRARY)
-    script = write(lab, "import library, other", "other.AHEAD", library)
-    own_dev = """
-        mkdir dev && mount --rbind /dev dev && mount -t tmpfs none /dev || exit
-        ln -s "$PWD"/dev/null "$PWD"/dev/urandom "$PWD"/dev/shm /dev && touch /dev/nvidia0
-        exec "$@"
-    """
-    command = ("meshrun", "--device", "cpu", "--max-restarts", 1, script)
-    agent = lab.start("unshare", "--mount", "sh", "-c", own_dev, "sh", *command)
-    agent.wait_for("not importing library ahead of a restart: it opened /dev/nvidia0")
-    [standby] = agent.wait_for_standbys(1)
-    assert "/dev/nvidia0" not in [file.path for file in standby.open_files()]
-    lab.cue("end-0"), lab.cue("end-1")
-    assert last(agent.exits(0)) == (False, True)
-    assert not (lab.folder / "context").exists()
+def test_a_standby_opens_no_device(lab):
+    agent = restarted(lab, write(lab, library="GPU = open('/dev/full')"))
+    assert (last(agent)[0], "it opens /dev/full" in agent.err) == (False, True)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test is already an ordinary user's")

@@ -6,17 +6,17 @@ import psutil
 import pytest
 
 from tests.e2e.warm_start.restarting import LIBRARY, last, restarted, write
-from tests.support.harness import kill_all, wait_until
+from tests.support.harness import kill_all, title_of, wait_until
 
 pytestmark = [pytest.mark.faults, pytest.mark.frameworks(False)]
 
 
-def test_each_rank_gets_its_own_imports_with_their_threads(lab):
+def test_each_rank_gets_its_own_imports(lab):
     library = "RANK, PID = os.environ['RANK'], os.getpid()"
-    found = "[library.RANK, library.PID == os.getpid(), library.THREAD.is_alive()]"
+    found = "[library.RANK, library.PID == os.getpid()]"
     agent = restarted(lab, write(lab, found=found, library=library), workers=2, restarts=2)
     assert [(told["ahead"], told["found"]) for told in agent.facts] == [
-        (generation > 0, [rank, True, True]) for rank in "01" for generation in range(3)
+        (generation > 0, [rank, True]) for rank in "01" for generation in range(3)
     ]
     assert lab.living() == []
 
@@ -27,7 +27,7 @@ import library
 print(__file__, sorted(n for n in vars(__main__) if n.startswith("__")), library.MAIN is __main__)
 print(sys.argv, sys.orig_argv, sys.path, gc.isenabled(), library.ARGV, library.HOME)
 print(open("/proc/self/cmdline").read().rstrip("\\0").split("\\0"))
-print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201", "202", "203"}))
+print(sorted(set(os.listdir("/proc/self/fd")) - {"200", "201", "202"}))
 print(os.readlink("/proc/self/fd/0"))
 print(signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.sigpending())
 print(open("/proc/self/oom_score_adj").read(), os.nice(0), os.sched_getscheduler(0))
@@ -111,6 +111,39 @@ SAME_AS_COLD = {
         """,
         "",
     ),
+    "a call that configures a library": (
+        """
+        import lazy.heavy
+        lazy.heavy.Model.configure("wide")
+        import library
+        print(library.SHAPE)
+        """,
+        "import lazy.heavy; SHAPE = lazy.heavy.Model.shape",
+    ),
+    "a patch, a seed and a computed variable": (
+        """
+        import json, random
+        json.dumps.mark, os.environ["FAVOURITE_COLOUR"] = 1, str(generation)
+        random.seed(generation), sys.argv.append("--more")
+        import mine, library
+        print(library.SEEN, library.COLOUR, random.random())
+        """,
+        """
+        import json, random, sys, mine
+        SEEN = json.dumps.mark, random.random(), sys.argv[:], mine.VALUE
+        """,
+    ),
+    "imports in a function": (
+        """
+        def main():
+            global library
+            import library
+            print("after the imports", b"standby" in open("/proc/self/cmdline", "rb").read())
+        if __name__ == "__main__":
+            main()
+        """,
+        "",
+    ),
     "constants and .env": (
         """
         import dotenv
@@ -141,10 +174,11 @@ def cases(table):
 @pytest.mark.parametrize("case", cases(SAME_AS_COLD))
 def test_a_worker_from_a_standby_behaves_as_a_cold_one(lab, case):
     lab.library("lazy/__init__", LAZY)
-    lab.library("lazy/heavy", "class Model: pass")
+    lab.library("lazy/heavy", "class Model: configure = lambda s: setattr(Model, 'shape', s)")
     lab.library("lazy/user", "from lazy import Model")
     lab.library("once", "import os; os.environ['ONCE'] = 'yes'; print('only once')")
     lab.library("dotenv", "import os\ndef load_dotenv(): os.environ['FAVOURITE_COLOUR'] = 'red'")
+    lab.write("mine.py", "VALUE = sum(range(4))")
     lab.write(".env", "FAVOURITE_COLOUR='red'")
     lab.write("more/site-packages/library.py", "raise SystemExit('the wrong one')")
     lab.library("tensors", "import torch; ONE = torch.ones(1)")
@@ -161,157 +195,84 @@ def test_a_worker_from_a_standby_behaves_as_a_cold_one(lab, case):
     assert warm.out.replace('"ahead": true', '"ahead": false') == cold.out
 
 
-# For each: the script's lines before the import, the library's code, and why it is left out.
+# For each: the script's lines before the import, the library's code, and why it must wait.
 LEFT_OUT = {
-    "the rendezvous": ("", "os.environ['MASTER_PORT']", "it depends on MASTER_PORT"),
-    "a copy": ("", "ALL = os.environ.copy()", "library keeps a copy of all the variables"),
-    "a computed value": (
-        "import tuner; tuner.set('FAVOURITE_COLOUR', str(generation))",
-        "",
-        "it depends on FAVOURITE_COLOUR",
-    ),
-    "a seed": (
-        "import random; random.seed(1)",
-        "import random; random.random()",
-        "it depends on Python's random generator",
-    ),
-    "logging": (
-        "import logging; logging.basicConfig()",
-        "import logging; logging.root.hasHandlers()",
-        "it depends on the root logger",
-    ),
-    "the command line": (
-        "sys.argv.append('--more')",
-        "import sys\ndef parse(flags=sys.argv[1:]): pass",
-        "it depends on sys.argv",
-    ),
-    "a patch": (
-        "import tuner; tuner.set = None",
-        "from tuner import set; assert set is None or AHEAD",
-        "it depends on the script's patch of set",
-    ),
-    "a stand-in module": (
-        "sys.modules['tuner'] = None",
-        "try: import tuner\nexcept ImportError: pass",
-        "it depends on the script's patch of tuner",
-    ),
-    "the user's module": ("", "import mine", "mine.py, which is your own code"),
-    "the worker's file": ("", "open('log', 'w').write('kept')", "it overwrites or removes"),
-    "a file that the script writes": (
-        "open('config', 'w').write(str(generation))",
-        "open('config').read()",
-        "config, which the job writes",
-    ),
+    "the rendezvous": ("", "os.environ['MASTER_PORT']", "it reads MASTER_PORT"),
+    "a copy": ("", "ALL = os.environ.copy()", "it looks through all the variables"),
+    "the kernel's copy": ("", "open('/proc/self/environ')", "it reads /proc/self/environ"),
+    "the clock": ("", "BEGAN = time.time()", "it reads the clock"),
+    "the date": ("import datetime; datetime.datetime.now()", "", "it reads the clock"),
+    "the script's own effect": ("open('log', 'a').write('x')", "", "it changes"),
     "a port": (
         "",
         "import socket; SERVER = socket.create_server(('127.0.0.1', int(os.environ['PORT'])))",
-        "it listens on port",
+        "it takes a port",
     ),
-    "a lock": (
-        "",
-        "import fcntl; LOCK = open(f'lock-{AHEAD}', 'a'); fcntl.flock(LOCK, fcntl.LOCK_EX)",
-        "it keeps a lock on",
-    ),
-    "a Unix socket": (
-        "",
-        "import socket\nwith socket.socket(socket.AF_UNIX) as s: s.connect_ex('socket')",
-        "it connects to 'socket'",
-    ),
-    "a helper process": (
-        "",
-        "import subprocess as s; HELPER = s.Popen(['cat'], stdin=s.PIPE)",
-        "it leaves a process running",
-    ),
-    "a copy of stdout": ("", "OUT = os.dup(1)", "it keeps a copy of stdout"),
+    "stdin": ("", "os.read(0, 1)", "it uses a standard stream"),
+    "a copy of stdout": ("", "OUT = os.dup(1)", "it copies a standard stream"),
+    "a large file": ("", "open('large').read(1)", "large"),
+    "a wait": ("", "time.sleep(0.01)", "clock_nanosleep"),
     "the process group": (
         "import torch.distributed as dist; dist.init_process_group('gloo')",
-        "import torch.distributed as dist\ndef ask(): dist.is_initialized()\nask()",
-        "it depends on torch's process group",
+        "",
+        "it reads MASTER_ADDR",
     ),
     "JAX's backend": (
-        "import jax; jax.distributed.initialize()",
+        "",
         "import jax.numpy as jnp; EPSILON = jnp.array(1e-3)",
         "it starts JAX's backend",
     ),
-    "JAX's client": (
-        "import jax; jax.distributed.initialize()",
-        "import jax; jax.distributed.is_initialized()",
-        "it depends on JAX's distributed client",
-    ),
-    "an error": ("", "assert not AHEAD, 'no'", "it raised AssertionError: no"),
-    "a crash": ("", "AHEAD and os.abort()", "it ended the process"),
+    "an error": ("", "assert not AHEAD, 'no'", "it raised AssertionError"),
+    "a crash": ("", "import ctypes; AHEAD and ctypes.string_at(0)", "it crashes"),
 }
 
 
 @pytest.mark.parametrize("case", cases(LEFT_OUT))
-def test_an_import_that_cannot_be_made_ahead_is_left_to_the_script(lab, case):
+def test_the_opening_pauses_before_what_cannot_be_done_ahead(lab, case):
     before, library, why = LEFT_OUT[case]
-    lab.library("tuner", "import os\ndef set(*pair): os.environ.__setitem__(*pair)")
-    lab.library("other", LIBRARY.replace("COLOUR", "FOOD"))
-    lab.write("mine.py", "import os; open(f'mine-{os.getpid()}', 'x')")
-    script = write(lab, f"{before}\nimport library, other", "other.AHEAD", library)
-
-    def check_files(agent):
-        assert len(list(lab.folder.glob("mine-*"))) <= 1
-        assert case != "the worker's file" or (lab.folder / "log").read_text() == "kept"
-
+    lab.library("earlier", LIBRARY), lab.library("later", LIBRARY)
+    lab.write("large", "x" * 2**23)
+    body = f"import earlier\n{before}\nimport library, later"
     port = {"PORT": lab.address.rpartition(":")[2]}
-    agent = restarted(lab, script, meanwhile=check_files, env=port)
-    assert last(agent) == (False, True)
-    [line] = [line for line in agent.err.splitlines() if "not importing library ahead" in line]
+    agent = restarted(lab, write(lab, body, "[earlier.AHEAD, later.AHEAD]", library), env=port)
+    assert last(agent)[1] == [True, False]
+    [line] = [line for line in agent.err.splitlines() if "not running all" in line]
     assert why in line
 
 
-def test_the_libraries_below_one_that_is_left_out_are_still_imported_ahead(lab):
-    lab.library("plain", LIBRARY.replace("COLOUR", "FOOD"))
-    lab.library("coloured", LIBRARY)
-    library = """
-        os.environ["MASTER_PORT"]
-        os.environ["FAVOURITE_COLOUR"] = "red"
-        import plain, coloured
-    """
-    found = "[library.plain.AHEAD, library.coloured.AHEAD, library.coloured.COLOUR]"
-    agent = restarted(lab, write(lab, found=found, library=library))
-    assert last(agent) == (False, [True, False, "red"])
+def test_an_import_after_the_opening_is_the_workers_own(lab):
+    body = "def late():\n    cues.give('configured')\n    import library\n    return library\n"
+    script = write(lab, f"import earlier\n{body}library = late()")
+    lab.library("earlier", LIBRARY)
+    agent = restarted(lab, script)
+    assert (last(agent)[0], "not running" in agent.err) == (False, False)
 
 
-def test_a_folder_that_the_script_works_out_first_is_expected_at_once(lab):
-    script = write(lab, found="library.COLOUR")
-    top = "import os; os.environ.setdefault('FAVOURITE_COLOUR', os.path.join(os.getcwd(), 'hf'))"
-    lab.script(top + "\n" + (lab.folder / script).read_text())
-    assert last(restarted(lab, script)) == (True, str(lab.folder / "hf"))
-
-
-def test_a_computed_value_is_expected_once_two_starts_have_had_it(lab):
-    body = "import tuner; tuner.set('FAVOURITE_COLOUR', 'secret' + 'red')\nimport library"
-    lab.library("tuner", "import os\ndef set(*pair): os.environ.__setitem__(*pair)")
-    script = write(lab, body, "library.COLOUR")
-    agent = restarted(lab, script, restarts=2)
-    assert [(told["ahead"], told["found"]) for told in agent.facts] == [
-        (ahead, "secretred") for ahead in (False, False, True)
-    ]
-    [history] = lab.home.glob(".cache/meshcoord/*/*")
-    assert "library" in history.read_text()
-    assert "secretred" not in history.read_text()
-    assert last(restarted(lab, script)) == (True, "secretred")
-
-
-@pytest.mark.parametrize("has_history", [False, True], ids=["source", "history"])
 @pytest.mark.frameworks(True)
-def test_a_spare_imports_ahead_what_does_not_depend_on_its_rank(lab, has_history):
-    lab.library("ranked", f"{LIBRARY}RANK = os.environ['RANK']")
-    lab.library("hidden", LIBRARY)
-    body = "import library, ranked\nhidden = __import__('hid' + 'den')"
-    script = write(lab, body, "[ranked.RANK, hidden.AHEAD]")
+def test_a_spare_runs_the_opening_up_to_where_it_needs_its_rank(lab):
+    lab.library("ranked", f"RANK = __import__('os').environ['RANK']\n{LIBRARY}")
+    script = write(lab, "import library, ranked", "[ranked.RANK, ranked.AHEAD]")
     lab.serve()
     a, b = lab.agents("--max-restarts", 1, script)
     a.wait_for_standbys(1), b.wait_for_standbys(1)
-    wait_until(lambda: list(lab.home.glob(".cache/meshcoord/*/*.json")))
-    cache = {} if has_history else {"XDG_CACHE_HOME": str(lab.home / "another")}
-    spare = lab.agent("c", "--max-restarts", 1, script, env=cache)
+    spare = lab.agent("c", "--max-restarts", 1, script)
     spare.wait_for_standbys(1)
     kill_all([psutil.Process(b.pid)])
     spare.wait_for_facts(1), a.wait_for_facts(2)
-    assert last(spare) == (True, ["1", has_history])
-    assert last(a) == (True, ["0", True])
+    assert last(spare) == (True, ["1", False])
+    assert last(a)[1][0] == "0"
     assert spare.out.count("top of generation") == 1
+
+
+@pytest.mark.frameworks(True)
+def test_where_the_template_has_no_torch_the_next_tcp_store_is_made_ahead_too(lab):
+    found = "torch.distributed.init_process_group('gloo')"
+    script = write(lab, "import library, torch", found)
+    agent = lab.meshrun("--max-restarts", 1, script)
+    agent.wait_for_facts(1), agent.wait_for_standbys(1)
+    tree = psutil.Process(agent.pid).children(recursive=True)
+    ahead = wait_until(lambda: [p for p in tree if title_of(p)[:1] == ["meshcoord next TCPStore"]])
+    lab.cue("end-0"), agent.wait_for_facts(2)
+    assert [agent.descendant("meshcoord TCPStore")] == ahead
+    lab.cue("end-1")
+    assert last(agent.exits(0))[0]

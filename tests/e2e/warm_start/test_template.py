@@ -90,7 +90,6 @@ print(importlib.util.find_spec("library").origin)
 look()
 """
     compare(lab, lab.script(source + PROOF + "look()"))
-    assert was_warm(lab)
 
 
 @pytest.mark.frameworks(True)
@@ -109,21 +108,19 @@ def test_the_users_own_module_of_the_same_name_wins(lab, where, entry):
     else:
         lab.write(f"{where}/library.py", "print('mine')")
     added = entry.format("vendored" if where == "." else where)
-    # A constant is seen coming, so not even a line with an effect runs twice.
-    top = "print('once')" if entry == "'{}'" else ""
-    script = lab.script(f"import os, sys; sys.path.insert(0, {added}); {top}\nimport library")
-    agent = compare(lab, script)
-    assert agent.out.endswith("mine\n")
-    assert "hides a module" in agent.err
+    script = lab.script(
+        f"import os, sys; sys.path.insert(0, {added}); print('once')\nimport library"
+    )
+    assert compare(lab, script).out == "once\nmine\n"
 
 
 @pytest.mark.frameworks(True)
 def test_the_users_own_module_wins_over_one_of_the_standard_library(lab):
-    lab.write("queue.py", "print('mine')")
-    script = lab.script("import queue\nif 0: import torch")
+    lab.write("socket.py", "print('mine')")
+    script = lab.script("import socket\nif 0: import torch")
     agent = compare(lab, script, flags=())
     assert agent.out == "mine\n"
-    assert "queue.py hides a module that is already loaded" in agent.err
+    assert "socket.py hides a module that is already loaded" in agent.err
 
 
 def test_a_stand_in_that_the_script_puts_in_sys_modules_wins(lab):
@@ -132,11 +129,11 @@ def test_a_stand_in_that_the_script_puts_in_sys_modules_wins(lab):
     assert compare(lab, script, flags=["--preload", "big"]).out == "<module 'sys' (built-in)>\n"
 
 
-def test_user_code_is_read_afresh_and_libraries_are_not(lab):
+def test_user_code_is_read_afresh(lab):
     lab.write("model.py", "VERSION = 1")
     script = lab.script("""
         import cues, library, model
-        cues.tell(versions=[1, model.VERSION], template=library.IMPORTED_IN)
+        cues.tell(versions=[1, model.VERSION])
         if model.VERSION == 1:
             cues.wait("edited")
             raise SystemExit(1)
@@ -148,33 +145,58 @@ def test_user_code_is_read_afresh_and_libraries_are_not(lab):
     lab.cue("edited")
     first, second = agent.exits(0).facts
     assert (first["versions"], second["versions"]) == ([1, 1], [2, 22])
-    assert first["template"] == second["template"]
 
 
 @pytest.mark.parametrize(
     ("code", "why"),
     [
         (
-            "import threading, time;"
-            "threading.Thread(None, time.sleep, 'uploader', [99], daemon=True).start()",
-            "a thread, uploader, that",
-        ),
-        (
             "import ctypes, faulthandler; ctypes.CDLL(None).prctl(15, b'allocator');"
             "faulthandler.dump_traceback_later(99)",
             "a thread, allocator, that",
         ),
-        ("os.environ.get('RANK')", "reads RANK"),
-        ("'RANK' in dict(os.environ) or os.abort()", "the template process died"),
-        ("assert 'RANK' in dict(os.environ), 'no'", "raised AssertionError: no"),
+        ("import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()", "a thread"),
+        ("HELD = open('train.py')", "train.py open"),
+        ("b'template' in open('/proc/self/cmdline', 'rb').read() and os.abort()", "process died"),
+        ("assert b'template' not in open('/proc/self/cmdline', 'rb').read()", "AssertionError"),
     ],
 )
-def test_an_unfit_template_means_a_cold_start_and_one_line(lab, code, why):
+def test_an_unfit_template_shares_nothing_and_says_so_in_one_line(lab, code, why):
     lab.library("library", f"{LIBRARY}\n    {code}")
     agent = lab.meshrun(*WARM, "--nproc-per-node", 2, lab.script(PROOF)).exits(0)
-    [line] = re.findall("(?:starting cold|not preloading library): .*", agent.err)
+    [line] = re.findall("(?:starting cold|not sharing).*", agent.err)
     assert why in line
     assert not was_warm(lab)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "VALUE = os.environ['RANK']",
+        "VALUE = dict(os.environ)['RANK']",
+        "open('log', 'a').write('x'); VALUE = os.getpid()",
+    ],
+)
+def test_each_worker_goes_on_by_itself_from_what_cannot_be_shared(lab, code):
+    lab.library("library", f"{LIBRARY}\n    {code}")
+    script = lab.script(f"import cues\n{PROOF}cues.tell(value=library.VALUE)")
+    first, second = lab.meshrun(*WARM, "--nproc-per-node", 2, script).exits(0).facts
+    assert (first["value"] != second["value"], was_warm(lab)) == (True, True)
+
+
+def test_a_library_that_is_not_known_is_not_shared(lab):
+    lab.library("named", "import uuid; NAME = uuid.uuid4().hex")
+    script = lab.script("import cues, named; cues.tell(name=named.NAME)")
+    first, second = lab.meshrun("--nproc-per-node", 2, script).exits(0).facts
+    assert first["name"] != second["name"]
+
+
+@pytest.mark.faults
+def test_an_import_that_hangs_in_the_template_ends_at_the_first_steps_timeout(lab):
+    lab.library("torch", "import time\ntime.sleep(600)")
+    agent = lab.meshrun("--first-step-timeout", 2, lab.script("import torch")).exits(1)
+    assert "starting cold: the script's imports have taken over 20 s" in agent.err
+    assert "no first step within 2 s" in agent.err
 
 
 def test_a_template_that_dies_later_harms_no_worker_and_the_next_generation_is_cold(lab):
@@ -211,8 +233,8 @@ DICE = """
 def test_every_worker_of_every_generation_has_its_own_random_streams(lab):
     script = lab.script(f"""
         import os, random, cues, meshcoord, numpy.random, torch, dice
-        {TORCH_IS_WARM}
         import multiprocessing, threading, sympy.core.random
+        {TORCH_IS_WARM}
         assert threading.main_thread().native_id == os.getpid()
         draws = [random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item()]
         draws += [sympy.core.random.random(), dice.pythons.random(), dice.numpys.random()]
@@ -223,7 +245,7 @@ def test_every_worker_of_every_generation_has_its_own_random_streams(lab):
         raise SystemExit(session.generation == 0)
     """)
     lab.library("dice", DICE)
-    flags = ("--preload", "numpy.random,sympy,dice", "--nproc-per-node", 2, "--max-restarts", 1)
+    flags = ("--preload", "dice", "--nproc-per-node", 2, "--max-restarts", 1)
     facts = lab.meshrun(*flags, script).exits(0).facts
     assert len({draw for told in facts for draw in told["draws"]}) == 4 * 7
     assert len({tuple(told["seeded"]) for told in facts}) == 1
@@ -248,23 +270,6 @@ def test_data_loaders_fork_and_spawn(lab):
                 session.barrier()
     """)
     assert lab.meshrun(script).exits(0).out == "[tensor([0, 1, 4, 9])]\n" * 2
-
-
-@pytest.mark.frameworks(True)
-@pytest.mark.faults
-def test_what_an_optimizer_loads_is_preloaded_and_out_of_sight_until_then(lab):
-    script = lab.script("""
-        import os, sys, torch
-        parsed = []
-        sys.addaudithook(lambda event, args: event == "exec" and parsed.append(args[0]))
-        print("torch._dynamo" in sys.modules)
-        torch.optim.SGD([torch.ones(1)], lr=1).step()
-        print("torch._dynamo" in sys.modules, torch._dynamo.config.disable)
-        loaded_here = any("_dynamo" in getattr(code, "co_filename", "") for code in parsed)
-        open("cold" if loaded_here else "warm", "w").close()
-    """)
-    assert compare(lab, script, flags=()).out == "False\nTrue False\n"
-    assert was_warm(lab)
 
 
 @pytest.mark.faults
@@ -317,7 +322,6 @@ def test_the_users_sitecustomize_runs_in_each_worker_and_in_no_template(lab, run
     facts = both_ways(lab, "--runtime", runtime, "--nproc-per-node", 2, script)
     assert [told["saw"] for told in facts] == [[rank, [script], False] for rank in "01"]
     assert sorted((lab.folder / "ran").read_text().split()) == ["0", "0", "1", "1"]
-    assert (lab.folder / "warm").exists()
 
 
 @pytest.mark.frameworks(True)
@@ -372,8 +376,8 @@ def test_the_next_generation_sees_what_was_installed_meanwhile(lab, change, flag
     lab.library("halves/__init__", optional)
     lab.library("halves/lazy", "VERSION = 0")
     change, then = CHANGES[change]
-    script = lab.script(BETWEEN_GENERATIONS.format(change=change, then=then))
+    opening = "import halves" if "halves" in then else ""
+    script = lab.script(opening + BETWEEN_GENERATIONS.format(change=change, then=then))
     path = {"PYTHONPATH": f"{lab.folder}/late:{lab.environment['PYTHONPATH']}"}
     agent = lab.meshrun(flag, "--max-restarts", 1, script, env=path).exits(0)
     assert agent.facts == [{"rank": 0, "found": 2}]
-    assert "run again" not in agent.err

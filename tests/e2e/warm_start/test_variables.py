@@ -17,23 +17,22 @@ def library(lab):
     [
         ("os.environ['FAVOURITE_COLOUR'] = 'red'", True),
         ("import settings", True),
-        ("os.environ['UNREAD'] = os.getcwd()", True),
+        ("os.environ['UNREAD'] = os.path.join('a', 'b')", True),
         ("os.environ['FAVOURITE_COLOUR'] = 'RED'.lower()", False),
     ],
 )
 def test_a_variable_set_before_the_import_takes_effect(lab, setting, warm):
     lab.write("settings.py", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
     before = f"import os; print('once', os.environ.get('FAVOURITE_COLOUR'))\n{setting}\n"
-    agent = compare(lab, lab.script(before + PROOF + "print(library.COLOUR)"))
+    compare(lab, lab.script(before + PROOF + "print(library.COLOUR)"))
     assert was_warm(lab) == warm
-    assert agent.err.count("starting cold: the script may set FAVOURITE") == (not warm)
 
 
 # Only running the script shows that this changes a variable.
 TUNER = "import os\ndef tune(): getattr(os, 'environ')['FAVOURITE_COLOUR'] = 'red'"
 
 
-def test_a_setting_that_was_not_foreseen_costs_one_rerun_and_no_restart(lab):
+def test_a_setting_that_no_source_shows_runs_no_line_twice(lab):
     lab.library("tuner", TUNER)
     script = lab.script("""
         import os, cues, tuner
@@ -45,8 +44,7 @@ def test_a_setting_that_was_not_foreseen_costs_one_rerun_and_no_restart(lab):
     """)
     agent = lab.meshrun(*WARM, "--max-restarts", 1, script).exits(0)
     assert [facts["colour"] for facts in agent.facts] == ["red", "red"]
-    assert agent.out.count("before the import") == 3
-    assert agent.err.count("tuner changed FAVOURITE_COLOUR before library was imported") == 1
+    assert agent.out.count("before the import") == 2
 
 
 @pytest.mark.parametrize(
@@ -63,9 +61,8 @@ def test_what_a_library_sets_as_it_is_imported_runs_no_line_twice(lab, imports, 
     lab.library("big/settings", "import os; os.environ['FAVOURITE_COLOUR'] = 'red'")
     if imports == "import big, library":
         lab.library("big/__init__", "import big.settings")
-    script = lab.script(f"import os; os.mkdir('run')\n{imports}\n{PROOF}print(library.COLOUR)")
-    agent = lab.meshrun("--preload", preload, script).exits(0)
-    assert agent.out == "red\n"
+    script = lab.script(f"print('once')\n{imports}\n{PROOF}print(library.COLOUR)")
+    assert compare(lab, script, flags=("--preload", preload)).out == "once\nred\n"
     assert was_warm(lab)
 
 
@@ -106,18 +103,24 @@ def test_torch_honours_variables_that_python_or_compiled_code_reads_at_import(la
     assert compare(lab, script, flags=["--preload", "torch._dynamo"]).out == "1 False True\n"
 
 
-def test_a_late_setting_that_was_not_foreseen_restarts_all_the_workers_for_free(lab):
+@pytest.mark.parametrize("where", ["the worker", "a fork"])
+def test_a_late_setting_takes_effect_and_restarts_nothing(lab, where):
     lab.library("tuner", TUNER)
-    script = lab.script("""
-        import cues, meshcoord, tuner
+    script = lab.script(f"""
+        import os, cues, meshcoord, tuner
         with meshcoord.init(groups=False) as session:
             session.barrier()
+            if {where == "a fork"} and os.fork():
+                os._exit(os.wait()[1])
             tuner.tune()
             import library
-            session.barrier()
             cues.tell(colour=library.COLOUR, generation=session.generation)
+            os._exit(0)
     """)
-    for agent in lab.serve() and lab.agents(*WARM, script):
-        [facts] = agent.exits(0).facts
-        assert (facts["colour"], facts["generation"]) == ("red", 1)
-        assert agent.err.count("before library was imported, so the workers start again") == 1
+    [facts] = lab.meshrun(*WARM, script).exits(0).facts
+    assert (facts["colour"], facts["generation"]) == ("red", 0)
+
+
+def test_the_scripts_own_value_of_a_workers_variable_stays(lab):
+    script = lab.script(f"import os; os.environ['RANK'] = '7'\n{PROOF}print(os.environ['RANK'])")
+    assert (compare(lab, script).out, was_warm(lab)) == ("7\n", True)

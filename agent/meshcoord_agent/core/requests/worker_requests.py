@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from meshcoord_agent.core.effects import Answer, PreloadLess
+from meshcoord_agent.core.effects import Answer
 from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.requests.barrier import HostBarrier
 from meshcoord_agent.core.requests.decided_values import DecidedValueRequests
@@ -25,12 +25,8 @@ from meshcoord_protocol.worker import (
     Reply,
     Request,
     Signalled,
-    WentCold,
     WorkerRequest,
 )
-
-# For other hosts to reach an import that we can't serve, so that one restart does for all.
-_PEERS_SPREAD = 2.0
 
 
 class WorkerRequests:
@@ -51,14 +47,13 @@ class WorkerRequests:
         self._meetings = HostMeetings(assignment.ranks)
         mesh_is_explicit = settings.mesh_is_explicit or assignment.mesh_was_replaced
         self._briefing = Briefing(assignment, settings.spec, mesh_is_explicit)
-        self._ask_for_restart_at = self._ask_for_stop_at = NEVER
+        self._ask_for_stop_at = NEVER
         # Requests that are answered once the generation halts, by their numbers.
-        self._awaiting_halt: dict[int, tuple[WorkerRecord, Request]] = {}
+        self._awaiting_halt: set[int] = set()
 
     @property
     def deadline(self) -> float:
         return min(
-            self._ask_for_restart_at,
             self._ask_for_stop_at,
             self.barrier.deadline,
             self.decided_values.deadline,
@@ -77,7 +72,7 @@ class WorkerRequests:
         self.barrier.leave(reaction, number)
         self.decided_values.withdraw(number)
         self._meetings.withdraw(number)
-        self._awaiting_halt.pop(number, None)
+        self._awaiting_halt.discard(number)
 
     def resend(self, reaction: Reaction) -> None:
         self.barrier.resend(reaction)
@@ -87,16 +82,11 @@ class WorkerRequests:
         self.barrier.proceed(reaction)
         self.decided_values.proceed(reaction)
         self._meetings.proceed(reaction)
-        if reaction.now >= self._ask_for_restart_at:
-            self.restart, self._ask_for_restart_at = self.restart or Layout(), NEVER
         if reaction.now >= self._ask_for_stop_at:
             self.rank_asking_for_stop = min(w.rank for w in self._workers.all if w.got_sigterm)
             self._ask_for_stop_at = NEVER
         while is_halting and self._awaiting_halt:
-            number, (worker, request) = self._awaiting_halt.popitem()
-            if isinstance(request, WentCold):
-                worker.expect_exit()  # It ends itself.
-            reaction.do(Answer(number, Done()))
+            reaction.do(Answer(self._awaiting_halt.pop(), Done()))
 
     def _find_worker(self, local_rank: int) -> WorkerRecord:
         for worker in self._workers.all:
@@ -137,13 +127,6 @@ class WorkerRequests:
                 self._meetings.on_met(reaction, worker.rank, request)
             case Layout():
                 self.restart = self.restart or request
-                self._awaiting_halt[number] = (worker, request)
+                self._awaiting_halt.add(number)
                 return None
-            case WentCold(module, reason, needs_restart):
-                reaction.do(PreloadLess(module, reason))
-                if needs_restart:
-                    soon = reaction.now + _PEERS_SPREAD
-                    self._ask_for_restart_at = min(self._ask_for_restart_at, soon)
-                    self._awaiting_halt[number] = (worker, request)
-                    return None
         return Done()

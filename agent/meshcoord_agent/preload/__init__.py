@@ -1,1 +1,0 @@
-"""What a script will import, read from its source so that the template can import it first."""

@@ -1,0 +1,1 @@
+"""What the workers run, and what its source tells of it."""
