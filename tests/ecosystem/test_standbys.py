@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.e2e.warm_start.restarting import last, restarted, write
 from tests.support.harness import LONG_LAST_CALL, needs_jax
 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.timeout(400)]
@@ -137,5 +138,23 @@ def test_the_template_makes_all_of_these_imports_once_for_every_rank(lab, import
     lab.library("marker", "import os; PID = os.getpid()")
     script = lab.script(f"{imports}\nimport os, marker\nassert marker.PID != os.getpid()")
     agent = lab.meshrun("--nproc-per-node", 2, "--preload", "marker", script).exits(0)
-    [said] = re.findall("meshrun: .*", agent.err)
+    [said] = re.findall("meshrun: (?!steps are counted).*", agent.err)
     assert "generation 0: mesh" in said
+
+
+def test_lightning_keeps_the_rank_that_it_found_at_import(lab):
+    source = """
+        import lightning, os
+        os.environ["RANK"] = "0"
+        import cues
+        cues.tell(kept=lightning.pytorch.utilities.rank_zero_only.rank)
+    """
+    facts = lab.meshrun("--nproc-per-node", 2, lab.script(source)).exits(0).facts
+    assert sorted(told["kept"] for told in facts) == [0, 1]
+
+
+def test_a_standby_makes_the_trainers_imports_where_the_template_cannot(lab):
+    body = "import logging\nlogging.basicConfig()\nimport datasets\n"
+    script = write(lab, f"{body}from transformers import Trainer\nimport library")
+    agent = restarted(lab, script)
+    assert (last(agent)[0], "not running" in agent.err) == (True, False)

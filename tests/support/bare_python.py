@@ -1,7 +1,7 @@
 """A Python with meshcoord, and neither torch nor JAX.
 
-meshrun imports a framework ahead of any script that imports a library. For a test whose script uses
-none, that would be most of its time.
+Where torch is installed, meshrun imports it for the TCPStore. For a test whose script uses no
+framework, that would be most of its time.
 """
 
 import sys

@@ -22,7 +22,7 @@ _IGNORED = re.compile(
     r"|/proc/self(/(auxv|cgroup|cmdline|exe|limits|maps|mountinfo|mounts|stat|status|task.*))?$"
     r"|.*/__pycache__/"
 )
-_SYSTEMS = re.compile(r"/(usr|lib|lib64)/|.*\.so(\.[\d.]+)?$")
+_SYSTEMS = re.compile(r"(/usr(/local)?)?/(bin|lib|lib64|share)/|.*\.so(\.[\d.]+)?$")
 _MODULE = re.compile(r"([^.]+)(\.pyc?|(\..+)?\.so)?")
 # A path's version if it is installed, its stamp, and where in the opening it was first read.
 Stamped = tuple[object, object, str]

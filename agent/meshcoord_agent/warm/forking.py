@@ -16,8 +16,9 @@ from typing import Any
 
 from meshcoord_agent.processes import linux
 
-# numpy takes 128 bits from the system. A seed that a person chose is far smaller.
-_LEAST_ENTROPY = 2**64
+# numpy takes 128 bits from the system, and torch 64. A seed that a person chose is far smaller.
+_LEAST_ENTROPY, _LEAST_TORCH_SEED = 2**64, 2**32
+_GLOBAL: random.Random = vars(random)["_inst"]
 # pyarrow starts it. It only gives memory back, and its allocator does without it after a fork.
 _NEEDLESS_THREAD = "jemalloc_bg_thd"
 
@@ -57,10 +58,11 @@ def _other_threads() -> dict[str, str]:
 
 
 class Generators:
-    """The random generators that the template's imports seeded from the system."""
+    """Each fork seeds afresh the generators that were seeded from the system, and no others."""
 
     def __init__(self) -> None:
-        self._pythons: weakref.WeakSet[random.Random] = weakref.WeakSet()
+        self._pythons: weakref.WeakSet[random.Random] = weakref.WeakSet([_GLOBAL])
+        self._state = _GLOBAL.getstate()
         self._numpys: list[Any] = []
         self._seed = seed = random.Random.seed
 
@@ -72,24 +74,25 @@ class Generators:
                 self._pythons.discard(generator)
 
         random.Random.seed = noting_seed  # type: ignore[method-assign,assignment]
+        random.seed = _GLOBAL.seed
 
     def stop_watching(self) -> None:
         """Call this before `gc.freeze`, which takes objects out of sight."""
         random.Random.seed = self._seed  # type: ignore[method-assign]
+        random.seed, self._state = _GLOBAL.seed, _GLOBAL.getstate()
         if numpy_random := _loaded("numpy.random"):
             kinds = set(numpy_random.BitGenerator.__subclasses__())
             found = (each for each in gc.get_objects() if type(each) in kinds)
             self._numpys = list(filter(_is_seeded_from_system, found))
 
     def reseed(self) -> None:
-        """Python's own `random` module sees to itself."""
+        _GLOBAL.setstate(self._state)  # Python seeds this one at every fork.
         for generator in self._pythons:
             generator.seed()
         for generator in self._numpys:
             generator.state = type(generator)().state
-        if numpy_random := _loaded("numpy.random"):
-            numpy_random.seed()
-        if torchs := getattr(sys.modules.get("torch._C"), "default_generator", None):
+        torchs = getattr(sys.modules.get("torch._C"), "default_generator", None)
+        if torchs and torchs.initial_seed() >= _LEAST_TORCH_SEED:
             torchs.seed()
 
 

@@ -32,7 +32,7 @@ _INTERNAL = frozenset(
     object.__delattr__ object.__getattr__ object.__setattr__ sys._getframe sys._getframemodulename
     """.split()  # noqa: SIM905
 )
-_SEARCHERS = ("importlib.", "importlib_metadata", "_frozen_importlib", "pkg_resources", "pkgutil")
+_SEARCHERS = ("importlib.", "importlib_metadata", "_frozen_importlib", "pkg_resources")
 
 
 class Pause(NamedTuple):
@@ -88,11 +88,14 @@ class Opening:
         self.read_afresh()
         self.output.hold()
 
-        usual = SourceFileLoader.get_code
+        usual, usual_compiler = SourceFileLoader.get_code, SourceFileLoader.source_to_code
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             is_main = loader.path == self._main
-            if self._rules and (is_main or self._rules.needs_marks(loader.path)):
+            if type(loader).source_to_code is not usual_compiler:  # As with jaxtyping's hook.
+                if is_main:
+                    self.pause_for_good("an import hook compiles the script")
+            elif self._rules and (is_main or self._rules.needs_marks(loader.path)):
                 with contextlib.suppress(SyntaxError, ValueError, OSError):
                     source = loader.get_data(loader.path)
                     return statements.compile_with_marks(source, loader.path, is_main)
@@ -166,6 +169,13 @@ class Opening:
         elif self._rules and name in self._rules.unknown:
             self.pause_if(lambda rules: f"it reads {name}" if name in rules.unknown else None)
 
+    def _before_write(self, name: str, frame: FrameType) -> None:
+        """Deferred lines still need a worker's own value, and so does `os.environ` after putenv."""
+        if self.variables.deferred or frame.f_globals.get("__name__") != "os":
+            self._pause_if(lambda rules: f"it sets {name}" if name in rules.unknown else None)
+        self.drivers.on_write(name)
+        self.variables.on_write(name)
+
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in _INTERNAL or not self._is_watched():
             return
@@ -174,6 +184,8 @@ class Opening:
             match event, arguments:
                 case statements.END, _:
                     self.pause_for_good()
+                case statements.CLOCK, _:
+                    self.pause_for_good("it reads the clock")
                 case statements.STATEMENT, _:
                     file = frame.f_code.co_filename
                     self._arrive(f"{file}:{frame.f_lineno}", file, is_statement=True)
@@ -184,8 +196,7 @@ class Opening:
                 case "exec" | "import", _:
                     pass
                 case "os.putenv" | "os.unsetenv", [name, *_]:
-                    self.drivers.on_write(os.fsdecode(name))
-                    self.variables.on_write(os.fsdecode(name))
+                    self._before_write(os.fsdecode(name), frame)
                 case "ctypes.dlopen", [str(name)] if "nvidia-ml" in name or "libcuda.so" in name:
                     self.pause_for_good("it starts the GPU driver")
                 case _:

@@ -7,6 +7,7 @@ What needs no system call is watched here: variables, the clock, and threads.
 from __future__ import annotations
 
 import contextlib
+import gc
 import mmap
 import os
 import re
@@ -16,23 +17,28 @@ import socket
 import sys
 import time
 from collections.abc import Collection
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import BuiltinFunctionType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from meshcoord_agent.processes import channel, linux, messages
 from meshcoord_agent.warm.files import Change
 from meshcoord_agent.warm.known import PROBE_NAMES, is_known, is_probe
 from meshcoord_agent.warm.opening import Opening, Pause
+from meshcoord_agent.warm.statements import CLOCK_WORDS
 from meshcoord_agent.warm.system_calls import Note, tell_tracer
-from meshcoord_agent.warm.tracer import Tracer
+from meshcoord_agent.warm.tracer import SIGNALS, Tracer
 
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 _KILL_ME_FIRST = "1000"
 # Whatever computes for this long without an import is no longer importing.
 _MOST_CPU_SECONDS = 10
-_CLOCKS = {"now", "utcnow", "today", *filter(lambda name: name != "sleep", vars(time))}
+_CLOCKS = {*CLOCK_WORDS, *filter(lambda name: name != "sleep", vars(time))}
 _GIVE_TIMES = ("getatime", "getctime", "getmtime", "getsize", "stat", "lstat")
+_CACHE_BYTECODE = vars(SourceFileLoader)["_cache_bytecode"]
+# An import is over when one of these returns. A compiled module has only the second.
+_IMPORTING = ("<module>", "_load_unlocked")
 # These would take the place of our own watch on its calls.
 _UNSEEN = ("sys.setprofile", "sys.settrace", "sys.monitoring")
 
@@ -42,12 +48,13 @@ class Standby:
         self.unknown: Collection[str] = order.unknown
         self._agent, self._opening, self._order = agent, opening, order
         self._tracer: Tracer | None = None
-        self._has_read = False
+        self._has_read = self._was_collecting = False
         self._temporary_files: list[str] = []
-        self._wrote_bytecode = not sys.dont_write_bytecode
         self._orders = select.poll()
         self._orders.register(agent, select.POLLIN)
         agent.set_inheritable(False)
+        # No handler that the opening sets may run before there is a worker.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - SIGNALS.keys())
         linux.set_title(["meshcoord standby", "importing"])
         # The kernel is to kill this process first. Unlike `nice`, any user can undo that.
         self._oom_score = ""
@@ -72,7 +79,8 @@ class Standby:
         except OSError as error:
             opening.output.stop_holding()
             return pause._replace(why=f"this system won't let us watch it: {error.strerror}")
-        self._has_read = sys.dont_write_bytecode = True
+        self._has_read = True
+        SourceFileLoader._cache_bytecode = lambda *_: None  # type: ignore[attr-defined]
         signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_SECONDS)
         _tell_running(_running(sys._getframe()))
         sys.setprofile(self._on_call)
@@ -80,11 +88,15 @@ class Standby:
 
     def on_pause(self) -> None:
         if self._tracer:
+            self._was_collecting = gc.isenabled()
+            gc.disable()  # A finalizer would run with nobody watching.
             sys.setprofile(None)
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            sys.dont_write_bytecode = not self._wrote_bytecode
+            SourceFileLoader._cache_bytecode = _CACHE_BYTECODE  # type: ignore[attr-defined]
             self._opening.files.stamps |= self._tracer.detach()
             self._tracer = None
+            for path in self._temporary_files:
+                self._opening.files.note(path, self._opening.place)
 
     def await_turn(self, pause: Pause) -> tuple[messages.StartWorker, list[int]]:
         """Serve the agent until told to become a worker. Returns that order and its files."""
@@ -105,6 +117,8 @@ class Standby:
         # What a scheduler has sent to every process so far was meant for the earlier workers.
         while signal.sigtimedwait(signal.sigpending(), 0):
             pass
+        if self._was_collecting:
+            gc.enable()
         return request, fds
 
     def _change(self, worker: messages.CheckStandby) -> Change | None:
@@ -138,6 +152,7 @@ class Standby:
                 tell_tracer(Note.LISTED, os.path.realpath(os.fsdecode(folder or ".")))
             case "ctypes.dlopen", [str(file)] if os.path.isfile(file):
                 return self._on_compiled_code(file)
+            # Such as getenv() and time(), which make no system call.
             case "ctypes.dlsym", [_, str(name)] if "env" in name or "time" in name.split("_"):
                 return f"it calls {name}"
             case _ if event.startswith(_UNSEEN):
@@ -158,7 +173,9 @@ class Standby:
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
-            if function.__name__ in _CLOCKS and _is_clock(function) and not _is_known(frame):
+            if function.__name__ == "pthread_sigmask":
+                self._opening.pause_for_good("it calls pthread_sigmask")
+            elif function.__name__ in _CLOCKS and _is_clock(function) and not _is_known(frame):
                 self._opening.pause_for_good("it reads the clock")
             elif function.__name__ in ("start_new_thread", "start_joinable_thread"):
                 self._opening.pause_for_good("it starts a thread")
@@ -170,7 +187,9 @@ class Standby:
         elif frame.f_code.co_name in PROBE_NAMES and is_probe(frame):
             if event in ("call", "return"):
                 tell_tracer(Note.PROBE if event == "call" else Note.WATCH)
-        elif event == "return" and frame.f_code.co_name == "<module>":
+        elif event == "call" and not _is_known(frame) and _names_clock(frame.f_code):
+            self._opening.pause_for_good("it reads the clock")
+        elif event == "return" and frame.f_code.co_name in _IMPORTING:
             _tell_running(_running(frame.f_back))
 
 
@@ -187,7 +206,14 @@ def _tell_running(place: str) -> None:
 
 
 def _is_temporary(path: str) -> bool:
-    return bool(os.path.dirname(path) == sys.modules["tempfile"].tempdir)
+    """Whether a known library is making it in the folder for such files."""
+    is_there = os.path.dirname(path) == sys.modules["tempfile"].tempdir
+    return is_there and is_known(_running(sys._getframe()))
+
+
+def _names_clock(code: CodeType) -> bool:
+    texts = (each for each in code.co_consts if isinstance(each, str))
+    return not CLOCK_WORDS.isdisjoint((*code.co_names, *texts))
 
 
 def _is_clock(function: BuiltinFunctionType) -> bool:

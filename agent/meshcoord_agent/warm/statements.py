@@ -1,24 +1,28 @@
 """Marks in a module's code, at which its run can be paused. Each raises an audit event.
 
-One goes before each statement that might do more than define names, and one after the script's
-last import.
+One goes before each statement, and tells its kind. Another goes after the script's last import.
 """
 
 from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-STATEMENT, END = "meshcoord.statement", "meshcoord.end"
+# A plain statement only defines names. Any other may do anything.
+PLAIN, STATEMENT, END = "meshcoord.plain", "meshcoord.statement", "meshcoord.end"
+CLOCK = "meshcoord.clock"
+# Compiled code reads the clock unseen, as in `pandas.Timestamp.now()` or `datetime64("today")`.
+CLOCK_WORDS = frozenset(("now", "today", "utcnow", "uuid1"))
 # The files that have been compiled with marks.
 marked_files: set[str] = set()
 
 # What scripts call among their imports, and what does the same in every worker.
 _PLAIN_CALLS = re.compile(
-    r"os\.(environ\.(get|setdefault|pop|update)|getenv|path\.(join|dirname|abspath|basename))"
+    r"os\.(environ\.(get|setdefault|pop|update)|getenv|getcwd|path\.(join|dirname|abspath|basename))"
     r"|sys\.path\.(insert|append)|warnings\.(filterwarnings|simplefilter)|re\.compile"
     r"|(logging\.)?getLogger|(typing\.)?TypeVar|(dataclasses\.)?(dataclass|field)"
     r"|(pathlib\.)?Path(\(__file__\)\.resolve)?|torch\.(no_grad|inference_mode)"
@@ -31,20 +35,32 @@ _PLAIN_STATEMENTS = (
 
 
 def compile_with_marks(source: bytes, path: str, is_main: bool) -> CodeType:
-    tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    try:
+        tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        if is_main:
+            _mark_end(tree)
+        _mark_statements(tree.body)
+        tree.body.append(_mark(PLAIN, tree.body[-1] if tree.body else tree))
+        code: CodeType = compile(tree, path, "exec", dont_inherit=True)
+    except RecursionError:  # Python compiles deeper code from its text than from a tree.
+        sys.audit(END)
+        return compile(source, path, "exec", dont_inherit=True)
     marked_files.add(path)
-    if is_main:
-        _mark_end(tree)
-    _mark_statements(tree.body)
-    code: CodeType = compile(tree, path, "exec", dont_inherit=True)
     return code
 
 
 def _mark_statements(body: list[ast.stmt]) -> None:
     marked = []
     for statement in body:
-        if not _is_mark(statement) and not _is_plain(statement):
-            marked.append(_mark(STATEMENT, statement))
+        match statement:
+            case ast.Expr(ast.Constant()) | ast.ImportFrom("__future__"):
+                pass  # These must stay first.
+            case _ if _is_mark(statement):
+                pass
+            case _ if _is_plain(statement):
+                marked.append(_mark(PLAIN, statement))
+            case _:
+                marked.append(_mark(CLOCK if _names_clock(statement) else STATEMENT, statement))
         for block in _blocks(statement):
             _mark_statements(block)
         marked.append(statement)
@@ -66,10 +82,19 @@ def _is_plain(node: ast.AST, is_whole: bool = False) -> bool:
             parts = [part for part in parts if isinstance(part, ast.expr)]
         case ast.Lambda(arguments):
             parts = [arguments]
+        case ast.Call(ast.Attribute(attr="realpath"), [ast.Name("__file__")]):
+            pass
         case ast.Call(function):
             called = [function]
     names = (ast.unparse(each.func if isinstance(each, ast.Call) else each) for each in called)
     return all(map(_PLAIN_CALLS.fullmatch, names)) and all(_is_plain(p, True) for p in parts)
+
+
+def _names_clock(node: ast.AST) -> bool:
+    """A standby looks at a function's body when it is called."""
+    words = (value for value in vars(node).values() if isinstance(value, str))
+    parts = () if isinstance(node, ast.FunctionDef) else ast.iter_child_nodes(node)
+    return not CLOCK_WORDS.isdisjoint(words) or any(map(_names_clock, parts))
 
 
 def _mark_end(tree: ast.Module) -> None:
@@ -83,7 +108,7 @@ def _mark_end(tree: ast.Module) -> None:
     def mark(body: list[ast.stmt]) -> bool:
         for index, statement in reversed(list(enumerate(body))):
             match statement:
-                case ast.Expr(ast.Call(ast.Name(name))) if its := openers.get(name):
+                case ast.Expr() | ast.Raise() if its := openers.get(_first_called(statement)):
                     its.insert(_leading_imports(its), _mark(END, its[0]))
                 case ast.If(ast.Compare(ast.Name("__name__")), its) if mark(its):
                     pass
@@ -99,6 +124,12 @@ def _mark_end(tree: ast.Module) -> None:
     if not mark(tree.body):
         first = 0 if ast.get_docstring(tree) is None else 1
         tree.body.insert(first, _mark(END, tree.body[0] if tree.body else tree))
+
+
+def _first_called(statement: ast.stmt) -> str:
+    """The function in `main()`, `sys.exit(main())` or `raise SystemExit(main())`."""
+    found = re.fullmatch(r"(?:.*[eE]xit\()?(\w+)\(.*", ast.unparse(statement))
+    return found[1] if found else ""
 
 
 def _has_import(statement: ast.stmt) -> bool:

@@ -34,16 +34,16 @@ _ON_A_DESCRIPTOR = """
     write:1:64 writev:20:66
 """
 _JUDGED = """
-    access:21: bind:49:200 chdir:80:49 clone:56:220 clone3:435:435 connect:42:203 dup:32:23
-    faccessat:269:48 faccessat2:439:439 fcntl:72:25 getdents64:217:61 ioctl:16:29 link:86:
-    linkat:265:37 lstat:6: mkdir:83: mkdirat:258:34 newfstatat:262:79 open:2: openat:257:56
-    poll:7: ppoll:271:73 prlimit64:302:261 readlink:89: readlinkat:267:78 rmdir:84:
+    access:21: bind:49:200 chdir:80:49 clock_nanosleep:230:115 clone:56:220 clone3:435:435
+    connect:42:203 dup:32:23 faccessat:269:48 faccessat2:439:439 fcntl:72:25 getdents64:217:61
+    ioctl:16:29 link:86: linkat:265:37 lstat:6: mkdir:83: mkdirat:258:34 newfstatat:262:79 open:2:
+    openat:257:56 poll:7: ppoll:271:73 prlimit64:302:261 readlink:89: readlinkat:267:78 rmdir:84:
     sched_setaffinity:203:122 setitimer:38:103 stat:4: statx:332:291 symlink:88: symlinkat:266:36
     unlink:87: unlinkat:263:35
 """
 # Only so that a message can name them.
 _REFUSED = """
-    clock_nanosleep:230:115 dup2:33: dup3:292:24 exit_group:231:94 kill:62:129 listen:50:201
+    dup2:33: dup3:292:24 exit_group:231:94 kill:62:129 listen:50:201
     rename:82: renameat:264:38 tgkill:234:131 vfork:58:
 """
 _CWD = -100
@@ -125,7 +125,9 @@ class Judge:
             given = [_CWD, *given]
         match name:
             case _ if f" {name}:" in _ON_A_DESCRIPTOR:
-                is_foreign = fd in (0, self._agent) or (name == "close" and fd <= 2)
+                # The output is held in a file, which unlike a worker's pipe can seek.
+                is_unlike = name == "close" or (name == "lseek" and not self._is_known)
+                is_foreign = fd in (0, self._agent) or (is_unlike and fd <= 2)
                 return "it uses a standard stream" if is_foreign else None
             case "dup" | "fcntl" if name == "dup" or given[1] in (0, fcntl.F_DUPFD_CLOEXEC):
                 return "it copies a standard stream" if fd <= 2 else None
@@ -166,6 +168,8 @@ class Judge:
             case "poll" | "ppoll" if _as_int(_number(self._bytes(given[0], 4))) == self._agent:
                 return None
             case "prlimit64" | "sched_setaffinity" if fd in (0, self._pid):
+                return None
+            case "clock_nanosleep" if self._is_known:  # MKL sleeps for 0 s.
                 return None
             case "setitimer" if fd == signal.ITIMER_VIRTUAL:
                 return None

@@ -13,6 +13,7 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Iterable
 from typing import NoReturn
 
 from meshcoord_agent.processes import channel, linux, messages, tcp_store
@@ -60,7 +61,7 @@ def main(loaded_at_start: set[str]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (setup.open_files, most_files))
         startup.install()
         ours = sys.modules.keys() - loaded_at_start
-        Template(agent, setup, argv, _NOT_FOR_US - mask, ours).run()
+        Template(agent, setup, argv, mask, ours).run()
 
 
 class Template:
@@ -71,12 +72,12 @@ class Template:
         agent: socket.socket,
         setup: messages.SetUp,
         argv: list[str],
-        blocked: set[signal.Signals],
+        signal_mask: Iterable[int],
         our_modules: set[str],
     ) -> None:
         """`our_modules` are those that are loaded, and that a new Python wouldn't have."""
         self._agent, self._setup, self._argv = agent, setup, argv
-        self._blocked, self._our_modules = blocked, our_modules
+        self._signal_mask, self._our_modules = signal_mask, our_modules
         self._opening = Opening(setup, self._on_pause)
         self._generators = Generators()
         self._standby: Standby | None = None
@@ -88,7 +89,7 @@ class Template:
         setup, opening = self._setup, self._opening
         gc.disable()  # An import makes many objects and little garbage.
         worker.set_up_interpreter(self._argv)
-        opening.begin(SharingRules(setup.per_worker, setup.preloaded))
+        opening.begin(SharingRules(opening, setup.per_worker, setup.preloaded))
         if not setup.is_warm:
             opening.pause_for_good()
         elif not setup.shares or any(map(_LOCAL_RANK.search, self._argv)):
@@ -175,10 +176,10 @@ class Template:
             self._run_cold(request)
         worker.begin()
         opening.output.release()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, self._blocked)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
 
     def _run_cold(self, request: messages.StartWorker) -> NoReturn:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, self._blocked)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
         worker.run_cold(self._argv, self._opening.variables.common | dict(request.variables))
 
     def _give_up(self, message: messages.Message) -> NoReturn:

@@ -25,6 +25,11 @@ _ALL_CHILDREN = 0x40000000
 _ENTRY = 1
 # The kernel's ptrace_syscall_info: whether this is an entry, the call's number and its arguments.
 _INFO = struct.Struct("B23x7Q")
+# The signals that a standby can get, and what they mean.
+SIGNALS: dict[int, str] = {
+    signal.SIGVTALRM: "it computes for a long time",
+    **dict.fromkeys((signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE), "it crashes"),
+}
 
 _ptrace = ctypes.CDLL(None, use_errno=True).ptrace
 _ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
@@ -94,6 +99,7 @@ def _trace(standby: int, agent: socket.socket, place: str, answers: int) -> None
         _ptrace(_SYSCALL, standby, None, signum)
         _, status = os.waitpid(standby, _ALL_CHILDREN)
         if not os.WIFSTOPPED(status):
+            remove_all(judge.own)
             return
         signum = 0 if status >> 16 else os.WSTOPSIG(status)
         if signum == _AT_SYSTEM_CALL:
@@ -102,10 +108,8 @@ def _trace(standby: int, agent: socket.socket, place: str, answers: int) -> None
             kind, number, *arguments = _INFO.unpack(info)
             if kind == _ENTRY and (why := judge.objection(number, arguments)):
                 refuse(why)
-        elif signum == signal.SIGVTALRM:
-            refuse("it computes for a long time")
-        elif signum in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):
-            refuse("it crashes")
+        elif signum in SIGNALS:
+            refuse(SIGNALS[signum])
     _call(_DETACH, standby)
     with open(answers, "wb") as file:
         marshal.dump(judge.files.stamps, file)

@@ -38,9 +38,12 @@ class Variables:
                     variables._before_read(None)
                 return variables._plain.__iter__(self)
 
+            def __repr__(self) -> str:
+                variables._before_read(None)
+                return str(variables._plain.__repr__(self))
+
             def __getitem__(self, key: Any) -> object:
-                frame = sys._getframe(1)
-                if not (frame.f_code.co_name == "__iter__" and _is_scanner(frame)):
+                if not _is_scanner(frame := sys._getframe(1)):
                     variables.on_read(os.fsdecode(key), frame)
                 return variables._plain.__getitem__(self, key)
 

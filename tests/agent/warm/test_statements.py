@@ -34,6 +34,8 @@ def first(event, source):
         "print(1)\nif False:\n import os\nprint(2)",
         "if __name__ == '__main__':\n print(1)\n import os\n print(2)",
         "def main():\n print(1)\n import os\n print(2)\nif __name__ == '__main__':\n main()",
+        "def main():\n print(1)\n import os\n print(2)\nexit(main())",
+        "def main():\n print(1)\n import os\n print(2)\nraise SystemExit(main())",
         "print(1)\nimport os\ndef main():\n print(max(2, 2))\n import re\nmain()",
         "print(1)\nimport os\nfor _ in 'a':\n print(2)\n import re",
         "print(1)\nimport os\ntry:\n print(max(2, 2))\nexcept OSError:\n import traceback",

@@ -124,9 +124,22 @@ def test_a_killed_standby_costs_only_time(lab):
     assert last(restarted(lab, write(lab), workers=2, meanwhile=kill)) == (False, None)
 
 
+def keep_a_folder(lab):
+    """A script whose known library keeps a temporary folder, as torch 2.9 does."""
+    lab.library("torchao", "import tempfile; KEPT = tempfile.TemporaryDirectory('-library')")
+    return write(lab, "import library, torchao", "os.path.isdir(torchao.KEPT.name)")
+
+
+def test_a_standby_whose_temporary_folder_has_been_cleaned_away_is_not_used(lab):
+    def clean(agent):
+        for folder in Path(lab.environment["TMPDIR"]).glob("*-library"):
+            folder.rmdir()
+
+    assert last(restarted(lab, keep_a_folder(lab), meanwhile=clean)) == (False, True)
+
+
 def test_a_standby_that_is_never_used_leaves_no_temporary_folder(lab):
-    script = write(lab, library="import tempfile; KEPT = tempfile.TemporaryDirectory('-library')")
-    agent = lab.meshrun("--coordinator", lab.serve() and lab.address, script)
+    agent = lab.meshrun("--coordinator", lab.serve() and lab.address, keep_a_folder(lab))
     agent.wait_for_standbys(1)
     temporary = Path(lab.environment["TMPDIR"])
     assert len(list(temporary.glob("*-library"))) == 2

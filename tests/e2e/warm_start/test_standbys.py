@@ -76,6 +76,18 @@ SAME_AS_COLD = {
         sys.stdout.write = lambda text: write(text.replace("late", "wrapped"))
         """,
     ),
+    "handlers and finalizers": (
+        "import library; print(library.CALLS, sys.dont_write_bytecode)",
+        """
+        import gc, signal, sys
+        CALLS, sys.dont_write_bytecode = [], True
+        signal.signal(signal.SIGCHLD, lambda *_: CALLS.append("child"))
+        def read(name): return open(f"/proc/self/{name}").read()
+        def is_paused(): return "ready" in read("cmdline") and "1000" in read("oom_score_adj")
+        gc.callbacks.append(lambda *_: is_paused() and CALLS.append("collected"))
+        gc.set_threshold(1)
+        """,
+    ),
     "lazy package": (
         """
         import library, lazy
@@ -198,10 +210,16 @@ def test_a_worker_from_a_standby_behaves_as_a_cold_one(lab, case):
 # For each: the script's lines before the import, the library's code, and why it must wait.
 LEFT_OUT = {
     "the rendezvous": ("", "os.environ['MASTER_PORT']", "it reads MASTER_PORT"),
+    "a port of its own": ("", "os.putenv('MASTER_PORT', '1')", "it sets MASTER_PORT"),
     "a copy": ("", "ALL = os.environ.copy()", "it looks through all the variables"),
     "the kernel's copy": ("", "open('/proc/self/environ')", "it reads /proc/self/environ"),
     "the clock": ("", "BEGAN = time.time()", "it reads the clock"),
     "the date": ("import datetime; datetime.datetime.now()", "", "it reads the clock"),
+    "the variables as text": ("", "ALL = repr(os.environ)", "it looks through all the variables"),
+    "numpy's clock": ("import numpy; numpy.datetime64('now')", "", "it reads the clock"),
+    "a name from the time": ("", "import uuid; NAME = uuid.uuid1()", "it reads the clock"),
+    "a temporary folder": ("", "import tempfile; tempfile.mkdtemp()", "it changes"),
+    "the signal mask": ("", "import signal; signal.pthread_sigmask(0, [10])", "pthread_sigmask"),
     "the script's own effect": ("open('log', 'a').write('x')", "", "it changes"),
     "a port": (
         "",
@@ -210,6 +228,13 @@ LEFT_OUT = {
     ),
     "stdin": ("", "os.read(0, 1)", "it uses a standard stream"),
     "a copy of stdout": ("", "OUT = os.dup(1)", "it copies a standard stream"),
+    "stdout opened again": ("", "OUT = open(1, 'w', closefd=False)", "it uses a standard stream"),
+    "a thread after a compiled import": (
+        "",
+        "import ctypes, _lsprof; libc = ctypes.CDLL(None); THREAD = ctypes.c_ulong()\n"
+        "libc.pthread_create(ctypes.byref(THREAD), None, libc.getpid, None)",
+        "it starts a thread",
+    ),
     "a large file": ("", "open('large').read(1)", "large"),
     "a wait": ("", "time.sleep(0.01)", "clock_nanosleep"),
     "the process group": (
@@ -267,7 +292,8 @@ def test_a_spare_runs_the_opening_up_to_where_it_needs_its_rank(lab):
 @pytest.mark.frameworks(True)
 def test_where_the_template_has_no_torch_the_next_tcp_store_is_made_ahead_too(lab):
     found = "torch.distributed.init_process_group('gloo')"
-    script = write(lab, "import library, torch", found)
+    script = write(lab, "import earlier, torch, library", found)
+    lab.library("earlier", LIBRARY)
     agent = lab.meshrun("--max-restarts", 1, script)
     agent.wait_for_facts(1), agent.wait_for_standbys(1)
     tree = psutil.Process(agent.pid).children(recursive=True)

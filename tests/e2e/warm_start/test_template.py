@@ -129,6 +129,14 @@ def test_a_stand_in_that_the_script_puts_in_sys_modules_wins(lab):
     assert compare(lab, script, flags=["--preload", "big"]).out == "<module 'sys' (built-in)>\n"
 
 
+@pytest.mark.parametrize("file", ["train.py", "table.py"])
+def test_code_that_is_too_deep_for_a_tree_runs(lab, file):
+    lab.script(PROOF + "import table")
+    branches = "".join(f"elif x == {n}: print({n})\n" for n in range(1, 600))
+    lab.write(file, f"{PROOF}x = 5\nif x == 0: pass\n{branches}")
+    assert compare(lab, "train.py").out == "5\n"
+
+
 def test_user_code_is_read_afresh(lab):
     lab.write("model.py", "VERSION = 1")
     script = lab.script("""
@@ -184,9 +192,19 @@ def test_each_worker_goes_on_by_itself_from_what_cannot_be_shared(lab, code):
     assert (first["value"] != second["value"], was_warm(lab)) == (True, True)
 
 
-def test_a_library_that_is_not_known_is_not_shared(lab):
-    lab.library("named", "import uuid; NAME = uuid.uuid4().hex")
-    script = lab.script("import cues, named; cues.tell(name=named.NAME)")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "NAME = uuid.uuid4().hex",
+        "def __getattr__(name): return uuid.uuid4().hex\nimport wave",
+        "def getLogger(): return uuid.uuid4().hex\nNAME = getLogger()",
+        "getLogger = lambda: uuid.uuid4().hex\nNAME = getLogger()",
+        "class A:\n def __init_subclass__(c): c.x = uuid.uuid4().hex\nclass B(A): pass\nNAME = B.x",
+    ],
+)
+def test_a_library_that_is_not_known_is_not_shared(lab, code):
+    lab.library("named", f"import uuid\n{code}")
+    script = lab.script("from named import NAME; import cues; cues.tell(name=NAME)")
     first, second = lab.meshrun("--nproc-per-node", 2, script).exits(0).facts
     assert first["name"] != second["name"]
 
@@ -249,6 +267,33 @@ def test_every_worker_of_every_generation_has_its_own_random_streams(lab):
     facts = lab.meshrun(*flags, script).exits(0).facts
     assert len({draw for told in facts for draw in told["draws"]}) == 4 * 7
     assert len({tuple(told["seeded"]) for told in facts}) == 1
+
+
+@pytest.mark.frameworks(True)
+def test_a_seed_that_a_preloaded_library_sets_is_kept(lab):
+    seeds = "random.seed(0), numpy.random.seed(0), torch.manual_seed(0)"
+    lab.library("library", f"{LIBRARY}\n    import random, numpy, torch; {seeds}")
+    draws = "print(random.random(), numpy.random.rand(), torch.rand(1))"
+    compare(lab, lab.script(f"{PROOF}import random, numpy, torch\n{draws}"))
+    assert was_warm(lab)
+
+
+def test_an_import_hook_gets_to_compile_the_script(lab):
+    hook = """
+        import sys
+        from importlib.machinery import PathFinder, SourceFileLoader
+        class Hook(SourceFileLoader):
+            def source_to_code(self, data, path): return compile("print('hooked')", path, "exec")
+            def find_spec(name, path, target=None):
+                if name == "package.train" and (spec := PathFinder.find_spec(name, path)):
+                    spec.loader = Hook(name, spec.origin)
+                    return spec
+        sys.meta_path.insert(0, Hook)
+        sys.dont_write_bytecode = True
+    """
+    lab.library("hook", hook)
+    lab.write("package/__init__.py", "import hook"), lab.write("package/train.py", "import library")
+    assert compare(lab, "-m", "package.train", flags=["--preload", "hook"]).out == "hooked\n"
 
 
 @pytest.mark.frameworks(True)

@@ -101,6 +101,7 @@ READS = {
     "a folder on the path": "[__import__('sys').path.append(W), sorted(os.listdir(W))]",
     "scandir": "sorted(each.name for each in os.scandir(W))",
     "glob": "max(__import__('glob').glob(W + 'step-*'))",
+    "iter_modules": "[each.name for each in __import__('pkgutil').iter_modules([W])]",
     "walk": "len(list(os.walk(W)))",
     "find_spec": (
         "__import__('sys').path.append(W) or "
