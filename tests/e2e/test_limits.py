@@ -167,21 +167,21 @@ def test_the_workers_sockets_are_closed_to_other_users(lab):
 
 
 def test_the_tcp_store_outgrows_the_soft_limit_on_files_and_workers_keep_it(lab):
-    # Setting this variable has the agent make a new template, after it has raised its own limit.
+    # Touching the script has the agent make a new template, after it has raised its own limit.
     script = lab.script("""
         import os, resource
-        exec("os.environ['OMP_' + 'STACKSIZE'] = '8M'")
         import cues, torch.distributed as dist
         cues.tell(limit=resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         dist.init_process_group("gloo")
         clones = [dist.distributed_c10d._get_default_store().clone() for _ in range(80)]
         dist.barrier()
+        os.utime(__file__)
         raise SystemExit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
     """)
     command = f"ulimit -Sn 128; exec meshrun --nproc-per-node 2 --max-restarts 1 {script}"
     agent = lab.start("sh", "-c", command).exits(0)
     assert [told["limit"] for told in agent.facts] == [128] * 4
-    assert "starting cold" in agent.err
+    assert "importing the libraries again" in agent.err
 
 
 def test_a_hard_limit_on_files_that_is_too_low_for_the_plan_is_named(lab):

@@ -168,8 +168,12 @@ def test_a_standby_that_read_the_world_size_is_not_used_after_a_resize(lab):
 
 
 def test_a_standby_opens_no_device(lab):
-    agent = restarted(lab, write(lab, library="GPU = open('/dev/full')"))
-    assert (last(agent)[0], "it opens /dev/full" in agent.err) == (False, True)
+    def check(agent):
+        [standby] = agent.standbys()
+        assert "/dev/full" not in map(os.readlink, Path(f"/proc/{standby.pid}/fd").iterdir())
+
+    agent = restarted(lab, write(lab, library="GPU = open('/dev/full')"), meanwhile=check)
+    assert "it opens /dev/full" in agent.err
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test is already an ordinary user's")
