@@ -47,3 +47,9 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, long fla
 int cuGetProcAddress(const char *name, void **function, int version, long flags, int *status) {
     return cuGetProcAddress_v2(name, function, version, flags, status);
 }
+
+// JAX asks for this. The real CUPTI overflows its stack on a driver like ours.
+int cuptiGetVersion(unsigned *version) {
+    *version = 139900;
+    return SUCCESS;
+}

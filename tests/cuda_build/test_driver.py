@@ -28,6 +28,7 @@ def calls(lab, tmp_path):
     """What processes with a title of ours have asked of the driver, and what workers have."""
     source, log = Path(__file__).with_name("libcuda.c"), tmp_path / "calls"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
+    (tmp_path / "libcupti.so.13").symlink_to("libcuda.so.1")
     del lab.environment["CUDA_VISIBLE_DEVICES"]
     lab.environment |= {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_CALLS": str(log)}
     lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

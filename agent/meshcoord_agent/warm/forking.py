@@ -97,6 +97,8 @@ class Generators:
 
 
 def _is_seeded_from_system(generator: Any) -> bool:
+    if generator._seed_seq is None:  # After numpy.random.seed(n), the key begins with n.
+        return bool(generator.state["state"].get("key", [0])[0] == 2**31)
     entropy = getattr(generator._seed_seq, "entropy", None)
     return isinstance(entropy, int) and entropy >= _LEAST_ENTROPY
 

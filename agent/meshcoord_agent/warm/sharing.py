@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import opcode
 import os
 import re
 import sys
@@ -39,7 +40,8 @@ class SharingRules:
         return not is_known(file) and not self._is_vouched_for(file)
 
     def on_place(self, place: str, file: str, is_statement: bool) -> str | None:
-        sys.setprofile(None)  # It would slow a library's import. The next mark sets it again.
+        if all(_is_importing(each) for each in _stack() if each.f_code.co_filename in marked_files):
+            sys.setprofile(None)  # It would slow the import. The next mark sets it again.
         may_run = file in marked_files or not self.needs_marks(file)
         return None if may_run and not is_statement else _UNKNOWN
 
@@ -68,6 +70,10 @@ class SharingRules:
     def _is_vouched_for(self, file: str) -> bool:
         files = (file, *(frame.f_code.co_filename for frame in _stack()))
         return bool(self._preloaded) and any(each.startswith(self._preloaded) for each in files)
+
+
+def _is_importing(frame: FrameType) -> bool:
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_NAME"
 
 
 def _is_pythons_own(frame: FrameType) -> bool:

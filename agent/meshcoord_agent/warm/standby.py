@@ -48,7 +48,7 @@ class Standby:
         self.unknown: Collection[str] = order.unknown
         self._agent, self._opening, self._order = agent, opening, order
         self._tracer: Tracer | None = None
-        self._has_read = self._was_collecting = False
+        self._has_read = self._was_collecting = self._runs_known = False
         self._temporary_files: list[str] = []
         self._orders = select.poll()
         self._orders.register(agent, select.POLLIN)
@@ -82,7 +82,7 @@ class Standby:
         self._has_read = True
         SourceFileLoader._cache_bytecode = lambda *_: None  # type: ignore[attr-defined]
         signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_SECONDS)
-        _tell_running(_running(sys._getframe()))
+        self._tell_running(_running(sys._getframe()))
         sys.setprofile(self._on_call)
         return None
 
@@ -139,15 +139,18 @@ class Standby:
         if self._orders.poll(0):
             return "it is needed"
         tell_tracer(Note.PLACE, place)
-        _tell_running(file)
+        if not (file.endswith(".so") and is_known(file)):  # We might never see that one end.
+            self._tell_running(file)
         signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_SECONDS)
         return self._on_compiled_code(file) if file.endswith(".so") else None
 
     def on_event(self, event: str, arguments: tuple[Any, ...]) -> str | None:
         match event, arguments:
-            case "tempfile.mkdtemp" | "tempfile.mkstemp", [str(path)] if _is_temporary(path):
+            case "tempfile.mkdtemp" | "tempfile.mkstemp", [str(path)] if self._is_temporary(path):
                 self._temporary_files.append(path)
                 tell_tracer(Note.OWN, path)
+            case "_thread.start_new_thread" | "_thread.start_joinable_thread", _:
+                return "it starts a thread"
             case "os.listdir" | "os.scandir", [folder] if not isinstance(folder, int):
                 tell_tracer(Note.LISTED, os.path.realpath(os.fsdecode(folder or ".")))
             case "ctypes.dlopen", [str(file)] if os.path.isfile(file):
@@ -172,25 +175,38 @@ class Standby:
         return None
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call":
-            if function.__name__ == "pthread_sigmask":
-                self._opening.pause_for_good("it calls pthread_sigmask")
-            elif function.__name__ in _CLOCKS and _is_clock(function) and not _is_known(frame):
-                self._opening.pause_for_good("it reads the clock")
-            elif function.__name__ in ("start_new_thread", "start_joinable_thread"):
-                self._opening.pause_for_good("it starts a thread")
-            elif function.__name__ in _GIVE_TIMES:
-                while frame.f_code.co_name in _GIVE_TIMES and frame.f_back:
-                    frame = frame.f_back
-                if not _is_known(frame):
-                    tell_tracer(Note.TIMES)
-        elif frame.f_code.co_name in PROBE_NAMES and is_probe(frame):
-            if event in ("call", "return"):
-                tell_tracer(Note.PROBE if event == "call" else Note.WATCH)
+        """Importing Trainer calls this ten million times."""
+        name = frame.f_code.co_name
+        if event == "return" and name in _IMPORTING:
+            self._tell_running(_running(frame.f_back))
+        elif name in PROBE_NAMES and event in ("call", "return") and is_probe(frame):
+            tell_tracer(Note.PROBE if event == "call" else Note.WATCH)
+        elif self._runs_known:
+            pass
+        elif event == "c_call":
+            self._on_built_in(function, frame)
         elif event == "call" and not _is_known(frame) and _names_clock(frame.f_code):
+            self._opening.pause_for_good("it may read the clock")
+
+    def _on_built_in(self, function: BuiltinFunctionType, frame: FrameType) -> None:
+        if function.__name__ == "pthread_sigmask":
+            self._opening.pause_for_good("it calls pthread_sigmask")
+        elif function.__name__ in _CLOCKS and _is_clock(function):
             self._opening.pause_for_good("it reads the clock")
-        elif event == "return" and frame.f_code.co_name in _IMPORTING:
-            _tell_running(_running(frame.f_back))
+        elif function.__name__ in _GIVE_TIMES:
+            while frame.f_code.co_name in _GIVE_TIMES and frame.f_back:
+                frame = frame.f_back
+            if not _is_known(frame):
+                tell_tracer(Note.TIMES)
+
+    def _tell_running(self, place: str) -> None:
+        file = re.sub(r":\d+$", "", place)
+        self._runs_known = is_known(file)
+        tell_tracer(Note.KNOWN if self._runs_known else Note.UNKNOWN, file)
+
+    def _is_temporary(self, path: str) -> bool:
+        """Whether a known library is making it in the folder for such files."""
+        return self._runs_known and os.path.dirname(path) == sys.modules["tempfile"].tempdir
 
 
 def _running(frame: FrameType | None) -> str:
@@ -198,17 +214,6 @@ def _running(frame: FrameType | None) -> str:
     while frame and (frame.f_code.co_name != "<module>" or frame.f_code.co_filename[:1] == "<"):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-
-
-def _tell_running(place: str) -> None:
-    file = re.sub(r":\d+$", "", place)
-    tell_tracer(Note.KNOWN if is_known(file) else Note.UNKNOWN, file)
-
-
-def _is_temporary(path: str) -> bool:
-    """Whether a known library is making it in the folder for such files."""
-    is_there = os.path.dirname(path) == sys.modules["tempfile"].tempdir
-    return is_there and is_known(_running(sys._getframe()))
 
 
 def _names_clock(code: CodeType) -> bool:

@@ -50,6 +50,8 @@ def main(loaded_at_start: set[str]) -> None:
     agent.set_inheritable(False)
     for name in ("sitecustomize", "usercustomize"):
         sys.modules.pop(name, None)  # These are our stand-ins. The opening runs the user's.
+    for name in ("mmap", "resource", "termios"):
+        del sys.modules[name]  # torch or JAX does without, so a script may have one of its own.
 
     setup, _ = channel.receive(agent)
     if isinstance(setup, messages.SetUp):

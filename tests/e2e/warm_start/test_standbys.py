@@ -214,10 +214,11 @@ LEFT_OUT = {
     "a copy": ("", "ALL = os.environ.copy()", "it looks through all the variables"),
     "the kernel's copy": ("", "open('/proc/self/environ')", "it reads /proc/self/environ"),
     "the clock": ("", "BEGAN = time.time()", "it reads the clock"),
-    "the date": ("import datetime; datetime.datetime.now()", "", "it reads the clock"),
+    "the date": ("import datetime; datetime.datetime.now()", "", "it may read the clock"),
     "the variables as text": ("", "ALL = repr(os.environ)", "it looks through all the variables"),
-    "numpy's clock": ("import numpy; numpy.datetime64('now')", "", "it reads the clock"),
-    "a name from the time": ("", "import uuid; NAME = uuid.uuid1()", "it reads the clock"),
+    "numpy's clock": ("import numpy; numpy.datetime64('now')", "", "it may read the clock"),
+    "a name from the time": ("", "import uuid; NAME = uuid.uuid1()", "it may read the clock"),
+    "a log line": ("", "import logging; logging.warning('began')", "it reads the clock"),
     "a temporary folder": ("", "import tempfile; tempfile.mkdtemp()", "it changes"),
     "the signal mask": ("", "import signal; signal.pthread_sigmask(0, [10])", "pthread_sigmask"),
     "the script's own effect": ("open('log', 'a').write('x')", "", "it changes"),
@@ -231,7 +232,8 @@ LEFT_OUT = {
     "stdout opened again": ("", "OUT = open(1, 'w', closefd=False)", "it uses a standard stream"),
     "a thread after a compiled import": (
         "",
-        "import ctypes, _lsprof; libc = ctypes.CDLL(None); THREAD = ctypes.c_ulong()\n"
+        "import ctypes, importlib.util as u; libc, THREAD = ctypes.CDLL(None), ctypes.c_ulong()\n"
+        "u.module_from_spec(u.find_spec('_lsprof'))\n"
         "libc.pthread_create(ctypes.byref(THREAD), None, libc.getpid, None)",
         "it starts a thread",
     ),

@@ -123,6 +123,13 @@ def test_the_users_own_module_wins_over_one_of_the_standard_library(lab):
     assert "socket.py hides a module that is already loaded" in agent.err
 
 
+@pytest.mark.frameworks(True)
+def test_a_module_that_only_we_have_loaded_gives_way_in_any_folder(lab):
+    lab.write("src/resource.py", "print('mine')")
+    source = "import sys; sys.path.insert(0, os.path.realpath('src'))\nimport resource, torch"
+    assert compare(lab, lab.script(PROOF + source)).out == "mine\n"
+
+
 def test_a_stand_in_that_the_script_puts_in_sys_modules_wins(lab):
     lab.library("big", "import library")
     script = lab.script("import sys; sys.modules['library'] = sys; import big; print(big.library)")
@@ -198,6 +205,8 @@ def test_each_worker_goes_on_by_itself_from_what_cannot_be_shared(lab, code):
         "NAME = uuid.uuid4().hex",
         "def __getattr__(name): return uuid.uuid4().hex\nimport wave",
         "def getLogger(): return uuid.uuid4().hex\nNAME = getLogger()",
+        "import numpy\nclass A:\n def __init_subclass__(c): c.x = uuid.uuid4().hex\n"
+        "class B(A): lazily = numpy.ma\nNAME = B.x",
         "getLogger = lambda: uuid.uuid4().hex\nNAME = getLogger()",
         "class A:\n def __init_subclass__(c): c.x = uuid.uuid4().hex\nclass B(A): pass\nNAME = B.x",
     ],
@@ -242,6 +251,7 @@ def test_no_warm_starts_a_new_interpreter(lab):
 
 DICE = """
     import random, numpy
+    numpy.random.seed(None)
     pythons, numpys = random.Random(), numpy.random.default_rng()
     seeded = random.Random(1), numpy.random.default_rng(1)
 """
