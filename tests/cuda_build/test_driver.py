@@ -27,8 +27,9 @@ STACKS = {
 def calls(lab, tmp_path):
     """What processes with a title of ours have asked of the driver, and what workers have."""
     source, log = Path(__file__).with_name("libcuda.c"), tmp_path / "calls"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
-    (tmp_path / "libcupti.so.13").symlink_to("libcuda.so.1")
+    for name in ("libcuda.so.1", "libcupti.so.13"):
+        flags = ("-shared", "-fPIC", f"-Wl,-soname,{name}")
+        subprocess.run(["cc", *flags, "-o", tmp_path / name, source], check=True)
     del lab.environment["CUDA_VISIBLE_DEVICES"]
     lab.environment |= {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_CALLS": str(log)}
     lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -42,6 +43,8 @@ def calls(lab, tmp_path):
 
 
 def restart_once(lab, imports, use, *flags, is_ahead=True):
+    if "jax" in imports:
+        lab.environment["LD_PRELOAD"] = "libcupti.so.13"
     lab.library("marker", "import sys; TITLE = open('/proc/self/cmdline').read()")
     script = lab.script(f"""
         import os, cues
@@ -90,7 +93,8 @@ def test_with_gpus_torchaos_questions_are_answered_ahead_and_checked_by_the_work
     """
     lab.library("pynvml", source)
     imports = "import torch; from transformers import Trainer; import torchao.utils as ao"
-    agent = restart_once(lab, imports, "assert not ao.is_sm_at_least_90()", is_ahead=False)
-    assert agent.err.count("starting cold: the imports had a wrong value for is_available()") == 2
+    use = "assert not ao.is_sm_at_least_90()"
+    agent = restart_once(lab, imports, use, "--preload", "pynvml", is_ahead=False)
+    assert agent.err.count("\nmeshrun: starting cold: the imports had a wrong value for is_a") == 2
     assert ("not running" in agent.err, "not sharing" in agent.err) == (False, False)
     assert calls()[0] == set()

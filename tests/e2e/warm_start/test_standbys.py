@@ -246,7 +246,7 @@ LEFT_OUT = {
     ),
     "JAX's backend": (
         "",
-        "import jax.numpy as jnp; EPSILON = jnp.array(1e-3)",
+        "import jax; DEVICES = jax.devices()",
         "it starts JAX's backend",
     ),
     "an error": ("", "assert not AHEAD, 'no'", "it raised AssertionError"),
