@@ -10,7 +10,6 @@ import contextlib
 import gc
 import mmap
 import os
-import re
 import select
 import signal
 import socket
@@ -82,7 +81,7 @@ class Standby:
         self._has_read = True
         SourceFileLoader._cache_bytecode = lambda *_: None  # type: ignore[attr-defined]
         signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_SECONDS)
-        self._tell_running(_running(sys._getframe()))
+        self._tell_running(_running_file(sys._getframe()))
         sys.setprofile(self._on_call)
         return None
 
@@ -102,7 +101,7 @@ class Standby:
         """Serve the agent until told to become a worker. Returns that order and its files."""
         linux.set_title(["meshcoord standby", "ready"])
         # A limit's reason already says where it arose.
-        where = "" if pause.why in self._order.limits.values() else _running(sys._getframe())
+        where = "" if pause.why in self._order.limits.values() else _running_line(sys._getframe())
         why = pause.why and f"{where}: {pause.why}".removeprefix(": ")
         channel.send(self._agent, messages.Paused(why, self._temporary_files))
         with self._agent:
@@ -178,7 +177,7 @@ class Standby:
         """Importing Trainer calls this ten million times."""
         name = frame.f_code.co_name
         if event == "return" and name in _IMPORTING:
-            self._tell_running(_running(frame.f_back))
+            self._tell_running(_running_file(frame.f_back))
         elif name in PROBE_NAMES and event in ("call", "return") and is_probe(frame):
             tell_tracer(Note.PROBE if event == "call" else Note.WATCH)
         elif self._runs_known:
@@ -199,8 +198,7 @@ class Standby:
             if not _is_known(frame):
                 tell_tracer(Note.TIMES)
 
-    def _tell_running(self, place: str) -> None:
-        file = re.sub(r":\d+$", "", place)
+    def _tell_running(self, file: str) -> None:
         self._runs_known = is_known(file)
         tell_tracer(Note.KNOWN if self._runs_known else Note.UNKNOWN, file)
 
@@ -209,11 +207,19 @@ class Standby:
         return self._runs_known and os.path.dirname(path) == sys.modules["tempfile"].tempdir
 
 
-def _running(frame: FrameType | None) -> str:
-    """The file and line of the innermost module that is being imported."""
+def _running(frame: FrameType | None) -> FrameType | None:
+    """The frame of the innermost module that is being imported."""
     while frame and (frame.f_code.co_name != "<module>" or frame.f_code.co_filename[:1] == "<"):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    return frame
+
+
+def _running_file(frame: FrameType | None) -> str:
+    return module.f_code.co_filename if (module := _running(frame)) else ""
+
+
+def _running_line(frame: FrameType | None) -> str:
+    return f"{module.f_code.co_filename}:{module.f_lineno}" if (module := _running(frame)) else ""
 
 
 def _names_clock(code: CodeType) -> bool:
