@@ -197,8 +197,9 @@ def test_names_and_tracebacks_stay_text(lab, page):
     script = lab.script(f"raise ValueError({MARKUP!r})")
     lab.agent(MARKUP, "--topology", MARKUP, script, job=name, nnodes=1).exits(1)
     page.locator("#jobs a", has_text=name).click()
+    expect(page.locator("#name")).to_have_text(name)  # Another job's arrival clears the search.
     page.fill("#find", "0")
-    for part in ("name", "reason", "advice", "hosts", "generations", "verdict", "rank"):
+    for part in ("reason", "advice", "hosts", "generations", "verdict", "rank"):
         expect(page.locator(f"#{part}")).to_contain_text(MARKUP)
     assert page.locator("img").count() == 0
     picture(page, "failed")
