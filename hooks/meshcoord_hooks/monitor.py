@@ -34,33 +34,26 @@ _EMPTY_RECORD = (
 )
 
 _agent = link.Connection()
-_poll: Callable[[], Any] | None = None
 _has_started = False
 
 
 def connect() -> None:
     """It is dialled now, since a socket that appears later is taken for a connection to a peer."""
-    if _agent.open("monitor"):
-        _start_if_ready()
+    _agent.open("monitor")
+    start()
 
 
-def on_framework(_: object) -> None:
+def start(_: object = None) -> None:
     """Only a process with torch or JAX gets the thread. It imports nothing itself."""
-    global _poll
-    from select import poll
-
-    _poll = poll
-    _start_if_ready()
-
-
-def _start_if_ready() -> None:
     global _has_started
-    if _poll and _agent.is_open() and not _has_started:
+    if not _has_started and _agent.is_open() and ("torch" in sys.modules or "jax" in sys.modules):
+        from select import poll
+
         _has_started = True
         # A signal must go to a thread that it wakes for the script's handler.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         with MONITOR:
-            _thread.start_new_thread(_Monitor().run, (_poll(),))
+            _thread.start_new_thread(_Monitor().run, (poll(),))
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import reduce
 from importlib.machinery import PathFinder
 
 from meshcoord_hooks.features import Feature
@@ -17,14 +18,23 @@ class Patch:
         self.feature, self.module, self.apply, self.needs = feature, module, apply, needs
 
 
+def wrap(feature: Feature, module: str, before: Any, *paths: str, needs: Any = ()) -> Patch:
+    """A patch that has each of these functions first call `before`, as in `Feature.wrap`."""
+
+    def apply(found: Any) -> None:
+        for *owners, name in (path.split(".") for path in paths):
+            feature.wrap(reduce(getattr, owners, found), name, before)
+
+    return Patch(feature, module, apply, *paths, *needs)
+
+
 def misfit(module: Any, needs: tuple[str, ...]) -> str:
     """The first of these names that the module lacks, as a reason. Empty if it has them all."""
     for path in needs:
-        found = module
-        for name in path.split("."):
-            if not hasattr(found, name):
-                return _lacks(f"{module.__name__}.{path}")
-            found = getattr(found, name)
+        try:
+            reduce(getattr, path.split("."), module)
+        except AttributeError:
+            return _lacks(f"{module.__name__}.{path}")
     return ""
 
 

@@ -6,7 +6,7 @@
 from meshcoord_hooks import ending, monitor, sigterm
 from meshcoord_hooks import features as f
 from meshcoord_hooks.jax import distributed, jitted_calls
-from meshcoord_hooks.patches import Patch
+from meshcoord_hooks.patches import Patch, wrap
 from meshcoord_hooks.torch import checkpoints, gloo, loaders, optimizers, phases, teardown
 
 _C10D, _CHECKPOINT = "distributed.distributed_c10d", "torch.distributed.checkpoint"
@@ -16,9 +16,11 @@ _BACKENDS = f"{_C10D}._world.pg_backend_config"
 _GROUPS = f"{_C10D}._world.pg_names", f"{_C10D}._world.pg_group_ranks", _BACKENDS
 _LIFE = f"{_C10D}._new_process_group_helper", "distributed.ProcessGroup.shutdown"
 _RECORD = "_C._distributed_c10d._dump_fr_trace", "_C._distributed_c10d._dump_fr_trace_json"
-_DDPS_WAITS = tuple(f"distributed.{name}" for name in phases.DDPS_WAITS)
-_BACKWARD = "autograd._engine_run_backward", "autograd.Variable._execution_engine"
-_TENSOR_WAIT = "AsyncCollectiveTensor.trigger_wait"
+# DDP broadcasts its buffers from C++ in every forward pass.
+_DDPS_WAITS = "distributed._broadcast_coalesced", "distributed._verify_params_across_processes"
+_TENSOR_WAITS = "AsyncCollectiveTensor.wait", "AsyncCollectiveTensor.trigger_wait"
+_BACKWARD, _ENGINE = "autograd._engine_run_backward", "autograd.Variable._execution_engine"
+_NEXT_BATCH = "utils.data.dataloader._BaseDataLoaderIter.__next__"
 _SKIPPED_FILES = "trace_rules.SKIP_DIRS", "trace_rules._recompile_re"
 _LOADER_SIGNALS = "utils.data._utils.signal_handling._set_worker_signal_handlers"
 
@@ -32,21 +34,21 @@ EVERY_WORKER = [
     Patch(f.STEPS, "torch._dynamo", optimizers.hide, "config.reorderable_logging_functions"),
     Patch(f.TEARDOWN, "torch", teardown.wrap, _BACKENDS, *_LIFE),
     Patch(f.GLOO_ADDRESS, "torch", gloo.wrap, "distributed.ProcessGroupGloo._Options"),
-    Patch(f.LOADERS, "torch", loaders.protect, _LOADER_SIGNALS),
-    Patch(f.CHECKPOINT_CAUSES, _CHECKPOINT, checkpoints.wrap, "utils._wrap_exception"),
+    wrap(f.LOADERS, "torch", lambda *_, **__: loaders.take_over, _LOADER_SIGNALS),
+    wrap(f.CHECKPOINT_CAUSES, _CHECKPOINT, checkpoints.note_root_cause, "utils._wrap_exception"),
     Patch(f.JAX_START, "jax", distributed.warn_if_unexpected),
 ]
 # Those that --no-monitor leaves out.
 MONITORING = [
-    Patch(f.MONITOR, "torch", monitor.on_framework),
-    Patch(f.MONITOR, "jax", monitor.on_framework),
+    Patch(f.MONITOR, "torch", monitor.start),
+    Patch(f.MONITOR, "jax", monitor.start),
     Patch(f.COLLECTIVES, "torch", phases.follow_world, _NEW_WORLD, *_GROUPS, *_RECORD),
     Patch(f.COLLECTIVES, "torch", phases.wrap_collectives, "_C._current_graph_task_id"),
     Patch(f.COLLECTIVES, "torch._dynamo", phases.hide, *_SKIPPED_FILES),
-    Patch(f.SLOW_RANKS, "torch", phases.wrap_waits, *_DDPS_WAITS),
-    Patch(f.SLOW_RANKS, "torch", phases.wrap_backward, *_BACKWARD),
-    Patch(f.SLOW_RANKS, "torch", phases.wrap_loading, "utils.data.dataloader._BaseDataLoaderIter"),
-    Patch(f.SLOW_RANKS, _FUNCTIONAL, phases.wrap_tensor_waits, _TENSOR_WAIT),
+    wrap(f.SLOW_RANKS, "torch", phases.waiting, "cuda.Stream.wait_event", *_DDPS_WAITS),
+    wrap(f.SLOW_RANKS, _FUNCTIONAL, phases.waiting, *_TENSOR_WAITS),
+    wrap(f.SLOW_RANKS, "torch", phases.loading, _NEXT_BATCH),
+    wrap(f.SLOW_RANKS, "torch", phases.backward, _BACKWARD, needs=[_ENGINE]),
     Patch(f.JAX_STEPS, "jax", jitted_calls.count, "_src.api._post_hook_state"),
 ]
 JAX_JOB = [

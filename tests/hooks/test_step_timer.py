@@ -6,14 +6,23 @@ import pytest
 
 from meshcoord_hooks import features
 from meshcoord_hooks.torch import timing
-from meshcoord_hooks.torch.timing import BACKWARD, OTHER, WAITING, CudaClock, StepTimer
+from meshcoord_hooks.torch.timing import BACKWARD, OTHER, WAITING, StepTimer
 
 
 class Cuda:
     def __init__(self):
         self.enqueued = self.reached = self.steps = self.events = 0
-        self.stream = self._default = SimpleNamespace(device=0)
-        self.timer = StepTimer(lambda: self.steps, lambda: CudaClock(self))
+        self.stream = self._default = SimpleNamespace(device=0, record_event=lambda event: event)
+        torch = SimpleNamespace(
+            cuda=self, _C=SimpleNamespace(_cuda_hasPrimaryContext=lambda _: True)
+        )
+        self.timer = StepTimer(lambda: self.steps, lambda: timing.clock_of(torch))
+
+    def is_initialized(self):
+        return True
+
+    def current_device(self):
+        return 0
 
     def default_stream(self):
         return self._default
@@ -30,7 +39,6 @@ class Cuda:
 
         return SimpleNamespace(
             at=at,
-            record=lambda _: None,
             query=lambda: at <= self.reached,
             elapsed_time=elapsed_time,
         )

@@ -3,15 +3,10 @@
 torch pickles the error for the other ranks, which drops the chain.
 """
 
-from meshcoord_hooks.features import CHECKPOINT_CAUSES
 from meshcoord_hooks.hints import Any
 
 
-def wrap(checkpoint: Any) -> None:
-    CHECKPOINT_CAUSES.wrap(checkpoint.utils, "_wrap_exception", _note_root_cause)
-
-
-def _note_root_cause(*arguments: Any, **named: Any) -> None:
+def note_root_cause(*arguments: Any, **named: Any) -> None:
     import traceback
 
     error, *_ = *arguments, *named.values()

@@ -13,13 +13,7 @@ from meshcoord_hooks.hints import Any
 from meshcoord_hooks.sigterm import catches
 
 
-def protect(torch: Any) -> None:
-    """Only a loader's process calls that function."""
-    signals = torch.utils.data._utils.signal_handling
-    LOADERS.wrap(signals, "_set_worker_signal_handlers", lambda *_, **__: _take_over)
-
-
-def _take_over(_: object) -> None:
+def take_over(_: object) -> None:
     """Only a thread that waits for a signal learns who sent it. It inherits our block."""
     import subprocess
 

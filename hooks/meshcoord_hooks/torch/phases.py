@@ -12,14 +12,12 @@ import os
 import sys
 
 from meshcoord_hooks import features, steps
-from meshcoord_hooks.features import COLLECTIVES, SLOW_RANKS, Feature
+from meshcoord_hooks.features import COLLECTIVES, SLOW_RANKS
 from meshcoord_hooks.hints import Any
 from meshcoord_hooks.torch import timing
 from meshcoord_hooks.torch.recorder import ANY_PEER, Recorder
 from meshcoord_hooks.torch.timing import BACKWARD, LOADING, WAITING
 
-# DDP broadcasts its buffers from C++ in every forward pass.
-DDPS_WAITS = ("_broadcast_coalesced", "_verify_params_across_processes")
 # Methods of ProcessGroup, by the start of their names. NCCL runs them on the caller's own stream.
 _COLLECTIVES = (
     *("allreduce", "allgather", "_allgather", "all_gather", "alltoall", "all_to_all", "barrier"),
@@ -58,30 +56,11 @@ def wrap_collectives(torch: Any) -> None:
     global _unawaited
     _unawaited, group = weakref.WeakKeyDictionary(), torch.distributed.ProcessGroup
     for name in [name for name in vars(group) if name.startswith(_COLLECTIVES)]:
-        _wrap(COLLECTIVES, group, name, also=lambda *_, **__: _keep)
+        COLLECTIVES.wrap(group, name, _during(WAITING, lambda *_, **__: _keep))
     for name in ("send", "recv", "recv_anysource"):
-        _wrap(COLLECTIVES, group, name, also=functools.partial(_before_message, name))
-    _wrap(COLLECTIVES, torch.distributed.Work, "wait", also=_before_wait)
-    _wrap(COLLECTIVES, torch._C.Future, "wait")
-
-
-def wrap_waits(torch: Any) -> None:
-    _wrap(SLOW_RANKS, torch.cuda.Stream, "wait_event")
-    for name in DDPS_WAITS:
-        _wrap(SLOW_RANKS, torch.distributed, name)
-
-
-def wrap_tensor_waits(collectives: Any) -> None:
-    for name in ("wait", "trigger_wait"):
-        _wrap(SLOW_RANKS, collectives.AsyncCollectiveTensor, name)
-
-
-def wrap_backward(torch: Any) -> None:
-    _wrap(SLOW_RANKS, torch.autograd, "_engine_run_backward", BACKWARD, _before_backward)
-
-
-def wrap_loading(torch: Any) -> None:
-    _wrap(SLOW_RANKS, torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", LOADING)
+        COLLECTIVES.wrap(group, name, _during(WAITING, functools.partial(_before_message, name)))
+    COLLECTIVES.wrap(torch.distributed.Work, "wait", _during(WAITING, _before_wait))
+    COLLECTIVES.wrap(torch._C.Future, "wait", waiting)
 
 
 def hide(dynamo: Any) -> None:
@@ -99,8 +78,8 @@ def _on_world(world: Any) -> None:
     recorder.on_world(_torch, world)
 
 
-def _wrap(feature: Feature, owner: Any, name: str, phase: int = WAITING, also: Any = None) -> None:
-    """Be in this phase during a call. `also` is as `before` in `Feature.wrap`."""
+def _during(phase: int, also: Any = None) -> Any:
+    """A `before` for `Feature.wrap` that is in this phase during the call. `also` is another."""
 
     def before(*arguments: object, **options: object) -> Any:
         global communications
@@ -112,7 +91,7 @@ def _wrap(feature: Feature, owner: Any, name: str, phase: int = WAITING, also: A
             communications += 1
         return lambda result: (timer.enter(earlier), after and after(result))
 
-    feature.wrap(owner, name, before)
+    return before
 
 
 def _is_training() -> bool:
@@ -158,3 +137,6 @@ def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
 
     hook = root.register_prehook(queue_ours)
     return lambda _: hook.remove()
+
+
+waiting, loading, backward = _during(WAITING), _during(LOADING), _during(BACKWARD, _before_backward)

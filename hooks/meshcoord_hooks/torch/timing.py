@@ -12,7 +12,7 @@ from meshcoord_hooks.features import SLOW_RANKS
 from meshcoord_hooks.hints import TYPE_CHECKING, Any, Callable
 
 if TYPE_CHECKING:
-    # Each change of phase in a step: a reading of the clock, and the phase that began.
+    # Each change of phase in a step: an event, and the phase that began.
     Marks = list[tuple[Any, int]]
 
 PHASES = OTHER, LOADING, BACKWARD, WAITING = range(4)
@@ -23,54 +23,43 @@ _STRIDE = 4
 _MOST_MARKS = 10_000
 
 
-class HostClock:
-    def read(self) -> Any:
-        """A reading, or None if this isn't where the script's own work is done."""
-        return time.perf_counter()
+class _HostEvent:
+    """What we use of a CUDA event, on the CPU's clock."""
 
-    def has_passed(self, reading: Any) -> bool:
+    def __init__(self) -> None:
+        self._time = time.perf_counter()
+
+    def query(self) -> bool:
         return True
 
-    def seconds(self, start: Any, end: Any) -> float:
-        return float(end - start)
+    def elapsed_time(self, end: _HostEvent) -> float:
+        return 1000 * (end._time - self._time)
 
 
-class CudaClock(HostClock):
-    """The default stream's clock. It waits for nothing, and no graph is captured on that stream."""
-
-    def __init__(self, cuda: Any) -> None:
-        self._cuda, self._stream = cuda, cuda.default_stream()
-
-    def read(self) -> Any:
-        if self._cuda.current_stream(self._stream.device) != self._stream:
-            return None
-        event = self._cuda.Event(enable_timing=True)
-        event.record(self._stream)
-        return event
-
-    def has_passed(self, reading: Any) -> bool:
-        return bool(reading.query())
-
-    def seconds(self, start: Any, end: Any) -> float:
-        return float(start.elapsed_time(end)) / 1000
-
-
-def clock_of(torch: Any) -> HostClock:
-    """An event on a GPU that the script doesn't use would take that GPU's memory."""
+def clock_of(torch: Any) -> Callable[[], Any]:
+    """What makes events. One on a GPU that the script doesn't use would take that GPU's memory."""
     cuda = torch.cuda
-    is_used = cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(cuda.current_device())
-    return CudaClock(cuda) if is_used else HostClock()
+    if not (cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(cuda.current_device())):
+        return _HostEvent
+    stream = cuda.default_stream()
+
+    def record() -> Any:
+        """None on any other stream, which isn't the script's own work, or may capture a graph."""
+        is_default = cuda.current_stream(stream.device) == stream
+        return stream.record_event(cuda.Event(enable_timing=True)) if is_default else None
+
+    return record
 
 
 class StepTimer:
     """The training thread's phase. A step ends at the first change after it is counted."""
 
-    def __init__(self, count_steps: Callable[[], int], choose_clock: Callable[[], HostClock]):
+    def __init__(self, count_steps: Callable[[], int], choose_clock: Callable[[], Any]):
         self.phase = OTHER
         # Of the latest steps: the number, the count of waits, and the seconds in each phase.
         self.samples: list[tuple[int, int, list[float]]] = []
         self._count_steps, self._choose_clock = count_steps, choose_clock
-        self._clock: HostClock | None = None
+        self._clock: Any = None
         self._step = 0
         self._marks: Marks = []
         # Steps that the device may not have finished.
@@ -82,7 +71,7 @@ class StepTimer:
         try:
             if (step := self._count_steps()) != self._step and SLOW_RANKS.is_on:
                 self._begin(step)
-            elif self._marks and self._clock and (now := self._clock.read()) is not None:
+            elif self._marks and (now := self._clock()) is not None:
                 self._marks.append((now, phase))
                 if len(self._marks) > _MOST_MARKS:
                     self._marks = []
@@ -109,25 +98,23 @@ class StepTimer:
         }
 
     def _begin(self, step: int) -> None:
-        clock = self._clock = self._clock or self._choose_clock()
+        self._clock = self._clock or self._choose_clock()
         is_timed = step // _STRIDE != self._step // _STRIDE
         if not (self._marks or is_timed):
             self._step = step
             return
-        if (now := clock.read()) is None:
+        if (now := self._clock()) is None:
             return
         if self._marks and step > self._step:
             self._unread.append((step, step - self._step, [*self._marks, (now, OTHER)]))
         self._step, self._marks = step, [(now, self.phase)] if is_timed else []
-        while self._unread and clock.has_passed(self._unread[0][2][-1][0]):
-            self._add_sample(clock, *self._unread.pop(0))
+        while self._unread and self._unread[0][2][-1][0].query():
+            self._add_sample(*self._unread.pop(0))
 
-    def _add_sample(self, clock: HostClock, step: int, steps: int, marks: Marks) -> None:
-        seconds, waits = [0.0] * len(PHASES), 0
+    def _add_sample(self, step: int, steps: int, marks: Marks) -> None:
+        seconds, waits = [0.0] * len(PHASES), sum(phase == WAITING for _, phase in marks)
         for (start, phase), (end, _) in zip(marks, marks[1:]):
-            seconds[phase] += clock.seconds(start, end) / steps
-            if phase == WAITING:
-                waits += 1
+            seconds[phase] += start.elapsed_time(end) / 1000 / steps
         recent = [sample for sample in self.samples if 0 < step - sample[0] < _WINDOW_STEPS]
         # A new list, since the monitor's thread may be reading the old one.
         self.samples = [*recent, (step, waits, seconds)]
