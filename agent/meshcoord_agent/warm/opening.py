@@ -184,8 +184,6 @@ class Opening:
             match event, arguments:
                 case statements.END, _:
                     self.pause_for_good()
-                case statements.CLOCK, _:
-                    self.pause_for_good("it may read the clock")
                 case statements.STATEMENT, _:
                     file = frame.f_code.co_filename
                     self._arrive(f"{file}:{frame.f_lineno}", file, is_statement=True)

@@ -1,7 +1,7 @@
 """A standby: a process that runs the rest of the opening for one rank, and becomes its worker.
 
 It runs beside a job that is training. Its tracer stops whatever would reach outside the process.
-What needs no system call is watched here: variables, the clock, and threads.
+What needs no system call is watched here: variables, stopwatches, and threads.
 """
 
 from __future__ import annotations
@@ -18,14 +18,13 @@ import time
 from collections.abc import Collection
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FrameType
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 from meshcoord_agent.processes import channel, linux, messages
 from meshcoord_agent.warm.files import Change
 from meshcoord_agent.warm.known import PROBE_NAMES, is_known, is_probe
 from meshcoord_agent.warm.opening import Opening, Pause
-from meshcoord_agent.warm.statements import CLOCK_WORDS
 from meshcoord_agent.warm.system_calls import Note, tell_tracer
 from meshcoord_agent.warm.tracer import SIGNALS, Tracer
 
@@ -33,7 +32,6 @@ _OOM_SCORE = Path("/proc/self/oom_score_adj")
 _KILL_ME_FIRST = "1000"
 # Whatever computes for this long without an import is no longer importing.
 _MOST_CPU_SECONDS = 10
-_CLOCKS = {*CLOCK_WORDS, *filter(lambda name: name != "sleep", vars(time))}
 _GIVE_TIMES = ("getatime", "getctime", "getmtime", "getsize", "stat", "lstat")
 _CACHE_BYTECODE = vars(SourceFileLoader)["_cache_bytecode"]
 # An import is over when one of these returns. A compiled module has only the second.
@@ -154,8 +152,7 @@ class Standby:
                 tell_tracer(Note.LISTED, os.path.realpath(os.fsdecode(folder or ".")))
             case "ctypes.dlopen", [str(file)] if os.path.isfile(file):
                 return self._on_compiled_code(file)
-            # Such as getenv() and time(), which make no system call.
-            case "ctypes.dlsym", [_, str(name)] if "env" in name or "time" in name.split("_"):
+            case "ctypes.dlsym", [_, str(name)] if "env" in name:  # getenv() is no system call.
                 return f"it calls {name}"
             case _ if event.startswith(_UNSEEN):
                 tell_tracer(Note.REFUSE, f"it calls {event}")
@@ -180,22 +177,18 @@ class Standby:
             self._tell_running(_running_file(frame.f_back))
         elif name in PROBE_NAMES and event in ("call", "return") and is_probe(frame):
             tell_tracer(Note.PROBE if event == "call" else Note.WATCH)
-        elif self._runs_known:
-            pass
-        elif event == "c_call":
+        elif event == "c_call" and not self._runs_known:
             self._on_built_in(function, frame)
-        elif event == "call" and not _is_known(frame) and _names_clock(frame.f_code):
-            self._opening.pause_for_good("it may read the clock")
 
     def _on_built_in(self, function: BuiltinFunctionType, frame: FrameType) -> None:
         if function.__name__ == "pthread_sigmask":
             self._opening.pause_for_good("it calls pthread_sigmask")
-        elif function.__name__ in _CLOCKS and _is_clock(function):
+        elif function.__self__ is time and function.__name__ != "sleep":
             self._opening.pause_for_good("it reads the clock")
         elif function.__name__ in _GIVE_TIMES:
             while frame.f_code.co_name in _GIVE_TIMES and frame.f_back:
                 frame = frame.f_back
-            if not _is_known(frame):
+            if not is_known(frame.f_code.co_filename):
                 tell_tracer(Note.TIMES)
 
     def _tell_running(self, file: str) -> None:
@@ -220,17 +213,3 @@ def _running_file(frame: FrameType | None) -> str:
 
 def _running_line(frame: FrameType | None) -> str:
     return f"{module.f_code.co_filename}:{module.f_lineno}" if (module := _running(frame)) else ""
-
-
-def _names_clock(code: CodeType) -> bool:
-    texts = (each for each in code.co_consts if isinstance(each, str))
-    return not CLOCK_WORDS.isdisjoint((*code.co_names, *texts))
-
-
-def _is_clock(function: BuiltinFunctionType) -> bool:
-    owner = function.__self__
-    return owner is time or (isinstance(owner, type) and hasattr(owner, "fromtimestamp"))
-
-
-def _is_known(frame: FrameType) -> bool:
-    return is_known(frame.f_code.co_filename)

@@ -14,9 +14,6 @@ from typing import Any
 
 # A plain statement only defines names. Any other may do anything.
 PLAIN, STATEMENT, END = "meshcoord.plain", "meshcoord.statement", "meshcoord.end"
-CLOCK = "meshcoord.clock"
-# Compiled code reads the clock unseen, as in `pandas.Timestamp.now()` or `datetime64("today")`.
-CLOCK_WORDS = frozenset(("now", "today", "utcnow", "uuid1"))
 # The files that have been compiled with marks.
 marked_files: set[str] = set()
 
@@ -60,7 +57,7 @@ def _mark_statements(body: list[ast.stmt]) -> None:
             case _ if _is_plain(statement):
                 marked.append(_mark(PLAIN, statement))
             case _:
-                marked.append(_mark(CLOCK if _names_clock(statement) else STATEMENT, statement))
+                marked.append(_mark(STATEMENT, statement))
         for block in _blocks(statement):
             _mark_statements(block)
         marked.append(statement)
@@ -88,13 +85,6 @@ def _is_plain(node: ast.AST, is_whole: bool = False) -> bool:
             called = [function]
     names = (ast.unparse(each.func if isinstance(each, ast.Call) else each) for each in called)
     return all(map(_PLAIN_CALLS.fullmatch, names)) and all(_is_plain(p, True) for p in parts)
-
-
-def _names_clock(node: ast.AST) -> bool:
-    """A standby looks at a function's body when it is called."""
-    words = (value for value in vars(node).values() if isinstance(value, str))
-    parts = () if isinstance(node, ast.FunctionDef) else ast.iter_child_nodes(node)
-    return not CLOCK_WORDS.isdisjoint(words) or any(map(_names_clock, parts))
 
 
 def _mark_end(tree: ast.Module) -> None:

@@ -11,40 +11,35 @@ import signal
 import socket
 import stat
 import termios
+import time
 from collections.abc import Iterable, Sequence
 
 from meshcoord_agent.warm import files
 
-# Each name has its numbers on x86-64 and on AArch64.
+# Each name has its number on x86-64.
 _WITHIN_THE_PROCESS = """
-    arch_prctl:158: brk:12:214 clock_getres:229:114 clock_gettime:228:113 epoll_create1:291:20
-    eventfd2:290:19 fstat:5:80 futex:202:98 get_mempolicy:239:236 getcpu:309:168 getcwd:79:17
-    getegid:108:177 geteuid:107:175 getgid:104:176 getgroups:115:158 getpeername:52:205
-    getpid:39:172 getppid:110:173 getrandom:318:278 getrlimit:97:163 getrusage:98:165
-    getsockname:51:204 getsockopt:55:209 gettid:186:178 getuid:102:174 madvise:28:233
-    mbind:237:235 membarrier:324:283 mmap:9:222 mprotect:10:226 mremap:25:216 munmap:11:215
-    pipe:22: pipe2:293:59 rt_sigaction:13:134 rt_sigprocmask:14:135 rt_sigreturn:15:139
-    sched_get_priority_max:146:125 sched_get_priority_min:147:126 sched_getaffinity:204:123
-    sched_yield:24:124 sigaltstack:131:132 socket:41:198 socketpair:53:199 sysinfo:99:179
-    umask:95:166 uname:63:160
+    arch_prctl:158 brk:12 clock_getres:229 epoll_create1:291 eventfd2:290 fstat:5 futex:202
+    get_mempolicy:239 getcpu:309 getcwd:79 getegid:108 geteuid:107 getgid:104 getgroups:115
+    getpeername:52 getpid:39 getppid:110 getrandom:318 getrlimit:97 getrusage:98 getsockname:51
+    getsockopt:55 gettid:186 getuid:102 madvise:28 mbind:237 membarrier:324 mmap:9 mprotect:10
+    mremap:25 munmap:11 pipe:22 pipe2:293 rt_sigaction:13 rt_sigprocmask:14 rt_sigreturn:15
+    sched_get_priority_max:146 sched_get_priority_min:147 sched_getaffinity:204 sched_yield:24
+    sigaltstack:131 socket:41 socketpair:53 sysinfo:99 umask:95 uname:63
 """
 # These can reach only what the calls below have let it open.
 _ON_A_DESCRIPTOR = """
-    close:3:57 epoll_ctl:233:21 lseek:8:62 pread64:17:67 read:0:63 readv:19:65 setsockopt:54:208
-    write:1:64 writev:20:66
+    close:3 epoll_ctl:233 lseek:8 pread64:17 read:0 readv:19 setsockopt:54 write:1 writev:20
 """
 _JUDGED = """
-    access:21: bind:49:200 chdir:80:49 clock_nanosleep:230:115 clone:56:220 clone3:435:435
-    connect:42:203 dup:32:23 faccessat:269:48 faccessat2:439:439 fcntl:72:25 getdents64:217:61
-    ioctl:16:29 link:86: linkat:265:37 lstat:6: mkdir:83: mkdirat:258:34 newfstatat:262:79 open:2:
-    openat:257:56 poll:7: ppoll:271:73 prlimit64:302:261 readlink:89: readlinkat:267:78 rmdir:84:
-    sched_setaffinity:203:122 setitimer:38:103 stat:4: statx:332:291 symlink:88: symlinkat:266:36
-    unlink:87: unlinkat:263:35
+    access:21 bind:49 chdir:80 clock_gettime:228 clock_nanosleep:230 clone:56 clone3:435
+    connect:42 dup:32 faccessat:269 faccessat2:439 fcntl:72 getdents64:217 ioctl:16 link:86
+    linkat:265 lstat:6 mkdir:83 mkdirat:258 newfstatat:262 open:2 openat:257 poll:7 ppoll:271
+    prlimit64:302 readlink:89 readlinkat:267 rmdir:84 sched_setaffinity:203 setitimer:38 stat:4
+    statx:332 symlink:88 symlinkat:266 unlink:87 unlinkat:263
 """
 # Only so that a message can name them.
 _REFUSED = """
-    dup2:33: dup3:292:24 exit_group:231:94 kill:62:129 listen:50:201
-    rename:82: renameat:264:38 tgkill:234:131 vfork:58:
+    dup2:33 dup3:292 exit_group:231 kill:62 listen:50 rename:82 renameat:264 tgkill:234 vfork:58
 """
 _CWD = -100
 _CLONE_THREAD = 0x10000
@@ -52,16 +47,12 @@ _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 # The last is TCGETS2, with which a new glibc asks whether a file is a terminal.
 _PLAIN_IOCTLS = (termios.TCGETS, termios.TIOCGWINSZ, termios.FIOCLEX, termios.FIONBIO, 0x802C542A)
 _NOTE = "/dev/null/meshcoord/"
+# Python's own locks read the first of these. None of them tells the time of day.
+_STOPWATCHES = (time.CLOCK_MONOTONIC, time.CLOCK_PROCESS_CPUTIME_ID, time.CLOCK_THREAD_CPUTIME_ID)
 
-
-def numbers(machine: str) -> dict[int, str]:
-    column = {"x86_64": 1, "aarch64": 2}.get(machine)
-    table = _WITHIN_THE_PROCESS + _ON_A_DESCRIPTOR + _JUDGED + _REFUSED
-    rows = [entry.split(":") for entry in table.split()]
-    return {int(row[column]): row[0] for row in rows if column and row[column]}
-
-
-NAMES = numbers(os.uname().machine)
+_TABLE = _WITHIN_THE_PROCESS + _ON_A_DESCRIPTOR + _JUDGED + _REFUSED
+NUMBERS = {name: int(number) for name, number in (entry.split(":") for entry in _TABLE.split())}
+NAMES = {number: name for name, number in NUMBERS.items()}
 _FREE = {number for number, name in NAMES.items() if f" {name}:" in _WITHIN_THE_PROCESS}
 
 
@@ -106,7 +97,7 @@ class Judge:
         self._pid, self._agent = pid, agent.fileno()
         self._memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
         self._listed: set[str] = set()
-        self._is_watching = self._wants_times = self._is_known = False
+        self._is_watching = self._wants_times = self.is_known = False
 
     def objection(self, number: int, arguments: Sequence[int]) -> str | None:
         if number in _FREE:
@@ -126,7 +117,7 @@ class Judge:
         match name:
             case _ if f" {name}:" in _ON_A_DESCRIPTOR:
                 # The output is held in a file, which unlike a worker's pipe can seek.
-                is_unlike = name == "close" or (name == "lseek" and not self._is_known)
+                is_unlike = name == "close" or (name == "lseek" and not self.is_known)
                 is_foreign = fd in (0, self._agent) or (is_unlike and fd <= 2)
                 return "it uses a standard stream" if is_foreign else None
             case "dup" | "fcntl" if name == "dup" or given[1] in (0, fcntl.F_DUPFD_CLOEXEC):
@@ -162,14 +153,16 @@ class Judge:
                 flags = _number(self._bytes(given[0], 8)) if name == "clone3" else given[0]
                 if name == "vfork" or not flags & _CLONE_THREAD:
                     return "it starts a process"
-                return None if self._is_known else "it starts a thread"
+                return None if self.is_known else "it starts a thread"
             case "bind" | "connect":
                 return self._use_address(name, self._bytes(given[1], min(given[2], 128)))
             case "poll" | "ppoll" if _as_int(_number(self._bytes(given[0], 4))) == self._agent:
                 return None
             case "prlimit64" | "sched_setaffinity" if fd in (0, self._pid):
                 return None
-            case "clock_nanosleep" if self._is_known:  # MKL sleeps for 0 s.
+            case "clock_gettime":
+                return None if self.is_known or fd in _STOPWATCHES else "it reads the clock"
+            case "clock_nanosleep" if self.is_known:  # MKL sleeps for 0 s.
                 return None
             case "setitimer" if fd == signal.ITIMER_VIRTUAL:
                 return None
@@ -189,7 +182,7 @@ class Judge:
     def _read(self, path: str, aspect: str = "") -> str | None:
         if files.is_ignored(path) or self._is_own(path):
             return None
-        if self._is_known and path.startswith("/proc/self/"):
+        if self.is_known and path.startswith("/proc/self/"):
             return None
         if path.startswith(("/proc/self/", "/proc/thread-self", "/dev/fd", "/dev/std")):
             return f"it reads {path}"
@@ -226,7 +219,7 @@ class Judge:
             case Note.TIMES:
                 self._wants_times = True
             case Note.KNOWN | Note.UNKNOWN:
-                self.running, self._is_known = text, kind is Note.KNOWN
+                self.running, self.is_known = text, kind is Note.KNOWN
             case Note.REFUSE:
                 return text
         return None

@@ -3,16 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from meshcoord_agent.warm.system_calls import numbers
-
-HEADERS = {"x86_64": "x86_64-linux-gnu/asm/unistd_64.h", "aarch64": "asm-generic/unistd.h"}
+from meshcoord_agent.warm.system_calls import NUMBERS
 
 
-@pytest.mark.parametrize("machine", HEADERS)
-def test_the_numbers_are_the_kernels(machine):
-    if not (header := Path("/usr/include", HEADERS[machine])).exists():
+def test_the_numbers_are_the_kernels():
+    if not (header := Path("/usr/include/x86_64-linux-gnu/asm/unistd_64.h")).exists():
         pytest.skip("needs the kernel's headers")
-    found = re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", header.read_text())
-    kernels = {(int(number), re.sub("^fstatat", "newfstatat", name)) for name, number in found}
-    assert len(numbers(machine)) > 70
-    assert numbers(machine).items() - kernels == set()
+    found = re.findall(r"#define __NR_(\w+)\s+(\d+)", header.read_text())
+    assert len(NUMBERS) > 70
+    assert NUMBERS.items() - {(name, int(number)) for name, number in found} == set()

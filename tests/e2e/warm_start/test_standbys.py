@@ -214,10 +214,20 @@ LEFT_OUT = {
     "a copy": ("", "ALL = os.environ.copy()", "it looks through all the variables"),
     "the kernel's copy": ("", "open('/proc/self/environ')", "it reads /proc/self/environ"),
     "the clock": ("", "BEGAN = time.time()", "it reads the clock"),
-    "the date": ("import datetime; datetime.datetime.now()", "", "it may read the clock"),
+    "the date": ("import datetime; datetime.datetime.now()", "", "it reads the clock"),
     "the variables as text": ("", "ALL = repr(os.environ)", "it looks through all the variables"),
-    "numpy's clock": ("import numpy; numpy.datetime64('now')", "", "it may read the clock"),
-    "a name from the time": ("", "import uuid; NAME = uuid.uuid1()", "it may read the clock"),
+    "numpy's clock": ("import numpy; numpy.datetime64('now')", "", "it reads the clock"),
+    "a name from the time": ("", "import uuid; ID = uuid.uuid1(1)", "it reads the clock"),
+    "a stopwatch": ("", "BEGAN = time.perf_counter()", "it reads the clock"),
+    "the clock, through compiled code": (
+        "",
+        "import collections; BEGAN = collections.defaultdict(time.time)[0]",
+        "it reads the clock",
+    ),
+    **{
+        f"C's {call}": ("", f"import ctypes as c; c.CDLL(None).{call}", "it reads the clock")
+        for call in ("time(None)", "gettimeofday(None, None)", "timespec_get(bytes(16), 1)")
+    },
     "a log line": ("", "import logging; logging.warning('began')", "it reads the clock"),
     "a temporary folder": ("", "import tempfile; tempfile.mkdtemp()", "it changes"),
     "the signal mask": ("", "import signal; signal.pthread_sigmask(0, [10])", "pthread_sigmask"),
