@@ -9,6 +9,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _thread
 import gc
+import os
 import sys
 import threading
 
@@ -16,14 +17,17 @@ from meshcoord_hooks import features, link, steps
 from meshcoord_hooks.features import COLLECTIVES, MONITOR
 from meshcoord_hooks.hints import Any, Callable
 from meshcoord_hooks.jax import jitted_calls
-from meshcoord_hooks.torch import phases
+from meshcoord_hooks.torch import phases, waits
 from meshcoord_hooks.torch.phases import recorder, timer
 from meshcoord_hooks.torch.timing import WAITING
+from meshcoord_hooks.traffic import Traffic
 
 # The agent is told once the main thread has been at one instruction for this long.
 _STILL_SECONDS = 2
 _TICKS_A_SECOND = 4
 _MOST_FRAMES = 64
+# Bytes that moved within this time may move again. It is that between a deadlock's two samples.
+_TRAFFIC_SECONDS = 5
 # A workload is looked at every so many steps, and sent if a figure has changed by this share.
 _WORKLOAD_STEPS, _WORKLOAD_CHANGE = 10, 0.03
 # There, a collection inside sys._current_frames() can deadlock (CPython's gh-106883).
@@ -66,6 +70,7 @@ class _Monitor:
         self._counts: object = None
         self._counters: object = None
         self._position: object = None
+        self._traffic, self._has_traffic_for = Traffic(), 0
         self._world: object = None
         self._has_checked_record = False
         self._workload: dict[str, Any] = {}
@@ -92,6 +97,7 @@ class _Monitor:
         if self._ticks % _TICKS_A_SECOND == 0:
             self._check_record()
             self._look_for_movement(seconds=1)
+            self._watch_traffic()
             if self._still == _STILL_SECONDS:
                 _agent.send(still=self._sample())
 
@@ -117,20 +123,38 @@ class _Monitor:
         self._still = self._still + seconds if is_still else 0
         self._counts, self._counters, self._position = counts, counters, position
 
+    def _watch_traffic(self) -> None:
+        if not (self._still and recorder.world):
+            self._traffic.forget()
+            self._has_traffic_for = 0
+        elif self._traffic.has_moved():
+            self._has_traffic_for = _TRAFFIC_SECONDS + 1
+        else:
+            self._has_traffic_for = max(0, self._has_traffic_for - 1)
+
     def _answer(self, request: dict[str, Any]) -> None:
         self._look_for_movement(seconds=0)
         sample = self._sample()
+        others = _current_frames()
+        del others[_thread.get_ident()]
+        main = others.pop(self._main_thread, None)
+        # A device's backward pass runs in a thread of C++'s, which stands in for the main one.
+        real = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
+        if main and main.f_code.co_name == "_engine_run_backward" and others.keys() - real:
+            main = others.pop(min(others.keys() - real))
+        acting = {thread for thread, top in others.items() if waits.can_act(top)}
+        is_blocked = is_held = False
         # While operations move, a dump would slow the script and be out of date at once.
-        if self._idle and recorder.world:
-            # The script's other threads. A dummy stands for one of C++'s, such as autograd's.
-            real = (t for t in threading.enumerate() if type(t).__name__ != "_DummyThread")
-            threads = {t.ident for t in real if t.ident and t.ident != self._main_thread}
-            sample["sequences"] = recorder.sequences(threads)
-            sample["may_be_computing"] = phases.may_be_computing()
-            frames = (frame for thread, frame in _current_frames().items() if thread in threads)
-            sample["threads_files"] = sorted({f[0] for top in frames for f in _walk(top)})
+        if main and self._idle and recorder.world:
+            sample["sequences"] = recorder.sequences(acting)
+            is_blocked = waits.awaits_operation(main)
+            is_held = is_blocked or waits.device_awaits_operation()
             if request["save_in"]:
                 recorder.save(request["save_in"])
+        elif main and not recorder.world:
+            is_blocked = is_held = waits.awaits_world(main, os.environ.get("WORLD_SIZE"))
+        is_quiet = not (acting or self._has_traffic_for or waits.serves_calls())
+        sample.update(is_quiet=is_quiet, is_held=is_held, is_blocked=is_blocked)
         _agent.send(answers=request["number"], sample=sample)
 
     def _sample(self) -> dict[str, Any]:
@@ -183,8 +207,5 @@ def _current_frames() -> dict[int, Any]:
 
 def _walk(frame: Any) -> list[tuple[str, int, str]]:
     """Each frame's file, line and function, the innermost first."""
-    frames: list[tuple[str, int, str]] = []
-    while frame and len(frames) < _MOST_FRAMES:
-        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return frames
+    frames = waits.walk(frame)[:_MOST_FRAMES]
+    return [(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in frames]

@@ -24,7 +24,7 @@ from meshcoord_protocol.job import (
     Worker,
 )
 from meshcoord_protocol.snapshots import Copying, Holdings, RestoreOffer
-from meshcoord_protocol.stalls import SequenceState, Workloads
+from meshcoord_protocol.stalls import Certainty, SequenceState, Workloads
 from meshcoord_protocol.version import OURS, Version
 
 
@@ -121,8 +121,7 @@ class Stacks:
     sequences: tuple[SequenceState, ...] = ()
     idle: tuple[float, ...] = ()
     saved_in: str = ""
-    may_be_computing: tuple[int, ...] = ()
-    have_threads: tuple[int, ...] = ()
+    certainties: tuple[Certainty, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,13 @@ class SequenceState:
 
 
 @dataclass(frozen=True)
+class Certainty:
+    is_quiet: bool = False
+    is_held: bool = False
+    is_blocked: bool = False
+
+
+@dataclass(frozen=True)
 class Workload:
     ranks: tuple[int, ...]
     step: float

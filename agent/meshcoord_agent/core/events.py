@@ -13,7 +13,7 @@ from meshcoord_protocol.agent import Inspect, Order, Prepare
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.failure import Activity, Frame
 from meshcoord_protocol.job import Accelerator, FeatureOff
-from meshcoord_protocol.stalls import SequenceState, Workload
+from meshcoord_protocol.stalls import Certainty, SequenceState, Workload
 from meshcoord_protocol.worker import WorkerRequest
 
 
@@ -96,9 +96,7 @@ class WorkerSample(NamedTuple):
     # Seconds for which it has waited, or else made no step and no operation.
     idle: float = inf
     sequences: tuple[SequenceState, ...] = ()
-    # As in Stacks.
-    may_be_computing: bool = False
-    has_threads: bool = False
+    certainty: Certainty = Certainty()
 
 
 @dataclass(frozen=True)

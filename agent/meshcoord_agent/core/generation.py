@@ -210,7 +210,7 @@ class Generation:
         """The answer to Inspect. Workers that are alike share a stack, or a sequence's state."""
         stacks: dict[Stack, list[int]] = defaultdict(list)
         sequences: dict[SequenceState, list[int]] = defaultdict(list)
-        idle = []
+        idle, certainties = [], []
         samples = {self.workers.all[key].rank: each for key, each in taken.by_local_rank.items()}
         for worker in self.workers.all:
             no_sample = events.WorkerSample((), Activity.EXITED if worker.pid else Activity.UNKNOWN)
@@ -220,6 +220,7 @@ class Generation:
             stacks[Stack((), sample.frames, sample.activity, steps)].append(worker.rank)
             for sequence in sample.sequences:
                 sequences[sequence].append(worker.rank)
+            certainties.append(sample.certainty)
             idle.append(min(sample.idle, self._steps.quiet.idle[worker.local_rank]))
         return Stacks(
             self.number,
@@ -228,8 +229,7 @@ class Generation:
             tuple(replace(each, ranks=tuple(ranks)) for each, ranks in sequences.items()),
             tuple(idle),
             taken.saved_in,
-            tuple(rank for rank, sample in samples.items() if sample.may_be_computing),
-            tuple(rank for rank, sample in samples.items() if sample.has_threads),
+            tuple(certainties),
         )
 
     def proceed(self, reaction: Reaction) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,15 +21,11 @@ from meshcoord_common.condition import Condition
 from meshcoord_hooks.link import frame
 from meshcoord_protocol.failure import Activity
 from meshcoord_protocol.job import Assignment
-from meshcoord_protocol.stalls import Operation, RankRange, SequenceState, Workload
+from meshcoord_protocol.stalls import Certainty, Operation, RankRange, SequenceState, Workload
 from meshcoord_protocol.text import one_line
 
 # Past this, the main thread holds the GIL, and only a signal can get its stack.
 _ANSWER_SECONDS = 1.5
-# Most scripts have threads of libraries such as tqdm's, which have no part in a deadlock.
-_NEVER_COMMUNICATES = re.compile(
-    r"^(?!.*/torch/distributed/).*(/(site|dist)-packages/|/lib/python3)"
-)
 
 
 @dataclass(eq=False)
@@ -89,9 +84,8 @@ class Monitors:
         has_unfinished = any(each.unfinished for each in sequences) if sequences else None
         activity = classify(frames, *view, _signs(sample, has_unfinished))
         idle = sample["still" if activity is Activity.WAITING else "idle"]
-        has_threads = not all(map(_NEVER_COMMUNICATES.search, sample.get("threads_files", ())))
-        may_be_computing = sample.get("may_be_computing", False)
-        return events.WorkerSample(frames, activity, idle, sequences, may_be_computing, has_threads)
+        certain = Certainty(sample["is_quiet"], sample["is_held"], sample["is_blocked"])
+        return events.WorkerSample(frames, activity, idle, sequences, certain)
 
     def _of_script(self, local_rank: int) -> _Monitor | None:
         """The monitor of the script itself, and not of a wrapper or a helper."""

@@ -31,13 +31,17 @@ communications = 0
 _torch: Any = None
 # The thread that made the world, or 0 while there is nothing to watch.
 _training_thread = 0
-# The operations that the script holds and has yet to wait for, each with its message.
+# The operations that the script holds and hasn't finished waiting for, each with its message.
 _unawaited: Any = {}
 
 
-def may_be_computing() -> bool:
+def has_unawaited() -> bool:
     """Whether an unfinished operation may be one that the script overlaps with its work."""
-    return bool(_training_thread and timer.phase != WAITING and _unawaited)
+    return bool(_unawaited)
+
+
+def is_unawaited(work: Any) -> bool:
+    return bool(work.__hash__) and work in _unawaited
 
 
 def follow_world(torch: Any) -> None:
@@ -114,11 +118,17 @@ def _keep(work: Any, message: object = None) -> None:
 
 def _before_wait(work: Any, *_: object, **__: object) -> Any:
     recorder.on_wait()
-    if not (work.__hash__ and (message := _unawaited.pop(work, None))):
+    if not is_unawaited(work):
         return None
-    if _is_training():
+    if (message := _unawaited[work]) and _is_training():
         recorder.awaited = message
-    return lambda has_ended: recorder.on_awaited(message, work if has_ended else None)
+
+    def after(has_ended: bool) -> None:
+        _unawaited.pop(work, None)
+        if message:
+            recorder.on_awaited(message, work if has_ended else None)
+
+    return after
 
 
 def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:

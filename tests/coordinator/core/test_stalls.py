@@ -13,11 +13,12 @@ from meshcoord_protocol.agent import Halt, Inspect, Notice, Stacks, Stage, Urgen
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.failure import Activity, Exits, Failure, FailureKind, Frame, Stack
 from meshcoord_protocol.job import Phase, Progress
-from meshcoord_protocol.stalls import Operation, RankRange, SequenceState
+from meshcoord_protocol.stalls import Certainty, Operation, RankRange, SequenceState
 from tests.support.fake_cluster import Cluster
 
 GROUPS = {"world": (0, 1, 2, 3), "01": (0, 1), "23": (2, 3), "02": (0, 2), "13": (1, 3)}
 NAMES = {"world": "default_pg"}
+SURE = Certainty(is_quiet=True, is_held=True, is_blocked=True)
 
 
 def unfinished(group, number=7, name="all_reduce", **more):
@@ -62,8 +63,8 @@ class Stalled(Cluster):
                 for group, *place in places
             ]
         saved_in = "/logs" if order.save else ""
-        answer = Stacks(0, order.number, tuple(stacks), tuple(states), tuple(idle), saved_in)
-        return replace(answer, **self.doubts)
+        known = tuple(replace(SURE, **self.doubts.get(rank, {})) for rank in self.ranks(host))
+        return Stacks(0, order.number, tuple(stacks), tuple(states), tuple(idle), saved_in, known)
 
     @property
     def stuck(self):
@@ -182,14 +183,15 @@ CYCLE = (IN_WORLD, IN_WORLD, ("waiting", unfinished("23")), IN_WORLD)
 @pytest.mark.parametrize(
     ("ranks", "doubt", "ends"),
     [
-        (CYCLE, "may_be_computing", False),
-        (CYCLE, "have_threads", False),
-        ((SMALL, SMALL, LARGE, SMALL), "have_threads", True),
+        *((CYCLE, doubt, False) for doubt in vars(SURE)),
+        # Nothing that its main thread might yet issue could mend these.
+        *(((SMALL, SMALL, LARGE, SMALL), doubt, doubt == "is_blocked") for doubt in vars(SURE)),
+        ((IN_WORLD, IN_WORLD, ("exited",), IN_WORLD), "is_quiet", False),
     ],
 )
 def test_a_rank_that_may_yet_issue_an_operation_spoils_the_proof(ranks, doubt, ends):
     cluster = Stalled(*ranks)
-    cluster.doubts = {doubt: (2,)}
+    cluster.doubts = {2: {doubt: False}}
     cluster.wait(60)
     assert (cluster.record.verdict is not None, cluster.stuck is None) == (ends, ends)
 

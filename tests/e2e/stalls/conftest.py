@@ -11,6 +11,11 @@ RANK, one = int(os.environ["RANK"]), torch.ones(1)
 def load_batch():
     while not os.path.exists("go"): time.sleep(0.05)
 """
+AS_NCCL = 'fake_nccl.record_as_nccl(); os.nice(19); dist.init_process_group("gloo")'
+
+
+def stuck(lab, job):
+    return lab.status(job, until=lambda status: status["stuck"])["stuck"]
 
 
 @pytest.fixture

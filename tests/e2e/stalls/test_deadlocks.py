@@ -30,6 +30,38 @@ DEADLOCKS = {
         "ranks 0-1 wait in all_reduce 1 on dp for rank 2 .*; rank 2 waits in barrier 1 on the "
         "group of ranks 1-2 for rank 1",
     ),
+    "gradients": (
+        2,
+        """
+        model, other = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), dist.new_group()
+        model(one).backward() if RANK else dist.barrier(other)
+        """,
+        ("hang", None),
+        "rank 1 waits in all_reduce . on dp for rank 0",
+    ),
+    "functional": (
+        2,
+        """
+        from torch.distributed._functional_collectives import all_reduce
+        print(all_reduce(one, "sum", [dist.new_group(), dist.new_group()][RANK]) + 1)
+        """,
+        ("hang", None),
+        "waits in all_reduce 1 on a new group of all ranks for rank",
+    ),
+    "idle-threads": (
+        2,
+        """
+        import concurrent.futures
+        batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+        (pool := concurrent.futures.ThreadPoolExecutor()).submit(int).result()
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        if __import__("importlib.util").util.find_spec("tqdm"):
+            bar = __import__("tqdm").tqdm(total=1)
+        dist.all_gather_object([0, 0], 0) if RANK else dist.barrier()
+        """,
+        ("hang", None),
+        "ranks differ in collective 1 on dp",
+    ),
     "both-receive": (2, "dist.recv(one, 1 - RANK)", ("hang", None), "waits in recv 1 for rank"),
     # NCCL's peers don't notice, and its teardown keeps the process.
     "exited": (

@@ -7,14 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.stalls.conftest import AS_NCCL, stuck
 from tests.support.harness import needs_jax
 
 pytestmark = pytest.mark.faults
-AS_NCCL = 'fake_nccl.record_as_nccl(); os.nice(19); dist.init_process_group("gloo")'
-
-
-def stuck(lab, job):
-    return lab.status(job, until=lambda status: status["stuck"])["stuck"]
 
 
 def test_a_stall_is_reported_everywhere_and_so_is_its_end(lab, launch):
@@ -109,23 +105,6 @@ WAITS = {
     ),
     "debugger": (1, "RANK == 1 and breakpoint(); dist.barrier()"),
 }
-# These are reported as cycles, and aren't.
-SEEMING_CYCLES = {
-    "thread": """
-        threading.Thread(target=lambda: RANK and (load_batch(), dist.send(one, 0))).start()
-        RANK == 0 and dist.recv(one, 1)
-        dist.barrier()
-    """,
-    # Rank 0 computes in C, beside a collective that it waits for only later.
-    "overlap": """
-        other = dist.new_group()
-        if RANK == 0:
-            work = dist.all_reduce(one.clone(), group=other, async_op=True)
-            int(fake_nccl.computation(until="go"))
-        dist.barrier()
-        work.wait() if RANK == 0 else dist.all_reduce(one, group=other)
-    """,
-}
 # In these, all is well however long it takes.
 WORK = {
     "last-phase": "dist.barrier(); RANK == 0 and load_batch()",
@@ -160,19 +139,13 @@ def test_a_sessions_group_goes_by_its_axis(lab):
 
 
 def test_long_waits_and_long_work_end_nothing(lab, launch):
-    bodies = {
-        **WORK,
-        "thread": SEEMING_CYCLES["thread"],
-        **{job: body for job, (_, body) in WAITS.items()},
-    }
+    bodies = WORK | {job: body for job, (_, body) in WAITS.items()}
     agents = {
         job: launch(job, body, ranks=3 if "pair" in body else 2, stdin=subprocess.PIPE)
         for job, body in bodies.items()
     }
-    agents["overlap"] = launch("overlap", SEEMING_CYCLES["overlap"], init=AS_NCCL)
     for job, (rank, _) in WAITS.items():
         assert stuck(lab, job)["ranks"] == [rank], job
-    assert all(stuck(lab, job) for job in SEEMING_CYCLES)
     assert "in a debugger" in stuck(lab, "debugger")["message"]
     lab.cue("go")
     agents["debugger"].popen.communicate(b"continue\n")

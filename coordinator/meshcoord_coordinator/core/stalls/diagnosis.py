@@ -82,13 +82,20 @@ class Diagnosis:
 
     def _is_dead(self, reach: Reach) -> bool:
         """Whether nothing that is involved can move: no rank, thread, network or device."""
-        request, missing = self._request, (rank for wait in reach.waits for rank in wait.missing)
+        known = self._request.certainties
+        missing = {rank for wait in reach.waits for rank in wait.missing} & reach.waiters
         return (
-            len(self._doing(Activity.EXITED, reach.heads)) == len(reach.heads)
-            and request.may_be_computing.isdisjoint(reach.waiters)
-            and request.have_threads.isdisjoint(rank for rank in missing if rank in reach.waiters)
+            all(map(self._has_left, reach.heads))
+            and all(known[rank].is_quiet and known[rank].is_held for rank in reach.waiters)
+            and all(known[rank].is_blocked for rank in missing)
             and not any(wait.is_under_way for wait in reach.waits)
         )
+
+    def _has_left(self, rank: int) -> bool:
+        """One that has a stack is only held in its teardown, and may have other threads."""
+        stack = self._stack_of[rank]
+        is_quiet = not stack.frames or self._request.certainties[rank].is_quiet
+        return stack.activity is Activity.EXITED and is_quiet
 
     def _from_waits(self, reach: Reach) -> Stall:
         if wait := next((wait for wait in reach.waits if wait.is_mismatch), None):
@@ -136,9 +143,12 @@ class Diagnosis:
         culprits = sorted(rank for stack in _odd_stacks(self._stacks) for rank in stack.ranks)
         whom = self.whereabouts(culprits)
         message = f"{waiting} for {whom}" if waiters else f"no rank waits for another: see {whom}"
-        others = self._stack_of.keys() - waiters
-        have_exited = len(self._doing(Activity.EXITED, others)) == len(others)
-        is_deadlock = have_exited and operation == "init_process_group"
+        known = [self._request.certainties[rank] for rank in waiters]
+        is_deadlock = (
+            operation == "init_process_group"
+            and all(each.is_quiet and each.is_blocked for each in known)
+            and all(map(self._has_left, self._stack_of.keys() - waiters))
+        )
         return Stall(
             one_line(message), tuple(culprits), waiters, seconds, operation, "", is_deadlock
         )

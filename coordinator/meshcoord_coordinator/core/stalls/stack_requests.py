@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from meshcoord_protocol.agent import Inspect, Stacks
 from meshcoord_protocol.failure import Activity, Stack
-from meshcoord_protocol.stalls import SequenceState
+from meshcoord_protocol.stalls import Certainty, SequenceState
 from meshcoord_protocol.text import one_line
 
 
@@ -25,9 +25,7 @@ class StackRequest:
         self.idle: dict[int, float] = {}
         # The folder of each host that has saved its answer.
         self.saved_in: dict[str, str] = {}
-        # As in Stacks.
-        self.may_be_computing: set[int] = set()
-        self.have_threads: set[int] = set()
+        self.certainties: dict[int, Certainty] = defaultdict(Certainty)
         self._ranks_of = ranks
         self._unknown = {host: set(its_own) for host, its_own in ranks.items()}
         # The keys have no ranks.
@@ -43,8 +41,7 @@ class StackRequest:
             self._ranks[replace(stack, ranks=())] += sorted(its_own)
         self.sequences += answer.sequences
         self.idle.update(zip(self._ranks_of[host], answer.idle, strict=False))
-        self.may_be_computing.update(answer.may_be_computing)
-        self.have_threads.update(answer.have_threads)
+        self.certainties.update(zip(self._ranks_of[host], answer.certainties, strict=False))
         if answer.saved_in:
             self.saved_in[host] = one_line(answer.saved_in)
 
