@@ -39,23 +39,24 @@ def serving(address, attach):
 
 
 @pytest.mark.parametrize(
-    ("attach", "complaint"),
+    ("attach", "flags", "complaint"),
     [
-        (refuses, "too few devices"),
-        (sends_nonsense, "Urgency 99 is unknown"),
-        (None, "is not a meshcoord coordinator"),
+        (refuses, ["--insecure"], "too few devices"),
+        (sends_nonsense, ["--insecure"], "Urgency 99 is unknown"),
+        (sends_nonsense, [], "doesn't have our token"),
+        (None, [], "is not a meshcoord coordinator"),
     ],
-    ids=["a refusal", "an unknown value", "a load balancer"],
+    ids=["a refusal", "an unknown value", "an impostor", "a load balancer"],
 )
-def test_the_workers_go_on_until_the_coordinator_is_back(lab, attach, complaint):
+def test_the_workers_go_on_until_the_coordinator_is_back(lab, attach, flags, complaint):
     script = lab.script("import cues; print('working'); cues.wait('finish')")
-    coordinator, agent = lab.serve(), lab.agent("a", "--no-warm", script, nnodes=1)
+    coordinator, agent = lab.serve(*flags), lab.agent("a", "--no-warm", *flags, script, nnodes=1)
     agent.wait_for("working")
     coordinator.signal(signal.SIGKILL)
     coordinator.exits(-signal.SIGKILL)
     with serving(lab.address, attach):
         agent.wait_for(f"{complaint}.* The workers go on")
-    lab.serve()
+    lab.serve(*flags)
     agent.wait_for("the coordinator is back")
     lab.cue("finish")
     assert agent.exits(0).out == "working\n"

@@ -7,18 +7,19 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import grpc
 
+from meshcoord_agent.connection.sealed_call import SealedCall
 from meshcoord_common.rpc import transport
 from meshcoord_common.rpc.leader_search import Candidates, LeaderSearch
 from meshcoord_common.rpc.tls import PLAIN, Tls
 from meshcoord_common.rpc.transport import NotLeader
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.errors import Error
-from meshcoord_protocol.v1 import operator_pb2, operator_pb2_grpc
+from meshcoord_protocol.errors import Error, Unavailable
+from meshcoord_protocol.v1 import operator_pb2
 
+_LOCATE = "/meshcoord.v1.OperatorService/Locate"
 _ANSWER_SECONDS = 10.0
 _PAUSE_SECONDS = 0.5
 _REPORT_SECONDS = 1.0
@@ -75,16 +76,21 @@ class LeaderLookup:
             patient=bool(last_error), least_term=least_term, known_term=known_term
         )
         try:
-            metadata = transport.metadata(self._coordinators.token())
+            token = self._coordinators.token()
             async with transport.open_channel(grpc.aio, address, tls, ()) as channel:
-                stub: Any = operator_pb2_grpc.OperatorServiceStub(channel)
-                answer = await stub.Locate(request, timeout=_ANSWER_SECONDS, metadata=metadata)
+                call = SealedCall(channel, _LOCATE, token, _ANSWER_SECONDS)
+                await call.greet()
+                await call.write(request)
+                await call.done_writing()
+                answers = [each async for each in call.replies(operator_pb2.Leader)]
+            if not answers:
+                raise Unavailable(f"the server at {address} gave no answer.")
         except grpc.aio.AioRpcError as failed:
             error = transport.error_for(failed, address)
             if not least_term:
                 error = await asyncio.to_thread(transport.with_tls_in_mind, error, address, tls)
             search.on_error(address, error)
-        except Error as error:  # The token's file can't be read.
+        except Error as error:  # The token's file can't be read, or the answer opened.
             search.on_error(address, error)
         else:
-            search.on_answer(address, answer.term, answer.in_doubt)
+            search.on_answer(address, answers[0].term, answers[0].in_doubt)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import grpc
 
 from meshcoord_agent.connection.leader_lookup import Coordinators, LeaderLookup
+from meshcoord_agent.connection.sealed_call import SealedCall
 from meshcoord_agent.core.outage import is_refusal
 from meshcoord_agent.network.interfaces import outside_ips
 from meshcoord_agent.network.reachability import dial
@@ -20,6 +20,7 @@ from meshcoord_common.condition import Condition
 from meshcoord_common.rpc import transport
 from meshcoord_common.rpc.leader_search import outdated
 from meshcoord_common.rpc.routes import routes_to
+from meshcoord_common.rpc.sealing import TokenSeal
 from meshcoord_common.rpc.transport import NotACoordinator, NotLeader, Unreachable
 from meshcoord_protocol.address import Address, is_loopback
 from meshcoord_protocol.agent import (
@@ -38,10 +39,12 @@ from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import Error, Unavailable, UsageError
 from meshcoord_protocol.job import Decided
 from meshcoord_protocol.snapshots import Holdings
-from meshcoord_protocol.v1 import agent_pb2, agent_pb2_grpc
+from meshcoord_protocol.v1 import agent_pb2
 from meshcoord_protocol.version import OURS, Version, mismatch
 
-_DIAL_SECONDS = 10.0
+_ATTACH = "/meshcoord.v1.AgentService/Attach"
+# Thousands of hosts may be waiting for their greetings at once.
+_DIAL_SECONDS, _GREETING_SECONDS = 10.0, 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
@@ -67,7 +70,7 @@ class CoordinatorStream:
         self._began = time.monotonic()
         self._dial_seconds = max(1.0, min(_DIAL_SECONDS, join.spec.join_timeout))
         self._term = 0
-        self._attached = False
+        self._attached = self._was_sealed = False
         self._is_first_try = True
         self._closing = False
         # While our coordinator can't use its store, the search for one that has replaced it.
@@ -160,8 +163,13 @@ class CoordinatorStream:
         tls, token = self._coordinators.tls, self._coordinators.token()
         self._unsent.clear()
         async with transport.open_channel(grpc.aio, address, tls, options, theirs) as channel:
-            stub: Any = agent_pb2_grpc.AgentServiceStub(channel)
-            call = stub.Attach(metadata=transport.metadata(token))
+            call = SealedCall(channel, _ATTACH, token)
+            try:
+                await asyncio.wait_for(call.greet(), _GREETING_SECONDS)
+            except asyncio.TimeoutError:
+                raise Unavailable(f"the coordinator at {address} did not answer in time.") from None
+            # One that had the token is never exchanged for whoever says that it needs none.
+            may_trust = isinstance(call.seal, TokenSeal) or not self._was_sealed
             ending: asyncio.Future[Address] = asyncio.get_running_loop().create_future()
             self._ending = ending
             tasks = BackgroundTasks(on_crash=self._end_stream)
@@ -170,8 +178,8 @@ class CoordinatorStream:
                 time.monotonic() - self._began,
             )
             join = replace(self._join, host=host, known=known, port=address.port, age=age)
-            tasks.start(self._write(call, join))
-            tasks.start(self._read(call, address))
+            tasks.start(self._write(call, join) if may_trust else call.done_writing())
+            tasks.start(self._read(call, address, may_trust))
             try:
                 return await ending
             finally:
@@ -186,23 +194,27 @@ class CoordinatorStream:
         else:
             self._ending.set_result(result)
 
-    async def _read(self, call: grpc.aio.StreamStreamCall[Any, Any], address: Address) -> None:
+    async def _read(self, call: SealedCall, address: Address, may_trust: bool) -> None:
+        stranger = Unavailable(f"the server at {address} doesn't have our token.")
         try:
-            async for message in call:
+            async for message in call.replies(agent_pb2.CoordinatorMessage):
+                if not may_trust:
+                    raise stranger
+                self._was_sealed = isinstance(call.seal, TokenSeal)
                 if order := decode(CoordinatorMessage, message).body:
                     self._receive(order, address)
         except grpc.aio.AioRpcError as error:
             if transport.names_no_protocol(error):
                 raise UsageError(mismatch(OURS, Version())) from None
+            if not may_trust and error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+                raise stranger from None  # It has missed our Join.
             raise transport.error_for(error, address) from None
         raise Unavailable(f"the coordinator at {address} closed the stream.")
 
-    async def _write(self, call: grpc.aio.StreamStreamCall[Any, Any], join: Join) -> None:
-        # Why a call failed is for its reader to find out.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            async for message in self._outgoing(join):
-                await call.write(message)
-            await call.done_writing()
+    async def _write(self, call: SealedCall, join: Join) -> None:
+        async for message in self._outgoing(join):
+            await call.write(message)
+        await call.done_writing()
 
     async def _outgoing(self, join: Join) -> AsyncIterator[agent_pb2.AgentMessage]:
         yield encode(AgentMessage(replace(join, time=time.time())))

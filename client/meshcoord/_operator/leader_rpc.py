@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import queue
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from meshcoord_common.rpc import transport
 from meshcoord_common.rpc.leader_search import Candidates, LeaderSearch
+from meshcoord_common.rpc.sealing import Greeting
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.rpc.transport import NotLeader, Unreachable
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.errors import Error
-from meshcoord_protocol.v1.operator_pb2 import LocateRequest
-from meshcoord_protocol.v1.operator_pb2_grpc import OperatorServiceStub
+from meshcoord_protocol.errors import Error, Unavailable
+from meshcoord_protocol.v1.operator_pb2 import DESCRIPTOR, LocateRequest
 
+_SERVICE = DESCRIPTOR.services_by_name["OperatorService"]
 _LOCATE_SECONDS = 5.0
 # How long we wait for a standby to take over.
 _FAILOVER_SECONDS = 8.0
@@ -26,21 +29,19 @@ _FAILOVER_SECONDS = 8.0
 class LeaderRpc:
     def __init__(self, addresses: Sequence[Address], token: str | None, tls: Tls) -> None:
         self._candidates = Candidates(addresses)
-        self._metadata = transport.metadata(token)
-        self._tls = tls
+        self._token, self._tls = token, tls
         self._channels: dict[Address, grpc.Channel] = {}
         self._leader: Address | None = None
 
     def make(
-        self, method: str, request: object, timeout: float | None, repeatable: bool = True
+        self, method: str, request: Any, timeout: float | None, repeatable: bool = True
     ) -> Iterator[Any]:
         """Call a method, and yield its replies. None means that a new leader will repeat them."""
         deadline = None
         while True:
             address = self._leader = self._leader or self._find_leader()
             try:
-                replies = getattr(self._stub(address), method)(request, timeout, self._metadata)
-                for reply in replies if isinstance(replies, Iterator) else [replies]:
+                for reply in self._call(self._channel(address), method, request, timeout):
                     deadline = None
                     yield reply
                 return
@@ -76,28 +77,56 @@ class LeaderRpc:
         """Ask each candidate once, and those that they name, until one is known to lead."""
         search = LeaderSearch(self._candidates)
         answers: queue.SimpleQueue[tuple[Address, Any]] = queue.SimpleQueue()
-        calls: dict[Address, Any] = {}
+        asked: set[Address] = set()
+
+        def locate(address: Address, channel: grpc.Channel) -> None:
+            try:
+                [answer] = self._call(channel, "Locate", LocateRequest(), _LOCATE_SECONDS)
+                answers.put((address, answer))
+            except Exception as error:
+                answers.put((address, error))
+
         while search.unheard and not search.leader:
-            calls |= {
-                each: self._locate(each, answers) for each in search.unheard if each not in calls
-            }
-            address, call = answers.get()
-            if failed := call.exception():
-                search.on_error(address, self._error(failed, address))
-            else:
-                search.on_answer(address, call.result().term, call.result().in_doubt)
+            for each in set(search.unheard) - asked:
+                asked.add(each)
+                threading.Thread(
+                    target=locate, args=(each, self._channel(each)), daemon=True
+                ).start()
+            match answers.get():
+                case address, grpc.RpcError() as failed:
+                    search.on_error(address, self._error(failed, address))
+                case address, Error() as error:
+                    search.on_error(address, error)
+                case _, Exception() as bug:
+                    raise bug
+                case address, answer:
+                    search.on_answer(address, answer.term, answer.in_doubt)
         return search
 
-    def _locate(self, address: Address, answers: queue.SimpleQueue[tuple[Address, Any]]) -> Any:
-        call = self._stub(address).Locate.future(LocateRequest(), _LOCATE_SECONDS, self._metadata)
-        call.add_done_callback(lambda answer: answers.put((address, answer)))
-        return call
+    def _call(self, channel: Any, name: str, request: Any, timeout: float | None) -> Iterator[Any]:
+        """To gRPC it is a stream, since the request is sealed only once the headers have come."""
+        method, path = _SERVICE.methods_by_name[name], f"/{_SERVICE.full_name}/{name}"
+        greeting, kind = Greeting(self._token, path), GetMessageClass(method.output_type)
+        requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        call = channel.stream_stream(path)(iter(requests.get, None), timeout, greeting.metadata)
+        try:
+            seal = greeting.seal(call.initial_metadata() if self._token else None)
+            requests.put(seal.close(request.SerializeToString()))
+        finally:
+            requests.put(None)
+        replies = (seal.read(kind, reply) for reply in call)
+        if method.server_streaming:
+            yield from replies
+        elif only := list(replies):
+            yield only[0]
+        else:
+            raise Unavailable("the server gave no answer.")
 
-    def _stub(self, address: Address) -> Any:
+    def _channel(self, address: Address) -> grpc.Channel:
         if address not in self._channels:
             options = transport.keepalive_options(transport.FROZEN_SECONDS)
             self._channels[address] = transport.open_channel(grpc, address, self._tls, options)
-        return OperatorServiceStub(self._channels[address])
+        return self._channels[address]
 
     def _error(self, failed: object, address: Address) -> Error:
         error = transport.error_for(failed, address)

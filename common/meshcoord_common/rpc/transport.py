@@ -12,6 +12,7 @@ from meshcoord_common.rpc.tls import Tls
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavailable, UsageError
 from meshcoord_protocol.limits import MAX_MESSAGE_BYTES
+from meshcoord_protocol.version import OURS, Version
 
 TOKEN_HEADER = "authorization"
 LEADER_TRAILER, PROTOCOL_TRAILER = "meshcoord-leader", "meshcoord-protocol"
@@ -79,10 +80,6 @@ def bearer(token: str) -> str:
     return f"Bearer {token}"
 
 
-def metadata(token: str | None) -> tuple[tuple[str, str], ...]:
-    return ((TOKEN_HEADER, bearer(token)),) if token else ()
-
-
 def status_code(error: Error) -> grpc.StatusCode:
     if isinstance(error, NotLeader):
         return grpc.StatusCode.FAILED_PRECONDITION
@@ -98,8 +95,10 @@ def status_code(error: Error) -> grpc.StatusCode:
 
 def names_no_protocol(failed: Any) -> bool:
     """Whether a refusal is from a coordinator of protocol 1, which can't say so itself."""
-    is_refusal = failed.code() is grpc.StatusCode.INVALID_ARGUMENT
-    return is_refusal and all(key != PROTOCOL_TRAILER for key, _ in failed.trailing_metadata())
+    refusals = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNAUTHENTICATED
+    return failed.code() in refusals and all(
+        key != PROTOCOL_TRAILER for key, _ in failed.trailing_metadata()
+    )
 
 
 def error_for(failed: Any, address: Address) -> Error:
@@ -120,6 +119,10 @@ def error_for(failed: Any, address: Address) -> Error:
             return UsageError(details)
         case grpc.StatusCode.ABORTED:
             return Unavailable(details)
+        case grpc.StatusCode.UNAUTHENTICATED if names_no_protocol(failed):
+            return UsageError(
+                f"the coordinator at {address} is {Version()}, but we are {OURS}. Upgrade it."
+            )
         case grpc.StatusCode.UNAUTHENTICATED:
             return Unauthenticated(
                 f"the coordinator at {address} refused us: {details}.\n{HOW_TO_SHARE}"

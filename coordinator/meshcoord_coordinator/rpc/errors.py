@@ -11,6 +11,7 @@ from meshcoord_protocol.errors import Error
 from meshcoord_protocol.version import OURS
 
 Context = Any
+TRAILERS = ((PROTOCOL_TRAILER, str(OURS.protocol)),)
 
 # gRPC drops a status that doesn't fit its limit on headers.
 _MOST_CHARACTERS = 2000
@@ -22,6 +23,5 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         yield
     except Error as error:
         leader = error.leader if isinstance(error, NotLeader) else None
-        trailers = [(PROTOCOL_TRAILER, str(OURS.protocol))]
-        trailers += [(LEADER_TRAILER, str(leader))] if leader else []
-        await context.abort(status_code(error), str(error)[:_MOST_CHARACTERS], tuple(trailers))
+        trailers = (*TRAILERS, (LEADER_TRAILER, str(leader))) if leader else TRAILERS
+        await context.abort(status_code(error), str(error)[:_MOST_CHARACTERS], trailers)

@@ -92,9 +92,9 @@ async def serving(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     ping_timeout = settings.host_timeout / 4
-    token_check = TokenInterceptor(settings.token) if settings.token else None
+    token_check = TokenInterceptor(settings.token)
     server = grpc.aio.server(
-        interceptors=[token_check] if token_check else [],
+        interceptors=[token_check],
         options=OPTIONS + keepalive_options(2 * ping_timeout),
     )
     settings.tls.check_can_serve()
@@ -122,8 +122,7 @@ async def serving(
             leadership, throttle, disconnect_probe, ping_timeout, settings.embedded
         )
         agents.add_to(server)
-        if token_check:
-            token_check.on_refusal = agents.on_bad_token
+        token_check.on_refusal = agents.on_bad_token
         operators = OperatorService(leadership, throttle)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operators, server)
         background = BackgroundTasks(log_crash)

@@ -126,8 +126,12 @@ byId("actions").addEventListener("click", ({ target }) => {
 });
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  keepToken(byId("token").value.trim());
+  try {
+    keepToken(byId("token").value.trim());
+    showOutput({ ...action });
+  } catch (error) {
+    fill("output", ...withCode(error.message));
+  }
   byId("token").value = "";
-  showOutput({ ...action });
 });
 addEventListener("resize", () => grid.draw());

@@ -3,7 +3,12 @@
 export const PATIENCE_MS = 10_000;
 
 // It is kept for this tab alone. No token has other characters, and no header could carry them.
-export const keepToken = (token) => sessionStorage.setItem("token", token.replace(/[^ -~]/g, "?"));
+export function keepToken(token) {
+  if (token && !isSecureContext) {
+    throw new Error("The token would cross the network in clear. Open this page over TLS or an SSH tunnel, or use the `coordinator` command.");
+  }
+  sessionStorage.setItem("token", token.replace(/[^ -~]/g, "?"));
+}
 
 // An error has the `status` of the reply, if there was one.
 export async function ask(path, query = {}) {
