@@ -50,10 +50,10 @@ def bare_socket():
         return time.perf_counter() - began
 
 
-async def to_a_peer():
+async def to_a_peer(uses_tls):
     """The agent's own sender and listener. Meanwhile, the event loop's longest delay is noted."""
     ours, theirs, delays = PartStore(print), PartStore(print), []
-    listener = Listener(theirs, "127.0.0.1", 0, uses_tls=False)
+    listener = Listener(theirs, "127.0.0.1", 0, uses_tls)
 
     async def note_delays():
         while True:
@@ -91,5 +91,6 @@ async def to_a_peer():
 
 if __name__ == "__main__":
     trials = {f"{count} tensors": partial(on_one_host, count) for count in (4, 64)}
-    trials["two agents' code"] = lambda: asyncio.run(to_a_peer())
+    trials["two agents' code"] = lambda: asyncio.run(to_a_peer(uses_tls=False))
+    trials["the same with TLS"] = lambda: asyncio.run(to_a_peer(uses_tls=True))
     measure("snapshots", __doc__, trials)

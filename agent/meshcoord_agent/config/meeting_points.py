@@ -40,7 +40,7 @@ class SharedFile:
 
     def claim(self, ours: Address) -> Address:
         try:
-            self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o644)
+            self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
             fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, _BUSY)
             with contextlib.suppress(BlockingIOError, PermissionError):
                 fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _CLAIMED)

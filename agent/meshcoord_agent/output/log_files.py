@@ -21,13 +21,16 @@ from string import Template
 
 from meshcoord_agent.core.events import Raised
 from meshcoord_agent.output.agent_log import LogFunction
+from meshcoord_agent.output.old_folders import make_in_place_of_oldest
 from meshcoord_agent.output.tee import StreamTee
+from meshcoord_common import private_files
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.job import Outcome, Phase
 from meshcoord_protocol.text import one_line
 
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _PREFIX_TEMPLATE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
+_STALLS_KEPT = 3
 _STREAMS = {"stdout": 1, "stderr": 2}
 
 
@@ -59,6 +62,7 @@ class LogFiles:
         self._root: Path | None = None
         self._run: Path | None = None
         self._stalls: Path | None = None
+        self._stalled: list[int] = []
         self._has_complained = False
         wants_files = any(
             which for given in (flags.redirects, flags.tee) for which in (given or {}).values()
@@ -68,7 +72,7 @@ class LogFiles:
             return
         try:
             self._root = Path(flags.log_dir or tempfile.mkdtemp(prefix="meshrun-")).absolute()
-            self._root.mkdir(parents=True, exist_ok=True)
+            private_files.make_folder(self._root)
             tempfile.TemporaryFile(dir=self._root).close()
         except OSError as error:
             self._root = None
@@ -109,12 +113,12 @@ class LogFiles:
 
     def for_stall(self, generation: int) -> Path:
         """A folder that outlasts the agent. Raises OSError if there can be none."""
-        if not self._stalls:
-            is_kept = self._run and not self._is_scratch
-            self._stalls = self._run if is_kept else Path(tempfile.mkdtemp(prefix="meshrun-stall-"))
-        assert self._stalls
-        folder = self._stalls / f"attempt_{generation}" / "stall"
-        folder.mkdir(parents=True, exist_ok=True)
+        if not (root := None if self._is_scratch else self._run):
+            root = self._stalls = self._stalls or make_in_place_of_oldest("meshrun-stall-")
+            self._stalled = sorted({*self._stalled, generation})
+            while len(self._stalled) > _STALLS_KEPT:
+                shutil.rmtree(root / f"attempt_{self._stalled.pop(0)}", ignore_errors=True)
+        private_files.make_folder(folder := root / f"attempt_{generation}" / "stall")
         return folder
 
     def close(self) -> None:
@@ -135,7 +139,7 @@ class LogFiles:
                 for earlier in self._run.glob("*"):
                     shutil.rmtree(earlier, ignore_errors=True)
             folder = self._run / f"attempt_{generation}" / str(local_rank)
-            folder.mkdir(parents=True, exist_ok=True)
+            private_files.make_folder(folder)
         except OSError as error:
             self._complain(say, error)
             return None
@@ -165,4 +169,4 @@ def write_error_file(outcome: Outcome) -> None:
         extra = {"py_callstack": output, "timestamp": str(int(time.time()))}
         error = {"message": outcome.message, "extraInfo": extra, "errorCode": outcome.exit_code}
         with contextlib.suppress(OSError):
-            Path(file).write_text(json.dumps({"message": error}))
+            private_files.write(Path(file), json.dumps({"message": error}))

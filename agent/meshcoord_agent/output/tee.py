@@ -17,7 +17,7 @@ class _LogFile:
         self._on_error = on_error
         try:
             if path:
-                self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         except OSError as error:
             on_error(error)
 

@@ -15,6 +15,7 @@ from meshcoord_agent.workers.disk import unless_disk_fails
 from meshcoord_agent.workers.hook_server import HookServer, Python
 from meshcoord_agent.workers.monitors import Monitors
 from meshcoord_agent.workers.stack_parsing import classify, kernels_view, read_frames, with_sources
+from meshcoord_common import private_files
 from meshcoord_common.condition import Condition
 from meshcoord_common.reports.verdict_text import explain_stacks
 from meshcoord_hooks.link import STACK_SIGNAL
@@ -108,4 +109,4 @@ def _save(folder: Path, ranks: range, samples: Mapping[int, WorkerSample]) -> No
     stacks = [Stack((ranks[key],), each.frames, each.activity) for key, each in samples.items()]
     # Hosts may share the folder.
     path = folder / f"stacks_rank_{ranks[0]}-{ranks[-1]}.txt"
-    path.write_text(explain_stacks(stacks) + "\n", encoding="utf-8")
+    private_files.write(path, explain_stacks(stacks) + "\n")

@@ -1,6 +1,7 @@
 """A store in one SQLite file, which one coordinator holds at a time."""
 
 import asyncio
+import contextlib
 import fcntl
 import os
 import sqlite3
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from meshcoord_common.private_files import FILE_MODE, make_folder
 from meshcoord_coordinator.stores.interface import FencingToken, SingleWriterStore, Writes
 from meshcoord_protocol.errors import Unavailable, UsageError
 
@@ -21,9 +23,11 @@ class SqliteStore(SingleWriterStore):
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent)
+            with contextlib.suppress(FileExistsError):  # SQLite's other files take this one's mode.
+                path.resolve().touch(FILE_MODE, exist_ok=False)
             self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
-            self._lock = os.open(f"{path.resolve()}-lock", os.O_RDWR | os.O_CREAT, 0o644)
+            self._lock = os.open(f"{path.resolve()}-lock", os.O_RDWR | os.O_CREAT, FILE_MODE)
         except (OSError, sqlite3.Error) as error:
             raise self._refusal(str(error)) from None
         try:
@@ -76,6 +80,10 @@ class SqliteStore(SingleWriterStore):
                 self._db.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
             elif self._db.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
                 raise sqlite3.DatabaseError("it is another program's database")
+        for suffix in ("", "-wal", "-shm", "-lock"):
+            # One that we may write but don't own was shared on purpose.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.chmod(f"{self._path.resolve()}{suffix}", FILE_MODE)
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
 

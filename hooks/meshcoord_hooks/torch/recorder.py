@@ -27,6 +27,7 @@ _NEW_NCCLS = ("nccl2", "nccl-lazy")
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 # Every member must give these the same amount of data.
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
+_REPLACING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _MOST_SEQUENCES, _MOST_WAITS = 256, 4096
 
 
@@ -145,7 +146,7 @@ class Recorder:
                 # The entries' own stacks would take seconds to look up.
                 record = self._dump(backend, "", includeStackTraces=False)
                 try:
-                    with open(path, "wb") as file:
+                    with open(os.open(path, _REPLACING, 0o600), "wb") as file:
                         file.write(record)
                 except OSError:
                     return  # A full disk may be the very cause of the stall.
