@@ -11,9 +11,10 @@ import click
 from meshcoord_common.reports.status_json import Json
 from meshcoord_protocol.text import byte_size, strip_control_characters
 
-# Another machine's text must not drive this terminal. Tabs and progress bars do no harm.
+# Another machine's text must not drive this terminal, overwrite its lines or reorder them.
 _COLOURS_AND_MOVES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+_LINE_ENDS = re.compile(r"\r+\n?")
 
 
 def show(pieces: Iterable[Json], as_json: bool) -> None:
@@ -27,7 +28,8 @@ def show(pieces: Iterable[Json], as_json: bool) -> None:
         if piece["skipped"]:
             where = f". All is in {piece['file']} there" if piece["file"] else ""
             _note(f"{byte_size(piece['skipped'])} are no longer kept{where}")
-        click.echo(_CONTROLS.sub(" ", _COLOURS_AND_MOVES.sub("", piece["text"])), nl=False)
+        text = _LINE_ENDS.sub("\n", _COLOURS_AND_MOVES.sub("", piece["text"]))
+        click.echo(_CONTROLS.sub(" ", text), nl=False)
 
 
 def _note(text: str) -> None:
