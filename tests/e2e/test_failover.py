@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.certificates import Authority
 from tests.support.etcd import Etcd, need_etcd
-from tests.support.harness import DIRECT, free_port
+from tests.support.harness import BIN, DIRECT, free_port
 
 pytestmark = [pytest.mark.faults, pytest.mark.frameworks(False)]
 
@@ -224,3 +224,18 @@ def test_etcd_with_mutual_tls_and_a_user(lab):
     etcd.kill(0), etcd.start(0)  # It forgets who was logged in.
     lab.agent("a", lab.script(""), nnodes=1).exits(0)
     assert "p@ss" not in coordinator.err
+
+
+def test_etcd_with_no_compaction_is_warned_of_at_the_start_and_well_before_it_is_full(lab):
+    etcd = Etcd(lab, flags=["--quota-backend-bytes=16777216"])
+    coordinator = lab.serve("--store", etcd.url())
+    coordinator.wait_for("etcd has never been compacted")
+    assert "has used" not in coordinator.err
+    script = lab.script("""
+        import os, time, meshcoord
+        session = meshcoord.init(runtime="torch")
+        for number in range(22):
+            session.decide(f"value-{number}", lambda: os.urandom(2**18).hex()), time.sleep(0.1)
+    """)
+    lab.start(BIN / "meshrun", "--coordinator", lab.address, script).exits(0)
+    coordinator.wait_for("etcd has used over [567]0% of its quota of 16.0 MiB")

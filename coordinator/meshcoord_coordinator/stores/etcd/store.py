@@ -22,6 +22,7 @@ from google.protobuf.message import DecodeError
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_coordinator.stores.etcd.client import EtcdClient
 from meshcoord_coordinator.stores.etcd.leader_election import Election
+from meshcoord_coordinator.stores.etcd.quota import QuotaWatch
 from meshcoord_coordinator.stores.etcd.url import EtcdUrl
 from meshcoord_coordinator.stores.interface import (
     ElectionState,
@@ -48,7 +49,9 @@ class EtcdStore:
         self._leader, self._serial, self._data, self._batch = (
             f"/{url.prefix}/{name}".encode() for name in ("leader", "serial", "data/", "batch/")
         )
+        self._tls = tls
         self._election: Election | None = None
+        self._quota: QuotaWatch | None = None
         # The rest belongs to this one thread, which keeps the calls in order.
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._last_revision = 0
@@ -61,6 +64,7 @@ class EtcdStore:
 
     def campaign(self, name: str, hear: Callable[[ElectionState], None]) -> None:
         self._election = Election(self._etcd, self._leader, name, hear)
+        self._quota = self._quota or QuotaWatch(self._url, self._tls)
 
     async def load(self) -> dict[str, bytes]:
         return await self._in_thread(self._load)
@@ -74,6 +78,8 @@ class EtcdStore:
     async def close(self) -> None:
         if self._election:
             await asyncio.to_thread(self._election.resign)
+        if self._quota:
+            self._quota.close()
         self._etcd.close()
         self._thread.shutdown(wait=False)
 
@@ -180,6 +186,8 @@ class EtcdStore:
             )
             if reply.succeeded:
                 self._last_revision = reply.header.revision
+                if self._quota:
+                    self._quota.on_write(sum(op.ByteSize() for op in ops))
                 return
             leader, serial = (each.response_range.kvs for each in reply.responses)
             if not leader or (leader[0].create_revision, leader[0].lease) != fencing_token:
