@@ -120,4 +120,5 @@ COLLECTIVES = Feature("following collectives, to prove deadlocks and name slow r
 TEARDOWN = Feature("destroying groups without blocking a failed script")
 GLOO_ADDRESS = Feature("giving Gloo this host's address")
 LOADERS = Feature("keeping DataLoaders alive through SIGTERM")
+ACCELERATE_CONFIG = Feature("checking that Accelerate's config is applied")
 CHECKPOINT_CAUSES = Feature("showing the root cause of a failed checkpoint")

@@ -26,7 +26,9 @@ class _Watched:
         self._depth += 1  # A second SIGTERM runs the handler inside itself.
         self.handler(signum, frame)
         self._depth -= 1
-        if not self._depth:
+        # An event loop's handler only wakes the loop, whose callbacks and tasks do the work.
+        is_loops = str(getattr(self.handler, "__module__", "")).startswith(("asyncio.", "uvloop."))
+        if not (self._depth or is_loops):
             news.send(handler="RETURNED")
 
 

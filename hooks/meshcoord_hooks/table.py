@@ -7,7 +7,15 @@ from meshcoord_hooks import ending, monitor, sigterm
 from meshcoord_hooks import features as f
 from meshcoord_hooks.jax import distributed, jitted_calls
 from meshcoord_hooks.patches import Patch, wrap
-from meshcoord_hooks.torch import checkpoints, gloo, loaders, optimizers, phases, teardown
+from meshcoord_hooks.torch import (
+    accelerate_config,
+    checkpoints,
+    gloo,
+    loaders,
+    optimizers,
+    phases,
+    teardown,
+)
 
 _C10D, _CHECKPOINT = "distributed.distributed_c10d", "torch.distributed.checkpoint"
 _FUNCTIONAL = "torch.distributed._functional_collectives"
@@ -34,8 +42,11 @@ EVERY_WORKER = [
     Patch(f.STEPS, "torch._dynamo", optimizers.hide, "config.reorderable_logging_functions"),
     Patch(f.TEARDOWN, "torch", teardown.wrap, _BACKENDS, *_LIFE),
     Patch(f.GLOO_ADDRESS, "torch", gloo.wrap, "distributed.ProcessGroupGloo._Options"),
-    wrap(f.LOADERS, "torch", lambda *_, **__: loaders.take_over, _LOADER_SIGNALS),
+    wrap(f.LOADERS, "torch", loaders.in_fork, _LOADER_SIGNALS),
+    wrap(f.LOADERS, "multiprocessing.spawn", loaders.before_spawning, "get_preparation_data"),
+    wrap(f.LOADERS, "multiprocessing.util", loaders.before_starting_python, "spawnv_passfds"),
     wrap(f.CHECKPOINT_CAUSES, _CHECKPOINT, checkpoints.note_root_cause, "utils._wrap_exception"),
+    Patch(f.ACCELERATE_CONFIG, "accelerate", accelerate_config.wrap, "Accelerator"),
     Patch(f.JAX_START, "jax", distributed.warn_if_unexpected),
 ]
 # Those that --no-monitor leaves out.

@@ -1,5 +1,6 @@
 """Scripts that know nothing of us run warm on two agents, and resume after a crash."""
 
+import re
 import textwrap
 
 import pytest
@@ -153,3 +154,12 @@ def test_the_recipe_carries_an_fsdp_config_to_the_workers(lab):
     """)
     agent = by_the_recipe(lab, lab.write("config.yaml", config), BIN / "meshrun", script)
     assert agent.exits(0).out == "true 2\n"
+
+
+def test_a_default_config_that_is_not_in_force_is_named(lab):
+    config = lab.write(lab.home / ".cache/huggingface/accelerate/default_config.yaml", CONFIG)
+    script = lab.script("import accelerate; accelerate.Accelerator(cpu=True)")
+    [warning] = re.findall("meshrun: warning: .*", lab.meshrun(script).exits(0).err)
+    assert f"{config} isn't applied" in warning
+    assert "mixed precision no, and not bf16" in warning
+    assert "isn't applied" not in by_the_recipe(lab, config, BIN / "meshrun", script).exits(0).err
