@@ -36,7 +36,7 @@ from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import Notice, Order, Prepare, ReadLog, StopJob, Welcome
-from meshcoord_protocol.errors import Error, Unauthenticated
+from meshcoord_protocol.errors import Error, OutcomeUnknown, Unauthenticated
 from meshcoord_protocol.job import Outcome, Runtime
 
 if TYPE_CHECKING:
@@ -118,12 +118,11 @@ class Agent:
         try:
             outcome = await self._outcome
             if not self.is_leaving:
-                generation = self._core.generation
-                failure = generation.workers.failure if generation else None
-                self._announcements.on_end_alone(
-                    outcome, generation.number if generation else 0, failure
-                )
+                self._announcements.on_end_alone(outcome, self._core.generation)
             return outcome
+        except OutcomeUnknown as unknown:
+            self._announcements.on_end_alone(unknown, self._core.generation)
+            raise
         finally:
             await self._checks.close()
             await self._rank_logs.close()

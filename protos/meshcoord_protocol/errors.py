@@ -38,6 +38,10 @@ class Unavailable(Error):
     """The coordinator, its store or the agent can't be reached. A later try may work."""
 
 
+class OutcomeUnknown(Unavailable):
+    """This host's workers exited with 0, and no coordinator could say whether the others' did."""
+
+
 class BarrierTimeout(Error, TimeoutError):
     """Some ranks did not reach a barrier in time, or never can. `missing` lists them."""
 

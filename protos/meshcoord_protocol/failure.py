@@ -67,6 +67,7 @@ class Exits:
     clean: tuple[int, ...] = ()
     victims: tuple[int, ...] = ()
     failed: tuple[int, ...] = ()
+    cut_short: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,7 @@ class Verdict:
     log: str = ""
     departures: tuple[Departure, ...] = ()
     departed: int = 0
+    cut_short: Ranks = Ranks()
 
     def __str__(self) -> str:
         if not self.suspects:

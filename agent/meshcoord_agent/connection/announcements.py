@@ -5,10 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from meshcoord_agent.core.generation import Generation
 from meshcoord_common.event_command import EventCommand
 from meshcoord_common.reports.verdict_json import announcement
 from meshcoord_protocol.agent import Announce, Deputy, Order
-from meshcoord_protocol.errors import EXIT_FAILED
+from meshcoord_protocol.errors import EXIT_FAILED, OutcomeUnknown
 from meshcoord_protocol.failure import Failure, FailureKind, Verdict
 from meshcoord_protocol.job import Outcome, Phase
 
@@ -31,21 +32,22 @@ class Announcements:
             case Outcome():
                 self._deputy, self._has_heard_outcome = Deputy(False), True
 
-    def on_end_alone(self, outcome: Outcome, generation: int, failure: Failure | None) -> None:
-        """The job has ended with no word from its coordinator. `failure` is our own workers'."""
+    def on_end_alone(self, ending: Outcome | OutcomeUnknown, latest: Generation | None) -> None:
+        """The job has ended with no word from its coordinator."""
         if not (self._deputy.is_deputy and self._is_given):
             return
+        generation, failure = (latest.number, latest.workers.failure) if latest else (0, None)
         host, verdict = self._deputy.coordinators_host, None
-        if outcome.phase is Phase.FAILED:
+        if isinstance(ending, Outcome) and ending.phase is Phase.FAILED:
             if host and (not failure or failure.lost_peer):
                 why = "the coordinator, which ran there, can't be reached"
                 failure = Failure(generation, FailureKind.HOST_LOST, host, None, why, EXIT_FAILED)
             verdict = Verdict(failure) if failure else None
         events = {"failure": str(verdict)} if verdict else {}
-        if outcome.phase is Phase.SUCCEEDED:
-            events["unknown"] = f"the coordinator was lost. All we know is that {outcome.message}"
+        if isinstance(ending, Outcome):
+            events[ending.phase.value] = ending.message
         else:
-            events[outcome.phase.value] = outcome.message
+            events["unknown"] = str(ending)
         for kind, message in events.items():
             event: dict[str, object] = {
                 "sequence": None,

@@ -105,11 +105,18 @@ class StartWorker:
 
 @dataclass(frozen=True)
 class SignalWorker:
-    """Signal the process group that this worker leads, but a handler's helpers after it."""
+    """Signal the process group that this worker leads, once any save is over."""
 
     local_rank: int
     pid: int
     signum: Signals
+
+
+@dataclass(frozen=True)
+class KillScripts:
+    """Kill a worker's Pythons, and not its wrappers. A shell runs its trap once they have gone."""
+
+    local_rank: int
 
 
 @dataclass(frozen=True)
@@ -168,6 +175,7 @@ class DetachGeneration:
 GenerationEffect = (
     StartWorker
     | SignalWorker
+    | KillScripts
     | ForwardSignal
     | Answer
     | HoldSteps

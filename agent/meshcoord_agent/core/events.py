@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import IntEnum, auto
+from enum import Enum, IntEnum, auto
 from math import inf
 from signal import Signals
 from typing import NamedTuple
@@ -207,6 +207,20 @@ class HandlerChanged:
     handler: Handler
 
 
+class Saving(Enum):
+    """What a worker that we are stopping is still doing, as seen from outside its Python."""
+
+    CHECKPOINT = "checkpoint"
+    # A process that has no hooks, such as a shell, has caught our signal.
+    TRAP = "trap"
+
+
+@dataclass(frozen=True)
+class SavingChanged:
+    local_rank: int
+    saving: Saving | None
+
+
 @dataclass(frozen=True)
 class WorkerStill:
     """A worker's main thread has stopped at one instruction, and none of its operations moves."""
@@ -282,6 +296,7 @@ GenerationEvent = (
     | ScriptEnded
     | FeatureWentOff
     | HandlerChanged
+    | SavingChanged
     | WorkerStill
     | WorkerMoved
     | WorkloadChanged

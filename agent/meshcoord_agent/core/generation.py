@@ -69,6 +69,7 @@ class Generation:
     ) -> None:
         """`values` are the run's decided values that this host has heard of."""
         self.number = assignment.generation
+        self.has_peers = assignment.hosts > 1
         self.state = _S.OPENING
         self.workers = WorkerGroup(assignment, host, settings.is_wrapped)
         self.requests = WorkerRequests(settings, assignment, self.workers, values)
@@ -80,7 +81,7 @@ class Generation:
         self._steps = StepMonitor(assignment, settings.spec)
         self._workloads = WorkloadReports(assignment)
         self._stop = StopSequence(
-            self.workers, self._steps, settings.shutdown_timeout, assignment.hosts == 1
+            self.workers, self._steps, settings.shutdown_timeout, not self.has_peers
         )
         # Of the current state.
         self._deadline = NEVER
@@ -172,6 +173,8 @@ class Generation:
                 workers.all[local_rank].has_ended_quietly |= pid == workers.all[local_rank].pid
             case events.HandlerChanged(local_rank, handler):
                 workers.on_handler(workers.all[local_rank], handler)
+            case events.SavingChanged(local_rank, saving):
+                workers.all[local_rank].saving = saving
             case events.FeatureWentOff(off, hides_steps):
                 self.features_off.setdefault(off.feature, off)
                 if hides_steps:
@@ -196,6 +199,8 @@ class Generation:
                 self.halt(reaction.now, Urgency.NOW)
             case events.GenerationClosed():
                 workers.on_all_killed(reaction, self._stop.began_gracefully)
+                if self._stop.is_at_own_step and not workers.failure:
+                    workers.blame_own_step()
                 steps = (counter.step for counter in reaction.counters if counter.calls)
                 self._highest_step = max(steps, default=None)
                 self._enter(_S.CLOSED)
@@ -268,8 +273,9 @@ class Generation:
                 workers.start_next(reaction)
             case _S.FINISHING if is_due or self._stop.urgency is Urgency.NOW:
                 self._has_finished = True
-                has_peers = self._assignment.hosts > 1
-                self._enter(_S.FINISHED, now + _FINISHED_NOTICE_SECONDS if has_peers else NEVER)
+                self._enter(
+                    _S.FINISHED, now + _FINISHED_NOTICE_SECONDS if self.has_peers else NEVER
+                )
             case _S.FINISHED if is_halting:
                 self._enter(_S.STOPPING)
             case _S.FINISHED if is_due:

@@ -43,6 +43,7 @@ from meshcoord_protocol.errors import (
     EXIT_SUCCEEDED,
     Error,
     NotFound,
+    OutcomeUnknown,
     Unavailable,
     UsageError,
     exit_code_for_signal,
@@ -295,7 +296,8 @@ class AgentCore:
             generation.halt(reaction.now, Urgency.PATIENT)  # No one else will tell it to.
 
         if how := self._how_coordinators_agent_went(reaction.now, event):
-            self._end(reaction, _outcome_alone(status) if status.finished else _orphaned(how))
+            alone = _outcome_alone(status, generation)
+            self._end(reaction, alone if status.finished else _orphaned(how))
         elif generation and (
             generation.is_working or generation.state is GenerationState.FINISHING
         ):
@@ -303,7 +305,7 @@ class AgentCore:
         elif status.failure or status.stage is Stage.FINISHED:
             may_restart = bool(status.failure and self._settings.spec.max_restarts)
             if not self._outage.after_working(reaction, error, may_restart):
-                self._end(reaction, _outcome_alone(status))
+                self._end(reaction, _outcome_alone(status, generation))
         elif isinstance(error, NotFound) and generation:
             self._end(reaction, Unavailable(str(error)))
         elif isinstance(error, NotFound):
@@ -342,7 +344,8 @@ class AgentCore:
         if not self._ending:
             self._ending, self._pending = ending, None
             if self.generation:
-                if isinstance(ending, Outcome) and ending.phase is Phase.SUCCEEDED:
+                has_succeeded = isinstance(ending, Outcome) and ending.phase is Phase.SUCCEEDED
+                if has_succeeded or isinstance(ending, OutcomeUnknown):
                     self.generation.succeed(reaction)
                 self.generation.halt(reaction.now, Urgency.PROMPT)
 
@@ -354,8 +357,13 @@ def _orphaned(how: str) -> Outcome:
     )
 
 
-def _outcome_alone(status: HostStatus) -> Outcome:
+def _outcome_alone(status: HostStatus, generation: Generation | None) -> Outcome | Error:
     """How the job ended for all that this host's workers show, with no coordinator to say."""
     if status.failure:
         return Outcome(Phase.FAILED, status.failure.exit_code, str(status.failure))
+    if generation and generation.has_peers:
+        return OutcomeUnknown(
+            "this host's workers exited with 0, but with no coordinator we can't tell whether the "
+            "job succeeded. See the other hosts' output."
+        )
     return Outcome(Phase.SUCCEEDED, EXIT_SUCCEEDED, "this host's workers exited with 0")

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from signal import SIGKILL, SIGTERM, Signals
 
-from meshcoord_agent.core.effects import HoldSteps, ReleaseSteps, SignalWorker
-from meshcoord_agent.core.events import Handler
+from meshcoord_agent.core.effects import HoldSteps, KillScripts, ReleaseSteps, SignalWorker
+from meshcoord_agent.core.events import Handler, Saving
 from meshcoord_agent.core.progress.step_monitor import StepMonitor
 from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.workers import WorkerGroup, WorkerRecord
@@ -49,7 +49,7 @@ class StopState(Enum):
     AWAITING_CAUSE = auto()
     # They have been signalled, and have a moment to exit.
     AWAITING_EXIT = auto()
-    # A script's own handler is running, of that signal or of its exit. It has the shutdown timeout.
+    # A script is saving, or in a handler of that signal or its exit. It has the shutdown timeout.
     AWAITING_HANDLERS = auto()
     OVER = auto()
 
@@ -77,6 +77,13 @@ class StopSequence:
         self._peer_failed_at = NEVER
         self._saving_since = NEVER
         self._has_given_notice = False
+        # The step that we named for want of a coordinator's, in a job of several hosts.
+        self._own_step: int | None = None
+
+    @property
+    def is_at_own_step(self) -> bool:
+        """Whether our workers may have saved another step than their peers."""
+        return self._own_step not in (None, self._stop_at)
 
     def ask(
         self, now: float, urgency: Urgency, signum: Signals = SIGTERM, stop_at: int | None = None
@@ -121,6 +128,7 @@ class StopSequence:
                     self._enter(StopState.AWAITING_EXIT, reaction.now + _PROMPT_SECONDS)
             case StopState.AWAITING_EXIT if is_due or self._nothing_to_wait_for():
                 goes_on = self._handlers() and not self._nothing_to_wait_for()
+                self._make_way_for_traps(reaction)
                 self._enter(StopState.AWAITING_HANDLERS if goes_on else StopState.OVER)
             case StopState.AWAITING_HANDLERS:
                 self._await_handlers(reaction)
@@ -154,6 +162,7 @@ class StopSequence:
         if stop_at is None:
             stop_at = self.held_at + 1 if self.held_at else 0
             if stop_at and not self._is_only_host and not self._nothing_to_wait_for():
+                self._own_step = stop_at
                 reaction.say("the coordinator has named no step; ours may differ from other hosts'")
         if not stop_at:
             self._signal(reaction, self._workers.started)
@@ -187,7 +196,8 @@ class StopSequence:
             reaction.say(f"killing the workers; {why}")
             if workers_know or self._peer_failed_at == NEVER:
                 for worker in self._workers.started:
-                    if worker.is_alive or worker.handler is not Handler.IDLE:
+                    worker.lost_save = worker.saving is not None
+                    if worker.is_alive or worker.lost_save or worker.handler is not Handler.IDLE:
                         worker.cut_short = f"when its {allowed:g} s to stop were up; {why}"
             self._enter(StopState.OVER)
 
@@ -201,16 +211,21 @@ class StopSequence:
             reaction, self._saving_since + allowed, f"{allowed:g} s for {handlers}"
         ):
             reaction.say(f"cutting {handlers} short; --shutdown-timeout would give it longer")
+            for worker in self._workers.started:
+                worker.lost_save = bool(_busy_with(worker))
             self._enter(StopState.OVER)
 
+    def _make_way_for_traps(self, reaction: Reaction) -> None:
+        for worker in self._workers.started:
+            if worker.saving is Saving.TRAP and worker.handler < Handler.RUNNING:
+                reaction.do(KillScripts(worker.local_rank))
+
     def _handlers(self) -> str:
-        """The scripts' own handlers that are running, in words. Empty if there are none."""
-        started = self._workers.started
-        running = {
-            "SIGTERM handler": [each.rank for each in started if each.handler is Handler.RUNNING],
-            "threads and exit handlers": [each.rank for each in started if each.is_cleaning_up],
-        }
-        named = (f"the {what} of {named_ranks(ranks)}" for what, ranks in running.items() if ranks)
+        """The scripts' saves and handlers that are running, in words. Empty if there are none."""
+        running: dict[str, list[int]] = {}
+        for worker in self._workers.started:
+            running.setdefault(_busy_with(worker), []).append(worker.rank)
+        named = (f"the {what} of {named_ranks(ranks)}" for what, ranks in running.items() if what)
         return " and ".join(named)
 
     def _is_time_up(self, reaction: Reaction, kill_at: float, how_long: str) -> bool:
@@ -264,6 +279,14 @@ class StopSequence:
             signum = SIGKILL if self._signum is SIGTERM and only_survives else self._signum
             worker.signum = signum
             reaction.do(SignalWorker(worker.local_rank, worker.pid, signum))
+
+
+def _busy_with(worker: WorkerRecord) -> str:
+    if worker.handler is Handler.RUNNING or worker.saving is Saving.TRAP:
+        return "SIGTERM handler"
+    if worker.is_cleaning_up:
+        return "threads and exit handlers"
+    return "save" if worker.saving else ""
 
 
 def _is_in_teardown(reaction: Reaction, worker: WorkerRecord) -> bool:

@@ -14,7 +14,7 @@ from meshcoord_agent.core.diagnosis.exits import (
     from_report,
 )
 from meshcoord_agent.core.effects import CollectOutput, StartWorker
-from meshcoord_agent.core.events import Handler, OutputCollected, Raised, ScriptFailed
+from meshcoord_agent.core.events import Handler, OutputCollected, Raised, Saving, ScriptFailed
 from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_protocol.errors import EXIT_FAILED, exit_code_for_signal
 from meshcoord_protocol.failure import Exits, Failure, FailureKind
@@ -89,10 +89,13 @@ class WorkerRecord:
     # What we sent it, if anything.
     signum: signal.Signals | None = None
     handler: Handler = Handler.IDLE
+    saving: Saving | None = None
     # Its handler was called, and didn't return.
     ended_in_handler: bool = False
     # When and why we killed it, if it was meant to stop cleanly.
     cut_short: str = ""
+    # We killed it while it was saving, or running a handler that may have been.
+    lost_save: bool = False
     exit_status: int | None = None
     # A worker that has lost a peer gets this while it is still alive.
     failure: Diagnosis | None = None
@@ -192,6 +195,7 @@ class WorkerGroup:
             clean=tuple(worker.rank for worker in self.in_state(_S.FINISHED)),
             victims=tuple(w.rank for w in self.all if w.failure and w.failure.lost_peer),
             failed=tuple(w.rank for w in self.all if w.failure and not w.failure.lost_peer),
+            cut_short=tuple(w.rank for w in self.all if w.lost_save),
         )
 
     def start_next(self, reaction: Reaction) -> None:
@@ -297,6 +301,12 @@ class WorkerGroup:
     def blame_host(self, kind: FailureKind, why: str) -> None:
         """Record a failure that is no one worker's."""
         self._consider(None, Diagnosis(kind, why, EXIT_FAILED))
+
+    def blame_own_step(self) -> None:
+        why = "code 0, but perhaps at another step than the other hosts: no coordinator named one"
+        self._consider(
+            self.all[0].rank, Diagnosis(FailureKind.EXIT, why, EXIT_FAILED, cut_short=True)
+        )
 
     def _diagnose(self, reaction: Reaction, worker: WorkerRecord) -> None:
         worker.move_to(_S.DIAGNOSING)

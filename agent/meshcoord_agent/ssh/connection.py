@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from subprocess import PIPE
 
-from meshcoord_agent.ssh.spool import HEARTBEAT_SECONDS, MARK, STREAMS, News
+from meshcoord_agent.ssh.spool import GIVE_UP_SECONDS, HEARTBEAT_SECONDS, MARK, STREAMS, News
 from meshcoord_agent.ssh.targets import Target
 from meshcoord_protocol.errors import EXIT_FAILED, EXIT_USAGE
 from meshcoord_protocol.text import one_line
@@ -25,7 +25,6 @@ from meshcoord_protocol.text import one_line
 _BOOT = "import sys; del sys.path[0]; from meshcoord_agent.remote_entry import main; main()"
 _SILENT_SECONDS = 4 * HEARTBEAT_SECONDS
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0
-_GIVE_UP_SECONDS = 24 * 3600.0
 _SHELLS_NOT_FOUND = 127
 
 
@@ -85,7 +84,7 @@ class HostConnection:
     def _run(self, requests: Sequence[News]) -> None:
         why, code = self._session(requests)
         pause, lost_at = _FIRST_PAUSE, time.monotonic()
-        while self.has_agent and time.monotonic() < lost_at + _GIVE_UP_SECONDS:
+        while self.has_agent and time.monotonic() < lost_at + GIVE_UP_SECONDS:
             if self.is_connected:
                 self.is_connected, pause, lost_at = False, _FIRST_PAUSE, time.monotonic()
                 self._on_news(self, {"kind": "dropped", "why": why})

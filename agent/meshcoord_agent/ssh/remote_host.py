@@ -6,10 +6,8 @@ import contextlib
 import json
 import os
 import select
-import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,16 +20,17 @@ from meshcoord_agent.config.flags import Flags, Launcher
 from meshcoord_agent.config.options import command_of
 from meshcoord_agent.config.rdzv_conf import read_rdzv_conf
 from meshcoord_agent.ssh import coordinator_route
-from meshcoord_agent.ssh.spool import HEARTBEAT_SECONDS, MARK, News, Spool
+from meshcoord_agent.ssh.spool import GIVE_UP_SECONDS, HEARTBEAT_SECONDS, MARK, News, Spool
 from meshcoord_common.cli.commandline import silence_grpc
 from meshcoord_common.rpc.credentials import TOKEN_VARIABLE
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.errors import EXIT_FAILED, EXIT_USAGE, Error, UsageError
-from meshcoord_protocol.job import Outcome
+from meshcoord_protocol.errors import EXIT_FAILED, EXIT_USAGE, Error, OutcomeUnknown, UsageError
+from meshcoord_protocol.job import Outcome, Phase
 
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 4.0
+_FORGOTTEN = "its agent has gone while we were away, and has left no word of how."
 
 
 class RemoteHost:
@@ -52,7 +51,7 @@ class RemoteHost:
         """Until the launcher has gone. A launch that has started an agent goes on without it."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         unread = b""
-        with contextlib.suppress(BrokenPipeError, FileNotFoundError):
+        with contextlib.suppress(BrokenPipeError):
             while not self._is_over:
                 if select.select([0], [], [], _POLL_SECONDS)[0]:
                     if not (data := os.read(0, 2**16)):
@@ -78,10 +77,11 @@ class RemoteHost:
             case "route":
                 self._route(**request["to"])
             case "start" if spool:
+                spool.tell("started")
                 spool.start("agent", lambda: self._be_agent(spool, request))
                 self._has_agent = True
             case "stop" if spool:
-                (spool.folder / "stop").touch()
+                spool.tell("stopping")
                 spool.signal("agent", request["signal"])
             case "close":
                 self._clean_up()
@@ -100,7 +100,7 @@ class RemoteHost:
                 raise UsageError(f"can't enter {request['folder']}: {error.strerror}.") from None
             self._flags = self._parse(request["arguments"])
             command_of(self._flags)
-            self._spool = Spool(Path(tempfile.mkdtemp(prefix="meshrun-launch-")))
+            self._spool = Spool.create()
         except (Error, OSError, click.ClickException) as error:
             self._send({"kind": "ended", "code": EXIT_USAGE, "error": str(error)})
             self._is_over = True
@@ -127,10 +127,12 @@ class RemoteHost:
                 self._send({"kind": "message", "text": text, "is_routine": False, "is_jobs": False})
             for news in self._spool.read(self._offsets):
                 self._send(news)
+                self._is_over |= news["kind"] == "closed"  # By a later connection.
             if has_exited and not self._has_told_of_exit:
                 self._has_told_of_exit = True
-                self._send({"kind": "ended", "code": EXIT_FAILED, "error": "its agent has died."})
-            self._is_over = not self._spool.folder.exists()
+                is_known = self._spool.has_told("started")
+                why = "its agent has died." if is_known else _FORGOTTEN
+                self._send({"kind": "ended", "code": EXIT_FAILED, "error": why})
         if time.monotonic() - self._spoke_at >= HEARTBEAT_SECONDS:
             self._send({"kind": "heartbeat"})
 
@@ -144,7 +146,8 @@ class RemoteHost:
         if self._spool:
             for name in ("agent", "coordinator"):
                 self._spool.end(name, _EXIT_SECONDS)
-            shutil.rmtree(self._spool.folder, ignore_errors=True)
+            self._spool.tell("closed")
+            self._spool.remove()
 
     # These two run in processes of their own.
 
@@ -182,7 +185,7 @@ class RemoteHost:
             request["node_rank"],
             owns_coordinator=bool(served),
             coordinator_is_here=request["has_coordinator"],
-            is_stopping=(spool.folder / "stop").exists,
+            is_stopping=lambda: spool.has_told("stopping"),
             tell=spool.tell,
         )
         flags = replace(
@@ -200,5 +203,11 @@ class RemoteHost:
             spool.tell(
                 "ended", code=outcome.exit_code, phase=outcome.phase.value, text=outcome.message
             )
+        except OutcomeUnknown as error:  # The launcher hears from every host, so it can tell.
+            spool.tell("ended", code=error.exit_code, phase=Phase.SUCCEEDED.value)
         except Error as error:
             spool.tell("ended", code=error.exit_code, error=str(error))
+        if not (spool.save_news() or flags.detach):
+            # Then only we have it. A launcher that has read it ends this wait.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(GIVE_UP_SECONDS)

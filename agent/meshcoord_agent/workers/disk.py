@@ -1,4 +1,4 @@
-"""File access during a stall, of which a full or hung disk may be the very cause."""
+"""File access during a stall or a stop, of which a full or hung disk may be the very cause."""
 
 from __future__ import annotations
 
@@ -11,11 +11,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 0.5
 
-
-async def unless_disk_fails(access: Callable[[], T]) -> T | None:
-    """Its result, or None if it fails or is slow."""
+async def unless_disk_fails(access: Callable[[], T], seconds: float | None = 0.5) -> T | None:
+    """Its result, or None if it fails or takes longer than that."""
     result: Future[T | None] = Future()
     result.set_running_or_notify_cancel()
 
@@ -28,5 +26,5 @@ async def unless_disk_fails(access: Callable[[], T]) -> T | None:
     # Not asyncio's threads, for which the agent would wait as it exits.
     threading.Thread(target=run, daemon=True).start()
     with contextlib.suppress(asyncio.TimeoutError):
-        return await asyncio.wait_for(asyncio.wrap_future(result), _PATIENCE_SECONDS)
+        return await asyncio.wait_for(asyncio.wrap_future(result), seconds)
     return None

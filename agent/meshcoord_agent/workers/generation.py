@@ -28,13 +28,12 @@ from meshcoord_agent.workers.hook_server import HookServer
 from meshcoord_agent.workers.last_output import LastOutput
 from meshcoord_agent.workers.rank_logs import RankLogs
 from meshcoord_agent.workers.server import SnapshotServer, WorkerServer
-from meshcoord_agent.workers.signalling import forward, signal_helpers_last
+from meshcoord_agent.workers.signalling import Signaller, forward
 from meshcoord_agent.workers.spawn_requests import SpawnRequests
 from meshcoord_agent.workers.stacks import StackTaker
 from meshcoord_agent.workers.step_counters import StepCounters
 from meshcoord_common import kernel_limits
 from meshcoord_common.background import BackgroundTasks, log_crash
-from meshcoord_hooks.sigterm import catches
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.text import listed
 
@@ -80,6 +79,7 @@ class GenerationProcesses:
             self._hooks,
             lambda: host.logs.for_stall(order.assignment.generation),
         )
+        self._signaller = Signaller(self._hooks, self._counters, emit, self._signal_group)
         self._last_output = LastOutput(emit)
         self._keeper: KeeperProcess | None = None
         self._log_files: dict[int, str] = {}
@@ -87,6 +87,7 @@ class GenerationProcesses:
         self._tasks, self._optional_tasks = BackgroundTasks(on_crash), BackgroundTasks(log_crash)
         self._tasks.start(self._run())
         self._optional_tasks.start(self._last_output.watch_oom_kills())
+        self._optional_tasks.start(self._signaller.watch_saves())
 
     def read_counters(self) -> list[events.StepCounter]:
         return self._counters.read()
@@ -99,7 +100,9 @@ class GenerationProcesses:
                 except (Error, OSError) as error:
                     self._emit(events.GenerationBroke(str(error)))
             case effects.SignalWorker():
-                self._signal(effect)
+                self._optional_tasks.start(self._signaller.signal(effect))
+            case effects.KillScripts(local_rank):
+                self._signaller.kill_scripts(local_rank)
             case effects.ForwardSignal(pids, signum):
                 self._forward(signum, pids)
             case effects.Answer(number, reply):
@@ -215,12 +218,9 @@ class GenerationProcesses:
         if self._keeper:
             channel.send(self._keeper.channel, message, fds)
 
-    def _signal(self, order: effects.SignalWorker) -> None:
-        pythons = self._hooks.pids_of(order.local_rank)
-        if scripts := [pid for pid in pythons if catches(pid, order.signum)]:
-            self._optional_tasks.start(signal_helpers_last(order.pid, order.signum, scripts))
-        else:
-            self._tell_keeper(messages.SignalGroup(order.pid, order.signum))
+    def _signal_group(self, leader: int, signum: int) -> None:
+        if not self._is_closing.done():
+            self._tell_keeper(messages.SignalGroup(leader, signum))
 
     def _leave_running(self, keeper: KeeperProcess, pids: Sequence[int]) -> None:
         self._host.template.spare(keeper)

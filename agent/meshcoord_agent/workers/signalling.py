@@ -1,17 +1,122 @@
-"""Which of a worker's processes get a signal. A worker may be a wrapper, and have children."""
+"""Which of a worker's processes get a signal, and when. A worker may be a wrapper, or be saving."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from signal import SIGKILL, SIGTERM
 
 import psutil
 
+from meshcoord_agent.core.effects import SignalWorker
+from meshcoord_agent.core.events import Event, Saving, SavingChanged
+from meshcoord_agent.workers.disk import unless_disk_fails
+from meshcoord_agent.workers.hook_server import HookServer
+from meshcoord_agent.workers.saves import SaveWatch
+from meshcoord_agent.workers.step_counters import StepCounters
 from meshcoord_hooks.sigterm import catches
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _SAVE_POLL_SECONDS, _LOOK_SECONDS = 0.02, 0.1, 1.0
+# The core must hear of a save within the half second that it gives a signalled worker.
+_DISK_SECONDS = 0.2
+
+
+class Signaller:
+    """Signals a generation's workers, and tells the core of the saves that it should wait for."""
+
+    def __init__(
+        self,
+        hooks: HookServer,
+        counters: StepCounters,
+        emit: Callable[[Event], None],
+        signal_group: Callable[[int, int], None],
+    ) -> None:
+        self._hooks, self._counters = hooks, counters
+        self._emit, self._signal_group = emit, signal_group
+        self._saves = [SaveWatch() for _ in hooks.pythons]
+        self._told: dict[int, Saving | None] = {}
+
+    async def watch_saves(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            await unless_disk_fails(lambda: self._look(range(len(self._saves))), seconds=None)
+
+    async def signal(self, order: SignalWorker) -> None:
+        """It goes on until it is cancelled, since a handler may yet lead to a save."""
+        tell = partial(self._tell, order.local_rank)
+        # A signal from the keyboard is meant to interrupt.
+        while order.signum in (SIGTERM, SIGKILL) and await self._is_saving(order):
+            tell(Saving.CHECKPOINT)
+            await asyncio.sleep(_SAVE_POLL_SECONDS)
+        traps = self._traps(order)
+        tell(Saving.TRAP if traps else None)
+        pythons = self._hooks.pids_of(order.local_rank)
+        scripts = [pid for pid in pythons if catches(pid, order.signum)]
+        if traps and order.signum is SIGKILL:  # That is meant for the script alone.
+            _signal(SIGTERM, _group(order.pid))
+            self.kill_scripts(order.local_rank)
+        elif not scripts:
+            self._signal_group(order.pid, order.signum)
+
+        async def follow() -> None:
+            while True:
+                await asyncio.sleep(_SAVE_POLL_SECONDS)
+                is_saving = await self._is_saving(order)
+                has_trap = any(map(_is_running, traps))
+                tell(Saving.CHECKPOINT if is_saving else Saving.TRAP if has_trap else None)
+
+        sending = [_signal_helpers_last(order.pid, order.signum, scripts)] if scripts else []
+        await asyncio.gather(*sending, follow())
+
+    def kill_scripts(self, local_rank: int) -> None:
+        for pid in self._hooks.pids_of(local_rank):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, SIGKILL)
+
+    def _tell(self, local_rank: int, saving: Saving | None) -> None:
+        if saving is not self._told.get(local_rank):
+            self._told[local_rank] = saving
+            self._emit(SavingChanged(local_rank, saving))
+
+    def _look(self, local_ranks: Iterable[int]) -> None:
+        counters = self._counters.read()
+        for local_rank in local_ranks:
+            steps = counters[local_rank].calls + counters[local_rank].inferred
+            self._saves[local_rank].look(self._hooks.pids_of(local_rank), steps)
+
+    async def _is_saving(self, order: SignalWorker) -> bool:
+        pythons = self._hooks.pythons[order.local_rank]
+        # Once its script has failed or ended, no other file will follow those that are open.
+        may_pause = any(not (each.has_failed or each.has_ended) for each in pythons)
+
+        def look() -> bool:
+            self._look([order.local_rank])
+            pids = [process.pid for process in _group(order.pid)]
+            return self._saves[order.local_rank].is_saving(pids, may_pause)
+
+        # A file system may hold a look at a file up until all that was written to it is safe.
+        looking = asyncio.ensure_future(unless_disk_fails(look, seconds=None))
+        try:
+            if not (await asyncio.wait([looking], timeout=_DISK_SECONDS))[0]:
+                self._tell(order.local_rank, Saving.CHECKPOINT)
+            return bool(await looking)
+        finally:
+            looking.cancel()
+
+    def _traps(self, order: SignalWorker) -> list[psutil.Process]:
+        """The wrappers that catch the signal, and whose handlers we can't see."""
+        pythons, found = self._hooks.pids_of(order.local_rank), []
+        signum = SIGTERM if order.signum is SIGKILL else order.signum
+        with contextlib.suppress(psutil.Error):
+            due = [] if order.pid in pythons else [psutil.Process(order.pid)]
+            while due:
+                if catches((process := due.pop()).pid, signum):
+                    found.append(process)
+                due += [child for child in process.children() if child.pid not in pythons]
+        return found
 
 
 def forward(signum: int, pid: int) -> bool:
@@ -26,7 +131,7 @@ def forward(signum: int, pid: int) -> bool:
     return False
 
 
-async def signal_helpers_last(leader: int, signum: int, scripts: Collection[int]) -> None:
+async def _signal_helpers_last(leader: int, signum: int, scripts: Collection[int]) -> None:
     """Signal a process group, but the children of these scripts only once those have exited.
 
     A script that handles the signal may need its data loaders, or an upload, in order to save.

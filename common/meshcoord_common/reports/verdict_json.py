@@ -11,7 +11,7 @@ from meshcoord_common.reports.verdict_text import explain, explain_stacks
 from meshcoord_protocol.failure import Departure, Ranks, Stack, Timings, Verdict
 from meshcoord_protocol.operator import JobStatus
 
-_SETS_OF_RANKS = ("suspects", "victims", "also_failed", "stopped")
+_SETS_OF_RANKS = ("suspects", "victims", "also_failed", "stopped", "cut_short")
 
 
 def why_json(status: JobStatus) -> dict[str, Any]:

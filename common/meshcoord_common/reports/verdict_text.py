@@ -16,6 +16,7 @@ _ACTIVITIES = {
     Activity.WAITING: "waiting for other ranks",
     Activity.EXITED: "exited",
 }
+_CUT_SHORT = "in a save or a handler; --shutdown-timeout would allow longer"
 _STAGES = {
     "detecting": "to notice",
     "stopping": "to stop the workers",
@@ -39,6 +40,7 @@ def explain(verdict: Verdict) -> str:
         "victims": verdict.victims and f"{verdict.victims} {why_victims}",
         "also failed": verdict.also_failed,
         "stopped by us": verdict.stopped,
+        "cut short": verdict.cut_short and f"{verdict.cut_short}, {_CUT_SHORT}",
         "stacks": explain_stacks(verdict.stacks),
         "saved in": verdict.dumps,
         "state": verdict.restored and verdict.restored.message,

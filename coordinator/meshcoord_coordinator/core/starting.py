@@ -5,6 +5,7 @@ from __future__ import annotations
 from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
+from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.hosts import departures, launch_clues, machines, membership
 from meshcoord_coordinator.core.hosts.admission import odd_hosts
 from meshcoord_coordinator.core.hosts.selection import best_plan, why_set_aside
@@ -31,7 +32,7 @@ def start_or_wait(transition: Transition) -> None:
         why = "every host left before it had started"
         halting.end(transition, Phase.STOPPED, EXIT_STOPPED, why)
     elif transition.is_deserted or not (job.hosts or job.plan):
-        halting.end(transition, Phase.FAILED, EXIT_FAILED, "every host has gone")
+        _end_without_hosts(transition)
     elif (backoff_ends := job.gathering.backoff_ends) and backoff_ends > transition.now:
         _back_off(transition)
     elif not job.checks.running:
@@ -54,6 +55,20 @@ def proceed(transition: Transition, last_call_has_ended: bool) -> None:
         halting.end_as_succeeded(transition)
     elif last_call_has_ended:
         _grow(transition)
+
+
+def _end_without_hosts(transition: Transition) -> None:
+    record = transition.job.record
+    is_latest = record.verdict and record.verdict.cause.generation == record.generation - 1
+    verdict = truncate(record.verdict) if record.verdict and is_latest else None
+    if transition.is_deserted and (not verdict or verdict.cause.preempted):
+        halting.end(transition, Phase.STOPPED, EXIT_STOPPED, "every host was signalled", verdict)
+    elif transition.is_deserted and verdict and verdict.cause.cut_short:
+        why = f"every host was signalled, and it did not stop cleanly: {verdict}"
+        halting.end(transition, Phase.STOPPED, EXIT_STOPPED, why, verdict)
+    else:
+        why = f"every host has gone, after {verdict}" if verdict else "every host has gone"
+        halting.end(transition, Phase.FAILED, EXIT_FAILED, why, verdict)
 
 
 def _back_off(transition: Transition) -> None:

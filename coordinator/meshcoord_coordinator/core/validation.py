@@ -24,7 +24,11 @@ def validate(update: object, host: str, plan: Plan) -> None:
             for rank in (update.signalled, failure.rank if failure else None):
                 if rank is not None:
                     _check_ranks(host, plan, [rank])
-            for ranks in (exits.clean + exits.victims + exits.failed, update.quiet):
+            for ranks in (
+                exits.clean + exits.victims + exits.failed,
+                exits.cut_short,
+                update.quiet,
+            ):
                 if ranks:
                     _check_ranks(host, plan, ranks)
             if update.failure_age:

@@ -10,7 +10,7 @@ from meshcoord_agent.core.machine import AgentCore
 from meshcoord_agent.core.settings import Settings
 from meshcoord_agent.core.workers import WorkerState
 from meshcoord_protocol.agent import Halt, HostStatus, Prepare, Stage, Start, Urgency, Wait, Welcome
-from meshcoord_protocol.errors import Unavailable, UsageError
+from meshcoord_protocol.errors import OutcomeUnknown, Unavailable, UsageError
 from meshcoord_protocol.failure import Exits, FailureKind
 from meshcoord_protocol.job import Accelerator, Assignment, JobSpec, Mode, Rendezvous
 from meshcoord_protocol.mesh import Mesh
@@ -155,7 +155,7 @@ def test_no_error_on_the_stream_ends_healthy_workers(error):
         agent.wait(1)
         agent.feed(events.StreamFailed(error))
     agent.feed(events.GenerationClosed())
-    assert agent.did(effects.Exit)[0].ending.exit_code == 0
+    assert isinstance(agent.did(effects.Exit)[0].ending, OutcomeUnknown)
 
 
 def test_a_refusal_before_there_are_workers_ends_the_agent_at_once():

@@ -19,6 +19,12 @@ _BRIEF_RANKS = 64
 
 
 def final_verdict(job: Job) -> Verdict:
+    statuses = job.host_progress.statuses.values()
+    cut_short = Ranks.of({rank for status in statuses for rank in status.exits.cut_short})
+    return replace(_with_ranks(job), cut_short=cut_short)
+
+
+def _with_ranks(job: Job) -> Verdict:
     verdict, plan = job.record.verdict, job.plan
     assert verdict
     assert plan
@@ -103,6 +109,7 @@ def truncate(verdict: Verdict) -> Verdict:
         victims=cut(verdict.victims),
         also_failed=cut(verdict.also_failed),
         stopped=cut(verdict.stopped),
+        cut_short=cut(verdict.cut_short),
         departures=verdict.departures[:_BRIEF_DEPARTURES],
         stacks=tuple(stack for stack in verdict.stacks if len(stack.ranks) <= _BRIEF_RANKS),
     )

@@ -11,6 +11,7 @@ from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.hosts.admission import detected_hosts, shortfall
 from meshcoord_coordinator.core.hosts.machines import warning_about
 from meshcoord_coordinator.core.hosts.selection import why_set_aside
+from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.core.wait_reasons import drift_from_plan, waiting_reason
 from meshcoord_protocol.agent import Health, Notice, Refusal, Urgency
@@ -19,7 +20,7 @@ from meshcoord_protocol.failure import Failure
 from meshcoord_protocol.job import Host, Outcome, Phase
 from meshcoord_protocol.limits import check_name
 from meshcoord_protocol.storage import Ending
-from meshcoord_protocol.text import count, did_you_mean, named_ranks, one_line
+from meshcoord_protocol.text import count, did_you_mean, listed, named_ranks, one_line
 
 _DRAINED = Outcome(Phase.STOPPED, EXIT_STOPPED, "an operator drained this host", is_hosts_only=True)
 # Agents are remembered in case they miss the news, and come back.
@@ -51,6 +52,8 @@ def attach(transition: Transition, host: Host) -> None:
         for line in drift_from_plan(job, host):
             transition.log(EventKind.WARNING, line)
         _announce_soon(transition)
+    if not known and job.values:
+        transition.send([host.id], Notice(_inheritance(job)))
     if not job.is_active(host.id):
         _extend_last_call(transition)
     if host.node_rank is not None:
@@ -70,6 +73,14 @@ def attach(transition: Transition, host: Host) -> None:
         transition.change.can_wait = True
     else:
         transition.resend_orders([host.id])
+
+
+def _inheritance(job: Job) -> str:
+    name = job.record.job
+    return (
+        f"this host joins an earlier run of job {name}, and gets the values that it has decided: "
+        f"{listed(sorted(job.values))}. For a new run, use `coordinator stop {name}` first."
+    )
 
 
 def warn_of_sharing(transition: Transition, hosts: Iterable[Host]) -> None:
