@@ -137,9 +137,10 @@ class _Monitor:
         sample = self._sample()
         others = _current_frames()
         del others[_thread.get_ident()]
-        main = others.pop(self._main_thread, None)
+        main = script = others.pop(self._main_thread, None)
         # A device's backward pass runs in a thread of C++'s, which stands in for the main one.
-        real = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
+        threads = [t for t in threading.enumerate() if type(t).__name__ != "_DummyThread"]
+        real = {t.ident for t in threads}
         if main and main.f_code.co_name == "_engine_run_backward" and others.keys() - real:
             main = others.pop(min(others.keys() - real))
         acting = {thread for thread, top in others.items() if waits.can_act(top)}
@@ -147,13 +148,17 @@ class _Monitor:
         # While operations move, a dump would slow the script and be out of date at once.
         if main and self._idle and recorder.world:
             sample["sequences"] = recorder.sequences(acting)
-            is_blocked = waits.awaits_operation(main)
-            is_held = is_blocked or waits.device_awaits_operation()
+            if not waits.may_give_up(script):
+                is_blocked = waits.awaits_operation(main)
+                is_held = is_blocked or waits.device_awaits_operation()
             if request["save_in"]:
                 recorder.save(request["save_in"])
         elif main and not recorder.world:
             is_blocked = is_held = waits.awaits_world(main, os.environ.get("WORLD_SIZE"))
         is_quiet = not (acting or self._has_traffic_for or waits.serves_calls())
+        if is_quiet and is_held and recorder.world:
+            pythons = {os.getpid(), _thread.get_native_id(), *(t.native_id for t in threads)}
+            is_quiet = not waits.compiled_threads_can_act(pythons)
         sample.update(is_quiet=is_quiet, is_held=is_held, is_blocked=is_blocked)
         _agent.send(answers=request["number"], sample=sample)
 

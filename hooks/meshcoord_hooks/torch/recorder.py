@@ -92,9 +92,20 @@ class Recorder:
         groups = (g for name, each in self.counters().items() if name != "gloo" for g in each)
         return any(g["last_enqueued_collective"] != g["last_completed_collective"] for g in groups)
 
+    def uses_nccl(self) -> bool:
+        return bool(self.world) and "nccl" in ",".join(
+            list(self._groups.pg_backend_config.values())
+        )
+
+    def timeouts(self) -> list[object]:
+        """Those of our groups' backends. A third party's may have none."""
+        groups = list(self._groups.pg_names)
+        backends = (group._get_backend(kind) for group in groups for kind in group._device_types)
+        return [getattr(getattr(each, "options", None), "_timeout", None) for each in backends]
+
     def lacks_nccl(self, has_trained: bool) -> bool:
         """Whether NCCL's record is empty, though it must have run what the script has issued."""
-        if not self.world or "nccl" not in ",".join(list(self._groups.pg_backend_config.values())):
+        if not self.uses_nccl():
             return False
         used = {backend for backend, counters in self.counters().items() if counters}
         return self._cuda.is_initialized() and (used <= {"gloo"} if has_trained else not used)

@@ -5,6 +5,7 @@ Each test here names what is known to be unable to move. Whatever it doesn't nam
 
 from __future__ import annotations
 
+import os
 import sys
 
 from meshcoord_hooks import features
@@ -16,8 +17,16 @@ from meshcoord_hooks.torch.timing import WAITING
 _BYSTANDERS = (
     *("tqdm.", "rich.", "wandb.", "sentry_sdk.", "tensorboard.", "tensorboardX."),
     *("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker."),
+    *("lightning.pytorch.callbacks.progress.", "pytorch_lightning.callbacks.progress."),
     *("multiprocessing.queues", "multiprocessing.resource_sharer"),
 )
+# By the names of their threads: torch's own, and those of CUDA's driver and of Arrow.
+_COMPILED_BYSTANDERS = ("pt_", "gloo", "cuda", "jemalloc", "AwsEventLoop")
+# The system call in which a thread waits for another. Its fourth argument is the timeout.
+_FUTEX = {"x86_64": "202", "aarch64": "98"}
+# A longer timeout is taken for a last resort, and not for a way to ask whether a peer is there.
+_SHORT_SECONDS = 300
+_NOT_THE_SCRIPTS = ("torch.", "meshcoord", "runpy")
 # What such a thread runs on.
 _PLUMBING = ("threading", "queue", "selectors", "socket", "asyncio", "multiprocessing")
 # These wait for what the flight recorder may not list, or give up by themselves.
@@ -27,15 +36,38 @@ _WAITS_FOR_DEVICE = ("item", "cpu", "synchronize", "_cuda_synchronize")
 
 def can_act(top: Any) -> bool:
     """Whether the thread with this innermost frame may do anything while the others are blocked."""
-    place = _module(top), top.f_code.co_name
-    if place == ("threading", "wait"):
-        if top.f_locals.get("timeout") is None:
-            return False
-    elif place == ("concurrent.futures.thread", "_worker"):
+    frames = walk(top)
+    if _is_idle(top) or any(map(_serves_idle_pool, frames)):
         return False
-    modules = [_module(frame) for frame in walk(top)]
+    modules = [_module(frame) for frame in frames]
     others = [module for module in modules if not module.startswith(_BYSTANDERS)]
     return others == modules or any(each.partition(".")[0] not in _PLUMBING for each in others)
+
+
+def compiled_threads_can_act(pythons: set[int | None]) -> bool:
+    """Whether a thread that Python didn't start may yet call into it. NCCL's own look like that."""
+    if phases.recorder.uses_nccl():
+        return False
+    for thread in {int(each) for each in os.listdir("/proc/self/task")} - pythons:
+        try:
+            name, call = (_read(f"/proc/self/task/{thread}/{file}") for file in ("comm", "syscall"))
+        except OSError:
+            return True
+        number, *arguments = call.split()
+        is_parked = number == _FUTEX.get(os.uname().machine) and arguments[3] == "0x0"
+        if not (is_parked or name.startswith(_COMPILED_BYSTANDERS)):
+            return True
+    return False
+
+
+def may_give_up(top: Any) -> bool:
+    """Whether the script has set a short timeout, and is where it could catch that one's error."""
+    frames = walk(top)
+    calls = (frame for frame in frames if _module(frame) == "torch.distributed.distributed_c10d")
+    timeouts = [*phases.recorder.timeouts(), *(call.f_locals.get("timeout") for call in calls)]
+    seconds = (each.total_seconds() for each in timeouts if hasattr(each, "total_seconds"))
+    scripts = (each for each in frames if not _module(each).startswith(_NOT_THE_SCRIPTS))
+    return any(0 < each <= _SHORT_SECONDS for each in seconds) and any(map(_is_in_try, scripts))
 
 
 def serves_calls() -> bool:
@@ -83,6 +115,32 @@ def walk(frame: Any) -> list[Any]:
         frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def _is_idle(top: Any) -> bool:
+    """Whether only another thread can wake it."""
+    if (place := (_module(top), top.f_code.co_name)) == ("threading", "wait"):
+        return top.f_locals.get("timeout") is None
+    return place == ("concurrent.futures.thread", "_worker")
+
+
+def _serves_idle_pool(frame: Any) -> bool:
+    """A pool of processes has threads of its own, which run callbacks only while it has work."""
+    place = _module(frame), frame.f_code.co_name
+    if place == ("concurrent.futures.process", "run"):
+        return not frame.f_locals["self"].pending_work_items
+    return place[0] == "multiprocessing.pool" and frame.f_locals.get("cache") == {}
+
+
+def _is_in_try(frame: Any) -> bool:
+    """A `with` counts too. So does everything before Python 3.11, which has no table of them."""
+    entries = getattr(sys.modules["dis"].Bytecode(frame.f_code), "exception_entries", None)
+    return entries is None or any(each.start <= frame.f_lasti < each.end for each in entries)
+
+
+def _read(path: str) -> str:
+    with open(path, "rb") as file:
+        return file.read().decode(errors="replace")
 
 
 def _module(frame: Any) -> str:

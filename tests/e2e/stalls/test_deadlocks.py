@@ -54,6 +54,7 @@ DEADLOCKS = {
         import concurrent.futures
         batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
         (pool := concurrent.futures.ThreadPoolExecutor()).submit(int).result()
+        processes = __import__("multiprocessing").Pool(1)
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         if __import__("importlib.util").util.find_spec("tqdm"):
             bar = __import__("tqdm").tqdm(total=1)

@@ -21,6 +21,14 @@ THREADS = {
     "thread": "threading.Thread(target=lambda: (load_batch(), send())).start()",
     "installed": "import installed; installed.later(send)",
     "bare-thread": "__import__('_thread').start_new_thread(lambda: (load_batch(), send()), ())",
+    # A thread of C's wakes one of Python's.
+    "compiled": """
+        import ctypes, subprocess
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", "later.so", "later.c"], check=True)
+        wake = ctypes.CFUNCTYPE(None)((event := threading.Event()).set)
+        ctypes.CDLL("./later.so").later(wake)
+        threading.Thread(target=lambda: (event.wait(), send())).start()
+    """,
     "future": """
         import concurrent.futures, subprocess
         command = ["sh", "-c", "until [ -e go ]; do sleep 0.1; done"]
@@ -35,6 +43,25 @@ def later(call):
         while not os.path.exists("go"): time.sleep(0.05)
         call()
     threading.Thread(target=work).start()
+"""
+LATER_IN_C = """
+#include <pthread.h>
+#include <unistd.h>
+static void *work(void *call) {
+    while (access("go", F_OK)) usleep(50000);
+    ((void (*)(void))call)();
+    return 0;
+}
+void later(void *call) { pthread_t thread; pthread_create(&thread, 0, work, call); }
+"""
+# Rank 0 asks whether rank 1 has anything to say, and goes on if not.
+OWN_TIMEOUT = """
+    impatient = dist.new_group(timeout=datetime.timedelta(seconds=20))
+    try:
+        RANK == 0 and dist.recv(one, 1, impatient)
+    except RuntimeError:
+        pass
+    dist.barrier()
 """
 # Rank 0 has issued a collective that rank 1 joins only after the barrier. It is slow before that.
 EARLY_COLLECTIVE = """
@@ -86,11 +113,13 @@ def filled(form, lines):
 
 def test_a_rank_that_can_still_move_is_in_no_deadlock(lab, launch):
     lab.write("site-packages/installed.py", INSTALLED)
+    lab.write("later.c", LATER_IN_C)
     lab.environment["PYTHONPATH"] += f":{lab.folder}/site-packages"
     bodies = {job: filled(LATE_MESSAGE, lines) for job, lines in THREADS.items()}
     bodies |= {job: filled(EARLY_COLLECTIVE, lines) for job, lines in MAIN_THREADS.items()}
     agents = [launch(job, body) for job, body in bodies.items()]
     agents += [launch(job, body, init=AS_NCCL) for job, body in UNDER_NCCL.items()]
+    agents.append(launch("own-timeout", OWN_TIMEOUT))
     # It makes a world with a process of its own, which comes late.
     init = """
 RANK and exit()
