@@ -15,10 +15,15 @@ from meshcoord_agent.processes import linux
 
 # A save may pause for this long, as between two of its files.
 PAUSE_SECONDS = 2.0
-# Between two looks. Less than this, beyond what its logs have grown by, is no save.
+# In that time, a file that is being saved grows by at least this much.
+_LEAST_GROWTH = 512
+# With no file open, this much between two looks shows a save, beyond what logs have grown by.
 _LEAST_BYTES = 2**16
+# A file of this size may be filled in place, as through mmap.
+_LARGE_BYTES = 2**20
 _TAIL_BYTES = 1024
 _NOT_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a]")
+_LOGS_NAME = re.compile(r"\.(log|jsonl|csv|wandb|db|sqlite3?)(\.\w{2,3}|-wal|-shm|-journal)?$")
 # These can be written again, and aren't meant to last.
 _SCRATCH = ("/memfd:", "/proc/", "/sys/")
 
@@ -34,38 +39,62 @@ class SaveWatch:
     """One worker's. Its methods may block on a disk."""
 
     def __init__(self) -> None:
-        self._written: dict[int, int] = {}
+        self._written: dict[str, int] = {}
         self._log_sizes: dict[str, int] = {}
         self._steps = 0
-        # When it last wrote much, unless it has made a step since.
-        self._wrote_at = -PAUSE_SECONDS
+        # When its main thread last wrote much, unless that has made a step since; and any other.
+        self._main_wrote_at = self._wrote_at = -PAUSE_SECONDS
+        # For each open file: its size when it last made progress, and when that was.
+        self._progress: dict[str, tuple[int, float]] = {}
 
     def look(self, pids: Collection[int], steps: int) -> None:
         """Call it every second, so that a save is seen even while it has no file open."""
-        earlier, self._written = self._written, {pid: _bytes_written(pid) for pid in pids}
-        written = sum(total - earlier.get(pid, total) for pid, total in self._written.items())
-        if steps != self._steps:
-            self._steps, self._wrote_at = steps, -PAUSE_SECONDS
-        elif written >= _LEAST_BYTES:
-            sizes = {each.path: each.size for each in _outputs(pids) if each.is_log}
-            logged = sum(size - self._log_sizes.get(path, 0) for path, size in sizes.items())
-            self._log_sizes = sizes
-            # The kernel counts in whole pages, and a log may have grown since it counted.
-            if written - 2 * logged >= _LEAST_BYTES:
-                self._wrote_at = time.monotonic()
+        everything = self._newly_written(f"{pid}" for pid in pids)
+        by_main = self._newly_written(f"{pid}/task/{pid}" for pid in pids)
+        has_stepped, self._steps = steps != self._steps, steps
+        if has_stepped:
+            self._main_wrote_at = -PAUSE_SECONDS
+        if everything - (by_main if has_stepped else 0) < _LEAST_BYTES:
+            return
+        sizes = {each.path: each.size for each in _outputs(pids) if each.is_log}
+        logged = sum(size - self._log_sizes.get(path, 0) for path, size in sizes.items())
+        self._log_sizes = sizes
+        # The kernel counts in whole pages, and a log may have grown since it counted.
+        if everything - by_main - 2 * logged >= _LEAST_BYTES:
+            self._wrote_at = time.monotonic()
+        elif by_main - 2 * logged >= _LEAST_BYTES and not has_stepped:
+            self._main_wrote_at = time.monotonic()
 
     def is_saving(self, pids: Collection[int], may_pause: bool) -> bool:
-        ages = [each.age for each in _outputs(pids) if not each.is_log]
-        if ages and any(map(_waits_for_disk, pids)):
-            ages = [0.0]  # As in fsync(), which changes no file.
-        if (age := min(ages, default=PAUSE_SECONDS)) < PAUSE_SECONDS:
-            self._wrote_at = max(self._wrote_at, time.monotonic() - age)
-            return True
-        return may_pause and time.monotonic() < self._wrote_at + PAUSE_SECONDS
+        now, files = time.monotonic(), [each for each in _outputs(pids) if not each.is_log]
+        latest = max((self._last_progress(each, now) for each in files), default=-PAUSE_SECONDS)
+        if any(each.size >= _LARGE_BYTES for each in files) and any(map(_waits_for_disk, pids)):
+            latest = now  # As in fsync(), which changes no file.
+        self._wrote_at = max(self._wrote_at, latest)
+        if may_pause:
+            latest = max(self._wrote_at, self._main_wrote_at)
+        return now < latest + PAUSE_SECONDS
+
+    def _last_progress(self, file: _Output, now: float) -> float:
+        size, when = self._progress.get(file.path, (0, -PAUSE_SECONDS))
+        if abs(file.size - size) >= _LEAST_GROWTH or file.size == size >= _LARGE_BYTES:
+            size, when = self._progress[file.path] = file.size, now - file.age
+        return when
+
+    def _newly_written(self, tasks: Iterable[str]) -> int:
+        """By these processes or threads, to files on a disk. Pipes and sockets don't count."""
+        written = 0
+        for task in tasks:
+            with contextlib.suppress(OSError, IndexError):
+                counts = Path(f"/proc/{task}/io").read_text()
+                total = int(counts.partition("\nwrite_bytes:")[2].split()[0])
+                written += total - self._written.get(task, total)
+                self._written[task] = total
+        return written
 
 
 def _outputs(pids: Iterable[int]) -> Iterator[_Output]:
-    """The files that they have open for writing. A log is appended to, or is lines of text."""
+    """The files that they have open for writing."""
     for pid in pids:
         for fd, path in linux.open_files(pid).items():
             if path[0] != "/" or path.startswith(_SCRATCH) or path.endswith(" (deleted)"):
@@ -75,23 +104,19 @@ def _outputs(pids: Iterable[int]) -> Iterator[_Output]:
                 flags = int(info.partition("flags:")[2].split()[0], 8)
                 link = f"/proc/{pid}/fd/{fd}"
                 if flags & os.O_ACCMODE and stat.S_ISREG((status := os.stat(link)).st_mode):
-                    is_log = fd <= 2 or flags & os.O_APPEND or _ends_in_lines(link, status.st_size)
-                    if status.st_size:
-                        age = max(0.0, time.time() - status.st_mtime)
-                        yield _Output(path, status.st_size, age, bool(is_log))
+                    is_log = fd <= 2 or flags & os.O_APPEND or _LOGS_NAME.search(path)
+                    is_log = is_log or _has_lines(link, status.st_size)
+                    age = max(0.0, time.time() - status.st_mtime)
+                    yield _Output(path, status.st_size, age, bool(is_log))
 
 
-def _ends_in_lines(file: str, size: int) -> bool:
+def _has_lines(file: str, size: int) -> bool:
+    """Indented JSON has lines too, but is one document."""
     with open(file, "rb") as opened:
+        if opened.read(2) in (b"{\n", b"[\n"):
+            return False
         tail = os.pread(opened.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
-    return b"\n" in tail and not _NOT_TEXT.search(tail)
-
-
-def _bytes_written(pid: int) -> int:
-    """To files on a disk, and not to pipes or sockets."""
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/io").read_text().partition("\nwrite_bytes:")[2].split()[0])
-    return 0
+    return (b"\n" in tail or b"\r" in tail) and not _NOT_TEXT.search(tail)
 
 
 def _waits_for_disk(pid: int) -> bool:

@@ -12,7 +12,7 @@ from signal import SIGKILL, SIGTERM
 import psutil
 
 from meshcoord_agent.core.effects import SignalWorker
-from meshcoord_agent.core.events import Event, Saving, SavingChanged
+from meshcoord_agent.core.events import Event, Handler, Saving, SavingChanged
 from meshcoord_agent.workers.disk import unless_disk_fails
 from meshcoord_agent.workers.hook_server import HookServer
 from meshcoord_agent.workers.saves import SaveWatch
@@ -37,6 +37,7 @@ class Signaller:
         self._hooks, self._counters = hooks, counters
         self._emit, self._signal_group = emit, signal_group
         self._saves = [SaveWatch() for _ in hooks.pythons]
+        self._signalled: dict[int, list[int]] = {}
         self._told: dict[int, Saving | None] = {}
 
     async def watch_saves(self) -> None:
@@ -47,14 +48,15 @@ class Signaller:
     async def signal(self, order: SignalWorker) -> None:
         """It goes on until it is cancelled, since a handler may yet lead to a save."""
         tell = partial(self._tell, order.local_rank)
-        # A signal from the keyboard is meant to interrupt.
-        while order.signum in (SIGTERM, SIGKILL) and await self._is_saving(order):
+        # Only a signal that would end it at once is put off. One from the keyboard is meant to.
+        while order.signum in (SIGTERM, SIGKILL) and not self._handlers(order):
+            if not await self._is_saving(order):
+                break
             tell(Saving.CHECKPOINT)
             await asyncio.sleep(_SAVE_POLL_SECONDS)
-        traps = self._traps(order)
+        traps, scripts = self._traps(order), self._handlers(order)
         tell(Saving.TRAP if traps else None)
-        pythons = self._hooks.pids_of(order.local_rank)
-        scripts = [pid for pid in pythons if catches(pid, order.signum)]
+        self._signalled[order.local_rank] = self._hooks.pids_of(order.local_rank)
         if traps and order.signum is SIGKILL:  # That is meant for the script alone.
             _signal(SIGTERM, _group(order.pid))
             self.kill_scripts(order.local_rank)
@@ -72,9 +74,13 @@ class Signaller:
         await asyncio.gather(*sending, follow())
 
     def kill_scripts(self, local_rank: int) -> None:
-        for pid in self._hooks.pids_of(local_rank):
+        """A trap may have started another Python since the signal. That one is left alone."""
+        for pid in set(self._hooks.pids_of(local_rank)) & set(self._signalled.get(local_rank, ())):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, SIGKILL)
+
+    def _handlers(self, order: SignalWorker) -> list[int]:
+        return [pid for pid in self._hooks.pids_of(order.local_rank) if catches(pid, order.signum)]
 
     def _tell(self, local_rank: int, saving: Saving | None) -> None:
         if saving is not self._told.get(local_rank):
@@ -89,8 +95,11 @@ class Signaller:
 
     async def _is_saving(self, order: SignalWorker) -> bool:
         pythons = self._hooks.pythons[order.local_rank]
-        # Once its script has failed or ended, no other file will follow those that are open.
-        may_pause = any(not (each.has_failed or each.has_ended) for each in pythons)
+        # Once its script and its threads are through, no other file will follow the open ones.
+        may_pause = any(
+            each.handler is Handler.CLEANING_UP or not (each.has_failed or each.has_ended)
+            for each in pythons
+        )
 
         def look() -> bool:
             self._look([order.local_rank])

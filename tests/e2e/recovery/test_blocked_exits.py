@@ -151,6 +151,7 @@ def test_a_caught_exception_is_not_mistaken_for_the_later_one(lab):
     assert "also failed" not in agent.err
 
 
+EXITS_AT_ONCE = "import atexit, os; atexit.register(os._exit, 1)"
 JOINS = "import torch.distributed as dist; dist.init_process_group()"
 SLOW_FAILURE = "import atexit, time; atexit.register(time.sleep, 2.5); 1 / 0"
 
@@ -160,7 +161,8 @@ SLOW_FAILURE = "import atexit, time; atexit.register(time.sleep, 2.5); 1 / 0"
     [
         ["python", "-c", f"import subprocess; subprocess.run(['python', '-c', {SLOW_FAILURE!r}])"],
         ["sh", "-c", f"python -c {SLOW_FAILURE!r} || true"],
-        ["sh", "-c", f"python -c '{JOINS}; 1/0'; sleep 2.5"],
+        # On a busy machine, torch takes longer to unload than a failed script is given to exit.
+        ["sh", "-c", f"python -c '{JOINS}; {EXITS_AT_ONCE}; 1/0'; sleep 2.5"],
         # C extensions print errors that end nothing, and that sets sys.last_value.
         [
             "python",

@@ -27,6 +27,29 @@ SAVES = {
             number == 12 and cues.give("begun"), time.sleep(0.15)
         print("saved")
     """,
+    "many files, between steps": """
+        def save():
+            for number in range(16):
+                with open(f"shard-{number}", "wb") as file:
+                    file.write(bytes(2**18))
+                number == 8 and cues.give("begun"), time.sleep(0.3)
+            print("saved")
+        threading.Thread(target=save).start()
+        from meshcoord_hooks import steps
+        while True:
+            steps.count(0), time.sleep(0.01)
+    """,
+    "indented JSON": """
+        with open("state", "w") as file:
+            file.write("{\\n")
+            for _ in range(25):
+                file.write('  "a": 1,\\n' * 999), file.flush(), cues.give("begun"), time.sleep(0.1)
+        print("saved")
+    """,
+    "a handler, beside an endless file": """
+        signal.signal(signal.SIGTERM, lambda *_: (print("saved"), sys.exit()))
+        write("endless", 999)
+    """,
     "a thread": "threading.Thread(target=lambda: (write('a', 25), print('saved'))).start()",
     "a child": """
         if not os.fork():
@@ -63,7 +86,11 @@ def test_a_rank_that_only_logs_is_not_waited_for(lab):
     body = """
         logging.basicConfig(filename="log", level="INFO")
         text, events = open("metrics.csv", "w"), open("events", "ab")
+        import gzip, sqlite3
+        bar, packed, table = open("bar", "w"), gzip.open("a.jsonl.gz", "w"), sqlite3.connect("a.db")
+        table.execute("create table steps (loss)")
         while True:
+            bar.write("50%\\r"), bar.flush(), packed.write(os.urandom(9)), packed.flush()
             logging.info("step"), text.write("1,2\\n" * 300), events.write(bytes(99))
             text.flush(), events.flush(), print("step"), time.sleep(0.001)
             text.tell() > 2**21 and cues.give("begun")
@@ -90,7 +117,8 @@ def test_the_verdict_names_a_save_that_was_cut_short(lab):
 @pytest.mark.frameworks(True)
 def test_a_shells_trap_is_finished_when_a_peer_fails(lab, script):
     lab.script(f"import signal\n{script}{PEER_FAILS}cues.give('begun'), cues.wait('never')")
-    wrapper = "trap 'sleep 2; echo saved; exit' TERM; python train.py; exit $?"
+    lab.write("save.py", "import time; time.sleep(2); print('saved')")
+    wrapper = "trap 'python save.py; exit' TERM; python train.py; exit $?"
     agent = lab.meshrun("--nproc-per-node", 2, "--no-python", "bash", "-c", wrapper).exits(7)
     assert agent.out.splitlines()[-1] == "saved"
 
