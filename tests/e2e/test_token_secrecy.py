@@ -93,10 +93,8 @@ def test_an_impostor_cannot_use_what_it_is_given(lab, job, nonce):
     impostor.add_insecure_port(address := f"127.0.0.1:{free_port()}")
     impostor.start()
     try:
-        assert (
-            "gave no answer"
-            in lab.coordinator("stop", "job", "--coordinator", address).exits(1).err
-        )
+        said = lab.coordinator("stop", "job", "--coordinator", address).exits(1).err
+        assert ("wasn't sealed" if nonce else "gave no answer") in said
     finally:
         impostor.stop(None).wait()
     header, request = given.get_nowait()
@@ -117,8 +115,9 @@ def test_plain_grpc_still_works_with_the_token_and_health_checks_without(lab, jo
     assert (check.status, leader.term) == (health_pb2.HealthCheckResponse.SERVING, 1)
 
 
-def test_a_caller_with_a_token_can_use_a_coordinator_that_needs_none(lab):
+def test_an_agent_with_a_token_obeys_no_coordinator_that_lacks_it(lab):
     lab.serve("--insecure")
     lab.environment["MESHCOORD_TOKEN"] = TOKEN
-    lab.agent("a", lab.script(""), nnodes=1).exits(0)
+    lab.agent("a", lab.script(""), nnodes=1).is_refused("doesn't have our token", "--insecure")
+    lab.agent("a", "--insecure", "train.py", nnodes=1).exits(0)
     assert "succeeded" in lab.ask("status", "job").exits(0).out

@@ -39,9 +39,10 @@ def test_a_new_launch_is_refused_with_both_versions(lab, release, old):
     agent = lab.agent("a", "--no-warm", script, nnodes=1, env=theirs).is_refused()
     assert re.search(COMPLAINTS[old], agent.err)
     assert agent.out == ""
-    with lab.client() as client:
-        assert client.jobs() == []
-    if old == "agent":
+    assert lab.ask("status", env={} if theirs else release).exits(0).out == "No jobs.\n"
+    if old == "coordinator":
+        lab.ask("status").is_refused("is meshcoord 0.1.0 (protocol 1), but we are")
+    else:
         coordinator.wait_for(f"job job: an agent at 127.0.0.1 was turned away: {COMPLAINTS[old]}")
 
 

@@ -90,7 +90,7 @@ class LeaderLookup:
             if not least_term:
                 error = await asyncio.to_thread(transport.with_tls_in_mind, error, address, tls)
             search.on_error(address, error)
-        except Error as error:  # The token's file can't be read, or the answer opened.
+        except Error as error:  # The token's file is unreadable, or the answer is not sound.
             search.on_error(address, error)
         else:
             search.on_answer(address, answers[0].term, answers[0].in_doubt)

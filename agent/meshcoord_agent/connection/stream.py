@@ -70,7 +70,7 @@ class CoordinatorStream:
         self._began = time.monotonic()
         self._dial_seconds = max(1.0, min(_DIAL_SECONDS, join.spec.join_timeout))
         self._term = 0
-        self._attached = self._was_sealed = False
+        self._attached = False
         self._is_first_try = True
         self._closing = False
         # While our coordinator can't use its store, the search for one that has replaced it.
@@ -168,8 +168,8 @@ class CoordinatorStream:
                 await asyncio.wait_for(call.greet(), _GREETING_SECONDS)
             except asyncio.TimeoutError:
                 raise Unavailable(f"the coordinator at {address} did not answer in time.") from None
-            # One that had the token is never exchanged for whoever says that it needs none.
-            may_trust = isinstance(call.seal, TokenSeal) or not self._was_sealed
+            # A coordinator names the peers whose pickles the workers load, so it must prove itself.
+            may_trust = isinstance(call.seal, TokenSeal) or not token or bool(tls)
             ending: asyncio.Future[Address] = asyncio.get_running_loop().create_future()
             self._ending = ending
             tasks = BackgroundTasks(on_crash=self._end_stream)
@@ -195,12 +195,14 @@ class CoordinatorStream:
             self._ending.set_result(result)
 
     async def _read(self, call: SealedCall, address: Address, may_trust: bool) -> None:
-        stranger = Unavailable(f"the server at {address} doesn't have our token.")
+        stranger = UsageError(
+            f"the server at {address} doesn't have our token. If it is a coordinator with "
+            "--insecure, give that here too."
+        )
         try:
             async for message in call.replies(agent_pb2.CoordinatorMessage):
                 if not may_trust:
                     raise stranger
-                self._was_sealed = isinstance(call.seal, TokenSeal)
                 if order := decode(CoordinatorMessage, message).body:
                     self._receive(order, address)
         except grpc.aio.AioRpcError as error:

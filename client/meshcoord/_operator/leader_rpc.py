@@ -117,10 +117,11 @@ class LeaderRpc:
         replies = (seal.read(kind, reply) for reply in call)
         if method.server_streaming:
             yield from replies
-        elif only := list(replies):
-            yield only[0]
-        else:
+        only = list(replies)
+        seal.check_end(call.trailing_metadata())
+        if not (method.server_streaming or only):
             raise Unavailable("the server gave no answer.")
+        yield from only[:1]
 
     def _channel(self, address: Address) -> grpc.Channel:
         if address not in self._channels:

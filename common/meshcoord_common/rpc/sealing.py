@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from meshcoord_common.rpc.transport import TOKEN_HEADER
 from meshcoord_protocol.errors import Unavailable
 
-SCHEME, NONCE_HEADER = "Sealed", "meshcoord-nonce"
+SCHEME, NONCE_HEADER, END_TRAILER = "Sealed", "meshcoord-nonce", "meshcoord-end-bin"
 
 
 class Seal:
@@ -29,6 +29,10 @@ class Seal:
 
     def open(self, message: bytes) -> bytes:
         return message
+
+    def check_end(self, trailers: Iterable[tuple[str, Any]] | None) -> None:
+        """A call that succeeds ends with one more sealed message, in its trailers."""
+        self.open(next((value for key, value in trailers or () if key == END_TRAILER), b""))
 
     def read(self, kind: Any, message: bytes) -> Any:
         """Open a reply, and parse it as this kind of protobuf message."""

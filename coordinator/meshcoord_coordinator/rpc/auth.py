@@ -86,6 +86,7 @@ class TokenInterceptor(grpc.aio.ServerInterceptor):
         else:
             async for reply in handler.unary_stream(request, sealed):
                 await sealed.write(handler.response_serializer(reply))
+        context.set_trailing_metadata([(sealing.END_TRAILER, seal.close(b""))])
 
 
 class _SealedContext:
