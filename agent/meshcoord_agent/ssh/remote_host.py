@@ -127,7 +127,7 @@ class RemoteHost:
                 self._send({"kind": "message", "text": text, "is_routine": False, "is_jobs": False})
             for news in self._spool.read(self._offsets):
                 self._send(news)
-                self._is_over |= news["kind"] == "closed"  # By a later connection.
+                self._is_over |= news["kind"] == "closed"  # Another connection has cleaned up.
             if has_exited and not self._has_told_of_exit:
                 self._has_told_of_exit = True
                 is_known = self._spool.has_told("started")

@@ -8,7 +8,7 @@ import sys
 from meshcoord_hooks.features import ACCELERATE_CONFIG
 from meshcoord_hooks.hints import Any
 
-# The others only say how many processes there are, which is for the launcher to say.
+# Accelerate finds the other modes by itself, if it finds any.
 _MODES = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 
 _has_checked = False
@@ -35,8 +35,13 @@ def _check(accelerator: Any) -> None:
         return
     _has_checked, config = True, load_config_from_file(default_config_file)
     unmet = []
-    if (mode := config.distributed_type.value) in _MODES and mode != accelerator.distributed_type:
-        unmet.append(f"{accelerator.distributed_type.value}, and not {mode}")
+    wanted, mode = config.distributed_type.value, accelerator.distributed_type.value
+    is_alone = mode == "NO" and os.environ.get("WORLD_SIZE") != "1"
+    if mode != wanted and (wanted in _MODES or is_alone):
+        unmet.append(f"distributed type {mode}, and not {wanted}")
+    compiler = (config.dynamo_config or {}).get("dynamo_backend", "NO")
+    if compiler.upper() not in ("NO", accelerator.state.dynamo_plugin.backend.value):
+        unmet.append(f"no compilation by {compiler}")
     if config.mixed_precision not in (None, "no", accelerator.mixed_precision):
         unmet.append(
             f"mixed precision {accelerator.mixed_precision}, and not {config.mixed_precision}"
@@ -45,6 +50,6 @@ def _check(accelerator: Any) -> None:
         print(
             f"meshrun: warning: Accelerate's config {default_config_file} isn't applied, as it "
             f"isn't under torchrun. The script trains with {'; and with '.join(unmet)}. To apply "
-            "it, launch through examples/with_accelerate_config.sh.",
+            "it, see Accelerate in meshcoord's manual.",
             file=sys.stderr,
         )

@@ -52,7 +52,7 @@ def attach(transition: Transition, host: Host) -> None:
         for line in drift_from_plan(job, host):
             transition.log(EventKind.WARNING, line)
         _announce_soon(transition)
-    if not known and job.values:
+    if not known and job.values and len(job.contact.absent) == len(job.hosts):
         transition.send([host.id], Notice(_inheritance(job)))
     if not job.is_active(host.id):
         _extend_last_call(transition)
