@@ -148,7 +148,7 @@ class _Monitor:
         # While operations move, a dump would slow the script and be out of date at once.
         if main and self._idle and recorder.world:
             sample["sequences"] = recorder.sequences(acting)
-            if not waits.may_give_up(script):
+            if not waits.may_give_up(script, self._still):
                 is_blocked = waits.awaits_operation(main)
                 is_held = is_blocked or waits.device_awaits_operation()
             if request["save_in"]:

@@ -94,7 +94,7 @@ def test_an_impostor_cannot_use_what_it_is_given(lab, job, nonce):
     impostor.start()
     try:
         said = lab.coordinator("stop", "job", "--coordinator", address).exits(1).err
-        assert ("wasn't sealed" if nonce else "gave no answer") in said
+        assert ("ended early" if nonce else "gave no answer") in said
     finally:
         impostor.stop(None).wait()
     header, request = given.get_nowait()

@@ -55,11 +55,13 @@ def test_hosts_that_had_to_choose_their_own_steps_report_no_clean_stop(lab):
 @pytest.mark.frameworks(True)
 def test_a_relaunch_says_whose_decided_values_it_gets(lab):
     lab.serve("--host-timeout", 1)
-    old = lab.agent("a", lab.script(STOPS), nnodes=1)
-    told = old.wait_for_facts(1)
-    assert "earlier run" not in old.err
-    old.signal(signal.SIGKILL)
-    lab.status(until=lambda status: status["phase"] == "waiting")
-    new = lab.agent("a", "train.py", nnodes=1)
-    assert new.wait_for_facts(1) == told
+    old = lab.agents(lab.script(STOPS))
+    told = old[0].wait_for_facts(1)[0]["seed"]
+    (spare := lab.agent("c", "train.py")).wait_for("spare")
+    for agent in old:
+        agent.signal(signal.SIGKILL)
+    spare.wait_for("waiting for 2 hosts")
+    new = lab.agent("a", "train.py")
+    assert new.wait_for_facts(1)[0]["seed"] == told
     assert "an earlier run of job job, and gets the values that it has decided: seed." in new.err
+    assert not any("earlier run" in agent.err for agent in (*old, spare))

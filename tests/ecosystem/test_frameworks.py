@@ -161,5 +161,5 @@ def test_a_default_config_that_is_not_in_force_is_named(lab):
     script = lab.script("import accelerate; accelerate.Accelerator(cpu=True)")
     [warning] = re.findall("meshrun: warning: .*", lab.meshrun(script).exits(0).err)
     assert f"{config} isn't applied" in warning
-    assert "mixed precision no, and not bf16" in warning
+    assert "it asks for bf16, which is off" in warning
     assert "isn't applied" not in by_the_recipe(lab, config, BIN / "meshrun", script).exits(0).err

@@ -110,6 +110,8 @@ class SignalWorker:
     local_rank: int
     pid: int
     signum: Signals
+    # The most seconds for which a save puts off a script's handler.
+    handler_waits: float
 
 
 @dataclass(frozen=True)

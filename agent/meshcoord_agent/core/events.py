@@ -222,6 +222,13 @@ class SavingChanged:
 
 
 @dataclass(frozen=True)
+class SaveInterrupted:
+    """A worker was still saving when its handler could be put off no longer."""
+
+    local_rank: int
+
+
+@dataclass(frozen=True)
 class WorkerStill:
     """A worker's main thread has stopped at one instruction, and none of its operations moves."""
 
@@ -297,6 +304,7 @@ GenerationEvent = (
     | FeatureWentOff
     | HandlerChanged
     | SavingChanged
+    | SaveInterrupted
     | WorkerStill
     | WorkerMoved
     | WorkloadChanged

@@ -175,6 +175,8 @@ class Generation:
                 workers.on_handler(workers.all[local_rank], handler)
             case events.SavingChanged(local_rank, saving):
                 workers.all[local_rank].saving = saving
+            case events.SaveInterrupted(local_rank):
+                workers.all[local_rank].was_interrupted = True
             case events.FeatureWentOff(off, hides_steps):
                 self.features_off.setdefault(off.feature, off)
                 if hides_steps:

@@ -71,6 +71,7 @@ class StopSequence:
         self._workers = workers
         self._steps = steps
         self._timeout = timeout
+        self._exit_seconds = EXIT_SECONDS if timeout is None else timeout
         self._is_only_host = is_only_host
         self._signum = SIGTERM
         self._stop_at: int | None = None
@@ -206,7 +207,7 @@ class StopSequence:
             # Its files may not have been flushed yet.
             self._enter(StopState.AWAITING_EXIT, reaction.now + _PROMPT_SECONDS)
             return
-        allowed = EXIT_SECONDS if self._timeout is None else self._timeout
+        allowed = self._exit_seconds
         if self._is_time_up(
             reaction, self._saving_since + allowed, f"{allowed:g} s for {handlers}"
         ):
@@ -278,7 +279,7 @@ class StopSequence:
             only_survives = counter.is_stepping and not counter.handles_sigterm
             signum = SIGKILL if self._signum is SIGTERM and only_survives else self._signum
             worker.signum = signum
-            reaction.do(SignalWorker(worker.local_rank, worker.pid, signum))
+            reaction.do(SignalWorker(worker.local_rank, worker.pid, signum, self._exit_seconds / 2))
 
 
 def _busy_with(worker: WorkerRecord) -> str:

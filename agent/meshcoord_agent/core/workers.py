@@ -96,6 +96,8 @@ class WorkerRecord:
     cut_short: str = ""
     # We killed it while it was saving, or running a handler that may have been.
     lost_save: bool = False
+    # Its handler was called in the middle of a save.
+    was_interrupted: bool = False
     exit_status: int | None = None
     # A worker that has lost a peer gets this while it is still alive.
     failure: Diagnosis | None = None
@@ -195,7 +197,11 @@ class WorkerGroup:
             clean=tuple(worker.rank for worker in self.in_state(_S.FINISHED)),
             victims=tuple(w.rank for w in self.all if w.failure and w.failure.lost_peer),
             failed=tuple(w.rank for w in self.all if w.failure and not w.failure.lost_peer),
-            cut_short=tuple(w.rank for w in self.all if w.lost_save),
+            cut_short=tuple(
+                w.rank
+                for w in self.all
+                if w.lost_save or (w.was_interrupted and w.ended_in_handler)
+            ),
         )
 
     def start_next(self, reaction: Reaction) -> None:

@@ -15,15 +15,15 @@ from meshcoord_agent.processes import linux
 
 # A save may pause for this long, as between two of its files.
 PAUSE_SECONDS = 2.0
-# In that time, a file that is being saved grows by at least this much.
-_LEAST_GROWTH = 512
-# With no file open, this much between two looks shows a save, beyond what logs have grown by.
+# In that time a save writes at least this much, beyond what logs have grown by.
 _LEAST_BYTES = 2**16
+# For a file that is open, it is enough to grow by this share of its size, or these bytes if more.
+_LEAST_SHARE, _LEAST_GROWTH = 0.1, 512
 # A file of this size may be filled in place, as through mmap.
 _LARGE_BYTES = 2**20
 _TAIL_BYTES = 1024
 _NOT_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a]")
-_LOGS_NAME = re.compile(r"\.(log|jsonl|csv|wandb|db|sqlite3?)(\.\w{2,3}|-wal|-shm|-journal)?$")
+_LOGS_NAME = re.compile(r"(\.(log|jsonl|csv|wandb)(\.\w{2,3})?|-wal|-shm|-journal)$")
 # These can be written again, and aren't meant to last.
 _SCRATCH = ("/memfd:", "/proc/", "/sys/")
 
@@ -77,7 +77,8 @@ class SaveWatch:
 
     def _last_progress(self, file: _Output, now: float) -> float:
         size, when = self._progress.get(file.path, (0, -PAUSE_SECONDS))
-        if abs(file.size - size) >= _LEAST_GROWTH or file.size == size >= _LARGE_BYTES:
+        enough = min(_LEAST_BYTES, max(_LEAST_GROWTH, _LEAST_SHARE * file.size))
+        if abs(file.size - size) >= enough or file.size == size >= _LARGE_BYTES:
             size, when = self._progress[file.path] = file.size, now - file.age
         return when
 
@@ -85,9 +86,11 @@ class SaveWatch:
         """By these processes or threads, to files on a disk. Pipes and sockets don't count."""
         written = 0
         for task in tasks:
-            with contextlib.suppress(OSError, IndexError):
+            with contextlib.suppress(OSError, ValueError):
                 counts = Path(f"/proc/{task}/io").read_text()
-                total = int(counts.partition("\nwrite_bytes:")[2].split()[0])
+                # The second is of files that were overwritten or removed before they were stored.
+                total, undone = map(int, re.findall(r"write_bytes: (\d+)", counts))
+                total -= undone
                 written += total - self._written.get(task, total)
                 self._written[task] = total
         return written
@@ -105,18 +108,20 @@ def _outputs(pids: Iterable[int]) -> Iterator[_Output]:
                 link = f"/proc/{pid}/fd/{fd}"
                 if flags & os.O_ACCMODE and stat.S_ISREG((status := os.stat(link)).st_mode):
                     is_log = fd <= 2 or flags & os.O_APPEND or _LOGS_NAME.search(path)
-                    is_log = is_log or _has_lines(link, status.st_size)
+                    is_log = is_log or _reads_as_log(link, status.st_size)
                     age = max(0.0, time.time() - status.st_mtime)
                     yield _Output(path, status.st_size, age, bool(is_log))
 
 
-def _has_lines(file: str, size: int) -> bool:
-    """Indented JSON has lines too, but is one document."""
+def _reads_as_log(file: str, size: int) -> bool:
+    """Whether it is a database or lines of text. Indented JSON has lines, but is one document."""
     with open(file, "rb") as opened:
-        if opened.read(2) in (b"{\n", b"[\n"):
-            return False
+        head = opened.read(16)
         tail = os.pread(opened.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
-    return (b"\n" in tail or b"\r" in tail) and not _NOT_TEXT.search(tail)
+    if head.startswith((b"{\n", b"[\n")) and tail.rstrip().rpartition(b"\n")[2][:1].isspace():
+        return False
+    has_lines = (b"\n" in tail or b"\r" in tail) and not _NOT_TEXT.search(tail)
+    return has_lines or head == b"SQLite format 3\0"
 
 
 def _waits_for_disk(pid: int) -> bool:

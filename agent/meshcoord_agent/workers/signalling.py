@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from signal import SIGKILL, SIGTERM
@@ -12,7 +13,7 @@ from signal import SIGKILL, SIGTERM
 import psutil
 
 from meshcoord_agent.core.effects import SignalWorker
-from meshcoord_agent.core.events import Event, Handler, Saving, SavingChanged
+from meshcoord_agent.core.events import Event, Handler, SaveInterrupted, Saving, SavingChanged
 from meshcoord_agent.workers.disk import unless_disk_fails
 from meshcoord_agent.workers.hook_server import HookServer
 from meshcoord_agent.workers.saves import SaveWatch
@@ -48,12 +49,8 @@ class Signaller:
     async def signal(self, order: SignalWorker) -> None:
         """It goes on until it is cancelled, since a handler may yet lead to a save."""
         tell = partial(self._tell, order.local_rank)
-        # Only a signal that would end it at once is put off. One from the keyboard is meant to.
-        while order.signum in (SIGTERM, SIGKILL) and not self._handlers(order):
-            if not await self._is_saving(order):
-                break
-            tell(Saving.CHECKPOINT)
-            await asyncio.sleep(_SAVE_POLL_SECONDS)
+        if order.signum in (SIGTERM, SIGKILL):  # Ctrl-C is meant to interrupt.
+            await self._let_save_finish(order)
         traps, scripts = self._traps(order), self._handlers(order)
         tell(Saving.TRAP if traps else None)
         self._signalled[order.local_rank] = self._hooks.pids_of(order.local_rank)
@@ -72,6 +69,18 @@ class Signaller:
 
         sending = [_signal_helpers_last(order.pid, order.signum, scripts)] if scripts else []
         await asyncio.gather(*sending, follow())
+
+    async def _let_save_finish(self, order: SignalWorker) -> None:
+        """A handler may cut the save short, but may also need time for one of its own."""
+        handlers_turn = time.monotonic() + order.handler_waits
+        is_first = True
+        while await self._is_saving(order, looks=is_first):
+            if time.monotonic() >= handlers_turn and self._handlers(order):
+                self._emit(SaveInterrupted(order.local_rank))
+                return
+            self._tell(order.local_rank, Saving.CHECKPOINT)
+            await asyncio.sleep(_SAVE_POLL_SECONDS)
+            is_first = False
 
     def kill_scripts(self, local_rank: int) -> None:
         """A trap may have started another Python since the signal. That one is left alone."""
@@ -93,7 +102,7 @@ class Signaller:
             steps = counters[local_rank].calls + counters[local_rank].inferred
             self._saves[local_rank].look(self._hooks.pids_of(local_rank), steps)
 
-    async def _is_saving(self, order: SignalWorker) -> bool:
+    async def _is_saving(self, order: SignalWorker, looks: bool = False) -> bool:
         pythons = self._hooks.pythons[order.local_rank]
         # Once its script and its threads are through, no other file will follow the open ones.
         may_pause = any(
@@ -102,7 +111,7 @@ class Signaller:
         )
 
         def look() -> bool:
-            self._look([order.local_rank])
+            self._look([order.local_rank] if looks else [])
             pids = [process.pid for process in _group(order.pid)]
             return self._saves[order.local_rank].is_saving(pids, may_pause)
 

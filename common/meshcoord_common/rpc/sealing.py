@@ -32,7 +32,10 @@ class Seal:
 
     def check_end(self, trailers: Iterable[tuple[str, Any]] | None) -> None:
         """A call that succeeds ends with one more sealed message, in its trailers."""
-        self.open(next((value for key, value in trailers or () if key == END_TRAILER), b""))
+        try:
+            self.open(next((value for key, value in trailers or () if key == END_TRAILER), b""))
+        except Unavailable:
+            raise Unavailable("the answer ended early, or isn't the coordinator's.") from None
 
     def read(self, kind: Any, message: bytes) -> Any:
         """Open a reply, and parse it as this kind of protobuf message."""

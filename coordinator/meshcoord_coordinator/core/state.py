@@ -59,6 +59,8 @@ class Gathering:
     advise_at: float | None = None
     # The text of each Clue, by what it is about.
     clues: dict[str, str] = field(default_factory=dict)
+    # The hosts that had the ranks have all gone, and others have begun to come.
+    is_relaunch: bool = False
 
 
 @dataclass

@@ -38,18 +38,19 @@ def _check(accelerator: Any) -> None:
     wanted, mode = config.distributed_type.value, accelerator.distributed_type.value
     is_alone = mode == "NO" and os.environ.get("WORLD_SIZE") != "1"
     if mode != wanted and (wanted in _MODES or is_alone):
-        unmet.append(f"distributed type {mode}, and not {wanted}")
+        unmet.append(
+            f"it asks for {wanted}, but "
+            + ("each rank trains alone" if is_alone else f"this is {mode}")
+        )
     compiler = (config.dynamo_config or {}).get("dynamo_backend", "NO")
     if compiler.upper() not in ("NO", accelerator.state.dynamo_plugin.backend.value):
-        unmet.append(f"no compilation by {compiler}")
+        unmet.append(f"it asks for dynamo's {compiler}, which is off")
     if config.mixed_precision not in (None, "no", accelerator.mixed_precision):
-        unmet.append(
-            f"mixed precision {accelerator.mixed_precision}, and not {config.mixed_precision}"
-        )
+        unmet.append(f"it asks for {config.mixed_precision}, which is off")
     if unmet:
         print(
-            f"meshrun: warning: Accelerate's config {default_config_file} isn't applied, as it "
-            f"isn't under torchrun. The script trains with {'; and with '.join(unmet)}. To apply "
-            "it, see Accelerate in meshcoord's manual.",
+            f"meshrun: warning: Accelerate's config {default_config_file} isn't applied: "
+            f"{'; '.join(unmet)}. Only `accelerate launch` reads it. To apply it here, see "
+            "docs/libraries.md in meshcoord's repository.",
             file=sys.stderr,
         )

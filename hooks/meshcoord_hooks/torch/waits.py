@@ -60,14 +60,16 @@ def compiled_threads_can_act(pythons: set[int | None]) -> bool:
     return False
 
 
-def may_give_up(top: Any) -> bool:
-    """Whether the script has set a short timeout, and is where it could catch that one's error."""
+def may_give_up(top: Any, waited: int) -> bool:
+    """Whether the script has set a short timeout that may yet fire, and could catch its error."""
     frames = walk(top)
     calls = (frame for frame in frames if _module(frame) == "torch.distributed.distributed_c10d")
     timeouts = [*phases.recorder.timeouts(), *(call.f_locals.get("timeout") for call in calls)]
     seconds = (each.total_seconds() for each in timeouts if hasattr(each, "total_seconds"))
     scripts = (each for each in frames if not _module(each).startswith(_NOT_THE_SCRIPTS))
-    return any(0 < each <= _SHORT_SECONDS for each in seconds) and any(map(_is_in_try, scripts))
+    return any(max(0, waited - 5) < each <= _SHORT_SECONDS for each in seconds) and any(
+        map(_is_in_try, scripts)
+    )
 
 
 def serves_calls() -> bool:
@@ -127,7 +129,7 @@ def _is_idle(top: Any) -> bool:
 def _serves_idle_pool(frame: Any) -> bool:
     """A pool of processes has threads of its own, which run callbacks only while it has work."""
     place = _module(frame), frame.f_code.co_name
-    if place == ("concurrent.futures.process", "run"):
+    if place == ("concurrent.futures.process", "wait_result_broken_or_wakeup"):
         return not frame.f_locals["self"].pending_work_items
     return place[0] == "multiprocessing.pool" and frame.f_locals.get("cache") == {}
 

@@ -16,7 +16,7 @@ if os.environ["RANK"] == "1":
 def write(name, pieces):
     with open(name, "wb", buffering=0) as file:
         for _ in range(pieces):
-            file.write(bytes(1000)), cues.give("begun"), time.sleep(0.1)
+            file.write(bytes(10_000)), cues.give("begun"), time.sleep(0.1)
 """
 SAVES = {
     "one file": "write('checkpoint', 25), print('saved')",
@@ -46,9 +46,16 @@ SAVES = {
                 file.write('  "a": 1,\\n' * 999), file.flush(), cues.give("begun"), time.sleep(0.1)
         print("saved")
     """,
-    "a handler, beside an endless file": """
-        signal.signal(signal.SIGTERM, lambda *_: (print("saved"), sys.exit()))
-        write("endless", 999)
+    "small files": """
+        for number in range(40):
+            with open(f"shard-{number}", "wb") as file:
+                file.write(bytes(40_000))
+            number == 15 and cues.give("begun"), time.sleep(0.12)
+        print("saved")
+    """,
+    "a handler that only exits": """
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        write("checkpoint.db", 25), print("saved")
     """,
     "a thread": "threading.Thread(target=lambda: (write('a', 25), print('saved'))).start()",
     "a child": """
@@ -96,6 +103,15 @@ def test_a_rank_that_only_logs_is_not_waited_for(lab):
             text.tell() > 2**21 and cues.give("begun")
     """
     assert "waiting up to" not in launch(lab, body, "--shutdown-timeout", 600).exits(7).err
+
+
+def test_a_save_that_never_ends_leaves_a_handler_its_turn(lab):
+    body = """
+        signal.signal(signal.SIGTERM, lambda *_: (print("saved"), sys.exit()))
+        write("endless", 999)
+    """
+    agent = launch(lab, body, "--shutdown-timeout", 8).exits(7)
+    assert (agent.out, "cut short      rank 0" in agent.err) == ("saved\n", True)
 
 
 def test_the_verdict_names_a_save_that_was_cut_short(lab):

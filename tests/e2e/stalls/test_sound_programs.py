@@ -35,6 +35,11 @@ THREADS = {
         work = concurrent.futures.ThreadPoolExecutor().submit(subprocess.run, command)
         work.add_done_callback(lambda _: send())
     """,
+    "pool": """
+        import concurrent.futures
+        work = (pool := concurrent.futures.ProcessPoolExecutor(1)).submit(time.sleep, 1)
+        work.add_done_callback(lambda _: (load_batch(), send()))
+    """,
 }
 INSTALLED = """
 import os, threading, time

@@ -52,7 +52,8 @@ def attach(transition: Transition, host: Host) -> None:
         for line in drift_from_plan(job, host):
             transition.log(EventKind.WARNING, line)
         _announce_soon(transition)
-    if not known and job.values and len(job.contact.absent) == len(job.hosts):
+    if not known and job.values and _is_relaunch(job):
+        job.gathering.is_relaunch = True
         transition.send([host.id], Notice(_inheritance(job)))
     if not job.is_active(host.id):
         _extend_last_call(transition)
@@ -73,6 +74,13 @@ def attach(transition: Transition, host: Host) -> None:
         transition.change.can_wait = True
     else:
         transition.resend_orders([host.id])
+
+
+def _is_relaunch(job: Job) -> bool:
+    """Whether none of the agents that had the run's ranks is in contact."""
+    had_ranks = job.plan.host_ranks if job.plan else ()
+    is_there = (host in job.hosts and host not in job.contact.absent for host in had_ranks)
+    return job.gathering.is_relaunch or not any(is_there)
 
 
 def _inheritance(job: Job) -> str:
