@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import re
 import stat
@@ -39,7 +40,7 @@ class SaveWatch:
     """One worker's. Its methods may block on a disk."""
 
     def __init__(self) -> None:
-        self._written: dict[str, int] = {}
+        self._written: dict[str, list[int]] = {}
         self._log_sizes: dict[str, int] = {}
         self._steps = 0
         # When its main thread last wrote much, unless that has made a step since; and any other.
@@ -88,10 +89,9 @@ class SaveWatch:
         for task in tasks:
             with contextlib.suppress(OSError, ValueError):
                 counts = Path(f"/proc/{task}/io").read_text()
-                # The second is of files that were overwritten or removed before they were stored.
-                total, undone = map(int, re.findall(r"write_bytes: (\d+)", counts))
-                total -= undone
-                written += total - self._written.get(task, total)
+                # The first counts pipes and sockets too, and the second counts in whole pages.
+                total = [int(n) for n in re.findall(r"\n(?:wchar|write_bytes): (\d+)", counts)]
+                written += min(map(operator.sub, total, self._written.get(task, total)))
                 self._written[task] = total
         return written
 

@@ -98,6 +98,7 @@ def test_a_rank_that_only_logs_is_not_waited_for(lab):
         table.execute("create table steps (loss)")
         while True:
             bar.write("50%\\r"), bar.flush(), packed.write(os.urandom(9)), packed.flush()
+            open("status", "w").write("ok")
             logging.info("step"), text.write("1,2\\n" * 300), events.write(bytes(99))
             text.flush(), events.flush(), print("step"), time.sleep(0.001)
             text.tell() > 2**21 and cues.give("begun")
