@@ -9,8 +9,10 @@ from collections import Counter
 
 import grpc
 
+from meshcoord_common.rpc.credentials import find_token
 from meshcoord_common.rpc.transport import keepalive_options
 from meshcoord_coordinator.rpc.agent_service import NAME
+from meshcoord_coordinator.rpc.auth import TokenInterceptor
 from meshcoord_coordinator.rpc.server import OPTIONS
 from meshcoord_coordinator.serve import tune_for_many_hosts
 from meshcoord_protocol import agent as wire
@@ -76,7 +78,10 @@ async def serve(address, answers):
         while not listening.done():
             await context.write(await outbox.get())
 
-    server = grpc.aio.server(options=OPTIONS + keepalive_options(HOST_TIMEOUT / 2))
+    server = grpc.aio.server(
+        interceptors=[TokenInterceptor(find_token())],
+        options=OPTIONS + keepalive_options(HOST_TIMEOUT / 2),
+    )
     methods = {"Attach": grpc.stream_stream_rpc_method_handler(attach)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(NAME, methods)])
     server.add_insecure_port(address)
