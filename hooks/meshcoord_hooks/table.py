@@ -15,6 +15,7 @@ from meshcoord_hooks.torch import (
     optimizers,
     phases,
     teardown,
+    waits,
 )
 
 _C10D, _CHECKPOINT = "distributed.distributed_c10d", "torch.distributed.checkpoint"
@@ -22,7 +23,8 @@ _FUNCTIONAL = "torch.distributed._functional_collectives"
 _NEW_WORLD = f"{_C10D}._update_default_pg"
 _BACKENDS = f"{_C10D}._world.pg_backend_config"
 _GROUPS = f"{_C10D}._world.pg_names", f"{_C10D}._world.pg_group_ranks", _BACKENDS
-_LIFE = f"{_C10D}._new_process_group_helper", "distributed.ProcessGroup.shutdown"
+_NEW_GROUP = f"{_C10D}._new_process_group_helper"
+_LIFE = _NEW_GROUP, "distributed.ProcessGroup.shutdown"
 _RECORD = "_C._distributed_c10d._dump_fr_trace", "_C._distributed_c10d._dump_fr_trace_json"
 # DDP broadcasts its buffers from C++ in every forward pass.
 _DDPS_WAITS = "distributed._broadcast_coalesced", "distributed._verify_params_across_processes"
@@ -55,6 +57,7 @@ MONITORING = [
     Patch(f.MONITOR, "jax", monitor.start),
     Patch(f.COLLECTIVES, "torch", phases.follow_world, _NEW_WORLD, *_GROUPS, *_RECORD),
     Patch(f.COLLECTIVES, "torch", phases.wrap_collectives, "_C._current_graph_task_id"),
+    wrap(f.COLLECTIVES, "torch", waits.note_groups_threads, _NEW_GROUP),
     Patch(f.COLLECTIVES, "torch._dynamo", phases.hide, *_SKIPPED_FILES),
     wrap(f.SLOW_RANKS, "torch", phases.waiting, "cuda.Stream.wait_event", *_DDPS_WAITS),
     wrap(f.SLOW_RANKS, _FUNCTIONAL, phases.waiting, *_TENSOR_WAITS),

@@ -98,8 +98,9 @@ def main():
 
     patches = [p for p in table.EVERY_WORKER + table.MONITORING if p.module.startswith("torch")]
     names = [(p.module, name.removesuffix(".__next__")) for p in patches for name in p.needs]
-    # That one method is public, and other classes have a `wait` too.
-    needs = {".".join(each): each for each in names if not each[1].endswith("Tensor.wait")}
+    # These methods are public, and other classes have ones of the same names.
+    public = ("Tensor.wait", "Stream.wait_event")
+    needs = {".".join(each): each for each in names if not each[1].endswith(public)}
     needs |= {f"{private.c10d.__name__}.{n}": (private.c10d.__name__, n) for n in private.NEEDS}
     changes = {"nothing": lambda: None}
     for case, (module, name) in needs.items():

@@ -98,10 +98,15 @@ class Recorder:
         )
 
     def timeouts(self) -> list[object]:
-        """Those of our groups' backends. A third party's may have none."""
-        groups = list(self._groups.pg_names)
-        backends = (group._get_backend(kind) for group in groups for kind in group._device_types)
-        return [getattr(getattr(each, "options", None), "_timeout", None) for each in backends]
+        """Those of our groups' backends, if they tell."""
+        found = []
+        for group in list(self._groups.pg_names):
+            for kind in group._device_types:
+                try:
+                    found.append(group._get_backend(kind).options._timeout)
+                except (AttributeError, RuntimeError):
+                    continue
+        return found
 
     def lacks_nccl(self, has_trained: bool) -> bool:
         """Whether NCCL's record is empty, though it must have run what the script has issued."""

@@ -33,6 +33,14 @@ _PLUMBING = ("threading", "queue", "selectors", "socket", "asyncio", "multiproce
 _UNRECORDED = ("monitored_barrier", "wait_event")
 _WAITS_FOR_DEVICE = ("item", "cpu", "synchronize", "_cuda_synchronize")
 
+_groups_threads: set[int] = set()
+
+
+def note_groups_threads(*_: object, **__: object) -> Any:
+    """Around the making of a group. Some builds of torch give its threads no names."""
+    earlier = _threads()
+    return lambda _: _groups_threads.update(_threads() - earlier)
+
 
 def can_act(top: Any) -> bool:
     """Whether the thread with this innermost frame may do anything while the others are blocked."""
@@ -48,7 +56,7 @@ def compiled_threads_can_act(pythons: set[int | None]) -> bool:
     """Whether a thread that Python didn't start may yet call into it. NCCL's own look like that."""
     if phases.recorder.uses_nccl():
         return False
-    for thread in {int(each) for each in os.listdir("/proc/self/task")} - pythons:
+    for thread in _threads() - pythons - _groups_threads:
         try:
             name, call = (_read(f"/proc/self/task/{thread}/{file}") for file in ("comm", "syscall"))
         except OSError:
@@ -138,6 +146,10 @@ def _is_in_try(frame: Any) -> bool:
     """A `with` counts too. So does everything before Python 3.11, which has no table of them."""
     entries = getattr(sys.modules["dis"].Bytecode(frame.f_code), "exception_entries", None)
     return entries is None or any(each.start <= frame.f_lasti < each.end for each in entries)
+
+
+def _threads() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/task")))
 
 
 def _read(path: str) -> str:
