@@ -25,6 +25,7 @@ code=$?
 case $(coordinator status "$job" --json) in
   *'"phase": "succeeded"'*) exit 0 ;;
   # Every agent was signalled. To end the job for good, use plain scancel or a stop.
-  *'"reason": "every host has gone"'*) scontrol requeue "$SLURM_JOB_ID" ;;
+  *'"reason": "every host was signalled'* | *'"reason": "every host has gone'*)
+    scontrol requeue "$SLURM_JOB_ID" ;;
 esac
 exit "$code"
