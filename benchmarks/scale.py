@@ -112,7 +112,9 @@ async def go_through_a_job(lab, server, has_status):
 def trial(kind):
     with scratch_lab() as lab:
         if kind == "bare gRPC":
-            server = lab.python(ROOT / "benchmarks/bare_server.py", lab.address, HOSTS)
+            server = lab.python(
+                ROOT / "benchmarks/bare_server.py", lab.address, HOSTS, env=VARIABLES
+            )
             server.wait_for("listening")
         else:
             flags = ("--store", Etcd(lab).url()) if kind == "etcd" else ()
