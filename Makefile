@@ -35,7 +35,7 @@ test: install ## Run the tests
 test-faults: install ## Run the long tests, most of which stop, hang, kill and cut off real processes
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m faults
 
-test-ecosystem: install build/torchtitan build/optimizers ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
+test-ecosystem: install build/torchtitan build/optimizers build/oldest ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m ecosystem
 
 test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
@@ -62,11 +62,12 @@ gpu-wheels: ## Fetch into build/wheels what `make test-gpu` needs and a GPU imag
 	set -e; for version in 3.10 3.11 3.12 3.13; do $(PYTHON) -m pip download --quiet --no-deps \
 		--dest build/wheels --only-binary :all: --python-version $$version xxhash; done
 
-chaos: install ## Simulate 100,000 fault schedules, then inject faults and stalls into real training
+chaos: install build/torchtitan build/trl ## Simulate 100,000 fault schedules, then inject faults and stalls into real training
 	$(BIN)/python -m tests.simulation.schedules 100000
 	$(BIN)/python -m tests.chaos.run 300
 	$(BIN)/python -m tests.chaos.stalls 100
 	$(BIN)/python -m tests.chaos.snapshots.run 56
+	$(BIN)/python -m tests.chaos.libraries.run
 
 demo: install ## Train on two agents, kill a worker and then a host, and go on from memory
 	$(BIN)/python examples/demo.py
@@ -113,6 +114,12 @@ build/optimizers: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ deepspeed==0.20.4 torchao==0.18.0 \
 		einops hjson py-cpuinfo
 	$(BIN)/pip install --quiet --target $@ pydantic
+
+# The oldest releases that --snapshots supports.
+build/oldest: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@/site-packages lightning==2.5.0 \
+		transformers==5.3.0 huggingface-hub==1.33.0 tokenizers==0.22.2 accelerate==1.12.0 \
+		kernels==0.12.3 httpx==0.28.1 httpcore==1.0.9
 
 build/trl: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@/site-packages $(TRL)

@@ -118,6 +118,17 @@ def _choice(words: Iterable[str]) -> Any:
     help="For the TCPStore or JAX's service, behind a firewall.  [default: any]",
 )
 @option(
+    "--snapshots",
+    is_flag=True,
+    help="Keep the state of Trainer, Lightning or torchtitan in memory, and restart from there.",
+)
+@option(
+    "--snapshot-every",
+    type=click.IntRange(1, 10**9),
+    metavar="STEPS",
+    help="Implies --snapshots.  [default: as often as costs under 2% of the time]",
+)
+@option(
     "--snapshot-copies",
     type=int,
     metavar="N",

@@ -48,9 +48,9 @@ for _name in set(__all__) & set(globals()):
     globals()[_name].__module__ = __name__  # As tracebacks and pickles should name our errors.
 
 if _typing.TYPE_CHECKING:
-    from meshcoord._callbacks.lightning import lightning_callback
-    from meshcoord._callbacks.trainer import trainer_callback
     from meshcoord._launch.launch import launch
+    from meshcoord._loops.lightning_callback import lightning_callback
+    from meshcoord._loops.trainer_callback import trainer_callback
     from meshcoord._operator.client import Client
     from meshcoord._session import Session, init
     from meshcoord._snapshots.snapshot import Snapshot
@@ -62,8 +62,8 @@ else:
         "Snapshot": "_snapshots.snapshot",
         "init": "_session",
         "launch": "_launch.launch",
-        "lightning_callback": "_callbacks.lightning",
-        "trainer_callback": "_callbacks.trainer",
+        "lightning_callback": "_loops.lightning_callback",
+        "trainer_callback": "_loops.trainer_callback",
     }
 
     def __getattr__(name: str) -> object:

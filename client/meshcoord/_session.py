@@ -115,6 +115,11 @@ def report_without_groups(agent: AgentLink, identity: WorkerIdentity) -> None:
         agent.ask(Report(identity.runtime, "", 0.0, (), identity.mesh, tuple(identity.positions)))
 
 
+def takes_snapshots() -> bool:
+    """Whether the script has called `snapshot()` or `restore()`."""
+    return bool(_current and _current._snapshots)
+
+
 class Session:
     """One worker's part in a job. Get it from `init()`."""
 

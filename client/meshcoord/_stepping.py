@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from meshcoord._agent_link import AgentLink
-from meshcoord_hooks import sigterm, step_memory
+from meshcoord_hooks import sigterm, step_memory, steps
 from meshcoord_hooks.step_memory import CALLS, ORDER, STEP, StepMemory, size_for
 from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.worker import Signalled
@@ -50,6 +50,8 @@ class Stepper:
         row[CALLS] = calls
         if self._is_new:
             self._begin()
+            if step is not None:
+                steps.note_start(is_resumed=row[STEP] > 1)
         if self._orders[ORDER]:
             self._apply_stop_order(calls)
 

@@ -17,6 +17,7 @@ from meshcoord_hooks.hints import Any
 # Holds "SOCKET:LOCAL_RANK". A variable passes through any wrapper script; a descriptor may not.
 AGENT_VARIABLE = "MESHCOORD_AGENT"
 NO_MONITOR, IS_JAX_JOB = "MESHCOORD_AGENT_NO_MONITOR", "MESHCOORD_AGENT_IS_JAX_JOB"
+SNAPSHOTS = "MESHCOORD_AGENT_SNAPSHOTS"
 SOCKET_SUFFIX = "-hooks"
 HEADER_BYTES = 4
 # SIGURG asks for a stack. By default it is ignored, so asking a process with no hooks does no harm.

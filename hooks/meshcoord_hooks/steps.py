@@ -7,16 +7,20 @@ several optimizers make one step, and accumulating gradients or skipping an upda
 from __future__ import annotations
 
 import os
+import sys
 
 from meshcoord_hooks.features import STEPS
-from meshcoord_hooks.link import news
+from meshcoord_hooks.link import SNAPSHOTS, news
 from meshcoord_hooks.step_memory import CALLS, INFERRED, StepMemory
 
 _AGENT_SECONDS = 2
+# By then, an adapter or the script's own restore() has been called.
+_STEPS_BEFORE_ADVICE = 3
 
 _row: memoryview | None = None
 # The ids of those that have had their part in the current step.
 _stepped: set[int] = set()
+_has_started = False
 
 
 def count(stepper: int) -> None:
@@ -26,7 +30,28 @@ def count(stepper: int) -> None:
         _stepped.clear()
         if row := map_memory():
             row[INFERRED] += 1
+            if row[INFERRED] == _STEPS_BEFORE_ADVICE and SNAPSHOTS in os.environ:
+                _advise_own_loop()
     _stepped.add(stepper)
+
+
+def _advise_own_loop() -> None:
+    is_first = os.environ.get("RANK") == os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
+    if is_first and "meshcoord._snapshots.snapshots" not in sys.modules:
+        print(
+            "meshcoord: warning: --snapshots does nothing here, since this loop isn't one of a "
+            "Trainer, Lightning or torchtitan that it knows. Add session.restore(state) before the "
+            "loop, and session.snapshot(step, state) to it.",
+            file=sys.stderr,
+        )
+
+
+def note_start(is_resumed: bool) -> None:
+    """Call it as training begins. A script's later trainings rightly begin at their first step."""
+    global _has_started
+    if not (_has_started or is_resumed):
+        news.send(anew=True)
+    _has_started = True
 
 
 def so_far() -> int:

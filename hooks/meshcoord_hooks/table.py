@@ -11,10 +11,12 @@ from meshcoord_hooks.torch import (
     accelerate_config,
     checkpoints,
     gloo,
+    libraries,
     loaders,
     optimizers,
     phases,
     teardown,
+    trainer_checkpoints,
     waits,
 )
 
@@ -33,6 +35,9 @@ _BACKWARD, _ENGINE = "autograd._engine_run_backward", "autograd.Variable._execut
 _NEXT_BATCH = "utils.data.dataloader._BaseDataLoaderIter.__next__"
 _SKIPPED_FILES = "trace_rules.SKIP_DIRS", "trace_rules._recompile_re"
 _LOADER_SIGNALS = "utils.data._utils.signal_handling._set_worker_signal_handlers"
+_TRAINER, _TITAN = "transformers.trainer", "torchtitan.components.checkpoint"
+_LIGHTNING = "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"
+_TRAIN_BEGINS, _FIT_BEGINS = "CallbackHandler.on_train_begin", "_FitLoop.on_run_start"
 
 PYTHON = [
     Patch(f.FAILURES, "threading", ending.watch, "_shutdown"),
@@ -49,6 +54,7 @@ EVERY_WORKER = [
     wrap(f.LOADERS, "multiprocessing.util", loaders.before_starting_python, "spawnv_passfds"),
     wrap(f.CHECKPOINT_CAUSES, _CHECKPOINT, checkpoints.note_root_cause, "utils._wrap_exception"),
     Patch(f.ACCELERATE_CONFIG, "accelerate", accelerate_config.wrap, "Accelerator"),
+    Patch(f.TRAINER_CHECKPOINTS, _TRAINER, trainer_checkpoints.wrap, "Trainer.train"),
     Patch(f.JAX_START, "jax", distributed.warn_if_unexpected),
 ]
 # Those that --no-monitor leaves out.
@@ -64,6 +70,20 @@ MONITORING = [
     wrap(f.SLOW_RANKS, "torch", phases.loading, _NEXT_BATCH),
     wrap(f.SLOW_RANKS, "torch", phases.backward, _BACKWARD, needs=[_ENGINE]),
     Patch(f.JAX_STEPS, "jax", jitted_calls.count, "_src.api._post_hook_state"),
+]
+# For --snapshots. The client's adapters check the rest of what they need.
+LIBRARY_LOOPS = [
+    wrap(f.LIBRARY_SNAPSHOTS, _TRAINER, libraries.before_train, "Trainer.train"),
+    *(wrap(f.LIBRARY_SNAPSHOTS, each, libraries.before_fit, "Trainer.fit") for each in _LIGHTNING),
+    wrap(f.LIBRARY_SNAPSHOTS, _TITAN, libraries.before_load, "CheckpointManager.load"),
+]
+# Without it. The adapters number their steps, and so show where they begin.
+LIBRARY_STARTS = [
+    wrap(f.FRESH_STARTS, _TRAINER, libraries.note_trainers_start, _TRAIN_BEGINS),
+    *(
+        wrap(f.FRESH_STARTS, each, libraries.note_lightnings_start, _FIT_BEGINS)
+        for each in _LIGHTNING
+    ),
 ]
 JAX_JOB = [
     Patch(f.JAX_START, "jax", distributed.wrap_initialize),

@@ -83,6 +83,7 @@ class JobSpec:
     check: bool = False
     health_check: bool = False
     check_only: bool = False
+    snapshot_every: int | None = None
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -124,6 +125,8 @@ class JobSpec:
         if self.check_only:
             values["check"] = "with no script"
         values["snapshot_copies"] = self.copies
+        values["snapshots"] = self.snapshot_every is not None
+        values["snapshot_every"] = self.snapshot_every or None
         if self.is_elastic:
             values["nnodes"] = f"{self.min_nodes}:{self.nnodes}"
         return {"--" + name.replace("_", "-"): value for name, value in values.items()}

@@ -62,6 +62,8 @@ class Flags:
     no_warm: bool
     no_monitor: bool
     rendezvous_port: int | None
+    snapshots: bool
+    snapshot_every: int | None
     snapshot_copies: int | None
     snapshot_port: int | None
     log_format: str

@@ -39,7 +39,7 @@ from meshcoord_agent.script.scan_imports import imports_a_library
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.schedulers.variables import number
 from meshcoord_hooks.jax.distributed import RUNTIME_IS_DEFAULT
-from meshcoord_hooks.link import NO_MONITOR
+from meshcoord_hooks.link import NO_MONITOR, SNAPSHOTS
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import UsageError
@@ -146,6 +146,8 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     environment |= platform_variables(flags, runtime, spec.device)
     if flags.no_monitor:
         environment[NO_MONITOR] = "1"
+    if spec.snapshot_every is not None:
+        environment[SNAPSHOTS] = "1"
     if not told and not command.source:
         environment[RUNTIME_IS_DEFAULT] = "1"
     preloaded = [path for name in flags.preload.split(",") for path in _paths_of(name.strip())]
@@ -289,6 +291,7 @@ def _spec(
         max_restarts=flags.max_restarts,
         restart_window=flags.restart_window,
         restart_backoff=flags.restart_backoff,
+        snapshot_every=flags.snapshot_every or (0 if flags.snapshots else None),
         snapshot_copies=flags.snapshot_copies,
         join_timeout=rdzv.join_timeout,
         last_call=rdzv.last_call,

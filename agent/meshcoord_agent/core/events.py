@@ -182,6 +182,11 @@ class ScriptEnded:
 
 
 @dataclass(frozen=True)
+class TrainingBeganAnew:
+    """A worker's script has resumed from nothing."""
+
+
+@dataclass(frozen=True)
 class FeatureWentOff:
     off: FeatureOff
     # The script's steps can no longer be seen.
@@ -301,6 +306,7 @@ GenerationEvent = (
     | ScriptFailed
     | FailedScriptExited
     | ScriptEnded
+    | TrainingBeganAnew
     | FeatureWentOff
     | HandlerChanged
     | SavingChanged

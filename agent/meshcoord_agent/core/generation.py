@@ -9,7 +9,7 @@ from signal import Signals
 
 from meshcoord_agent.core import events
 from meshcoord_agent.core.effects import CheckHealth, CloseGeneration, DetachGeneration, HandOver
-from meshcoord_agent.core.progress.step_monitor import StepMonitor
+from meshcoord_agent.core.progress.step_monitor import StepMonitor, Work
 from meshcoord_agent.core.progress.workloads import WorkloadReports
 from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.requests.worker_requests import WorkerRequests
@@ -107,6 +107,10 @@ class Generation:
     @property
     def last_step_at(self) -> float:
         return self._steps.last_step_at
+
+    @property
+    def work(self) -> Work:
+        return self._steps.work
 
     @property
     def status(self) -> HostStatus:

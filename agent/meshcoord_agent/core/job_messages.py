@@ -5,17 +5,22 @@ from __future__ import annotations
 from dataclasses import replace
 
 from meshcoord_agent.core.effects import ShowProgress
+from meshcoord_agent.core.progress.step_monitor import Work
 from meshcoord_agent.core.reaction import Reaction
 from meshcoord_common.reports.verdict_text import explain, explain_timings
 from meshcoord_protocol.agent import HostStatus, Stage, Start, Wait
 from meshcoord_protocol.failure import Timings, Verdict
 from meshcoord_protocol.job import Assignment, JobSpec, Runtime
+from meshcoord_protocol.text import count, duration
 
 _STEPS_FROM = {Runtime.JAX: "jitted calls", Runtime.XLA: "optimizers"}
+_SECONDS_WORTH_TELLING = 10.0
 
 
 class JobMessages:
     def __init__(self, shares_terminal: bool) -> None:
+        # Of this host's generation before the present one.
+        self.work_before = Work()
         self._shares_terminal = shares_terminal
         self._wait_reason = ""
         self._warnings: tuple[str, ...] = ()
@@ -57,6 +62,18 @@ class JobMessages:
                 "record of collectives, hangs are judged from stacks, and no slow rank is named.",
                 is_routine=True,
             )
+
+    def on_began_anew(self, reaction: Reaction, spec: JobSpec) -> None:
+        lost, self.work_before = self.work_before, Work()
+        if lost.seconds < _SECONDS_WORTH_TELLING:
+            return
+        advice = "Have the script save checkpoints, and resume from them."
+        if spec.snapshot_every is None:
+            advice += " With Trainer, Lightning or torchtitan, add --snapshots."
+        reaction.say_of_job(
+            f"warning: training has begun again from its first step, and so has lost "
+            f"{count(lost.steps, 'step')} and {duration(lost.seconds)}. {advice}"
+        )
 
     def on_saved(self, reaction: Reaction, folder: str) -> None:
         if folder and folder != self._saved_in:

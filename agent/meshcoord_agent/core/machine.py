@@ -126,6 +126,8 @@ class AgentCore:
             case events.RendezvousFailed(order, why):
                 failure = Failure(order.generation, FailureKind.INIT, "", None, why, EXIT_FAILED)
                 self._idle = HostStatus(order.generation, Stage.IDLE, failure=failure)
+            case events.TrainingBeganAnew():
+                self._messages.on_began_anew(reaction, self._settings.spec)
             case events.StacksTaken(order) if current := self._if_current(order.generation):
                 self._messages.on_saved(reaction, event.saved_in)
                 reaction.send(current.stacks(reaction, event))
@@ -251,7 +253,9 @@ class AgentCore:
         if self._rendezvous_of(assignment.generation) != assignment.rendezvous:
             self._close_rendezvous(reaction)
         self._messages.on_start(reaction, order)
-        if not self.generation:
+        if self.generation:
+            self._messages.work_before = self.generation.work
+        else:
             self._messages.on_first_start(reaction, self._settings.spec, assignment)
         self.memory.started, host = assignment, self._welcome.host_id
         self.generation = Generation(self._settings, assignment, host, self.memory.values)

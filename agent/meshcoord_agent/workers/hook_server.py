@@ -101,6 +101,8 @@ class HookServer:
                 self._emit(events.ScriptEnded(local_rank, python.pid))
             case {"handler": state} if not python.has_failed:
                 self._set_handler(local_rank, python, Handler[state])
+            case {"anew": _}:
+                self._emit(events.TrainingBeganAnew())
             case {"off": feature, "why": why}:
                 off = FeatureOff(one_line(feature), one_line(why))
                 self._emit(events.FeatureWentOff(off, feature in (STEPS.name, JAX_STEPS.name)))

@@ -58,6 +58,8 @@ class Loading:
             found = self._saved.of_counterparts(found) or found
         with self._blaming(place, found):
             if stateful := as_stateful(live):
+                if stateful.is_first_ranks:
+                    found = self._saved.find(place.path, among[:1])
                 return self._object(place.inside(stateful), stateful, found)
             if "object" in found.first and not place.owner and not isinstance(live, dict):
                 self.warnings.append(

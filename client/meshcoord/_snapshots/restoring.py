@@ -83,6 +83,14 @@ def prepare(
     )
 
 
+def prepare_part(saved: SavedSnapshot, loading: Loading, state: Any, key: str) -> Prepared:
+    """As `prepare`, for one value of the state and no generator."""
+    load = loading.prepare(Place((*STATE, key)), state[key], saved.ranks)
+    assert load
+    saved.fetch()
+    return Prepared(load, [], [], [], {}, {})
+
+
 def lines_for(left: list[str], carried: list[str], ranks: int) -> list[str]:
     """What all ranks have to say of a restore."""
     lines = []

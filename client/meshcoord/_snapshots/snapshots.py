@@ -49,6 +49,10 @@ _AFTER_MISMATCH = (
 )
 
 
+# Given a snapshot's step and label: the key of the state to restore, or None for all of it.
+Choose = Callable[[int, Any], str | None]
+
+
 class _Proposal(NamedTuple):
     """The newest snapshot that this rank is ready to load, if any."""
 
@@ -70,7 +74,7 @@ class _Remark(NamedTuple):
     has_edits: bool = False
 
 
-def _print_warning(message: str) -> None:
+def print_warning(message: str) -> None:
     print(f"meshcoord: warning: {one_line(message)}", file=sys.stderr, flush=True)
 
 
@@ -94,7 +98,7 @@ class Snapshots:
         agreement: Agreement,
         mesh: Mesh,
         coords: dict[str, int],
-        warn: Callable[[str], None] = _print_warning,
+        warn: Callable[[str], None] = print_warning,
     ) -> None:
         assert identity.assignment
         self._agent = agent
@@ -109,7 +113,9 @@ class Snapshots:
             "coords": coords if identity.mode is Mode.PER_DEVICE else {},
         }
         self._writer = Writer(agent, len(identity.assignment.ranks) > 1, warn)
-        self._latest_step: int | None = None
+        self._latest: tuple[int, Any] | None = None
+        # How often this worker's processes have called restore().
+        self.attempts = 0
 
         # The state as the first call of restore() found it.
         self._start: Start | None = None
@@ -121,9 +127,10 @@ class Snapshots:
         self._with_nan: set[str] = set()
 
     @_collecting_later()
-    def take(self, step: int, state: Any) -> None:
+    def take(self, step: int, state: Any, label: Any = None) -> None:
+        """`label` is JSON, by which a `Choose` can know this snapshot."""
         step = _checked_step(step)
-        if step == self._latest_step:
+        if (step, label) == self._latest:
             return
         flattened = Flattened(state)
         top = flattened.add(Place(STATE), state, self._start)
@@ -140,6 +147,7 @@ class Snapshots:
             self._writer.skip(step, f"{turned[0]} has NaN")
         else:
             header = self._header | {
+                "label": label,
                 "has_weights": has_weights,
                 "knows_start": self._start is not None,
                 "settings": self._settings,
@@ -147,17 +155,27 @@ class Snapshots:
                 "processes": generators.count_other_processes(),
             }
             self._writer.write(step, flattened, header)
-        self._latest_step = step
+        self._latest = step, label
 
     @_collecting_later()
-    def restore(self, state: Any, newer_than: int | None = None) -> Snapshot | None:
+    def restore(
+        self,
+        state: Any,
+        newer_than: int | None = None,
+        choose: Choose | None = None,
+        is_as_made: bool = True,
+    ) -> Snapshot | None:
+        """`choose` is asked about earlier generations' snapshots, and may raise Unrestorable.
+
+        Unless the state `is_as_made` by the script, its values say nothing about edits.
+        """
         newer_than = _checked_newer_than(newer_than)
         # Asking an object for its state may draw random numbers.
         with generators.undisturbed():
             survey = Survey(state)
             survey.add(Place(STATE), state)
         is_first = self._start is None
-        own_settings = settings.of(state) if is_first else {}
+        own_settings = settings.of(state) if is_first and is_as_made else {}
         is_writers = not is_first and id(state) == self._state_id
         if is_first:
             self._start, self._settings = survey.entries, settings.hashed(own_settings)
@@ -169,18 +187,29 @@ class Snapshots:
                 raise Unrestorable(f"it isn't newer than the script's own step {newer_than}")
             source, host_rank = AgentSource(self._agent, first), self._identity.host_rank
             saved = SavedSnapshot(source, host_rank, self._agent.local_rank, self._header)
+            label = saved.ranks[0].index["label"]
+            if label and not choose:
+                raise Unrestorable("--snapshots took it, and not the script")
+            key = choose(first.snapshot.step, label) if choose else None
             is_ours = is_writers and first.snapshot.generation == self._identity.generation
             loading = Loading(saved, state, self._in_place, is_ours)
             cleanup.callback(loading.close)
+            if key:
+                return restoring.prepare_part(saved, loading, state, key)
             return restoring.prepare(saved, loading, state, own_settings)
 
         offer = self._begin_attempt()
+        offered = [
+            first
+            for first in offer.snapshots
+            if not choose or first.snapshot.generation < self._identity.generation
+        ]
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._agent.ask, EndRestore())
             ours, remarks = _Proposal(), list[_Remark]()
-            if offer.snapshots:
+            if offered:
                 with generators.undisturbed():
-                    ours, remarks = self._agree_on_one(offer.snapshots, prepare)
+                    ours, remarks = self._agree_on_one(offered, prepare)
             self._agent.ask(RestoreResult(ours.snapshot, ours.reason or offer.reason))
             # The agents tell only of the first call after a restart.
             is_told = is_first and self._identity.generation
@@ -192,7 +221,7 @@ class Snapshots:
                 return None
             survey.pieces.clear()  # They would keep alive the memory that loading replaces.
             restored = ours.prepared.load()
-        self._latest_step, self._with_nan = ours.snapshot.step, ours.prepared.with_nan
+        self._latest, self._with_nan = (ours.snapshot.step, None), ours.prepared.with_nan
         self._settings |= ours.prepared.settings
         self._tell(remarks, settings.overridden(ours.prepared.edits, restored))
         return Snapshot(ours.snapshot.step, restored, tuple(ours.prepared.left))
@@ -206,7 +235,7 @@ class Snapshots:
         offer = self._agent.ask(FindSnapshots(self._agreement.timeout))
         assert isinstance(offer, RestoreOffer)
         self._writer.begin_attempt()
-        self._latest_step = None
+        self._latest, self.attempts = None, offer.restores
         return offer
 
     def _agree_on_one(

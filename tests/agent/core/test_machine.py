@@ -285,3 +285,20 @@ def test_a_coordinator_that_was_away_hears_how_long_ago_a_worker_failed():
     agent.wait(38)
     agent.order(Welcome("run", "a", 2))
     assert agent.status.failure_age == 38
+
+
+@pytest.mark.parametrize(("seconds", "is_told"), [(60, True), (3, False)])
+def test_a_restart_that_loses_real_work_says_what_to_add(seconds, is_told):
+    agent = Agent().start()
+    for step in range(1, seconds + 1):
+        agent.counters = [events.StepCounter(inferred=step)] * 2
+        agent.wait(1)
+    agent.order(Halt(0, Urgency.NOW))
+    agent.feed(*(events.WorkerExited(rank, -SIGKILL) for rank in (0, 1)))
+    agent.feed(events.ProcessGroupsEmpty(), events.GenerationClosed())
+    agent.counters = [events.StepCounter()] * 2
+    agent.assign(1)
+    assert agent.core.generation.number == 1
+    agent.feed(events.TrainingBeganAnew(), events.TrainingBeganAnew())
+    told = [each for each in map(str, agent.effects) if "from its first step" in each]
+    assert ["lost 60 steps" in each and "--snapshots" in each for each in told] == [True] * is_told

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import median_low
+from typing import NamedTuple
 
 from meshcoord_agent.core.progress.quiet_ranks import QuietRanks
 from meshcoord_agent.core.reaction import NEVER, Reaction
@@ -23,6 +24,13 @@ _PAUSE_RATIO = 4
 # Time lost runs to rank 0's first step, so that is timed to a tenth, or to this.
 _FIRST_SAMPLE_SECONDS = 0.05
 _NO_STEP_NOTICE_SECONDS = 120.0
+
+
+class Work(NamedTuple):
+    """How many steps the first worker has made, and the time from its first to its latest."""
+
+    steps: int = 0
+    seconds: float = 0.0
 
 
 class StepMonitor:
@@ -50,6 +58,14 @@ class StepMonitor:
         self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
         self._is_inferred = True
         self._sent: Progress | None = None
+        self._first_step_at = NEVER
+
+    @property
+    def work(self) -> Work:
+        if not self._history:
+            return Work()
+        latest, steps = self._history[-1]
+        return Work(steps, latest - self._first_step_at)
 
     def start(self, now: float) -> None:
         self._plan_sample(now)
@@ -126,6 +142,7 @@ class StepMonitor:
         steps = counter.calls or counter.inferred
         if steps != (self._history[-1][1] if self._history else 0):
             self.last_step_at = reaction.now
+            self._first_step_at = min(self._first_step_at, self._clock)
             self._history.append((self._clock, steps))
 
     def _send_progress(self, reaction: Reaction) -> None:

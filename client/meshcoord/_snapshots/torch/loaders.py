@@ -9,20 +9,18 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import json
-import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 from torchdata.stateful_dataloader import StatefulDataLoader, stateful_dataloader
 
+from meshcoord._snapshots.torch import loader_processes
 from meshcoord._snapshots.values import generators
 
 _DEEPEST, _MOST_ITEMS = 3, 64
@@ -159,23 +157,11 @@ def _new_iterator(loader: Any, workers: dict[str, str]) -> Any:
     if not loader.num_workers:
         return _get_iterator(loader)
     loader.check_worker_number_rationality()
-    collate, init = loader.collate_fn, loader.worker_init_fn
-    # The iterator takes these from the loader, where the script must go on seeing its own.
-    loader.collate_fn = partial(_collate, collate)
-    loader.worker_init_fn = partial(_init_worker, init, workers)
-    try:
+    with loader_processes.reporting(loader, workers):
         iterator = _WatchedIterator(loader, workers)
-    finally:
-        loader.collate_fn, loader.worker_init_fn = collate, init
     loader.next_iter_state = None
     generators.kept_processes.update(iterator._workers)
     return iterator
-
-
-class _Batch(NamedTuple):
-    batch: Any
-    # Of the process that made it, once it had. Empty if that has drawn nothing.
-    generators: str
 
 
 class _WatchedIterator(_Iterator):  # type: ignore[misc]
@@ -185,43 +171,13 @@ class _WatchedIterator(_Iterator):  # type: ignore[misc]
         super().__init__(loader, loader.next_iter_state)
 
     def _process_data(self, data: Any, worker_id: int, *rest: Any) -> Any:
-        if isinstance(data, _Batch):
+        if isinstance(data, loader_processes.Batch):
             data, self._latest[str(worker_id)] = data
         return super()._process_data(data, worker_id, *rest)
 
     def _update_snapshot(self, *arguments: Any, **options: Any) -> None:
         super()._update_snapshot(*arguments, **options)
         self.as_of_its_state = dict(self._latest)
-
-
-# These run in a loader's process.
-
-_as_seeded = ""
-
-
-def _init_worker(init: Any, workers: dict[str, str], worker_id: int) -> None:
-    global _as_seeded
-    if init:
-        init(worker_id)
-    _as_seeded = _process_generators()
-    if saved := workers.get(str(worker_id)):
-        (version, words, gauss), torchs, numpys = json.loads(saved)
-        random.setstate((version, tuple(words), gauss))
-        torch.set_rng_state(_tensor_of(torchs))
-        if numpys:
-            generators.generators(["numpy.random"])["numpy.random"].load_state_dict(numpys)
-
-
-def _collate(collate: Any, samples: Any) -> _Batch:
-    batch, now = collate(samples), _process_generators()
-    return _Batch(batch, "" if now == _as_seeded else now)
-
-
-def _process_generators() -> str:
-    numpys = sys.modules.get("numpy.random")
-    torchs = bytes(torch.get_rng_state().tolist()).hex()
-    states = [random.getstate(), torchs, numpys and numpys.get_state(legacy=False)]
-    return json.dumps(states, default=lambda array: array.tolist())
 
 
 def _tensor_of(state: str) -> Any:

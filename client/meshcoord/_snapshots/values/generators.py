@@ -20,7 +20,7 @@ kept_processes = WeakSet[Any]()
 
 class Generator(NamedTuple):
     state_dict: Callable[[], Any]
-    load_state_dict: Callable[[Any], None]
+    load_state_dict: Callable[[Any], object]
 
 
 def in_use() -> list[str]:

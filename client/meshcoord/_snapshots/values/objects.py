@@ -42,7 +42,7 @@ def take_apart(value: Any) -> Container | None:
     # A loader's place in its data is in its iterator, which its attributes don't show.
     if _is_plain(value) and not isinstance(value, Iterable):
         return Container(
-            "object", _attributes_of(value), details, needs_template=not _is_scripts(kind)
+            "object", _attributes_of(value), details, needs_template=not is_scripts(kind)
         )
     return None
 
@@ -61,10 +61,11 @@ def maker(kind: str, details: dict[str, Any], like: Any) -> Make:
 
 
 def _is_made_by_name(kind: type) -> bool:
-    return _is_record(kind) or _is_scripts(kind)
+    return _is_record(kind) or is_scripts(kind)
 
 
-def _is_scripts(kind: type) -> bool:
+def is_scripts(kind: Any) -> bool:
+    """Whether a class or function is the script's own, and not a library's."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ == "__main__" or bool(file and not is_library_file(file))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -42,6 +42,8 @@ class Stateful:
     is_safe_to_ask = False
     # Its state means the same on any number of ranks.
     suits_any_mesh = False
+    # After a change of mesh, every rank gets the first old rank's state.
+    is_first_ranks = False
 
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
@@ -99,3 +101,19 @@ class Stateful:
 
     def load(self, state: Any) -> None:
         self.wrapped.load_state_dict(state)
+
+
+class Bookkeeping(NamedTuple):
+    """A training loop's counters and the like. A checkpoint would have the first rank's."""
+
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], object]
+
+
+class KeptBooks(Stateful):
+    """The `Stateful` for `Bookkeeping`."""
+
+    suits_any_mesh = is_first_ranks = True
+
+    def role(self, path: Path) -> Role:
+        return Role.DATA

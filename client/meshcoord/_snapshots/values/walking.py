@@ -11,7 +11,7 @@ from typing import Any
 from meshcoord._snapshots.values import containers, plain
 from meshcoord._snapshots.values.arrays import describe
 from meshcoord._snapshots.values.containers import Path
-from meshcoord._snapshots.values.stateful import Stateful
+from meshcoord._snapshots.values.stateful import Bookkeeping, KeptBooks, Stateful
 
 
 def has_state_dict(value: Any) -> bool:
@@ -26,6 +26,8 @@ def as_stateful(value: Any) -> Stateful | None:
     """Raises ValueError for an object that can't be kept."""
     if not has_state_dict(value):
         return None
+    if isinstance(value, Bookkeeping):
+        return KeptBooks(value)
     if "torch" not in sys.modules:
         return Stateful(value)
     stateful: Stateful = import_module("meshcoord._snapshots.torch.objects").wrap(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from meshcoord._callbacks.steps import LoopSteps
+from meshcoord._loops.steps import LoopSteps
 
 
 def trainer_callback() -> Any:
@@ -20,34 +20,39 @@ def trainer_callback() -> Any:
 
 class _Hooks:
     def __init__(self) -> None:
-        self._steps = LoopSteps()
-        self._is_stopping = self._has_saved = False
+        # By this name, our hooks know the callback.
+        self.meshcoord = LoopSteps()
+        self._saved_step: int | None = None
 
     def __reduce__(self) -> tuple[object, tuple[()]]:
         return trainer_callback, ()
 
     def on_train_begin(self, *_: object, **__: object) -> None:
-        self._steps.begin()
+        self.meshcoord.begin()
 
     def on_step_end(self, args: object, state: Any, control: Any, **_: object) -> None:
-        if self._steps.step(state.global_step):
-            self._is_stopping = control.should_save = True
+        self.meshcoord.step(state.global_step)
+        # An epoch's last step is saved after that epoch's evaluation.
+        if self.meshcoord.is_stopping and state.epoch % 1:
+            control.should_save = True
+
+    def on_epoch_end(self, args: object, state: Any, control: Any, **_: object) -> None:
+        if self.meshcoord.is_stopping and (self._saved_step != state.global_step):
+            control.should_save = True
 
     def on_prediction_step(self, *_: object, **__: object) -> None:
-        self._steps.evaluating()
+        self.meshcoord.evaluating()
 
-    def on_save(self, *_: object, **__: object) -> None:
-        self._has_saved = self._is_stopping
+    def on_save(self, args: object, state: Any, *_: object, **__: object) -> None:
+        self._saved_step = state.global_step
 
-    def on_step_begin(self, *_: object, **__: object) -> None:
+    def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
         """Exit only now, when every other callback has heard of the save."""
-        if self._has_saved:
+        if self.meshcoord.is_stopping and self._saved_step == state.global_step:
             # `should_training_stop` would let the script go on as if it had finished.
             raise SystemExit(0)
 
-    on_epoch_end = on_step_begin
-
     def on_train_end(self, *_: object, **__: object) -> None:
-        if self._is_stopping:
+        if self.meshcoord.is_stopping:
             raise SystemExit(0)
-        self._steps.end()
+        self.meshcoord.end()

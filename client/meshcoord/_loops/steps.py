@@ -13,6 +13,8 @@ class LoopSteps:
 
     def __init__(self) -> None:
         self._stepper: Stepper | None = None
+        # Whether to save and exit. It turns true at the same step on every rank.
+        self.is_stopping = False
 
     def begin(self) -> None:
         self.end()
@@ -21,13 +23,11 @@ class LoopSteps:
             self._stepper = Stepper(agent, identity.world_size)
             report_without_groups(agent, identity)
 
-    def step(self, step: int) -> bool:
-        """Count a step. Returns whether to save and exit, which is the same on every rank."""
-        if not self._stepper:
-            return False
-        self._stepper.promise_to_stop()
-        self._stepper.step(step)
-        return self._stepper.should_stop
+    def step(self, step: int) -> None:
+        if self._stepper:
+            self._stepper.promise_to_stop()
+            self._stepper.step(step)
+            self.is_stopping = self._stepper.should_stop
 
     def evaluating(self) -> None:
         """Ranks may evaluate different numbers of batches, so those can't count as steps."""

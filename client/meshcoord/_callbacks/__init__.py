@@ -1,1 +1,0 @@
-"""Callbacks that make a training library's own loop count its steps, and stop without a loss."""

@@ -1,0 +1,66 @@
+"""What is kept of objects that have no state dict."""
+
+import copy
+import random
+import threading
+
+import pytest
+import torch
+
+from meshcoord._loops.attributes import Attributes
+from meshcoord._loops.overrides import Unsupported
+
+pytestmark = pytest.mark.torch
+
+
+class Callback:
+    def __init__(self, port):
+        self.port, self.lock, self.count, self.gone = port, threading.Lock(), 0, 1
+        self.losses, self.by_name = [], {"means": [torch.zeros(2)], "port": port}
+        self.model, self.random = torch.nn.Sequential(torch.nn.Dropout(0.5)), random.Random(0)
+        self.model.append(torch.nn.Linear(1, 1))
+
+
+def watching(callback):
+    attributes = Attributes([])
+    attributes.watch({"Callback": callback})
+    return attributes
+
+
+def test_what_training_has_changed_comes_back_and_the_rest_stays():
+    old, new = Callback(port=1), Callback(port=2)
+    attributes, mean = watching(old), new.by_name["means"][0]
+    old.count, old.best, old.chosen = 5, {"weights": torch.ones(1)}, old.model
+    old.losses.append(0.5)
+    old.by_name["means"][0].data.add_(3)
+    old.model[0].p = 0.1
+    old.model.eval().requires_grad_(False)
+    del old.gone
+    watching(new).books.load_state_dict(copy.deepcopy(attributes.books.state_dict()))
+
+    assert (new.count, new.losses, new.best, new.chosen) == (5, [0.5], old.best, new.model)
+    assert (new.port, new.by_name["port"], hasattr(new, "gone")) == (2, 2, False)
+    assert new.by_name["means"][0] is mean
+    assert mean.tolist() == [3, 3]
+    assert (new.model[0].p, new.model.training, new.model[1].bias.requires_grad) == (
+        0.1,
+        False,
+        False,
+    )
+    assert set(attributes.objects) == {"Callback.model", "Callback.random"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda callback: setattr(callback, "lock", threading.Lock()),
+        lambda callback: setattr(callback, "teacher", torch.nn.Linear(1, 1)),
+        lambda callback: callback.losses.append(lambda: 0),
+        lambda callback: callback.model.register_forward_hook(lambda *_: None),
+    ],
+)
+def test_a_change_that_cannot_be_made_again_is_refused(change):
+    attributes = watching(callback := Callback(port=1))
+    change(callback)
+    with pytest.raises(Unsupported, match=r"Callback\.\w+"):
+        attributes.books.state_dict()
