@@ -20,9 +20,9 @@ from meshcoord._loops.attributes import Attributes
 from meshcoord._loops.lightning_callback import lightning_callback
 from meshcoord._loops.lightning_metrics import LoggedMetrics
 from meshcoord._loops.lightning_resuming import forget_restart, go_on_in_epoch
-from meshcoord._loops.loader import LoaderPlace, OtherLoaders
+from meshcoord._loops.loader import LoaderPlace, OtherLoaders, watch_loaders
 from meshcoord._loops.overrides import Overrides, Unsupported, overridden, require
-from meshcoord._loops.snapshots import LoopSnapshots, Start
+from meshcoord._loops.snapshots import LoopSnapshots, Start, as_if_in_ddp
 from meshcoord._snapshots.values import generators, plain
 from meshcoord._snapshots.values.stateful import Bookkeeping
 from meshcoord._snapshots.values.walking import has_state_dict
@@ -65,6 +65,7 @@ class Fit:
         with self._snapshots.guard():
             names = "on_iteration_done", "_load_combined_loader_states"
             require(self._library, _TESTED, self._loop, *names)
+            watch_loaders()
             folders = [getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks]
             overrides.add(self._loop, "run", partial(self._run, folders))
             # It is called just before the first iterator of a new loader is made.
@@ -122,7 +123,7 @@ class Fit:
         if type(self._loop._data_fetcher).__name__ != "_PrefetchDataFetcher":
             raise Unsupported("training_step() takes a dataloader_iter")
         self._optimizers = self._live_optimizers()
-        kept = {"model": trainer.strategy.model, **self._optimizers}
+        kept = {"model": as_if_in_ddp(trainer.strategy.model), **self._optimizers}
         callbacks = {c.state_key: c for c in trainer.callbacks if not hasattr(c, "meshcoord")}
         self._callbacks = {n: c for n, c in callbacks.items() if not _REPORTERS & _class_names(c)}
         attributes = Attributes(kept.values())

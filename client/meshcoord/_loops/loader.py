@@ -67,7 +67,7 @@ class LoaderPlace:
         # The generators of the replay.
         self._cursor: dict[str, Any] = {}
         self._to_skip, self._first = 0, first
-        DataLoader._get_iterator = _make_iterator  # type: ignore[method-assign,assignment]
+        watch_loaders()
         _places[id(loader)] = self
 
     def close(self) -> None:
@@ -279,6 +279,10 @@ class OtherLoaders:
         cls.awaited = max(count - len(cls.started), 0)
 
 
+def watch_loaders() -> None:
+    DataLoader._get_iterator = _make_iterator  # type: ignore[method-assign,assignment]
+
+
 def skip_batches(loader: Any, batches: int) -> None:
     """Have an indexed loader's next iterator leave out this many."""
     with contextlib.suppress(Unsupported):
@@ -295,7 +299,7 @@ def _make_iterator(loader: Any) -> Any:
     if not loader.persistent_workers:
         iterator = _get_iterator(loader)
         # Those of an evaluation may outlast it, and the next one has others.
-        generators.kept_processes.update(getattr(iterator, "_workers", ()) if _places else ())
+        generators.kept_processes.update(getattr(iterator, "_workers", ()))
         return iterator
     OtherLoaders.started.add(loader)
     if not OtherLoaders.awaited:

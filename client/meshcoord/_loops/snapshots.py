@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from meshcoord import _session
 from meshcoord._agent_link import AgentLink
@@ -204,6 +205,14 @@ class LoopSnapshots:
         if numbers[1] == self.world_size - self.rank and not (is_alone and self.rank):
             self._warn(f"--snapshots is off, since {self._trouble.rstrip('.')}. Training goes on.")
         return None
+
+
+def as_if_in_ddp(model: Any) -> Any:
+    """A library leaves DDP out on one rank, and a job may shrink to that."""
+    is_wrapped = any(
+        isinstance(each, DistributedDataParallel) for each in (model, *model.children())
+    )
+    return model if is_wrapped else torch.nn.ModuleDict({"module": model})
 
 
 def _highest(numbers: list[int]) -> list[int]:

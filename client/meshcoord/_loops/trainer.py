@@ -16,7 +16,7 @@ from meshcoord._loops import epochs
 from meshcoord._loops.attributes import Attributes
 from meshcoord._loops.loader import LoaderPlace, OtherLoaders
 from meshcoord._loops.overrides import Overrides, Unsupported, overridden, require
-from meshcoord._loops.snapshots import LoopSnapshots, Start
+from meshcoord._loops.snapshots import LoopSnapshots, Start, as_if_in_ddp
 from meshcoord._loops.trainer_callback import trainer_callback
 from meshcoord._snapshots.values.stateful import Bookkeeping
 
@@ -118,7 +118,7 @@ class _Training:
         trainer, optimizer = self._trainer, self._trainer.optimizer
         while type(optimizer).__name__ == "AcceleratedOptimizer":
             optimizer = optimizer.optimizer
-        objects = {"model": trainer.model_wrapped, "optimizer": optimizer}
+        objects = {"model": as_if_in_ddp(trainer.model_wrapped), "optimizer": optimizer}
         objects |= {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         objects = {name: each for name, each in objects.items() if each is not None}
         attributes = Attributes([*objects.values(), trainer.optimizer])

@@ -4,6 +4,7 @@ The scripts know nothing of meshcoord. Their arguments are words that switch thi
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -19,19 +20,23 @@ import torch
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 WORDS = set(sys.argv[1:])
 WORKERS = 2 if "workers" in WORDS else 0
-# The lives of this rank so far. Unlike the count of restarts, it includes the planned ones.
-LIFE = len(list(Path().glob(f"life-{RANK}-*")))
-Path(f"life-{RANK}-{LIFE}").touch()
-# In each life, the kind and step of the note at which the last rank dies, or asks for a "stop".
-PLAN = json.loads(Path("crashes").read_text()) if Path("crashes").exists() else []
-PLANNED = PLAN[LIFE] if len(PLAN) > LIFE else []
+
+
+@functools.cache
+def life():
+    """How often this rank has started before, and the note at which the last rank now dies."""
+    number = len(list(Path().glob(f"life-{RANK}-*")))
+    Path(f"life-{RANK}-{number}").touch()
+    plan = json.loads(Path("crashes").read_text()) if Path("crashes").exists() else []
+    return number, plan[number] if len(plan) > number and RANK == WORLD - 1 else []
 
 
 def note(kind, step, value=None):
+    number, planned = life()
     with open("events", "a") as log:
-        log.write(json.dumps([LIFE, RANK, kind, step, value]) + "\n")
-    if PLANNED[:2] == [kind, step] and RANK == WORLD - 1:
-        os.kill(os.getpid(), signal.SIGTERM if "stop" in PLANNED else signal.SIGKILL)
+        log.write(json.dumps([number, RANK, kind, step, value]) + "\n")
+    if planned[:2] == [kind, step]:
+        os.kill(os.getpid(), signal.SIGTERM if "stop" in planned else signal.SIGKILL)
         time.sleep(1)
     if kind == "step" and Path("slowly").exists():
         time.sleep(0.25)

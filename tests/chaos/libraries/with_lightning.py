@@ -110,6 +110,7 @@ data = story.Stream(count // story.WORLD) if "stream" in WORDS else story.Sample
 model = TwoOptimizers() if "two-optimizers" in WORDS else Model()
 for call in range(2 if "twice" in WORDS else 1):
     folder, callbacks, validation = f"out-{call}", [Notes(100 * call)], None
+    data.noise = 0.1
     if "evaluation" in WORDS:
         callbacks.append(builtin.EarlyStopping("val_loss", min_delta=9, patience=3))
         callbacks.append(builtin.ModelCheckpoint(folder, monitor="val_loss", save_top_k=2))
