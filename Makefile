@@ -69,11 +69,12 @@ chaos: install build/torchtitan build/trl ## Simulate 100,000 fault schedules, t
 	$(BIN)/python -m tests.chaos.snapshots.run 56
 	$(BIN)/python -m tests.chaos.libraries.run
 
-demo: install ## Train on two agents, kill a worker and then a host, and go on from memory
+demo: install ## Kill a worker of an unmodified Trainer, then a worker and a host of FSDP2, and go on from memory
+	$(BIN)/python examples/demo_trainer.py
 	$(BIN)/python examples/demo.py
 
 bench: install build/torchtitan build/trl build/peers ## Measure all that docs/performance.md reports
-	set -e; for name in goodput silent_host launch launch_jax first_step stacks overhead watching \
+	set -e; for name in goodput silent_host launch launch_jax first_step stacks libraries overhead watching \
 		groups rendezvous scale tcp_store placement failover memory snapshots ssh; \
 		do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py

@@ -1,5 +1,9 @@
-"""A Hugging Face Trainer script as users write them, with a tiny Llama. It logs every step."""
+"""A Hugging Face Trainer script as users write them, with a tiny Llama. It logs every step.
 
+trainer.py LOG [TIMES SAVE_STEPS]
+"""
+
+import glob
 import os
 import random
 import sys
@@ -21,7 +25,18 @@ class LogSteps(TrainerCallback):
             log.write(f"{time.monotonic()} {args.process_index} {os.getpid()}\n")
 
 
+class TimeSteps(TrainerCallback):
+    def on_step_begin(self, args, state, control, **kwargs):
+        self.began = time.monotonic()
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if args.process_index == 1:
+            with open(sys.argv[2], "a") as log:
+                log.write(f"{state.global_step} {self.began} {time.monotonic()} {os.getpid()}\n")
+
+
 def main():
+    save_steps = int(sys.argv[3]) if sys.argv[2:] else 0
     arguments = TrainingArguments(
         "out",
         max_steps=10**6,
@@ -29,7 +44,9 @@ def main():
         dataloader_num_workers=1,
         use_cpu=True,
         ddp_backend="gloo",
-        save_strategy="no",
+        save_strategy="steps" if save_steps else "no",
+        save_steps=save_steps or 1,
+        save_total_limit=2,
         logging_strategy="no",
         disable_tqdm=True,
     )
@@ -46,8 +63,8 @@ def main():
         AutoModelForCausalLM.from_config(config),
         arguments,
         train_dataset=Dataset.from_dict({"input_ids": texts, "labels": texts}),
-        callbacks=[LogSteps()],
-    ).train()
+        callbacks=[TimeSteps() if sys.argv[2:] else LogSteps()],
+    ).train(resume_from_checkpoint=bool(glob.glob("out/checkpoint-*")))
 
 
 if __name__ == "__main__":

@@ -138,3 +138,9 @@ def test_without_the_flag_the_verdict_names_a_half_written_checkpoint(lab):
     verdict = agent.err.partition("generation 1 failed")[2]
     assert "out-0/checkpoint-12 is half-written: trainer_state.json is missing" in verdict
     assert (lab.folder / "out-0/checkpoint-12").exists()
+
+
+def test_the_demo_ends_with_the_same_weights(lab):
+    demo = lab.python(ROOT / "examples/demo_trainer.py").exits(0)
+    assert re.search(r"restored step \d+ from each host's own memory; (1|no) step lost", demo.err)
+    assert "The weights are the same" in demo.out
