@@ -47,6 +47,7 @@ class Stepper:
             row[STEP] = calls if step is None else step
         except (TypeError, ValueError):
             raise UsageError(f"step() takes a whole number, not {step!r}.") from None
+        step_memory.note_written(row)
         row[CALLS] = calls
         if self._is_new:
             self._begin()

@@ -1,7 +1,7 @@
 """The shared memory through which a host's workers tell their agent of their steps.
 
 It is an array of 64-bit words: a row for the agent, then one for each worker. Each word has one
-writer, so no lock is needed, and a row fills a cache line, so no worker slows another.
+writer, so no lock is needed, and a row fills whole cache lines, so no worker slows another.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import sys
 from meshcoord_hooks import link
 from meshcoord_hooks.hints import Any
 
-_ROW = 8
+_ROW = 16
 
 # The agent's one word is 0, HELD, or the call of step() in which to stop.
 ORDER = 0
@@ -33,10 +33,19 @@ LEAVING = 5
 EXITING = 6
 # The steps that our hook has seen its optimizers make, whether or not it calls step().
 INFERRED = 7
+# The bytes that its thread had written to disks by its latest step. A save comes after those.
+WRITTEN = 8
 
 
 def size_for(workers: int) -> int:
     return 8 * _ROW * (1 + workers)
+
+
+def note_written(row: memoryview) -> None:
+    import resource
+
+    if usage := getattr(resource, "getrusage", None):  # It may be a module of the script's.
+        row[WRITTEN] = 512 * usage(resource.RUSAGE_THREAD).ru_oublock
 
 
 class StepMemory:

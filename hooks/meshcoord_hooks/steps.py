@@ -11,7 +11,7 @@ import sys
 
 from meshcoord_hooks.features import STEPS
 from meshcoord_hooks.link import SNAPSHOTS, news
-from meshcoord_hooks.step_memory import CALLS, INFERRED, StepMemory
+from meshcoord_hooks.step_memory import CALLS, INFERRED, StepMemory, note_written
 
 _AGENT_SECONDS = 2
 # By then, an adapter or the script's own restore() has been called.
@@ -29,6 +29,7 @@ def count(stepper: int) -> None:
     if stepper in _stepped or not _stepped:
         _stepped.clear()
         if row := map_memory():
+            note_written(row)
             row[INFERRED] += 1
             if row[INFERRED] == _STEPS_BEFORE_ADVICE and SNAPSHOTS in os.environ:
                 _advise_own_loop()

@@ -22,7 +22,7 @@ _LEAST_BYTES = 2**16
 _LEAST_SHARE, _LEAST_GROWTH = 0.1, 512
 # A file of this size may be filled in place, as through mmap.
 _LARGE_BYTES = 2**20
-_TAIL_BYTES = 1024
+_LONGEST_RECORD, _TAIL_BYTES = 4096, 1024
 _NOT_TEXT = re.compile(rb"[\x00-\x06\x0e-\x1a]")
 _LOGS_NAME = re.compile(r"(\.(log|jsonl|csv|wandb)(\.\w{2,3})?|-wal|-shm|-journal)$")
 # These can be written again, and aren't meant to last.
@@ -36,11 +36,25 @@ class _Output(NamedTuple):
     is_log: bool
 
 
+class _Writes(NamedTuple):
+    # To pipes and sockets too.
+    sent: int = 0
+    calls: int = 0
+    # To disks, in whole pages.
+    paged: int = 0
+
+    @property
+    def saved(self) -> int:
+        """The bytes that may be a save's. A slow trickle of short writes is a log's."""
+        written = min(self.sent, self.paged)
+        return 0 if written < min(_LARGE_BYTES, _LONGEST_RECORD * self.calls) else written
+
+
 class SaveWatch:
     """One worker's. Its methods may block on a disk."""
 
     def __init__(self) -> None:
-        self._written: dict[str, list[int]] = {}
+        self._written: dict[str, _Writes] = {}
         self._log_sizes: dict[str, int] = {}
         self._steps = 0
         # When its main thread last wrote much, unless that has made a step since; and any other.
@@ -48,22 +62,24 @@ class SaveWatch:
         # For each open file: its size when it last made progress, and when that was.
         self._progress: dict[str, tuple[int, float]] = {}
 
-    def look(self, pids: Collection[int], steps: int) -> None:
+    def look(self, pids: Collection[int], steps: int, written_by_last_step: int) -> None:
         """Call it every second, so that a save is seen even while it has no file open."""
-        everything = self._newly_written(f"{pid}" for pid in pids)
-        by_main = self._newly_written(f"{pid}/task/{pid}" for pid in pids)
-        has_stepped, self._steps = steps != self._steps, steps
-        if has_stepped:
-            self._main_wrote_at = -PAUSE_SECONDS
-        if everything - (by_main if has_stepped else 0) < _LEAST_BYTES:
+        mains = [f"{pid}/task/{pid}" for pid in pids]
+        everything, main = self._newly_written(map(str, pids)), self._newly_written(mains)
+        by_others, by_main = _Writes(*map(operator.sub, everything, main)).saved, main.saved
+        if steps != self._steps:
+            self._steps, self._main_wrote_at = steps, -PAUSE_SECONDS
+            total = max((self._written.get(task, _Writes()).paged for task in mains), default=0)
+            by_main = min(by_main, total - written_by_last_step)
+        if max(by_others, by_main) < _LEAST_BYTES:
             return
         sizes = {each.path: each.size for each in _outputs(pids) if each.is_log}
         logged = sum(size - self._log_sizes.get(path, 0) for path, size in sizes.items())
         self._log_sizes = sizes
         # The kernel counts in whole pages, and a log may have grown since it counted.
-        if everything - by_main - 2 * logged >= _LEAST_BYTES:
+        if by_others - 2 * logged >= _LEAST_BYTES:
             self._wrote_at = time.monotonic()
-        elif by_main - 2 * logged >= _LEAST_BYTES and not has_stepped:
+        elif by_main - 2 * logged >= _LEAST_BYTES:
             self._main_wrote_at = time.monotonic()
 
     def is_saving(self, pids: Collection[int], may_pause: bool) -> bool:
@@ -83,16 +99,17 @@ class SaveWatch:
             size, when = self._progress[file.path] = file.size, now - file.age
         return when
 
-    def _newly_written(self, tasks: Iterable[str]) -> int:
-        """By these processes or threads, to files on a disk. Pipes and sockets don't count."""
-        written = 0
+    def _newly_written(self, tasks: Iterable[str]) -> _Writes:
+        """By these processes or threads."""
+        written = _Writes()
         for task in tasks:
             with contextlib.suppress(OSError, ValueError):
                 counts = Path(f"/proc/{task}/io").read_text()
-                # The first counts pipes and sockets too, and the second counts in whole pages.
-                total = [int(n) for n in re.findall(r"\n(?:wchar|write_bytes): (\d+)", counts)]
-                written += min(map(operator.sub, total, self._written.get(task, total)))
-                self._written[task] = total
+                total = _Writes(
+                    *map(int, re.findall(r"\n(?:wchar|syscw|write_bytes): (\d+)", counts))
+                )
+                new = map(operator.sub, total, self._written.get(task, total))
+                written, self._written[task] = _Writes(*map(operator.add, written, new)), total
         return written
 
 

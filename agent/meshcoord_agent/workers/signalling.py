@@ -100,7 +100,8 @@ class Signaller:
         counters = self._counters.read()
         for local_rank in local_ranks:
             steps = counters[local_rank].calls + counters[local_rank].inferred
-            self._saves[local_rank].look(self._hooks.pids_of(local_rank), steps)
+            written = self._counters.written_by_last_step(local_rank)
+            self._saves[local_rank].look(self._hooks.pids_of(local_rank), steps, written)
 
     async def _is_saving(self, order: SignalWorker, looks: bool = False) -> bool:
         pythons = self._hooks.pythons[order.local_rank]

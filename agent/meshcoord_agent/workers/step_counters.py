@@ -33,6 +33,9 @@ class StepCounters:
             for row in self._rows
         ]
 
+    def written_by_last_step(self, local_rank: int) -> int:
+        return self._rows[local_rank][step_memory.WRITTEN]
+
     def hold(self) -> None:
         self._memory.agent[step_memory.ORDER] = step_memory.HELD
 

@@ -8,6 +8,7 @@ restarting, since that path skips and repeats things.
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -66,7 +67,8 @@ class Fit:
             names = "on_iteration_done", "_load_combined_loader_states"
             require(self._library, _TESTED, self._loop, *names)
             watch_loaders()
-            folders = [getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks]
+            named = (str(getattr(each, "dirpath", "")) for each in trainer.checkpoint_callbacks)
+            folders = [re.sub(r"version_\d+", "", each) for each in named]
             overrides.add(self._loop, "run", partial(self._run, folders))
             # It is called just before the first iterator of a new loader is made.
             overrides.add(self._loop, "_load_combined_loader_states", self._on_new_loaders)

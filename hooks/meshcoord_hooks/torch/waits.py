@@ -131,6 +131,8 @@ def _is_idle(top: Any) -> bool:
     """Whether only another thread can wake it."""
     if (place := (_module(top), top.f_code.co_name)) == ("threading", "wait"):
         return top.f_locals.get("timeout") is None
+    if place == ("multiprocessing.pool", "worker"):
+        return top.f_locals.get("func") is None
     return place == ("concurrent.futures.thread", "_worker")
 
 

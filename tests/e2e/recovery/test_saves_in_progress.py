@@ -39,6 +39,14 @@ SAVES = {
         while True:
             steps.count(0), time.sleep(0.01)
     """,
+    "two files, right after a step": """
+        from meshcoord_hooks import steps
+        for _ in range(150):
+            steps.count(0), time.sleep(0.01)
+        with open("model", "wb") as file:
+            file.write(bytes(2**20))
+        cues.give("begun"), time.sleep(1.2), print("saved")
+    """,
     "indented JSON": """
         with open("state", "w") as file:
             file.write("{\\n")
@@ -102,6 +110,16 @@ def test_a_rank_that_only_logs_is_not_waited_for(lab):
             logging.info("step"), text.write("1,2\\n" * 300), events.write(bytes(99))
             text.flush(), events.flush(), print("step"), time.sleep(0.001)
             text.tell() > 2**21 and cues.give("begun")
+    """
+    assert "waiting up to" not in launch(lab, body, "--shutdown-timeout", 600).exits(7).err
+
+
+def test_nor_is_one_that_opens_its_log_for_each_record(lab):
+    body = """
+        for number in range(10**6):
+            with open("metrics.jsonl", "a") as file:
+                file.write("1" * 1000 + "\\n")
+            number == 500 and cues.give("begun"), time.sleep(0.005)
     """
     assert "waiting up to" not in launch(lab, body, "--shutdown-timeout", 600).exits(7).err
 

@@ -55,6 +55,7 @@ DEADLOCKS = {
         batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
         (pool := concurrent.futures.ThreadPoolExecutor()).submit(int).result()
         processes = __import__("multiprocessing").Pool(1)
+        (threads := __import__("multiprocessing.pool").pool.ThreadPool(2)).apply(int)
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         if __import__("importlib.util").util.find_spec("tqdm"):
             bar = __import__("tqdm").tqdm(total=1)
