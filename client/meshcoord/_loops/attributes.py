@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import operator
 import sys
 from argparse import Namespace
 from collections import deque
@@ -26,10 +27,10 @@ from meshcoord._snapshots.torch.loader_processes import portable
 from meshcoord._snapshots.values import plain
 from meshcoord._snapshots.values.objects import is_scripts
 from meshcoord._snapshots.values.stateful import Bookkeeping
-from meshcoord._snapshots.values.walking import has_state_dict
+from meshcoord._snapshots.values.walking import has_state_dict, leaves
 from meshcoord_protocol.errors import UnsupportedState
 
-# Anything larger is data, of which only the length is watched.
+# A larger container's items are watched, and not what they hold.
 _DEEPEST, _MOST_ITEMS = 8, 4096
 _TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
 _DATA = (data.Dataset, data.DataLoader, data.Sampler)
@@ -39,13 +40,15 @@ _ABSENT: Any = object()
 class _Owner:
     """An object, dict or sequence, and what it held at the start. A sequence is kept whole."""
 
-    def __init__(self, value: Any, root: str, ignored: Collection[str], is_opaque: bool) -> None:
+    def __init__(
+        self, value: Any, root: str, ignored: Collection[str] = (), only: Collection[type] = ()
+    ) -> None:
+        """Given `only`, no attribute is watched but the public ones of those types."""
         self.value, self.root = value, root
         self.is_sequence = isinstance(value, list | set | deque)
-        self._ignored, self._is_opaque = ignored, is_opaque
+        self._ignored, self._only = ignored, only
         self.start = {} if self.is_sequence else self.items()
-        self.elements = list(value) if self.is_sequence and len(value) <= _MOST_ITEMS else None
-        self._length = len(value) if self.is_sequence else 0
+        self.elements = list(value) if self.is_sequence else []
         # Once changed, always kept: the next start may be from a checkpoint with another value.
         self.changed: set[Hashable] = set()
 
@@ -53,10 +56,9 @@ class _Owner:
         value = self.value
         if isinstance(value, dict):
             return dict(dict.items(value))
-        if self._is_opaque:
-            # A library's own flags may stand for things that it has done, and must do again.
-            held = vars(value).items()
-            return {k: v for k, v in held if k == "training" or (type(v) is float and k[0] != "_")}
+        if self._only:
+            public = ((k, v) for k, v in vars(value).items() if not k.startswith("_"))
+            return {k: v for k, v in public if k == "training" or type(v) in self._only}
         items = {key: each for key, each in vars(value).items() if key not in self._ignored}
         if isinstance(value, torch.nn.Module):
             items |= {key: value._buffers.get(key) for key in value._non_persistent_buffers_set}
@@ -64,16 +66,16 @@ class _Owner:
 
     def changes(self) -> dict[Any, Any]:
         if self.is_sequence:
-            pairs = zip(self.elements or (), self.value, strict=False)
-            if len(self.value) != self._length or not all(_is_same(*pair) for pair in pairs):
+            if not _are_same(self.value, self.elements):
                 self.changed.add(None)
             return {None: list(self.value)} if self.changed else {}
         now, start = self.items(), self.start
-        self.changed.update(
-            key
-            for key in now.keys() | start.keys()
-            if not _is_same(now.get(key, _ABSENT), start.get(key, _ABSENT))
-        )
+        if not (_are_same(now, start) and _are_same(now.values(), start.values())):
+            self.changed.update(
+                key
+                for key in now.keys() | start.keys()
+                if not _is_same(now.get(key, _ABSENT), start.get(key, _ABSENT))
+            )
         return {key: now.get(key, _ABSENT) for key in self.changed}
 
     def set(self, key: Any, new: Any) -> None:
@@ -118,7 +120,11 @@ class Attributes:
             if not isinstance(root, torch.nn.Module) and has_state_dict(root) and root.state_dict():
                 self._with_own_state.add(name)
         for name, root in roots.items():
-            self._look_into(name, _Owner(root, name, {*ignored, *_TORCHS_OWN}, False), depth=0)
+            self._look_into(name, _Owner(root, name, {*ignored, *_TORCHS_OWN}), depth=0)
+
+    def watch_settings(self, name: str, root: Any) -> None:
+        """Only its numbers and text, since the rest may be a whole dataset."""
+        self._owners[name] = _Owner(root, name, only=(int, float, str))
 
     def _name(self, name: str, value: Any) -> None:
         self._named[name], self._names[id(value)] = value, name
@@ -140,15 +146,17 @@ class Attributes:
             if id(value) not in self._kept and value.state_dict():
                 self.objects[name] = value
                 self._kept.update(map(id, value.modules()))
-            is_opaque = not any(
+            is_known = any(
                 is_scripts(base) or base.__module__.startswith("torchmetrics.")
                 for base in type(value).__mro__
             )
-            self._look_into(name, _Owner(value, root, _TORCHS_OWN, is_opaque), depth)
+            # A library's own flags may stand for things that it has done, and must do again.
+            only = () if is_known else (float,)
+            self._look_into(name, _Owner(value, root, _TORCHS_OWN, only), depth)
         elif isinstance(value, _DATA) or id(value) in self._kept:
             return
-        elif isinstance(value, list | set | deque) or _is_small_dict(value) or _is_record(value):
-            self._look_into(name, _Owner(value, root, (), False), depth)
+        elif isinstance(value, list | set | deque | dict) or _is_record(value):
+            self._look_into(name, _Owner(value, root), depth)
         elif has_state_dict(value) and not hasattr(type(value), "__iter__"):
             self.objects[name] = value
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
@@ -162,7 +170,9 @@ class Attributes:
                 self._parameters[f"{name}.{key}"] = parameter
             for key, child in value.named_children():
                 self._visit(f"{name}.{key}", child, owner.root, depth)
-        elements = () if isinstance(value, set) else enumerate(owner.elements or ())
+        elements = () if isinstance(value, set) else enumerate(owner.elements)
+        if len(owner.start) + len(owner.elements) > _MOST_ITEMS:
+            return
         for key, each in (*owner.start.items(), *elements):
             self._visit(f"{name}.{key}", each, owner.root, depth + 1)
 
@@ -186,7 +196,7 @@ class Attributes:
                 self._refuse(
                     owner.root,
                     f"training has put a {type(value).__name__} into {where}, which can't be kept. "
-                    "Make it before training starts",
+                    "Make that before training starts",
                 )
         return {
             "changes": [
@@ -215,6 +225,10 @@ class Attributes:
                 kept = self._named.get(kept, _ABSENT)
             elif how == "names":
                 kept = [self._named[each] for each in kept if each in self._named]
+            elif how == "value":
+                # One that was part of a graph would now look like a parameter.
+                for tensor in (leaf for _, leaf in leaves(kept) if torch.is_tensor(leaf)):
+                    tensor.requires_grad_(False)
             if name in self._owners:
                 self._owners[name].set(key, _ABSENT if how == "absent" else kept)
         frozen = set(state["frozen"])
@@ -227,14 +241,16 @@ def _is_same(now: Any, before: Any) -> bool:
     return now is before or (plain.is_scalar(now) and type(now) is type(before) and now == before)
 
 
+def _are_same(now: Collection[Any], before: Collection[Any]) -> bool:
+    if len(now) != len(before):
+        return False
+    return all(map(operator.is_, now, before)) or all(map(_is_same, now, before))
+
+
 def _is_array(value: Any) -> bool:
     if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
         return bool(value.flags.writeable and value.dtype.kind in "biufc")
     return isinstance(value, torch.Tensor) and not value.is_meta
-
-
-def _is_small_dict(value: Any) -> bool:
-    return isinstance(value, dict) and len(value) <= _MOST_ITEMS
 
 
 def _is_record(value: Any) -> bool:

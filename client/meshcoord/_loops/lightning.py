@@ -105,9 +105,11 @@ class Fit:
             usual()  # A tuner is trying the loop, with callbacks of its own.
             return
         with self._snapshots.guard():
-            settings = [trainer.default_root_dir, trainer.max_steps, trainer.max_epochs, folders]
-            settings += filter(plain.is_scalar, module.hparams_initial.values())
-            self._snapshots.name(settings, module)
+            given = module.hparams_initial.values()
+            numbers = [trainer.max_steps, trainer.max_epochs]
+            numbers += [each for each in given if type(each) is float]
+            names = [trainer.default_root_dir, folders, *filter(plain.is_scalar, given)]
+            self._snapshots.identify(numbers, names, module, trainer.optimizers)
         usual()
         if trainer.global_step and not self._has_begun:
             # Its checkpoint has left it nothing to do, but lacks some of what it had at its end.
@@ -132,6 +134,8 @@ class Fit:
         roots = {type(module).__name__: module}
         roots |= {f"{type(c).__name__} {n}": c for n, c in enumerate(self._callbacks.values())}
         attributes.watch(roots, _LIGHTNINGS_OWN)
+        if trainer.datamodule is not None:
+            attributes.watch_settings("datamodule", trainer.datamodule)
         others = {"precision": trainer.precision_plugin, "datamodule": trainer.datamodule}
         objects |= kept | attributes.objects
         objects["place"] = Bookkeeping(self._state, self._load)
@@ -228,7 +232,8 @@ class Fit:
         module, restored, loaders = trainer.lightning_module, self._restored, loop._combined_loader
         hooks = [(module, library.LightningModule)]
         hooks += [(each, library.Callback) for each in self._callbacks.values()]
-        if unseen := [n for each in hooks for n in overridden(*each, "on_load_checkpoint")]:
+        loading = (each for each in hooks if not _is_lightnings(each[0].on_load_checkpoint))
+        if unseen := [name for each in loading for name in overridden(*each, "on_load_checkpoint")]:
             self._snapshots.tell(
                 f"a snapshot is restored without {', '.join(unseen)}. The objects' attributes are "
                 "as they were, but whatever else that would load is not."
@@ -288,6 +293,10 @@ class Fit:
 
 def _class_names(value: Any) -> set[str]:
     return {base.__name__ for base in type(value).__mro__}
+
+
+def _is_lightnings(method: Any) -> bool:
+    return bool(method.__module__.startswith(("lightning.", "pytorch_lightning.")))
 
 
 def _load_if_any(owner: Any, state: Any) -> None:

@@ -12,10 +12,11 @@ from meshcoord._loops.overrides import Overrides
 def save_last(trainer: Any) -> None:
     """Save the checkpoint that `ckpt_path="last"` finds."""
     callbacks = [c for c in trainer.checkpoint_callbacks if hasattr(c, "CHECKPOINT_NAME_LAST")]
-    path = os.path.join(trainer.default_root_dir, "last.ckpt")
-    if callback := next((c for c in callbacks if c.save_last), next(iter(callbacks), None)):
+    callback = next((c for c in callbacks if c.save_last), next(iter(callbacks), None))
+    path = _last_path(trainer, callback)
+    if callback:
         # It goes on with that name after a resume, and would otherwise begin a `last-v1.ckpt`.
-        path = callback.last_model_path = _last_path(trainer, callback)
+        callback.last_model_path = path
     if trainer.strategy.broadcast(os.path.islink(path)):
         # Writing through the link would replace the checkpoint that it points to.
         beside = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.new")
@@ -32,20 +33,29 @@ def save_last(trainer: Any) -> None:
 
 def _last_path(trainer: Any, callback: Any) -> str:
     """The callback's own choice. A file that this run hasn't saved is another run's."""
+    if not callback:
+        names = (f"last-v{version}.ckpt" if version else "last.ckpt" for version in count())
+        paths = (os.path.join(trainer.default_root_dir, name) for name in names)
+        free = next(
+            path for path in paths if _is_resumed(trainer, path) or not os.path.lexists(path)
+        )
+        return str(trainer.strategy.broadcast(free))
     if callback.last_model_path:
         return str(callback.last_model_path)
     name = callback.CHECKPOINT_NAME_LAST
     path = callback.format_checkpoint_name({}, name)
     for version in count(callback.STARTING_VERSION):
-        is_resumed = trainer.ckpt_path and os.path.abspath(trainer.ckpt_path) == os.path.abspath(
-            path
-        )
-        keeps_files = getattr(callback, "_enable_version_counter", True) and not is_resumed
-        is_taken = path in (callback.best_model_path, *callback.best_k_models)
-        if not (is_taken or (keeps_files and callback.file_exists(path, trainer))):
+        keeps_files = getattr(callback, "_enable_version_counter", True)
+        is_anothers = keeps_files and not _is_resumed(trainer, path)
+        is_best = path in (callback.best_model_path, *callback.best_k_models)
+        if not (is_best or (is_anothers and callback.file_exists(path, trainer))):
             break
         path = callback.format_checkpoint_name({}, name, ver=version)
     return str(path)
+
+
+def _is_resumed(trainer: Any, path: str) -> bool:
+    return bool(trainer.ckpt_path and os.path.abspath(trainer.ckpt_path) == os.path.abspath(path))
 
 
 def forget_restart(trainer: Any) -> None:

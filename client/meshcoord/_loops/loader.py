@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import re
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -25,9 +27,13 @@ from meshcoord._loops.overrides import Unsupported
 from meshcoord._snapshots.snapshots import print_warning
 from meshcoord._snapshots.torch import loader_processes
 from meshcoord._snapshots.values import generators
+from meshcoord_hooks.torch.waits import walk
 
 _SAMPLED_ITEMS, _MOST_PARTS = 16, 8
 _SECONDS_BEFORE_TELLING = 5.0
+# Both match "module:function".
+_PASSES_ON = re.compile(r"^(torch|accelerate)\.|\.combined_loader:")
+_LOOPS = re.compile(r"\.loops\.fetchers:|get_batch_samples$|:_run_epoch$")
 
 _get_iterator: Any = DataLoader._get_iterator
 # By the id of each one's loader.
@@ -96,6 +102,10 @@ class LoaderPlace:
 
     def resume(self, state: dict[str, Any]) -> None:
         """Have the next iterator go on from there."""
+        first = state["began"].get("generators", state["held"])
+        first, _ = state.get("fetches", {}).get(state.get("start"), (first, ""))
+        with generators.undisturbed():
+            self._generators.have_made(first)
         self._generators.set(state["held"])
         for sampler, counters in zip(self._samplers(), state["began"]["samplers"], strict=False):
             vars(sampler).update(counters)
@@ -156,6 +166,8 @@ class LoaderPlace:
     def _fetch(self, usual: Callable[[], Any]) -> Any:
         before = self._generators.get(), self._processes
         batch = usual()
+        if not self._recent:
+            self._generators.look_again()
         self._recent.append(_Fetch(*before, _digest(batch)))
         self.count += 1
         return batch
@@ -180,7 +192,7 @@ class LoaderPlace:
                 print_warning(
                     f"batch {number + 1} of this epoch isn't what it was before the restart, so "
                     "later ones may differ from an undisturbed run's too. The data depend on "
-                    "something that no snapshot has, such as a counter or an unseeded generator."
+                    "something that no snapshot has, such as an attribute of the dataset."
                 )
             if (seconds := time.monotonic() - began) > _SECONDS_BEFORE_TELLING and self.is_stream:
                 began = float("inf")
@@ -294,7 +306,7 @@ def _is_stock(loader: Any) -> bool:
 
 
 def _make_iterator(loader: Any) -> Any:
-    if place := _places.get(id(loader)):
+    if (place := _places.get(id(loader))) and _is_for_training():
         return place.make_iterator()
     if not loader.persistent_workers:
         iterator = _get_iterator(loader)
@@ -307,6 +319,13 @@ def _make_iterator(loader: Any) -> Any:
     OtherLoaders.awaited -= 1
     with generators.undisturbed():
         return _get_iterator(loader)
+
+
+def _is_for_training() -> bool:
+    """Whether the library's loop is asking. The script may look at a batch of the same loader."""
+    callers = (f"{f.f_globals.get('__name__')}:{f.f_code.co_name}" for f in walk(sys._getframe(2)))
+    caller = next((each for each in callers if not _PASSES_ON.search(each)), "")
+    return bool(_LOOPS.search(caller))
 
 
 def _digest(batch: Any) -> str:

@@ -17,6 +17,7 @@ from meshcoord._agent_link import AgentLink
 from meshcoord._agreement.agreement import Agreement
 from meshcoord._identity import find_identity
 from meshcoord._loops import calls
+from meshcoord._loops.call_identity import Call, identify_call
 from meshcoord._loops.interval import Interval
 from meshcoord._loops.overrides import Unsupported
 from meshcoord._snapshots.errors import Unrestorable
@@ -59,7 +60,7 @@ class LoopSnapshots:
         agreement = Agreement(agent, self.rank, self.world_size, _BARRIER_SECONDS)
         coords = identity.mesh.coords(identity.positions[0])
         self._snapshots = Snapshots(agent, identity, agreement, identity.mesh, coords, self._warn)
-        self._trouble = self._name = ""
+        self._trouble, self._call = "", Call("", "")
         self._said: set[str] = set()
         self._label: dict[str, Any] = {}
         self._start = Start.AS_THE_LIBRARY_WOULD
@@ -67,6 +68,8 @@ class LoopSnapshots:
         self._is_catching_up = False
         # It is the first call of any of this worker's processes.
         self._is_first = False
+        # As the snapshots show, which are offered newest first.
+        self._has_any_ended = False
         self._step = self._oldest = 0
 
     @contextlib.contextmanager
@@ -80,10 +83,11 @@ class LoopSnapshots:
             why = str(error) if is_ours else f"it met {type(error).__name__}: {error}"
             self._trouble = self._trouble or why
 
-    def name(self, settings: Any, model: Any) -> None:
-        """`settings` tell this call from the script's others, and are the same after a restart."""
+    def identify(self, numbers: Any, names: Any, model: Any, optimizers: Any) -> None:
+        """Both are the call's settings. Its `names`, such as folders, may have the time in them."""
         shapes = [tuple(each.shape) for each in model.parameters()]
-        self._name = calls.name_next([settings, shapes])
+        rates = [[v for v in each.defaults.values() if type(v) is float] for each in optimizers]
+        self._call = identify_call([numbers, shapes, rates], names)
 
     def begin(self, step: int, is_finished: bool = False) -> Start:
         """Restore what there is. `step` is that of the checkpoint which the library has loaded."""
@@ -93,17 +97,21 @@ class LoopSnapshots:
         if self._compare(0) is not None:
             self._restore(is_as_made=not step)
         self._interval = Interval(self._every, self._step, time.monotonic())
-        if calls.ends and self._start is Start.AS_THE_LIBRARY_WOULD:
+        if not self._is_first and self._start is Start.AS_THE_LIBRARY_WOULD:
             # Or a failure in this call's first steps would go back into the call before.
             self._step, self._interval.next_check = -1, 0
         return self._start
 
     def restore_again(self) -> None:
         """Undo what the library's hooks have done to the state since `begin`."""
-        step = self._step
-        kept = self._snapshots.restore(self._state, choose=self._choose)
-        if not kept or kept.step != step:
-            raise Unavailable(f"the snapshot of step {step} was lost while it was being restored")
+        restored = self._step, self._label
+
+        def choose(*its: Any) -> None:
+            if its != restored:
+                raise Unrestorable("another has been restored")
+
+        if not self._snapshots.restore(self._state, choose=choose):
+            raise Unavailable(f"the snapshot of step {self._step} was lost while being restored")
 
     def before_step(self, done: int, is_stopping: bool) -> None:
         """Call it when all that belongs to step `done` is over, and the next has yet to fetch."""
@@ -124,7 +132,8 @@ class LoopSnapshots:
         if self.is_on and not self._is_catching_up and self._compare(0) is not None:
             self._take(step, has_ended=True)
             with self.guard():
-                calls.keep_end(self._name, self.objects)
+                if self._call.name:
+                    calls.keep_end(self._call.name, self.objects)
         self.is_on = False
 
     def close(self) -> None:
@@ -150,13 +159,13 @@ class LoopSnapshots:
         self._is_first = self._snapshots.attempts == 1
         if not kept:
             return
-        if self._name not in self._label["before"]:
+        if self._call.name not in self._label["before"]:
             self._start = Start.AT_THE_END if self._label["has_ended"] else Start.FROM_SNAPSHOT
             self._step = kept.step
             return
         self._is_catching_up = True
-        if calls.ends[self._name]:
-            calls.load_end(self._name, self.objects)
+        if calls.ends[self._call.name]:
+            calls.load_end(self._call.name, self.objects)
             self._start = Start.AT_THE_END
         else:
             self.tell(
@@ -168,21 +177,28 @@ class LoopSnapshots:
         if not label:
             raise Unrestorable("the script took it itself")
         self._label = label
-        if self._name in label["before"]:
+        call = self._call
+        if call.name in label["before"]:
             return _ENDS
-        # Until a call has ended, the script has none to leave out. Its names may hold the time.
-        are_first = label["is_first"] and not label["has_ended"] and self._snapshots.attempts == 1
-        if label["name"] != self._name and not are_first and self._start is not Start.FROM_SNAPSHOT:
-            raise Unrestorable("it is of a call of train() or fit() with other settings")
+        # Until a call has ended, the script has none to leave out. A resize may change any setting.
+        self._has_any_ended |= label["has_ended"] or not label["is_first"]
+        are_first = not self._has_any_ended and self._snapshots.attempts == 1
+        is_alike = label["settings"] == call.settings or label["layout"] != self.layout
+        if not (are_first and is_alike) and not (call.name and label["name"] == call.name):
+            raise Unrestorable("it may be of another call of train() or fit()")
         if step < self._oldest:
             raise Unrestorable("the script's own checkpoint is newer")
         return None
 
     def _take(self, step: int, has_ended: bool) -> None:
-        before = [name for name in calls.ends if name != self._name]
-        label = {"name": self._name, "is_first": self._is_first, "before": before}
+        label = self._call._asdict() | {
+            "before": [name for name in calls.ends if name != self._call.name],
+            "is_first": self._is_first,
+            "has_ended": has_ended,
+            "layout": self.layout,
+        }
         with self.guard():
-            self._snapshots.take(step, self._state, label | {"has_ended": has_ended})
+            self._snapshots.take(step, self._state, label)
 
     def _compare(self, wait: int) -> int | None:
         """The longest of the ranks' waits, or None once snapshots are off.

@@ -59,8 +59,10 @@ class _Training:
         with self._snapshots.guard():
             self._gather()
             config = trainer.job_config
-            settings = [config.job.dump_folder, config.training.steps, config.optimizer.lr]
-            self._snapshots.name(settings, trainer.model_parts[0])
+            model, optimizers = trainer.model_parts[0], trainer.optimizers
+            self._snapshots.identify(
+                config.training.steps, config.job.dump_folder, model, optimizers
+            )
         self._snapshots.begin(trainer.step, is_finished)
 
     def _gather(self) -> None:

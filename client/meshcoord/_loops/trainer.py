@@ -79,9 +79,10 @@ class _Training:
             self._watch(self._handler.train_dataloader)
             self._gather()
             args, data = trainer.args, trainer.train_dataset
-            settings = [args.output_dir, args.max_steps, args.num_train_epochs, args.learning_rate]
-            settings += [args.seed, len(data) if hasattr(data, "__len__") else None]
-            snapshots.name(settings, trainer.model)
+            numbers = [args.max_steps, args.num_train_epochs, args.per_device_train_batch_size]
+            numbers.append(len(data) if hasattr(data, "__len__") else None)
+            names = [args.output_dir, args.seed]
+            snapshots.identify(numbers, names, trainer.model, [trainer.optimizer])
         step = trainer.state.global_step
         self._start = snapshots.begin(step, is_finished=step >= trainer.state.max_steps)
         if not snapshots.is_on:

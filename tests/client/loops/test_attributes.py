@@ -50,6 +50,23 @@ def test_what_training_has_changed_comes_back_and_the_rest_stays():
     assert set(attributes.objects) == {"Callback.model", "Callback.random"}
 
 
+def test_large_containers_and_losses_with_graphs_are_kept_restart_after_restart():
+    def made():
+        callback = Callback(port=1)
+        callback.weights, callback.seen = [0.0] * 5000, dict.fromkeys(range(5000), 0)
+        return callback, watching(callback)
+
+    old, attributes = made()
+    old.weights[7] = old.seen[7] = 1.5
+    state = attributes.books.state_dict()
+    state["changes"].append(("Callback.losses", None, "value", [torch.ones(1, requires_grad=True)]))
+    for _ in range(2):
+        new, attributes = made()
+        attributes.books.load_state_dict(state)
+        state = attributes.books.state_dict()
+    assert (new.weights, new.seen, new.losses) == (old.weights, old.seen, [1])
+
+
 @pytest.mark.parametrize(
     "change",
     [

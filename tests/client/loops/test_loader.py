@@ -32,6 +32,16 @@ class Stream(data.IterableDataset):
         return (index + torch.tensor([random.random()]) for index in range(22))
 
 
+class Lazy(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.own = None
+
+    def __getitem__(self, index):
+        self.own = self.own or numpy.random.default_rng(0)
+        return super().__getitem__(index)
+
+
 class Counting(Noisy):
     def __getitem__(self, index):
         return super().__getitem__(index) + len(self.loaded)
@@ -47,7 +57,12 @@ def watched(kind, **options):
     loader._iterator = None
 
 
-def train(loader, place, ahead, epochs, kept=None):
+def get_batch_samples(loader):
+    """Named as Trainer's is."""
+    return iter(loader)
+
+
+def train(loader, place, ahead, epochs, kept=None, peeks=False):
     """Each batch, with the state from just before its fetch. The loop holds `ahead` more."""
     own = generators.generators(generators.in_use())
     if kept:
@@ -55,7 +70,8 @@ def train(loader, place, ahead, epochs, kept=None):
         for name, state in kept[1].items():
             own[name].load_state_dict(state)
     for _ in range(epochs):
-        iterator = iter(loader)
+        iterator = get_batch_samples(loader)
+        next(iter(loader)) if peeks else None
         held = list(itertools.islice(iterator, ahead))
         while True:
             states = {name: each.state_dict() for name, each in own.items()}
@@ -67,7 +83,7 @@ def train(loader, place, ahead, epochs, kept=None):
 
 
 @pytest.mark.parametrize("ahead", [0, 1])
-@pytest.mark.parametrize("kind", [Noisy, Stream])
+@pytest.mark.parametrize("kind", [Noisy, Stream, Lazy])
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
 )
@@ -88,6 +104,13 @@ def test_an_indexed_dataset_loads_one_batch_again():
     with watched(lambda: Noisy(1000)) as (loader, place):
         next(train(loader, place, 0, 1, kept))
     assert len(loader.dataset.loaded) == 2 + 2
+
+
+def test_a_look_at_a_batch_of_the_same_loader_leaves_the_place_alone():
+    with watched(Noisy) as (loader, place):
+        states, batches = zip(*train(loader, place, 0, 1, peeks=True), strict=True)
+    with watched(Noisy) as (loader, place):
+        assert tuple(batch for _, batch in train(loader, place, 0, 1, states[4])) == batches[4:]
 
 
 def test_data_that_depend_on_something_else_are_reported(capsys):

@@ -6,7 +6,7 @@ import contextlib
 import json
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -22,11 +22,25 @@ class Generators:
     """The process's own generators, and those that some objects or the script's globals hold."""
 
     def __init__(self, holders: dict[str, Any] | None = None) -> None:
-        self.held = _find(holders) if holders else {}
+        self._holders = holders
         self._all = {"random": portable(random), "torch": portable(torch.default_generator)}
         if numpys := sys.modules.get("numpy.random"):
             self._all["numpy.random"] = portable(numpys)
+        self.look_again()
+
+    def look_again(self) -> None:
+        """A dataset or a collator may make its generator at its first use."""
+        self.held = _find(self._holders) if self._holders else {}
         self._all |= self.held
+
+    def have_made(self, names: Iterable[str]) -> None:
+        """If any of these is yet to be made, load one sample. That draws from the others."""
+        if self._holders and not self._all.keys() >= set(names):
+            dataset, collate = self._holders["dataset"], self._holders["collate_fn"]
+            with contextlib.suppress(Exception):
+                is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+                collate([next(iter(dataset)) if is_stream else dataset[0]])
+            self.look_again()
 
     def get(self) -> dict[str, Any]:
         return {name: each.state_dict() for name, each in self._all.items()}
@@ -115,6 +129,7 @@ class _Process:
 
     def __init__(self, collate: Any, init: Any, saved: dict[str, str], with_held: bool) -> None:
         self._collate, self._init, self._saved, self._with_held = collate, init, saved, with_held
+        self._is_new = True
 
     def init(self, worker_id: int) -> None:
         if self._init:
@@ -124,10 +139,15 @@ class _Process:
         self._generators = Generators(holders if self._with_held else None)
         self._as_seeded = self._states()
         if saved := self._saved.get(str(worker_id)):
-            self._generators.set(json.loads(saved))
+            self._generators.have_made(states := json.loads(saved))
+            self._generators.set(states)
 
     def collate(self, samples: Any) -> Batch:
-        batch, now = self._collate(samples), self._states()
+        batch = self._collate(samples)
+        if self._is_new:
+            self._is_new = False
+            self._generators.look_again()
+        now = self._states()
         return Batch(batch, "" if now == self._as_seeded else now)
 
     def _states(self) -> str:
