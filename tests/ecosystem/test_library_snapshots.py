@@ -42,14 +42,14 @@ CRASHES = {
     "trainer stream twice checkpoints": [["step", 7], ["end", 0], ["step", 110]],
     "lightning evaluation workers twice": [["evaluation", 8], ["step", 9], ["step", 103]],
     "lightning fsdp2 two-optimizers checkpoints": steps(3, 8),
-    "torchtitan tp": steps(5),
+    "torchtitan tp": [["step", 5], ["step", 9, "stop"]],
 }
 
 
 @pytest.mark.parametrize("case", CRASHES)
 def test_a_crash_costs_one_step_and_changes_nothing(lab, case):
     agent = crashing(lab, case, CRASHES[case]).exits(0)
-    assert run.repeated(lab) == [int(kind != "end") for kind, _ in CRASHES[case]]
+    assert run.repeated(lab) == [int(not {"end", "stop"} & {*each}) for each in CRASHES[case]]
     assert warnings(agent) == []
     assert run.history(lab) == run.undisturbed(case)
 

@@ -45,9 +45,10 @@ class _Writes(NamedTuple):
 
     @property
     def saved(self) -> int:
-        """The bytes that may be a save's. A slow trickle of short writes is a log's."""
+        """The bytes that may be a save's. A log trickles, and fills its pages."""
         written = min(self.sent, self.paged)
-        return 0 if written < min(_LARGE_BYTES, _LONGEST_RECORD * self.calls) else written
+        is_trickle = written < min(_LARGE_BYTES, _LONGEST_RECORD * self.calls)
+        return 0 if is_trickle and self.paged < 1.25 * self.sent else written
 
 
 class SaveWatch:
@@ -70,7 +71,7 @@ class SaveWatch:
         if steps != self._steps:
             self._steps, self._main_wrote_at = steps, -PAUSE_SECONDS
             total = max((self._written.get(task, _Writes()).paged for task in mains), default=0)
-            by_main = min(by_main, total - written_by_last_step)
+            by_main = min(main.sent, main.paged, total - written_by_last_step)
         if max(by_others, by_main) < _LEAST_BYTES:
             return
         sizes = {each.path: each.size for each in _outputs(pids) if each.is_log}

@@ -14,7 +14,8 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Collection, Hashable, Iterator
-from types import SimpleNamespace
+from numbers import Number
+from types import NoneType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class _Owner:
     """An object, dict or sequence, and what it held at the start. A sequence is kept whole."""
 
     def __init__(
-        self, value: Any, root: str, ignored: Collection[str] = (), only: Collection[type] = ()
+        self, value: Any, root: str, ignored: Collection[str] = (), only: tuple[type, ...] = ()
     ) -> None:
         """Given `only`, no attribute is watched but the public ones of those types."""
         self.value, self.root = value, root
@@ -58,7 +59,7 @@ class _Owner:
             return dict(dict.items(value))
         if self._only:
             public = ((k, v) for k, v in vars(value).items() if not k.startswith("_"))
-            return {k: v for k, v in public if k == "training" or type(v) in self._only}
+            return {k: v for k, v in public if k == "training" or isinstance(v, self._only)}
         items = {key: each for key, each in vars(value).items() if key not in self._ignored}
         if isinstance(value, torch.nn.Module):
             items |= {key: value._buffers.get(key) for key in value._non_persistent_buffers_set}
@@ -76,6 +77,8 @@ class _Owner:
                 for key in now.keys() | start.keys()
                 if not _is_same(now.get(key, _ABSENT), start.get(key, _ABSENT))
             )
+        if self._only:
+            self.changed &= now.keys()
         return {key: now.get(key, _ABSENT) for key in self.changed}
 
     def set(self, key: Any, new: Any) -> None:
@@ -123,8 +126,8 @@ class Attributes:
             self._look_into(name, _Owner(root, name, {*ignored, *_TORCHS_OWN}), depth=0)
 
     def watch_settings(self, name: str, root: Any) -> None:
-        """Only its numbers and text, since the rest may be a whole dataset."""
-        self._owners[name] = _Owner(root, name, only=(int, float, str))
+        """Only its numbers, flags and text, since the rest may be a whole dataset."""
+        self._owners[name] = _Owner(root, name, only=(Number, str, NoneType))
 
     def _name(self, name: str, value: Any) -> None:
         self._named[name], self._names[id(value)] = value, name

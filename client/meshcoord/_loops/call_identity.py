@@ -6,7 +6,6 @@ Counting them wouldn't do, since a script may leave out the calls whose results 
 from __future__ import annotations
 
 import ast
-import contextlib
 import dataclasses
 import inspect
 import linecache
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from meshcoord._loops import calls
 from meshcoord._snapshots.values import plain
 from meshcoord_hooks.torch.waits import walk
 
@@ -45,12 +45,14 @@ def identify_call(numbers: Any, names: Any) -> Call:
     settings = _hash([numbers, loops])
     name = _hash([settings, names, sys.argv, [frame.f_lineno for frame in frames]])
     is_certain = all(loops) and name not in _named
+    if not is_certain:
+        calls.ends.pop(name, None)  # It was another call's too.
     _named.add(name)
     return Call(settings, name if is_certain else "")
 
 
 def _loops_around(frame: FrameType) -> list[list[Any]]:
-    """For each, the values that tell this turn from its others. A `while` has none."""
+    """For each, the values that tell this turn from its others. `while` and `map` have none."""
     source, line = "".join(linecache.getlines(frame.f_code.co_filename)), frame.f_lineno
     try:
         unvisited: list[Any] = list(ast.parse(source).body)
@@ -61,7 +63,8 @@ def _loops_around(frame: FrameType) -> list[list[Any]]:
         if not getattr(node, "lineno", line) <= line <= getattr(node, "end_lineno", line):
             continue
         unvisited += ast.iter_child_nodes(node)
-        if isinstance(node, ast.While):
+        is_map = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("map")
+        if is_map or isinstance(node, ast.While):
             loops.append([])
         elif isinstance(node, ast.For):
             loops.append(_values_of(node.target, frame))
@@ -71,11 +74,12 @@ def _loops_around(frame: FrameType) -> list[list[Any]]:
 
 
 def _values_of(target: ast.expr, frame: FrameType) -> list[Any]:
-    values = []
-    for name in (node.id for node in ast.walk(target) if isinstance(node, ast.Name)):
-        with contextlib.suppress(KeyError, ValueError, RecursionError):
-            values.append(_described((frame.f_globals | dict(frame.f_locals))[name]))
-    return values
+    names = (node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+    variables = frame.f_globals | dict(frame.f_locals)
+    try:
+        return [_described(variables[name]) for name in names]
+    except (KeyError, ValueError, RecursionError):
+        return []
 
 
 def _described(value: Any) -> Any:

@@ -136,6 +136,7 @@ class Fit:
         attributes.watch(roots, _LIGHTNINGS_OWN)
         if trainer.datamodule is not None:
             attributes.watch_settings("datamodule", trainer.datamodule)
+            attributes.watch({"datamodule.hparams": trainer.datamodule.hparams})
         others = {"precision": trainer.precision_plugin, "datamodule": trainer.datamodule}
         objects |= kept | attributes.objects
         objects["place"] = Bookkeeping(self._state, self._load)
@@ -222,7 +223,10 @@ class Fit:
             self._find_place()
             iter(self._loop._data_fetcher)
         self._begin_epoch_again()
-        if not is_first:
+        if is_first:
+            for place, state in zip(self._places, self._restored["loaders"], strict=False):
+                place.set_held_generators(state)
+        else:
             self._find_place()
         go_on_in_epoch(self._trainer, new_iterator=not is_first)
         self._is_epoch_begun = True

@@ -106,10 +106,13 @@ class LoaderPlace:
         first, _ = state.get("fetches", {}).get(state.get("start"), (first, ""))
         with generators.undisturbed():
             self._generators.have_made(first)
-        self._generators.set(state["held"])
+        self.set_held_generators(state)
         for sampler, counters in zip(self._samplers(), state["began"]["samplers"], strict=False):
             vars(sampler).update(counters)
         self._pending, self._to_skip, self.loader._iterator = state, state.get("start", 0), None
+
+    def set_held_generators(self, state: dict[str, Any]) -> None:
+        self._generators.set(state["held"])
 
     def skip(self, batches: int) -> None:
         """Have the next iterator leave out this many batches of an indexed dataset."""

@@ -50,7 +50,7 @@ class _Training:
         self._snapshots.before_step(step, is_stopping)
         if is_stopping:
             self._save(step)
-            raise SystemExit(0)
+            raise SystemExit  # With the code 0, its `@record` would let train() return.
         return True
 
     def _begin(self, is_finished: bool) -> None:

@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,6 +66,16 @@ def test_large_containers_and_losses_with_graphs_are_kept_restart_after_restart(
         attributes.books.load_state_dict(state)
         state = attributes.books.state_dict()
     assert (new.weights, new.seen, new.losses) == (old.weights, old.seen, [1])
+
+
+def test_of_a_datamodule_only_settings_are_kept_and_nothing_is_deleted():
+    modules = [SimpleNamespace(limit=16, augments=False, size=2, rows=[1]) for _ in range(2)]
+    attributes = [Attributes([]), Attributes([])]
+    for each, module in zip(attributes, modules, strict=True):
+        each.watch_settings("datamodule", module)
+    vars(modules[0]).update(limit=None, augments=True, size=object(), rows=[2])
+    attributes[1].books.load_state_dict(attributes[0].books.state_dict())
+    assert vars(modules[1]) == {"limit": None, "augments": True, "size": 2, "rows": [1]}
 
 
 @pytest.mark.parametrize(

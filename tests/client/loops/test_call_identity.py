@@ -27,7 +27,7 @@ def names(lab, loop, first):
         "train(0)\ntrain(1)",
         "for config in ({'lr': 0}, {'lr': 1}): train(config['lr'])",
         "for path in map(pathlib.Path, '01'): train(int(path.name))",
-        "for number, model in enumerate([object(), object()]): train(number)",
+        "[train(number) for number, _ in enumerate('ab')]",
     ],
 )
 def test_calls_that_can_be_told_apart(lab, loop):
@@ -40,7 +40,8 @@ def test_calls_that_can_be_told_apart(lab, loop):
     "loop",
     [
         "n = 0\nwhile n < 2:\n train(n)\n n += 1",
-        "for get in (lambda: 0, lambda: 1): train(get())",
+        "for get, seed in ((lambda: 0, 7), (lambda: 1, 7)): train(get())",
+        "list(map(train, (0, 1)))",
     ],
 )
 def test_calls_that_cannot(lab, loop):

@@ -42,9 +42,9 @@ SAVES = {
     "two files, right after a step": """
         from meshcoord_hooks import steps
         for _ in range(150):
-            steps.count(0), time.sleep(0.01)
+            steps.count(0), os.write(2, b"."), time.sleep(0.01)
         with open("model", "wb") as file:
-            file.write(bytes(2**20))
+            file.write(bytes(2**17))
         cues.give("begun"), time.sleep(1.2), print("saved")
     """,
     "indented JSON": """
