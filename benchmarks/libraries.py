@@ -93,6 +93,11 @@ def trial(flags):
     }
 
 
+def get_batch_samples(loader):
+    """Only an iterator that the library's loop makes is followed, so this has Trainer's name."""
+    return iter(loader)
+
+
 def skipping():
     import torch
 
@@ -102,13 +107,13 @@ def skipping():
         return torch.utils.data.DataLoader(range(10**6), batch_size=8, shuffle=True)
 
     place, began = LoaderPlace(old := loader()), time.monotonic()
-    batches = iter(old)
+    batches = get_batch_samples(old)
     for _ in range(SKIPPED_BATCHES):
         next(batches)
     reading, state = time.monotonic() - began, place.state(SKIPPED_BATCHES)
     began = time.monotonic()
     LoaderPlace(new := loader()).resume(state)
-    assert torch.equal(next(iter(new)), next(batches))
+    assert torch.equal(next(get_batch_samples(new)), next(batches))
     return {"to batch 100,000, s": time.monotonic() - began, "reading those batches, s": reading}
 
 

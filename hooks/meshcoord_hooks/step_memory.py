@@ -42,10 +42,9 @@ def size_for(workers: int) -> int:
 
 
 def note_written(row: memoryview) -> None:
-    import resource
-
-    if usage := getattr(resource, "getrusage", None):  # It may be a module of the script's.
-        row[WRITTEN] = 512 * usage(resource.RUSAGE_THREAD).ru_oublock
+    resource = sys.modules.get("resource") or __import__("resource")
+    if hasattr(resource, "getrusage"):  # It may be a module of the script's.
+        row[WRITTEN] = 512 * resource.getrusage(resource.RUSAGE_THREAD).ru_oublock
 
 
 class StepMemory:

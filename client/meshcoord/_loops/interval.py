@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-# Of the time in training. The rest of 2% is for what we do at every step.
-_SHARE = 0.012
+# Of the time in training. The rest of 2% is for the agent's work, and ours at every step.
+_SHARE = 0.008
 # A step's time may change, so no plan reaches further than this many times the steps just timed.
 _FURTHEST = 16
 

@@ -44,7 +44,16 @@ class _Fetch(NamedTuple):
     # Both as they were before it.
     generators: dict[str, Any]
     processes: dict[str, str]
-    digest: str
+    # Its first few values, and for a tensor how often it had been written.
+    parts: list[tuple[Any, int]]
+
+    @property
+    def digest(self) -> str:
+        """Empty if training has written into the batch."""
+        if any(torch.is_tensor(part) and part._version != written for part, written in self.parts):
+            return ""
+        samples = [_sample_of(part) if torch.is_tensor(part) else part for part, _ in self.parts]
+        return xxh3_64_hexdigest(marshal.dumps(samples, 2))
 
 
 class LoaderPlace:
@@ -81,15 +90,14 @@ class LoaderPlace:
 
     def state(self, used: int | None) -> dict[str, Any]:
         """`used` is how many batches training has had. None if this epoch has no iterator yet."""
-        now = self._generators.get()
-        state: dict[str, Any] = {"held": {name: now[name] for name in self._generators.held}}
+        state: dict[str, Any] = {"held": self._generators.get(only_held=True)}
         if used is None:
             lasting = self._made, self._processes
             made, processes = lasting if self.loader.persistent_workers else (None, {})
             began = {"samplers": self._sampler_counters(), "processes": processes}
             return state | {"made": made, "began": began}
         if not self._made:
-            raise Unsupported("the loader's persistent processes were started before training")
+            raise Unsupported("the script has made the loader's iterator, or started its processes")
         if self.count < self._saved.get("count", 0):
             return self._saved
         began, oldest = dict(self._began), self.count - len(self._recent)
@@ -167,11 +175,12 @@ class LoaderPlace:
         return self._fetch(usual)
 
     def _fetch(self, usual: Callable[[], Any]) -> Any:
-        before = self._generators.get(), self._processes
+        # With processes, only the sampler draws here.
+        before = self._generators.get(only_held=bool(self.loader.num_workers)), self._processes
         batch = usual()
         if not self._recent:
             self._generators.look_again()
-        self._recent.append(_Fetch(*before, _digest(batch)))
+        self._recent.append(_Fetch(*before, list(_parts_of(batch, depth=4))))
         self.count += 1
         return batch
 
@@ -186,7 +195,7 @@ class LoaderPlace:
             states, digest = saved["fetches"].get(number, ({}, ""))
             self._generators.set(states)
             try:
-                batch = self._fetch(usual) if states else self._pass(usual)
+                batch = self._fetch(usual) if number in saved["fetches"] else self._pass(usual)
             except StopIteration:
                 print_warning(f"the data end after {number} batches, and had more before.")
                 return
@@ -331,17 +340,18 @@ def _is_for_training() -> bool:
     return bool(_LOOPS.search(caller))
 
 
-def _digest(batch: Any) -> str:
-    return xxh3_64_hexdigest(marshal.dumps(_sample_of(batch, depth=4), 2))
+def _parts_of(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
+    """Reading a GPU's tensor would wait for it."""
+    if type(value) is torch.Tensor:
+        is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
+        if value.is_cpu and is_dense and not value.is_inference():
+            yield value, value._version
+    elif type(value) in (int, float, str):
+        yield value, 0
+    elif depth and isinstance(value, Mapping | list | tuple):
+        for each in islice(value.values() if isinstance(value, Mapping) else value, _MOST_PARTS):
+            yield from _parts_of(each, depth - 1)
 
 
-def _sample_of(value: Any, depth: int) -> Any:
-    """A few of its numbers. Reading those of a GPU would wait for it."""
-    if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided:
-        if value.is_nested or value.is_quantized:
-            return None
-        return value.reshape(-1)[:: value.numel() // _SAMPLED_ITEMS | 1].tolist()
-    if isinstance(value, Mapping | list | tuple) and depth:
-        parts = value.values() if isinstance(value, Mapping) else value
-        return [_sample_of(each, depth - 1) for each in islice(parts, _MOST_PARTS)]
-    return value if type(value) in (int, float, str) else None
+def _sample_of(tensor: Any) -> Any:
+    return tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_ITEMS | 1].tolist()

@@ -22,9 +22,9 @@ def test_a_given_interval_is_kept_whatever_it_costs():
 
 
 @pytest.mark.parametrize(("step_seconds", "cost"), [(0.005, 0.01), (2, 0.5), (1, 0.001)])
-def test_otherwise_they_take_between_one_and_two_percent_or_come_at_every_step(step_seconds, cost):
+def test_otherwise_they_take_under_two_percent_or_come_at_every_step(step_seconds, cost):
     taken = snapshots(0, step_seconds, cost, steps=10_000, first_step_seconds=300)
     assert taken[0] == 1
     share = len(taken) * cost / (10_000 * step_seconds)
     assert share < 0.02
-    assert share > 0.01 or len(taken) == 10_000
+    assert share > 0.005 or len(taken) == 10_000

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -42,8 +43,9 @@ class Generators:
                 collate([next(iter(dataset)) if is_stream else dataset[0]])
             self.look_again()
 
-    def get(self) -> dict[str, Any]:
-        return {name: each.state_dict() for name, each in self._all.items()}
+    def get(self, only_held: bool = False) -> dict[str, Any]:
+        chosen = self.held if only_held else self._all
+        return {name: each.state_dict() for name, each in chosen.items()}
 
     def set(self, states: dict[str, Any]) -> None:
         for name in states.keys() & self._all.keys():
@@ -137,7 +139,7 @@ class _Process:
         info: Any = torch.utils.data.get_worker_info()
         holders = {"dataset": info.dataset, "collate_fn": self._collate}
         self._generators = Generators(holders if self._with_held else None)
-        self._as_seeded = self._states()
+        self._as_seeded = pickle.dumps(self._generators.get())
         if saved := self._saved.get(str(worker_id)):
             self._generators.have_made(states := json.loads(saved))
             self._generators.set(states)
@@ -147,8 +149,7 @@ class _Process:
         if self._is_new:
             self._is_new = False
             self._generators.look_again()
-        now = self._states()
-        return Batch(batch, "" if now == self._as_seeded else now)
-
-    def _states(self) -> str:
-        return json.dumps(self._generators.get(), default=lambda array: array.tolist())
+        now = self._generators.get()
+        if pickle.dumps(now) == self._as_seeded:  # That is only a quick way to compare.
+            return Batch(batch, "")
+        return Batch(batch, json.dumps(now, default=lambda array: array.tolist()))
