@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from meshcoord._loops import calls
 from meshcoord._snapshots.values import plain
 from meshcoord_hooks.torch.waits import walk
 
@@ -35,7 +34,8 @@ class Call(NamedTuple):
     name: str
 
 
-def identify_call(numbers: Any, names: Any) -> Call:
+def identify_call(numbers: Any, names: Any, ends: dict[str, Any]) -> Call:
+    """A name that turns out to be two calls' is taken out of `ends`."""
     frames = [
         frame
         for frame in walk(sys._getframe())
@@ -46,7 +46,7 @@ def identify_call(numbers: Any, names: Any) -> Call:
     name = _hash([settings, names, sys.argv, [frame.f_lineno for frame in frames]])
     is_certain = all(loops) and name not in _named
     if not is_certain:
-        calls.ends.pop(name, None)  # It was another call's too.
+        ends.pop(name, None)
     _named.add(name)
     return Call(settings, name if is_certain else "")
 

@@ -87,7 +87,7 @@ class LoopSnapshots:
         """Both are the call's settings. Its `names`, such as folders, may have the time in them."""
         shapes = [tuple(each.shape) for each in model.parameters()]
         rates = [[v for v in each.defaults.values() if type(v) is float] for each in optimizers]
-        self._call = identify_call([numbers, shapes, rates], names)
+        self._call = identify_call([numbers, shapes, rates], names, calls.ends)
 
     def begin(self, step: int, is_finished: bool = False) -> Start:
         """Restore what there is. `step` is that of the checkpoint which the library has loaded."""

@@ -12,7 +12,7 @@ from meshcoord._loops.call_identity import identify_call
 
 def train(number):
     if number >= int(os.environ["FIRST"]):
-        print(json.dumps(identify_call([], []).name))
+        print(json.dumps(identify_call([], [], {}).name))
 """
 
 
