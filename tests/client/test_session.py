@@ -179,13 +179,13 @@ def test_ranks_meet_though_torchrun_has_counted_their_restarts_differently(lab):
 def test_a_loop_that_evaluates_when_a_stop_comes_gets_the_time_to_save(lab):
     script = lab.script("""
         import time, cues
-        from meshcoord._callbacks.steps import LoopSteps
+        from meshcoord._loops.steps import LoopSteps
 
         steps = LoopSteps()
         steps.begin(), steps.step(1), print("evaluating")
         while not cues.os.path.exists("evaluated"):
             steps.evaluating(), time.sleep(0.01)
-        cues.tell(stops=steps.step(2))
+        steps.step(2), cues.tell(stops=steps.is_stopping)
     """)
     agent = lab.meshrun(script)
     agent.wait_for("evaluating")

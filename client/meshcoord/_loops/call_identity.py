@@ -20,7 +20,7 @@ from xxhash import xxh3_64_hexdigest
 from meshcoord._snapshots.values import plain
 from meshcoord_hooks.torch.waits import walk
 
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_OTHER_LOOPS = (ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # Their frames lead from the script's call to us, or start the script.
 _NOT_CALLERS = ("meshcoord", "transformers.", "lightning.", "pytorch_lightning.", "runpy")
 
@@ -52,7 +52,7 @@ def identify_call(numbers: Any, names: Any, ends: dict[str, Any]) -> Call:
 
 
 def _loops_around(frame: FrameType) -> list[list[Any]]:
-    """For each, the values that tell this turn from its others. `while` and `map` have none."""
+    """For each, the values that tell this turn from its others. Only a `for` has any."""
     source, line = "".join(linecache.getlines(frame.f_code.co_filename)), frame.f_lineno
     try:
         unvisited: list[Any] = list(ast.parse(source).body)
@@ -64,12 +64,10 @@ def _loops_around(frame: FrameType) -> list[list[Any]]:
             continue
         unvisited += ast.iter_child_nodes(node)
         is_map = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("map")
-        if is_map or isinstance(node, ast.While):
+        if is_map or isinstance(node, _OTHER_LOOPS):
             loops.append([])
         elif isinstance(node, ast.For):
             loops.append(_values_of(node.target, frame))
-        elif isinstance(node, _COMPREHENSIONS):
-            loops += [_values_of(each.target, frame) for each in node.generators]
     return loops
 
 

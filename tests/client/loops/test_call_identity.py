@@ -26,8 +26,7 @@ def names(lab, loop, first):
     [
         "train(0)\ntrain(1)",
         "for config in ({'lr': 0}, {'lr': 1}): train(config['lr'])",
-        "for path in map(pathlib.Path, '01'): train(int(path.name))",
-        "[train(number) for number, _ in enumerate('ab')]",
+        "for path in map(pathlib.Path, '01'):\n train(int(path.name))",
     ],
 )
 def test_calls_that_can_be_told_apart(lab, loop):
@@ -41,6 +40,7 @@ def test_calls_that_can_be_told_apart(lab, loop):
     [
         "n = 0\nwhile n < 2:\n train(n)\n n += 1",
         "for get, seed in ((lambda: 0, 7), (lambda: 1, 7)): train(get())",
+        "[train(number) for number in (0, 1)]",
         "list(map(train, (0, 1)))",
     ],
 )

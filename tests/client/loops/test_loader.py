@@ -15,6 +15,11 @@ from meshcoord._snapshots.values import generators
 pytestmark = [pytest.mark.torch, pytest.mark.processes]
 
 
+@pytest.fixture(autouse=True)
+def unwatched_afterwards(monkeypatch):
+    monkeypatch.setattr(data.DataLoader, "_get_iterator", data.DataLoader._get_iterator)
+
+
 class Noisy(data.Dataset):
     def __init__(self, count=22):
         self.count, self.own, self.loaded = count, numpy.random.default_rng(0), []
