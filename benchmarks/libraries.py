@@ -29,12 +29,12 @@ class Step(NamedTuple):
 class Job:
     """Two hosts of one worker."""
 
-    def __init__(self, lab, start, save_steps=0):
+    def __init__(self, lab, start, save_steps, wait):
         lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         self._log = lab.folder / "steps"
         self._log.touch()
         for number in range(2):
-            start(number, HERE / "workers/trainer.py", "log", self._log, save_steps)
+            start(number, HERE / "workers/trainer.py", "log", self._log, save_steps, wait)
         wait_until(self.steps, "the first step")
 
     def steps(self):
@@ -63,15 +63,16 @@ class Job:
 
 
 @contextlib.contextmanager
-def running(flags, save_steps=0):
+def running(flags, save_steps=0, wait=0):
     with scratch_lab(sweep=True) as lab:
         start = torchrun(lab, devices=1) if flags is None else meshrun(lab, *flags, devices=1)
-        yield Job(lab, start, save_steps)
+        yield Job(lab, start, save_steps, wait)
 
 
-def trial(flags):
-    """With None for flags it is torchrun, and Trainer's own checkpoints."""
-    with running(flags and []) as job:
+def trial(flags, wait=0):
+    """With None for flags it is torchrun, and Trainer's own checkpoints. Each step also waits
+    this long, as it would for a GPU."""
+    with running(flags and [], wait=wait) as job:
         time.sleep(SETTLING_SECONDS if flags else 2)
         step, gap = job.timed(TIMED_SECONDS)
     save_steps = 0
@@ -79,7 +80,7 @@ def trial(flags):
         with running(None, save_steps=10) as job:
             save = 10 * (job.timed(5)[1] - gap)
         save_steps = round(math.sqrt(2 * save * SECONDS_BETWEEN_CRASHES) / step)
-    with running(flags, save_steps) as job:
+    with running(flags, save_steps, wait) as job:
         time.sleep(SETTLING_SECONDS if flags else 2)
         saving_step, saving_gap = job.timed(TIMED_SECONDS + random.random() * 2)
         recovery = job.crash()
@@ -122,6 +123,7 @@ if __name__ == "__main__":
     trials = {
         "torchrun": partial(trial, None),
         "snapshots": partial(trial, ["--snapshots"]),
+        "snapshots-waiting": partial(trial, ["--snapshots"], wait=0.05),
         "every-step": partial(trial, ["--snapshot-every", 1]),
         "skipping": skipping,
     }

@@ -126,7 +126,7 @@ def _choice(words: Iterable[str]) -> Any:
     "--snapshot-every",
     type=click.IntRange(1, 10**9),
     metavar="STEPS",
-    help="Implies --snapshots.  [default: as often as costs under 2% of the time]",
+    help="Implies --snapshots.  [default: as often as a budget of 2% of the time allows]",
 )
 @option(
     "--snapshot-copies",

@@ -1,6 +1,6 @@
 """A Hugging Face Trainer script as users write them, with a tiny Llama. It logs every step.
 
-trainer.py LOG [TIMES SAVE_STEPS]
+trainer.py LOG [TIMES SAVE_STEPS SECONDS_TO_WAIT]
 """
 
 import glob
@@ -28,6 +28,7 @@ class LogSteps(TrainerCallback):
 class TimeSteps(TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         self.began = time.monotonic()
+        time.sleep(float(sys.argv[4]))
 
     def on_step_end(self, args, state, control, **kwargs):
         if args.process_index == 1:

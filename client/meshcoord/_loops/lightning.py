@@ -237,11 +237,9 @@ class Fit:
         hooks = [(module, library.LightningModule)]
         hooks += [(each, library.Callback) for each in self._callbacks.values()]
         loading = (each for each in hooks if not _is_lightnings(each[0].on_load_checkpoint))
-        if unseen := [name for each in loading for name in overridden(*each, "on_load_checkpoint")]:
-            self._snapshots.tell(
-                f"a snapshot is restored without {', '.join(unseen)}. The objects' attributes are "
-                "as they were, but whatever else that would load is not."
-            )
+        self._snapshots.tell_of_unused(
+            [name for each in loading for name in overridden(*each, "on_load_checkpoint")]
+        )
         is_reloaded = restored["loaded at"] != loop._last_train_dl_reload_epoch
         loop._last_train_dl_reload_epoch = float("-inf") if is_reloaded else restored["loaded at"]
         with epochs.drawing_from(self._began):

@@ -143,6 +143,14 @@ class LoopSnapshots:
         if not self.rank:
             self._warn(message)
 
+    def tell_of_unused(self, methods: list[str]) -> None:
+        """These methods of the script's would have loaded something from a checkpoint."""
+        if methods:
+            self.tell(
+                f"a snapshot is restored without {', '.join(methods)}. The objects' attributes are "
+                "as they were, but whatever else that would load is not."
+            )
+
     def _warn(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)

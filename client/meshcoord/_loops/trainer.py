@@ -168,12 +168,7 @@ class _Training:
     def _begin_epoch_again(self) -> None:
         trainer, library = self._trainer, self._library
         callbacks = self._callbacks().values()
-        unseen = overridden(trainer, library.Trainer, *_LOADING)
-        if unseen:
-            self._snapshots.tell(
-                f"a snapshot is restored without {', '.join(unseen)}. The objects' attributes are "
-                "as they were, but whatever else that would load is not."
-            )
+        self._snapshots.tell_of_unused(overridden(trainer, library.Trainer, *_LOADING))
         state = trainer.state
         now = state.epoch, state.global_step
         state.epoch, state.global_step = self._began["counters"]

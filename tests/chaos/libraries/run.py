@@ -24,6 +24,7 @@ CASES = [
     "trainer trl",
     "trainer checkpoints",
     "trainer twice",
+    "trainer shrink",
     "lightning",
     "lightning three-ranks accumulation workers reload",
     "lightning fsdp2",
@@ -32,9 +33,11 @@ CASES = [
     "lightning stream",
     "lightning checkpoints",
     "lightning twice",
+    "lightning shrink",
     "torchtitan",
     "torchtitan tp",
     "torchtitan checkpoints workers",
+    "torchtitan shrink",
 ]
 # The most steps that each may cost.
 FAULTS = {"kill a worker": 1, "kill a host": 2, "hang": 1, "drain": 0}
@@ -151,16 +154,27 @@ def play(lab, case, faults, random):
     return repeated(lab), history(lab, with_saves) == undisturbed(case, with_saves=with_saves)
 
 
+def shrink(lab, case, faults, random):
+    """As `play`. On fewer ranks the batches differ, so all that must hold is that no step lacks."""
+    job = Job(lab, case, "--hang-timeout", 8, nnodes="1:2")
+    for fault in faults:
+        job.inject(fault, random)
+    job.finish()
+    made = sorted(set(steps(lab)))
+    return repeated(lab), len(lab.status()["ranks"]) == 1 and made == list(range(1, made[-1] + 1))
+
+
 def main(*words):
     random, is_right = Random(0), True
     for case in (each for each in CASES if set(words) <= set(each.split())):
-        faults = random.sample(list(FAULTS), 3)
+        shrinks = "shrink" in case
+        faults = ["kill a host", "kill a worker"] if shrinks else random.sample(list(FAULTS), 3)
         with scratch_lab() as lab:
-            costs, is_equal = play(lab, case, faults, random)
+            costs, is_sound = (shrink if shrinks else play)(lab, case, faults, random)
         paid = list(zip(faults, costs, strict=True))
-        is_right &= (is_good := is_equal and all(cost <= FAULTS[fault] for fault, cost in paid))
+        is_right &= (is_good := is_sound and all(cost <= FAULTS[fault] for fault, cost in paid))
         told = ", ".join(f"{fault}: {cost} repeated" for fault, cost in paid)
-        end = "bit-equal" if is_equal else "otherwise"
+        end = ("on one rank" if shrinks else "bit-equal") if is_sound else "otherwise"
         print(f"{'' if is_good else 'WRONG: '}{case}: {told}; ends {end}", flush=True)
     sys.exit(not is_right)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import pickle
 import random
@@ -58,12 +59,7 @@ def portable(value: Any) -> Any:
     if value is random or (isinstance(value, random.Random) and _has_state(value)):
         return Generator(value.getstate, lambda its: value.setstate((its[0], (*its[1],), its[2])))
     if isinstance(value, torch.Generator):
-        return Generator(
-            lambda: _hex_of(value.get_state()),
-            lambda its: value.set_state(
-                torch.frombuffer(bytearray.fromhex(its), dtype=torch.uint8)
-            ),
-        )
+        return Generator(partial(state_as_text, value), partial(set_state_from_text, value))
     if numpys and (value is numpys or isinstance(value, numpys.RandomState)):
         return Generator(partial(value.get_state, legacy=False), value.set_state)
     if numpys and isinstance(value, numpys.Generator):
@@ -76,8 +72,13 @@ def _has_state(generator: random.Random) -> bool:
     return not isinstance(generator, random.SystemRandom)
 
 
-def _hex_of(state: Any) -> str:
-    return str((state.numpy().tobytes() if "numpy" in sys.modules else bytes(state.tolist())).hex())
+def state_as_text(generator: torch.Generator) -> str:
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.nbytes).hex()
+
+
+def set_state_from_text(generator: torch.Generator, text: str) -> None:
+    generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
 
 
 def _find(holders: dict[str, Any]) -> dict[str, Generator]:

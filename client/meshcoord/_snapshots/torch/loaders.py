@@ -78,7 +78,7 @@ class Loader:
         iterator = getattr(loader, "_iterator", None)
         if iterator is not None or resume.state is not getattr(loader, "next_iter_state", None):
             resume = _Resume(None, _epoch_of(loader), getattr(iterator, "as_of_its_state", {}))
-        states = [bytes(each.get_state().tolist()).hex() for each in _own_generators(loader)]
+        states = list(map(loader_processes.state_as_text, _own_generators(loader)))
         return {"epoch": resume.epoch, "generators": states, "workers": resume.workers}
 
     def expect(self, notes: dict[str, Any] | None) -> str:
@@ -107,7 +107,7 @@ class Loader:
     def on_loaded(self) -> None:
         loader, notes = self._loader, self._notes
         for each, state in zip(_own_generators(loader), notes.get("generators", ()), strict=False):
-            each.set_state(_tensor_of(state))
+            loader_processes.set_state_from_text(each, state)
         # A stream may draw its order again as it starts, and needs the epoch's seed for that.
         workers = {} if _is_stream(loader) else notes.get("workers", {})
         state = getattr(loader, "next_iter_state", None)
@@ -178,10 +178,6 @@ class _WatchedIterator(_Iterator):  # type: ignore[misc]
     def _update_snapshot(self, *arguments: Any, **options: Any) -> None:
         super()._update_snapshot(*arguments, **options)
         self.as_of_its_state = dict(self._latest)
-
-
-def _tensor_of(state: str) -> Any:
-    return torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8)
 
 
 def _is_stream(loader: Any) -> bool:
