@@ -58,8 +58,8 @@ def test_a_crash_costs_one_step_and_changes_nothing(lab, case):
 def test_the_oldest_releases(lab, case):
     assert OLDEST.exists(), "run `make build/oldest` first"
     lab.environment["PYTHONPATH"] += f":{OLDEST}"
-    crashing(lab, case, steps(12)).exits(0)
-    assert run.repeated(lab) == [1]
+    crashing(lab, case, steps(5, 12)).exits(0)
+    assert run.repeated(lab) == [1, 1]
     assert run.history(lab) == run.undisturbed(case, lab.environment["PYTHONPATH"])
 
 

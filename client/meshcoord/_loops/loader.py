@@ -72,6 +72,8 @@ class LoaderPlace:
         names = ("dataset", "collate_fn", "generator", "sampler", "batch_sampler")
         self._generators = loader_processes.Generators({n: getattr(loader, n) for n in names})
         self._recent = deque[_Fetch](maxlen=most_ahead + 1)
+        # Those before a stream's second fetch. Lightning runs an epoch's hooks after the first.
+        self._second: dict[int, tuple[dict[str, Any], str]] = {}
         # The generators when the iterator was made, and all else when this epoch began.
         self._made: dict[str, Any] | None = None
         self._began: dict[str, Any] = {}
@@ -106,7 +108,9 @@ class LoaderPlace:
             began["processes"] = self._recent[start - oldest].processes
         fetches = {n: (each.generators, each.digest) for n, each in enumerate(self._recent, oldest)}
         counts = {"start": start, "used": used, "count": self.count}
-        return state | counts | {"made": self._made, "began": began, "fetches": fetches}
+        return (
+            state | counts | {"made": self._made, "began": began, "fetches": self._second | fetches}
+        )
 
     def resume(self, state: dict[str, Any]) -> None:
         """Have the next iterator go on from there."""
@@ -144,7 +148,7 @@ class LoaderPlace:
     def on_epoch_begun(self) -> None:
         if self._pending.get("made") and self.loader.num_workers:
             self._generators.set(self._cursor)
-        self._saved = {}
+        self._saved, self._second = {}, {}
         self.count = 0
         self._recent.clear()
         self._began = {
@@ -178,6 +182,8 @@ class LoaderPlace:
         # With processes, only the sampler draws here.
         before = self._generators.get(only_held=bool(self.loader.num_workers)), self._processes
         batch = usual()
+        if self.is_stream and self.count == 1:
+            self._second = {1: (before[0], "")}
         if not self._recent:
             self._generators.look_again()
         self._recent.append(_Fetch(*before, list(_parts_of(batch, depth=4))))
