@@ -8,6 +8,7 @@ import socket
 import traceback
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from meshcoord_agent.checks.host import Checks
@@ -27,6 +28,7 @@ from meshcoord_agent.network.reachability import NobodyListens
 from meshcoord_agent.output.console import Console
 from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.script.find_module import find_module
+from meshcoord_agent.snapshots.disk.gate import StartGate
 from meshcoord_agent.snapshots.host import HostSnapshots
 from meshcoord_agent.warm.standby_pool import Standbys
 from meshcoord_agent.warm.template_process import TemplateProcess
@@ -35,8 +37,15 @@ from meshcoord_agent.workers.rank_logs import RankLogs
 from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.agent import Notice, Order, Prepare, ReadLog, StopJob, Welcome
-from meshcoord_protocol.errors import Error, OutcomeUnknown, Unauthenticated
+from meshcoord_protocol.agent import (
+    Notice,
+    Order,
+    Prepare,
+    ReadLog,
+    StopJob,
+    Welcome,
+)
+from meshcoord_protocol.errors import EXIT_SUCCEEDED, Error, OutcomeUnknown, Unauthenticated
 from meshcoord_protocol.job import Outcome, Runtime
 
 if TYPE_CHECKING:
@@ -104,6 +113,7 @@ class Agent:
         self._rendezvous: socket.socket | None = None
         # For the run that has welcomed us.
         self._snapshots: HostSnapshots | None = None
+        self._gate: StartGate | None = None
         self._tasks = BackgroundTasks(on_crash=self._fail)
 
     @property
@@ -180,9 +190,12 @@ class Agent:
             case effects.ForSnapshots(order):
                 assert self._snapshots
                 self._snapshots.on_order(order)
-            case effects.HandOver():
-                self._tasks.start(self._hand_over())
+            case effects.HandOver(to_peer):
+                self._tasks.start(self._hand_over(to_peer))
+            case effects.FinishOnDisk(ending):
+                self._tasks.start(self._finish_on_disk(ending))
             case effects.Exit(ending):
+                self._tell_of_lost_snapshot(ending)
                 if isinstance(ending, Outcome):
                     self._outcome.set_result(ending)
                 else:
@@ -235,10 +248,25 @@ class Agent:
                 self._shared_port.lead_to(None)
         self.handle(event)
 
-    async def _hand_over(self) -> None:
+    async def _hand_over(self, to_peer: bool) -> None:
         assert self._snapshots
-        await self._snapshots.hand_over()
+        await self._snapshots.hand_over(to_peer)
         self.handle(events.HandedOver())
+
+    async def _finish_on_disk(self, ending: Outcome | Error) -> None:
+        if self._snapshots and self._snapshots.disk:
+            await self._snapshots.disk.finish(ending, self.is_leaving)
+        self.handle(events.FinishedOnDisk())
+
+    def _tell_of_lost_snapshot(self, ending: Outcome | Error) -> None:
+        has_finished = isinstance(ending, OutcomeUnknown) or ending.exit_code == EXIT_SUCCEEDED
+        snapshots = None if has_finished or self._options.snapshot_dir else self._snapshots
+        if snapshots and (step := snapshots.step_to_lose) is not None:
+            self._console.say(
+                f"warning: the snapshot of step {step} is only in memory, and ends with this "
+                "launch. With --snapshot-dir DIR, the next one would resume from it.",
+                is_jobs=True,
+            )
 
     def _on_order(self, order: Order) -> None:
         launcher = self._options.launcher
@@ -256,6 +284,13 @@ class Agent:
                 self._console.report(message)
         self._checks.on_order(order)
         self._announcements.on_order(order)
+        if self._gate and self._snapshots and self._snapshots.disk:
+            self._snapshots.disk.on_order(order)
+            self._gate.on_order(order)
+        else:
+            self._obey(order)
+
+    def _obey(self, order: Order) -> None:
         self.handle(events.OrderReceived(order))
 
     def _keep_snapshots_for(self, welcome: Welcome) -> None:
@@ -263,9 +298,12 @@ class Agent:
             if self._snapshots:
                 self._tasks.start(self._snapshots.close())
             port, uses_tls = self._options.snapshot_port, bool(self._options.tls)
-            self._snapshots = HostSnapshots(
-                welcome, port, uses_tls, self._stream.send, self._console.say
-            )
+            folder, say = self._options.snapshot_dir, self._console.say
+            self._snapshots = HostSnapshots(welcome, port, uses_tls, self._stream.send, say, folder)
+            if disk := self._snapshots.disk:
+                self._gate = StartGate(self._obey, say)
+                opening = disk.open(partial(say, is_routine=True, is_jobs=True))
+                self._tasks.start(self._gate.open_after(opening))
         self._snapshots.on_welcome()
 
     def _token(self) -> str | None:
@@ -278,6 +316,9 @@ class Agent:
         file = self._options.token_file
         if isinstance(error, Unauthenticated) and file and not file.exists():
             error = Unauthenticated(f"there is no token file {file}.\n{HOW_TO_SHARE}")
+        if self._gate and self._snapshots and self._snapshots.disk:
+            self._snapshots.disk.on_stream_failed()
+            self._gate.on_stream_failed()
         has_token = not self._has_lacked_token
         self.handle(events.StreamFailed(error, has_token, isinstance(error, NobodyListens)))
 

@@ -129,6 +129,15 @@ def _choice(words: Iterable[str]) -> Any:
     help="Implies --snapshots.  [default: as often as a budget of 2% of the time allows]",
 )
 @option(
+    "--snapshot-dir",
+    metavar="DIR",
+    help="Write snapshots to this shared folder too, and resume from it. Implies --snapshots.",
+)
+@option("--snapshot-dir-every", type=seconds, help="How often to write there.  [default: 300]")
+@click.option(
+    "--discard-snapshots", is_flag=True, help="Start afresh, and move those in that folder aside."
+)
+@option(
     "--snapshot-copies",
     type=int,
     metavar="N",
@@ -173,7 +182,7 @@ def meshrun(**given: Any) -> int:
     job = log.fields["job"]
     if outcome.phase is Phase.FAILED:
         failed = f"job {job} failed: {outcome.message}" if flags.script else outcome.message
-        click.echo(format_error(failed, flags.log_format, **log.fields), err=True)
+        click.echo(log.stamp() + format_error(failed, flags.log_format, **log.fields), err=True)
     elif outcome.phase is Phase.STOPPED:
         doing = "ending" if has_hosts else "leaving"
         log.say(f"{doing} job {job}: {outcome.message}", is_routine=True)

@@ -41,6 +41,7 @@ __all__ = [
     "init",
     "launch",
     "lightning_callback",
+    "load_snapshot",
     "trainer_callback",
 ]
 
@@ -53,6 +54,7 @@ if _typing.TYPE_CHECKING:
     from meshcoord._loops.trainer_callback import trainer_callback
     from meshcoord._operator.client import Client
     from meshcoord._session import Session, init
+    from meshcoord._snapshots.on_disk import load_snapshot
     from meshcoord._snapshots.snapshot import Snapshot
 else:
     # Loaded on first use: a worker must never import gRPC, and an operator needs no session.
@@ -63,6 +65,7 @@ else:
         "init": "_session",
         "launch": "_launch.launch",
         "lightning_callback": "_loops.lightning_callback",
+        "load_snapshot": "_snapshots.on_disk",
         "trainer_callback": "_loops.trainer_callback",
     }
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
+from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_coordinator.core.inputs import StopRequested
+from meshcoord_coordinator.jobs.recorder import Recorder
 from meshcoord_coordinator.jobs.registry import Registry
 from meshcoord_coordinator.rpc.server import CantListen, Settings, serving
 from meshcoord_coordinator.rpc.shared_port import SharedPort
@@ -67,6 +69,8 @@ async def start(
     tls: Tls,
     host_timeout: float,
     *,
+    log_dir: str | None = None,
+    warn: Callable[[str], None] = lambda _: None,
     shares_port: bool = False,
     is_in_agent: bool = True,
 ) -> AsyncIterator[EmbeddedCoordinator]:
@@ -76,5 +80,12 @@ async def start(
     )
     async with serving(settings, MemoryStore) as coordinator:
         registry = coordinator.leadership.current().registry
-        yield EmbeddedCoordinator(coordinator.address.port, registry, coordinator.shared_port)
+        recorder = Recorder(coordinator.leadership, log_dir, warn)
+        recording = BackgroundTasks(log_crash)
+        recording.start(recorder.run())
+        try:
+            yield EmbeddedCoordinator(coordinator.address.port, registry, coordinator.shared_port)
+        finally:
+            await recording.cancel_and_wait()
+            await recorder.finish()
         await coordinator.operators.let_callers_finish()

@@ -23,7 +23,7 @@ from meshcoord_protocol.job import (
     Variant,
     Worker,
 )
-from meshcoord_protocol.snapshots import Copying, Holdings, RestoreOffer
+from meshcoord_protocol.snapshots import Copying, DiskOrder, Holdings, RestoreOffer
 from meshcoord_protocol.stalls import Certainty, SequenceState, Workloads
 from meshcoord_protocol.version import OURS, Version
 
@@ -340,6 +340,7 @@ Order = (
     | Notice
     | Copying
     | RestoreOffer
+    | DiskOrder
     | ReadLog
     | Announce
     | Deputy

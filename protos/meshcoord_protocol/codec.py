@@ -49,6 +49,22 @@ def from_bytes(cls: type[T], data: bytes) -> T:
     return decode(cls, _parse(cls, data))
 
 
+def to_json(value: object) -> str:
+    from google.protobuf import json_format  # Not at the top, where every worker would pay for it.
+
+    return json_format.MessageToJson(encode(value), preserving_proto_field_name=True, indent=1)
+
+
+def from_json(cls: type[T], text: bytes) -> T:
+    """Fields that a later release has added are left out."""
+    from google.protobuf import json_format
+
+    try:
+        return decode(cls, json_format.Parse(text, _message_class(cls)(), True))
+    except (json_format.ParseError, ValueError, TypeError):
+        raise UsageError(f"{len(text)} bytes that should hold a {cls.__name__} don't.") from None
+
+
 def from_untrusted_bytes(cls: type[T], data: bytes) -> T:
     """`from_bytes`, refusing at little cost a message that would take long to decode."""
     message = _parse(cls, data)

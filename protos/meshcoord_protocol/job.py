@@ -84,6 +84,7 @@ class JobSpec:
     health_check: bool = False
     check_only: bool = False
     snapshot_every: int | None = None
+    snapshot_dir_every: float | None = None
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -98,6 +99,7 @@ class JobSpec:
             ("--hang-timeout", self.hang_timeout),
             ("--first-step-timeout", self.first_step_timeout),
             ("--restart-window", self.restart_window),
+            ("--snapshot-dir-every", self.snapshot_dir_every),
         ):
             if seconds is not None and not 0 < seconds < math.inf:
                 raise UsageError(f"{flag} is {seconds}, but must be above 0.")
@@ -109,6 +111,10 @@ class JobSpec:
     @property
     def copies(self) -> int:
         return 1 if self.snapshot_copies is None else self.snapshot_copies
+
+    @property
+    def has_snapshot_dir(self) -> bool:
+        return self.snapshot_dir_every is not None
 
     @property
     def is_elastic(self) -> bool:
@@ -125,6 +131,7 @@ class JobSpec:
         if self.check_only:
             values["check"] = "with no script"
         values["snapshot_copies"] = self.copies
+        values["snapshot_dir"] = self.has_snapshot_dir
         values["snapshots"] = self.snapshot_every is not None
         values["snapshot_every"] = self.snapshot_every or None
         if self.is_elastic:

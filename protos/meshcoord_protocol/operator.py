@@ -157,3 +157,14 @@ class Event:
     generation: int
     kind: str
     message: str
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    format: int
+    began: float
+    host: str
+    pid: int
+    status: JobStatus
+    events: tuple[Event, ...]
+    verdicts: tuple[Verdict, ...]

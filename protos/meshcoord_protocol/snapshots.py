@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -12,6 +13,8 @@ from meshcoord_protocol import limits
 _ALIGNMENT = 64
 # A rank that has taken none when another has taken this many is unlikely ever to.
 SNAPSHOTS_TO_NOTICE = 5
+# The generation of a snapshot that an earlier run has left on disk.
+EARLIER_RUN = -1
 SAME_STEPS = "Nothing can be restored unless every rank calls it, at the same steps."
 
 
@@ -61,6 +64,15 @@ class Blocks:
     def end(self) -> int:
         return self.starts[-1]
 
+    def covering(self, spans: Iterable[tuple[int, int]]) -> set[int]:
+        """The numbers of the blocks that have these bytes, and that of the index."""
+        index = len(self.sizes) - 1
+        numbers = {index}
+        for start, end in spans:
+            first = bisect_right(self.starts, start) - 1
+            numbers.update(range(first, min(bisect_left(self.starts, end), index)))
+        return numbers
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -89,12 +101,20 @@ class HeldPart:
 
 
 @dataclass(frozen=True)
+class OnDisk:
+    first: PartId
+    path: str
+    time: float
+
+
+@dataclass(frozen=True)
 class SnapshotStatus:
     step: int
     bytes: int
     copies: int
     copied_step: int | None = None
     copies_wanted: int = 0
+    disk: OnDisk | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +123,16 @@ class RestoreResult:
     reason: str = ""
     sources: tuple[str, ...] = ()
     reached: int | None = None
+    is_from_disk: bool = False
+
+
+@dataclass(frozen=True)
+class DiskReport:
+    snapshots: tuple[OnDisk, ...] = ()
+    wanted: SnapshotId | None = None
+    round: int = 0
+    has_failed: bool = False
+    why: str = ""
 
 
 @dataclass(frozen=True)
@@ -119,6 +149,7 @@ class Holdings:
     is_taking: bool = False
     begun: int = 0
     flaw: Flaw | None = None
+    disk: DiskReport | None = None
 
     def __post_init__(self) -> None:
         limits.check_range("a host's number of parts", len(self.parts), 0, limits.MAX_HOSTS)
@@ -136,6 +167,19 @@ class Copying:
 
 
 @dataclass(frozen=True)
+class DiskOrder:
+    round: int = 0
+    snapshot: SnapshotId | None = None
+    host_ranks: tuple[int, ...] = ()
+    hosts: int = 0
+    may_leave: bool = False
+    snapshots_from: int = 0
+
+    def is_for(self, snapshot: SnapshotId) -> bool:
+        return self.snapshot is not None and replace(self.snapshot, step=snapshot.step) == snapshot
+
+
+@dataclass(frozen=True)
 class Holder:
     peer: Peer
     parts: tuple[PartId, ...]
@@ -149,6 +193,7 @@ class RestoreOffer:
     reason: str = ""
     holders: tuple[Holder, ...] = ()
     has_all_parts: bool = False
+    on_disk: tuple[SnapshotId, ...] = ()
 
 
 @dataclass(frozen=True)

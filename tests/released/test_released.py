@@ -34,6 +34,8 @@ MIGRATED = {
     "meshcoord.v1.Record.signalled = 21, type 8",
     "meshcoord.v1.Record.stopping = 10, type 9",
 }
+# It is signed now, which is the same on the wire for every value that was stored.
+SIGNED = {"meshcoord.v1.SnapshotId.generation = 1, type 13"}
 
 
 def public_names():
@@ -79,7 +81,7 @@ def test_no_released_flag_name_or_field_has_gone(names):
     kept = {message.full_name for root in LASTING for message in reached_from(root)}
     internal = {line for line in gone if line.startswith("meshcoord.v1.") and "Service" not in line}
     internal -= {line for line in internal if line.split()[0].rpartition(".")[0] in kept}
-    assert gone - internal <= MIGRATED
+    assert gone - internal <= MIGRATED | SIGNED
 
 
 @pytest.mark.parametrize(

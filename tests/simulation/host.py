@@ -109,8 +109,8 @@ class SimulatedHost:
                 self.send(update)
             case effects.ForSnapshots(order):
                 self.snapshots.on_order(order)
-            case effects.HandOver():
-                self.snapshots.hand_over(lambda: self.handle(events.HandedOver()))
+            case effects.HandOver(to_peer):
+                self.snapshots.hand_over(lambda: self.handle(events.HandedOver()), to_peer)
             case effects.Say(message) | effects.ShowProgress(message):
                 self.said.append(message)
             case effects.CheckHealth():

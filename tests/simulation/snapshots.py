@@ -49,9 +49,9 @@ class SimulatedSnapshots:
         self.core.on_order(order)
         self._changed()
 
-    def hand_over(self, done):
+    def hand_over(self, done, to_peer):
         def send():
-            for peer in self._living(self.core.order.peers)[:1]:
+            for peer in self._living(self.core.order.peers)[:1] if to_peer else ():
                 for part in self.ledger.to_hand_over():
                     peer.finish_copy(peer.begin_copy(part), part)
             done()

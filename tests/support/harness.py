@@ -28,6 +28,7 @@ PATIENCE = 90
 # On a busy machine, hosts that start together may join further apart than the usual last call.
 LONG_LAST_CALL = "--rdzv-conf=last_call_timeout=10"
 QUOTED = re.compile(r"^  output {9}.*\n(?: {17}.*\n)*", re.MULTILINE)
+STAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (?=meshrun: |error: )")
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="jax isn't installed")
 
 # Scripts import this to wait for the test, and to tell it things.
@@ -116,6 +117,11 @@ class Process:
 
     @property
     def err(self):
+        return re.sub(STAMP, "", self.stamped_err)
+
+    @property
+    def stamped_err(self):
+        """With the times at the start of meshrun's own lines."""
         return self._err.read_text(errors="replace")
 
     @property

@@ -198,8 +198,8 @@ class _Snapshots(HostSnapshots):
         super().__init__(Welcome("run", host.name, 1), 0, False, host.send, host.said.append)
         self._job, self._simulated = job, host
 
-    def hand_over(self, done):
-        self._job.tasks.add(task := asyncio.create_task(super().hand_over()))
+    def hand_over(self, done, to_peer):
+        self._job.tasks.add(task := asyncio.create_task(super().hand_over(to_peer)))
         task.add_done_callback(lambda _: done())
 
     async def die_once_copied(self):

@@ -6,15 +6,14 @@ import contextlib
 import hashlib
 import os
 import platform
-import re
 import shutil
 import sys
-from collections import defaultdict
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from meshcoord_agent.config.options import Options
+from meshcoord_agent.script.arguments import by_name
 from meshcoord_protocol.job import ARGUMENTS_TRAIT, HASH_MARK, SCRIPT_TRAIT, Runtime, Trait
 
 _PACKAGES = {
@@ -26,9 +25,6 @@ _SETTINGS = ("NCCL_", "XLA_")
 _MEANT_TO_DIFFER = ("NCCL_HOSTID", "NCCL_DEBUG_FILE")
 _MOST_SCRIPT_BYTES = 2**24
 _MOST_ARGUMENTS = 128
-# Only what is plainly a name is sent: --lr, -b, or Hydra's model.layers=4.
-_FLAG = re.compile(r"(--[a-zA-Z][\w.-]{0,63}|-[a-zA-Z])(=.*)?", re.DOTALL)
-_SETTING = re.compile(r"([+~]{0,2}[a-zA-Z][\w./]{0,63})=[^=].*", re.DOTALL)
 
 
 def traits(options: Options) -> tuple[Trait, ...]:
@@ -57,16 +53,7 @@ def traits(options: Options) -> tuple[Trait, ...]:
 
 def arguments(options: Options) -> tuple[Trait, ...]:
     """The name of each of the script's flags, with a hash too short to give a value away."""
-    values: dict[str, list[str]] = defaultdict(list)
-    flag = ""
-    for number, word in enumerate(options.command.arguments, start=1):
-        if named := _FLAG.fullmatch(word):
-            flag = name = named[1]
-        elif (named := _SETTING.fullmatch(word)) and values.get(flag, [])[-1:] != [flag]:
-            flag, name = "", named[1]
-        else:
-            name = flag or f"argument {number}"
-        values[name].append(word)
+    values = by_name(options.command.arguments)
     return tuple(
         Trait(name, _hashed(options.join.job, os.fsencode("\0".join(words)), digits=5))
         for name, words in islice(values.items(), _MOST_ARGUMENTS)

@@ -64,6 +64,9 @@ class Flags:
     rendezvous_port: int | None
     snapshots: bool
     snapshot_every: int | None
+    snapshot_dir: str | None
+    snapshot_dir_every: float | None
+    discard_snapshots: bool
     snapshot_copies: int | None
     snapshot_port: int | None
     log_format: str

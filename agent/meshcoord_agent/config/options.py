@@ -24,6 +24,7 @@ from meshcoord_agent.config.hostnames import wait_for_ips
 from meshcoord_agent.config.job_identity import JobIdentity, find_job_identity
 from meshcoord_agent.config.rdzv_conf import RdzvConf, read_rdzv_conf
 from meshcoord_agent.config.rendezvous_port import RendezvousPort, choose_rendezvous_port
+from meshcoord_agent.config.snapshot_dir import SnapshotDir, read_snapshot_dir
 from meshcoord_agent.config.torchrun_flags import mention_meaningless
 from meshcoord_agent.config.worker_environment import PER_WORKER, common_environment
 from meshcoord_agent.devices import take_inventory
@@ -66,6 +67,7 @@ class Options:
     rdzv: RdzvConf
     rendezvous_port: RendezvousPort
     snapshot_port: int
+    snapshot_dir: SnapshotDir | None
     names_coordinator: bool
     job_is_explicit: bool
     mesh_is_explicit: bool
@@ -124,6 +126,9 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     host = replace(_host(flags, identity, inventory), address=_local_address(flags, rdzv, say))
     mode = choose_mode(flags, runtime, command, host)
     spec = _spec(flags, identity, rdzv, runtime, mode, inventory.kind)
+    if snapshot_dir := read_snapshot_dir(flags, command, identity.job, rdzv.join_timeout, say):
+        every = spec.snapshot_every or 0
+        spec = replace(spec, snapshot_every=every, snapshot_dir_every=snapshot_dir.every)
 
     command = _under_python_exec(flags, command)
     check_spec(spec)
@@ -172,6 +177,7 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         rdzv=rdzv,
         rendezvous_port=choose_rendezvous_port(flags, identity, command),
         snapshot_port=flags.snapshot_port or 0,
+        snapshot_dir=snapshot_dir,
         names_coordinator=bool(flags.coordinator),
         job_is_explicit=identity.job_is_explicit,
         mesh_is_explicit=flags.mesh is not None,

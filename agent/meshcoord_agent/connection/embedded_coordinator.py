@@ -69,7 +69,13 @@ async def embedded_coordinator(
         try:
             timeout = options.rdzv.host_timeout
             starting = embed.start(
-                location.listen, token, tls, timeout, shares_port=has_other_hosts
+                location.listen,
+                token,
+                tls,
+                timeout,
+                log_dir=options.logging.log_dir,
+                warn=say,
+                shares_port=has_other_hosts,
             )
             coordinator = await stack.enter_async_context(starting)
         except embed.CantListen as error:
@@ -115,6 +121,7 @@ async def serve_one_job(
     token: str | None,
     tls: Tls,
     rdzv: RdzvConf,
+    log_dir: str | None,
     on_listening: Callable[[int], None],
 ) -> None:
     """Be the coordinator of a launch on many hosts, until its job has ended or we get SIGTERM.
@@ -134,7 +141,9 @@ async def serve_one_job(
         return LocalJob(job, coordinator.first_run_id, str(here), token, tls_files(tls), has_ended)
 
     listen = Address("0.0.0.0", port)
-    async with embed.start(listen, token, tls, rdzv.host_timeout, is_in_agent=False) as coordinator:
+    timeout = rdzv.host_timeout
+    starting = embed.start(listen, token, tls, timeout, log_dir=log_dir, is_in_agent=False)
+    async with starting as coordinator:
         serving = asyncio.create_task(until_over())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
         on_listening(coordinator.port)

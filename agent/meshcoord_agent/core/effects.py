@@ -83,7 +83,19 @@ class ForSnapshots:
 
 @dataclass(frozen=True)
 class HandOver:
-    """Leave this host's last snapshot with another. Gives `HandedOver`, whatever comes of it."""
+    """Have the coordinator told of this host's last snapshot, and perhaps leave that with a peer.
+
+    Gives `HandedOver`, whatever comes of it.
+    """
+
+    to_peer: bool = True
+
+
+@dataclass(frozen=True)
+class FinishOnDisk:
+    """Do this host's share of writing the last snapshot, if any. Gives `FinishedOnDisk`."""
+
+    ending: Outcome | Error
 
 
 @dataclass(frozen=True)
@@ -199,6 +211,7 @@ Effect = (
     | PrepareAsSpare
     | ForSnapshots
     | HandOver
+    | FinishOnDisk
     | Exit
     | GenerationEffect
 )

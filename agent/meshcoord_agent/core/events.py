@@ -294,6 +294,11 @@ class HandedOver:
 
 
 @dataclass(frozen=True)
+class FinishedOnDisk:
+    pass
+
+
+@dataclass(frozen=True)
 class GenerationClosed:
     """No process of the generation is left, or none that we still answer for."""
 
@@ -328,6 +333,7 @@ Event = (
     | EndingSignal
     | SignalForWorkers
     | HealthChecked
+    | FinishedOnDisk
     | RendezvousOpened
     | RendezvousFailed
     | StacksTaken

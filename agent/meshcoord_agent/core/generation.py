@@ -51,7 +51,7 @@ class GenerationState(Enum):
     UNKILLABLE = auto()
     # No process is left. It waits for the last workers' output.
     CLOSED = auto()
-    # The host is leaving the job, and sends its last snapshot to one that stays.
+    # Its last snapshot is made ready for the disk, or is sent to a host that stays in the job.
     HANDING_OVER = auto()
     # Something has failed, so the accelerators are checked in time for the next plan.
     CHECKING_HEALTH = auto()
@@ -74,6 +74,7 @@ class Generation:
         self.workers = WorkerGroup(assignment, host, settings.is_wrapped)
         self.requests = WorkerRequests(settings, assignment, self.workers, values)
         self.must_hand_over = False
+        self._must_settle = settings.spec.has_snapshot_dir
         self.features_off: dict[str, FeatureOff] = {}
         self._settings = settings
         self._assignment = assignment
@@ -298,9 +299,9 @@ class Generation:
             case _S.CLOSING if is_due:
                 reaction.say("still waiting for killed workers to leave the kernel")
                 self._deadline = self._closing_since + _KILL_SECONDS
-            case _S.CLOSED if self.must_hand_over and self._stop.urgency is not Urgency.NOW:
-                self.must_hand_over = False
-                reaction.do(HandOver())
+            case _S.CLOSED if self._has_to_hand_over():
+                reaction.do(HandOver(to_peer=self.must_hand_over))
+                self.must_hand_over = self._must_settle = False
                 self._enter(_S.HANDING_OVER, now + _HAND_OVER_SECONDS)
             case _S.HANDING_OVER if is_due or self._stop.urgency is Urgency.NOW:
                 self._enter(_S.CLOSED)
@@ -312,6 +313,9 @@ class Generation:
                     self._enter(_S.HALTED)
             case _S.CHECKING_HEALTH if is_due:
                 self._enter(_S.HALTED)
+
+    def _has_to_hand_over(self) -> bool:
+        return (self.must_hand_over or self._must_settle) and self._stop.urgency is not Urgency.NOW
 
     def _enter(self, state: GenerationState, deadline: float = NEVER) -> None:
         self.state, self._deadline = state, deadline

@@ -73,7 +73,8 @@ class AgentCore:
         self._pending: Wait | Prepare | Start | Halt | None = None
         # Set once we are to exit, which we do when the generation has halted.
         self._ending: Outcome | Error | None = None
-        self._has_exited = False
+        self._awaits_disk = settings.spec.has_snapshot_dir
+        self._is_finishing_on_disk = self._has_exited = False
         self._outage = Outage(settings)
         self._health = DeviceHealth(settings.accelerators, now)
         self._updates = StatusUpdates()
@@ -126,6 +127,8 @@ class AgentCore:
             case events.RendezvousFailed(order, why):
                 failure = Failure(order.generation, FailureKind.INIT, "", None, why, EXIT_FAILED)
                 self._idle = HostStatus(order.generation, Stage.IDLE, failure=failure)
+            case events.FinishedOnDisk():
+                self._awaits_disk = False
             case events.TrainingBeganAnew():
                 self._messages.on_began_anew(reaction, self._settings.spec)
             case events.StacksTaken(order) if current := self._if_current(order.generation):
@@ -155,10 +158,17 @@ class AgentCore:
         self._updates.proceed(reaction, status)
         self._messages.on_status(reaction, status)
         if self._ending and (not is_busy or status.unkillable):
+            self._exit(reaction, self._ending, status)
+
+    def _exit(self, reaction: Reaction, ending: Outcome | Error, status: HostStatus) -> None:
+        if not self._awaits_disk:
             self._has_exited = True
             if self.is_leaving:
                 self._messages.on_leaving(reaction, status)
-            reaction.do(effects.Exit(self._ending))
+            reaction.do(effects.Exit(ending))
+        elif not self._is_finishing_on_disk:
+            self._is_finishing_on_disk = True
+            reaction.do(effects.FinishOnDisk(ending))
 
     def _status(self) -> HostStatus:
         if self._idle:
@@ -335,8 +345,10 @@ class AgentCore:
 
     def _leave(self, reaction: Reaction, signum: Signals) -> None:
         """Pass the signal on, and exit when the workers have. Only a second Ctrl-C hurries that."""
+        is_impatient = signum is SIGINT and (self.is_leaving or self._is_finishing_on_disk)
+        if is_impatient:
+            self._awaits_disk = False
         if self.generation:
-            is_impatient = self.is_leaving and signum is SIGINT
             urgency = Urgency.NOW if is_impatient else Urgency.GRACEFUL
             self.generation.leave(reaction.now, urgency, signum)
         if not self._ending:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -26,9 +28,13 @@ class AgentLog:
         # What is known so far of the job, the host and the generation.
         self.fields: dict[str, object] = {}
 
+    def stamp(self) -> str:
+        """What a line begins with. One that isn't on a terminal may be read the next morning."""
+        return "" if self.is_json or os.isatty(2) else time.strftime("%Y-%m-%d %H:%M:%S ")
+
     def line(self, message: str, is_routine: bool = False) -> str:
         if not self.is_json:
-            return f"meshrun: {strip_control_characters(message)}"
+            return f"{self.stamp()}meshrun: {strip_control_characters(message)}"
         return json_line("info" if is_routine else "warning", message, **self.fields)
 
     def say(self, message: str, is_routine: bool = False) -> None:

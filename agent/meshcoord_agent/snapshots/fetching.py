@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
@@ -13,12 +12,12 @@ from typing import TypeVar
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer, MemoryFile, joined
 from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect, why_broken
+from meshcoord_agent.snapshots.disk.reading import DiskReader
 from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.snapshots import (
-    Blocks,
     Fetch,
     GetBlocks,
     PartId,
@@ -42,11 +41,13 @@ class Fetching:
         store: PartStore,
         assignment: Assignment,
         holders_of: Callable[[PartId], Awaitable[Sequence[Peer]]],
+        disk: DiskReader | None,
         say: Callable[[str], None],
     ) -> None:
         # The hosts that have sent us any of each snapshot.
         self.sources: dict[SnapshotId, set[str]] = defaultdict(set)
-        self._store = store
+        self.from_disk: set[SnapshotId] = set()
+        self._store, self._disk = store, disk
         self._slot = assignment.host_rank, assignment.hosts
         # After a resize, a rank reads from every old one. A file for each would be too many.
         self._others_file: MemoryFile | None = None
@@ -69,7 +70,8 @@ class Fetching:
             return part
         async with self._locks[request.part, local_rank]:
             verified = self._verified[part, local_rank]
-            lacking = sorted(_blocks_for(request, part.blocks[local_rank]) - verified)
+            spans = zip(request.starts, request.ends, strict=True)
+            lacking = sorted(part.blocks[local_rank].covering(spans) - verified)
             if (
                 lacking
                 and part.is_whole
@@ -100,7 +102,10 @@ class Fetching:
                 raise Unavailable("it sent another part")
             return Part.of(manifest, Origin.FETCHED)
 
-        part, file = await self._from_any_holder(key, get_part), None
+        async def read_part(disk: DiskReader) -> Part:
+            return Part.of(await disk.manifest(key), Origin.FETCHED)
+
+        part, file = await self._from_any_holder(key, get_part, read_part), None
         if (key.host_rank, key.hosts) != self._slot:
             file = self._others_file = self._others_file or MemoryFile()
         part.buffers = {rank: Buffer(blocks.end, file) for rank, blocks in part.blocks.items()}
@@ -120,14 +125,22 @@ class Fetching:
                 raise Unavailable("its copy is damaged")
             self.sources[part.id.snapshot].add(peer.host)
 
+        async def read_blocks(disk: DiskReader) -> None:
+            await disk.fill(part.id, local_rank, lacking, buffer)
+            self._verified[part, local_rank].update(lacking)
+            self.from_disk.add(part.id.snapshot)
+
         try:
-            await self._from_any_holder(part.id, get_blocks)
+            await self._from_any_holder(part.id, get_blocks, read_blocks)
         except Unavailable:
             part.is_whole = False
             raise
 
     async def _from_any_holder(
-        self, key: PartId, get: Callable[[Peer, Connection], Awaitable[T]]
+        self,
+        key: PartId,
+        get: Callable[[Peer, Connection], Awaitable[T]],
+        read: Callable[[DiskReader], Awaitable[T]],
     ) -> T:
         reasons = []
         for peer in await self._holders_of(key):
@@ -142,6 +155,13 @@ class Fetching:
                     if not isinstance(error, Unavailable):
                         self._unreachable[peer.host] = why
             reasons.append(f"host {peer.host}: {why}")
+        if self._disk and self._disk.may_have(key.snapshot):
+            try:
+                return await read(self._disk)
+            except Unavailable as error:
+                if not reasons:
+                    raise
+                reasons.append(str(error))
         tried = f" ({listed(reasons, '; ')})" if reasons else ""
         raise Unavailable(f"there is no good copy{tried}")
 
@@ -155,12 +175,3 @@ class Fetching:
         damaged = set[int]().union(*found)
         self._verified[part, local_rank].update(set(numbers) - damaged)
         return sorted(damaged)
-
-
-def _blocks_for(request: Fetch, blocks: Blocks) -> set[int]:
-    index = len(blocks.sizes) - 1
-    numbers = {index}
-    for start, end in zip(request.starts, request.ends, strict=True):
-        first = bisect_right(blocks.starts, start) - 1
-        numbers.update(range(first, min(bisect_left(blocks.starts, end), index)))
-    return numbers

@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
+from meshcoord_agent.config.snapshot_dir import SnapshotDir
 from meshcoord_agent.core.events import StepCounter
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
+from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer
+from meshcoord_agent.snapshots.disk.host import HostDisk
 from meshcoord_agent.snapshots.peers import Peers
 from meshcoord_agent.snapshots.restoring import Restoring
 from meshcoord_agent.snapshots.store import PartStore
@@ -53,6 +56,7 @@ class HostSnapshots:
         uses_tls: bool,
         send: Callable[[Holdings], None],
         say: Callable[[str], None],
+        snapshot_dir: SnapshotDir | None = None,
     ) -> None:
         self.run_id, self._host = welcome.run_id, welcome.host_id
         self._send, self._say = send, say
@@ -60,10 +64,22 @@ class HostSnapshots:
         self._core = SnapshotCore(self._store.ledger, self._store.warn_once)
         self._writes = Writes(self._store, self._core)
         self._peers = Peers(self._store, self._core, port, uses_tls, say)
+        self.disk: HostDisk | None = None
+        if snapshot_dir:
+            self.disk = HostDisk(snapshot_dir, welcome, self._store, self._core, say)
         self._restoring: Restoring | None = None
         self._tasks = BackgroundTasks(log_crash)
         self._is_used = self._is_running = False
         self._told: Holdings | None = None
+        self._was_handed_over = False
+        if self.disk:
+            self._begin()
+
+    @property
+    def step_to_lose(self) -> int | None:
+        """That of the newest snapshot that this host's workers have had, if it goes with us."""
+        own = [part for part in self._store.ledger.whole() if part.origin is not Origin.COPY]
+        return own[-1].id.snapshot.step if own and not self._was_handed_over else None
 
     def on_generation_opened(self, assignment: Assignment) -> None:
         self._core.on_generation_opened(assignment)
@@ -106,11 +122,15 @@ class HostSnapshots:
         await self._writes.skip(local_rank, Skip(request.step, request.turn, why))
         return Reserved(0, self._buffers_of(local_rank)), None
 
-    async def hand_over(self) -> None:
+    async def hand_over(self, to_peer: bool = True) -> None:
         await self._writes.settle()
-        await self._peers.hand_over()
+        self._report()
+        if to_peer:
+            self._was_handed_over = await self._peers.hand_over()
 
     async def close(self) -> None:
+        if self.disk:
+            self.disk.close()
         self._tasks.cancel()
         await self._peers.close()
         self._store.drop_all()
@@ -138,7 +158,8 @@ class HostSnapshots:
                 return await restoring.fetch(local_rank, request)
             case RestoreResult(snapshot) if restoring:
                 sources = restoring.fetching.sources[snapshot] if snapshot else ()
-                self._core.on_result(request, sources)
+                is_from_disk = snapshot in restoring.fetching.from_disk
+                self._core.on_result(replace(request, is_from_disk=is_from_disk), sources)
                 self._store.state.changed()
             case EndRestore() if restoring:
                 restoring.fetching.release(local_rank)
@@ -163,8 +184,9 @@ class HostSnapshots:
         core = self._core
         if core.on_restore(local_rank):
             assert core.call
+            folder = self.disk.folder if self.disk else None
             self._restoring = Restoring(
-                self._store, core.call, self._host, core.assignment, timeout, self._say
+                self._store, core.call, self._host, core.assignment, timeout, folder, self._say
             )
             self._report()
         assert self._restoring
@@ -207,4 +229,5 @@ class HostSnapshots:
             endpoint=peers.endpoint,
             latest=peers.latest(),
             stride=peers.stride_wanted,
+            disk=self.disk.report if self.disk else None,
         )

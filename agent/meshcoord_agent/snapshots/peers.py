@@ -60,11 +60,14 @@ class Peers:
     async def run(self) -> None:
         await asyncio.gather(self._listen(), self._copy_in_pauses())
 
-    async def hand_over(self) -> None:
+    async def hand_over(self) -> bool:
+        """Whether another host has taken it."""
         self._close_copiers()
         peers = self._core.order.peers if self._core.order else ()
         if peers and not await copying.hand_over(self._store, peers):
             self._say("warning: no other host took this one's last snapshot")
+            return False
+        return bool(peers)
 
     async def close(self) -> None:
         self._close_copiers()

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from meshcoord_agent.core.snapshots.machine import RestoreCall
 from meshcoord_agent.snapshots.buffers import Buffer
+from meshcoord_agent.snapshots.disk.folder import Folder
+from meshcoord_agent.snapshots.disk.reading import DiskReader
 from meshcoord_agent.snapshots.fetching import Fetching
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.errors import Unavailable
@@ -25,9 +27,11 @@ class Restoring:
         host: str,
         assignment: Assignment,
         timeout: float,
+        folder: Folder | None,
         say: Callable[[str], None],
     ) -> None:
-        self.fetching = Fetching(store, assignment, self._holders_of, say)
+        disk = DiskReader(folder, call, timeout, say) if folder else None
+        self.fetching = Fetching(store, assignment, self._holders_of, disk, say)
         self._store = store
         self._call = call
         self._host = host

@@ -166,11 +166,8 @@ class RemoteHost:
             rdzv = replace(rdzv, join_timeout=flags.join_timeout or rdzv.join_timeout)
             token = None if flags.insecure else os.environ[TOKEN_VARIABLE]
             tls = Tls(flags.tls_cert, flags.tls_key, flags.tls_ca)
-            asyncio.run(
-                serve_one_job(
-                    request["job"], flags.master_port or 0, token, tls, rdzv, on_listening
-                )
-            )
+            job, port = request["job"], flags.master_port or 0
+            asyncio.run(serve_one_job(job, port, token, tls, rdzv, flags.log_dir, on_listening))
         except Error as error:
             spool.tell("ended", code=error.exit_code, error=str(error))
 

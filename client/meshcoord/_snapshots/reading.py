@@ -151,6 +151,11 @@ class SavedSnapshot:
         for rank, spans in self._wanted.items():
             rank.view = self._source.read(rank, spans)
 
+    def release(self) -> None:
+        """Let go of all that has been fetched."""
+        while self._wanted:
+            self._wanted.popitem()[0].view = None
+
     def _needed_rank(self, host_rank: int, local_rank: int) -> SavedRank:
         rank = self._rank(host_rank, local_rank)
         assert rank

@@ -32,6 +32,7 @@ from meshcoord_protocol.errors import SnapshotMismatch, UsageError
 from meshcoord_protocol.job import Mode, Runtime
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.snapshots import (
+    EARLIER_RUN,
     EndRestore,
     FindSnapshots,
     PartId,
@@ -47,6 +48,7 @@ _AFTER_MISMATCH = (
     "To change the state's shape in a running job, use "
     "`coordinator restart JOB --discard-snapshots`."
 )
+_AFRESH = "An earlier run has left it in --snapshot-dir. To start afresh, give --discard-snapshots."
 
 
 # Given a snapshot's step and label: the key of the state to restore, or None for all of it.
@@ -112,7 +114,8 @@ class Snapshots:
             "axes": dict(zip(mesh.names, mesh.shape, strict=True)),
             "coords": coords if identity.mode is Mode.PER_DEVICE else {},
         }
-        self._writer = Writer(agent, len(identity.assignment.ranks) > 1, warn)
+        for_disk = bool(identity.spec and identity.spec.has_snapshot_dir)
+        self._writer = Writer(agent, len(identity.assignment.ranks) > 1, for_disk, warn)
         self._latest: tuple[int, Any] | None = None
         # How often this worker's processes have called restore().
         self.attempts = 0
@@ -212,7 +215,8 @@ class Snapshots:
                     ours, remarks = self._agree_on_one(offered, prepare)
             self._agent.ask(RestoreResult(ours.snapshot, ours.reason or offer.reason))
             # The agents tell only of the first call after a restart.
-            is_told = is_first and self._identity.generation
+            is_resumed = any(first.snapshot.generation == EARLIER_RUN for first in offered)
+            is_told = is_first and (self._identity.generation or is_resumed)
             if ours.reason and not is_told and self._identity.rank == 0:
                 self._warn(f"restore() has passed over a snapshot: {ours.reason}")
             if not ours.snapshot or not ours.prepared:
@@ -246,7 +250,8 @@ class Snapshots:
         while True:
             proposals, remarks = self._compare(ours)
             if mismatch := ours.mismatch or max(remark.mismatch for remark in remarks):
-                raise SnapshotMismatch(f"{mismatch}\n{_AFTER_MISMATCH}")
+                is_resumed = offered[0].snapshot.generation == EARLIER_RUN
+                raise SnapshotMismatch(f"{mismatch}\n{_AFRESH if is_resumed else _AFTER_MISMATCH}")
             reason = reason or max(remark.reason for remark in remarks)
             if None in proposals:
                 return _Proposal(reason=reason), remarks

@@ -18,7 +18,8 @@ from xxhash import xxh3_64_intdigest
 from meshcoord._agent_link import AgentLink
 from meshcoord._snapshots.flattening import Flattened, Piece
 from meshcoord._snapshots.requests import Requests
-from meshcoord._snapshots.values.arrays import library
+from meshcoord._snapshots.values.arrays import lengths, library
+from meshcoord._snapshots.values.containers import name_of
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.memory import huge_pages
 from meshcoord_protocol.snapshots import (
@@ -38,10 +39,12 @@ _LEAST_SHARED_BYTES = 2**16
 
 
 class Writer:
-    def __init__(self, agent: AgentLink, has_neighbours: bool, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, agent: AgentLink, has_neighbours: bool, for_disk: bool, warn: Callable[[str], None]
+    ) -> None:
         """`has_neighbours` is whether this host has other ranks."""
         self._local_rank, self._agent = agent.local_rank, Requests(agent)
-        self._has_neighbours = has_neighbours
+        self._has_neighbours, self._for_disk = has_neighbours, for_disk
         self._mapped: dict[int, memoryview] = {}
         self._libraries: set[str] = set()
         self._warn, self._has_warned = warn, False
@@ -85,6 +88,8 @@ class Writer:
             | ({"start": starts[p.number]} if p.number in starts else {"writer": writers[p.number]})
             for p in pieces
         ]
+        if self._for_disk:
+            header = header | {"tensors": list(map(_for_safetensors, ours))}
         index = json.dumps({**header, "entries": state.entries, "places": places}).encode()
 
         if (buffer := self._reserve(Reserve(step, self._turn, (*sizes, len(index))))) is None:
@@ -151,6 +156,14 @@ class Writer:
             buffer = self._mapped.pop(number)
             for name in self._libraries:
                 library(name).release(buffer)
+
+
+def _for_safetensors(piece: Piece) -> tuple[str, str, tuple[int, ...], int]:
+    """Its name, dtype, shape and size. A shard's name ends with its place, as in `[0:4,0:8]`."""
+    name = name_of(piece.path if piece.path[0] == "state" else ("", *piece.path))
+    if (shape := lengths(piece.shard.box)) != piece.array.shape:
+        name += f"[{','.join(f'{start}:{start + length}' for start, length in piece.shard.box)}]"
+    return name, piece.array.dtype, shape, piece.shard.size
 
 
 def _failed_collective() -> str:

@@ -63,7 +63,7 @@ def summarize(status: JobStatus) -> Json:
             {**vars(off), "hosts": list(off.hosts), "message": str(off)}
             for off in status.features_off
         ],
-        "snapshot": status.snapshot and _snapshot(status.snapshot),
+        "snapshot": status.snapshot and _snapshot(status.snapshot, status.time),
         "restored": status.restored and asdict(status.restored),
         "advice": advice(status),
     }
@@ -91,7 +91,7 @@ def _stuck(stuck: Stuck) -> Json:
     }
 
 
-def _snapshot(snapshot: SnapshotStatus) -> Json:
+def _snapshot(snapshot: SnapshotStatus, now: float) -> Json:
     copies = f"copied to {count(snapshot.copies, 'other host')}"
     if not snapshot.copies:
         copies = "not copied"
@@ -100,7 +100,13 @@ def _snapshot(snapshot: SnapshotStatus) -> Json:
     if not snapshot.copies and snapshot.copied_step is not None:
         copies = f"copies are behind, at step {snapshot.copied_step}"
     message = f"step {snapshot.step}, {byte_size(snapshot.bytes)}, {copies}"
-    return {**asdict(snapshot), "message": message}
+    disk = None
+    if snapshot.disk:
+        step, age = snapshot.disk.first.snapshot.step, max(0.0, now - snapshot.disk.time)
+        disk = {"step": step, "path": snapshot.disk.path, "seconds_ago": age}
+        written = f"step {step} went to disk {duration(age)} ago"
+        message = f"{message}; {written}" if snapshot.bytes else written
+    return {**vars(snapshot), "disk": disk, "message": message}
 
 
 def _chapters(status: JobStatus) -> Iterator[Json]:

@@ -130,7 +130,7 @@ def _operator_command(function: Callable[..., int | None]) -> click.Command:
 @click.argument("job", required=False)
 @option("--watch", is_flag=True, help="Wait for the job, and keep it up to date until it ends.")
 def status(client: Client, job: str | None, watch: bool, as_json: bool) -> None:
-    """Show what a job is doing or waiting for, or list the jobs.
+    """Show what a job is doing or waiting for, or list the jobs and recent runs.
 
     \b
     Example:
@@ -154,9 +154,9 @@ def events(client: Client, job: str, follow: bool, as_json: bool) -> None:
     Example:
       coordinator events gpt --follow
     """
-    from meshcoord_coordinator.cli import render
+    from meshcoord_coordinator.cli import records, render
 
-    for event in client.events(job, follow=follow):
+    for event in records.who_knows(client, job).events(job, follow=follow):
         click.echo(json.dumps(event) if as_json else render.event_line(event))
 
 
@@ -234,7 +234,9 @@ def why(client: Client, job: str, generation: int | None, as_json: bool) -> None
     Example:
       coordinator why gpt
     """
-    verdict = client.why(job, generation=generation)
+    from meshcoord_coordinator.cli import records
+
+    verdict = records.who_knows(client, job).why(job, generation=generation)
     click.echo(json.dumps(verdict) if as_json else verdict["message"])
 
 

@@ -10,7 +10,6 @@ from rich.table import Table
 from rich.text import Text
 
 from meshcoord_common.reports.status_json import Json, host_groups
-from meshcoord_protocol.job import Phase
 from meshcoord_protocol.text import count, duration, listed, strip_control_characters
 
 MOST_ROWS = 64
@@ -33,11 +32,12 @@ def job_list(jobs: Sequence[Json]) -> RenderableType:
             job["generation"],
             _mesh(job),
             _clock(job["began"]) if job["began"] else "-",
+            job["run_id"],
             _first_line(job["reason"]) or _pace(job),
         )
         for job in jobs
     )
-    return _table(("JOB", "PHASE", "GENERATION", "MESH", "BEGAN", "NOTE"), rows)
+    return _table(("JOB", "PHASE", "GENERATION", "MESH", "BEGAN", "RUN", "NOTE"), rows)
 
 
 def job_summary(job: Json) -> RenderableType:
@@ -78,7 +78,7 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
         yield "" if number else "slow", straggler["message"]
     for number, off in enumerate(job["features_off"]):
         yield "" if number else "warning", off["message"]
-    never_began = Phase(job["phase"]).is_final and not job["digest"]
+    never_began = job["ended"] and not job["digest"]
     for number, group in enumerate(host_groups([] if never_began else job["hosts"])):
         doing = _coloured(group["doing"])
         line = Text.assemble(f"{group['count']} ", doing, _text(f": {group['names']}"))
@@ -128,7 +128,7 @@ def _since(job: Json) -> str:
     key = _PHASE_BEGAN.get(job["phase"], "ended")
     if job["looks_stuck"] or not (moment := job["generations"] and job["generations"][-1][key]):
         return ""
-    return f" {'at' if Phase(job['phase']).is_final else 'since'} {_clock(moment)}"
+    return f" {'at' if job['ended'] else 'since'} {_clock(moment)}"
 
 
 def _clock(moment: float) -> str:

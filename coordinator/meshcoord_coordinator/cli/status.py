@@ -14,7 +14,7 @@ from rich.text import Text
 
 from meshcoord import Client
 from meshcoord_common.reports.status_json import Json
-from meshcoord_coordinator.cli import render
+from meshcoord_coordinator.cli import records, render
 from meshcoord_protocol.errors import NotFound, Unavailable
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.text import strip_control_characters
@@ -25,9 +25,13 @@ _REPEAT_SECONDS = 30.0
 
 
 def show(client: Client, job: str | None, as_json: bool) -> None:
-    status = _ask(client, job, ranks=as_json)
-    if job and not as_json and sum(h["devices"] for h in status["hosts"]) <= render.MOST_ROWS:
-        status = client.status(job)
+    if job is None:
+        _print({"jobs": records.all_jobs(client)}, as_json)
+        return
+    source = records.who_knows(client, job)
+    status = source.status(job, ranks=as_json)
+    if not as_json and sum(host["devices"] for host in status["hosts"]) <= render.MOST_ROWS:
+        status = source.status(job)
     _print(status, as_json)
 
 
@@ -91,8 +95,8 @@ def _statuses(client: Client, job: str | None) -> Iterator[tuple[Json, str]]:
         yield (status := latest), ""
 
 
-def _ask(client: Client, job: str | None, ranks: bool = False) -> Json:
-    return {"jobs": client.jobs()} if job is None else client.status(job, ranks=ranks)
+def _ask(client: Client, job: str | None) -> Json:
+    return {"jobs": client.jobs()} if job is None else client.status(job, ranks=False)
 
 
 def _gist(status: Json) -> object:

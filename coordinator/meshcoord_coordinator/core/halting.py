@@ -9,7 +9,7 @@ from meshcoord_coordinator.core.failures import restart_budget
 from meshcoord_coordinator.core.failures.verdicts import final_verdict, truncate
 from meshcoord_coordinator.core.hosts import selection
 from meshcoord_coordinator.core.hosts.contact import Contact
-from meshcoord_coordinator.core.snapshots import passing_over
+from meshcoord_coordinator.core.snapshots import disk, passing_over
 from meshcoord_coordinator.core.snapshots.inventory import Inventory
 from meshcoord_coordinator.core.stalls.stragglers import StragglerCheck
 from meshcoord_coordinator.core.state import Gathering, HangCheck, Job
@@ -126,10 +126,20 @@ def end_as_stopped(transition: Transition) -> None:
 def end(
     transition: Transition, phase: Phase, code: int, message: str, verdict: Verdict | None = None
 ) -> None:
+    """End the job. With work unfinished, that waits until its last snapshot is on disk."""
+    job, outcome = transition.job, Outcome(phase, code, message, verdict)
+    if phase is not Phase.SUCCEEDED and disk.write_last(transition):
+        job.disk.outcome = job.disk.outcome or outcome
+    else:
+        end_now(transition, outcome)
+
+
+def end_now(transition: Transition, outcome: Outcome) -> None:
     job = transition.job
-    transition.enter(phase)
-    transition.update(halt=None, outcome=Outcome(phase, code, message, verdict))
-    transition.log(EventKind(phase.value), message)
+    transition.enter(outcome.phase)
+    transition.update(halt=None, outcome=outcome)
+    transition.log(EventKind(outcome.phase.value), outcome.message)
+    disk.on_end(transition)
     job.contact, job.gathering, job.kept_out = Contact(), Gathering(), {}
     job.snapshots, job.checks = Inventory(), CheckProgress()
     _forget_stalls(job)

@@ -30,7 +30,7 @@ from meshcoord_coordinator.core.inputs import (
     Tick,
 )
 from meshcoord_coordinator.core.restart_requests import changed_layout, check_alive
-from meshcoord_coordinator.core.snapshots import copying, passing_over, restoring
+from meshcoord_coordinator.core.snapshots import copying, disk, passing_over, restoring
 from meshcoord_coordinator.core.stalls import hangs
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind, Transition
@@ -50,7 +50,7 @@ from meshcoord_protocol.agent import (
 )
 from meshcoord_protocol.errors import EXIT_FAILED, Unavailable, UsageError
 from meshcoord_protocol.failure import Failure, FailureKind
-from meshcoord_protocol.job import Decided, Host, Layout, Phase, Progress
+from meshcoord_protocol.job import Decided, Host, Layout, Outcome, Phase, Progress
 from meshcoord_protocol.snapshots import Holdings
 from meshcoord_protocol.stalls import Workloads
 from meshcoord_protocol.storage import Ending
@@ -71,6 +71,10 @@ def advance(job: Job, happened: Input, now: float) -> Change:
     transition = Transition(job, now)
     if job.catch_up or isinstance(happened, Claimed):
         _while_catching_up(transition, happened)
+        return transition.close()
+    _tell_disk(transition, happened)
+    if outcome := job.disk.outcome:
+        _while_writing(transition, happened, outcome)
         return transition.close()
 
     halt = job.record.halt
@@ -112,7 +116,35 @@ def advance(job: Job, happened: Input, now: float) -> Change:
         transition, reviews=not isinstance(happened, Received) or halt != job.record.halt
     )
     copying.proceed(transition)
+    disk.proceed(transition)
     return transition.close()
+
+
+def _tell_disk(transition: Transition, happened: Input) -> None:
+    """It also hears from hosts that have left the job."""
+    match happened:
+        case Received(host, Holdings() as holdings) | Received(host, _, Holdings() as holdings):
+            disk.on_holdings(transition, host, holdings)
+        case Detached(host) | Attached(Host(id=host)):
+            disk.on_stream_ended(transition, host)
+
+
+def _while_writing(transition: Transition, happened: Input, outcome: Outcome) -> None:
+    """The job's end is settled, and waits only for its last snapshot."""
+    job = transition.job
+    match happened:
+        case Received(host, Holdings() as holdings) if host in job.hosts:
+            job.snapshots.holdings[host] = holdings
+        case Detached(host):
+            job.snapshots.forget(host)
+        case StopRequested(now=True):
+            halting.end_now(transition, outcome)
+            return
+        case RestartRequested() | DrainRequested() | StacksRequested():
+            raise UsageError(f"job {job.record.job} is {reason(job)}.")
+    is_writing = disk.write_last(transition) if job.disk.is_owed else job.disk.round
+    if not is_writing:
+        halting.end_now(transition, outcome)
 
 
 def _while_catching_up(transition: Transition, happened: Input) -> None:
@@ -158,6 +190,8 @@ def _follow_through(transition: Transition, reviews: bool = True) -> None:
         membership.remove_dead_hosts(transition)
     if job.record.halt and halting.proceed(transition):
         membership.dismiss_drained_hosts(transition)
+    if job.disk.outcome:
+        return
     checking.proceed(transition)
     if job.record.phase is Phase.WAITING:
         starting.start_or_wait(transition)

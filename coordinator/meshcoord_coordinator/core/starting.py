@@ -101,6 +101,7 @@ def _try_to_start(transition: Transition) -> None:
     gathering.waiting_for = decision
     if gathering.give_up_at is None:
         gathering.give_up_at = transition.now + timeout
+        job.disk.is_owed = job.plan is not None  # The wait may outlast the hosts that are left.
         transition.log(EventKind.WAITING, waiting_reason(job))
         transition.resend_orders(job.hosts)
     elif is_out_of_time:

@@ -11,7 +11,7 @@ from meshcoord_coordinator.core.barrier import Barrier
 from meshcoord_coordinator.core.checks.progress import CheckProgress
 from meshcoord_coordinator.core.host_progress import HostProgress
 from meshcoord_coordinator.core.hosts.contact import Contact
-from meshcoord_coordinator.core.snapshots.inventory import Inventory
+from meshcoord_coordinator.core.snapshots.inventory import Disk, Inventory
 from meshcoord_coordinator.core.stalls.diagnosis import Stall
 from meshcoord_coordinator.core.stalls.stack_requests import StackRequest
 from meshcoord_coordinator.core.stalls.stragglers import StragglerCheck
@@ -142,6 +142,7 @@ class Job:
     hang_check: HangCheck = field(default_factory=HangCheck)
     stragglers: StragglerCheck = field(default_factory=StragglerCheck)
     snapshots: Inventory = field(default_factory=Inventory)
+    disk: Disk = field(default_factory=Disk)
     checks: CheckProgress = field(default_factory=CheckProgress)
     catch_up: CatchUp | None = None
     # Until when an elastic job would rather be smaller than use each of these hosts.
@@ -155,6 +156,8 @@ class Job:
         """When the job next needs a Tick."""
         if self.catch_up:
             return self.catch_up.deadline
+        if self.disk.outcome:
+            return None  # Each writer has a time limit of its own.
         stack_request = self.hang_check.stack_request
         times = (
             self.contact.deadline,

@@ -33,6 +33,7 @@ class EventKind(TextEnum):
     FAILURE = "failure"
     RESTART = "restart"
     RESTORED = "restored"
+    SAVED = "saved"
     STOPPING = "stopping"
     RECOVERED = "recovered"
     WARNING = "warning"

@@ -13,6 +13,8 @@ def reason(job: Job) -> str:
     record = job.record
     if record.outcome:
         return record.outcome.message
+    if job.disk.outcome:
+        return "writing its last snapshot to disk, and will then end"
     if job.catch_up:
         return (
             "catching up from the agents, as the store is behind them: they have reached "

@@ -95,7 +95,7 @@ class Registry:
                 raise NotFound(f"the coordinator has no record of this run of job {join.job}.")
             if join.known and catch_up.is_behind(run.job, join.known):
                 run.apply(Claimed(self._admit(run.job, join), join.known))
-            _check_caught_up(run.job)
+            _check_can_join(run.job, join)
             return run, self._admit(run.job, join)
 
         run = self._by_name.get(join.job)
@@ -103,7 +103,7 @@ class Registry:
             if relaunch.is_late(run.job, join, run.timeline.seconds_since_end):
                 return run, join.host
         elif run:
-            _check_caught_up(run.job)
+            _check_can_join(run.job, join)
             if not relaunch.supersedes(run.job, join):
                 return run, self._admit(run.job, join)
             run.apply(StopRequested(why="its agents had gone, and a new job took its name"))
@@ -161,6 +161,8 @@ class Registry:
             oldest.forget()
 
 
-def _check_caught_up(job: Job) -> None:
+def _check_can_join(job: Job, join: Join) -> None:
+    if job.disk.outcome and not job.is_member(join.host):
+        raise Unavailable(f"job {job.record.job} is {reason(job)}.")
     if job.catch_up:
         raise Unavailable(f"the coordinator is {reason(job)}.")

@@ -83,12 +83,20 @@ class JobRunner:
         self.announcer = Announcer(job, on_event)
         self._timer: asyncio.TimerHandle | None = None
         self._events = deque(events)
-        self._committed_events = self._next_sequence()
+        self._committed_events = self.next_sequence
         self._state = Condition()
         self._committed = self._uncommitted = self._uncommitted_values = 0
         self._is_retired = self._is_forgotten = False
         if job.record.outcome:
             self.ended.set()
+
+    @property
+    def all_events(self) -> tuple[Event, ...]:
+        return tuple(self._events)
+
+    @property
+    def next_sequence(self) -> int:
+        return self._events[-1].sequence + 1 if self._events else 0
 
     def attach(
         self, joined: Attached, term: int, embedded: bool = False, is_back: bool = False
@@ -280,13 +288,10 @@ class JobRunner:
         return self.ended.is_set() or self._committed_events > sequence
 
     def _add_event(self, pending: PendingEvent) -> Event:
-        sequence, kind = self._next_sequence(), pending.kind.value
+        sequence, kind = self.next_sequence, pending.kind.value
         event = Event(sequence, time.time(), pending.generation, kind, pending.message)
         self._events.append(event)
         return event
-
-    def _next_sequence(self) -> int:
-        return self._events[-1].sequence + 1 if self._events else 0
 
     def _set_timer(self) -> None:
         deadline = self.job.deadline

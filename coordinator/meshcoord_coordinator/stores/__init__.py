@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from meshcoord_common.rpc.tls import Tls
+from meshcoord_common.run_records import state_folder
 from meshcoord_coordinator.stores.etcd.url import EtcdUrl, without_password
 from meshcoord_coordinator.stores.interface import Store
 from meshcoord_coordinator.stores.memory import MemoryStore
@@ -20,8 +21,7 @@ def open_store(url: str | None, tls: Tls = _NO_TLS, password_file: Path | None =
     if tls or password_file:
         raise UsageError("the --etcd-* flags are for --store etcd://HOST:PORT/PREFIX.")
     if url is None:
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        return SqliteStore(Path(state, "meshcoord", "coordinator.db"))
+        return SqliteStore(state_folder() / "coordinator.db")
     if url == "memory":
         return MemoryStore()
     scheme, _, path = url.partition(":")

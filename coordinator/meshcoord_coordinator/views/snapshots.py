@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from meshcoord_coordinator.core.snapshots.passing_over import is_discarded
 from meshcoord_coordinator.core.snapshots.restoring import restorable
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.snapshots import SnapshotStatus
 
 
 def snapshot_status(job: Job) -> SnapshotStatus | None:
-    if not job.snapshots.has_snapshots:
-        return None
+    in_memory = _in_memory(job) if job.snapshots.has_snapshots else None
+    for disk in job.disk.snapshots:
+        if not is_discarded(job.record, disk.first.snapshot):
+            return replace(in_memory or SnapshotStatus(disk.first.snapshot.step, 0, 0), disk=disk)
+    return in_memory
+
+
+def _in_memory(job: Job) -> SnapshotStatus | None:
     wanted = min(job.record.spec.copies, max(0, len(job.hosts) - 1))
     reports = [
         held.latest
@@ -27,6 +36,8 @@ def snapshot_status(job: Job) -> SnapshotStatus | None:
             copies_wanted=wanted,
         )
     for first, where in restorable(job)[0].items():
+        if not where.is_whole:
+            continue
         step, copies = first.snapshot.step, min(map(len, where.holders.values())) - 1
         size = sum(where.sizes.values())
         return SnapshotStatus(step, size, copies, step if copies else None, wanted)

@@ -33,7 +33,7 @@ def test_a_resize_takes_no_file_for_each_old_rank():
 
         listener = Listener(theirs, "127.0.0.1", 0, uses_tls=False)
         fetching = Fetching(
-            PartStore(print), SimpleNamespace(host_rank=0, hosts=1), holders_of, print
+            PartStore(print), SimpleNamespace(host_rank=0, hosts=1), holders_of, None, print
         )
         files = psutil.Process().num_fds()
         for key, rank in ((key, rank) for key in keys for rank in range(RANKS)):

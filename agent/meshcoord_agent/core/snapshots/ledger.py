@@ -8,7 +8,7 @@ from typing import Generic
 from meshcoord_agent.core.snapshots import retention
 from meshcoord_agent.core.snapshots.parts import Attempt, Origin, attempt_of
 from meshcoord_agent.core.snapshots.retention import P
-from meshcoord_protocol.snapshots import PartId, SnapshotId, SnapshotStatus
+from meshcoord_protocol.snapshots import DiskOrder, PartId, SnapshotId, SnapshotStatus
 
 _CURRENT_PARTS_TO_FORGET_EARLIER = 3
 
@@ -23,6 +23,10 @@ class Ledger(Generic[P]):
         self.stride = 1
         # The snapshot that this attempt began from.
         self.restored: SnapshotId | None = None
+        # The parts that are on their way to disk. A slot is kept for one, or else the workers would
+        # have to wait for new memory at every write.
+        self.for_disk: DiskOrder | None = None
+        self.spare_slots = 0
         self._is_retaining = False
 
     def add(self, part: P) -> None:
@@ -46,6 +50,10 @@ class Ledger(Generic[P]):
             part.is_retained = False
 
     # What there is.
+
+    def is_for_disk(self, part: P) -> bool:
+        order, key = self.for_disk, part.id
+        return bool(order and key.host_rank in order.host_ranks and order.is_for(key.snapshot))
 
     def whole(self) -> list[P]:
         """The oldest first."""
@@ -97,11 +105,11 @@ class Ledger(Generic[P]):
     @property
     def free_slots(self) -> int:
         """How many more parts of its own this host would like to keep."""
-        return max(0, retention.most_own(self.stride) - len(self.own_by_worth()))
+        return max(0, self._most_own - len(self.own_by_worth()))
 
     def replaced_by_own(self, is_short: bool) -> list[P]:
         """The parts that give way to one of our own. `is_short` is of memory for another."""
-        own, most = self.own_by_worth(), retention.most_own(self.stride)
+        own, most = self.own_by_worth(), self._most_own
         if is_short:
             most = min(most, len(own))
         return own[: max(0, len(own) + 1 - most)]
@@ -123,9 +131,17 @@ class Ledger(Generic[P]):
     def by_worth(self, with_retained: bool = False) -> list[P]:
         """All that could give way, the least needed first."""
         copies = [p for p in self._unretained() if p.origin is Origin.COPY and not p.readers]
-        retained = [p for p in self.parts.values() if p.is_retained and not p.readers]
+        retained = [p for p in self.parts.values() if self._stays(p) and not p.readers]
         retained.sort(key=lambda part: part.origin is not Origin.COPY)
         return [*copies, *self.own_by_worth(), *(retained if with_retained else ())]
 
     def _unretained(self) -> list[P]:
-        return [part for part in self.parts.values() if not part.is_retained]
+        return [part for part in self.parts.values() if not self._stays(part)]
+
+    def _stays(self, part: P) -> bool:
+        return part.is_retained or self.is_for_disk(part)
+
+    @property
+    def _most_own(self) -> int:
+        is_taken = any(map(self.is_for_disk, self.parts.values()))
+        return retention.most_own(self.stride) + (0 if is_taken else self.spare_slots)

@@ -21,6 +21,7 @@ from meshcoord_protocol.snapshots import (
     RestoreOffer,
     RestoreResult,
     Skip,
+    SnapshotId,
 )
 from meshcoord_protocol.text import one_line
 
@@ -103,6 +104,12 @@ class SnapshotCore(Generic[P]):
         if part.is_whole and self._flaw and part.id.snapshot > self._flaw.snapshot:
             self._flaw = None
         self._review_retention()
+
+    def may_come(self, snapshot: SnapshotId) -> bool:
+        """Whether the workers have yet to take this one, or may still be writing it."""
+        if not self.has_started or attempt_of(snapshot) != self.ledger.attempt:
+            return False
+        return all(part.id.snapshot.number <= snapshot.number for part in self.ledger.taken())
 
     def _review_retention(self) -> None:
         """Between two attempts nothing is released, since a late copy could take its place."""

@@ -11,6 +11,7 @@ from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.hosts.admission import detected_hosts, shortfall
 from meshcoord_coordinator.core.hosts.machines import warning_about
 from meshcoord_coordinator.core.hosts.selection import why_set_aside
+from meshcoord_coordinator.core.snapshots import disk
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_coordinator.core.wait_reasons import drift_from_plan, waiting_reason
@@ -170,6 +171,7 @@ def drain(transition: Transition, name: str) -> None:
 
 
 def leave(transition: Transition, host: str) -> None:
+    disk.on_leaving(transition.job, host)
     remove(transition, host, EventKind.LEFT, halting.SIGNALLED)
     # Hosts that were lost may come back. Once the last has left, nobody is waiting for that.
     transition.is_deserted = not transition.job.hosts
@@ -217,9 +219,12 @@ def _retire(transition: Transition, loss: Failure) -> None:
 
 
 def _dismiss(transition: Transition, host: str) -> None:
-    transition.send([host], _DRAINED)
-    remove(transition, host, EventKind.DRAINED, "an operator asked")
-    if not transition.job.hosts:
+    job = transition.job
+    is_last = len(job.hosts) == 1
+    if not (is_last and job.record.spec.has_snapshot_dir):  # Or else it has a snapshot to write.
+        transition.send([host], _DRAINED)
+        remove(transition, host, EventKind.DRAINED, "an operator asked")
+    if is_last:
         transition.update(ending=Ending.STOP, stop_reason="an operator drained its last host")
 
 

@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 from math import inf
 
 from meshcoord_protocol.errors import UsageError
-from meshcoord_protocol.snapshots import Copying, HeldPart, Holdings, PartId, SnapshotId
+from meshcoord_protocol.job import Outcome
+from meshcoord_protocol.snapshots import (
+    Copying,
+    DiskOrder,
+    HeldPart,
+    Holdings,
+    OnDisk,
+    PartId,
+    SnapshotId,
+)
 
 
 @dataclass
@@ -62,6 +71,43 @@ class Inventory:
     def forget(self, host: str) -> None:
         self.holdings.pop(host, None)
         self.told.pop(host, None)
+
+
+@dataclass
+class DiskRound:
+    """One try at writing one snapshot to disk."""
+
+    # As each writer gets it, but for its parts.
+    order: DiskOrder
+    leader: str
+    # The writers that have yet to do their share.
+    unfinished: set[str]
+    # Hosts are leaving, or the job is ending, so no later one takes its place.
+    is_last: bool = False
+
+
+@dataclass
+class Disk:
+    """What is in the folder of --snapshot-dir, and what is on its way there."""
+
+    # The newest first.
+    snapshots: tuple[OnDisk, ...] = ()
+    round: DiskRound | None = None
+    latest_round: int = 0
+    # The first host's latest wish that has had its round.
+    asked: object = None
+    # The newest snapshot is to be written, once no worker is left to take another.
+    is_owed: bool = False
+    tries: int = 0
+    # The one that could not be written then.
+    given_up: SnapshotId | None = None
+    # Hosts that have left the job, and stay until their parts are written.
+    leavers: dict[str, Holdings] = field(default_factory=dict)
+    # How the job will end, when the last round has.
+    outcome: Outcome | None = None
+    # The latest discard that hosts have been told of.
+    snapshots_from: int = 0
+    warning: str = ""
 
 
 def parts_of(holdings: Holdings) -> tuple[HeldPart, ...]:

@@ -28,9 +28,13 @@ _SIGNALS_FROM_OUTSIDE = [
 ]
 
 
+def is_discarded(record: Record, snapshot: SnapshotId) -> bool:
+    return max(0, snapshot.generation) < record.snapshots_from
+
+
 def why_unusable(record: Record, snapshot: SnapshotId) -> str:
     """Empty if it may be restored."""
-    if snapshot.generation < record.snapshots_from:
+    if is_discarded(record, snapshot):
         return "an operator discarded the snapshots"
     failed = record.failed_after
     if len(failed) < _FAILURES_TO_PASS_OVER or snapshot.generation > record.failed_generation:

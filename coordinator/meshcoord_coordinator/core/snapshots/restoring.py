@@ -15,6 +15,7 @@ from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Notice
 from meshcoord_protocol.snapshots import (
+    EARLIER_RUN,
     SAME_STEPS,
     SNAPSHOTS_TO_NOTICE,
     Holder,
@@ -74,21 +75,26 @@ def restorable(job: Job) -> tuple[dict[PartId, Whereabouts], str]:
     """The snapshots that may be restored, by their first parts, and why they aren't newer."""
     usable: dict[PartId, Whereabouts] = {}
     passed_over = incomplete = ""
-    for snapshot, where in whereabouts(job.snapshots.holdings).items():
+    found = whereabouts(job.snapshots.holdings)
+    on_disk = {each.first.snapshot: Whereabouts(each.first.hosts) for each in job.disk.snapshots}
+    for snapshot, where in sorted((on_disk | found).items(), reverse=True):
         if why := why_unusable(job.record, snapshot):
             passed_over = passed_over or ("" if usable else why)
-        elif where.is_whole and len(usable) < _MOST_OFFERED:
+        elif snapshot in on_disk or (where.is_whole and len(usable) < _MOST_OFFERED):
+            if not (usable or where.is_whole):
+                passed_over = passed_over or incomplete
             usable[PartId(snapshot, 0, where.hosts)] = where
         elif not where.is_whole:
             missing = where.hosts - len(where.holders)
             lacks = f"step {snapshot.step} lacks the state of {missing} of {where.hosts} hosts"
-            incomplete = incomplete or f"no step is whole: {lacks}"
+            incomplete = incomplete or lacks
     flaws = (held.flaw for held in job.snapshots.holdings.values() if held.flaw)
     newer = [flaw for flaw in flaws if not usable or flaw.snapshot > next(iter(usable)).snapshot]
     if newer and not passed_over:
         first = min(newer, key=lambda flaw: flaw.snapshot)
         passed_over = one_line(f"at step {first.snapshot.step} {first.reason}")
-    return usable, passed_over or ("" if usable else incomplete or "no host holds one")
+    none = f"no step is whole: {incomplete}" if incomplete else "no host holds one"
+    return usable, passed_over or ("" if usable else none)
 
 
 def _send_offers(transition: Transition, current: RestoreRound, hosts: list[str]) -> None:
@@ -96,6 +102,7 @@ def _send_offers(transition: Transition, current: RestoreRound, hosts: list[str]
     assert job.plan
     assert offered is not None
     offer = RestoreOffer(current.generation, current.restores, tuple(offered), current.reason)
+    offer = replace(offer, on_disk=tuple(each.first.snapshot for each in job.disk.snapshots))
     for host in hosts:
         held = job.snapshots.holdings[host]
         if held.wants_offer:
@@ -121,9 +128,9 @@ def _holders(job: Job, offered: dict[PartId, Whereabouts], slot: int | None) -> 
 
 def _record(transition: Transition) -> None:
     job, record = transition.job, transition.job.record
-    if not record.generation or (
-        record.restored and record.restored.generation == record.generation
-    ):
+    earlier = (each.first.snapshot.generation == EARLIER_RUN for each in job.disk.snapshots)
+    is_recorded = record.restored and record.restored.generation == record.generation
+    if is_recorded or not (record.generation or any(earlier)):
         return
     results = {
         host: held.result
@@ -153,6 +160,8 @@ def _account(generation: int, results: dict[str, RestoreResult]) -> Restored:
     where = "each host's own memory"
     if fetchers:
         where = f"memory, with state sent from {listed(sorted(sources))} to {folded(fetchers)}"
+    if any(result.is_from_disk for result in results.values()):
+        where = "disk"
     if passed := max(result.reason for result in results.values()):
         where += f", since {passed}"
     cost = "" if lost is None else f"; {count(lost, 'step') if lost else 'no step'} lost"

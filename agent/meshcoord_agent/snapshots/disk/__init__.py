@@ -1,0 +1,1 @@
+"""Snapshots in the folder of --snapshot-dir."""

@@ -1,0 +1,87 @@
+"""Work on a shared file system, which may be slow, or may never answer."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from meshcoord_protocol.errors import Error, Unavailable
+
+T = TypeVar("T")
+
+# For any one call. A sync of what we write between two calls then needs 4 MB/s.
+PATIENCE_SECONDS = 60.0
+_SLOW_SECONDS = 10.0
+
+
+class GivenUp(Error):
+    """Nobody waits for this thread's work any more."""
+
+
+class Frozen(Unavailable):
+    pass
+
+
+class Progress:
+    """What a thread and the task that waits for it know of each other."""
+
+    def __init__(self) -> None:
+        self.at = time.monotonic()
+        self.is_given_up = False
+        self.is_running = False
+
+    def note(self) -> None:
+        """The thread calls this between any two things that may block. Raises GivenUp."""
+        if self.is_given_up:
+            raise GivenUp
+        self.at = time.monotonic()
+
+
+async def in_thread(
+    work: Callable[[Progress], T],
+    patience: float = PATIENCE_SECONDS,
+    on_slow: Callable[[], None] = lambda: None,
+    progress: Progress | None = None,
+) -> T:
+    """Raises Frozen if the work makes no progress for that long. Its thread is left behind."""
+    progress = progress or Progress()
+    result: Future[tuple[T] | BaseException] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        outcome: tuple[T] | BaseException
+        try:
+            outcome = (work(progress),)
+        except Exception as error:
+            outcome = error
+        progress.is_running = False
+        result.set_result(outcome)
+
+    progress.is_running = True
+    # Not asyncio's threads, for which the agent would wait as it exits.
+    threading.Thread(target=run, daemon=True).start()
+    ended, is_slow = asyncio.wrap_future(result), False
+    try:
+        while not (await asyncio.wait([ended], timeout=min(1.0, patience)))[0]:
+            silence = time.monotonic() - progress.at
+            if silence >= patience:
+                raise Frozen(f"the file system has not answered for {patience:g} s")
+            if silence >= _SLOW_SECONDS and not is_slow:
+                is_slow = True
+                on_slow()
+    finally:
+        progress.is_given_up = True
+        ended.cancel()
+    if isinstance(outcome := ended.result(), BaseException):
+        raise outcome
+    return outcome[0]
+
+
+def in_words(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"the file system said: {error.strerror}"
+    return str(error)
