@@ -6,6 +6,7 @@
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 ##SBATCH --gpus-per-node=8
 
 srun meshrun --max-restarts 3 "$@"

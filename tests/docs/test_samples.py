@@ -54,6 +54,13 @@ def test_a_sample_runs(lab, sample):
         sample = "import meshcoord\n" + sample.replace("node1:29400,node2:29400", lab.address)
         lab.python(lab.script(sample)).exits(0)
         assert lab.status("gpt")["phase"] == "stopped"
+    elif "load_snapshot(" in sample:
+        takes = lab.write(
+            "takes.py", f"{GIVEN}\nmeshcoord.init().snapshot(7, dict(model=model))\n1/0"
+        )
+        lab.meshrun("--snapshot-dir", "kept", takes).exits(1)
+        loads = lab.python(lab.script(GIVEN + sample.replace("/shared/gpt", "kept")))
+        assert loads.exits(0).out == "7 ['model.weight', 'model.bias']\n"
     elif "meshcoord.launch(" in sample:
         script = lab.script(f"import meshcoord\n{sample}\nprint(results[-1])")
         assert lab.python(script).exits(0).out == "{'dp': 1, 'tp': 1}\n"

@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+import meshcoord
 from tests.chaos.libraries import run
 from tests.support.harness import ROOT
 
@@ -51,6 +52,25 @@ def test_a_crash_costs_one_step_and_changes_nothing(lab, case):
     agent = crashing(lab, case, CRASHES[case]).exits(0)
     assert run.repeated(lab) == [int(not {"end", "stop"} & {*each}) for each in CRASHES[case]]
     assert warnings(agent) == []
+    assert run.history(lab) == run.undisturbed(case)
+
+
+@pytest.mark.parametrize(
+    ("case", "model"),
+    [
+        ("trainer evaluation", "loop.model.module"),
+        ("lightning fsdp2", "loop.model.module"),
+        ("torchtitan", "loop.model 0"),
+    ],
+)
+def test_the_next_launch_goes_on_from_disk_and_changes_nothing(lab, case, model):
+    flags = ("--snapshot-every", 1, "--snapshot-dir", "kept")
+    command = ("--nproc-per-node", 2, *flags, *run.prepare(lab, case))
+    lab.write("crashes", json.dumps(steps(11)))
+    assert "step 10 is on disk" in lab.meshrun(*command).exits(137).err
+    assert meshcoord.load_snapshot(lab.folder / "kept").state[model]
+    assert warnings(lab.meshrun(*command).exits(0)) == []
+    assert run.repeated(lab) == [1]
     assert run.history(lab) == run.undisturbed(case)
 
 

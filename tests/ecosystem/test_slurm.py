@@ -51,8 +51,8 @@ class Slurm:
     def run(self, *command, **settings):
         return self._lab.start(*command, inside=self.machine, **settings).exits(0).out.strip()
 
-    def submit(self, name, *arguments, **settings):
-        flags = ("--parsable", "--nodes=2", "--time=60", "--output=output")
+    def submit(self, name, *arguments, minutes=60, **settings):
+        flags = ("--parsable", "--nodes=2", f"--time={minutes}", "--output=output")
         return self.run("sbatch", *flags, ROOT / "deploy/slurm" / name, *arguments, **settings)
 
     @property
@@ -84,19 +84,20 @@ def slurm(network, lab):
 
 
 TRAINS = """
-    import os, pathlib, signal, time, meshcoord, torch, torch.distributed as dist
+    import os, signal, time, meshcoord, torch, torch.distributed as dist
     signal.signal(signal.SIGUSR1, lambda *_: print("got USR1"))
-    saved = pathlib.Path("checkpoint")
     with meshcoord.init() as s:
-        start = int(saved.read_text()) if saved.exists() else 0
-        for step in range(start, 10**6):
+        state = {"total": torch.zeros(1, dtype=torch.long)}
+        start = kept.step if (kept := s.restore(state)) else 0
+        for step in range(start + 1, 10**6):
             dist.all_reduce(done := torch.tensor(int(os.path.exists("finish"))))
+            assert state["total"].add_(step) == step * (step + 1) // 2
+            s.snapshot(step, state)
             s.step(step)
-            if step == start:
+            if step == start + 1:
                 print(f"training from {start} in a world of {s.world_size}")
             if s.should_stop:
                 print(f"stopped at {step};")
-                s.rank or saved.write_text(str(step))
             if done or s.should_stop:
                 break
             time.sleep(0.02)
@@ -118,19 +119,21 @@ def test_srun_meshrun_needs_no_addresses_and_scancel_signals_get_through(lab, sl
     assert "ExitCode=0:0" in slurm.until(slurm.submit("simple.sbatch", "train.py"), "COMPLETED")
 
 
-def test_the_resilient_script_requeues_after_its_signal_and_survives_a_lost_agent(lab, slurm):
+@pytest.mark.timeout(300)
+def test_the_resilient_script_outlives_its_time_limit_and_survives_a_lost_agent(lab, slurm):
     lab.serve(inside=slurm.machine)
     coordinator = {"MESHCOORD_COORDINATOR": lab.address}
+    # Its signal comes two minutes before the limit, or up to half a minute sooner.
     job = slurm.submit(
-        "resilient.sbatch", "--nproc-per-node=2", lab.script(TRAINS), env=coordinator
+        "resilient.sbatch", "--nproc-per-node=2", lab.script(TRAINS), minutes=3, env=coordinator
     )
     slurm.until_output("training from 0 in a world of 2", times=2)
     slurm.until_output("waits as a spare")
-    slurm.run("scancel", "--signal=TERM", job)
     slurm.until_output("stopped at", times=2)
     [step] = set(re.findall(r"stopped at (\d+);", slurm.output))
 
     slurm.until_output(f"training from {step} in", times=2)
+    assert f"restored step {step} from disk" in slurm.output
     slurm.until_output("waits as a spare", times=2)
     node = re.findall(r"ranks 0-1 on host (node\d)", slurm.output)[-1]
     [active] = [process for process in lab.living() if is_agent_on(process, node)]

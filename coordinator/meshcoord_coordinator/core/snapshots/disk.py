@@ -85,6 +85,10 @@ def write_last(transition: Transition) -> bool:
         disk.tries += 1
         _begin(transition, snapshot, writers)
     assert disk.round
+    if not disk.round.is_last:
+        transition.send(
+            [*job.hosts, *disk.leavers], Notice(f"writing step {snapshot.step} to disk")
+        )
     disk.round.is_last, disk.round.order = True, replace(disk.round.order, snapshot=snapshot)
     return True
 
