@@ -32,7 +32,7 @@ def mappings_in(value):
 
 
 def command_lines(file):
-    text = file.read_text()
+    text = file.read_text().replace("\\\n", "")
     # In scripts, units and comments: up to a pipe, a bracket or a backtick.
     pattern = r"(?:^#   |^srun .*?|^ExecStart=\S*/|\$\(|`)((?:meshrun|coordinator) [^|)`\n]*)"
     for line in re.findall(pattern, text, re.MULTILINE):

@@ -43,34 +43,25 @@ CRASHES = {
     "trainer stream twice checkpoints": [["step", 7], ["end", 0], ["step", 110]],
     "lightning evaluation workers twice": [["evaluation", 8], ["step", 9], ["step", 103]],
     "lightning fsdp2 two-optimizers checkpoints": steps(3, 8),
-    "torchtitan tp": [["step", 5], ["step", 9, "stop"]],
+    "torchtitan tp": [["step", 3], ["step", 6, "stop"], ["step", 9]],
 }
 
 
 @pytest.mark.parametrize("case", CRASHES)
 def test_a_crash_costs_one_step_and_changes_nothing(lab, case):
-    agent = crashing(lab, case, CRASHES[case]).exits(0)
-    assert run.repeated(lab) == [int(not {"end", "stop"} & {*each}) for each in CRASHES[case]]
-    assert warnings(agent) == []
-    assert run.history(lab) == run.undisturbed(case)
-
-
-@pytest.mark.parametrize(
-    ("case", "model"),
-    [
-        ("trainer evaluation", "loop.model.module"),
-        ("lightning fsdp2", "loop.model.module"),
-        ("torchtitan", "loop.model 0"),
-    ],
-)
-def test_the_next_launch_goes_on_from_disk_and_changes_nothing(lab, case, model):
-    flags = ("--snapshot-every", 1, "--snapshot-dir", "kept")
-    command = ("--nproc-per-node", 2, *flags, *run.prepare(lab, case))
-    lab.write("crashes", json.dumps(steps(11)))
-    assert "step 10 is on disk" in lab.meshrun(*command).exits(137).err
+    """The last crash is one too many, so the same command is run again, and goes on from disk."""
+    lab.write("crashes", json.dumps(CRASHES[case]))
+    restarts = sum("stop" not in each for each in CRASHES[case]) - 1
+    flags = ("--snapshot-every", 1, "--snapshot-dir", "kept", "--max-restarts", restarts)
+    command = ("--nproc-per-node", run.ranks_of(case), *flags, *run.prepare(lab, case))
+    first = lab.meshrun(*command)
+    first.wait_for(f"generation {len(CRASHES[case]) - 1}: mesh")
+    first.exits(137)
+    model = "loop.model 0" if "torchtitan" in case else "loop.model.module"
     assert meshcoord.load_snapshot(lab.folder / "kept").state[model]
-    assert warnings(lab.meshrun(*command).exits(0)) == []
-    assert run.repeated(lab) == [1]
+    second = lab.meshrun(*command).exits(0)
+    assert run.repeated(lab) == [int(not {"end", "stop"} & {*each}) for each in CRASHES[case]]
+    assert warnings(first) == warnings(second) == []
     assert run.history(lab) == run.undisturbed(case)
 
 

@@ -8,6 +8,7 @@ from meshcoord_protocol.job import Accelerator, Host, JobSpec, Phase, Trait
 from meshcoord_protocol.mesh import Mesh
 from tests.simulation.clock import Clock
 from tests.simulation.coordinator import SimulatedCoordinator
+from tests.simulation.disk import Folder
 from tests.simulation.host import SimulatedHost
 from tests.simulation.processes import SimulatedProcesses
 from tests.simulation.rules import Rules
@@ -29,6 +30,7 @@ class SimulatedCluster:
         self.training_is_over = False
         self.saved_step = 0
         self.clock = clock or Clock(random)
+        self.folder = Folder()
         self.training = Training(self)
         self.transcript = Transcript(self.clock) if records else NoTranscript()
         self.rules = Rules(self)

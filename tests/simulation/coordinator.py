@@ -87,8 +87,8 @@ class SimulatedCoordinator:
         try:
             if catch_up.is_behind(self.job, join.known):
                 self.apply(inputs.Claimed(admit(self.job, join), join.known))
-            if self.job.catch_up:
-                stream.end(Unavailable("the coordinator is catching up."))
+            if self.job.catch_up or (self.job.disk.outcome and not self.job.is_member(join.host)):
+                stream.end(Unavailable("the coordinator takes no host now."))
                 return
             host = admit(self.job, join)
         except UsageError as refusal:

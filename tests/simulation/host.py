@@ -91,6 +91,8 @@ class SimulatedHost:
                     self._join = replace(self._join, run_id=event.order.run_id)
                     self.stream.is_welcomed = True
                     self.snapshots.on_welcome()
+                if self.snapshots.disk:
+                    self.snapshots.disk.on_order(event.order)
             counters = self.processes.counters() if self.processes else ()
             if isinstance(event, events.GenerationClosed):
                 self.snapshots.on_generation_closed(counters)
@@ -111,6 +113,8 @@ class SimulatedHost:
                 self.snapshots.on_order(order)
             case effects.HandOver(to_peer):
                 self.snapshots.hand_over(lambda: self.handle(events.HandedOver()), to_peer)
+            case effects.FinishOnDisk():
+                self.snapshots.disk.finish(lambda: self.handle(events.FinishedOnDisk()))
             case effects.Say(message) | effects.ShowProgress(message):
                 self.said.append(message)
             case effects.CheckHealth():

@@ -68,7 +68,7 @@ class Rules:
             self._plan_is_strict = any(job.hosts[name].strict for name in job.plan.host_ranks)
         if job.catch_up:
             return
-        if record.phase is Phase.WAITING:
+        if record.phase is Phase.WAITING and not job.disk.outcome:
             self._check_it_must_wait()
         self._check_losses(before, change)
         self._check_halt_ends(before)

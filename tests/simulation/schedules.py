@@ -59,6 +59,7 @@ class Schedule:
             spares=random.choice([0, 0, 1]),
             max_restarts=random.choice([0, 2] if always else [0, 2, 100, 100]),
             restart_backoff=random.choice([0.5, 0.5, None]),
+            snapshot_dir_every=300 if seed % (2 * _ONE_WITH_SNAPSHOTS_IN) == 1 else None,
         )
         self.devices_are_detected = self.chance(0.5)
         self.is_strict = self.chance(0.3)
@@ -87,6 +88,7 @@ class Schedule:
             fault(self)
         cluster.clock.run(random.choice([0, 1, 4]), until=lambda: cluster.record.outcome)
         cluster.finish()
+        cluster.training.check_disk()
         kinds = Counter(str(event.kind) for event in cluster.coordinator.events)
         return kinds + cluster.training.restored
 

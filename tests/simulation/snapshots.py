@@ -7,6 +7,7 @@ from meshcoord_agent.core.snapshots.ledger import Ledger
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.core.snapshots.parts import Origin, PartRecord
 from meshcoord_protocol.snapshots import Blocks, Copying, Endpoint, RestoreResult
+from tests.simulation.disk import SimulatedDisk
 
 _BLOCKS = Blocks((1,), (0,))
 _RETAIN_SECONDS = 2.0
@@ -24,11 +25,14 @@ class SimulatedSnapshots:
         self.core = SnapshotCore(self.ledger, host.said.append)
         self._cluster, self._clock, self._host = cluster, cluster.clock, host
         self._endpoint = Endpoint("10.0.0.1", 1, host.offer.agent_id.encode())
-        self._is_used, self._told = False, None
+        self._is_used, self._told = cluster.spec.has_snapshot_dir, None
         # By peer: the latest snapshots that it has got. And those that are being sent one.
         self._copied, self._sending = defaultdict(list), set()
         self._checksums = 0
         self._waiting = []
+        self.disk = None
+        if cluster.spec.has_snapshot_dir:
+            self.disk = SimulatedDisk(cluster, host, self.ledger, self._changed)
 
     # As the agent's shell calls it.
 
@@ -171,6 +175,7 @@ class SimulatedSnapshots:
             self._copy_to(peer)
         latest = self.ledger.status([each for each in self._copied.values() if each])
         holdings = replace(self.core.holdings(), endpoint=order and self._endpoint, latest=latest)
+        holdings = replace(holdings, disk=self.disk and self.disk.report)
         if holdings != self._told:
             self._told = holdings
             self._host.send(holdings)

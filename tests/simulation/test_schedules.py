@@ -6,6 +6,7 @@ def test_no_schedule_of_faults_breaks_a_rule():
     reached = "lost left drained refused failure restart recovered succeeded failed stopped"
     assert min(kinds[kind] for kind in reached.split()) >= 2, kinds
     assert kinds["the last good one"] >= 20, kinds
+    assert min(kinds["saved"], kinds["left on disk"]) >= 2, kinds
 
 
 def test_schedules_with_rare_coincidences():

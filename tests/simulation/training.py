@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from meshcoord_coordinator.core.snapshots.passing_over import why_unusable
+from meshcoord_protocol.job import Phase
 from meshcoord_protocol.snapshots import Skip, Turn
 from meshcoord_protocol.worker import EnterBarrier, Passed
 from tests.simulation.worker import SimulatedWorker
@@ -63,6 +64,16 @@ class Training:
             self.nan_rank = None
             self._choices[attempt] = self._checked(*self._newest_readable(offer))
         return self._choices[attempt]
+
+    def check_disk(self):
+        """A job that has ended early, with no host in trouble, has left its last good snapshot."""
+        cluster, good = self._cluster, self._last_good
+        can_write = cluster.spec.has_snapshot_dir and not cluster.script.disk_is_full
+        is_unfinished = cluster.record.phase in (Phase.FAILED, Phase.STOPPED)
+        if can_write and is_unfinished and good and not self.may_have_lost_some:
+            assert cluster.folder.newest, f"step {good.step} wasn't written"
+            assert cluster.folder.newest >= good, f"step {good.step} was given up on disk"
+            self.restored["left on disk"] += 1
 
     def _newest_readable(self, offer):
         held = [p for host in self._cluster.living_hosts for p in host.snapshots.ledger.whole()]
