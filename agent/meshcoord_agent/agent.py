@@ -151,6 +151,8 @@ class Agent:
 
     def handle(self, event: events.Event) -> None:
         """Pass an event to the core. One that an effect causes waits for the other effects."""
+        if self._gate and isinstance(event, events.EndingSignal):
+            self._gate.disk.on_signalled()
         self._events.append(event)
         if len(self._events) > 1 or self._outcome.done():
             return
@@ -254,8 +256,8 @@ class Agent:
         self.handle(events.HandedOver())
 
     async def _finish_on_disk(self, ending: Outcome | Error) -> None:
-        if self._snapshots and self._snapshots.disk:
-            await self._snapshots.disk.finish(ending, self.is_leaving)
+        if self._gate:
+            await self._gate.disk.finish(ending, self.is_leaving)
         self.handle(events.FinishedOnDisk())
 
     def _tell_of_lost_snapshot(self, ending: Outcome | Error) -> None:
@@ -284,8 +286,7 @@ class Agent:
                 self._console.report(message)
         self._checks.on_order(order)
         self._announcements.on_order(order)
-        if self._gate and self._snapshots and self._snapshots.disk:
-            self._snapshots.disk.on_order(order)
+        if self._gate:
             self._gate.on_order(order)
         else:
             self._obey(order)
@@ -301,9 +302,9 @@ class Agent:
             folder, say = self._options.snapshot_dir, self._console.say
             self._snapshots = HostSnapshots(welcome, port, uses_tls, self._stream.send, say, folder)
             if disk := self._snapshots.disk:
-                self._gate = StartGate(self._obey, say)
-                opening = disk.open(partial(say, is_routine=True, is_jobs=True))
-                self._tasks.start(self._gate.open_after(opening))
+                disk.on_unreadable = lambda why: self.handle(events.GenerationBroke(why))
+                self._gate = StartGate(disk, self._obey, say)
+                self._tasks.start(self._gate.open(partial(say, is_routine=True, is_jobs=True)))
         self._snapshots.on_welcome()
 
     def _token(self) -> str | None:
@@ -316,8 +317,7 @@ class Agent:
         file = self._options.token_file
         if isinstance(error, Unauthenticated) and file and not file.exists():
             error = Unauthenticated(f"there is no token file {file}.\n{HOW_TO_SHARE}")
-        if self._gate and self._snapshots and self._snapshots.disk:
-            self._snapshots.disk.on_stream_failed()
+        if self._gate:
             self._gate.on_stream_failed()
         has_token = not self._has_lacked_token
         self.handle(events.StreamFailed(error, has_token, isinstance(error, NobodyListens)))

@@ -23,6 +23,7 @@ from meshcoord_common.cli.commandline import (
     seconds,
     token_options,
 )
+from meshcoord_protocol.errors import Error
 from meshcoord_protocol.job import DeviceKind, Mode, Outcome, Phase, Runtime
 
 if TYPE_CHECKING:
@@ -214,7 +215,12 @@ def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
 
         gc.freeze()
         gc.enable()
-        outcome = asyncio.run(serve(options, template, console, logs))
+        try:
+            outcome = asyncio.run(serve(options, template, console, logs))
+        except Error:
+            if context := click.get_current_context(silent=True):
+                context.ensure_object(dict)["stamp"] = log.stamp()
+            raise
     output = outcome.verdict.cause.output if outcome.verdict else ()
     if options.runtime_is_default and any("/jax/" in line for line in output):
         outcome = replace(outcome, message=f"{outcome.message}\n{RUNTIME_HINT}")

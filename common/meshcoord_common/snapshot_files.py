@@ -34,6 +34,7 @@ class Damaged(Error):
 
     def __init__(self, file: Path, how: str = "is damaged") -> None:
         super().__init__(f"{file} {how}")
+        self.file = file
 
 
 @dataclass(frozen=True)

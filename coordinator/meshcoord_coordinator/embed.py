@@ -80,7 +80,7 @@ async def start(
     )
     async with serving(settings, MemoryStore) as coordinator:
         registry = coordinator.leadership.current().registry
-        recorder = Recorder(coordinator.leadership, log_dir, warn)
+        recorder = Recorder(coordinator.leadership, coordinator.address.port, log_dir, warn)
         recording = BackgroundTasks(log_crash)
         recording.start(recorder.run())
         try:

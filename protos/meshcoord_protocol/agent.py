@@ -65,6 +65,7 @@ class Join:
     hints: LaunchHints = field(default_factory=LaunchHints)
     announces: bool = False
     has_coordinator: bool = False
+    discards_snapshots: bool = False
     version: Version = OURS
 
     def __post_init__(self) -> None:

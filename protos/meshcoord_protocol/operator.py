@@ -168,3 +168,4 @@ class RunRecord:
     status: JobStatus
     events: tuple[Event, ...]
     verdicts: tuple[Verdict, ...]
+    port: int

@@ -133,6 +133,7 @@ class DiskReport:
     round: int = 0
     has_failed: bool = False
     why: str = ""
+    refusal: str = ""
 
 
 @dataclass(frozen=True)

@@ -89,8 +89,8 @@ class Training:
         assert all(len(part.contents) == part.ranks for part in parts), "a buffer is unwritten"
         assert all(self._written[each] for each in contents)
 
-        good = self._last_good
-        if good and not self.may_have_lost_some and not why_unusable(self._cluster.record, good):
+        good, job = self._last_good, self._cluster.coordinator.job
+        if good and not self.may_have_lost_some and not why_unusable(job, good):
             assert snapshot, f"nothing is restored, though step {good.step} was good"
             assert snapshot >= good, f"step {good.step} was given up for {snapshot.step}"
             self.restored["the last good one"] += 1

@@ -166,6 +166,7 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
             id_is_explicit=flags.host_id is not None,
             job_is_guessed=identity.job_is_guessed,
             hints=identity.hints,
+            discards_snapshots=bool(snapshot_dir and snapshot_dir.discards),
             announces=bool(flags.on_event),
             has_coordinator=bool(launcher and launcher.coordinator_is_here),
         ),

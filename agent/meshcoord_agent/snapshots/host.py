@@ -158,6 +158,8 @@ class HostSnapshots:
                 return await restoring.fetch(local_rank, request)
             case RestoreResult(snapshot) if restoring:
                 sources = restoring.fetching.sources[snapshot] if snapshot else ()
+                if self.disk and snapshot:
+                    self.disk.on_restored(snapshot)
                 is_from_disk = snapshot in restoring.fetching.from_disk
                 self._core.on_result(replace(request, is_from_disk=is_from_disk), sources)
                 self._store.state.changed()
@@ -184,9 +186,9 @@ class HostSnapshots:
         core = self._core
         if core.on_restore(local_rank):
             assert core.call
-            folder = self.disk.folder if self.disk else None
+            disk = self.disk.reader(core.call, timeout) if self.disk else None
             self._restoring = Restoring(
-                self._store, core.call, self._host, core.assignment, timeout, folder, self._say
+                self._store, core.call, self._host, core.assignment, timeout, disk, self._say
             )
             self._report()
         assert self._restoring

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from meshcoord_agent.core.snapshots.machine import RestoreCall
 from meshcoord_agent.snapshots.buffers import Buffer
-from meshcoord_agent.snapshots.disk.folder import Folder
 from meshcoord_agent.snapshots.disk.reading import DiskReader
 from meshcoord_agent.snapshots.fetching import Fetching
 from meshcoord_agent.snapshots.store import PartStore
@@ -27,10 +26,9 @@ class Restoring:
         host: str,
         assignment: Assignment,
         timeout: float,
-        folder: Folder | None,
+        disk: DiskReader | None,
         say: Callable[[str], None],
     ) -> None:
-        disk = DiskReader(folder, call, timeout, say) if folder else None
         self.fetching = Fetching(store, assignment, self._holders_of, disk, say)
         self._store = store
         self._call = call

@@ -46,6 +46,10 @@ def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
 class LazyState(Mapping[str, Any]):
     def __init__(self, readers: _Readers) -> None:
         self._readers = readers
+        # A model's state dict has no other ranks' buffers.
+        self._listed = [
+            n for n in readers if "@" not in n or n.rpartition("@rank")[0] not in readers
+        ]
 
     def __getitem__(self, name: str) -> Any:
         if name in self._readers:
@@ -58,13 +62,13 @@ class LazyState(Mapping[str, Any]):
         return LazyState(below)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._readers
+        return name in self._readers or any(n.startswith(f"{name}.") for n in self._readers)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
+        return iter(self._listed)
 
     def __len__(self) -> int:
-        return len(self._readers)
+        return len(self._listed)
 
 
 class FolderSource:
@@ -101,7 +105,7 @@ class _Contents:
         readers: _Readers = {}
         for name, entries in found.items():
             versions = self._versions(entries)
-            is_buffer = all(entry.get("role") == Role.BUFFER for entry in entries.values())
+            is_buffer = all(e.get("is_owned") and e["role"] < Role.WEIGHT for e in entries.values())
             if len(set(versions.values())) > 1:
                 readers |= {f"{name}@rank{rank}": read for rank, read in versions.items()}
                 if not is_buffer:
@@ -161,6 +165,8 @@ def _explained() -> Iterator[None]:
         yield
     except files.Damaged as error:
         advice = "To load an older snapshot, give its own folder."
+        if not error.file.parent.exists():
+            advice = "A newer snapshot may have replaced it. Call load_snapshot() again."
         raise Error(f"the snapshot can't be read: {error}. {advice}") from None
 
 

@@ -127,5 +127,5 @@ def run(command: click.Command) -> NoReturn:
         sys.exit(exit_code_for_signal(signal.SIGINT))
     except Error as raised:
         error = raised
-    click.echo(format_error(str(error), chosen["log_format"]), err=True)
+    click.echo(chosen.get("stamp", "") + format_error(str(error), chosen["log_format"]), err=True)
     sys.exit(error.exit_code)

@@ -18,6 +18,7 @@ from meshcoord_common import run_records
 from meshcoord_common.reports.status_json import Json, describe, summarize
 from meshcoord_common.reports.verdict_json import why_json
 from meshcoord_common.reports.verdict_text import explain
+from meshcoord_protocol.address import parse_addresses
 from meshcoord_protocol.errors import NotFound, Unauthenticated, Unavailable, UsageError
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import JobStatus, RunRecord
@@ -97,13 +98,18 @@ def who_knows(client: Client, job: str) -> Client | RecordedRun:
     found = run_records.newest_first(job)
     if not (latest := next(found, None)):
         return client
+    file, record = latest
     try:
         client.status(job, ranks=False)
-    except _NO_COORDINATOR_HAS_IT as error:
-        why = f" ({error})" if _names_coordinator() else ""
+    except NotFound:
+        pass
+    except _NO_COORDINATOR_HAS_IT:
+        # One that was named may have a newer run, unless it was the recorded run's own.
+        ports = [address.port for address in parse_addresses(_named())] if _named() else []
+        if ports and not (isinstance(record, RunRecord) and record.port in ports):
+            raise
     else:
         return client
-    file, record = latest
     if isinstance(record, UsageError):
         raise record
     others = (each for _, each in found if isinstance(each, RunRecord))
@@ -111,7 +117,7 @@ def who_knows(client: Client, job: str) -> Client | RecordedRun:
     run = RecordedRun(file, record, earlier)
     where = f" Its coordinator is on {record.host}." if run.goes_on else ""
     _say(
-        f"No coordinator that answers here has this job{why}, so this is from its record of "
+        "No coordinator that answers here has this job, so this is from its record of "
         f"{duration(run.age)} ago, {file}.{where}"
     )
     return run
@@ -124,13 +130,13 @@ def all_jobs(client: Client) -> list[Json]:
     try:
         live = client.jobs()
     except _NO_COORDINATOR_HAS_IT:
-        if _names_coordinator() or not recent:
+        if _named() or not recent:
             raise
         live = []
     known = {each["run_id"] for each in live}
     recorded = [
         RecordedRun(file, record).summary()
-        for file, record in reversed([] if _names_coordinator() else recent)
+        for file, record in reversed([] if _named() else recent)
         if isinstance(record, RunRecord) and record.status.run_id not in known
     ]
     if recorded:
@@ -138,8 +144,9 @@ def all_jobs(client: Client) -> list[Json]:
     return [*recorded, *live]
 
 
-def _names_coordinator() -> bool:
-    return click.get_current_context().params["coordinator"] is not None
+def _named() -> str:
+    """What --coordinator says, if anything."""
+    return click.get_current_context().params["coordinator"] or ""
 
 
 def _say(message: str) -> None:

@@ -28,14 +28,14 @@ _MOST_HOSTS_WITH_RANKS = 32
 
 class Recorder:
     def __init__(
-        self, leadership: Leadership, log_dir: str | None, warn: Callable[[str], None]
+        self, leadership: Leadership, port: int, log_dir: str | None, warn: Callable[[str], None]
     ) -> None:
-        self._leadership = leadership
+        self._leadership, self._port = leadership, port
         self._log_dir = Path(log_dir).absolute() if log_dir not in (None, "", os.devnull) else None
         self._warn, self._has_warned = warn, False
-        # For each run: when we first saw it, and its events and the time at our last write.
+        # For each run: when we first saw it, and what was new at our last write, and when.
         self._began: dict[JobRunner, float] = {}
-        self._written: dict[JobRunner, tuple[int, float]] = {}
+        self._written: dict[JobRunner, tuple[object, float]] = {}
         self._writing: asyncio.Future[str] | None = None
 
     async def run(self) -> NoReturn:
@@ -54,10 +54,11 @@ class Recorder:
             await asyncio.shield(self._writing)
         term = self._leadership.term
         for run in term.registry.latest_runs() if term else ():
-            events, at = self._written.get(run, (0, -math.inf))
+            written, at = self._written.get(run, (None, -math.inf))
+            news = run.next_sequence, run.job.disk.snapshots
             is_stale = time.monotonic() > at + run_records.REFRESH_SECONDS
-            if run.next_sequence != events or (is_stale and not run.job.record.outcome):
-                self._written[run] = run.next_sequence, time.monotonic()
+            if news != written or (is_stale and not run.job.record.outcome):
+                self._written[run] = news, time.monotonic()
                 self._writing = self._start(self._record_of(run))
                 if (trouble := await asyncio.shield(self._writing)) and not self._has_warned:
                     self._has_warned = True
@@ -74,6 +75,7 @@ class Recorder:
             status,
             run.all_events,
             tuple(filter(None, verdicts)),
+            self._port,
         )
 
     def _start(self, record: RunRecord) -> asyncio.Future[str]:

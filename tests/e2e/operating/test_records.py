@@ -71,6 +71,8 @@ def test_a_run_that_has_ended_is_explained_from_its_record(lab):
     assert from_copy.out.startswith("job gpt: failed at ")
     assert by_id.out.startswith("job gpt: succeeded at ")
 
+    assert "reach" in lab.ask("status", "gpt").exits(1).err
+
     second.write_text(second.read_text()[:100])
     ask(lab, "why", "gpt").is_refused("is damaged")
     ask(lab, "why", "other").exits(1)

@@ -29,7 +29,10 @@ SCRIPT = """
     state = {"same": numpy.zeros(int(os.environ.get("SIZE", 100_000)))}
     if "ELASTIC" not in os.environ:
         state["own"] = numpy.full(100, 1000 * session.rank)
+    if "DRY" in os.environ:
+        raise SystemExit
     kept = session.restore(state)
+    assert "BUG" not in os.environ or not kept
     done = kept.step if kept else 0
     cues.tell(start=done, generation=session.generation, pid=os.getpid())
     while not session.should_stop and done < (number_in("last") or 10**9):
@@ -304,9 +307,13 @@ def flip(file, at):
 def test_a_damaged_snapshot_gives_way_to_the_older(jobs, damage, message):
     jobs.leave(5, 9)
     damage(next(jobs.folder.glob("step-9-*")))
-    start, said = jobs.resumes_from()
-    assert start == 5
-    assert message in said
+    jobs.set(hold=12)
+    agents = jobs.launch(every=0.1)
+    jobs.write_until(12)
+    assert agents[0].facts[0]["start"] == 5
+    assert message in agents[0].err
+    wait_until(lambda: list(jobs.folder.glob("set-aside/step-9-*")))
+    assert jobs.steps() == [12, 5]
 
 
 def test_snapshots_that_a_run_could_not_restore_are_moved_aside_and_not_deleted(jobs):
@@ -325,8 +332,9 @@ def test_another_launch_is_refused_until_the_user_says_what_to_do(lab, jobs):
     jobs.leave(5)
     before = sorted(jobs.folder.glob("*/*"))
     for agent in jobs.launch(arguments=("--lr", "3")):
-        wait_until(lambda agent=agent: agent.popen.poll() is not None)
-        assert not agent.facts
+        assert not agent.is_refused("differed from this one in --lr").facts
+    [*_, record] = sorted(lab.home.glob(".local/state/meshcoord/runs/*"))
+    assert "differed from this one in --lr" in record.read_text()
     other = lab.meshrun("--snapshot-dir", jobs.folder, lab.write("other.py", "print('ran')"))
     other.is_refused("unfinished work, whose script was", "train.py", "--discard-snapshots")
     [changed] = jobs.launch("a", arguments=("--token", "secret"))
@@ -343,6 +351,44 @@ def test_another_launch_is_refused_until_the_user_says_what_to_do(lab, jobs):
     (copy / "launches.json").unlink()
     assert jobs.resumes_from(arguments=("--token", "secret"), every=0.01)[0] == 5
     assert not any(b"secret" in file.read_bytes() for file in copy.rglob("*") if file.is_file())
+
+
+def test_a_dry_run_a_crash_loop_and_a_host_without_the_folder_cost_nothing(lab, jobs):
+    jobs.leave(30)
+    for agent in jobs.launch(env={"DRY": ""}):
+        agent.exits(0)
+    for agent in jobs.launch("ab", "--max-restarts", 4, env={"BUG": ""}):
+        assert not agent.exits(1).facts
+
+    lab.serve()
+    agents = [*jobs.join("a"), *jobs.join("b", "--snapshot-dir", "elsewhere")]
+    for agent in agents:
+        assert "can't read step 30 from" in agent.exits(1).err
+        assert "took" not in agent.out
+    assert jobs.resumes_from()[0] == 30
+
+
+def test_a_stop_with_no_coordinator_is_written_while_the_workers_are_held(lab, jobs):
+    serve = lab.serve()
+    jobs.set(hold=5)
+    agents = jobs.join("ab")
+    for agent in agents:
+        agent.wait_for("took 5\n")
+    serve.signal(signal.SIGKILL)
+    for agent in agents:
+        agent.signal_all(signal.SIGTERM)
+    wait_until(lambda: jobs.steps() == [5])
+    assert "has named no step" not in agents[0].err
+
+
+def test_a_launch_that_discards_takes_over_no_abandoned_run(lab, jobs):
+    lab.serve("--host-timeout", 1)
+    jobs.set(hold=5)
+    [first] = jobs.join("a", "--max-restarts", 3, nnodes=1, every=0.1)
+    jobs.write_until(5)
+    kill(first)
+    [second] = jobs.join("a", "--max-restarts", 3, "--discard-snapshots", nnodes=1, every=0.1)
+    assert second.wait_for_facts(1)[0]["start"] == 0
 
 
 def test_an_operators_discard_also_holds_for_the_next_launch(lab, jobs):
@@ -376,6 +422,9 @@ def test_a_lost_host_that_is_still_writing_spoils_nothing_of_the_next_run(lab, j
     jobs.set(freeze=1, hold=7)
     wait_until((lab.folder / "is-frozen").exists)
     lost.signal_all(signal.SIGSTOP)
+    owner = (jobs.folder / ".owner").read_text()
+    jobs.launch("a", arguments=["--other"])[0].is_refused("--other")
+    assert (jobs.folder / ".owner").read_text() == owner
 
     jobs.set(hold=20)
     [new] = jobs.launch("a", every=0.1)

@@ -1,53 +1,69 @@
-"""Agreeing through the folder on a last snapshot to write, when the coordinator has gone."""
+"""Writing the last snapshot when the coordinator has gone."""
 
 from __future__ import annotations
 
-import os
-import time
-from collections.abc import Sequence
-from dataclasses import astuple
+from collections.abc import Callable
+from functools import partial
 
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
-
+from meshcoord_agent.core.snapshots.machine import SnapshotCore
+from meshcoord_agent.snapshots.disk import meeting
 from meshcoord_agent.snapshots.disk.folder import Folder
-from meshcoord_agent.snapshots.disk.threads import Progress
-from meshcoord_common import private_files
-from meshcoord_common import snapshot_files as files
-from meshcoord_protocol.rules.disk_writers import choose_writers
-from meshcoord_protocol.snapshots import DiskOrder, PartId, SnapshotId
-
-# Hosts notice at about the same time. We wait this long for one more, and for enough of them.
-_QUIET_SECONDS, _LONGEST_SECONDS = 3.0, 20.0
+from meshcoord_agent.snapshots.disk.rounds import Rounds
+from meshcoord_agent.snapshots.disk.threads import in_thread, in_words
+from meshcoord_agent.snapshots.parts import Part
+from meshcoord_protocol.errors import Error
+from meshcoord_protocol.snapshots import SnapshotId
 
 
-def agree(
-    folder: Folder, host: str, host_rank: int, parts: Sequence[PartId], progress: Progress
-) -> DiskOrder | None:
-    """What this host should write. None if the hosts that came hold no whole snapshot."""
-    meeting = folder.scratch("held")
-    folder.claim.touch()
-    private_files.make_folder(meeting)
-    ours = {"host": host, "host_rank": host_rank, "parts": list(map(astuple, parts))}
-    files.write_checked(meeting / xxh3_64_hexdigest(host.encode()), ours, is_lasting=False)
+class WritingAlone:
+    def __init__(
+        self,
+        host: str,
+        folder: Folder,
+        rounds: Rounds,
+        core: SnapshotCore[Part],
+        say: Callable[[str], None],
+    ) -> None:
+        self._host, self._folder, self._rounds = host, folder, rounds
+        self._core, self._say = core, say
+        # The snapshot on which the hosts have agreed, or else why it isn't written.
+        self._agreed: SnapshotId | None = None
+        self._trouble = ""
 
-    held: dict[str, list[PartId]] = {}
-    host_ranks: dict[str, int] = {}
-    seen: set[str] = set()
-    began = changed_at = time.monotonic()
-    while True:
-        for name in sorted(name for name in set(os.listdir(meeting)) - seen if name[0] != "."):
-            progress.note()
-            its = files.read_checked(meeting / name)
-            held[its["host"]] = [PartId(SnapshotId(*each), *rest) for each, *rest in its["parts"]]
-            host_ranks[its["host"]], changed_at = its["host_rank"], time.monotonic()
-            seen.add(name)
-        chosen, quiet = choose_writers(held, host_ranks), time.monotonic() - changed_at
-        if chosen and (quiet >= _QUIET_SECONDS or all(part.hosts == 1 for part in parts)):
-            snapshot, writers = chosen
-            # Hosts that have come to other answers then write nothing together.
-            mark = xxh3_64_intdigest(repr((snapshot, sorted(writers.items()))).encode())
-            return DiskOrder(mark, snapshot, writers.get(host, ()))
-        if quiet >= _QUIET_SECONDS and time.monotonic() - began >= _LONGEST_SECONDS:
-            return None
-        progress.note()
-        time.sleep(0.1)
+    @property
+    def has_newer(self) -> bool:
+        held = (part.id.snapshot for part in self._core.ledger.whole())
+        return any(not self._agreed or each > self._agreed for each in held)
+
+    async def write(self, occasion: str) -> None:
+        """With the other hosts that come to this occasion."""
+        core, rounds = self._core, self._rounds
+        if not (parts := [part.id for part in core.ledger.whole()]):
+            return
+        rounds.give_up()
+        host_rank = core.assignment.host_rank if core.has_started else -1
+        agree = partial(meeting.agree, self._folder, occasion, self._host, host_rank, parts)
+        try:
+            order = await in_thread(agree)
+            await rounds.look()
+        except (Error, OSError) as error:
+            self._trouble = in_words(error)
+            return
+        if not order or not order.snapshot:
+            self._trouble = "the hosts that are left hold none that is whole"
+            return
+        known = filter(None, (rounds.newest_on_disk, self._agreed))
+        if order.host_ranks and all(each < order.snapshot for each in known):
+            rounds.begin(order, is_alone=True)
+            await rounds.wait()
+            if rounds.report.has_failed:
+                self._trouble = rounds.report.why or "this host no longer held it"
+                return
+            if 0 in order.host_ranks and rounds.report.snapshots:
+                newest = rounds.report.snapshots[0]
+                self._say(f"step {newest.first.snapshot.step} is on disk, in {newest.path}")
+        self._agreed, self._trouble = order.snapshot, ""
+
+    def tell_of_trouble(self) -> None:
+        if self._trouble:
+            self._say(f"warning: the last snapshot was not written to disk: {self._trouble}")

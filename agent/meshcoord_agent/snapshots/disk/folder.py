@@ -34,29 +34,27 @@ class Folder:
         self.path, self.launch = settings.path, settings.launch
         self.run_id, self.job = run_id, job
         self.claim = Claim(self.path, run_id, job)
+        # Those that this run has found damaged, or of no use, and restored an older one.
+        self.passed_over: set[SnapshotId] = set()
+        self.is_open = False
         self._discards = settings.discards
 
     def open(self, progress: Progress) -> list[str]:
         """Make it ours, and return what the user should know. Raises UsageError if it can't be."""
+        private_files.make_folder(self.path)
+        if not self._discards:
+            self._review()  # A launch that is refused mustn't take it from a run that is only slow.
         try:
             self.claim.take(progress)
         except UsageError as in_use:
             raise UsageError(f"{in_use}.\nGive each job a --snapshot-dir of its own.") from None
+        if not self._discards:
+            return self._review()
         found, broken = files.scan(self.path)
-        earlier = [each for each in found if each.manifest.run_id != self.run_id]
-        if self._discards:
-            self._set_aside([*(each.path for each in earlier), *broken])
-            moved = f"starting afresh. The snapshots that were there are in {self.path / _ASIDE}"
-            return [moved] if earlier or broken else []
-        for error in broken.values():
-            if not isinstance(error, Damaged):
-                raise UsageError(f"{error}\n{_AFRESH}")
-        notes = [f"warning: {error}, so that snapshot doesn't count" for error in broken.values()]
-        if not all(each.has_succeeded for each in earlier):
-            notes += self._check_launch()
-        elif earlier and earlier == found:
-            notes.append(f"starting afresh, since the last run in {self.path} has succeeded")
-        return notes
+        earlier = [each.path for each in found if each.manifest.run_id != self.run_id]
+        self._set_aside([*earlier, *broken])
+        aside = self.path / _ASIDE
+        return [f"starting afresh. Earlier snapshots are in {aside}"] if aside.exists() else []
 
     def resumable(self) -> dict[OnDisk, SavedFolder]:
         """The newest first."""
@@ -93,9 +91,10 @@ class Folder:
     def prune(self, progress: Progress) -> list[str]:
         """Keep the newest. Of the others, delete only those whose work has been gone beyond."""
         found, broken = files.scan(self.path)
-        spared = list(broken)
-        for each in found[_KEPT:]:
-            if each.has_succeeded or _follows(found[0].manifest, each.manifest):
+        useless = [s for s in found if self._describe(s).first.snapshot in self.passed_over]
+        spared = [*broken, *(each.path for each in useless)]
+        for each in [each for each in found if each not in useless][_KEPT:]:
+            if _follows(found[0].manifest, each.manifest):
                 self.remove(each.path, progress)
             else:
                 spared.append(each.path)
@@ -127,10 +126,12 @@ class Folder:
             if self._describe(each).first.snapshot.generation < snapshots_from
         )
 
-    def mark_succeeded(self) -> None:
+    def mark_succeeded(self, reached: float) -> None:
+        """An earlier run's work is finished only if ours has got as far, unlike a dry run."""
         self.claim.touch()
         for each in files.scan(self.path)[0]:
-            private_files.write(each.path / files.SUCCEEDED, "", is_lasting=True)
+            if each.manifest.run_id == self.run_id or each.manifest.step <= reached:
+                private_files.write(each.path / files.SUCCEEDED, "", is_lasting=True)
 
     def _describe(self, saved: SavedFolder) -> OnDisk:
         its = saved.manifest
@@ -139,6 +140,24 @@ class Folder:
             attempt = EARLIER_RUN, its.sequence
         first = PartId(SnapshotId(*attempt, its.number, its.step), 0, its.parts)
         return OnDisk(first, os.fsencode(saved.path).decode(errors="replace"), its.time)
+
+    def _review(self) -> list[str]:
+        found, broken = files.scan(self.path)
+        for error in broken.values():
+            if not isinstance(error, Damaged):
+                raise UsageError(f"{error}\n{_AFRESH}")
+        notes = [f"warning: {error}, so that snapshot doesn't count" for error in broken.values()]
+        earlier = [each for each in found if each.manifest.run_id != self.run_id]
+        if unfinished := [each for each in earlier if not each.has_succeeded]:
+            notes += self._check_launch()
+        elif earlier and earlier == found:
+            notes.append(f"starting afresh, since the last run in {self.path} has succeeded")
+        return notes + [
+            f"warning: step {older.manifest.step} is there too, from before a run that didn't "
+            f"restore it. To resume from that one, move {unfinished[0].path} away."
+            for older in unfinished[1:]
+            if not _follows(unfinished[0].manifest, older.manifest)
+        ]
 
     def _check_launch(self) -> list[str]:
         file = self.path / _LAUNCHES

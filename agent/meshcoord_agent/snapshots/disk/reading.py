@@ -10,7 +10,7 @@ from meshcoord_agent.core.snapshots.machine import RestoreCall
 from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.disk.folder import Folder
 from meshcoord_agent.snapshots.disk.threads import Progress, in_thread, in_words
-from meshcoord_common.snapshot_files import SavedFolder
+from meshcoord_common.snapshot_files import Damaged, SavedFolder
 from meshcoord_protocol.errors import Error, Unavailable
 from meshcoord_protocol.snapshots import Manifest, PartId, SnapshotId
 
@@ -21,9 +21,15 @@ class DiskReader:
     """Its methods raise Unavailable."""
 
     def __init__(
-        self, folder: Folder, call: RestoreCall, patience: float, say: Callable[[str], None]
+        self,
+        folder: Folder,
+        call: RestoreCall,
+        patience: float,
+        say: Callable[[str], None],
+        on_unreadable: Callable[[str], None],
     ) -> None:
-        self._folder, self._call = folder, call
+        """Only damage lets a restore do without a snapshot. Other trouble is `on_unreadable`'s."""
+        self._folder, self._call, self._on_unreadable = folder, call, on_unreadable
         self._patience, self._say = patience, say
         self._saved: dict[SnapshotId, SavedFolder] = {}
 
@@ -36,7 +42,7 @@ class DiskReader:
             ranks = self._find(key).ranks(key.host_rank)
             return Manifest(key, tuple(rank.blocks for rank in ranks))
 
-        return await self._run(read)
+        return await self._run(key, read)
 
     async def fill(
         self, key: PartId, local_rank: int, numbers: Sequence[int], buffer: Buffer
@@ -50,20 +56,24 @@ class DiskReader:
                 progress.note()
                 os.pwrite(buffer.fd, data, buffer.offset + starts[number])
 
-        await self._run(read)
+        await self._run(key, read)
 
     def _find(self, key: PartId) -> SavedFolder:
         if key.snapshot not in self._saved:
             self._saved |= {k.first.snapshot: each for k, each in self._folder.resumable().items()}
         if key.snapshot not in self._saved:
-            raise Unavailable(f"it isn't in {self._folder.path}")
+            raise Unavailable("it isn't there. Check that all hosts share that folder")
         return self._saved[key.snapshot]
 
-    async def _run(self, work: Callable[[Progress], T]) -> T:
+    async def _run(self, key: PartId, work: Callable[[Progress], T]) -> T:
         def on_slow() -> None:
             self._say(f"restore() waits for {self._folder.path}, which doesn't answer")
 
         try:
             return await in_thread(work, self._patience, on_slow)
+        except Damaged as error:
+            raise Unavailable(str(error)) from None
         except (Error, OSError) as error:
+            step, path = key.snapshot.step, self._folder.path
+            self._on_unreadable(f"can't read step {step} from {path}: {in_words(error)}")
             raise Unavailable(in_words(error)) from None

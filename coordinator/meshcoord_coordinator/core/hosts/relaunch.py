@@ -11,9 +11,13 @@ from meshcoord_protocol.job import Host, Phase
 def supersedes(job: Job, join: Join) -> bool:
     """Whether the agent begins a new run in place of this live one. Raises if it can do neither."""
     name, spec, absent = job.record.job, job.record.spec, job.contact.absent
+    is_afresh = join.discards_snapshots and job.plan is not None
     if _is_abandoned(job):
-        return join.spec != spec or (job.plan is not None and _is_other_launch(job, join.host))
+        is_other = job.plan is not None and _is_other_launch(job, join.host)
+        return join.spec != spec or is_other or is_afresh
 
+    if is_afresh and len(absent) == len(job.hosts):
+        raise Unavailable(f"job {name} can't start afresh yet, as it may still be running.")
     if job.plan and len(absent) == len(job.hosts) and _is_other_launch(job, join.host):
         raise Unavailable(
             f"job {name} was launched with another script or other arguments, and that launch "

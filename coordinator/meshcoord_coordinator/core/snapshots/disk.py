@@ -12,22 +12,27 @@ from meshcoord_coordinator.core.snapshots.passing_over import is_discarded
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import EventKind, Transition
 from meshcoord_protocol.agent import Notice
-from meshcoord_protocol.job import Phase
+from meshcoord_protocol.errors import EXIT_USAGE
+from meshcoord_protocol.job import Outcome, Phase
 from meshcoord_protocol.rules.disk_writers import Writers, choose_writers
 from meshcoord_protocol.snapshots import DiskOrder, DiskReport, Holdings, SnapshotId
-from meshcoord_protocol.text import one_line
+from meshcoord_protocol.text import one_line, strip_control_characters
 
 # For the last snapshot, when writers keep going away.
 _MOST_TRIES = 4
+_LONGEST_REFUSAL = 4096
 
 
 def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
-    disk, report = transition.job.disk, holdings.disk
+    job, disk, report = transition.job, transition.job.disk, holdings.disk
     if not report:
         return
+    if report.refusal and not job.record.generation and job.is_active(host):
+        why = strip_control_characters(f"on host {host}, {report.refusal}"[:_LONGEST_REFUSAL])
+        disk.outcome = Outcome(Phase.FAILED, EXIT_USAGE, why)
     if host in disk.leavers:
         disk.leavers[host] = holdings
-    if report.snapshots and not _has(transition.job, report.snapshots[0].first.snapshot):
+    if report.snapshots and not _has(job, report.snapshots[0].first.snapshot):
         disk.snapshots = report.snapshots
     current = disk.round
     if current and host in current.unfinished and report.round == current.order.round:
@@ -74,6 +79,8 @@ def write_last(transition: Transition) -> bool:
     job, disk = transition.job, transition.job.disk
     disk.is_owed = False
     snapshot, writers = _last(job) or (None, {})
+    if snapshot and _has(job, snapshot):
+        _announce(transition)
     if not snapshot or _has(job, snapshot) or snapshot == disk.given_up:
         return bool(disk.round and disk.round.is_last)
     if not (disk.round and disk.round.order.is_for(snapshot)):
@@ -150,10 +157,16 @@ def _cancel(transition: Transition, but: Writers | None = None) -> None:
 
 
 def _on_success(transition: Transition, current: DiskRound) -> None:
-    job, disk = transition.job, transition.job.disk
+    disk = transition.job.disk
     disk.round, disk.tries, disk.warning = None, 0, ""
-    if current.is_last and disk.snapshots:
-        newest = disk.snapshots[0]
+    if current.is_last:
+        _announce(transition)
+
+
+def _announce(transition: Transition) -> None:
+    job, disk = transition.job, transition.job.disk
+    if disk.snapshots and (newest := disk.snapshots[0]) != disk.announced:
+        disk.announced = newest
         message = one_line(f"step {newest.first.snapshot.step} is on disk, in {newest.path}")
         transition.log(EventKind.SAVED, message)
         transition.send([*job.hosts, *disk.leavers], Notice(message))

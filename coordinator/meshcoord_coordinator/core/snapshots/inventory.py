@@ -107,7 +107,9 @@ class Disk:
     outcome: Outcome | None = None
     # The latest discard that hosts have been told of.
     snapshots_from: int = 0
+    # What users were last told, of trouble and of success.
     warning: str = ""
+    announced: OnDisk | None = None
 
 
 def parts_of(holdings: Holdings) -> tuple[HeldPart, ...]:

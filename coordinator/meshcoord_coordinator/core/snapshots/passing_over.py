@@ -1,7 +1,8 @@
 """Which snapshots may not be restored: those that were discarded, or keep failing the script.
 
 After two failures in which the run got no further, it goes back one snapshot with each failure.
-Snapshots that it took again on the way count as the ones that they repeat.
+Snapshots that it took again on the way count as the ones that they repeat. It never goes back
+beyond the disk's, since a run that began anew would put its first steps in their place.
 """
 
 from __future__ import annotations
@@ -32,10 +33,13 @@ def is_discarded(record: Record, snapshot: SnapshotId) -> bool:
     return max(0, snapshot.generation) < record.snapshots_from
 
 
-def why_unusable(record: Record, snapshot: SnapshotId) -> str:
+def why_unusable(job: Job, snapshot: SnapshotId) -> str:
     """Empty if it may be restored."""
+    record = job.record
     if is_discarded(record, snapshot):
         return "an operator discarded the snapshots"
+    if any(each.first.snapshot == snapshot for each in job.disk.snapshots):
+        return ""
     failed = record.failed_after
     if len(failed) < _FAILURES_TO_PASS_OVER or snapshot.generation > record.failed_generation:
         return ""
@@ -95,7 +99,7 @@ def _count_against(transition: Transition, restored: SnapshotId, cause: Failure)
         if transition.job.record.outside_failures:
             return
     transition.update(failed_after=(*record.failed_after, restored)[-_FAILURES_REMEMBERED:])
-    if why := why_unusable(transition.job.record, restored):
+    if why := why_unusable(transition.job, restored):
         transition.log(EventKind.WARNING, f"{why}, so that snapshot is passed over")
 
 

@@ -78,7 +78,7 @@ def restorable(job: Job) -> tuple[dict[PartId, Whereabouts], str]:
     found = whereabouts(job.snapshots.holdings)
     on_disk = {each.first.snapshot: Whereabouts(each.first.hosts) for each in job.disk.snapshots}
     for snapshot, where in sorted((on_disk | found).items(), reverse=True):
-        if why := why_unusable(job.record, snapshot):
+        if why := why_unusable(job, snapshot):
             passed_over = passed_over or ("" if usable else why)
         elif snapshot in on_disk or (where.is_whole and len(usable) < _MOST_OFFERED):
             if not (usable or where.is_whole):
