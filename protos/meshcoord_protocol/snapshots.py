@@ -124,6 +124,7 @@ class RestoreResult:
     sources: tuple[str, ...] = ()
     reached: int | None = None
     is_from_disk: bool = False
+    newer_than: int | None = None
 
 
 @dataclass(frozen=True)

@@ -158,8 +158,8 @@ class HostSnapshots:
                 return await restoring.fetch(local_rank, request)
             case RestoreResult(snapshot) if restoring:
                 sources = restoring.fetching.sources[snapshot] if snapshot else ()
-                if self.disk and snapshot:
-                    self.disk.on_restored(snapshot)
+                if self.disk:
+                    self.disk.on_restored(request)
                 is_from_disk = snapshot in restoring.fetching.from_disk
                 self._core.on_result(replace(request, is_from_disk=is_from_disk), sources)
                 self._store.state.changed()

@@ -8,7 +8,7 @@ import json
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -213,7 +213,9 @@ class Snapshots:
             if offered:
                 with generators.undisturbed():
                     ours, remarks = self._agree_on_one(offered, prepare)
-            self._agent.ask(RestoreResult(ours.snapshot, ours.reason or offer.reason))
+            result = RestoreResult(ours.snapshot, ours.reason or offer.reason)
+            is_step = newer_than is not None and abs(newer_than) < 2**63
+            self._agent.ask(replace(result, newer_than=newer_than) if is_step else result)
             # The agents tell only of the first call after a restart.
             is_resumed = any(first.snapshot.generation == EARLIER_RUN for first in offered)
             is_told = is_first and (self._identity.generation or is_resumed)

@@ -18,7 +18,7 @@ from meshcoord_common import run_records
 from meshcoord_common.reports.status_json import Json, describe, summarize
 from meshcoord_common.reports.verdict_json import why_json
 from meshcoord_common.reports.verdict_text import explain
-from meshcoord_protocol.address import parse_addresses
+from meshcoord_protocol.address import is_loopback, parse_addresses
 from meshcoord_protocol.errors import NotFound, Unauthenticated, Unavailable, UsageError
 from meshcoord_protocol.job import Phase
 from meshcoord_protocol.operator import JobStatus, RunRecord
@@ -105,8 +105,7 @@ def who_knows(client: Client, job: str) -> Client | RecordedRun:
         pass
     except _NO_COORDINATOR_HAS_IT:
         # One that was named may have a newer run, unless it was the recorded run's own.
-        ports = [address.port for address in parse_addresses(_named())] if _named() else []
-        if ports and not (isinstance(record, RunRecord) and record.port in ports):
+        if _named() and not (isinstance(record, RunRecord) and _is_named(record)):
             raise
     else:
         return client
@@ -147,6 +146,15 @@ def all_jobs(client: Client) -> list[Json]:
 def _named() -> str:
     """What --coordinator says, if anything."""
     return click.get_current_context().params["coordinator"] or ""
+
+
+def _is_named(record: RunRecord) -> bool:
+    def machine(name: str) -> str:
+        is_here = name == "localhost" or is_loopback(name)
+        return (socket.gethostname() if is_here else name).partition(".")[0]
+
+    its = machine(record.host), record.port
+    return any((machine(each.host), each.port) == its for each in parse_addresses(_named()))
 
 
 def _say(message: str) -> None:

@@ -105,6 +105,24 @@ def test_ctrl_c_stops_this_job_and_no_other(lab, cluster):
     assert nothing_is_left(lab, cluster)
 
 
+def test_ctrl_c_leaves_a_snapshot_on_disk_and_a_record(lab, cluster):
+    script = lab.script("""
+        import time, meshcoord
+        session = meshcoord.init(groups=False)
+        session.snapshot(7, {"rank": session.rank})
+        print("taken")
+        time.sleep(600)
+    """)
+    launcher = cluster.launch(
+        "--hosts", "node1,node2", "--job", "job", "--snapshot-dir", "kept", script
+    )
+    launcher.wait_for("taken", times=2)
+    launcher.signal(signal.SIGINT)
+    assert launcher.exits(130).err.count("step 7 is on disk") == 1
+    assert nothing_is_left(lab, cluster)
+    assert " saved " in lab.coordinator("events", "job", inside=cluster.laptop).exits(0).out
+
+
 def test_a_dropped_connection_loses_no_output_and_ctrl_c_then_leaves_nothing(lab, cluster):
     script = lab.script("""
         import os, cues

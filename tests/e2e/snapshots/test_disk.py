@@ -31,7 +31,7 @@ SCRIPT = """
         state["own"] = numpy.full(100, 1000 * session.rank)
     if "DRY" in os.environ:
         raise SystemExit
-    kept = session.restore(state)
+    kept = session.restore(state, newer_than=number_in("checkpoint"))
     assert "BUG" not in os.environ or not kept
     done = kept.step if kept else 0
     cues.tell(start=done, generation=session.generation, pid=os.getpid())
@@ -366,6 +366,15 @@ def test_a_dry_run_a_crash_loop_and_a_host_without_the_folder_cost_nothing(lab, 
         assert "can't read step 30 from" in agent.exits(1).err
         assert "took" not in agent.out
     assert jobs.resumes_from()[0] == 30
+
+
+def test_a_run_that_finishes_from_its_own_newer_checkpoint_has_finished_the_snapshots_work(jobs):
+    jobs.leave(5)
+    jobs.set(checkpoint=7, last=-1)
+    for agent in jobs.launch():
+        agent.exits(0)
+    jobs.set(checkpoint=None)
+    assert jobs.resumes_from()[0] == 0
 
 
 def test_a_stop_with_no_coordinator_is_written_while_the_workers_are_held(lab, jobs):

@@ -53,6 +53,11 @@ class Folder:
         found, broken = files.scan(self.path)
         earlier = [each.path for each in found if each.manifest.run_id != self.run_id]
         self._set_aside([*earlier, *broken])
+        if len(earlier) < len(found):
+            return [
+                "warning: this host joins a run that is under way, whose snapshots stay. To start "
+                f"that afresh, use `coordinator restart {self.job} --discard-snapshots`."
+            ]
         aside = self.path / _ASIDE
         return [f"starting afresh. Earlier snapshots are in {aside}"] if aside.exists() else []
 

@@ -26,7 +26,7 @@ from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.agent import Halt, Order, Urgency, Welcome
 from meshcoord_protocol.errors import Error, UsageError
 from meshcoord_protocol.job import Outcome, Phase
-from meshcoord_protocol.snapshots import EARLIER_RUN, DiskOrder, DiskReport, SnapshotId
+from meshcoord_protocol.snapshots import EARLIER_RUN, DiskOrder, DiskReport, RestoreResult
 from meshcoord_protocol.text import duration
 
 _REVIEW_SECONDS = 0.1
@@ -55,7 +55,9 @@ class HostDisk:
         self._rounds = Rounds(settings, self._folder, store, core, say)
         self._alone = WritingAlone(welcome.host_id, self._folder, self._rounds, core, say)
         self._tasks, self._at_signal = BackgroundTasks(log_crash), BackgroundTasks(log_crash)
-        self._has_stream = self._is_signalled = self._has_resumed = False
+        self._has_stream = self._is_signalled = False
+        # The step up to which this run has taken an earlier one's work over.
+        self._covered = -math.inf
         # The coordinator has said that it needs no more of this host.
         self._is_released = False
 
@@ -89,10 +91,14 @@ class HostDisk:
         """It gives up well before `timeout`, at which other ranks stop waiting for this one."""
         return DiskReader(self._folder, call, timeout / 2, self._say, self.on_unreadable)
 
-    def on_restored(self, snapshot: SnapshotId) -> None:
-        self._has_resumed |= snapshot.generation == EARLIER_RUN
-        on_disk = (each.first.snapshot for each in self.report.snapshots)
-        self._folder.passed_over |= {each for each in on_disk if each > snapshot}
+    def on_restored(self, result: RestoreResult) -> None:
+        if result.newer_than is not None:
+            self._covered = max(self._covered, result.newer_than)
+        if snapshot := result.snapshot:
+            if snapshot.generation == EARLIER_RUN:
+                self._covered = math.inf
+            on_disk = (each.first.snapshot for each in self.report.snapshots)
+            self._folder.passed_over |= {each for each in on_disk if each > snapshot}
 
     def on_order(self, order: Order) -> None:
         match order:
@@ -193,7 +199,7 @@ class HostDisk:
     async def _mark_succeeded(self) -> None:
         self._rounds.give_up()
         steps = [part.id.snapshot.step for part in self._store.ledger.taken()]
-        reached = math.inf if self._has_resumed else max(steps, default=-math.inf)
+        reached = max([self._covered, *steps])
 
         def mark(_: Progress) -> None:
             while self._rounds.has_thread:  # It may be about to publish one more.

@@ -82,6 +82,8 @@ async def in_thread(
 
 
 def in_words(error: Exception) -> str:
+    if isinstance(error, FileExistsError):
+        return f"{error.filename} is there, and is no folder"
     if isinstance(error, OSError):
         return f"the file system said: {error.strerror}"
     return str(error)
