@@ -7,7 +7,7 @@ PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
 TRL := trl==1.21.0 peft==0.22.0
 STUBS := $(PROTOS:.proto=_pb2.pyi)
 
-.PHONY: help install check format test-pure test test-faults test-ecosystem test-packaging test-xla test-newest-torch test-cuda-build test-gpu gpu-wheels chaos demo bench reference protos protos-fresh clean
+.PHONY: help install check format test-pure test test-faults test-ecosystem test-long test-packaging test-xla test-newest-torch test-cuda-build test-gpu gpu-wheels chaos demo bench reference protos protos-fresh clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -33,10 +33,13 @@ test: install ## Run the tests
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not (xla or faults or ecosystem or packaging or gpu or cuda_build)'
 
 test-faults: install ## Run the long tests, most of which stop, hang, kill and cut off real processes
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m faults
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'faults and not long'
 
 test-ecosystem: install build/torchtitan build/optimizers build/oldest ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m ecosystem
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'ecosystem and not long'
+
+test-long: install build/torchtitan build/optimizers build/oldest ## Run the slow cases for which CI has no time
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m long
 
 test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
 	PYTHON=$(BIN)/python tests/packaging/install_environments.sh
@@ -62,7 +65,7 @@ gpu-wheels: ## Fetch into build/wheels what `make test-gpu` needs and a GPU imag
 	set -e; for version in 3.10 3.11 3.12 3.13; do $(PYTHON) -m pip download --quiet --no-deps \
 		--dest build/wheels --only-binary :all: --python-version $$version xxhash; done
 
-chaos: install build/torchtitan build/trl ## Simulate 100,000 fault schedules, then inject faults and stalls into real training
+chaos: test-long build/trl ## Simulate 100,000 fault schedules, then inject faults and stalls into real training
 	$(BIN)/python -m tests.simulation.schedules 100000
 	$(BIN)/python -m tests.chaos.run 300
 	$(BIN)/python -m tests.chaos.stalls 100

@@ -27,15 +27,12 @@ def test_every_verdict_is_right_and_the_loss_is_unchanged(lab, runtime, rounds):
     assert storm(lab, runtime, rounds, seed=1).wrong == []
 
 
+HANGS = ["hold the GIL", "suspend", "mismatch", "lock", "spin", "read"]
+FIRST, *OTHERS = zip(stalls.STYLES, HANGS, strict=True)
+
+
 @pytest.mark.parametrize(
-    ("style", "hang"),
-    list(
-        zip(
-            stalls.STYLES,
-            ["hold the GIL", "suspend", "mismatch", "lock", "spin", "read"],
-            strict=True,
-        )
-    ),
+    ("style", "hang"), [FIRST, *(pytest.param(*each, marks=pytest.mark.long) for each in OTHERS)]
 )
 def test_a_slow_rank_and_a_stuck_one_are_named(lab, style, hang):
     faults = [stalls.Fault("slow", 2, slowdown=1.4), stalls.Fault(hang, 3)]

@@ -87,7 +87,9 @@ def offline(lab):
     lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-@pytest.mark.parametrize("stop", ["drain", "SIGTERM to every process"])
+@pytest.mark.parametrize(
+    "stop", [pytest.param("drain", marks=pytest.mark.long), "SIGTERM to every process"]
+)
 @pytest.mark.parametrize("library", SCRIPTS)
 def test_a_stop_loses_no_step_and_is_not_taken_for_the_end(lab, library, stop):
     flags = ("--nproc-per-node", 2, lab.script(COMMON + SCRIPTS[library]))

@@ -47,7 +47,12 @@ CRASHES = {
 }
 
 
-@pytest.mark.parametrize("case", CRASHES)
+LONG = ("trainer three-ranks", "trainer evaluation", "lightning fsdp2")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=pytest.mark.long if c.startswith(LONG) else ()) for c in CRASHES]
+)
 def test_a_crash_costs_one_step_and_changes_nothing(lab, case):
     """The last crash is one too many, so the same command is run again, and goes on from disk."""
     lab.write("crashes", json.dumps(CRASHES[case]))

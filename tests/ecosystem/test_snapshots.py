@@ -47,7 +47,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("loader_workers", [0, 1])
+@pytest.mark.parametrize("loader_workers", [pytest.param(0, marks=pytest.mark.long), 1])
 def test_every_loss_is_as_in_an_undisturbed_run(lab, loader_workers):
     command = ("--nproc-per-node", 2, "--max-restarts", 2, lab.script(SCRIPT), loader_workers)
     undisturbed = lab.meshrun(*command, env={"HF_HUB_OFFLINE": "1"}).exits(0).facts

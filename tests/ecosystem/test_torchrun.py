@@ -52,6 +52,7 @@ def observe(lab, launcher, line, variables, hosts):
     logs = {
         general(path): path.is_file() and sorted(path.read_text().splitlines())
         for path in folder.glob("logs/**/*")
+        if not path.match("logs/run-*.json")  # The run's record is ours alone.
     }
     shutil.rmtree(folder / "logs", ignore_errors=True)
     return workers, shown, logs

@@ -17,8 +17,8 @@ JAX = pytest.param("jax", marks=needs_jax)
         pytest.param(
             "ddp", ["kill a worker", "kill the coordinator and a worker"], marks=pytest.mark.torch
         ),
-        ("fsdp2_tp", ["die in the copy", "kill a host"]),
-        pytest.param("jax", ["kill a worker"], marks=needs_jax),
+        pytest.param("fsdp2_tp", ["die in the copy", "kill a host"], marks=pytest.mark.long),
+        pytest.param("jax", ["kill a worker"], marks=[needs_jax, pytest.mark.long]),
     ],
 )
 def test_few_steps_are_repeated_and_the_end_is_bit_equal(lab, style, faults):
