@@ -46,7 +46,8 @@ test-packaging: install ## Install from a wheel and from git, on old and new Pyt
 	$(BIN)/pytest --numprocesses 2 -m packaging
 
 test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
-	.venv-xla/bin/pytest --numprocesses 3 --dist worksteal -m 'xla or torch'
+	.venv-xla/bin/pytest --numprocesses 3 --dist worksteal -m 'xla or torch' \
+		--ignore tests/e2e/test_training.py
 
 test-newest-torch: .venv-newest/installed ## Run the hooks' and the client's tests on the newest torch
 	.venv-newest/bin/pytest --numprocesses 3 --dist worksteal -m torch \

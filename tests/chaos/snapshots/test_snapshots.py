@@ -8,15 +8,13 @@ from tests.chaos.snapshots.run import FAULTS, Job, play
 from tests.support.harness import LONG_LAST_CALL, needs_jax
 
 pytestmark = pytest.mark.faults
-JAX = pytest.param("jax", marks=needs_jax)
+JAX = pytest.param("jax", marks=[needs_jax, pytest.mark.long])
 
 
 @pytest.mark.parametrize(
     ("style", "faults"),
     [
-        pytest.param(
-            "ddp", ["kill a worker", "kill the coordinator and a worker"], marks=pytest.mark.torch
-        ),
+        ("ddp", ["kill a worker", "kill the coordinator and a worker"]),
         pytest.param("fsdp2_tp", ["die in the copy", "kill a host"], marks=pytest.mark.long),
         pytest.param("jax", ["kill a worker"], marks=[needs_jax, pytest.mark.long]),
     ],
@@ -35,7 +33,7 @@ def steps_lost(job, generation):
     return job.last_step(generation - 1) - step
 
 
-@pytest.mark.parametrize("style", [pytest.param("fsdp2", marks=pytest.mark.torch), JAX])
+@pytest.mark.parametrize("style", ["fsdp2", JAX])
 def test_the_state_follows_the_job_as_it_shrinks_and_grows(lab, style):
     job = Job(lab, style, LONG_LAST_CALL, nnodes="1:2", arguments=["--digests"])
     job.inject("kill a host", job.protected(0)["ranks"][0])
