@@ -37,14 +37,7 @@ from meshcoord_agent.workers.rank_logs import RankLogs
 from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.agent import (
-    Notice,
-    Order,
-    Prepare,
-    ReadLog,
-    StopJob,
-    Welcome,
-)
+from meshcoord_protocol.agent import Notice, Order, Prepare, ReadLog, StopJob, Welcome
 from meshcoord_protocol.errors import EXIT_SUCCEEDED, Error, OutcomeUnknown, Unauthenticated
 from meshcoord_protocol.job import Outcome, Runtime
 

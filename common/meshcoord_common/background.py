@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable, Coroutine
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class BackgroundTasks:
@@ -34,6 +38,17 @@ class BackgroundTasks:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self._on_crash(error)
+
+
+def in_daemon_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """For work that may block for ever, since an exit waits for asyncio's own threads.
+
+    The work must catch its errors, or there is never a result.
+    """
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=lambda: result.set_result(work()), daemon=True).start()
+    return asyncio.wrap_future(result)
 
 
 def log_crash(error: BaseException) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import platform
-import shutil
 import sys
 from functools import partial
 from itertools import islice
@@ -23,7 +21,6 @@ _PACKAGES = {
 }
 _SETTINGS = ("NCCL_", "XLA_")
 _MEANT_TO_DIFFER = ("NCCL_HOSTID", "NCCL_DEBUG_FILE")
-_MOST_SCRIPT_BYTES = 2**24
 _MOST_ARGUMENTS = 128
 
 
@@ -33,11 +30,8 @@ def traits(options: Options) -> tuple[Trait, ...]:
         "Python": platform.python_version(),
         ARGUMENTS_TRAIT: hashed(b"\0".join(map(os.fsencode, command.arguments))),
     }
-    with (
-        contextlib.suppress(OSError),
-        open(command.source or shutil.which(command.argv[0]) or "", "rb") as file,
-    ):
-        found[SCRIPT_TRAIT] = hashed(file.read(_MOST_SCRIPT_BYTES))
+    if (contents := command.contents()) is not None:
+        found[SCRIPT_TRAIT] = hashed(contents)
     for package, version in _installed().items():
         if package in _PACKAGES[options.join.spec.runtime]:
             found[package] = version

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +17,6 @@ from meshcoord_protocol.text import listed, one_line
 _EVERY_SECONDS = 300.0
 # From SIGTERM to SIGKILL, by default, in both Slurm and Kubernetes.
 _GRACE_SECONDS = 30.0
-_MOST_SCRIPT_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -32,9 +29,7 @@ class Launch:
 
     @classmethod
     def of(cls, command: Command) -> Launch:
-        path, contents = command.source or shutil.which(command.argv[0]) or command.name, b""
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            contents = file.read(_MOST_SCRIPT_BYTES)
+        path, contents = command.file or command.name, command.contents() or b""
         words = {name: "\0".join(each) for name, each in by_name(command.arguments).items()}
         arguments = {name: _hashed(os.fsencode(each)) for name, each in words.items()}
         return cls(os.path.realpath(path), _hashed(contents), arguments)

@@ -12,6 +12,8 @@ from pathlib import Path
 from meshcoord_agent.script.find_module import find_module
 from meshcoord_protocol.errors import UsageError
 
+_MOST_SCRIPT_BYTES = 2**24
+
 
 @dataclass(frozen=True)
 class Command:
@@ -33,6 +35,19 @@ class Command:
         if self.argv[:2] != (sys.executable, "-u"):
             return self.argv[1:]
         return self.argv[4:] if self.module else self.argv[3:]
+
+    @property
+    def file(self) -> Path | str | None:
+        """The script, or else the program."""
+        return self.source or shutil.which(self.argv[0])
+
+    def contents(self) -> bytes | None:
+        """As much of that file as tells it from another. None if it can't be read."""
+        try:
+            with open(self.file or "", "rb") as opened:
+                return opened.read(_MOST_SCRIPT_BYTES)
+        except OSError:
+            return None
 
     @property
     def home(self) -> Path:

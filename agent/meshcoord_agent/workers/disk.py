@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
+
+from meshcoord_common.background import in_daemon_thread
 
 T = TypeVar("T")
 
 
 async def unless_disk_fails(access: Callable[[], T], seconds: float | None = 0.5) -> T | None:
     """Its result, or None if it fails or takes longer than that."""
-    result: Future[T | None] = Future()
-    result.set_running_or_notify_cancel()
 
-    def run() -> None:
+    def run() -> T | None:
         try:
-            result.set_result(access())
+            return access()
         except OSError:
-            result.set_result(None)
+            return None
 
-    # Not asyncio's threads, for which the agent would wait as it exits.
-    threading.Thread(target=run, daemon=True).start()
     with contextlib.suppress(asyncio.TimeoutError):
-        return await asyncio.wait_for(asyncio.wrap_future(result), seconds)
+        return await asyncio.wait_for(in_daemon_thread(run), seconds)
     return None

@@ -7,14 +7,14 @@ import contextlib
 import math
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from meshcoord_common import private_files, run_records
+from meshcoord_common.background import in_daemon_thread
 from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_protocol.operator import RunRecord
@@ -59,7 +59,7 @@ class Recorder:
             is_stale = time.monotonic() > at + run_records.REFRESH_SECONDS
             if news != written or (is_stale and not run.job.record.outcome):
                 self._written[run] = news, time.monotonic()
-                self._writing = self._start(self._record_of(run))
+                self._writing = in_daemon_thread(partial(self._write, self._record_of(run)))
                 if (trouble := await asyncio.shield(self._writing)) and not self._has_warned:
                     self._has_warned = True
                     self._warn(f"warning: can't keep this run's record in {trouble}")
@@ -77,12 +77,6 @@ class Recorder:
             tuple(filter(None, verdicts)),
             self._port,
         )
-
-    def _start(self, record: RunRecord) -> asyncio.Future[str]:
-        """Not in asyncio's threads, for which we would wait as we exit."""
-        done: Future[str] = Future()
-        threading.Thread(target=lambda: done.set_result(self._write(record)), daemon=True).start()
-        return asyncio.wrap_future(done)
 
     def _write(self, record: RunRecord) -> str:
         """Returns where it has failed, and why."""

@@ -57,13 +57,11 @@ class DiskSchedule:
         if not (self.wanted and order.is_for(self.wanted)):
             return
         self.wanted = None
-        self._pause = (
-            min(2 * self._pause, self._every + _LONGEST_LEAD) if has_failed else _FIRST_LEAD
-        )
         if has_failed:
+            self._pause = min(2 * self._pause, self._every + _LONGEST_LEAD)
             self._due_at = now + self._pause
         else:
-            self._due_at = self._asked_at + self._every
+            self._pause, self._due_at = _FIRST_LEAD, self._asked_at + self._every
 
     def forget_wish(self) -> None:
         self.wanted = None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import time
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -69,14 +70,12 @@ class Folder:
     def scratch(self, name: str) -> Path:
         return self.path / f"{_SCRATCH}{self.run_id}-{name}"
 
-    def publish(
-        self, draft: Path, first: PartId, launches: Iterable[Launch], time: float
-    ) -> Path | None:
+    def publish(self, draft: Path, first: PartId, launches: Iterable[Launch]) -> None:
         """Make a snapshot of a draft whose parts are all there, unless a newer one has come."""
         self.claim.touch()
         found, _ = files.scan(self.path)
         if any(self._describe(each).first >= first for each in found):
-            return None
+            return
         sequence = 1 + max((each.manifest.sequence for each in found), default=0)
         manifest = FolderManifest(
             self.run_id,
@@ -84,14 +83,13 @@ class Folder:
             **asdict(first.snapshot),
             parts=first.hosts,
             sequence=sequence,
-            time=time,
+            time=time.time(),
         )
         files.write_checked(self.path / _LAUNCHES, list(map(asdict, launches)))
         files.write_checked(draft / files.MANIFEST, asdict(manifest))
         _sync(draft)
-        published = draft.rename(self.path / manifest.name)
+        draft.rename(self.path / manifest.name)
         _sync(self.path)
-        return published
 
     def prune(self, progress: Progress) -> list[str]:
         """Keep the newest. Of the others, delete only those whose work has been gone beyond."""

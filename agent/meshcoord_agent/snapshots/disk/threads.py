@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
+from meshcoord_common.background import in_daemon_thread
 from meshcoord_protocol.errors import Error, Unavailable
 
 T = TypeVar("T")
@@ -49,22 +48,17 @@ async def in_thread(
 ) -> T:
     """Raises Frozen if the work makes no progress for that long. Its thread is left behind."""
     progress = progress or Progress()
-    result: Future[tuple[T] | BaseException] = Future()
-    result.set_running_or_notify_cancel()
 
-    def run() -> None:
-        outcome: tuple[T] | BaseException
+    def run() -> tuple[T] | Exception:
         try:
-            outcome = (work(progress),)
+            return (work(progress),)
         except Exception as error:
-            outcome = error
-        progress.is_running = False
-        result.set_result(outcome)
+            return error
+        finally:
+            progress.is_running = False
 
     progress.is_running = True
-    # Not asyncio's threads, for which the agent would wait as it exits.
-    threading.Thread(target=run, daemon=True).start()
-    ended, is_slow = asyncio.wrap_future(result), False
+    ended, is_slow = in_daemon_thread(run), False
     try:
         while not (await asyncio.wait([ended], timeout=min(1.0, patience)))[0]:
             silence = time.monotonic() - progress.at
@@ -76,7 +70,7 @@ async def in_thread(
     finally:
         progress.is_given_up = True
         ended.cancel()
-    if isinstance(outcome := ended.result(), BaseException):
+    if isinstance(outcome := ended.result(), Exception):
         raise outcome
     return outcome[0]
 

@@ -66,7 +66,7 @@ class Writing:
             for file in (*self._all("offer"), *self._all("plan")):
                 self._progress.note()
                 file.unlink()
-            self._folder.publish(self._draft, self._first, launches, time.time())
+            self._folder.publish(self._draft, self._first, launches)
             self._folder.remove(self._draft, self._progress)
 
     def _plan(self) -> list[Launch]:

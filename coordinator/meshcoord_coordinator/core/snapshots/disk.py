@@ -93,9 +93,7 @@ def write_last(transition: Transition) -> bool:
         _begin(transition, snapshot, writers)
     assert disk.round
     if not disk.round.is_last:
-        transition.send(
-            [*job.hosts, *disk.leavers], Notice(f"writing step {snapshot.step} to disk")
-        )
+        _tell_all(transition, f"writing step {snapshot.step} to disk")
     disk.round.is_last, disk.round.order = True, replace(disk.round.order, snapshot=snapshot)
     return True
 
@@ -164,12 +162,12 @@ def _on_success(transition: Transition, current: DiskRound) -> None:
 
 
 def _announce(transition: Transition) -> None:
-    job, disk = transition.job, transition.job.disk
+    disk = transition.job.disk
     if disk.snapshots and (newest := disk.snapshots[0]) != disk.announced:
         disk.announced = newest
         message = one_line(f"step {newest.first.snapshot.step} is on disk, in {newest.path}")
         transition.log(EventKind.SAVED, message)
-        transition.send([*job.hosts, *disk.leavers], Notice(message))
+        _tell_all(transition, message)
 
 
 def _on_failure(transition: Transition, current: DiskRound, host: str, report: DiskReport) -> None:
@@ -186,13 +184,18 @@ def _on_failure(transition: Transition, current: DiskRound, host: str, report: D
 
 
 def _warn(transition: Transition, what: str) -> None:
-    job, disk = transition.job, transition.job.disk
+    disk = transition.job.disk
     there = f"still has step {disk.snapshots[0].first.snapshot.step}" if disk.snapshots else ""
     message = one_line(f"{what}. The folder {there or 'has none'}.")
     if message != disk.warning:
         disk.warning = message
         transition.log(EventKind.WARNING, message)
-        transition.send([*job.hosts, *disk.leavers], Notice(f"warning: {message}"))
+        _tell_all(transition, f"warning: {message}")
+
+
+def _tell_all(transition: Transition, message: str) -> None:
+    job = transition.job
+    transition.send([*job.hosts, *job.disk.leavers], Notice(message))
 
 
 def _let_go(transition: Transition) -> None:
