@@ -30,6 +30,7 @@ from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.script.find_module import find_module
 from meshcoord_agent.snapshots.disk.gate import StartGate
 from meshcoord_agent.snapshots.host import HostSnapshots
+from meshcoord_agent.snapshots.peers import Port
 from meshcoord_agent.warm.standby_pool import Standbys
 from meshcoord_agent.warm.template_process import TemplateProcess
 from meshcoord_agent.workers.generation import GenerationProcesses, HostResources
@@ -37,7 +38,7 @@ from meshcoord_agent.workers.rank_logs import RankLogs
 from meshcoord_common.background import BackgroundTasks
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.agent import Notice, Order, Prepare, ReadLog, StopJob, Welcome
+from meshcoord_protocol.agent import Halt, Notice, Order, Prepare, ReadLog, StopJob, Welcome
 from meshcoord_protocol.errors import EXIT_SUCCEEDED, Error, OutcomeUnknown, Unauthenticated
 from meshcoord_protocol.job import Outcome, Runtime
 
@@ -273,6 +274,8 @@ class Agent:
                     launcher.tell("joined", run_id=order.run_id)
             case Outcome(phase, code, message, is_hosts_only=False) if launcher:
                 launcher.tell("outcome", phase=phase.value, code=code, text=message)
+            case Halt() if self._snapshots:
+                self._snapshots.on_halt()
             case ReadLog():
                 self._rank_logs.on_order(order)
             case Notice(message, is_report=True):
@@ -291,9 +294,10 @@ class Agent:
         if not self._snapshots or self._snapshots.run_id != welcome.run_id:
             if self._snapshots:
                 self._tasks.start(self._snapshots.close())
-            port, uses_tls = self._options.snapshot_port, bool(self._options.tls)
-            folder, say = self._options.snapshot_dir, self._console.say
-            self._snapshots = HostSnapshots(welcome, port, uses_tls, self._stream.send, say, folder)
+            options = self._options
+            port = Port(options.snapshot_address, options.snapshot_port, bool(options.tls))
+            folder, say = options.snapshot_dir, self._console.say
+            self._snapshots = HostSnapshots(welcome, port, self._stream.send, say, folder)
             if disk := self._snapshots.disk:
                 disk.on_unreadable = lambda why: self.handle(events.GenerationBroke(why))
                 self._gate = StartGate(disk, self._obey, say)

@@ -145,6 +145,11 @@ def _choice(words: Iterable[str]) -> Any:
     help="How many other hosts keep a copy of each one's snapshots.  [default: 1]",
 )
 @option(
+    "--snapshot-addr",
+    metavar="ADDRESS_OR_INTERFACE",
+    help="The network for those copies.  [default: the one that reaches the coordinator]",
+)
+@option(
     "--snapshot-port",
     type=click.IntRange(1, 2**16 - 1),
     metavar="PORT",

@@ -82,9 +82,9 @@ def _reaching_agent() -> Iterator[None]:
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:
-    data = b""
+    data = bytearray()
     while len(data) < size:
-        if not (more := connection.recv(size - len(data))):
+        if not (more := connection.recv(min(size - len(data), 2**20))):
             raise ConnectionResetError("it closed the connection")
         data += more
-    return data
+    return bytes(data)

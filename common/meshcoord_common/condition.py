@@ -19,15 +19,19 @@ class Condition:
         loop = asyncio.get_running_loop()
         deadline = None if timeout is None else loop.time() + timeout
         while not condition() and (deadline is None or loop.time() < deadline):
-            self._waiters.add(waiter := loop.create_future())
-            timer = None if deadline is None else loop.call_at(deadline, _wake, waiter)
-            try:
-                await waiter
-            finally:
-                self._waiters.discard(waiter)
-                if timer:
-                    timer.cancel()
+            await self.next_change(None if deadline is None else deadline - loop.time())
         return bool(condition())
+
+    async def next_change(self, timeout: float | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        self._waiters.add(waiter := loop.create_future())
+        timer = None if timeout is None else loop.call_later(timeout, _wake, waiter)
+        try:
+            await waiter
+        finally:
+            self._waiters.discard(waiter)
+            if timer:
+                timer.cancel()
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

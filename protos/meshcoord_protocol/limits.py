@@ -22,7 +22,6 @@ MAX_LOG_BYTES = 2**18
 MAX_LIVE_JOBS = 10_000
 MAX_COORDINATORS = 16
 MAX_SNAPSHOT_COPIES = 8
-MAX_STRIDE = 2**16
 # Fields and list items, at every depth. Bytes alone don't bound the work of reading a message.
 MAX_MESSAGE_PARTS = 100_000
 

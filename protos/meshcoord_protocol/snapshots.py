@@ -10,7 +10,8 @@ from itertools import accumulate
 
 from meshcoord_protocol import limits
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
+_CHILDREN = 8
 # A rank that has taken none when another has taken this many is unlikely ever to.
 SNAPSHOTS_TO_NOTICE = 5
 # The generation of a snapshot that an earlier run has left on disk.
@@ -20,7 +21,14 @@ SAME_STEPS = "Nothing can be restored unless every rank calls it, at the same st
 
 def starts_of(sizes: Iterable[int]) -> list[int]:
     """Where pieces or blocks of these sizes begin in a buffer. One more entry gives its end."""
-    return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+    return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+
+
+def neighbours_of(host_rank: int, hosts: int) -> list[int]:
+    """In the tree along which hosts tell each other how far copying has got."""
+    parent = [(host_rank - 1) // _CHILDREN] if host_rank else []
+    first_child = host_rank * _CHILDREN + 1
+    return [*parent, *range(first_child, min(first_child + _CHILDREN, hosts))]
 
 
 @dataclass(frozen=True, order=True)
@@ -143,7 +151,6 @@ class Holdings:
     endpoint: Endpoint | None = None
     parts: Sequence[HeldPart] = ()
     latest: SnapshotStatus | None = None
-    stride: int = 1
     restores: int = 0
     wants_offer: bool = False
     wants_all_parts: bool = False
@@ -155,7 +162,6 @@ class Holdings:
 
     def __post_init__(self) -> None:
         limits.check_range("a host's number of parts", len(self.parts), 0, limits.MAX_HOSTS)
-        limits.check_range("a stride", self.stride, 1, limits.MAX_STRIDE)
 
 
 @dataclass(frozen=True)
@@ -163,7 +169,7 @@ class Copying:
     generation: int
     address: str
     peers: tuple[Peer, ...] = ()
-    stride: int = 1
+    neighbours: tuple[Peer, ...] = ()
     hand_over: bool = False
     retain: bool = False
 
@@ -196,6 +202,7 @@ class RestoreOffer:
     holders: tuple[Holder, ...] = ()
     has_all_parts: bool = False
     on_disk: tuple[SnapshotId, ...] = ()
+    to_copy: tuple[PartId, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -222,11 +229,42 @@ class GetBlocks:
     blocks: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True, order=True)
+class Target:
+    epoch: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Standing:
+    generation: int
+    restores: int
+    host_rank: int
+    settled: SnapshotId | None
+    target: Target
+    awaited: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Put:
+    part: PartId
+    sizes: tuple[int, ...]
+    manifest: Manifest | None = None
+    settled: SnapshotId | None = None
+    is_retained: bool = False
+
+    def __post_init__(self) -> None:
+        limits.check_range("a part's buffers", len(self.sizes), 1, limits.MAX_DEVICES_PER_HOST)
+
+
+@dataclass(frozen=True)
+class Spans:
+    part: PartId
+
+
 @dataclass(frozen=True)
 class PeerRequest:
-    body: Manifest | GetBlocks | None
-    newest: SnapshotId | None = None
-    is_retained: bool = False
+    body: Put | Spans | Manifest | GetBlocks | Standing | None
 
 
 @dataclass(frozen=True)
@@ -235,6 +273,8 @@ class PeerReply:
     wants_bytes: bool = False
     manifest: Manifest | None = None
     found: tuple[GetBlocks, ...] = ()
+    is_alike: bool = False
+    lacks_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -250,6 +290,7 @@ class Share:
     keys: tuple[int, ...]
     fingerprints: tuple[int, ...]
     sizes: tuple[int, ...]
+    can_wait: bool = False
 
 
 @dataclass(frozen=True)
@@ -263,11 +304,17 @@ class Reserve:
     step: int
     turn: Turn
     sizes: tuple[int, ...]
+    can_wait: bool = False
 
 
 @dataclass(frozen=True)
 class Reserved:
     buffer: int
+    buffers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pinned:
     buffers: tuple[int, ...]
 
 
@@ -310,6 +357,6 @@ class EndRestore:
 
 
 SnapshotRequest = (
-    Share | Reserve | Commit | Skip | FindSnapshots | Fetch | RestoreResult | EndRestore
+    Share | Reserve | Pinned | Commit | Skip | FindSnapshots | Fetch | RestoreResult | EndRestore
 )
 SnapshotReply = Shared | Reserved | RestoreOffer | Fetched

@@ -118,6 +118,6 @@ def test_specs_that_compare_as_equal_are_not_mistaken_for_each_other():
 @given(data=st.binary(max_size=40))
 def test_bytes_from_the_wire_or_a_store(kind, data):
     with refusal_allowed():
-        assert framing.body_length(data[:4]) <= 2**22
+        assert framing.body_length(data[:4]) <= framing.MOST_BYTES
     with refusal_allowed():
         assert isinstance(codec.from_bytes(kind, data), kind)

@@ -46,7 +46,7 @@ class SimulatedDisk:
     def _write(self, order):
         if order is not self._ledger.for_disk or not self._host.is_alive:
             return
-        parts = {part.id for part in self._ledger.whole() if self._ledger.is_for_disk(part)}
+        parts = {part.id for part in self._ledger.whole() if self._ledger.is_for_disk(part.id)}
         folder = self._cluster.folder
         (written := folder.drafts.setdefault(order.round, set())).update(parts)
         if len(parts) < len(order.host_ranks):

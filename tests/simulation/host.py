@@ -7,7 +7,7 @@ from math import inf
 from meshcoord_agent.core import effects, events
 from meshcoord_agent.core.machine import AgentCore
 from meshcoord_agent.core.settings import Settings
-from meshcoord_protocol.agent import Join, Welcome
+from meshcoord_protocol.agent import Halt, Join, Welcome
 from meshcoord_protocol.errors import Unavailable
 from tests.simulation.clock import Timer
 from tests.simulation.stream import Stream
@@ -91,6 +91,7 @@ class SimulatedHost:
                     self._join = replace(self._join, run_id=event.order.run_id)
                     self.stream.is_welcomed = True
                     self.snapshots.on_welcome()
+                self.snapshots.core.is_halting |= isinstance(event.order, Halt)
                 if self.snapshots.disk:
                     self.snapshots.disk.on_order(event.order)
             counters = self.processes.counters() if self.processes else ()

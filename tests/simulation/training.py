@@ -90,7 +90,10 @@ class Training:
         assert all(self._written[each] for each in contents)
 
         good, job = self._last_good, self._cluster.coordinator.job
-        if good and not self.may_have_lost_some and not why_unusable(job, good):
+        # Where copies are large and slow, the newest snapshot takes the place of the one before.
+        costs = self._cluster.script.costs
+        may_be_lost = self.may_have_lost_some or max(costs.transfer, costs.allocation) > costs.step
+        if good and not may_be_lost and not why_unusable(job, good):
             assert snapshot, f"nothing is restored, though step {good.step} was good"
             assert snapshot >= good, f"step {good.step} was given up for {snapshot.step}"
             self.restored["the last good one"] += 1
@@ -172,7 +175,8 @@ class TrainingWorker(SimulatedWorker):
         if self._goes_on:
             commit()
             key, _ = self._snapshots.core.taking.enter(self.local_rank, self.step, self._turn)
-            self._training.on_written(self, key.snapshot)
+            if key in self._snapshots.ledger.parts:
+                self._training.on_written(self, key.snapshot)
             self._go_on()
 
     def _go_on(self):

@@ -15,6 +15,18 @@ BARRIER_STEP = 2
 
 
 @dataclass(frozen=True)
+class Costs:
+    """The bytes of a host's part of a snapshot, and the seconds that each thing takes."""
+
+    size: int = 2**10
+    step: float = STEP_SECONDS
+    write: float = 0.02
+    checksum: float = 0.005
+    transfer: float = 0.01
+    allocation: float = 0.0
+
+
+@dataclass(frozen=True)
 class Script:
     """What all of a job's workers do."""
 
@@ -39,6 +51,8 @@ class Script:
     always: str = ""
     # Its workers are those of `training.py`.
     takes_snapshots: bool = False
+    waits_for_snapshots: bool = True
+    costs: Costs = Costs()
 
     @property
     def handles_sigterm(self):
@@ -166,7 +180,7 @@ class SimulatedWorker:
             self.exit(1 if self.stderr else 0)
 
     def _train(self):
-        self._cluster.clock.after(STEP_SECONDS, self._step)
+        self._cluster.clock.after(self._script.costs.step, self._step)
 
     def _step(self):
         if not self.is_alive or self.is_stuck:

@@ -68,6 +68,7 @@ class Flags:
     snapshot_dir_every: float | None
     discard_snapshots: bool
     snapshot_copies: int | None
+    snapshot_addr: str | None
     snapshot_port: int | None
     log_format: str
     token_file: Path | None

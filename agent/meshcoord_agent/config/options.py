@@ -30,6 +30,7 @@ from meshcoord_agent.config.worker_environment import PER_WORKER, common_environ
 from meshcoord_agent.devices import take_inventory
 from meshcoord_agent.devices.interface import Inventory
 from meshcoord_agent.devices.tpu import check_is_whole_slice
+from meshcoord_agent.network.interfaces import described_interfaces, own_ip
 from meshcoord_agent.output.agent_log import LogFunction
 from meshcoord_agent.output.log_files import LogFlags
 from meshcoord_agent.script import command as commands
@@ -66,6 +67,8 @@ class Options:
     coordinator_location: CoordinatorLocation
     rdzv: RdzvConf
     rendezvous_port: RendezvousPort
+    # Empty if the coordinator is to name it.
+    snapshot_address: str
     snapshot_port: int
     snapshot_dir: SnapshotDir | None
     names_coordinator: bool
@@ -177,6 +180,7 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         coordinator_location=identity.coordinator_location,
         rdzv=rdzv,
         rendezvous_port=choose_rendezvous_port(flags, identity, command),
+        snapshot_address=_snapshot_address(flags),
         snapshot_port=flags.snapshot_port or 0,
         snapshot_dir=snapshot_dir,
         names_coordinator=bool(flags.coordinator),
@@ -227,6 +231,17 @@ def _local_address(flags: Flags, rdzv: RdzvConf, say: LogFunction) -> str:
     ip = wait_for_ips(name, "--local-addr", rdzv.join_timeout, say)[0]
     # A machine's own name often resolves to loopback, which would tell others nothing.
     return "" if is_loopback(ip) and name not in ("localhost", ip) else ip
+
+
+def _snapshot_address(flags: Flags) -> str:
+    if (name := flags.snapshot_addr) is None:
+        return ""
+    if ip := own_ip(name):
+        return ip
+    raise UsageError(
+        f"--snapshot-addr {name!r} is neither an IP of this host nor an interface that has one. "
+        f"It has {described_interfaces()}."
+    )
 
 
 def command_of(flags: Flags) -> Command:

@@ -31,7 +31,6 @@ _UNKILLABLE = (
     "network file system has failed"
 )
 _HEALTH_SECONDS = 1.0
-_HAND_OVER_SECONDS = 120.0
 
 
 class GenerationState(Enum):
@@ -302,8 +301,8 @@ class Generation:
             case _S.CLOSED if self._has_to_hand_over():
                 reaction.do(HandOver(to_peer=self.must_hand_over))
                 self.must_hand_over = self._must_settle = False
-                self._enter(_S.HANDING_OVER, now + _HAND_OVER_SECONDS)
-            case _S.HANDING_OVER if is_due or self._stop.urgency is Urgency.NOW:
+                self._enter(_S.HANDING_OVER)
+            case _S.HANDING_OVER if self._stop.urgency is Urgency.NOW:
                 self._enter(_S.CLOSED)
             case _S.CLOSED if not workers.in_state(WorkerState.DIAGNOSING):
                 if workers.failure and self._settings.accelerators:

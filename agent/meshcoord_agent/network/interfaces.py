@@ -13,6 +13,7 @@ import psutil
 from meshcoord_hooks.torch.gloo import ADDRESS_VARIABLE
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.limits import MAX_IPS
+from meshcoord_protocol.text import listed
 
 
 def outside_ips() -> tuple[str, ...]:
@@ -28,6 +29,30 @@ def ip_of_hostname() -> str | None:
         named = (where[0] for *_, where in socket.getaddrinfo(socket.gethostname(), None))
         return next((str(ip) for ip in named if ip in outside_ips()), None)
     return None
+
+
+def own_ip(name: str) -> str | None:
+    """The IP of the interface with this name, or this IP in its usual form, if it is ours."""
+    usable = _usable_by_interface()
+    if name in usable:
+        return min(usable[name], key=lambda ip: ":" in ip)
+    with contextlib.suppress(ValueError):
+        ip = str(ip_address(name.removeprefix("[").removesuffix("]")))
+        return ip if is_loopback(ip) or any(ip in ips for ips in usable.values()) else None
+    return None
+
+
+def described_interfaces() -> str:
+    return listed([f"{name} ({ips[0]})" for name, ips in _usable_by_interface().items()])
+
+
+def _usable_by_interface() -> dict[str, list[str]]:
+    """A link-local address of IPv6 means nothing without its interface."""
+    return {
+        name: usable
+        for name, ips in _ips_by_interface().items()
+        if (usable := [ip for ip in ips if not (":" in ip and ip_address(ip).is_link_local)])
+    }
 
 
 def gloo_variables(address: str) -> dict[str, str]:

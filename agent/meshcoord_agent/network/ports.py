@@ -16,8 +16,10 @@ def reserve_port(address: str, port: int) -> socket.socket:
     return holder
 
 
-def listen_for_workers(address: str, port: int, is_public: bool = False) -> socket.socket:
-    """A job on one machine opens none to the outside, unless it `is_public`."""
+def listen_for_workers(
+    address: str, port: int, is_public: bool = False, only: bool = False
+) -> socket.socket:
+    """On all addresses, or `only` this. A loopback address stands alone, unless it `is_public`."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    where = address if is_loopback(address) and not is_public else ""
+    where = address if only or (is_loopback(address) and not is_public) else ""
     return socket.create_server((where, port), family=family, backlog=2**16)

@@ -13,10 +13,8 @@ from xxhash import xxh3_64
 
 from meshcoord_agent.processes import linux
 from meshcoord_protocol.memory import huge_pages
-from meshcoord_protocol.snapshots import Blocks, starts_of
+from meshcoord_protocol.snapshots import Blocks
 
-# The most that is fetched and verified for the sake of one byte.
-_BLOCK_BYTES = 4 * 2**20
 _READ_BYTES = 2**20
 # An index is a little longer or shorter at each step, which shouldn't take a new buffer.
 _SLACK = 2**17
@@ -58,15 +56,13 @@ class Buffer:
     def extents(self, blocks: Blocks, numbers: Iterable[int]) -> list[Extent]:
         return [Extent(self, blocks.starts[number], blocks.sizes[number]) for number in numbers]
 
-    def checksum(self, pieces: Sequence[int]) -> Blocks:
-        """The blocks of pieces of these sizes. The last piece is the index, which isn't split."""
-        *data, index = pieces
-        split = (min(_BLOCK_BYTES, n - at) for n in data for at in range(0, n, _BLOCK_BYTES))
-        sizes = (*split, index)
-        return Blocks(sizes, tuple(self._hashes(zip(starts_of(sizes), sizes, strict=False))))
+    @property
+    def unallocated(self) -> int:
+        """Of those that were asked for. It must have a file of its own."""
+        return max(0, self.size - _SLACK - os.fstat(self.fd).st_blocks * 512)
 
     def damaged(self, blocks: Blocks, among: Sequence[int]) -> list[int]:
-        found = self._hashes((blocks.starts[n], blocks.sizes[n]) for n in among)
+        found = self.hashes((blocks.starts[n], blocks.sizes[n]) for n in among)
         return [n for n, hashed in zip(among, found, strict=True) if hashed != blocks.checksums[n]]
 
     def fill(self, start: int, source: Extent, scratch: memoryview) -> int:
@@ -77,7 +73,7 @@ class Buffer:
             start += os.pwrite(self.fd, chunk, self.offset + start)
         return hashed.intdigest()
 
-    def _hashes(self, spans: Iterable[tuple[int, int]]) -> Iterator[int]:
+    def hashes(self, spans: Iterable[tuple[int, int]]) -> Iterator[int]:
         scratch = new_scratch()
         for start, size in spans:
             hashed = xxh3_64()
@@ -101,6 +97,16 @@ class Extent(NamedTuple):
     def allocate(self) -> None:
         huge_pages.allocate(self.buffer.fd, self.offset, self.size)
 
+    def in_whole_pages(self) -> Extent:
+        """With the rest of the huge pages that it touches."""
+        start, end = self.start - self.start % huge_pages.SIZE, self.start + self.size
+        end = min(end + -end % huge_pages.SIZE, self.buffer.size)
+        return Extent(self.buffer, start, end - start)
+
+    def split(self, most: int) -> Iterator[Extent]:
+        for at in range(0, self.size, most):
+            yield Extent(self.buffer, self.start + at, min(most, self.size - at))
+
     def read(self, scratch: memoryview) -> Iterator[memoryview]:
         """Its bytes, in chunks that overwrite each other. It is quicker than mapping each page."""
         for at in range(0, self.size, len(scratch)):
@@ -119,11 +125,11 @@ def new_scratch() -> memoryview:
     return memoryview(bytearray(_READ_BYTES))
 
 
-def joined(extents: Iterable[Extent]) -> list[Extent]:
-    """One buffer's extents, which are in order, with those that are within a page made one."""
+def joined(extents: Iterable[Extent], within: int = mmap.PAGESIZE) -> list[Extent]:
+    """One buffer's extents, which are in order, with those that are this near made one."""
     runs: list[Extent] = []
     for each in extents:
-        if runs and each.start - runs[-1].start - runs[-1].size < mmap.PAGESIZE:
+        if runs and each.start - runs[-1].start - runs[-1].size < within:
             runs[-1] = runs[-1]._replace(size=each.start + each.size - runs[-1].start)
         else:
             runs.append(each)

@@ -6,17 +6,21 @@ import asyncio
 import contextlib
 import hashlib
 import hmac
+import os
 import secrets
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable
+import struct
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from meshcoord_agent.network.right_of_way import RightOfWay
 from meshcoord_agent.snapshots.buffers import Extent
 from meshcoord_protocol import codec, framing
 from meshcoord_protocol.errors import Error, Unavailable
-from meshcoord_protocol.snapshots import Endpoint, PeerReply, PeerRequest
+from meshcoord_protocol.snapshots import Endpoint, PartId, PeerReply, PeerRequest, Spans
 
 T = TypeVar("T")
 
@@ -27,6 +31,17 @@ _GREETING_SECONDS = 10.0
 _PROOF_BYTES = 32
 # Waking the thread for every packet would cost more than copying the bytes.
 _BYTES_PER_WAKE_UP = 2**20
+_MOST_BYTES_MAPPED = 16 * 2**20
+# The kernel is given about this long's bytes at a time, so that sending can pause at once.
+_BURST_SECONDS, _LEAST_BURST, _LARGEST_BURST = 0.004, 2**14, 2**23
+# A local rank, a start and a size.
+_SPAN = struct.Struct("!QQQ")
+
+_right_of_way = RightOfWay()
+
+
+class LacksMemory(Unavailable):
+    pass
 
 
 class Connection:
@@ -39,6 +54,8 @@ class Connection:
         # TLS takes the socket over, and only its thread may use it then.
         self._for_shutdown = connected.dup()
         self._thread = ThreadPoolExecutor(1, "snapshot connection")
+        self._inode, self._burst = os.fstat(connected.fileno()).st_ino, _LEAST_BURST
+        _right_of_way.bulk.add(self._inode)
 
     async def greet_listener(self, endpoint: Endpoint) -> None:
         def greet() -> None:
@@ -57,51 +74,105 @@ class Connection:
         await asyncio.wait_for(self._run(greet), _GREETING_SECONDS)
 
     async def send(self, message: object) -> None:
-        await self._run(lambda: self._socket.sendall(framing.frame(message)))
+        await self._run(lambda: self._send(message))
 
     async def receive(self, kind: type[T]) -> T:
-        def receive() -> T:
-            length = framing.body_length(self._read(framing.HEADER_BYTES))
-            return codec.from_bytes(kind, self._read(length))
-
-        return await self._run(receive)
+        return await self._run(lambda: self._receive(kind))
 
     async def ask(self, request: PeerRequest) -> PeerReply:
-        await self.send(request)
-        return await self.reply()
+        """Raises Unavailable if the reply is a refusal."""
 
-    async def reply(self) -> PeerReply:
-        """The listener's next one. Raises Unavailable if that is a refusal."""
-        if (reply := await self.receive(PeerReply)).refusal:
-            raise Unavailable(reply.refusal)
-        return reply
+        def ask() -> PeerReply:
+            self._send(request)
+            return self._reply()
+
+        return await self._run(ask)
 
     async def send_bytes(self, extents: Iterable[Extent]) -> None:
+        await self._run(lambda: list(map(self._send_extent, extents)))
+
+    async def receive_bytes(self, extents: Iterable[Extent]) -> None:
+        await self._run(lambda: list(map(self._receive_extent, extents)))
+
+    async def send_spans(
+        self, key: PartId, spans: Iterable[tuple[int, Extent]], gives_way: bool
+    ) -> None:
+        """Each has its local rank. It returns once the listener has them all."""
+
         def send() -> None:
-            for extent in extents:
-                if isinstance(self._socket, ssl.SSLSocket):
-                    self._socket.sendall(extent.map())
-                else:
-                    with open(extent.buffer.fd, "rb", buffering=0, closefd=False) as file:
-                        self._socket.sendfile(file, extent.offset, extent.size)
+            self._send(PeerRequest(Spans(key)))
+            for local_rank, extent in spans:
+                self._socket.sendall(_SPAN.pack(local_rank, extent.start, extent.size))
+                (self._send_giving_way if gives_way else self._send_extent)(extent)
+            self._socket.sendall(_SPAN.pack(0, 0, 0))
+            self._reply()
 
         await self._run(send)
 
-    async def receive_bytes(self, extents: Iterable[Extent]) -> None:
-        def receive() -> None:
-            for extent in extents:
-                self._fill(extent.map())
+    async def receive_spans(self, place: Callable[[int, int, int], Extent]) -> int:
+        """`place` is given a local rank, a start and a size. Returns how many bytes have come."""
 
-        await self._run(receive)
+        def receive() -> int:
+            received = 0
+            while (span := _SPAN.unpack(self._read(_SPAN.size)))[-1]:
+                self._receive_extent(place(*span))
+                received += span[-1]
+            return received
+
+        return await self._run(receive)
+
+    def interrupt(self) -> None:
+        """Whatever its thread is doing then fails."""
+        with contextlib.suppress(OSError):
+            self._for_shutdown.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError), self._for_shutdown:
-            self._for_shutdown.shutdown(socket.SHUT_RDWR)
+        _right_of_way.bulk.discard(self._inode)
+        self.interrupt()
+        self._for_shutdown.close()
         self._thread.submit(lambda: self._socket.close())
         self._thread.shutdown(wait=False)
 
     async def _run(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work))
+
+    def _send(self, message: object) -> None:
+        self._socket.sendall(framing.frame(message))
+
+    def _receive(self, kind: type[T]) -> T:
+        return codec.from_bytes(
+            kind, self._read(framing.body_length(self._read(framing.HEADER_BYTES)))
+        )
+
+    def _reply(self) -> PeerReply:
+        if (reply := self._receive(PeerReply)).refusal:
+            raise (LacksMemory if reply.lacks_memory else Unavailable)(reply.refusal)
+        return reply
+
+    def _send_extent(self, extent: Extent) -> None:
+        if isinstance(self._socket, ssl.SSLSocket):
+            for each in extent.split(_MOST_BYTES_MAPPED):
+                self._socket.sendall(each.map())
+        else:
+            with open(extent.buffer.fd, "rb", buffering=0, closefd=False) as file:
+                self._socket.sendfile(file, extent.offset, extent.size)
+
+    def _send_giving_way(self, extent: Extent) -> None:
+        buffer, start, end = extent.buffer, extent.start, extent.start + extent.size
+        while size := min(self._burst, end - start):
+            _right_of_way.wait()
+            began = time.monotonic()
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, self._burst)
+            self._send_extent(Extent(buffer, start, size))
+            if (seconds := time.monotonic() - began) > 2 * _BURST_SECONDS:
+                self._burst = max(_LEAST_BURST, self._burst // 2)
+            elif seconds < _BURST_SECONDS / 2 and size == self._burst:
+                self._burst = min(_LARGEST_BURST, self._burst * 2)
+            start += size
+
+    def _receive_extent(self, extent: Extent) -> None:
+        for each in extent.split(_MOST_BYTES_MAPPED):
+            self._fill(each.map())
 
     def _start_pinned_tls(self, certificate: bytes) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -144,6 +215,21 @@ async def connect(endpoint: Endpoint) -> AsyncIterator[Connection]:
     with contextlib.closing(connection):
         await connection.greet_listener(endpoint)
         yield connection
+
+
+def connections_for(size: int) -> int:
+    """Clouds limit each flow to a tenth of a host's link, or a fortieth of a large host's."""
+    return max(1, min(size // 2**22, max(12, size // 2**29), 40))
+
+
+async def all_or_none(work: Iterable[Awaitable[T]]) -> list[T]:
+    """As `asyncio.gather`, but none goes on once one has failed."""
+    tasks = list(map(asyncio.ensure_future, work))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def why_broken(error: BaseException) -> str:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer, Extent, new_scratch
@@ -19,44 +18,61 @@ _WRITING_SECONDS = 1.0
 _SHARE_WORTH_WAITING_FOR = 0.1
 
 
-class EqualBlocks:
-    def __init__(self, store: PartStore) -> None:
-        self._store = store
-        # The generation whose latest copy had little in common with our own part.
-        self._not_worth_waiting_in: int | None = None
-
-    async def fill(self, copy: Part, deadline: float) -> tuple[GetBlocks, ...]:
-        """Fill in the blocks that this host has too, until the deadline, and return them."""
-        parts = (part for part in self._store.ledger.parts.values() if part.origin is Origin.OWN)
-        if not (own := next((p for p in parts if p.id.snapshot == copy.id.snapshot), None)):
-            return ()
-        if (generation := copy.id.snapshot.generation) != self._not_worth_waiting_in:
-            await self._store.state.until(lambda: own.is_whole or own.is_dropped, _WRITING_SECONDS)
-        if not own.is_whole:
-            return ()
-        found = await asyncio.to_thread(_fill, copy, own.blocks, dict(own.buffers), deadline)
-        size = sum(copy.blocks[each.local_rank].sizes[n] for each in found for n in each.blocks)
-        was_worth_it = size > _SHARE_WORTH_WAITING_FOR * copy.size
-        self._not_worth_waiting_in = None if was_worth_it else generation
-        return found
-
-
-def _fill(
-    copy: Part, own: Mapping[int, Blocks], buffers: Mapping[int, Buffer], deadline: float
+async def fill(
+    store: PartStore, copy: Part, new: Collection[int], deadline: float
 ) -> tuple[GetBlocks, ...]:
-    sources = {
+    """Fill in the blocks that this host has too, until the deadline, and return them.
+
+    `new` are the local ranks whose buffers need their memory first.
+    """
+    if not (own := _own(store, copy)):
+        return ()
+    await store.state.until(lambda: own.is_whole or own.is_dropped, _WRITING_SECONDS)
+    if not own.is_whole:
+        return ()
+    sources = await asyncio.to_thread(_sources, own, dict(own.buffers))
+
+    def fill_buffer(local_rank: int) -> GetBlocks:
+        filled, scratch = [], new_scratch()
+        for number, (start, size, checksum) in enumerate(_each(copy.blocks[local_rank])):
+            if (source := sources.get((size, checksum))) and time.monotonic() < deadline:
+                buffer = copy.buffer(local_rank)
+                if local_rank in new:
+                    Extent(buffer, start, size).in_whole_pages().allocate()
+                # Ours may be damaged, or a newer snapshot may be taking its memory.
+                filled += [number] * (buffer.fill(start, source, scratch) == checksum)
+        return GetBlocks(copy.id, local_rank, tuple(filled))
+
+    copy.receivers += 1
+    found = await asyncio.gather(*(asyncio.to_thread(fill_buffer, rank) for rank in copy.blocks))
+    copy.receivers -= 1
+    return tuple(each for each in found if each.blocks)
+
+
+async def is_alike(store: PartStore, copy: Part) -> bool:
+    """Whether `fill` would have been worth its while."""
+    if not (own := _own(store, copy)) or not own.is_whole:
+        return False
+
+    def in_common() -> int:
+        ours = {checksum for blocks in own.blocks.values() for checksum in blocks.checksums}
+        theirs = (block for blocks in copy.blocks.values() for block in _each(blocks))
+        return sum(size for _, size, checksum in theirs if checksum in ours)
+
+    return await asyncio.to_thread(in_common) > _SHARE_WORTH_WAITING_FOR * copy.size
+
+
+def _own(store: PartStore, copy: Part) -> Part | None:
+    parts = (part for part in store.ledger.parts.values() if part.origin is Origin.OWN)
+    return next((part for part in parts if part.id.snapshot == copy.id.snapshot), None)
+
+
+def _sources(own: Part, buffers: Mapping[int, Buffer]) -> dict[tuple[int, int], Extent]:
+    return {
         (size, checksum): Extent(buffers[local_rank], start, size)
-        for local_rank, blocks in own.items()
+        for local_rank, blocks in own.blocks.items()
         for start, size, checksum in _each(blocks)
     }
-    filled, scratch = defaultdict(list), new_scratch()
-    for local_rank, blocks in copy.blocks.items():
-        for number, (start, size, checksum) in enumerate(_each(blocks)):
-            source = sources.get((size, checksum)) if time.monotonic() < deadline else None
-            # Ours may be damaged, or a newer snapshot may be taking its memory.
-            if source and copy.buffer(local_rank).fill(start, source, scratch) == checksum:
-                filled[local_rank].append(number)
-    return tuple(GetBlocks(copy.id, rank, tuple(numbers)) for rank, numbers in filled.items())
 
 
 def _each(blocks: Blocks) -> Iterator[tuple[int, int, int]]:

@@ -7,17 +7,25 @@ import errno
 import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import accumulate, groupby
 from typing import TypeVar
 
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer, MemoryFile, joined
-from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect, why_broken
+from meshcoord_agent.snapshots.connection import (
+    BROKEN,
+    all_or_none,
+    connect,
+    connections_for,
+    why_broken,
+)
 from meshcoord_agent.snapshots.disk.reading import DiskReader
 from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.snapshots import (
+    ALIGNMENT,
     Fetch,
     GetBlocks,
     PartId,
@@ -96,8 +104,9 @@ class Fetching:
         self._store.state.changed()
 
     async def _begin(self, key: PartId) -> Part:
-        async def get_part(peer: Peer, connection: Connection) -> Part:
-            manifest = (await connection.ask(PeerRequest(GetBlocks(key)))).manifest
+        async def get_part(peer: Peer) -> Part:
+            async with connect(peer.endpoint) as connection:
+                manifest = (await connection.ask(PeerRequest(GetBlocks(key)))).manifest
             if not manifest or manifest.part != key:
                 raise Unavailable("it sent another part")
             return Part.of(manifest, Origin.FETCHED)
@@ -117,11 +126,19 @@ class Fetching:
         if not part.is_whole and (why_not := await self._store.allocate(extents, part)):
             raise Unavailable(f"there is no memory to fetch it into: {why_not}")
 
-        async def get_blocks(peer: Peer, connection: Connection) -> None:
+        async def get_share(peer: Peer, numbers: list[int]) -> list[int]:
+            async with connect(peer.endpoint) as connection:
+                await connection.ask(PeerRequest(GetBlocks(part.id, local_rank, tuple(numbers))))
+                await connection.receive_bytes(joined(buffer.extents(blocks, numbers), ALIGNMENT))
+            return await self._verify(part, local_rank, numbers)
+
+        async def get_blocks(peer: Peer) -> None:
             nonlocal lacking
-            await connection.ask(PeerRequest(GetBlocks(part.id, local_rank, tuple(lacking))))
-            await connection.receive_bytes(buffer.extents(blocks, lacking))
-            if lacking := await self._verify(part, local_rank, lacking):
+            size = sum(blocks.sizes[number] for number in lacking)
+            count = -(-connections_for(size * part.ranks) // part.ranks)
+            shares = _equal_shares(lacking, blocks.sizes, count)
+            damaged = await all_or_none(get_share(peer, share) for share in shares)
+            if lacking := [number for some in damaged for number in some]:
                 raise Unavailable("its copy is damaged")
             self.sources[part.id.snapshot].add(peer.host)
 
@@ -139,15 +156,14 @@ class Fetching:
     async def _from_any_holder(
         self,
         key: PartId,
-        get: Callable[[Peer, Connection], Awaitable[T]],
+        get: Callable[[Peer], Awaitable[T]],
         read: Callable[[DiskReader], Awaitable[T]],
     ) -> T:
         reasons = []
         for peer in await self._holders_of(key):
             if not (why := self._unreachable.get(peer.host)):
                 try:
-                    async with connect(peer.endpoint) as connection:
-                        return await get(peer, connection)
+                    return await get(peer)
                 except BROKEN as error:
                     if isinstance(error, OSError) and error.errno in _OUR_OWN_ERRORS:
                         raise
@@ -175,3 +191,10 @@ class Fetching:
         damaged = set[int]().union(*found)
         self._verified[part, local_rank].update(set(numbers) - damaged)
         return sorted(damaged)
+
+
+def _equal_shares(numbers: list[int], sizes: Sequence[int], count: int) -> list[list[int]]:
+    """Runs of these blocks, with about as many bytes in each."""
+    *starts, total = accumulate((sizes[number] for number in numbers), initial=0)
+    shares = groupby(zip(starts, numbers, strict=True), lambda each: each[0] * count // (total + 1))
+    return [[number for _, number in share] for _, share in shares]

@@ -13,7 +13,7 @@ from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.disk.host import HostDisk
-from meshcoord_agent.snapshots.peers import Peers
+from meshcoord_agent.snapshots.peers import Peers, Port
 from meshcoord_agent.snapshots.restoring import Restoring
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_agent.snapshots.writes import Writes
@@ -29,6 +29,7 @@ from meshcoord_protocol.snapshots import (
     Fetched,
     FindSnapshots,
     Holdings,
+    Pinned,
     Reserve,
     Reserved,
     RestoreOffer,
@@ -52,8 +53,7 @@ class HostSnapshots:
     def __init__(
         self,
         welcome: Welcome,
-        port: int,
-        uses_tls: bool,
+        port: Port,
         send: Callable[[Holdings], None],
         say: Callable[[str], None],
         snapshot_dir: SnapshotDir | None = None,
@@ -63,7 +63,7 @@ class HostSnapshots:
         self._store = PartStore(say)
         self._core = SnapshotCore(self._store.ledger, self._store.warn_once)
         self._writes = Writes(self._store, self._core)
-        self._peers = Peers(self._store, self._core, port, uses_tls, say)
+        self._peers = Peers(self._store, self._core, port, say)
         self.disk: HostDisk | None = None
         if snapshot_dir:
             self.disk = HostDisk(snapshot_dir, welcome, self._store, self._core, say)
@@ -84,10 +84,16 @@ class HostSnapshots:
     def on_generation_opened(self, assignment: Assignment) -> None:
         self._core.on_generation_opened(assignment)
         self._restoring, self._is_running = None, True
+        self._store.state.changed()
+
+    def on_halt(self) -> None:
+        self._core.is_halting = True
 
     def on_generation_closed(self, counters: Sequence[StepCounter]) -> None:
         self._is_running = False
         self._core.on_generation_closed(counters)
+        self._store.pinned.clear()
+        self._store.state.changed()
         if self._restoring:
             for local_rank in range(len(self._core.assignment.ranks)):
                 self._restoring.fetching.release(local_rank)
@@ -101,7 +107,7 @@ class HostSnapshots:
         self._begin()
         self._core.on_order(order)
         if isinstance(order, Copying):
-            self._peers.copy_to(order.peers)
+            self._peers.on_order(order)
         self._store.state.changed()
 
     async def answer(self, local_rank: int, request: SnapshotRequest) -> tuple[Reply, int | None]:
@@ -120,7 +126,7 @@ class HostSnapshots:
             return Shared((local_rank,) * len(request.keys)), None
         assert isinstance(request, Reserve), why
         await self._writes.skip(local_rank, Skip(request.step, request.turn, why))
-        return Reserved(0, self._buffers_of(local_rank)), None
+        return Reserved(0, self._store.buffers_of(local_rank)), None
 
     async def hand_over(self, to_peer: bool = True) -> None:
         await self._writes.settle()
@@ -144,9 +150,10 @@ class HostSnapshots:
                 return await self._writes.share(local_rank, request), None
             case Reserve():
                 buffer = await self._writes.reserve(local_rank, request)
-                return Reserved(
-                    buffer.number if buffer else 0, self._buffers_of(local_rank)
-                ), buffer
+                number = buffer.number if buffer else 0
+                return Reserved(number, self._store.buffers_of(local_rank)), buffer
+            case Pinned(buffers):
+                return await self._until_one_goes(local_rank, buffers), None
             case Commit(turn):
                 self._writes.commit(local_rank, turn)
             case Skip():
@@ -167,9 +174,18 @@ class HostSnapshots:
                 restoring.fetching.release(local_rank)
         return Done(), None
 
-    def _buffers_of(self, local_rank: int) -> tuple[int, ...]:
-        parts = self._store.ledger.parts.values()
-        return tuple(p.buffers[local_rank].number for p in parts if local_rank in p.buffers)
+    async def _until_one_goes(self, local_rank: int, pinned: tuple[int, ...]) -> Reserved:
+        store = self._store
+        store.pinned[local_rank] = pinned
+        store.state.changed()
+        await store.state.until(
+            lambda: (
+                not pinned
+                or store.pinned.get(local_rank) is not pinned
+                or set(pinned) - set(store.buffers_of(local_rank))
+            )
+        )
+        return Reserved(0, store.buffers_of(local_rank))
 
     def _begin(self) -> None:
         if not self._is_used:
@@ -191,6 +207,7 @@ class HostSnapshots:
                 self._store, core.call, self._host, core.assignment, timeout, disk, self._say
             )
             self._report()
+            self._store.state.changed()
         assert self._restoring
         return self._restoring
 
@@ -216,7 +233,7 @@ class HostSnapshots:
             return now != told
         now = replace(now, begun=told.begun)
         if now.latest and told.latest:
-            now = replace(now, parts=told.parts, latest=told.latest, stride=told.stride)
+            now = replace(now, parts=told.parts, latest=told.latest)
         return now != told
 
     def _report(self) -> None:
@@ -225,11 +242,8 @@ class HostSnapshots:
             self._send(holdings)
 
     def _holdings(self) -> Holdings:
-        peers = self._peers
         return replace(
             self._core.holdings(),
-            endpoint=peers.endpoint,
-            latest=peers.latest(),
-            stride=peers.stride_wanted,
+            endpoint=self._peers.endpoint,
             disk=self.disk.report if self.disk else None,
         )

@@ -10,8 +10,6 @@ from meshcoord_agent.snapshots.buffers import Buffer, Extent, joined
 from meshcoord_protocol.errors import Error
 from meshcoord_protocol.snapshots import GetBlocks, Manifest
 
-_EXTENT_BYTES = 4 * 2**20
-
 
 class PartDropped(Error):
     pass
@@ -21,12 +19,15 @@ class PartDropped(Error):
 class Part(PartRecord):
     # By local rank.
     buffers: dict[int, Buffer] = field(default_factory=dict)
+    # For a copy: how many threads are writing it.
+    receivers: int = 0
 
     @classmethod
     def of(cls, manifest: Manifest, origin: Origin) -> Part:
         """One that another host has described. It has no buffers yet."""
         blocks = dict(enumerate(manifest.buffers))
-        return cls(manifest.part, origin, len(blocks), blocks=blocks)
+        sizes = {local_rank: its.end for local_rank, its in blocks.items()}
+        return cls(manifest.part, origin, len(blocks), sizes, blocks)
 
     @property
     def capacity(self) -> int:
@@ -42,12 +43,14 @@ class Part(PartRecord):
             raise PartDropped("a newer snapshot needed its memory")
         return buffer
 
-    def extents(self, without: Iterable[GetBlocks]) -> Iterator[Extent]:
-        """Its other blocks' bytes, for a thread to send or receive."""
+    def extents(self, without: Iterable[GetBlocks]) -> Iterator[tuple[int, Extent]]:
+        """Its other bytes, each with its local rank."""
         left_out = {each.local_rank: set(each.blocks) for each in without}
         for local_rank in range(self.ranks):
-            blocks, skipped = self.blocks[local_rank], left_out.get(local_rank, ())
-            numbers = (number for number in range(len(blocks.sizes)) if number not in skipped)
-            for _, first, size in joined(self.buffer(local_rank).extents(blocks, numbers)):
-                for at in range(0, size, _EXTENT_BYTES):
-                    yield Extent(self.buffer(local_rank), first + at, min(_EXTENT_BYTES, size - at))
+            buffer = self.buffer(local_rank)
+            extents = [Extent(buffer, 0, self.sizes[local_rank])]
+            if skipped := left_out.get(local_rank):
+                blocks = self.blocks[local_rank]
+                numbers = (n for n in range(len(blocks.sizes)) if n not in skipped)
+                extents = joined(buffer.extents(blocks, numbers))
+            yield from ((local_rank, each) for each in extents)

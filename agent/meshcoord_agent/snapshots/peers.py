@@ -4,65 +4,73 @@ from __future__ import annotations
 
 import asyncio
 import os
+import socket
 import time
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from math import inf
+from typing import Any, NamedTuple, NoReturn
 
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
-from meshcoord_agent.core.snapshots.stride import stride_for
+from meshcoord_agent.network.ports import listen_for_workers
 from meshcoord_agent.snapshots import copying
-from meshcoord_agent.snapshots.copying import Copier
 from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import PartStore
+from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.snapshots import Endpoint, Peer, SnapshotStatus
+from meshcoord_protocol.snapshots import Copying, Endpoint, Peer, Standing
 
-_LEAST_PAUSE_SECONDS = 0.5
+
+class Port(NamedTuple):
+    """Where other agents reach this one."""
+
+    # If it is empty, the coordinator names one.
+    address: str = ""
+    number: int = 0
+    uses_tls: bool = False
+
+
+class _ForEachPeer:
+    """Keeps a task running for each of some peers."""
+
+    def __init__(self, work: Callable[[Peer], Coroutine[Any, Any, object]]) -> None:
+        self._work = work
+        self._tasks: dict[Peer, BackgroundTasks] = {}
+
+    def set(self, peers: Sequence[Peer]) -> None:
+        for peer in self._tasks.keys() - set(peers):
+            self._tasks.pop(peer).cancel()
+        for peer in set(peers) - self._tasks.keys():
+            self._tasks[peer] = BackgroundTasks(log_crash)
+            self._tasks[peer].start(self._work(peer))
 
 
 class Peers:
     def __init__(
-        self,
-        store: PartStore,
-        core: SnapshotCore[Part],
-        port: int,
-        uses_tls: bool,
-        say: Callable[[str], None],
+        self, store: PartStore, core: SnapshotCore[Part], port: Port, say: Callable[[str], None]
     ) -> None:
-        self._store, self._core = store, core
-        self._port, self._uses_tls = port, uses_tls
-        self._say = say
+        self._store, self._core, self._port, self._say = store, core, port, say
         self._address = ""
         self._listener: Listener | None = None
-        self._copiers: dict[Peer, Copier] = {}
+        protection = core.protection
+        self._copiers = _ForEachPeer(lambda to: copying.Copier(store, protection, to, say).run())
+        self._tellers = _ForEachPeer(partial(copying.keep_told, store, protection))
 
     @property
     def endpoint(self) -> Endpoint | None:
         return self._listener.endpoint if self._listener else None
 
-    @property
-    def stride_wanted(self) -> int:
-        interval = self._core.taking.interval if self._core.has_started else 0.0
-        lead = max(self._listener.leads, default=0) if self._listener else 0
-        seconds = (copier.seconds for copier in self._copiers.values())
-        return stride_for(seconds, interval, self._store.ledger.stride, lead)
-
-    def latest(self) -> SnapshotStatus | None:
-        return self._store.ledger.status([c.copied for c in self._copiers.values() if c.copied])
-
-    def copy_to(self, peers: Sequence[Peer]) -> None:
-        for peer in self._copiers.keys() - set(peers):
-            self._copiers.pop(peer).close()
-        for peer in set(peers) - self._copiers.keys():
-            self._copiers[peer] = Copier(self._store, peer, self._say)
+    def on_order(self, order: Copying) -> None:
+        self._copiers.set(order.peers)
+        self._tellers.set(order.neighbours)
 
     async def run(self) -> None:
-        await asyncio.gather(self._listen(), self._copy_in_pauses())
+        await asyncio.gather(self._listen(), self._review())
 
     async def hand_over(self) -> bool:
         """Whether another host has taken it."""
-        self._close_copiers()
+        self._copiers.set(())
         peers = self._core.order.peers if self._core.order else ()
         if peers and not await copying.hand_over(self._store, peers):
             self._say("warning: no other host took this one's last snapshot")
@@ -70,50 +78,48 @@ class Peers:
         return bool(peers)
 
     async def close(self) -> None:
-        self._close_copiers()
+        self._copiers.set(())
+        self._tellers.set(())
         if self._listener:
             await self._listener.close()
 
-    def _close_copiers(self) -> None:
-        while self._copiers:
-            self._copiers.popitem()[1].close()
+    async def _review(self) -> NoReturn:
+        protection, state = self._core.protection, self._store.state
+        while True:
+            earlier = protection.standing, protection.status()
+            protection.review(now := time.monotonic())
+            if (protection.standing, protection.status()) != earlier:
+                state.changed()
+            await state.next_change(
+                protection.deadline - now if protection.deadline < inf else None
+            )
+
+    def _hear(self, standing: Standing) -> None:
+        self._core.protection.hear(standing, time.monotonic())
+        self._store.state.changed()
 
     async def _listen(self) -> NoReturn:
         """Our address changes when a job on one machine is joined by another."""
+
+        def wanted() -> str:
+            return (self._port.address or self._core.order.address) if self._core.order else ""
+
         while True:
-            await self._store.state.until(
-                lambda: self._core.order and self._core.order.address != self._address
-            )
+            await self._store.state.until(lambda: wanted() != self._address)
             if earlier := self._listener:
                 self._listener = None
                 await earlier.close()
-            assert self._core.order
-            self._address = self._core.order.address
+            self._address = address = wanted()
             try:
-                self._listener = Listener(self._store, self._address, self._port, self._uses_tls)
+                self._listener = Listener(
+                    self._store, self._open_port(), address, self._port.uses_tls, self._hear
+                )
             except OSError as error:
                 self._say(
-                    f"warning: can't listen on {Address(self._address, self._port)} for "
+                    f"warning: can't listen on {Address(address, self._port.number)} for "
                     f"snapshots: {os.strerror(error.errno or 0)}. Choose another --snapshot-port."
                 )
             self._store.state.changed()
 
-    async def _copy_in_pauses(self) -> NoReturn:
-        """When the script pauses between two snapshots that are for copying, copy its latest."""
-
-        def passed_by() -> Part | None:
-            return next(
-                (part for part in self._store.ledger.taken()[-1:] if not part.is_for_copy), None
-            )
-
-        while True:
-            await self._store.state.until(passed_by)
-            part = passed_by()
-            assert part
-            pause = max(
-                _LEAST_PAUSE_SECONDS, 2 * self._store.ledger.stride * self._core.taking.interval
-            )
-            await asyncio.sleep(part.written_at + pause - time.monotonic())
-            if part is passed_by():
-                part.is_for_copy = True
-                self._store.state.changed()
+    def _open_port(self) -> socket.socket:
+        return listen_for_workers(self._address, self._port.number, only=bool(self._port.address))

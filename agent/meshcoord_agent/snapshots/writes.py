@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.snapshots.buffers import Buffer
-from meshcoord_agent.snapshots.parts import Part
+from meshcoord_agent.snapshots.checksums import checksum
+from meshcoord_agent.snapshots.parts import Part, PartDropped
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_common.condition import Condition
-from meshcoord_protocol.snapshots import Reserve, Share, Shared, Skip, Turn, starts_of
+from meshcoord_protocol.snapshots import PartId, Reserve, Share, Shared, Skip, Turn, starts_of
 
 _WRITER_SECONDS = 0.1
 _RETAIN_SECONDS = 2.0
@@ -24,6 +26,8 @@ class Writes:
         self._beginning = asyncio.Lock()
         # What each local rank is writing: the part, and the request for it.
         self._writing: dict[int, tuple[Part, Reserve]] = {}
+        # The latest part that was left out while its workers could wait. They may yet insist.
+        self._put_off: PartId | None = None
         self._offers = Condition()
         self._checksums = BackgroundTasks(log_crash)
         self._unfinished_checksums = 0
@@ -56,8 +60,10 @@ class Writes:
             return
         if part.is_dropped or part.attempt != self._store.ledger.attempt:
             return
-        if not self._core.taking.commit(part, local_rank, time.monotonic()):
+        size = starts_of(reserve.sizes)[-1]
+        if not self._core.taking.commit(part, local_rank, size, time.monotonic()):
             self._store.drop(part)
+        self._store.state.changed()
         self._unfinished_checksums += 1
         self._checksums.start(self._checksum(part, local_rank, reserve.sizes))
 
@@ -83,18 +89,20 @@ class Writes:
         taking, ranks = self._core.taking, len(self._core.assignment.ranks)
         async with self._beginning:
             key, is_first = taking.enter(local_rank, request.step, request.turn)
-            if is_first:
+            if is_first or (key == self._put_off and not request.can_wait):
+                is_short = await self._store.lacks_room_for_own()
+                if self._core.leaves_out(key, request.can_wait, is_short, time.monotonic()):
+                    self._put_off = key if request.can_wait else None
+                else:
+                    self._put_off = None
+                    self._store.add_own(key, ranks, is_short)
                 self._store.state.changed()
-                await self._store.add_own(key, ranks)
         return self._store.ledger.parts.get(key)
 
     async def _checksum(self, part: Part, local_rank: int, sizes: tuple[int, ...]) -> None:
-        def checksum() -> None:
-            if buffer := part.buffers.get(local_rank):
-                part.blocks[local_rank] = buffer.checksum(sizes)
-
         try:
-            await asyncio.to_thread(checksum)
+            with contextlib.suppress(PartDropped):
+                part.blocks[local_rank] = await checksum(part, local_rank, sizes)
             self._core.on_checksummed(part)
             self._store.drop(*self._store.ledger.outlived())
         finally:

@@ -97,9 +97,11 @@ def _snapshot(snapshot: SnapshotStatus, now: float) -> Json:
         copies = "not copied"
     if snapshot.copies < snapshot.copies_wanted:
         copies += f" of the {snapshot.copies_wanted} wanted" if snapshot.copies else " yet"
-    if not snapshot.copies and snapshot.copied_step is not None:
-        copies = f"copies are behind, at step {snapshot.copied_step}"
     message = f"step {snapshot.step}, {byte_size(snapshot.bytes)}, {copies}"
+    if snapshot.copied_step is not None:
+        message += f"; a lost host would send the job back to step {snapshot.copied_step}"
+    elif snapshot.copies_wanted:
+        message += "; a lost host may cost all that is in memory"
     disk = None
     if snapshot.disk:
         step, age = snapshot.disk.first.snapshot.step, max(0.0, now - snapshot.disk.time)

@@ -35,10 +35,10 @@ def _in_memory(job: Job) -> SnapshotStatus | None:
             copied_step=min(copied) if len(copied) == len(reports) else None,
             copies_wanted=wanted,
         )
-    for first, where in restorable(job)[0].items():
-        if not where.is_whole:
-            continue
-        step, copies = first.snapshot.step, min(map(len, where.holders.values())) - 1
+    whole = [(key.snapshot, where) for key, where in restorable(job)[0].items() if where.is_whole]
+    copies = {snapshot: min(map(len, where.holders.values())) - 1 for snapshot, where in whole}
+    copied_step = next((snapshot.step for snapshot in copies if copies[snapshot]), None)
+    for snapshot, where in whole:
         size = sum(where.sizes.values())
-        return SnapshotStatus(step, size, copies, step if copies else None, wanted)
+        return SnapshotStatus(snapshot.step, size, copies[snapshot], copied_step, wanted)
     return None

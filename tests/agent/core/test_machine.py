@@ -243,19 +243,17 @@ def test_a_driver_that_stops_answering_makes_its_devices_unhealthy():
     assert agent.status.health.unhealthy == ()
 
 
-@pytest.mark.parametrize("ending", ["it is done", "it takes too long", "the halt turns urgent"])
+@pytest.mark.parametrize("ending", ["it is done", "the halt turns urgent"])
 def test_a_leaving_host_has_not_halted_until_it_has_handed_over_its_snapshot(ending):
     agent = Agent().start()
     agent.order(Copying(0, "10.0.0.1", hand_over=True))
     agent.order(Halt(0, Urgency.PROMPT))
     agent.wait(1)
     agent.feed(events.GenerationClosed())
-    agent.wait(100)
+    agent.wait(1000)
     assert (len(agent.did(effects.HandOver)), agent.status.stage) == (1, Stage.RUNNING)
     if ending == "it is done":
         agent.feed(events.HandedOver())
-    elif ending == "it takes too long":
-        agent.wait(20)
     else:
         agent.order(Halt(0, Urgency.NOW))
     assert agent.status.stage is Stage.HALTED

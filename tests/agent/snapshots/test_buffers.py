@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from meshcoord_agent.snapshots.buffers import Buffer, Extent, joined
 from meshcoord_protocol.memory import huge_pages
+from tests.agent.snapshots.support import blocks_of
 
 MIB = 2**20
 
@@ -46,7 +47,7 @@ def test_a_mapping_ends_with_its_view():
 def test_each_block_has_the_hash_of_its_bytes_and_one_changed_bit_is_found():
     buffer, data = Buffer(8 * MIB), Random(0).randbytes(8 * MIB)
     os.pwrite(buffer.fd, data, 0)
-    blocks = buffer.checksum([5 * MIB + 3, 10, 100])
+    blocks = blocks_of(buffer, [5 * MIB + 3, 10, 100])
     spans = zip(blocks.starts, blocks.sizes, strict=False)
     assert blocks.checksums == tuple(xxh3_64_intdigest(data[at : at + n]) for at, n in spans)
     assert buffer.damaged(blocks, range(4)) == []

@@ -8,51 +8,28 @@ from random import Random
 
 import pytest
 
-from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots import equal_blocks
-from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.connection import Connection
 from meshcoord_agent.snapshots.copying import hand_over
-from meshcoord_agent.snapshots.listener import Listener
-from meshcoord_agent.snapshots.parts import Part, PartDropped
-from meshcoord_agent.snapshots.store import PartStore
-from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId, starts_of
-from tests.support.harness import PATIENCE
+from meshcoord_agent.snapshots.parts import PartDropped
+from meshcoord_protocol.snapshots import Peer
+from tests.agent.snapshots.support import contents, host, listening
 
 # The first spans three blocks, and the last is the size of a step counter.
 LARGE, MEDIUM, OTHER, TINY = (Random(n).randbytes(n) for n in (9_000_001, 70_001, 70_002, 4))
-INDEX = b"an index"
-
-
-def host(host_rank, *ranks, generation=0):
-    """A store whose workers have each written these pieces."""
-    store, key = PartStore(lambda _: None), PartId(SnapshotId(generation, 0, 1, 1), host_rank, 2)
-    part = store.add(Part(key, Origin.OWN, len(ranks)))
-    for local_rank, data in enumerate(ranks):
-        sizes = list(map(len, pieces := [*data, INDEX + bytes([host_rank])]))
-        buffer = part.buffers[local_rank] = Buffer(starts_of(sizes)[-1])
-        for start, piece in zip(starts_of(sizes), pieces, strict=False):
-            os.pwrite(buffer.fd, piece, start)
-        part.blocks[local_rank] = buffer.checksum(sizes)
-    part.is_whole = True
-    return store, part
-
-
-def contents(part):
-    return [os.pread(part.buffers[rank].fd, part.blocks[rank].end, 0) for rank in range(part.ranks)]
 
 
 @pytest.fixture
 def bytes_sent(monkeypatch):
     """Copies a part, checks that it has arrived whole, and returns how much of it was sent."""
-    sent, send_bytes = [], Connection.send_bytes
+    sent, send_extent = [], Connection._send_extent
 
-    async def counting(connection, extents):
-        sent.extend(extents := list(extents))
-        await send_bytes(connection, extents)
+    def counting(connection, extent):
+        sent.append(extent)
+        send_extent(connection, extent)
 
     async def copy(sender, part, receiver, meanwhile, uses_tls):
-        listener = Listener(receiver, "127.0.0.1", 0, uses_tls)
+        listener = listening(receiver, uses_tls)
         copying = asyncio.create_task(hand_over(sender, [Peer("b", listener.endpoint)]))
         while part.id not in receiver.ledger.parts or not receiver.ledger.parts[part.id].buffers:
             assert not copying.done()
@@ -68,13 +45,13 @@ def bytes_sent(monkeypatch):
         assert contents(receiver.ledger.parts[part.id]) == contents(part)
         return sum(extent.size for extent in sent)
 
-    monkeypatch.setattr(Connection, "send_bytes", counting)
+    monkeypatch.setattr(Connection, "_send_extent", counting)
     return run
 
 
 def about(size):
     """Indexes and the padding between pieces are sent too."""
-    return pytest.approx(size + 100, abs=100)
+    return pytest.approx(size + 150, abs=150)
 
 
 @pytest.mark.parametrize("uses_tls", [False, True])
@@ -108,35 +85,11 @@ def test_a_receiver_that_is_still_writing_is_given_a_moment(bytes_sent, finishes
     assert sent == about(0 if finishes else len(LARGE))
 
 
-@pytest.mark.parametrize(
-    ("ours", "generation", "waits"),
-    [([MEDIUM, TINY], 0, True), ([OTHER, TINY], 0, False), ([OTHER, TINY], 1, True)],
-)
-def test_it_waits_again_if_that_paid_or_after_a_restart_until_its_part_is_dropped(
-    monkeypatch, ours, generation, waits
-):
-    monkeypatch.setattr(equal_blocks, "_WRITING_SECONDS", inf)
-    (_, theirs), (receiver, _) = host(0, [MEDIUM, TINY]), host(1, ours)
-    _, later = host(0, [MEDIUM, TINY], generation=generation)
-
-    async def run():
-        equal = equal_blocks.EqualBlocks(receiver)
-        assert await equal.fill(theirs, inf)
-        own = receiver.add(Part(PartId(later.id.snapshot, 1, 2), Origin.OWN, 1))
-        filling = asyncio.create_task(equal.fill(later, inf))
-        await asyncio.sleep(0)
-        assert filling.done() is not waits
-        receiver.drop(own)
-        assert await asyncio.wait_for(filling, PATIENCE) == ()
-
-    asyncio.run(run())
-
-
 def test_nothing_is_filled_in_past_the_deadline_or_once_the_copy_is_dropped():
     (sender, theirs), (receiver, _) = host(0, [MEDIUM]), host(1, [MEDIUM])
 
     def found(deadline):
-        filling = equal_blocks.EqualBlocks(receiver).fill(theirs, deadline)
+        filling = equal_blocks.fill(receiver, theirs, (), deadline)
         return [each.blocks for each in asyncio.run(filling)]
 
     assert (found(inf), found(time.monotonic())) == ([(0,)], [])

@@ -9,10 +9,10 @@ import psutil
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer, MemoryFile
 from meshcoord_agent.snapshots.fetching import Fetching
-from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import Fetch, PartId, Peer, SnapshotId
+from tests.agent.snapshots.support import blocks_of, listening
 
 HOSTS, RANKS = 32, 8
 
@@ -25,13 +25,13 @@ def test_a_resize_takes_no_file_for_each_old_rank():
         for rank in range(RANKS):
             buffer = part.buffers[rank] = Buffer(128, file)
             os.pwrite(buffer.fd, bytes([key.host_rank, rank]), buffer.offset)
-            part.blocks[rank] = buffer.checksum([2, 2])
+            part.blocks[rank] = blocks_of(buffer, [2, 2])
 
     async def fetch_all():
         async def holders_of(_):
             return [Peer("b", listener.endpoint)]
 
-        listener = Listener(theirs, "127.0.0.1", 0, uses_tls=False)
+        listener = listening(theirs)
         fetching = Fetching(
             PartStore(print), SimpleNamespace(host_rank=0, hosts=1), holders_of, None, print
         )

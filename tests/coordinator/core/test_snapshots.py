@@ -65,10 +65,20 @@ def test_the_offer_waits_for_every_host_and_has_only_whole_steps():
     }
 
 
-def test_all_hosts_get_the_slowest_ones_stride_and_routine_reports_get_no_answer():
-    cluster = running("ab")
-    hold(cluster, "a", (1, 0)), hold(cluster, "b", (1, 1), stride=4)
-    assert [cluster.last(host, Copying).stride for host in "ab"] == [4, 4]
+def test_a_host_is_told_to_copy_what_only_it_will_hold_after_a_restore():
+    cluster, asking = running("abc", nnodes=3), {"restores": 1, "wants_offer": True}
+    hold(cluster, "a", (3, 0), **asking), hold(cluster, "b", (3, 1), (3, 2), **asking)
+    hold(cluster, "c", (3, 1), **asking)
+    told = [[key.host_rank for key in cluster.last(host, RestoreOffer).to_copy] for host in "abc"]
+    assert told == [[0], [], []]
+
+
+def test_hosts_are_told_their_neighbours_and_routine_reports_get_no_answer():
+    cluster = running("abc", nnodes=3)
+    for rank, host in enumerate("abc"):
+        hold(cluster, host, (1, rank))
+    told = [[peer.host for peer in cluster.last(host, Copying).neighbours] for host in "abc"]
+    assert told == [["b", "c"], ["a"], ["a"]]
     sent = len(cluster.orders["a"])
     hold(cluster, "a", (2, 0))
     assert len(cluster.orders["a"]) == sent

@@ -53,7 +53,7 @@ def test_a_frozen_peer_stalls_nothing_and_status_shows_copies_behind(lab, counti
     [spare] = set("ab") - {active}
     counting.agents[spare].signal(signal.SIGSTOP)
     snapshot = counting.run_until(12, copies=0)["snapshot"]
-    assert snapshot["message"].endswith("copies are behind, at step 2")
+    assert snapshot["message"].endswith("a lost host would send the job back to step 2")
     counting.agents[spare].signal(signal.SIGCONT)
     counting.run_until(12, copies=1)
 

@@ -10,6 +10,7 @@ from typing import Generic
 from meshcoord_agent.core.events import StepCounter
 from meshcoord_agent.core.snapshots.ledger import Ledger
 from meshcoord_agent.core.snapshots.parts import attempt_of
+from meshcoord_agent.core.snapshots.protection import Protection
 from meshcoord_agent.core.snapshots.retention import P
 from meshcoord_agent.core.snapshots.taking import Taking
 from meshcoord_protocol.job import Assignment
@@ -18,6 +19,7 @@ from meshcoord_protocol.snapshots import (
     Flaw,
     HeldPart,
     Holdings,
+    PartId,
     RestoreOffer,
     RestoreResult,
     Skip,
@@ -26,6 +28,8 @@ from meshcoord_protocol.snapshots import (
 from meshcoord_protocol.text import one_line
 
 _MOST_SOURCES = 16
+# Snapshots that can wait are left out for one copy's sake for at most this long.
+_LONGEST_GAP_SECONDS = 30.0
 
 
 @dataclass
@@ -46,22 +50,29 @@ class SnapshotCore(Generic[P]):
 
     def __init__(self, ledger: Ledger[P], warn: Callable[[str], None]) -> None:
         self.ledger = ledger
+        self.protection = Protection(ledger)
         self.order: Copying | None = None
         # The one that began this attempt, if any did.
         self.call: RestoreCall | None = None
         self.has_started = False
+        # The workers are being stopped, so their next snapshot may be their last.
+        self.is_halting = False
         self._warn = warn
         self._calls = Counter[int]()
         self._flaw: Flaw | None = None
+        # The copy for which snapshots were last left out, and since when.
+        self._gap: tuple[object, float] = None, 0.0
         # The step that the workers had reached when they last ended, if that is known.
         self._reached: int | None = None
 
     def on_generation_opened(self, assignment: Assignment) -> None:
         self.assignment, self.has_started = assignment, True
-        self.call, self._calls = None, Counter()
+        self.call, self._calls, self.is_halting = None, Counter(), False
         self._begin_attempt(0)
+        self._review_copies()
 
     def on_generation_closed(self, counters: Sequence[StepCounter]) -> None:
+        self.protection.on_workers_ended()
         restored = self.ledger.restored
         first = restored.step if restored else 0
         # Given no number, step() counts its calls.
@@ -76,14 +87,26 @@ class SnapshotCore(Generic[P]):
 
     def on_order(self, order: Copying | RestoreOffer) -> None:
         if isinstance(order, Copying):
-            self.order, self.ledger.stride = order, order.stride
+            self.order, self.protection.peers = order, order.peers
             self._review_retention()
+            self._review_copies()
             return
         is_ours = (order.generation, order.restores) == self.ledger.attempt
         if is_ours and self.call and self.call.wants_offer:
             self.call.offer = order
 
     # Taking snapshots.
+
+    def leaves_out(self, key: PartId, can_wait: bool, is_short: bool, now: float) -> bool:
+        """Whether to do without a new part, since the copy that is under way needs the memory."""
+        ledger = self.ledger
+        if not ledger.needs_all_slots or self.is_halting or ledger.is_for_disk(key):
+            return False
+        if is_short:
+            return all(map(ledger.is_needed, ledger.own_by_worth()))
+        if self._gap[0] != (copy := (ledger.attempt, ledger.settled)):
+            self._gap = copy, now
+        return can_wait and ledger.is_tight and now < self._gap[1] + _LONGEST_GAP_SECONDS
 
     def on_skip(self, local_rank: int, skip: Skip) -> bool:
         """Returns whether it is the first since a snapshot was whole."""
@@ -111,6 +134,11 @@ class SnapshotCore(Generic[P]):
             return False
         return all(part.id.snapshot.number <= snapshot.number for part in self.ledger.taken())
 
+    def _review_copies(self) -> None:
+        """Each host of a plan holds as many copies as it sends."""
+        has_others = self.has_started and self.assignment.hosts > 1
+        self.ledger.gets_copies = has_others and bool(not self.order or self.order.peers)
+
     def _review_retention(self) -> None:
         """Between two attempts nothing is released, since a late copy could take its place."""
         if self._flaw or (self.order and self.order.retain):
@@ -136,6 +164,8 @@ class SnapshotCore(Generic[P]):
             self.call.result = replace(result, sources=named, reached=self._reached)
             self.ledger.restored, self._flaw = result.snapshot, None
             self.ledger.release()
+            to_copy = self.call.offer.to_copy if self.call.offer else ()
+            self.protection.on_restored(result.snapshot, to_copy)
 
     def holdings(self) -> Holdings:
         """Without what only the host's connections to others can tell."""
@@ -144,6 +174,7 @@ class SnapshotCore(Generic[P]):
         return Holdings(
             generation,
             parts=tuple(HeldPart(part.id, part.size) for part in self.ledger.whole()),
+            latest=self.protection.status(),
             restores=restores,
             wants_offer=bool(call and call.wants_offer),
             wants_all_parts=bool(call and call.wants_all_parts),
@@ -156,3 +187,4 @@ class SnapshotCore(Generic[P]):
     def _begin_attempt(self, restores: int) -> None:
         self.ledger.attempt, self.ledger.restored = (self.assignment.generation, restores), None
         self.taking = Taking(self.ledger, self.assignment, self._warn)
+        self.protection.begin_attempt(self.assignment, self.taking)

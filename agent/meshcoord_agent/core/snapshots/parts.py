@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from meshcoord_protocol.snapshots import Blocks, PartId, SnapshotId
+from meshcoord_protocol.snapshots import Blocks, PartId, Peer, SnapshotId
 
 # A generation, and how often its workers have called restore().
 Attempt = tuple[int, int]
@@ -29,7 +29,8 @@ class PartRecord:
     id: PartId
     origin: Origin
     ranks: int
-    # By local rank. A buffer has its blocks once it is written and checksummed.
+    # Both by local rank. A buffer has its size once it is written, and its blocks once checksummed.
+    sizes: dict[int, int] = field(default_factory=dict)
     blocks: dict[int, Blocks] = field(default_factory=dict)
     # All its bytes are here, and none is known to be damaged.
     is_whole: bool = False
@@ -43,9 +44,8 @@ class PartRecord:
     # For one of our own. The local ranks that have written it, and when the last did.
     written: set[int] = field(default_factory=set)
     written_at: float = 0.0
-    # It is one of those that all hosts copy, and this many peers are being sent it.
-    is_for_copy: bool = False
-    senders: int = 0
+    # The peers that have it from us.
+    copied_to: set[Peer] = field(default_factory=set)
 
     @property
     def attempt(self) -> Attempt:
@@ -57,4 +57,4 @@ class PartRecord:
 
     @property
     def size(self) -> int:
-        return sum(blocks.end for blocks in self.blocks.values())
+        return sum(self.sizes.values())

@@ -42,6 +42,16 @@ class Taking(Generic[P]):
         """The usual seconds from one snapshot to the next. 0 until there have been two."""
         return median([b - a for a, b in pairwise(self._written_at)] or [0.0])
 
+    @property
+    def reached(self) -> int:
+        """The number of the latest snapshot that any worker has begun."""
+        return self._first + self.begun
+
+    def is_abandoned(self, part: P) -> bool:
+        """Whether a rank has gone on to a later snapshot, and has left this one unwritten."""
+        count = part.id.snapshot.number - self._first
+        return any(n > count and rank not in part.written for rank, n in self._counts.items())
+
     def enter(self, local_rank: int, step: int, turn: Turn) -> tuple[PartId, bool]:
         """The part that a rank's request is about, and whether it is the first to reach that."""
         writer, before = self._sessions.get(local_rank, (turn.writer, 0))
@@ -50,8 +60,7 @@ class Taking(Generic[P]):
         self._sessions[local_rank] = turn.writer, before
         count = self._counts[local_rank] = before + turn.count
 
-        restored, ours = self._ledger.restored, self._assignment
-        snapshot = SnapshotId(*self._attempt, count + (restored.number if restored else 0), step)
+        ours, snapshot = self._assignment, SnapshotId(*self._attempt, self._first + count, step)
         if is_first := count > self.begun:
             self.begun = count
             self.last_steps.append(step)
@@ -72,13 +81,13 @@ class Taking(Generic[P]):
         slowest = min(self._counts[rank] for rank in range(len(self._assignment.ranks)))
         return slowest >= self._counts[local_rank] - 1
 
-    def commit(self, part: P, local_rank: int, now: float) -> bool:
+    def commit(self, part: P, local_rank: int, size: int, now: float) -> bool:
         """Note that a rank has written its buffer. False if the part must be dropped."""
         part.written.add(local_rank)
+        part.sizes[local_rank] = size
         if not part.is_written:
             return True
         part.written_at = now
-        part.is_for_copy = part.id.snapshot.number % self._ledger.stride == 0
         self._written_at.append(now)
         writers = self.sharing(part).settle()
         self._writers = writers or {}
@@ -88,6 +97,10 @@ class Taking(Generic[P]):
                 "a tensor that only one of them kept. Each keeps its own from now on."
             )
         return writers is not None
+
+    @property
+    def _first(self) -> int:
+        return self._ledger.restored.number if self._ledger.restored else 0
 
     def _check_steps_agree(self, local_rank: int, ours: SnapshotId) -> None:
         for part in self._ledger.parts.values():

@@ -113,7 +113,7 @@ class Rounds:
         ledger = self._store.ledger
 
         def found() -> list[Part]:
-            parts = [part for part in ledger.whole() if ledger.is_for_disk(part)]
+            parts = [part for part in ledger.whole() if ledger.is_for_disk(part.id)]
             return parts if len(parts) == len(order.host_ranks) else []
 
         assert order.snapshot

@@ -1,4 +1,4 @@
-"""Telling each host where to copy its snapshots, and which ones."""
+"""Telling each host where to copy its snapshots. Hosts agree among themselves on which ones."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Transition
 from meshcoord_coordinator.placement.copy_targets import copy_targets
 from meshcoord_protocol.job import Phase
-from meshcoord_protocol.snapshots import Copying, Holdings, Peer
+from meshcoord_protocol.snapshots import Copying, Holdings, Peer, neighbours_of
 
 # A review's cost grows with the hosts, and so does the least time between two.
 _PAUSE_PER_HOST = 0.0005
@@ -22,7 +22,7 @@ def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
     inventory.holdings[host] = holdings
     is_first = bool(holdings.parts) and not inventory.has_snapshots
     inventory.has_snapshots |= is_first
-    before, now = ((each.endpoint, each.stride, each.flaw) for each in (earlier, holdings))
+    before, now = ((each.endpoint, each.flaw) for each in (earlier, holdings))
     if is_first or before != now:
         review_soon(transition)
 
@@ -74,14 +74,18 @@ def _orders(job: Job) -> dict[str, Copying]:
         usual = [target for target in targets[host] if target not in leaving]
         targets[host] = usual or ([next(stand_ins)] if staying else [])
 
-    stride = max((holdings[host].stride for host in targets if host in holdings), default=1)
+    ranked = {rank: host for host, rank in job.plan.host_ranks.items()} if job.plan else {}
+    neighbours = {
+        host: [ranked[other] for other in neighbours_of(rank, len(ranked))]
+        for rank, host in ranked.items()
+    }
     outside = outside_addresses(job.hosts.values())
     return {
         host.id: Copying(
             record.generation if host.id in leaving else 0,
             outside.get(host.id, host.address),
             tuple(peers[target] for target in targets.get(host.id, ()) if target in peers),
-            stride,
+            tuple(peers[other] for other in neighbours.get(host.id, ()) if other in peers),
             hand_over=host.id in leaving,
             retain=job.snapshots.is_retaining,
         )

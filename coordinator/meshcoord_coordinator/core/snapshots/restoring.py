@@ -8,6 +8,7 @@ from dataclasses import replace
 from meshcoord_coordinator.core.snapshots.inventory import (
     RestoreRound,
     Whereabouts,
+    parts_of,
     whereabouts,
 )
 from meshcoord_coordinator.core.snapshots.passing_over import why_unusable
@@ -107,8 +108,21 @@ def _send_offers(transition: Transition, current: RestoreRound, hosts: list[str]
         held = job.snapshots.holdings[host]
         if held.wants_offer:
             slot = None if held.wants_all_parts else job.plan.host_ranks[host]
-            holders = _holders(job, offered, slot)
-            transition.send([host], replace(offer, holders=holders, has_all_parts=slot is None))
+            its = replace(offer, holders=_holders(job, offered, slot), has_all_parts=slot is None)
+            transition.send([host], replace(its, to_copy=_to_copy(job, offered, host)))
+
+
+def _to_copy(job: Job, offered: dict[PartId, Whereabouts], host: str) -> tuple[PartId, ...]:
+    """The parts that only this host has, unless the one in their slot is about to fetch them."""
+    assert job.plan
+    slot, hosts = job.plan.host_ranks[host], len(job.plan.slots)
+    return tuple(
+        key
+        for key in (part.id for part in parts_of(job.snapshots.holdings[host]))
+        if (where := offered.get(replace(key, host_rank=0)))
+        and where.holders.get(key.host_rank) == [host]
+        and (key.hosts != hosts or key.host_rank == slot)
+    )
 
 
 def _holders(job: Job, offered: dict[PartId, Whereabouts], slot: int | None) -> tuple[Holder, ...]:

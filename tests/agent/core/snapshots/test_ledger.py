@@ -1,27 +1,30 @@
-"""Which parts a host keeps, and how often it copies them."""
+"""Which parts a host keeps."""
 
 import pytest
 
 from meshcoord_agent.core.snapshots.ledger import Ledger
 from meshcoord_agent.core.snapshots.parts import Origin, PartRecord
-from meshcoord_agent.core.snapshots.stride import stride_for
 from meshcoord_protocol.snapshots import PartId, SnapshotId
 
+LARGE = 2**30
 
-def take(ledger, *numbers, is_short=False):
+
+def snapshot(ledger, number):
+    return SnapshotId(*ledger.attempt, number, number)
+
+
+def take(ledger, *numbers, size=1):
     for number in numbers:
-        for part in ledger.replaced_by_own(is_short):
+        for part in ledger.replaced_by_own(is_short=False):
             ledger.remove(part)
-        key = PartId(SnapshotId(*ledger.attempt, number, number), 0, 2)
-        part = PartRecord(key, Origin.OWN, 1, is_whole=True, written={0})
-        part.is_for_copy = number % ledger.stride == 0
-        ledger.add(part)
+        key = PartId(snapshot(ledger, number), 0, 2)
+        ledger.add(PartRecord(key, Origin.OWN, 1, {0: size}, is_whole=True, written={0}))
 
 
 def receive(ledger, *numbers):
     for number in numbers:
-        key = PartId(SnapshotId(*ledger.attempt, number, number), 1, 2)
-        for part in ledger.replaced_by_copy(key, is_short=False):
+        key = PartId(snapshot(ledger, number), 1, 2)
+        for part in ledger.replaced_by_copy(key, snapshot(ledger, number - 1), is_short=False):
             ledger.remove(part)
         ledger.add(PartRecord(key, Origin.COPY, 1, is_whole=True))
 
@@ -30,12 +33,23 @@ def held(ledger, origin=Origin.OWN):
     return [part.id.snapshot.number for part in ledger.whole() if part.origin is origin]
 
 
-@pytest.mark.parametrize(("stride", "kept"), [(1, [9, 10, 11]), (4, [4, 8, 10, 11])])
-def test_a_host_keeps_its_newest_parts_and_the_last_two_that_all_hosts_copy(stride, kept):
+@pytest.mark.parametrize(("size", "kept"), [(1, [2, 4, 10, 11]), (LARGE, [2, 4, 11])])
+def test_a_host_keeps_the_settled_part_the_target_and_its_newest(size, kept):
     ledger = Ledger()
-    ledger.stride = stride
-    take(ledger, *range(1, 12))
+    ledger.gets_copies, ledger.settled, ledger.target = True, snapshot(ledger, 2), 4
+    take(ledger, *range(1, 12), size=size)
     assert held(ledger) == kept
+
+
+def test_a_slot_that_a_slow_copy_took_is_given_up_once_copies_have_kept_up_for_a_while():
+    ledger, counts = Ledger(), []
+    ledger.gets_copies, ledger.settled, ledger.target = True, snapshot(ledger, 1), 2
+    take(ledger, 1, 2, 3, size=LARGE)
+    for number in range(4, 14):
+        ledger.settled, ledger.target = snapshot(ledger, number - 1), number
+        take(ledger, number, size=LARGE)
+        counts.append(len(held(ledger)))
+    assert counts == [3] * 8 + [2] * 2
 
 
 def test_retained_parts_stay_until_they_are_released_and_then_the_usual_number_do():
@@ -60,17 +74,3 @@ def test_a_snapshot_that_was_passed_over_gives_way_before_older_ones():
         (0, 2),
         (1, 3),
     ]
-
-
-@pytest.mark.parametrize(
-    ("seconds", "before", "after"),
-    [
-        ([9, 9, 0.5, 0.5, 0.5], 1, 1),
-        ([3] * 4, 1, 1),
-        ([3] * 5, 1, 4),
-        ([1.9] * 5, 4, 4),
-        ([0.5] * 5, 8, 1),
-    ],
-)
-def test_the_stride_follows_the_usual_copy(seconds, before, after):
-    assert stride_for([seconds], 1.0, before) == after
