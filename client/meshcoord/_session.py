@@ -281,15 +281,18 @@ class Session:
         )
         return pinned
 
-    def snapshot(self, step: int, state: Any) -> None:
+    def snapshot(self, step: int, state: Any, *, wait: bool = True) -> None:
         """Keep the state in the agent's memory, where it outlives this worker and this host.
 
         Every rank must call this at the same steps. `state` is a dict of models, optimizers and
         other objects with a state dict, tensors and plain data, or a JAX pytree. Once this returns,
         the script may change it. It does nothing for the latest step again, or with no agent.
+
+        With `wait=False`, the script promises that parameters and optimizer state change only in
+        `optimizer.step()`. torch's are then copied while it goes on, and that step waits for them.
         """
         if snapshots := self._snapshots_for("snapshot()"):
-            snapshots.take(step, state)
+            snapshots.take(step, state, wait=wait)
 
     def restore(self, state: Any, *, newer_than: int | None = None) -> Snapshot | None:
         """Load the job's newest whole snapshot, in this generation's sharding.
@@ -318,6 +321,8 @@ class Session:
             )
         if layout.mesh:
             layout.mesh.resolve(self._axes.size)
+        if self._snapshots:
+            self._snapshots.finish()
         agreement = Agreement(agent, self.rank, self.world_size, _RESTART_SECONDS)
         try:
             with self._stepper.leaving():
@@ -347,7 +352,7 @@ class Session:
         _current = None
         self._stepper.close()
         if self._snapshots:
-            self._snapshots.close()
+            self._snapshots.close(has_failed=bool(exit_code_for(error)))
         if self._adapter:
             self._adapter.close(may_wait=not exit_code_for(error))
 

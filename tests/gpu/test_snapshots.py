@@ -10,7 +10,6 @@ pytestmark = pytest.mark.gpu
 TORCH = """
     import os, time, cues, meshcoord, torch
     from torch.distributed.fsdp import fully_shard
-    from meshcoord._snapshots.torch import cuda_copies
 
     def seconds(work):
         torch.cuda.is_available() and torch.cuda.synchronize()
@@ -30,7 +29,7 @@ TORCH = """
         optimizer.step(), optimizer.zero_grad()
         # With no wait for the device: snapshot() must see to that.
         if s.generation == 0 and step <= 5:
-            s.snapshot(step, state)
+            s.snapshot(step, state, wait=WAIT)
         cues.tell(generation=s.generation, step=step, loss=loss.item())
     s.barrier()
     if s.generation == 0:
@@ -40,7 +39,8 @@ TORCH = """
     bare = torch.empty(2**26, pin_memory=big.is_cuda).zero_()
     ours = min(seconds(lambda: s.snapshot(step, {"big": big})) for step in range(10, 18))
     theirs = min(seconds(lambda: bare.copy_(big)) for _ in range(5))
-    cues.tell(ratio=ours / theirs, pinned=list(cuda_copies._pinned.values()))
+    mapped = s._snapshots._writer._mappings._mapped.values()
+    cues.tell(ratio=ours / theirs, pinned=[bool(each.unpin) for each in mapped])
 """
 JAX = """
     import os, cues, jax, jax.numpy as jnp, meshcoord
@@ -58,8 +58,9 @@ JAX = """
 """
 
 
-def test_fsdp_repeats_its_steps_exactly_from_a_snapshot(jobs, record_property):
-    told = jobs.run(TORCH, "--max-restarts", 1)
+@pytest.mark.parametrize("wait", [True, False])
+def test_fsdp_repeats_its_steps_exactly_from_a_snapshot(jobs, record_property, wait):
+    told = jobs.run(TORCH.replace("WAIT", str(wait)), "--max-restarts", 1)
     losses = [
         {
             (t["rank"], t["step"]): t["loss"]
@@ -71,7 +72,7 @@ def test_fsdp_repeats_its_steps_exactly_from_a_snapshot(jobs, record_property):
     assert losses[0] == losses[1]
     assert sum(t.get("generation") == 1 for t in told) == 2 * 3
     last = told[-1]
-    assert set(last["pinned"]) == ({True} if DEVICE == "cuda" else set())
+    assert set(last["pinned"]) == {DEVICE == "cuda"}
     record_property("snapshot() against a bare copy of 256 MiB", f"{last['ratio']:.2f}x")
 
 
@@ -152,3 +153,21 @@ def test_the_step_behind_an_aborted_collective_is_never_restored(jobs):
             os._exit(1)
     """
     assert [told["step"] for told in jobs.run(script, "--max-restarts", 1)] == [1, 1]
+
+
+def test_a_weight_that_changes_during_an_overlapped_copy_is_never_restored_torn(jobs):
+    script = """
+        import cues, meshcoord, torch
+
+        s = meshcoord.init()
+        model = torch.nn.Linear(4096, 4096, device=s.device)
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+        s.restore(state)
+        for step in (1, 2):
+            torch.nn.init.constant_(model.weight, step)
+            s._snapshots.take(step, state, wait=step == 1, is_promised=model.weight.is_cuda)
+        torch.nn.init.constant_(model.weight, 9)
+        cues.tell(step=s.restore(state).step, values=model.weight.unique().tolist())
+    """
+    for told in jobs.run(script):
+        assert told["values"] == [told["step"]]

@@ -91,7 +91,8 @@ class SimulatedHost:
                     self._join = replace(self._join, run_id=event.order.run_id)
                     self.stream.is_welcomed = True
                     self.snapshots.on_welcome()
-                self.snapshots.core.is_halting |= isinstance(event.order, Halt)
+                if isinstance(event.order, Halt):
+                    self.snapshots.on_halt()
                 if self.snapshots.disk:
                     self.snapshots.disk.on_order(event.order)
             counters = self.processes.counters() if self.processes else ()

@@ -49,6 +49,9 @@ class SimulatedSnapshots:
         self.core.on_generation_opened(assignment)
         self._waiting.clear()
 
+    def on_halt(self):
+        self.core.is_halting = True
+
     def on_generation_closed(self, counters):
         self.core.on_generation_closed(counters)
         self._changed()

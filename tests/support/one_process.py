@@ -18,6 +18,7 @@ from meshcoord._snapshots.snapshots import Snapshots
 from meshcoord_agent.core import effects, events
 from meshcoord_agent.core.events import Raised
 from meshcoord_agent.snapshots.host import HostSnapshots
+from meshcoord_agent.snapshots.peers import Port
 from meshcoord_agent.workers.server import WorkerServer
 from meshcoord_coordinator.core.inputs import DrainRequested, RestartRequested
 from meshcoord_hooks.errors import describe
@@ -195,7 +196,7 @@ class _NoRules:
 
 class _Snapshots(HostSnapshots):
     def __init__(self, job, host):
-        super().__init__(Welcome("run", host.name, 1), 0, False, host.send, host.said.append)
+        super().__init__(Welcome("run", host.name, 1), Port(), host.send, host.said.append)
         self._job, self._simulated = job, host
 
     def hand_over(self, done, to_peer):
@@ -204,8 +205,8 @@ class _Snapshots(HostSnapshots):
 
     async def die_once_copied(self):
         def is_copied():
-            latest, newest = self._peers.latest(), self._store.ledger.newest
-            return latest and latest.copies and latest.step == newest.step
+            latest, newest = self._core.protection.status(), self._store.ledger.begun()[-1]
+            return latest and latest.copied_step == newest.id.snapshot.step
 
         assert await self._store.state.until(is_copied, PATIENCE)
         self._simulated.kill()

@@ -20,13 +20,16 @@ class Interval:
         self._checked = step, now
         self._not_before = now
 
-    def wait(self, step: int, now: float) -> int:
-        """How many more steps this rank needs to make up for its last snapshot."""
-        before, then = self._checked
-        if self._every or now >= self._not_before:
+    def wait(self, step: int, now: float, later_cost: float = 0.0) -> int:
+        """How many more steps this rank needs to make up for its last snapshot.
+
+        `later_cost` is the seconds that this has cost since it was taken.
+        """
+        (before, then), not_before = self._checked, self._not_before + later_cost / _SHARE
+        if self._every or now >= not_before:
             return 0
         steps = max(step - before, 1)
-        needed = (self._not_before - now) * steps / max(now - then, 1e-6)
+        needed = (not_before - now) * steps / max(now - then, 1e-6)
         return min(math.ceil(needed), _FURTHEST * steps)
 
     def on_waiting(self, step: int, steps: int, now: float) -> None:

@@ -120,24 +120,26 @@ class LoopSnapshots:
         if done < self._interval.next_check and not is_stopping:
             return
         began, self._step = time.monotonic(), done
-        wait = self._compare(0 if is_stopping else self._interval.wait(done, began))
+        later = self._snapshots.seconds_after_return
+        wait = self._compare(0 if is_stopping else self._interval.wait(done, began, later))
         if wait:
             self._interval.on_waiting(done, wait, time.monotonic())
         elif self.is_on:
-            self._take(done, has_ended=False)
+            self._take(done, has_ended=False, wait=is_stopping)
             self._interval.on_taken(done, began, time.monotonic())
 
     def end(self, step: int) -> None:
         """Call it after the last step and epoch, before the library's closing work."""
         if self.is_on and not self._is_catching_up and self._compare(0) is not None:
-            self._take(step, has_ended=True)
+            self._take(step, has_ended=True, wait=True)
             with self.guard():
                 if self._call.name:
                     calls.keep_end(self._call.name, self.objects)
         self.is_on = False
 
     def close(self) -> None:
-        self._snapshots.close()
+        with self.guard():
+            self._snapshots.close(has_failed=True)  # Otherwise the last one has been waited for.
 
     def tell(self, message: str) -> None:
         if not self.rank:
@@ -198,7 +200,7 @@ class LoopSnapshots:
             raise Unrestorable("the script's own checkpoint is newer")
         return None
 
-    def _take(self, step: int, has_ended: bool) -> None:
+    def _take(self, step: int, has_ended: bool, wait: bool) -> None:
         label = self._call._asdict() | {
             "before": [name for name in calls.ends if name != self._call.name],
             "is_first": self._is_first,
@@ -206,7 +208,7 @@ class LoopSnapshots:
             "layout": self.layout,
         }
         with self.guard():
-            self._snapshots.take(step, self._state, label)
+            self._snapshots.take(step, self._state, label, wait, is_promised=False)
 
     def _compare(self, wait: int) -> int | None:
         """The longest of the ranks' waits, or None once snapshots are off.

@@ -40,6 +40,7 @@ class Piece:
     array: Array
     shard: Shard
     role: Role = Role.DATA
+    changes_only_in_step: bool = False
 
 
 class Flattened:
@@ -57,6 +58,7 @@ class Flattened:
         # By the repr of each value's path.
         self.entries: dict[str, Entry] = {}
         self.pieces: dict[Hashable, Piece] = {}
+        self.objects: list[Any] = []
         self._state = state
         # The arrays that the script has put into the state itself.
         self._loose: dict[str, Any] = {}
@@ -109,6 +111,7 @@ class Flattened:
         return found
 
     def _object(self, place: Place, stateful: Stateful, start: Start | None) -> Entry:
+        self.objects.append(stateful.wrapped)
         entry = self.add(place.inside(stateful), stateful.state(), start)
         entry |= {"object": stateful.notes(self._state), "class": type(stateful.wrapped).__name__}
         if stateful.is_of_model:
@@ -182,11 +185,14 @@ class Flattened:
     def _array(self, place: Place, array: Array) -> Entry:
         is_owned = bool(place.owner and place.owner.owns(place.within, array))
         role, pieces = self._role(place, array), []
+        owner = place.owner
+        is_stepped = owner.changes_only_in_step(place.within) if owner else array.is_parameter
         for shard in array.shards:
             if shard.size:
                 new = Piece(len(self.pieces), place.path, array, shard)
                 piece = self.pieces.setdefault((array.library, shard.identity), new)
                 piece.role = max(piece.role, role)
+                piece.changes_only_in_step |= is_stepped and array.library == "torch"
                 pieces.append({"box": shard.box, "piece": piece.number})
         entry = {
             "kind": "array",

@@ -9,8 +9,10 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, replace
+from functools import partial
+from importlib import import_module
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshcoord._agent_link import AgentLink
 from meshcoord._agreement.agreement import Agreement
@@ -42,6 +44,10 @@ from meshcoord_protocol.snapshots import (
 )
 from meshcoord_protocol.text import listed, one_line
 
+if TYPE_CHECKING:
+    from meshcoord._snapshots.torch.overlap import Overlap
+
+_OVERLAP = "meshcoord._snapshots.torch.overlap"
 _MOST_NAMES_TOLD = 32
 _MAYBE_WEIGHTS = (Role.LOOSE, Role.HELD)
 _AFTER_MISMATCH = (
@@ -117,6 +123,8 @@ class Snapshots:
         for_disk = bool(identity.spec and identity.spec.has_snapshot_dir)
         self._writer = Writer(agent, len(identity.assignment.ranks) > 1, for_disk, warn)
         self._latest: tuple[int, Any] | None = None
+        self._overlap: Overlap | None = None
+        self._may_overlap = True
         # How often this worker's processes have called restore().
         self.attempts = 0
 
@@ -130,11 +138,19 @@ class Snapshots:
         self._with_nan: set[str] = set()
 
     @_collecting_later()
-    def take(self, step: int, state: Any, label: Any = None) -> None:
-        """`label` is JSON, by which a `Choose` can know this snapshot."""
+    def take(
+        self, step: int, state: Any, label: Any = None, wait: bool = True, is_promised: bool = True
+    ) -> None:
+        """`label` is JSON, by which a `Choose` can know this snapshot.
+
+        `is_promised` is whether it is the script itself that has chosen not to `wait`.
+        """
         step = _checked_step(step)
         if (step, label) == self._latest:
+            if wait:
+                self.finish()
             return
+        self.finish(insists=False)
         flattened = Flattened(state)
         top = flattened.add(Place(STATE), state, self._start)
         if self._in_place and id(state) != self._state_id:
@@ -144,21 +160,63 @@ class Snapshots:
         flattened.add(Place(GENERATORS), generators.generators(generators.in_use()))
 
         has_weights = any(piece.role is Role.WEIGHT for piece in flattened.pieces.values())
-        with_nan = flattened.with_nan([Role.WEIGHT, Role.HELD] if has_weights else _MAYBE_WEIGHTS)
+        header = self._header | {
+            "label": label,
+            "has_weights": has_weights,
+            "knows_start": self._start is not None,
+            "settings": self._settings,
+            "processes": generators.count_other_processes(),
+        }
+        self._writer.next_turn()
+        write = partial(self._write, step, flattened, header)
+        overlap = (
+            not wait and self._may_overlap and "torch" in sys.modules and import_module(_OVERLAP)
+        )
+        if overlap and overlap.is_worth_it(flattened):
+            self._overlap = overlap.Overlap(flattened, write, is_promised)
+        else:
+            write()
+        self._latest = step, label
+
+    def finish(self, insists: bool = True) -> None:
+        """Wait for the snapshot that is being copied.
+
+        One that the agent has put off is taken now if the caller `insists`, or else never.
+        """
+        overlap, self._overlap = self._overlap, None
+        if not overlap:
+            return
+        overlap.end(insists)
+        if overlap.trouble and self._latest:
+            self._may_overlap = False
+            self._warn(
+                f"the snapshot of step {self._latest[0]} was dropped, since {overlap.trouble}. "
+                "From now on, training waits while a snapshot is copied."
+            )
+            self._latest = None
+
+    @property
+    def seconds_after_return(self) -> float:
+        """What the latest snapshot has cost training since `take` returned."""
+        return self._overlap.seconds if self._overlap else 0.0
+
+    def _write(
+        self,
+        step: int,
+        state: Flattened,
+        header: dict[str, Any],
+        can_wait: bool = False,
+        is_unchanged: Callable[[], bool] = lambda: True,
+    ) -> bool:
+        """False if the agent had no buffer for it."""
+        roles = [Role.WEIGHT, Role.HELD] if header["has_weights"] else _MAYBE_WEIGHTS
+        with_nan = state.with_nan(roles)
         self._with_nan.intersection_update(with_nan)
         if turned := [name for name in with_nan if name not in self._with_nan]:
             self._writer.skip(step, f"{turned[0]} has NaN")
-        else:
-            header = self._header | {
-                "label": label,
-                "has_weights": has_weights,
-                "knows_start": self._start is not None,
-                "settings": self._settings,
-                "with_nan": sorted(self._with_nan),
-                "processes": generators.count_other_processes(),
-            }
-            self._writer.write(step, flattened, header)
-        self._latest = step, label
+            return True
+        header = header | {"with_nan": sorted(self._with_nan)}
+        return self._writer.write(step, state, header, can_wait, is_unchanged)
 
     @_collecting_later()
     def restore(
@@ -173,6 +231,7 @@ class Snapshots:
         Unless the state `is_as_made` by the script, its values say nothing about edits.
         """
         newer_than = _checked_newer_than(newer_than)
+        self.finish()
         # Asking an object for its state may draw random numbers.
         with generators.undisturbed():
             survey = Survey(state)
@@ -232,7 +291,8 @@ class Snapshots:
         self._tell(remarks, settings.overridden(ours.prepared.edits, restored))
         return Snapshot(ours.snapshot.step, restored, tuple(ours.prepared.left))
 
-    def close(self) -> None:
+    def close(self, has_failed: bool = False) -> None:
+        self.finish(insists=not has_failed)
         self._writer.close()
 
     def _begin_attempt(self) -> RestoreOffer:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import mmap
 import os
 import sys
 from collections import defaultdict
@@ -17,11 +16,11 @@ from xxhash import xxh3_64_intdigest
 
 from meshcoord._agent_link import AgentLink
 from meshcoord._snapshots.flattening import Flattened, Piece
+from meshcoord._snapshots.mappings import Mappings
 from meshcoord._snapshots.requests import Requests
 from meshcoord._snapshots.values.arrays import lengths, library
 from meshcoord._snapshots.values.containers import name_of
 from meshcoord_protocol.errors import Unavailable
-from meshcoord_protocol.memory import huge_pages
 from meshcoord_protocol.snapshots import (
     Commit,
     Reserve,
@@ -45,8 +44,7 @@ class Writer:
         """`has_neighbours` is whether this host has other ranks."""
         self._local_rank, self._agent = agent.local_rank, Requests(agent)
         self._has_neighbours, self._for_disk = has_neighbours, for_disk
-        self._mapped: dict[int, memoryview] = {}
-        self._libraries: set[str] = set()
+        self._mappings = Mappings(agent, warn)
         self._warn, self._has_warned = warn, False
         self.begin_attempt()
 
@@ -54,22 +52,33 @@ class Writer:
         self._turn = Turn(int.from_bytes(os.urandom(8), "big"), 0)
         self._unshared: set[int] = set()
 
-    def write(self, step: int, state: Flattened, header: dict[str, Any]) -> None:
-        with self._next_turn():
-            self._write(step, state, header)
+    def next_turn(self) -> None:
+        self._turn = replace(self._turn, count=self._turn.count + 1)
+
+    def write(
+        self,
+        step: int,
+        state: Flattened,
+        header: dict[str, Any],
+        can_wait: bool = False,
+        is_unchanged: Callable[[], bool] = lambda: True,
+    ) -> bool:
+        """False if the agent had no buffer for it. If it `can_wait`, it may have one later."""
+        with self._sparing_training():
+            return self._write(step, state, header, can_wait, is_unchanged)
+        return True
 
     def skip(self, step: int, reason: str) -> None:
-        with self._next_turn():
+        with self._sparing_training():
             self._agent.ask(Skip(step, self._turn, reason))
 
     def close(self) -> None:
-        self._keep_mapped(())
+        self._mappings.close()
         self._agent.close()
 
     @contextlib.contextmanager
-    def _next_turn(self) -> Iterator[None]:
+    def _sparing_training(self) -> Iterator[None]:
         """Trouble with the agent costs this snapshot, and never the training."""
-        self._turn = replace(self._turn, count=self._turn.count + 1)
         try:
             yield
         except (Unavailable, OSError) as error:
@@ -77,9 +86,16 @@ class Writer:
                 self._has_warned = True
                 self._warn(f"skipping snapshots, since {str(error).rstrip('.')}. Training goes on.")
 
-    def _write(self, step: int, state: Flattened, header: dict[str, Any]) -> None:
+    def _write(
+        self,
+        step: int,
+        state: Flattened,
+        header: dict[str, Any],
+        can_wait: bool,
+        is_unchanged: Callable[[], bool],
+    ) -> bool:
         pieces = list(state.pieces.values())
-        keys, writers = self._share(step, pieces)
+        keys, writers = self._share(step, pieces, can_wait)
         ours = [piece for piece in pieces if piece.number not in writers]
         sizes = [piece.shard.size for piece in ours]
         starts = dict(zip((piece.number for piece in ours), starts_of(sizes), strict=False))
@@ -92,19 +108,24 @@ class Writer:
             header = header | {"tensors": list(map(_for_safetensors, ours))}
         index = json.dumps({**header, "entries": state.entries, "places": places}).encode()
 
-        if (buffer := self._reserve(Reserve(step, self._turn, (*sizes, len(index))))) is None:
-            return
-        for name, some in _by_library(ours).items():
-            self._libraries.add(name)
-            copies = [(p.shard.data, buffer[starts[p.number] :][: p.shard.size]) for p in some]
-            library(name).write(copies, buffer)
-        buffer[starts_of(sizes)[-1] :][: len(index)] = index
+        number = self._reserve(Reserve(step, self._turn, (*sizes, len(index)), can_wait))
+        with self._mappings.writing(number) as mapping:
+            if not mapping:
+                return False
+            view = mapping.view
+            for name, some in _by_library(ours).items():
+                copies = [(p.shard.data, view[starts[p.number] :][: p.shard.size]) for p in some]
+                library(name).write(copies, mapping)
+            view[starts_of(sizes)[-1] :][: len(index)] = index
         if failure := _failed_collective():
             self._agent.ask(Skip(step, self._turn, f"a collective has failed with {failure}"))
-        else:
+        elif is_unchanged():
             self._agent.ask(Commit(self._turn))
+        return True
 
-    def _share(self, step: int, pieces: Sequence[Piece]) -> tuple[dict[int, int], dict[int, int]]:
+    def _share(
+        self, step: int, pieces: Sequence[Piece], can_wait: bool
+    ) -> tuple[dict[int, int], dict[int, int]]:
         """By piece: the keys of those that we offered, and which other local ranks write some."""
         keys = {
             piece.number: xxh3_64_intdigest(
@@ -128,6 +149,7 @@ class Writer:
                 tuple(keys[number] for number in numbers),
                 tuple(fingerprints.values()),
                 tuple(pieces[number].shard.size for number in numbers),
+                can_wait,
             )
         )
         assert isinstance(shared, Shared)
@@ -135,27 +157,19 @@ class Writer:
         writers = zip(numbers, shared.writers, strict=True)
         return keys, {number: rank for number, rank in writers if rank != self._local_rank}
 
-    def _reserve(self, request: Reserve) -> memoryview | None:
+    def _reserve(self, request: Reserve) -> int:
+        """Returns the buffer's number. It is mapped, if it can be."""
         with self._agent.asking(request) as (reserved, fd):
             assert isinstance(reserved, Reserved)
-            self._keep_mapped(reserved.buffers)
-            if fd is not None and reserved.buffer not in self._mapped:
-                self._map(reserved.buffer, fd, request.step)
-        return self._mapped.get(reserved.buffer)
-
-    def _map(self, number: int, fd: int, step: int) -> None:
-        try:
-            self._mapped[number] = huge_pages.map_file(fd, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        except OSError as error:
-            size = byte_size(os.fstat(fd).st_size)
-            why = f"this worker can't map {size} more ({error.strerror}; see `ulimit -v`)"
-            self._agent.ask(Skip(step, self._turn, why))
-
-    def _keep_mapped(self, numbers: Sequence[int]) -> None:
-        for number in self._mapped.keys() - set(numbers):
-            buffer = self._mapped.pop(number)
-            for name in self._libraries:
-                library(name).release(buffer)
+            self._mappings.keep_only(reserved.buffers)
+            if fd is not None:
+                try:
+                    self._mappings.add(reserved.buffer, fd)
+                except OSError as error:
+                    size = byte_size(os.fstat(fd).st_size)
+                    why = f"this worker can't map {size} more ({error.strerror}; see `ulimit -v`)"
+                    self._agent.ask(Skip(request.step, self._turn, why))
+        return reserved.buffer
 
 
 def _for_safetensors(piece: Piece) -> tuple[str, str, tuple[int, ...], int]:

@@ -19,6 +19,7 @@ _BYSTANDERS = (
     *("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker."),
     *("lightning.pytorch.callbacks.progress.", "pytorch_lightning.callbacks.progress."),
     *("multiprocessing.queues", "multiprocessing.resource_sharer"),
+    *("meshcoord._snapshots.mappings", "meshcoord._agent_link"),
 )
 # By the names of their threads: torch's own, and those of CUDA's driver and of Arrow.
 _COMPILED_BYSTANDERS = ("pt_", "gloo", "cuda", "jemalloc", "AwsEventLoop")
@@ -28,7 +29,15 @@ _FUTEX = {"x86_64": "202", "aarch64": "98"}
 _SHORT_SECONDS = 300
 _NOT_THE_SCRIPTS = ("torch.", "meshcoord", "runpy")
 # What such a thread runs on.
-_PLUMBING = ("threading", "queue", "selectors", "socket", "asyncio", "multiprocessing")
+_PLUMBING = (
+    "threading",
+    "queue",
+    "selectors",
+    "socket",
+    "asyncio",
+    "multiprocessing",
+    "contextlib",
+)
 # These wait for what the flight recorder may not list, or give up by themselves.
 _UNRECORDED = ("monitored_barrier", "wait_event")
 _WAITS_FOR_DEVICE = ("item", "cpu", "synchronize", "_cuda_synchronize")

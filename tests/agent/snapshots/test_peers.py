@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from meshcoord_agent.snapshots.buffers import Extent
-from meshcoord_agent.snapshots.connection import Connection, connect
+from meshcoord_agent.snapshots.connection import Connection, connect, connections_for
 from meshcoord_agent.snapshots.parts import PartDropped
 from meshcoord_agent.snapshots.sending import Sender
 from meshcoord_agent.snapshots.store import PartStore
@@ -90,7 +90,7 @@ def test_unlike_parts_go_on_several_connections_ahead_of_their_checksums(monkeyp
         await sender.put(first)
         monkeypatch.setattr(Connection, "send_spans", noting)
         putting = asyncio.create_task(sender.put(second))
-        await theirs.state.until(lambda: len(set(used)) == 9)
+        await theirs.state.until(lambda: len(set(used)) == connections_for(second.size) > 1)
         copy = theirs.ledger.parts[second.id]
         assert (contents(copy) == contents(second), copy.is_whole) == (True, False)
         second.is_whole = True

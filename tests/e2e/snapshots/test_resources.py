@@ -97,6 +97,62 @@ def test_a_job_that_comes_to_need_the_memory_gets_it(lab, cgroup):
     assert "keeping fewer snapshots: the cgroup has" in agent.exits(0).err
 
 
+# io_uring pins the buffers that it is given, just as CUDA's driver does.
+PINNING = """
+    import ctypes, os, time, meshcoord
+    from meshcoord._snapshots.values import byte_strings, memory_copies
+
+    call, write = ctypes.CDLL(None).syscall, byte_strings.write
+
+    def pin_and_write(copies, buffer):
+        if not buffer.unpin:
+            span = (ctypes.c_size_t * 2)(memory_copies.address_of(buffer.view), len(buffer.view))
+            ring = call(425, 1, ctypes.create_string_buffer(120))
+            if ring < 0 or call(427, ring, 0, span, 1):
+                raise SystemExit(print("no io_uring"))
+            buffer.unpin = lambda: (call(427, ring, 1, None, 0), os.close(ring))
+        write(copies, buffer)
+
+    byte_strings.write = pin_and_write
+"""
+
+
+@pytest.mark.faults
+def test_pinned_memory_is_given_back_too_and_the_newest_snapshot_stays(lab, cgroup):
+    script = f"""{PINNING}
+    session, state = meshcoord.init(groups=False), {{"bytes": b"x" * 300 * 2**20}}
+    for step in range(4):
+        session.snapshot(step, state)
+    more = [time.sleep(0.02) or b"x" * 2**23 for _ in range(128)]
+    del more
+    print(session.restore(state).step)
+    """
+    enter = (cgroup / "cgroup.procs").write_text
+    agent = lab.meshrun(lab.script(script), preexec_fn=lambda: enter("0")).exits(0)
+    if "no io_uring" in agent.out:
+        pytest.skip("this kernel lets us pin nothing")
+    assert "keeping fewer snapshots: the cgroup has" in agent.err
+    assert agent.out == "3\n"
+
+
+def test_a_large_state_takes_four_times_its_memory_and_outlives_a_host(lab, counting):
+    lab.serve("--host-timeout", 2)
+    counting.start("abc", "--spares", 1, env={"SIZE": str(5 * MIB // 2)})
+    for step in range(1, 6):
+        counting.put("until", str(step))
+        status = lab.status(until=lambda s, n=step: (s["snapshot"] or {}).get("copied_step") == n)
+    first, second = (rank["host"] for rank in status["ranks"])
+    assert megabytes(counting, first) == pytest.approx(4 * 40, rel=0.02)
+    counting.agents[second].signal_all(signal.SIGKILL)
+    assert [each["step"] for each in counting.restored(1)] == [5, 5]
+
+    # With no new snapshot, the restored one is copied again.
+    lab.status(until=lambda s: (s["snapshot"] or {}).get("copied_step") == 5)
+    counting.start("d", "--spares", 1, env={"SIZE": str(5 * MIB // 2)})
+    counting.agents[first].signal_all(signal.SIGKILL)
+    assert [each["step"] for each in counting.restored(2)] == [5, 5]
+
+
 def test_the_memory_is_freed_even_if_a_child_outlives_the_job(lab, counting):
     script = lab.script("""
         import os, cues, meshcoord

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from meshcoord._snapshots.mappings import Mapping
 from meshcoord._snapshots.values.memory_copies import address_of
 
 _PORTABLE = 1
@@ -19,17 +20,14 @@ _CHUNK_BYTES = 2**24
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
 
-# For each buffer's address, whether the driver agreed to pin it.
-_pinned: dict[int, bool] = {}
-
 
 @contextlib.contextmanager
-def copying(pairs: Sequence[tuple[Any, Any]], buffer: memoryview) -> Iterator[None]:
+def copying(pairs: Sequence[tuple[Any, Any]], buffer: Mapping) -> Iterator[None]:
     """Copy each tensor on a stream of our own, after the work that is queued for it."""
-    streams = {device: _stream(device) for device in {source.device for source, _ in pairs}}
+    streams = {device: own_stream(device) for device in {source.device for source, _ in pairs}}
     try:
         for device, stream in streams.items():
-            _pin(buffer, device)
+            pin(buffer, device)
             stream.wait_stream(torch.cuda.current_stream(device))
             with torch.cuda.stream(stream):
                 for source, destination in pairs:
@@ -39,11 +37,6 @@ def copying(pairs: Sequence[tuple[Any, Any]], buffer: memoryview) -> Iterator[No
     finally:
         for stream in streams.values():
             stream.synchronize()
-
-
-def unpin(buffer: memoryview) -> None:
-    if _pinned.pop(address := address_of(buffer), False):
-        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def digest(data: Any) -> Any:
@@ -67,17 +60,24 @@ def digest(data: Any) -> Any:
 
 
 @cache
-def _stream(device: Any) -> Any:
+def own_stream(device: Any) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _pin(buffer: memoryview, device: Any) -> None:
-    if (address := address_of(buffer)) in _pinned:
+def pin(buffer: Mapping, device: Any) -> None:
+    if buffer.unpin or buffer.why_unpinned:
         return
+    address, runtime = address_of(buffer.view), torch.cuda.cudart()
+
+    def unpin() -> None:
+        with torch.cuda.device(device):
+            runtime.cudaHostUnregister(address)
+
     with torch.cuda.device(device):
-        error = torch.cuda.cudart().cudaHostRegister(address, len(buffer), _PORTABLE)
-        _pinned[address] = int(error) == 0
-        if not _pinned[address]:
-            # Copies still work, more slowly. But the next kernel's launch would report this error.
-            with contextlib.suppress(RuntimeError):
-                torch.ones(1, device=device)
+        if int(error := runtime.cudaHostRegister(address, len(buffer.view), _PORTABLE)) == 0:
+            buffer.unpin = unpin
+            return
+        buffer.why_unpinned = runtime.cudaGetErrorString(error)
+        # Copies still work, more slowly. But the next kernel's launch would report this error.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=device)

@@ -54,6 +54,10 @@ class Module(Stateful):
         name = _last_name(path)
         return name in self._parameter_names or name in self._buffer_names
 
+    def changes_only_in_step(self, path: Path) -> bool:
+        name = _last_name(path)
+        return len(path) == 1 and name in self._parameter_names and name not in self._buffer_names
+
     def settings(self) -> dict[str, Any]:
         return {}
 

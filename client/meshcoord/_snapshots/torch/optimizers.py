@@ -55,6 +55,9 @@ class Optimizer(Stateful):
         is_sharded = array.group is not None
         return self.role(path) is Role.WEIGHT and (self.is_safe_to_ask or is_sharded)
 
+    def changes_only_in_step(self, path: Path) -> bool:
+        return self.is_safe_to_ask and len(path) == 3 and path[0] == "state"
+
     def settings(self) -> dict[str, Any]:
         groups = getattr(self.wrapped, "param_groups", ())
         settings = [group | {"params": len(group["params"])} for group in groups]

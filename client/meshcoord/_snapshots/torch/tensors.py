@@ -15,6 +15,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from meshcoord._snapshots.errors import Misfit
+from meshcoord._snapshots.mappings import Mapping
 from meshcoord._snapshots.torch import cuda_copies, dtensors
 from meshcoord._snapshots.values import classes, memory_copies, plain
 from meshcoord._snapshots.values.arrays import (
@@ -30,7 +31,6 @@ from meshcoord._snapshots.values.arrays import (
     whole,
 )
 
-release = cuda_copies.unpin
 _LOCAL_RANKS = "cuda:local"
 
 
@@ -102,7 +102,7 @@ def fingerprints(shards: Sequence[Any]) -> list[int]:
 
 
 @torch.no_grad()
-def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
+def write(copies: Sequence[tuple[Any, memoryview]], buffer: Mapping) -> None:
     on_gpu = [(data, _tensor_in(to, data.dtype, data.shape)) for data, to in copies if data.is_cuda]
     with cuda_copies.copying(on_gpu, buffer):
         runs = []
@@ -112,6 +112,10 @@ def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
             else:
                 _tensor_in(to, data.dtype, data.shape).copy_(data)
         memory_copies.copy_all(runs)
+
+
+def frozen(shard: Any) -> Any:
+    return shard.detach().clone()
 
 
 def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:

@@ -10,6 +10,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
+from meshcoord._snapshots.mappings import Mapping
+
 # A shard's place in its whole array: its start and length in each dimension.
 Box = tuple[tuple[int, int], ...]
 # What the index says of one value. JSON has made its tuples into lists.
@@ -91,11 +93,11 @@ class Library(Protocol):
     def have_nan(self, shards: Sequence[Any]) -> list[bool]:
         """For shards of floats."""
 
-    def write(self, copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
+    def write(self, copies: Sequence[tuple[Any, memoryview]], buffer: Mapping) -> None:
         """Copy shards to these parts of a buffer, in row-major order. None of them is empty."""
 
-    def release(self, buffer: memoryview) -> None:
-        """The buffer is about to be unmapped."""
+    def frozen(self, shard: Any) -> Any:
+        """One with its present values, whatever the script does next."""
 
     def template(self, entry: Entry, like: Any, others: Sequence[Any]) -> Any:
         """An array to load into, for one that the script has yet to make.

@@ -8,6 +8,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from meshcoord._snapshots.mappings import Mapping
 from meshcoord._snapshots.values.arrays import Array, Box, Entry, Shard, Source, whole
 
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (bytes, bytearray, io.BytesIO)}
@@ -25,13 +26,13 @@ def fingerprints(shards: Sequence[Any]) -> list[int]:
     return list(map(xxh3_64_intdigest, shards))
 
 
-def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
+def write(copies: Sequence[tuple[Any, memoryview]], buffer: Mapping) -> None:
     for data, destination in copies:
         destination[:] = data
 
 
-def release(buffer: memoryview) -> None:
-    """Nothing was done to it."""
+def frozen(shard: Any) -> Any:
+    return bytes(shard)
 
 
 def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:

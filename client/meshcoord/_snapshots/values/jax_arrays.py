@@ -10,6 +10,7 @@ import numpy
 
 from meshcoord._runtimes.jax import private
 from meshcoord._snapshots.errors import Misfit
+from meshcoord._snapshots.mappings import Mapping
 from meshcoord._snapshots.values import numpy_arrays
 from meshcoord._snapshots.values.arrays import (
     Array,
@@ -21,8 +22,6 @@ from meshcoord._snapshots.values.arrays import (
     volume,
     whole,
 )
-
-release = numpy_arrays.release
 
 
 def describe(value: Any) -> Array | None:
@@ -75,9 +74,13 @@ def _has_nan(shard: Any) -> Any:
     return jax.numpy.isnan(shard).any()
 
 
-def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
+def write(copies: Sequence[tuple[Any, memoryview]], buffer: Mapping) -> None:
     arrays = _on_host([data for data, _ in copies])
     numpy_arrays.write([(array, to) for array, (_, to) in zip(arrays, copies, strict=True)], buffer)
+
+
+def frozen(shard: Any) -> Any:
+    return shard.copy()  # The script may donate it.
 
 
 def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, repeat
@@ -13,6 +14,8 @@ Run = tuple[int, int, int]
 
 # More than this gain little, and a thread isn't worth starting for less.
 _MOST_THREADS, _LEAST_BYTES_EACH = 8, 4 * 2**20
+# The name of a thread for which training doesn't wait, and which so takes no other cores from it.
+BACKGROUND = "meshcoord snapshot"
 
 
 def address_of(memory: memoryview) -> int:
@@ -34,7 +37,7 @@ def copy_all(runs: Sequence[Run]) -> None:
 
 def in_shares(work: Callable[[int, int], None], size: int) -> None:
     """Call `work` once in each of some threads, with the thread's number and how many they are."""
-    if size < 2 * _LEAST_BYTES_EACH:
+    if size < 2 * _LEAST_BYTES_EACH or threading.current_thread().name == BACKGROUND:
         work(0, 1)
         return
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 from xxhash import xxh3_64_intdigest
 
+from meshcoord._snapshots.mappings import Mapping
 from meshcoord._snapshots.values.arrays import (
     Array,
     Box,
@@ -51,13 +52,13 @@ def fingerprints(shards: Sequence[Any]) -> list[int]:
     return [xxh3_64_intdigest(numpy.ravel(shard).view(numpy.uint8).data) for shard in shards]
 
 
-def write(copies: Sequence[tuple[Any, memoryview]], buffer: memoryview) -> None:
+def write(copies: Sequence[tuple[Any, memoryview]], buffer: Mapping) -> None:
     for data, destination in copies:
         numpy.copyto(numpy.ndarray(data.shape, data.dtype, destination), data)
 
 
-def release(buffer: memoryview) -> None:
-    """Nothing was done to it."""
+def frozen(shard: Any) -> Any:
+    return numpy.array(shard)
 
 
 def template(entry: Entry, like: Any, others: Sequence[Any]) -> Any:

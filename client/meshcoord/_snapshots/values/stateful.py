@@ -65,6 +65,10 @@ class Stateful:
         """Whether this is a parameter, a buffer or an optimizer's state, which may be written."""
         return False
 
+    def changes_only_in_step(self, path: Path) -> bool:
+        """Whether it is for an optimizer's `step()` alone to change the tensor at this path."""
+        return False
+
     # For restore().
 
     def watch(self) -> None:
