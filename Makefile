@@ -79,7 +79,7 @@ demo: install ## Kill a worker of an unmodified Trainer, then a worker and a hos
 
 bench: install build/torchtitan build/trl build/peers ## Measure all that docs/performance.md reports
 	set -e; for name in goodput silent_host launch launch_jax first_step stacks libraries overhead watching \
-		groups rendezvous scale tcp_store placement failover memory snapshots disk ssh; \
+		groups rendezvous scale tcp_store placement failover memory snapshots copies compiling disk ssh; \
 		do $(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/meshrun --standalone benchmarks/workers/step.py
 	$(BIN)/pip install --quiet matplotlib

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.figures import measure
 from meshcoord_agent.snapshots import copying
+from meshcoord_agent.snapshots.checksums import checksum
 from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId
@@ -29,6 +30,10 @@ def on_one_host(tensors):
         "snapshot() blocks, s": taking["snapshot"],
         "  over a bare copy": taking["snapshot"] / taking["bare"],
         "  over dcp.async_save": taking["snapshot"] / taking["async_save"],
+        "with wait=False, snapshot() and the next step wait, over that": (
+            taking["overlapped"] / taking["snapshot"]
+        ),
+        "  the same for a library's loop": taking["checked"] / taking["snapshot"],
         "restore() from the host's memory, s": restoring["restore"],
         "  over a bare copy, then": restoring["restore"] / restoring["bare"],
     }
@@ -53,7 +58,9 @@ def bare_socket():
 async def to_a_peer(uses_tls):
     """The agent's own sender and listener. Meanwhile, the event loop's longest delay is noted."""
     ours, theirs, delays = PartStore(print), PartStore(print), []
-    listener = Listener(theirs, "127.0.0.1", 0, uses_tls)
+    listener = Listener(
+        theirs, socket.create_server(("127.0.0.1", 0)), "127.0.0.1", uses_tls, print
+    )
 
     async def note_delays():
         while True:
@@ -63,29 +70,22 @@ async def to_a_peer(uses_tls):
 
     times, bare = [], []
     for number in range(2 + TIMES):
-        part = await ours.add_own(PartId(SnapshotId(0, 0, number, number), 0, 2), ranks=1)
-        buffer = await ours.provide(part, 0, GIB + 64)
-        part.blocks[0], part.is_whole, part.written = buffer.checksum([GIB, 64]), True, {0}
+        part = ours.add_own(PartId(SnapshotId(0, 0, number, number), 0, 2), ranks=1)
+        await ours.provide(part, 0, GIB + 64)
+        part.sizes[0], part.blocks[0] = GIB + 64, await checksum(part, 0, [GIB, 64])
+        part.is_whole, part.written = True, {0}
         noting, began = asyncio.create_task(note_delays()), time.perf_counter()
         assert await copying.hand_over(ours, [Peer("peer", listener.endpoint)])
         times.append(time.perf_counter() - began)
         noting.cancel()
         bare.append(bare_socket())
     await listener.close()
-    held = sum(
-        buffer.size for part in theirs.ledger.parts.values() for buffer in part.buffers.values()
-    )
-    own = sum(
-        buffer.size for part in ours.ledger.parts.values() for buffer in part.buffers.values()
-    )
     ours.drop_all(), theirs.drop_all()
     seconds = statistics.median(times[-TIMES:])
     return {
         "a copy to a peer, GiB/s": 1 / seconds,
         "  as a share of a bare socket's rate": statistics.median(bare) / seconds,
         "  the event loop's longest delay, s": max(delays),
-        "GiB for a host's own snapshots": own / GIB,
-        "GiB for one other host's": held / GIB,
     }
 
 

@@ -12,6 +12,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from meshcoord_agent.checks.host import Checks
+from meshcoord_agent.compiled.caches import Caches
+from meshcoord_agent.compiled.folders import find_folders
 from meshcoord_agent.config.drift_fingerprint import arguments, traits
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.config.rendezvous_port import RendezvousPort
@@ -107,6 +109,7 @@ class Agent:
         self._rendezvous: socket.socket | None = None
         # For the run that has welcomed us.
         self._snapshots: HostSnapshots | None = None
+        self._caches = Caches({})
         self._gate: StartGate | None = None
         self._tasks = BackgroundTasks(on_crash=self._fail)
 
@@ -230,6 +233,7 @@ class Agent:
             order,
             rendezvous,
             self._snapshots.answer,
+            self._caches,
             self._on_generation_event,
             on_crash=self._fail,
         )
@@ -239,6 +243,9 @@ class Agent:
             assert self._snapshots
             assert self._processes
             self._snapshots.on_generation_closed(self._processes.read_counters())
+            if generation := self._core.generation:
+                now = asyncio.get_running_loop().time()
+                self._caches.on_workers_killed(now - generation.last_step_at)
             self._rank_logs.on_generation_closed()
             if self._shared_port:
                 self._shared_port.lead_to(None)
@@ -297,7 +304,10 @@ class Agent:
             options = self._options
             port = Port(options.snapshot_address, options.snapshot_port, bool(options.tls))
             folder, say = options.snapshot_dir, self._console.say
-            self._snapshots = HostSnapshots(welcome, port, self._stream.send, say, folder)
+            shares = options.join.spec.share_compile_cache
+            self._caches = Caches(find_folders(options.environment) if shares else {})
+            shared = self._caches if shares else None
+            self._snapshots = HostSnapshots(welcome, port, self._stream.send, say, folder, shared)
             if disk := self._snapshots.disk:
                 disk.on_unreadable = lambda why: self.handle(events.GenerationBroke(why))
                 self._gate = StartGate(disk, self._obey, say)

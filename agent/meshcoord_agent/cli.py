@@ -90,7 +90,12 @@ def _choice(words: Iterable[str]) -> Any:
     "--topology", default="", metavar="ZONE/RACK", help="Where it is. Neighbours get near ranks."
 )
 @option("--join-timeout", type=seconds, help="How long to wait for hosts.  [default: 600]")
-@option("--hang-timeout", type=seconds, help="End a generation that has hung for this long.")
+@option(
+    "--hang-timeout",
+    type=commandline.seconds_or_auto,
+    metavar="SECONDS|auto",
+    help="End a generation that has hung for this long, or for far longer than any pause.",
+)
 @option(
     "--first-step-timeout",
     type=seconds,
@@ -111,6 +116,11 @@ def _choice(words: Iterable[str]) -> Any:
     "--preload", default="", metavar="MODULE,...", help="More libraries that workers may share."
 )
 @option("--no-warm", is_flag=True, help="Start each worker as a new Python process.")
+@option(
+    "--share-compile-cache",
+    is_flag=True,
+    help="Copy what Inductor, Triton and JAX have compiled to spares and new hosts.",
+)
 @option("--no-monitor", is_flag=True, help="Don't watch workers for stalls and slow ranks.")
 @option(
     "--rendezvous-port",

@@ -1,4 +1,4 @@
-"""A Flax script with Optax and Orbax, which resumes from its latest checkpoint."""
+"""A Flax script with Optax and Orbax, which initializes its model and then resumes."""
 
 import os
 import sys
@@ -32,10 +32,9 @@ def main():
 
     initialize = jax.jit(new_state, out_shardings=everywhere)
     checkpoints = ocp.CheckpointManager(os.path.abspath("checkpoints"))
+    state = initialize()
     if done := checkpoints.latest_step() or 0:
-        state = checkpoints.restore(done, args=ocp.args.StandardRestore(initialize.eval_shape()))
-    else:
-        state = initialize()
+        state = checkpoints.restore(done, args=ocp.args.StandardRestore(state))
     for step in range(done + 1, 10**7):
         rows = np.random.default_rng(step).random((2, 8), np.float32)
         state = train(state, jax.make_array_from_process_local_data(by_row, rows))

@@ -5,10 +5,12 @@ import os
 import statistics
 import sys
 import time
+from functools import partial
 
 import cues
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import nn
 
 import meshcoord
 
@@ -39,6 +41,20 @@ def async_save():
     return blocked
 
 
+def overlapped(is_promised):
+    """With a second's wait for a GPU in place of the forward and backward pass."""
+    weights = nn.ParameterList(state.values())
+    trained = {"model": weights, "optimizer": (optimizer := torch.optim.SGD(weights))}
+    take = partial(session._snapshots.take, wait=False, is_promised=is_promised)
+
+    def blocked():
+        taking = seconds(lambda: take(next(steps), trained))
+        time.sleep(1)
+        return taking + seconds(optimizer.step)
+
+    return statistics.median(blocked() for _ in range(TIMES))
+
+
 session, steps = meshcoord.init(), iter(range(1, 100))
 state = {str(n): torch.full((2**28 // TENSORS,), float(session.generation)) for n in range(TENSORS)}
 targets = [torch.ones_like(tensor) for tensor in state.values()]
@@ -47,7 +63,9 @@ if session.generation == 0:
         session.snapshot(next(steps), state)
     ours = usual(lambda: session.snapshot(next(steps), state))
     theirs = statistics.median(async_save() for _ in range(3))
-    cues.tell(snapshot=ours, bare=usual(bare_copy), async_save=theirs)
+    overlaps = {"overlapped": overlapped(True), "checked": overlapped(False)}
+    session.snapshot(next(steps), state)
+    cues.tell(snapshot=ours, bare=usual(bare_copy), async_save=theirs, **overlaps)
     os._exit(1)
 restoring = seconds(lambda: session.restore(state))
 assert not any(tensor.any() for tensor in state.values())

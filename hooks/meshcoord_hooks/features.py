@@ -110,6 +110,7 @@ def report(name: str, why: str) -> None:
 
 JAX_START = Feature("starting jax.distributed from the job's plan")
 JAX_EXIT = Feature("exiting at once from a failed JAX script")
+JAX_EXECUTABLES = Feature("keeping what JAX has compiled for the next restart")
 FAILURES = Feature("early notice of a script's failure", JAX_EXIT)
 SIGTERM_HANDLERS = Feature("waiting for SIGTERM handlers")
 JAX_STEPS = Feature("counting JAX's steps")

@@ -4,7 +4,7 @@ import faulthandler
 import os
 
 from meshcoord_hooks import ending, features, link, monitor, table
-from meshcoord_hooks.link import IS_JAX_JOB, NO_MONITOR, SNAPSHOTS
+from meshcoord_hooks.link import IS_JAX_JOB, KEEPS_EXECUTABLES, NO_MONITOR, SNAPSHOTS
 from meshcoord_hooks.patches import Patcher
 
 _patcher = Patcher()
@@ -19,6 +19,7 @@ def install() -> None:
     _patcher.add(table.EVERY_WORKER)
     _patcher.add([] if NO_MONITOR in os.environ else table.MONITORING)
     _patcher.add(table.JAX_JOB if IS_JAX_JOB in os.environ else [])
+    _patcher.add(table.JAX_RESTARTS if KEEPS_EXECUTABLES in os.environ else [])
     _patcher.add(table.LIBRARY_LOOPS if SNAPSHOTS in os.environ else table.LIBRARY_STARTS)
 
 

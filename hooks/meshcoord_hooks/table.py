@@ -5,7 +5,7 @@
 
 from meshcoord_hooks import ending, monitor, sigterm
 from meshcoord_hooks import features as f
-from meshcoord_hooks.jax import distributed, jitted_calls
+from meshcoord_hooks.jax import distributed, executables, jitted_calls
 from meshcoord_hooks.patches import Patch, wrap
 from meshcoord_hooks.torch import (
     accelerate_config,
@@ -38,6 +38,12 @@ _LOADER_SIGNALS = "utils.data._utils.signal_handling._set_worker_signal_handlers
 _TRAINER, _TITAN = "transformers.trainer", "torchtitan.components.checkpoint"
 _LIGHTNING = "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"
 _TRAIN_BEGINS, _FIT_BEGINS = "CallbackHandler.on_train_begin", "_FitLoop.on_run_start"
+_COMPILER = (
+    "_src.compiler._cache_read",
+    "_src.compiler._cache_write",
+    "_src.distributed.global_state",
+)
+_CACHE = "_src.compilation_cache._get_cache", "_src.compilation_cache.put_executable_and_time"
 
 PYTHON = [
     Patch(f.FAILURES, "threading", ending.watch, "_shutdown"),
@@ -89,3 +95,4 @@ JAX_JOB = [
     Patch(f.JAX_START, "jax", distributed.wrap_initialize),
     Patch(f.JAX_EXIT, "jax", distributed.exit_at_once, "_src.api.clean_up"),
 ]
+JAX_RESTARTS = [Patch(f.JAX_EXECUTABLES, "jax", executables.keep, *_COMPILER, *_CACHE)]

@@ -123,6 +123,8 @@ class Stacks:
     idle: tuple[float, ...] = ()
     saved_in: str = ""
     certainties: tuple[Certainty, ...] = ()
+    rest: tuple[float, ...] = ()
+    longest_pause: float = 0.0
 
 
 @dataclass(frozen=True)

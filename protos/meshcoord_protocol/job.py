@@ -85,6 +85,8 @@ class JobSpec:
     check_only: bool = False
     snapshot_every: int | None = None
     snapshot_dir_every: float | None = None
+    hang_timeout_is_auto: bool = False
+    share_compile_cache: bool = False
 
     def __post_init__(self) -> None:
         limits.check_range("--nnodes", self.nnodes, 1, limits.MAX_HOSTS)
@@ -128,6 +130,8 @@ class JobSpec:
     def _as_flags(self) -> dict[str, object]:
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
         del values["min_nodes"], values["check_only"]
+        if values.pop("hang_timeout_is_auto"):
+            values["hang_timeout"] = "auto"
         if self.check_only:
             values["check"] = "with no script"
         values["snapshot_copies"] = self.copies

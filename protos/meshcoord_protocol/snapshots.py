@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from meshcoord_protocol import limits
+from meshcoord_protocol.compiled import GetCompiled, ListCompiled
 
 ALIGNMENT = 64
 _CHILDREN = 8
@@ -159,6 +160,7 @@ class Holdings:
     begun: int = 0
     flaw: Flaw | None = None
     disk: DiskReport | None = None
+    wants_compiled: bool = False
 
     def __post_init__(self) -> None:
         limits.check_range("a host's number of parts", len(self.parts), 0, limits.MAX_HOSTS)
@@ -172,6 +174,7 @@ class Copying:
     neighbours: tuple[Peer, ...] = ()
     hand_over: bool = False
     retain: bool = False
+    compile_sources: tuple[Peer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -264,7 +267,7 @@ class Spans:
 
 @dataclass(frozen=True)
 class PeerRequest:
-    body: Put | Spans | Manifest | GetBlocks | Standing | None
+    body: Put | Spans | Manifest | GetBlocks | Standing | ListCompiled | GetCompiled | None
 
 
 @dataclass(frozen=True)

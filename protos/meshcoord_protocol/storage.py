@@ -106,6 +106,7 @@ class Record:
     failed_generation: int = 0
     outside_failures: int = 0
     furthest_snapshot: int = 0
+    stalls_ended: tuple[str, ...] = ()
 
     @property
     def is_stopping(self) -> bool:

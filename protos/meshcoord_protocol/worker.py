@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from meshcoord_protocol.compiled import CompiledFiles, CompileRequest
 from meshcoord_protocol.job import (
     Assignment,
     BarrierFailure,
@@ -62,7 +63,16 @@ class RecallValue:
 
 
 Request = (
-    Hello | Report | EnterBarrier | Layout | RecallValue | Signalled | Meet | Met | SnapshotRequest
+    Hello
+    | Report
+    | EnterBarrier
+    | Layout
+    | RecallValue
+    | Signalled
+    | Meet
+    | Met
+    | SnapshotRequest
+    | CompileRequest
 )
 
 
@@ -89,7 +99,17 @@ class Passed:
     variants: tuple[Variant, ...]
 
 
-Reply = Done | Briefing | BarrierFailure | Passed | Decided | Delegation | Met | SnapshotReply
+Reply = (
+    Done
+    | Briefing
+    | BarrierFailure
+    | Passed
+    | Decided
+    | Delegation
+    | Met
+    | SnapshotReply
+    | CompiledFiles
+)
 
 
 @dataclass(frozen=True)

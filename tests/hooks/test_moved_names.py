@@ -59,6 +59,7 @@ machinery.SourceFileLoader.exec_module = exec_module
     "name",
     [
         *(n for p in table.MONITORING + table.JAX_JOB if p.module == "jax" for n in p.needs),
+        "_src.compiler._cache_write",
         "_src.xla_bridge.backends_are_initialized",
         "_src.xla_bridge._jax",
         "_src.distributed.global_state",
@@ -68,7 +69,7 @@ def test_each_of_jaxs_names_in_turn(lab, name):
     after_import(lab, "jax", f"moving.rename(module, {name!r})")
     script = lab.script("import jax; jax.distributed.initialize(); print(jax.jit(abs)(-2))")
     flags = ("--runtime", "jax", "--first-step-timeout", 60, "--no-python", "python")
-    agent = lab.meshrun(*flags, script).exits(0)
+    agent = lab.meshrun("--max-restarts", 1, *flags, script).exits(0)
     assert ("--first-step-timeout is off" in agent.err) is ("post_hook" in name)
     assert agent.out == "2\n"
     assert re.search(rf"warning: .* is off: .*{name.rpartition('.')[2]}", agent.err)

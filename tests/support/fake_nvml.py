@@ -52,6 +52,8 @@ def functions(nvml, gpus):
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: len(gpus),
         "nvmlDeviceGetHandleByIndex": handle,
+        "nvmlDeviceGetHandleByUUID": lambda uuid: next(g for g in gpus if g["uuid"] == uuid),
+        "nvmlDeviceGetUtilizationRates": lambda gpu: nvml.c_nvmlUtilization_t(get(gpu, "use"), 0),
         "nvmlDeviceGetUUID": lambda gpu: get(gpu, "uuid"),
         "nvmlDeviceGetPciInfo": lambda gpu: SimpleNamespace(busId=get(gpu, "bus")),
         "nvmlDeviceGetGpuFabricInfoV": fabric,

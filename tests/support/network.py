@@ -81,6 +81,20 @@ class Machine:
         ):
             run("tc", "-n", self.namespace, *rule.split())
 
+    def limit_link(self, rate, interface="eth0"):
+        """All that it sends there waits in one queue."""
+        rule = f"qdisc add dev {interface} root tbf rate {rate} burst 256kb latency 20ms"
+        run("tc", "-n", self.namespace, *rule.split())
+
+    def limit_flows(self, rate, interface="eth0"):
+        """Each connection gets this much, unless its port's lowest bits are also another's."""
+        rules = [f"qdisc add dev {interface} root handle 1: htb"]
+        for number in range(1, 257):
+            match = f"protocol ip u32 match ip sport {2 * (number - 1)} 0x1fe"
+            rules.append(f"class add dev {interface} parent 1: classid 1:{number} htb rate {rate}")
+            rules.append(f"filter add dev {interface} parent 1: {match} flowid 1:{number}")
+        run("tc", "-n", self.namespace, "-batch", "-", input="\n".join(rules))
+
     def mend(self):
         self._nft("delete table inet faults")
 

@@ -218,7 +218,7 @@ class _Threads(SimulatedProcesses):
         self.is_over, self._is_listening = threading.Event(), False
         self.connections = []
         super().__init__(job, host, assignment)
-        self._server = WorkerServer(self.emit, host.snapshots.answer)
+        self._server = WorkerServer(self.emit, host.snapshots.answer, None)
         self._closing = asyncio.Event()
         job.tasks.add(asyncio.create_task(self._serve()))
 

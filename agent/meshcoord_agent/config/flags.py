@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from signal import Signals
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,13 @@ class Flags:
     host_id: str | None
     topology: str
     join_timeout: float | None
-    hang_timeout: float | None
+    hang_timeout: float | Literal["auto"] | None
     first_step_timeout: float | None
     restart_window: float | None
     restart_backoff: float | None
     preload: str
     no_warm: bool
+    share_compile_cache: bool
     no_monitor: bool
     rendezvous_port: int | None
     snapshots: bool

@@ -41,7 +41,7 @@ from meshcoord_agent.script.scan_imports import imports_a_library
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.schedulers.variables import number
 from meshcoord_hooks.jax.distributed import RUNTIME_IS_DEFAULT
-from meshcoord_hooks.link import NO_MONITOR, SNAPSHOTS
+from meshcoord_hooks.link import KEEPS_EXECUTABLES, NO_MONITOR, SNAPSHOTS
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import UsageError
@@ -99,9 +99,12 @@ class Options:
     @property
     def expects_restarts(self) -> bool:
         """Whether a later generation is likely enough to be worth a standby's memory."""
-        spec = self.join.spec
-        is_fixed = spec.min_nodes is None and not spec.spares and not self.names_coordinator
-        return spec.max_restarts > 0 or not is_fixed
+        return _expects_restarts(self.join.spec, self.names_coordinator)
+
+
+def _expects_restarts(spec: JobSpec, names_coordinator: bool) -> bool:
+    is_fixed = spec.min_nodes is None and not spec.spares and not names_coordinator
+    return spec.max_restarts > 0 or not is_fixed
 
 
 def read_options(flags: Flags, say: LogFunction) -> Options:
@@ -121,6 +124,9 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         check_is_whole_slice(say)
     if flags.check and inventory.kind is DeviceKind.TPU:
         raise UsageError("--check can't test a TPU, whose hosts only work all together.")
+    if flags.hang_timeout == "auto" and (flags.no_monitor or inventory.kind is DeviceKind.TPU):
+        unseen = "a stall with --no-monitor" if flags.no_monitor else "whether a TPU is at work"
+        raise UsageError(f"--hang-timeout auto can't see {unseen}. Give it a number of seconds.")
     if flags.script is None and not told:
         told = Runtime.TORCH if find_module("torch") else Runtime.JAX
     runtime = told or _default_runtime(command, inventory.kind)
@@ -156,6 +162,8 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         environment[NO_MONITOR] = "1"
     if spec.snapshot_every is not None:
         environment[SNAPSHOTS] = "1"
+    if runtime is Runtime.JAX and _expects_restarts(spec, bool(flags.coordinator)):
+        environment[KEEPS_EXECUTABLES] = "1"
     if not told and not command.source:
         environment[RUNTIME_IS_DEFAULT] = "1"
     preloaded = [path for name in flags.preload.split(",") for path in _paths_of(name.strip())]
@@ -305,7 +313,9 @@ def _spec(
         nnodes=identity.nnodes,
         min_nodes=None if identity.min_nodes == identity.nnodes else identity.min_nodes,
         spares=flags.spares,
-        hang_timeout=flags.hang_timeout,
+        hang_timeout=None if flags.hang_timeout == "auto" else flags.hang_timeout,
+        hang_timeout_is_auto=flags.hang_timeout == "auto",
+        share_compile_cache=flags.share_compile_cache,
         first_step_timeout=flags.first_step_timeout,
         mesh=DEFAULT_MESH if flags.mesh is None else Mesh.parse(flags.mesh),
         runtime=runtime,

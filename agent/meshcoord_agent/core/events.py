@@ -251,6 +251,13 @@ class WorkerMoved:
 
 
 @dataclass(frozen=True)
+class WorkersRested:
+    """By local rank: seconds in which it has used no CPU, device, disk or network."""
+
+    seconds: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class WorkloadChanged:
     local_rank: int
     workload: Workload
@@ -318,6 +325,7 @@ GenerationEvent = (
     | SaveInterrupted
     | WorkerStill
     | WorkerMoved
+    | WorkersRested
     | WorkloadChanged
     | WorkerExited
     | OutputCollected

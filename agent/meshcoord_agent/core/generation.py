@@ -132,6 +132,9 @@ class Generation:
             highest_step=self._highest_step if self.state is _S.HALTED else None,
         )
 
+    def follow(self, earlier: Generation) -> None:
+        self._steps.quiet.longest_pause = earlier._steps.quiet.longest_pause
+
     def halt(self, now: float, urgency: Urgency, stop_at: int | None = None) -> None:
         """Begin to end it, or hurry that along."""
         self._stop.ask(now, urgency, stop_at=stop_at)
@@ -189,6 +192,8 @@ class Generation:
                 self._steps.quiet.on_still(event)
             case events.WorkerMoved(local_rank):
                 self._steps.quiet.on_moved(local_rank)
+            case events.WorkersRested(seconds):
+                self._steps.quiet.rest = seconds
             case events.WorkloadChanged(local_rank, workload):
                 self._workloads.on_workload(reaction.now, workers.all[local_rank].rank, workload)
             case events.WorkerExited(local_rank, status):
@@ -241,6 +246,8 @@ class Generation:
             tuple(idle),
             taken.saved_in,
             tuple(certainties),
+            self._steps.quiet.rest,
+            self._steps.quiet.longest_pause,
         )
 
     def proceed(self, reaction: Reaction) -> None:

@@ -268,7 +268,10 @@ class AgentCore:
         else:
             self._messages.on_first_start(reaction, self._settings.spec, assignment)
         self.memory.started, host = assignment, self._welcome.host_id
+        earlier = self.generation
         self.generation = Generation(self._settings, assignment, host, self.memory.values)
+        if earlier:
+            self.generation.follow(earlier)
         self._idle = None
         self._updates.assume_known(self._status())
         reaction.do(effects.OpenGeneration(self._welcome, assignment))

@@ -133,6 +133,12 @@ class NvidiaGpus:
             if (fault := faults.get(gpu.uuid, otherwise))
         )
 
+    def busy(self) -> list[int] | None:
+        from meshcoord_agent.devices.nvml import are_busy
+
+        answers = are_busy([gpu.uuid for _, gpu in self._visible]) if self._has_nvml else None
+        return None if answers is None else [n for n, is_busy in enumerate(answers) if is_busy]
+
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
         """One list for all of the host's workers, as NCCL prefers, in which cuda:N is device N."""
         granted = [self._visible[index] for index in assignment.accelerators]

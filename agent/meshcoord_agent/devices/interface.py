@@ -39,6 +39,9 @@ class Inventory(Protocol):
     def unhealthy(self) -> tuple[Accelerator, ...] | None:
         """Every device that has a fault now, or None if that can't be known. It may block."""
 
+    def busy(self) -> Collection[int] | None:
+        """The devices that are at work, or None if that can't be known. It may block."""
+
 
 class Cpus:
     kind = DeviceKind.CPU
@@ -56,4 +59,7 @@ class Cpus:
         return {}
 
     def unhealthy(self) -> tuple[Accelerator, ...]:
+        return ()
+
+    def busy(self) -> tuple[int, ...]:
         return ()

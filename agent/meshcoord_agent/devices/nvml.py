@@ -67,6 +67,19 @@ def list_gpus(say: Callable[[str], None]) -> tuple[list[Gpu], str]:
         raise (NotInstalled if is_missing else Unavailable)(f"NVML says: {error}") from None
 
 
+def are_busy(uuids: list[str]) -> list[bool] | None:
+    """Whether a kernel has run on each in the last second or so. NVML won't say under MIG."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByUUID, uuids)
+            return [pynvml.nvmlDeviceGetUtilizationRates(each).gpu > 0 for each in handles]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
 def _usable_gpus(say: Callable[[str], None]) -> Iterator[Gpu]:
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:

@@ -112,6 +112,10 @@ class AmdGpus:
             if gpu.uuid not in present
         )
 
+    def busy(self) -> list[int] | None:
+        shares = [pci_bus.attribute(gpu.bus_id, "gpu_busy_percent") for _, gpu in self._visible]
+        return [n for n, share in enumerate(shares) if share != "0"] if all(shares) else None
+
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
         """Both, since libraries read either."""
         granted = ",".join(str(self._visible[index][0]) for index in assignment.accelerators)

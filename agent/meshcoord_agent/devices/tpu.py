@@ -107,6 +107,9 @@ class Tpus:
     def unhealthy(self) -> tuple[Accelerator, ...]:
         return ()  # Only the TPU runtime can tell, and the workers hold that.
 
+    def busy(self) -> None:
+        return None
+
     def variables(self, assignment: Assignment, local_rank: int) -> dict[str, str]:
         per_chip = {} if assignment.mode is Mode.SPMD else self._per_chip(assignment, local_rank)
         return per_chip | self._between_slices(assignment)

@@ -6,12 +6,11 @@ The kernel's table of TCP sockets shows who has bytes waiting. RDMA isn't in it.
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
-from pathlib import Path
 
-_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
+from meshcoord_agent.network.tcp_sockets import tcp_sockets
+
 # Fewer are a message, and no transfer.
 _LEAST_BYTES = 2**15
 # Looking takes at most a tenth of one core.
@@ -26,7 +25,7 @@ class RightOfWay:
         self.bulk: set[int] = set()
         self._lock = threading.Lock()
         self._free_until = 0.0
-        self._queues: dict[int, int] = {}
+        self._moved: dict[int, int] = {}
 
     def wait(self) -> None:
         """Call it from a sending thread, every few milliseconds."""
@@ -43,23 +42,17 @@ class RightOfWay:
             self._free_until = now + _TURN_SECONDS
 
     def _others_are_sending(self) -> bool:
-        ours, waiting = set(), []
-        for _, local, remote, _, queues, _, _, _, _, inode, *_ in _sockets():
-            # An IPv4 address may be the end of an IPv6 one.
-            here, there = (address.partition(":")[0][-8:] for address in (local, remote))
-            if int(inode) in self.bulk:
-                ours.add(here)
-            elif here != there and (size := int(queues.partition(":")[0], 16)) >= _LEAST_BYTES:
-                waiting.append((here, int(inode), size))
-        earlier = self._queues
-        self._queues = {inode: size for here, inode, size in waiting if here in ours}
+        try:
+            sockets = tcp_sockets()
+        except OSError:
+            return False
+        ours = {each.here for each in sockets if each.inode in self.bulk}
+        others = (each for each in sockets if each.inode not in self.bulk and each.here in ours)
+        earlier = self._moved
+        self._moved = {
+            each.inode: each.moved
+            for each in others
+            if each.here != each.there and each.waiting >= _LEAST_BYTES
+        }
         # One that stands still waits for its receiver, and not for the link.
-        return any(size != earlier.get(inode) for inode, size in self._queues.items())
-
-
-def _sockets() -> list[list[str]]:
-    lines = []
-    for table in _TABLES:
-        with contextlib.suppress(FileNotFoundError):
-            lines += table.read_text().splitlines()[1:]
-    return list(map(str.split, lines))
+        return any(moved != earlier.get(inode) for inode, moved in self._moved.items())

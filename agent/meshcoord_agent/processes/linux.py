@@ -55,6 +55,16 @@ def open_files(pid: int | str = "self") -> dict[int, str]:
     return found
 
 
+def waits_for_disk(pid: int) -> bool:
+    """Whether any of its threads does."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/stat", "rb") as status:
+                if status.read().rpartition(b") ")[2].startswith(b"D"):
+                    return True
+    return False
+
+
 def memory_file() -> int:
     """A file with no name and no disk. conda's Python lacks `os.memfd_create`."""
     if (fd := int(_libc.memfd_create(b"meshrun", _MFD_CLOEXEC))) < 0:

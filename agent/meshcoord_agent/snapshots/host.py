@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
+from meshcoord_agent.compiled.caches import Caches
 from meshcoord_agent.config.snapshot_dir import SnapshotDir
 from meshcoord_agent.core.events import StepCounter
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer
+from meshcoord_agent.snapshots.compiled_files import CacheSharing
 from meshcoord_agent.snapshots.disk.host import HostDisk
 from meshcoord_agent.snapshots.peers import Peers, Port
 from meshcoord_agent.snapshots.restoring import Restoring
@@ -57,13 +59,15 @@ class HostSnapshots:
         send: Callable[[Holdings], None],
         say: Callable[[str], None],
         snapshot_dir: SnapshotDir | None = None,
+        shared_caches: Caches | None = None,
     ) -> None:
         self.run_id, self._host = welcome.run_id, welcome.host_id
         self._send, self._say = send, say
         self._store = PartStore(say)
         self._core = SnapshotCore(self._store.ledger, self._store.warn_once)
         self._writes = Writes(self._store, self._core)
-        self._peers = Peers(self._store, self._core, port, say)
+        sharing = CacheSharing(shared_caches, self._store.warn_once) if shared_caches else None
+        self._peers = Peers(self._store, self._core, port, say, sharing)
         self.disk: HostDisk | None = None
         if snapshot_dir:
             self.disk = HostDisk(snapshot_dir, welcome, self._store, self._core, say)
@@ -72,7 +76,7 @@ class HostSnapshots:
         self._is_used = self._is_running = False
         self._told: Holdings | None = None
         self._was_handed_over = False
-        if self.disk:
+        if self.disk or sharing:
             self._begin()
 
     @property
@@ -246,4 +250,5 @@ class HostSnapshots:
             self._core.holdings(),
             endpoint=self._peers.endpoint,
             disk=self.disk.report if self.disk else None,
+            wants_compiled=self._peers.wants_compiled,
         )

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from meshcoord_agent.snapshots.buffers import joined
+from meshcoord_agent.snapshots.compiled_files import CacheSharing
 from meshcoord_agent.snapshots.connection import BROKEN, Connection
 from meshcoord_agent.snapshots.receiving import Receiver
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_common.background import BackgroundTasks, log_crash
+from meshcoord_protocol.compiled import GetCompiled, ListCompiled
 from meshcoord_protocol.snapshots import (
     ALIGNMENT,
     Endpoint,
@@ -40,8 +42,10 @@ class Listener:
         address: str,
         uses_tls: bool,
         hear: Callable[[Standing], None],
+        sharing: CacheSharing | None = None,
     ) -> None:
         self._store, self._receiver, self._hear = store, Receiver(store), hear
+        self._sharing = sharing
         self._tls: ssl.SSLContext | None = None
         certificate = b""
         if uses_tls:
@@ -86,7 +90,9 @@ class Listener:
                             await peer.send(await self._receiver.complete(body))
                         case GetBlocks():
                             await self._give(peer, body)
-                        case None:
+                        case ListCompiled() | GetCompiled() if self._sharing:
+                            await peer.send(await self._sharing.give(body, self.endpoint.secret))
+                        case _:
                             return
         finally:
             self._room.release()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.network.ports import listen_for_workers
 from meshcoord_agent.snapshots import copying
+from meshcoord_agent.snapshots.compiled_files import CacheSharing
 from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import PartStore
@@ -48,7 +49,12 @@ class _ForEachPeer:
 
 class Peers:
     def __init__(
-        self, store: PartStore, core: SnapshotCore[Part], port: Port, say: Callable[[str], None]
+        self,
+        store: PartStore,
+        core: SnapshotCore[Part],
+        port: Port,
+        say: Callable[[str], None],
+        sharing: CacheSharing | None,
     ) -> None:
         self._store, self._core, self._port, self._say = store, core, port, say
         self._address = ""
@@ -56,14 +62,28 @@ class Peers:
         protection = core.protection
         self._copiers = _ForEachPeer(lambda to: copying.Copier(store, protection, to, say).run())
         self._tellers = _ForEachPeer(partial(copying.keep_told, store, protection))
+        self._sharing, self._fetchers = sharing, _ForEachPeer(self._fetch_compiled)
+        self._fetched_from: set[Peer] = set()
+        self._is_newcomer = True
 
     @property
     def endpoint(self) -> Endpoint | None:
         return self._listener.endpoint if self._listener else None
 
+    @property
+    def wants_compiled(self) -> bool:
+        """The hosts that begin a run compile together. A later one fetches once, at the least."""
+        core = self._core
+        if core.has_started:
+            sources = set(core.order.compile_sources if core.order else ())
+            has_fetched = bool(sources) and sources <= self._fetched_from
+            self._is_newcomer &= core.assignment.generation > 0 and not has_fetched
+        return bool(self._sharing) and self._is_newcomer
+
     def on_order(self, order: Copying) -> None:
         self._copiers.set(order.peers)
         self._tellers.set(order.neighbours)
+        self._fetchers.set(order.compile_sources)
 
     async def run(self) -> None:
         await asyncio.gather(self._listen(), self._review())
@@ -80,6 +100,7 @@ class Peers:
     async def close(self) -> None:
         self._copiers.set(())
         self._tellers.set(())
+        self._fetchers.set(())
         if self._listener:
             await self._listener.close()
 
@@ -93,6 +114,14 @@ class Peers:
             await state.next_change(
                 protection.deadline - now if protection.deadline < inf else None
             )
+
+    async def _fetch_compiled(self, source: Peer) -> None:
+        def on_fetched(source: Peer) -> None:
+            self._fetched_from.add(source)
+            self._store.state.changed()
+
+        if self._sharing:
+            await self._sharing.keep_fetching(source, on_fetched)
 
     def _hear(self, standing: Standing) -> None:
         self._core.protection.hear(standing, time.monotonic())
@@ -112,7 +141,12 @@ class Peers:
             self._address = address = wanted()
             try:
                 self._listener = Listener(
-                    self._store, self._open_port(), address, self._port.uses_tls, self._hear
+                    self._store,
+                    self._open_port(),
+                    address,
+                    self._port.uses_tls,
+                    self._hear,
+                    self._sharing,
                 )
             except OSError as error:
                 self._say(

@@ -10,11 +10,13 @@ import contextlib
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from signal import Signals
 from typing import Any
 
 import psutil
 
+from meshcoord_agent.compiled.caches import Caches
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.core import effects, events
 from meshcoord_agent.network.interfaces import ip_of_hostname
@@ -27,6 +29,7 @@ from meshcoord_agent.warm.template_process import KeeperProcess, TemplateProcess
 from meshcoord_agent.workers.hook_server import HookServer
 from meshcoord_agent.workers.last_output import LastOutput
 from meshcoord_agent.workers.rank_logs import RankLogs
+from meshcoord_agent.workers.rest import RestWatch
 from meshcoord_agent.workers.server import SnapshotServer, WorkerServer
 from meshcoord_agent.workers.signalling import Signaller, forward
 from meshcoord_agent.workers.spawn_requests import SpawnRequests
@@ -35,7 +38,9 @@ from meshcoord_agent.workers.step_counters import StepCounters
 from meshcoord_common import kernel_limits
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.errors import Error
+from meshcoord_protocol.snapshots import Pinned, SnapshotRequest
 from meshcoord_protocol.text import listed
+from meshcoord_protocol.worker import Reply
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class GenerationProcesses:
         order: effects.OpenGeneration,
         rendezvous: socket.socket | None,
         snapshots: SnapshotServer,
+        caches: Caches,
         emit: Callable[[events.Event], None],
         on_crash: Callable[[BaseException], None],
     ) -> None:
@@ -71,7 +77,10 @@ class GenerationProcesses:
         self._rendezvous = rendezvous
         self._emit = emit
         self._counters = StepCounters(len(order.assignment.ranks))
-        self._server = WorkerServer(emit, snapshots)
+        self._rest = RestWatch(
+            order.assignment, host.options.inventory, self._counters, emit, host.console.say
+        )
+        self._server = WorkerServer(emit, partial(self._serve, snapshots), caches.answer_worker)
         self._hooks = HookServer(len(order.assignment.ranks), emit, self._counters.fd)
         self._stacks = StackTaker(
             order.assignment,
@@ -88,6 +97,8 @@ class GenerationProcesses:
         self._tasks.start(self._run())
         self._optional_tasks.start(self._last_output.watch_oom_kills())
         self._optional_tasks.start(self._signaller.watch_saves())
+        if host.options.join.spec.hang_timeout_is_auto:
+            self._optional_tasks.start(self._rest.run())
 
     def read_counters(self) -> list[events.StepCounter]:
         return self._counters.read()
@@ -127,6 +138,17 @@ class GenerationProcesses:
         """Stop for good, so that none of our events is taken for a later generation's."""
         self._tasks.cancel()
         self._optional_tasks.cancel()
+
+    async def _serve(
+        self, server: SnapshotServer, local_rank: int, request: SnapshotRequest
+    ) -> tuple[Reply, int | None]:
+        """A worker isn't at rest while we work for it."""
+        is_work = not isinstance(request, Pinned)
+        self._rest.requests[local_rank] += is_work
+        try:
+            return await server(local_rank, request)
+        finally:
+            self._rest.requests[local_rank] -= is_work
 
     async def _run(self) -> None:
         try:
@@ -179,6 +201,8 @@ class GenerationProcesses:
                 if isinstance(message, messages.Detached):
                     self._leave_running(keeper, message.pids)
                     return
+                if isinstance(message, messages.WorkerStarted):
+                    self._rest.pids[message.local_rank] = message.pid
                 self._emit(_as_event(message, self._log_files))
         finally:
             self._keeper = None

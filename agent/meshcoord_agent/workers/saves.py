@@ -86,7 +86,9 @@ class SaveWatch:
     def is_saving(self, pids: Collection[int], may_pause: bool) -> bool:
         now, files = time.monotonic(), [each for each in _outputs(pids) if not each.is_log]
         latest = max((self._last_progress(each, now) for each in files), default=-PAUSE_SECONDS)
-        if any(each.size >= _LARGE_BYTES for each in files) and any(map(_waits_for_disk, pids)):
+        if any(each.size >= _LARGE_BYTES for each in files) and any(
+            map(linux.waits_for_disk, pids)
+        ):
             latest = now  # As in fsync(), which changes no file.
         self._wrote_at = max(self._wrote_at, latest)
         if may_pause:
@@ -140,10 +142,3 @@ def _reads_as_log(file: str, size: int) -> bool:
         return False
     has_lines = (b"\n" in tail or b"\r" in tail) and not _NOT_TEXT.search(tail)
     return has_lines or head == b"SQLite format 3\0"
-
-
-def _waits_for_disk(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        threads = Path(f"/proc/{pid}/task").glob("*/stat")
-        return any(each.read_bytes().rpartition(b") ")[2].startswith(b"D") for each in threads)
-    return False

@@ -15,6 +15,7 @@ from typing import Any
 from meshcoord_agent.core.events import GenerationEvent, WorkerAsked, WorkerHungUp
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol import codec, framing
+from meshcoord_protocol.compiled import CompileRequest
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.snapshots import SnapshotRequest
 from meshcoord_protocol.worker import Reply, WorkerReply, WorkerRequest
@@ -27,9 +28,14 @@ SnapshotServer = Callable[[int, SnapshotRequest], Awaitable[tuple[Reply, int | N
 class WorkerServer:
     """Takes one request on each connection, and holds the connection until the core answers."""
 
-    def __init__(self, emit: Callable[[GenerationEvent], None], snapshots: SnapshotServer) -> None:
+    def __init__(
+        self,
+        emit: Callable[[GenerationEvent], None],
+        snapshots: SnapshotServer,
+        compiled: Callable[[CompileRequest], Reply],
+    ) -> None:
         self._emit = emit
-        self._snapshots = snapshots
+        self._snapshots, self._compiled = snapshots, compiled
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[Reply | None]] = {}
 
@@ -48,7 +54,9 @@ class WorkerServer:
         length = framing.body_length(await reader.readexactly(framing.HEADER_BYTES))
         request = codec.from_bytes(WorkerRequest, await reader.readexactly(length))
         reply: Reply | None
-        if isinstance(request.body, SnapshotRequest):
+        if isinstance(request.body, CompileRequest):
+            reply, fd = self._compiled(request.body), None
+        elif isinstance(request.body, SnapshotRequest):
             reply, fd = await self._snapshots(request.local_rank, request.body)
         else:
             reply, fd = await self._ask_core(request, reader), None

@@ -10,7 +10,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import click
 
@@ -91,6 +91,15 @@ def seconds(text: str) -> float:
     except ValueError:
         pass
     raise click.BadParameter(f"{text!r} is not a number of seconds above 0.")
+
+
+def seconds_or_auto(text: str) -> float | Literal["auto"]:
+    try:
+        return "auto" if text.strip().lower() == "auto" else seconds(text)
+    except click.BadParameter:
+        raise click.BadParameter(
+            f"{text!r} is neither auto nor a number of seconds above 0."
+        ) from None
 
 
 def silence_grpc() -> None:

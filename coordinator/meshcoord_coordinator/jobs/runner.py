@@ -144,7 +144,7 @@ class JobRunner:
         status = replace(summary(self.job, asyncio.get_running_loop().time()), time=time.time())
         status = self.timeline.add_to(status)
         should_step = record.phase is Phase.RUNNING and (
-            record.makes_steps or record.spec.hang_timeout
+            record.makes_steps or record.spec.hang_timeout or record.spec.hang_timeout_is_auto
         )
         if should_step and not status.progress and (started := chapters and chapters[-1].started):
             return replace(status, step_age=status.time - started)

@@ -12,40 +12,41 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from meshcoord_protocol.v1 import compiled_pb2 as meshcoord__protocol_dot_v1_dot_compiled__pb2
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
 from meshcoord_protocol.v1 import snapshots_pb2 as meshcoord__protocol_dot_v1_dot_snapshots__pb2
 from meshcoord_protocol.v1 import version_pb2 as meshcoord__protocol_dot_v1_dot_version__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"meshcoord_protocol/v1/worker.proto\x12\x0cmeshcoord.v1\x1a\x1fmeshcoord_protocol/v1/job.proto\x1a%meshcoord_protocol/v1/snapshots.proto\x1a#meshcoord_protocol/v1/version.proto\"\x8d\x06\n\rWorkerRequest\x12\x12\n\nlocal_rank\x18\x01 \x01(\r\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.meshcoord.v1.HelloH\x00\x12&\n\x06report\x18\x03 \x01(\x0b\x32\x14.meshcoord.v1.ReportH\x00\x12-\n\x07\x62\x61rrier\x18\x04 \x01(\x0b\x32\x1a.meshcoord.v1.EnterBarrierH\x00\x12\'\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.LayoutH\x00\x12+\n\x06recall\x18\x08 \x01(\x0b\x32\x19.meshcoord.v1.RecallValueH\x00\x12,\n\tsignalled\x18\n \x01(\x0b\x32\x17.meshcoord.v1.SignalledH\x00\x12$\n\x05share\x18\x0b \x01(\x0b\x32\x13.meshcoord.v1.ShareH\x00\x12(\n\x07reserve\x18\x0c \x01(\x0b\x32\x15.meshcoord.v1.ReserveH\x00\x12&\n\x06\x63ommit\x18\r \x01(\x0b\x32\x14.meshcoord.v1.CommitH\x00\x12\"\n\x04skip\x18\x14 \x01(\x0b\x32\x12.meshcoord.v1.SkipH\x00\x12\x35\n\x0e\x66ind_snapshots\x18\x0e \x01(\x0b\x32\x1b.meshcoord.v1.FindSnapshotsH\x00\x12$\n\x05\x66\x65tch\x18\x0f \x01(\x0b\x32\x13.meshcoord.v1.FetchH\x00\x12\x35\n\x0erestore_result\x18\x10 \x01(\x0b\x32\x1b.meshcoord.v1.RestoreResultH\x00\x12/\n\x0b\x65nd_restore\x18\x11 \x01(\x0b\x32\x18.meshcoord.v1.EndRestoreH\x00\x12&\n\x06pinned\x18\x15 \x01(\x0b\x32\x14.meshcoord.v1.PinnedH\x00\x12\"\n\x04meet\x18\x12 \x01(\x0b\x32\x12.meshcoord.v1.MeetH\x00\x12 \n\x03met\x18\x13 \x01(\x0b\x32\x11.meshcoord.v1.MetH\x00\x42\x06\n\x04\x62odyJ\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07J\x04\x08\t\x10\n\"@\n\x05Hello\x12\x0f\n\x07is_init\x18\x01 \x01(\x08\x12&\n\x07version\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Version\"\x0b\n\tSignalled\"P\n\x0c\x45nterBarrier\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x10\n\x08store_as\x18\x04 \x01(\t\"!\n\x04Meet\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\")\n\nDelegation\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x0c\n\x04gpus\x18\x02 \x03(\t\"8\n\x03Met\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x11\n\ttimed_out\x18\x02 \x01(\x08\x12\x0f\n\x07missing\x18\x03 \x03(\r\",\n\x0bRecallValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"\xf5\x03\n\x0bWorkerReply\x12\"\n\x04\x64one\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.DoneH\x00\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x16.meshcoord.v1.BriefingH\x00\x12\x37\n\x0f\x62\x61rrier_failure\x18\x03 \x01(\x0b\x32\x1c.meshcoord.v1.BarrierFailureH\x00\x12&\n\x06passed\x18\x04 \x01(\x0b\x32\x14.meshcoord.v1.PassedH\x00\x12(\n\x07\x64\x65\x63ided\x18\x05 \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x12&\n\x06shared\x18\x06 \x01(\x0b\x32\x14.meshcoord.v1.SharedH\x00\x12*\n\x08reserved\x18\x07 \x01(\x0b\x32\x16.meshcoord.v1.ReservedH\x00\x12\x33\n\rrestore_offer\x18\x08 \x01(\x0b\x32\x1a.meshcoord.v1.RestoreOfferH\x00\x12(\n\x07\x66\x65tched\x18\t \x01(\x0b\x32\x15.meshcoord.v1.FetchedH\x00\x12.\n\ndelegation\x18\n \x01(\x0b\x32\x18.meshcoord.v1.DelegationH\x00\x12 \n\x03met\x18\x0b \x01(\x0b\x32\x11.meshcoord.v1.MetH\x00\x42\x06\n\x04\x62ody\"\x06\n\x04\x44one\"1\n\x06Passed\x12\'\n\x08variants\x18\x01 \x03(\x0b\x32\x15.meshcoord.v1.Variant\"w\n\x08\x42riefing\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12\x18\n\x10mesh_is_explicit\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"meshcoord_protocol/v1/worker.proto\x12\x0cmeshcoord.v1\x1a$meshcoord_protocol/v1/compiled.proto\x1a\x1fmeshcoord_protocol/v1/job.proto\x1a%meshcoord_protocol/v1/snapshots.proto\x1a#meshcoord_protocol/v1/version.proto\"\xa9\x07\n\rWorkerRequest\x12\x12\n\nlocal_rank\x18\x01 \x01(\r\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.meshcoord.v1.HelloH\x00\x12&\n\x06report\x18\x03 \x01(\x0b\x32\x14.meshcoord.v1.ReportH\x00\x12-\n\x07\x62\x61rrier\x18\x04 \x01(\x0b\x32\x1a.meshcoord.v1.EnterBarrierH\x00\x12\'\n\x07restart\x18\x07 \x01(\x0b\x32\x14.meshcoord.v1.LayoutH\x00\x12+\n\x06recall\x18\x08 \x01(\x0b\x32\x19.meshcoord.v1.RecallValueH\x00\x12,\n\tsignalled\x18\n \x01(\x0b\x32\x17.meshcoord.v1.SignalledH\x00\x12$\n\x05share\x18\x0b \x01(\x0b\x32\x13.meshcoord.v1.ShareH\x00\x12(\n\x07reserve\x18\x0c \x01(\x0b\x32\x15.meshcoord.v1.ReserveH\x00\x12&\n\x06\x63ommit\x18\r \x01(\x0b\x32\x14.meshcoord.v1.CommitH\x00\x12\"\n\x04skip\x18\x14 \x01(\x0b\x32\x12.meshcoord.v1.SkipH\x00\x12\x35\n\x0e\x66ind_snapshots\x18\x0e \x01(\x0b\x32\x1b.meshcoord.v1.FindSnapshotsH\x00\x12$\n\x05\x66\x65tch\x18\x0f \x01(\x0b\x32\x13.meshcoord.v1.FetchH\x00\x12\x35\n\x0erestore_result\x18\x10 \x01(\x0b\x32\x1b.meshcoord.v1.RestoreResultH\x00\x12/\n\x0b\x65nd_restore\x18\x11 \x01(\x0b\x32\x18.meshcoord.v1.EndRestoreH\x00\x12&\n\x06pinned\x18\x15 \x01(\x0b\x32\x14.meshcoord.v1.PinnedH\x00\x12\x32\n\x0cput_compiled\x18\x16 \x01(\x0b\x32\x1a.meshcoord.v1.CompiledFileH\x00\x12\x33\n\rlist_compiled\x18\x17 \x01(\x0b\x32\x1a.meshcoord.v1.ListCompiledH\x00\x12\x31\n\x0cget_compiled\x18\x18 \x01(\x0b\x32\x19.meshcoord.v1.GetCompiledH\x00\x12\"\n\x04meet\x18\x12 \x01(\x0b\x32\x12.meshcoord.v1.MeetH\x00\x12 \n\x03met\x18\x13 \x01(\x0b\x32\x11.meshcoord.v1.MetH\x00\x42\x06\n\x04\x62odyJ\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07J\x04\x08\t\x10\n\"@\n\x05Hello\x12\x0f\n\x07is_init\x18\x01 \x01(\x08\x12&\n\x07version\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.Version\"\x0b\n\tSignalled\"P\n\x0c\x45nterBarrier\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x10\n\x08store_as\x18\x04 \x01(\t\"!\n\x04Meet\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\")\n\nDelegation\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x0c\n\x04gpus\x18\x02 \x03(\t\"8\n\x03Met\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x11\n\ttimed_out\x18\x02 \x01(\x08\x12\x0f\n\x07missing\x18\x03 \x03(\r\",\n\x0bRecallValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"\xa6\x04\n\x0bWorkerReply\x12\"\n\x04\x64one\x18\x01 \x01(\x0b\x32\x12.meshcoord.v1.DoneH\x00\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x16.meshcoord.v1.BriefingH\x00\x12\x37\n\x0f\x62\x61rrier_failure\x18\x03 \x01(\x0b\x32\x1c.meshcoord.v1.BarrierFailureH\x00\x12&\n\x06passed\x18\x04 \x01(\x0b\x32\x14.meshcoord.v1.PassedH\x00\x12(\n\x07\x64\x65\x63ided\x18\x05 \x01(\x0b\x32\x15.meshcoord.v1.DecidedH\x00\x12&\n\x06shared\x18\x06 \x01(\x0b\x32\x14.meshcoord.v1.SharedH\x00\x12*\n\x08reserved\x18\x07 \x01(\x0b\x32\x16.meshcoord.v1.ReservedH\x00\x12\x33\n\rrestore_offer\x18\x08 \x01(\x0b\x32\x1a.meshcoord.v1.RestoreOfferH\x00\x12(\n\x07\x66\x65tched\x18\t \x01(\x0b\x32\x15.meshcoord.v1.FetchedH\x00\x12/\n\x08\x63ompiled\x18\x14 \x01(\x0b\x32\x1b.meshcoord.v1.CompiledFilesH\x00\x12.\n\ndelegation\x18\n \x01(\x0b\x32\x18.meshcoord.v1.DelegationH\x00\x12 \n\x03met\x18\x0b \x01(\x0b\x32\x11.meshcoord.v1.MetH\x00\x42\x06\n\x04\x62ody\"\x06\n\x04\x44one\"1\n\x06Passed\x12\'\n\x08variants\x18\x01 \x03(\x0b\x32\x15.meshcoord.v1.Variant\"w\n\x08\x42riefing\x12,\n\nassignment\x18\x01 \x01(\x0b\x32\x18.meshcoord.v1.Assignment\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.meshcoord.v1.JobSpec\x12\x18\n\x10mesh_is_explicit\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'meshcoord_protocol.v1.worker_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_WORKERREQUEST']._serialized_start=162
-  _globals['_WORKERREQUEST']._serialized_end=943
-  _globals['_HELLO']._serialized_start=945
-  _globals['_HELLO']._serialized_end=1009
-  _globals['_SIGNALLED']._serialized_start=1011
-  _globals['_SIGNALLED']._serialized_end=1022
-  _globals['_ENTERBARRIER']._serialized_start=1024
-  _globals['_ENTERBARRIER']._serialized_end=1104
-  _globals['_MEET']._serialized_start=1106
-  _globals['_MEET']._serialized_end=1139
-  _globals['_DELEGATION']._serialized_start=1141
-  _globals['_DELEGATION']._serialized_end=1182
-  _globals['_MET']._serialized_start=1184
-  _globals['_MET']._serialized_end=1240
-  _globals['_RECALLVALUE']._serialized_start=1242
-  _globals['_RECALLVALUE']._serialized_end=1286
-  _globals['_WORKERREPLY']._serialized_start=1289
-  _globals['_WORKERREPLY']._serialized_end=1790
-  _globals['_DONE']._serialized_start=1792
-  _globals['_DONE']._serialized_end=1798
-  _globals['_PASSED']._serialized_start=1800
-  _globals['_PASSED']._serialized_end=1849
-  _globals['_BRIEFING']._serialized_start=1851
-  _globals['_BRIEFING']._serialized_end=1970
+  _globals['_WORKERREQUEST']._serialized_start=200
+  _globals['_WORKERREQUEST']._serialized_end=1137
+  _globals['_HELLO']._serialized_start=1139
+  _globals['_HELLO']._serialized_end=1203
+  _globals['_SIGNALLED']._serialized_start=1205
+  _globals['_SIGNALLED']._serialized_end=1216
+  _globals['_ENTERBARRIER']._serialized_start=1218
+  _globals['_ENTERBARRIER']._serialized_end=1298
+  _globals['_MEET']._serialized_start=1300
+  _globals['_MEET']._serialized_end=1333
+  _globals['_DELEGATION']._serialized_start=1335
+  _globals['_DELEGATION']._serialized_end=1376
+  _globals['_MET']._serialized_start=1378
+  _globals['_MET']._serialized_end=1434
+  _globals['_RECALLVALUE']._serialized_start=1436
+  _globals['_RECALLVALUE']._serialized_end=1480
+  _globals['_WORKERREPLY']._serialized_start=1483
+  _globals['_WORKERREPLY']._serialized_end=2033
+  _globals['_DONE']._serialized_start=2035
+  _globals['_DONE']._serialized_end=2041
+  _globals['_PASSED']._serialized_start=2043
+  _globals['_PASSED']._serialized_end=2092
+  _globals['_BRIEFING']._serialized_start=2094
+  _globals['_BRIEFING']._serialized_end=2213
 # @@protoc_insertion_point(module_scope)

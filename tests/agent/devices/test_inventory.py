@@ -354,3 +354,9 @@ def test_slices_meet_at_whichever_host_is_first_now(machine):
     assignment = replace(ASSIGNMENT, mode=Mode.SPMD, rendezvous=Rendezvous("10.0.0.9", 1, False))
     given = machine.inventory.variables(assignment, 0)
     assert given == {"MEGASCALE_COORDINATOR_ADDRESS": "10.0.0.9:8081"}
+
+
+@pytest.mark.parametrize(("third", "busy"), [({"use": 0}, [1]), ({}, None)])
+def test_gpus_are_at_work_if_a_kernel_has_run_and_unknown_if_one_wont_say(machine, third, busy):
+    machine.gpus(fake_nvml.machine(3, g0={"use": 0}, g1={"use": 1}, g2=third))
+    assert take_inventory("cuda", 1, print, False).busy() == busy

@@ -36,6 +36,7 @@ class Stalled(Cluster):
         super().__init__(mesh="dp=2,tp=2", **spec)
         self.join("a", "b")
         self.steps, self.moving, self.doubts = steps, set(), {}
+        self.working, self.longest_pause = set(), 1.0
         self.stall(*ranks)
 
     def stall(self, *ranks):
@@ -64,7 +65,9 @@ class Stalled(Cluster):
             ]
         saved_in = "/logs" if order.save else ""
         known = tuple(replace(SURE, **self.doubts.get(rank, {})) for rank in self.ranks(host))
-        return Stacks(0, order.number, tuple(stacks), tuple(states), tuple(idle), saved_in, known)
+        rest = tuple(0 if r in self.working else self.now - self.moved_at for r in self.ranks(host))
+        found = (tuple(stacks), tuple(states), tuple(idle), saved_in, known, rest)
+        return Stacks(order.generation, order.number, *found, self.longest_pause)
 
     @property
     def stuck(self):
@@ -319,3 +322,39 @@ def test_after_a_timeout_only_ranks_that_may_yet_fail_are_waited_for(late, urgen
     timeout = replace(timeout, timed_out=True)
     cluster.report("a", Stage.RUNNING, failure=timeout, exits=Exits(victims=(0,)))
     assert cluster.last("b", Halt).urgency is urgency
+
+
+def seconds_until_ended(cluster, most=300):
+    generation = cluster.record.generation
+    while cluster.now - cluster.moved_at < most:
+        if cluster.record.halt or cluster.record.generation > generation or cluster.record.outcome:
+            return cluster.now - cluster.moved_at
+        cluster.wait(0.5)
+    return None
+
+
+@pytest.mark.parametrize(("pause", "limit"), [(1, 5), (20, 60)])
+def test_auto_ends_a_stall_after_three_times_the_longest_pause(pause, limit):
+    cluster = Stalled(*[("busy",)] * 4, hang_timeout_is_auto=True)
+    cluster.longest_pause, cluster.working = pause, {0, 1, 3}
+    cluster.stall(*ONE_IS_LATE)
+    assert limit <= seconds_until_ended(cluster) <= limit + 2
+    assert cluster.record.verdict.cause.rank == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "working", "steps"),
+    [
+        (ONE_IS_LATE, {2}, 5),
+        (ONE_IS_LATE, set(), 0),
+        ((IN_WORLD,) * 4, {1}, 5),
+        ((IN_WORLD, IN_WORLD, ("debugged",), IN_WORLD), set(), 5),
+        ((("waiting",), ("waiting",), ("frozen",), ("busy",)), {3}, 5),
+    ],
+    ids=["at work", "before a step", "a transfer", "a debugger", "another may be awaited"],
+)
+def test_auto_leaves_alone(ranks, working, steps):
+    cluster = Stalled(*[("busy",)] * 4, steps=steps, hang_timeout_is_auto=True)
+    cluster.working = working
+    cluster.stall(*ranks)
+    assert seconds_until_ended(cluster) is None

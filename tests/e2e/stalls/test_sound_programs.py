@@ -147,10 +147,12 @@ def test_a_long_transfer_is_no_deadlock(lab, network):
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
         data = torch.ones(4_000_000)
+        torch.optim.SGD([data]).step()
         dist.recv(data) if dist.get_rank() else dist.send(data, 1)
         dist.barrier()
     """)
     flags = ("--nnodes", 2, "--master-addr", a.address, "--master-port", 29500)
+    flags += ("--hang-timeout", "auto")
     agents = [
         lab.meshrun(*flags, "--node-rank", rank, script, inside=machine)
         for rank, machine in enumerate((a, b))

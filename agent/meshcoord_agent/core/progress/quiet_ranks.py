@@ -21,7 +21,12 @@ class QuietRanks:
         self.ranks: tuple[int, ...] = ()
         # By local rank: seconds since it made a step, or asked us for anything.
         self.idle = [0.0] * len(assignment.ranks)
+        # By local rank, and known only for --hang-timeout auto.
+        self.rest = (0.0,) * len(assignment.ranks)
+        # Between two steps of any worker. It is carried from one generation to the next.
+        self.longest_pause = 0.0
         self._steps = [0] * len(assignment.ranks)
+        self._since_step = [0.0] * len(assignment.ranks)
         # For each worker that stands still: for how long, and whether it waits for other ranks.
         self._still: dict[int, tuple[float, bool]] = {}
         self._wait_seconds = min(_WAIT_SECONDS, hang_timeout or NEVER)
@@ -41,7 +46,11 @@ class QuietRanks:
     def sample(self, reaction: Reaction, pause: float, alive: Iterable[WorkerRecord]) -> None:
         for local_rank, counter in enumerate(reaction.counters):
             steps = counter.calls + counter.inferred
+            self._since_step[local_rank] += pause if self._steps[local_rank] else 0.0
             has_stepped, self._steps[local_rank] = steps != self._steps[local_rank], steps
+            if has_stepped:
+                self.longest_pause = max(self.longest_pause, self._since_step[local_rank])
+                self._since_step[local_rank] = 0.0
             self.idle[local_rank] = 0.0 if has_stepped else self.idle[local_rank] + pause
         self._still = {key: (s + pause, waits) for key, (s, waits) in self._still.items()}
         self.ranks = tuple(w.rank for w in alive if self._is_quiet(reaction, w.local_rank))
@@ -53,4 +62,5 @@ class QuietRanks:
             return seconds >= self._wait_seconds
         # Only a script that calls step() has told us that it isn't in a long last phase.
         is_stepping = reaction.counters[local_rank].is_stepping
-        return is_stepping and seconds >= REPORT_SECONDS - _WAIT_SECONDS
+        is_resting = min(self.rest[local_rank], self.idle[local_rank]) >= _WAIT_SECONDS
+        return is_stepping and (is_resting or seconds >= REPORT_SECONDS - _WAIT_SECONDS)

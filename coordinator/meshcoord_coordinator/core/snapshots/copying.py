@@ -13,6 +13,7 @@ from meshcoord_protocol.snapshots import Copying, Holdings, Peer, neighbours_of
 
 # A review's cost grows with the hosts, and so does the least time between two.
 _PAUSE_PER_HOST = 0.0005
+_MOST_COMPILE_SOURCES = 16
 _NONE = Holdings(0)
 
 
@@ -22,7 +23,7 @@ def on_holdings(transition: Transition, host: str, holdings: Holdings) -> None:
     inventory.holdings[host] = holdings
     is_first = bool(holdings.parts) and not inventory.has_snapshots
     inventory.has_snapshots |= is_first
-    before, now = ((each.endpoint, each.flaw) for each in (earlier, holdings))
+    before, now = ((h.endpoint, h.flaw, h.wants_compiled) for h in (earlier, holdings))
     if is_first or before != now:
         review_soon(transition)
 
@@ -34,7 +35,8 @@ def on_new_stream(transition: Transition, host: str) -> None:
 
 def review_soon(transition: Transition) -> None:
     job, inventory = transition.job, transition.job.snapshots
-    if inventory.has_snapshots and inventory.review_at is None:
+    needs_ports = inventory.has_snapshots or job.record.spec.share_compile_cache
+    if needs_ports and inventory.review_at is None:
         inventory.review_at = inventory.reviewed_at + _PAUSE_PER_HOST * len(job.hosts)
 
 
@@ -79,6 +81,7 @@ def _orders(job: Job) -> dict[str, Copying]:
         host: [ranked[other] for other in neighbours_of(rank, len(ranked))]
         for rank, host in ranked.items()
     }
+    sources = _compile_sources(job, [peers[host] for host in ranked.values() if host in peers])
     outside = outside_addresses(job.hosts.values())
     return {
         host.id: Copying(
@@ -88,8 +91,21 @@ def _orders(job: Job) -> dict[str, Copying]:
             tuple(peers[other] for other in neighbours.get(host.id, ()) if other in peers),
             hand_over=host.id in leaving,
             retain=job.snapshots.is_retaining,
+            compile_sources=sources.get(host.id, ()),
         )
         for host in job.hosts.values()
+    }
+
+
+def _compile_sources(job: Job, planned: list[Peer]) -> dict[str, tuple[Peer, ...]]:
+    """They are spread over the plan, since each stage of a pipeline compiles other things."""
+    if not job.record.spec.share_compile_cache:
+        return {}
+    spread = planned[:: max(1, -(-len(planned) // _MOST_COMPILE_SOURCES))]
+    return {
+        host: tuple(peer for peer in spread if peer.host != host)
+        for host, held in job.snapshots.holdings.items()
+        if held.wants_compiled or not job.is_active(host)
     }
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from math import inf
 
 from meshcoord_coordinator.core import halting
+from meshcoord_coordinator.core.stalls import auto_timeout
 from meshcoord_coordinator.core.stalls.diagnosis import Diagnosis, Stall
 from meshcoord_coordinator.core.stalls.hang_verdicts import hang_verdict, ranks_at_work
 from meshcoord_coordinator.core.stalls.stack_requests import StackRequest
@@ -52,7 +53,8 @@ def request_stacks(transition: Transition, save: bool = False) -> None:
 def on_return(transition: Transition, host: str) -> None:
     """Make up for a host's absence, since its peers may have been waiting for its network."""
     job, check = transition.job, transition.job.hang_check
-    away, timeout = transition.now - job.contact.absent[host], job.record.spec.hang_timeout
+    away, spec = transition.now - job.contact.absent[host], job.record.spec
+    timeout = auto_timeout.LEAST_SECONDS if spec.hang_timeout_is_auto else spec.hang_timeout
     if timeout and away >= BRIEF_OUTAGE_SECONDS and job.is_active(host):
         # TCP backs off for as long as an outage has lasted, and only then can a step begin.
         grace = min(away, _LONGEST_TCP_BACKOFF) + min(away, timeout)
@@ -133,6 +135,8 @@ def _judge(transition: Transition, request: StackRequest) -> None:
         to_report = inf
     if to_end <= 0 and not _is_debugged(transition, request) and request.order.save:
         verdict = hang_verdict(job, stall, why)
+        if job.record.spec.hang_timeout_is_auto and not (stalled or stall.is_deadlock):
+            auto_timeout.remember(transition, request, stall)
         halting.fail(transition, verdict.cause, Urgency.PROMPT, unnoticed_for)
         assert job.record.verdict
         transition.update(verdict=replace(verdict, timings=job.record.verdict.timings))
@@ -176,6 +180,11 @@ def _time_to_end(
     if spec.hang_timeout and has_stepped and has_waited:
         why = f"no progress for {spec.hang_timeout:g} s"
         ends.append((spec.hang_timeout - stall.seconds, why, stall.seconds))
+    # A rank that waits for none is quiet only if it owes a call of step().
+    if spec.hang_timeout_is_auto and has_stepped and (has_waited or not stall.waiters):
+        limit = auto_timeout.limit(job.record, request, stall)
+        why = f"no progress for {limit:.0f} s, and no work that we can see (--hang-timeout auto)"
+        ends.append((limit - auto_timeout.seconds_at_rest(request, stall), why, stall.seconds))
     return min(ends)
 
 

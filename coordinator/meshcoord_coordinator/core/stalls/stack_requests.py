@@ -23,6 +23,9 @@ class StackRequest:
         self.sequences: list[SequenceState] = []
         # Seconds for which each rank has stood idle, where its host could say.
         self.idle: dict[int, float] = {}
+        # Seconds for which each has used no CPU, device, disk or network, where its host looks.
+        self.rest: dict[int, float] = {}
+        self.longest_pause = 0.0
         # The folder of each host that has saved its answer.
         self.saved_in: dict[str, str] = {}
         self.certainties: dict[int, Certainty] = defaultdict(Certainty)
@@ -41,6 +44,8 @@ class StackRequest:
             self._ranks[replace(stack, ranks=())] += sorted(its_own)
         self.sequences += answer.sequences
         self.idle.update(zip(self._ranks_of[host], answer.idle, strict=False))
+        self.rest.update(zip(self._ranks_of[host], answer.rest, strict=False))
+        self.longest_pause = max(self.longest_pause, answer.longest_pause)
         self.certainties.update(zip(self._ranks_of[host], answer.certainties, strict=False))
         if answer.saved_in:
             self.saved_in[host] = one_line(answer.saved_in)

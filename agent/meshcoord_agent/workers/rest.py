@@ -1,0 +1,131 @@
+"""For how long each worker has used no CPU, device, disk or network. In doubt, it has used some."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, NoReturn
+
+import psutil
+
+from meshcoord_agent.core.events import Event, WorkersRested
+from meshcoord_agent.devices.interface import Inventory
+from meshcoord_agent.network.tcp_sockets import TcpSocket, tcp_sockets
+from meshcoord_agent.processes import linux
+from meshcoord_agent.workers.step_counters import StepCounters
+from meshcoord_common.background import in_daemon_thread
+from meshcoord_protocol.job import Assignment, devices_of_worker
+
+_LOOK_SECONDS = 1.0
+# Watchdogs, progress bars and our own thread stay below these, in a second.
+_CPU_SECONDS, _FILE_BYTES, _NETWORK_BYTES = 0.05, 2**14, 2**10
+_AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+
+
+class _Use(NamedTuple):
+    """Totals for a worker and its descendants."""
+
+    cpu_seconds: float
+    file_bytes: int
+    # By each connection's inode.
+    network_bytes: dict[int, int]
+    # A process waits for a core or a disk, or a connection for the network.
+    is_held_up: bool
+
+    def is_rest_since(self, earlier: _Use) -> bool:
+        moved = sum(n - earlier.network_bytes.get(i, 0) for i, n in self.network_bytes.items())
+        return (
+            not (self.is_held_up and earlier.is_held_up)
+            and abs(self.cpu_seconds - earlier.cpu_seconds) < _CPU_SECONDS
+            and abs(self.file_bytes - earlier.file_bytes) < _FILE_BYTES
+            and moved < _NETWORK_BYTES
+        )
+
+
+class RestWatch:
+    def __init__(
+        self,
+        assignment: Assignment,
+        inventory: Inventory,
+        counters: StepCounters,
+        emit: Callable[[Event], None],
+        say: Callable[[str], None],
+    ) -> None:
+        # By local rank: its process, and how many requests the agent is working on for it.
+        self.pids: dict[int, int] = {}
+        self.requests = Counter[int]()
+        self._assignment, self._inventory, self._counters = assignment, inventory, counters
+        self._emit, self._say = emit, say
+        self._uses: dict[int, _Use] = {}
+
+    async def run(self) -> NoReturn:
+        """It counts its looks, so time stands still on a suspended host."""
+        rest, steps, has_warned = (0.0,) * len(self._assignment.ranks), list[int](), False
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            earlier, steps = steps, [each.calls + each.inferred for each in self._counters.read()]
+            still = {
+                n: pid for n, pid in self.pids.items() if steps[n : n + 1] == earlier[n : n + 1]
+            }
+            resting = await self._resting(still)
+            if isinstance(resting, str) and not has_warned:
+                has_warned = True
+                self._say(f"warning: --hang-timeout auto ends nothing while it can't see {resting}")
+            found = () if isinstance(resting, str) else resting
+            now = tuple(
+                seconds + _LOOK_SECONDS if n in found and not self.requests[n] else 0.0
+                for n, seconds in enumerate(rest)
+            )
+            if now != rest:
+                self._emit(WorkersRested(rest := now))
+
+    async def _resting(self, pids: Mapping[int, int]) -> Collection[int] | str:
+        """Those of these local ranks, or what can't be seen. A sick driver may never answer."""
+        if not pids:
+            self._uses = {}
+            return ()
+        return await in_daemon_thread(lambda: self._look(pids))
+
+    def _look(self, pids: Mapping[int, int]) -> Collection[int] | str:
+        try:
+            sockets = {each.inode: each for each in tcp_sockets()}
+            children = defaultdict(list)
+            for process in psutil.process_iter(["ppid"]):
+                children[process.info["ppid"]].append(process.pid)
+            uses = {n: _use(_family(pid, children), sockets) for n, pid in pids.items()}
+        except (OSError, psutil.Error) as error:
+            self._uses = {}
+            return f"what the workers use: {error}"
+        earlier, self._uses = self._uses, uses
+        resting = [n for n, use in uses.items() if n in earlier and use.is_rest_since(earlier[n])]
+        if not resting or not (ours := self._assignment).accelerators:
+            return resting
+        if (busy := self._inventory.busy()) is None:
+            return "whether the GPUs are at work"
+        devices = {n: devices_of_worker(ours.mode, n, ours.devices) for n in resting}
+        return [n for n in resting if not any(ours.accelerators[d] in busy for d in devices[n])]
+
+
+def _family(pid: int, children: Mapping[int, list[int]]) -> list[int]:
+    family = [pid]
+    for member in family:
+        family += children.get(member, ())
+    return family
+
+
+def _use(pids: list[int], sockets: Mapping[int, TcpSocket]) -> _Use:
+    cpu_seconds, file_bytes, is_held_up, its = 0.0, 0, False, list[TcpSocket]()
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            cpu_seconds += sum(process.cpu_times()[:4])
+            if (status := process.status()) != psutil.STATUS_ZOMBIE:
+                files = process.io_counters()
+                file_bytes += files.read_chars + files.write_chars + files.read_bytes
+            is_held_up |= status in _AT_WORK or linux.waits_for_disk(pid)
+            names = (name for name in linux.open_files(pid).values() if name.startswith("socket:["))
+            its += filter(None, (sockets.get(int(name[8:-1])) for name in names))
+    is_held_up |= any(each.is_retrying for each in its)
+    return _Use(cpu_seconds, file_bytes, {each.inode: each.moved for each in its}, is_held_up)

@@ -1,0 +1,60 @@
+"""--hang-timeout auto ends a rank that does nothing, and none that is slow at its work."""
+
+import re
+
+import pytest
+
+from tests.e2e.stalls.test_sound_programs import filled
+
+pytestmark = pytest.mark.faults
+
+AUTO = ("--hang-timeout", "auto")
+# Rank 1 is away for 15 s, which is three times the limit.
+TRAINING = """
+    import socket, subprocess
+    optimizer = torch.optim.SGD([one])
+    def lasting(work, pause=0.2):
+        end = time.monotonic() + 15
+        while time.monotonic() < end:
+            work(), time.sleep(pause)
+    optimizer.step(), dist.barrier(), optimizer.step()
+    if RANK == 1:
+        {}
+    dist.barrier()
+"""
+AT_WORK = {
+    "computes": "lasting(lambda: sum(range(3 * 10**6)))",
+    "saves": "lasting(lambda: torch.save(torch.ones(10**4), 'checkpoint'))",
+    "child": "subprocess.run(['sh', '-c', 'for i in $(seq 60); do head -c 99999 /dev/zero; sleep 0.25; done >out'])",  # noqa: E501
+    "downloads-in-a-fork": """
+        server = socket.create_server(("127.0.0.1", 0))
+        sender, receiver = socket.create_connection(server.getsockname()), server.accept()[0]
+        if not os.fork():
+            lasting(lambda: (sender.send(bytes(2000)), receiver.recv(2000)))
+            os._exit(0)
+        sender.close(), receiver.close(), os.wait()
+    """,
+}
+
+
+def test_a_rank_that_is_at_work_is_left_alone(launch):
+    agents = [launch(job, filled(TRAINING, work), *AUTO) for job, work in AT_WORK.items()]
+    for agent in agents:
+        agent.exits(0)
+
+
+def test_a_sleeping_rank_is_ended_and_gets_twice_as_long_the_next_time(launch):
+    script = filled(TRAINING, "load_batch()")
+    said = launch("sleeps", script, *AUTO, "--max-restarts", 1, "--restart-backoff", 0).exits(1).err
+    limits = re.findall(r"rank 1 .*no progress for (\d+) s, and no work that we can see", said)
+    first, second = map(int, dict.fromkeys(limits))
+    assert second == 2 * first
+
+
+@pytest.mark.frameworks(False)
+def test_a_lone_rank_that_owes_a_step_is_ended(lab):
+    script = lab.script("""
+        import time, meshcoord
+        meshcoord.init(groups=False).step(1), time.sleep(600)
+    """)
+    assert "no progress for 5 s" in lab.meshrun(*AUTO, script).exits(1).err
