@@ -24,15 +24,17 @@ def sent():
 
 
 def one_copy(step):
-    """Seconds in snapshot(), and from there until the host has sent as many bytes as it keeps."""
+    """Seconds in snapshot(), and from there until the host has sent the last of it."""
     session.barrier()
-    time.sleep(1)
     before, began = sent(), time.monotonic()
     session.snapshot(step, state)
     returned, ranks = time.monotonic(), int(os.environ["LOCAL_WORLD_SIZE"])
-    while sent() - before < SIZE * ranks:
-        time.sleep(0.01)
-    return returned - began, time.monotonic() - returned
+    seen, ended = before, returned
+    while seen - before < SIZE * ranks or time.monotonic() < ended + 3:
+        time.sleep(0.01 * ranks)
+        if sent() > seen + 2**14:
+            seen, ended = sent(), time.monotonic()
+    return returned - began, ended - returned
 
 
 def one_flow():

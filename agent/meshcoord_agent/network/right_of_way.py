@@ -15,6 +15,8 @@ from meshcoord_agent.network.tcp_sockets import tcp_sockets
 _LEAST_BYTES = 2**15
 # Looking takes at most a tenth of one core.
 _LEAST_TICK_SECONDS, _TICKS_A_LOOK = 0.005, 10
+# A collective is many transfers with short gaps. One that stands still waits for its receiver.
+_GAP_SECONDS, _STILL_SECONDS = 0.03, 1.0
 # So a link that is always busy leaves bulk a ninth of the time.
 _LONGEST_WAIT_SECONDS, _TURN_SECONDS = 2.0, 0.25
 
@@ -25,7 +27,9 @@ class RightOfWay:
         self.bulk: set[int] = set()
         self._lock = threading.Lock()
         self._free_until = 0.0
-        self._moved: dict[int, int] = {}
+        self._busy_until = 0.0
+        # For each other socket that has bytes waiting: those that it has moved, and since when.
+        self._moved: dict[int, tuple[int, float]] = {}
 
     def wait(self) -> None:
         """Call it from a sending thread, every few milliseconds."""
@@ -33,26 +37,26 @@ class RightOfWay:
             if (began := time.monotonic()) < self._free_until:
                 return
             while (now := time.monotonic()) < began + _LONGEST_WAIT_SECONDS:
-                cpu_seconds, is_busy = time.thread_time(), self._others_are_sending()
+                cpu_seconds = time.thread_time()
+                if self._others_are_sending(now):
+                    self._busy_until = now + _GAP_SECONDS
                 tick = max(_LEAST_TICK_SECONDS, _TICKS_A_LOOK * (time.thread_time() - cpu_seconds))
-                if not is_busy:
+                if now >= self._busy_until:
                     self._free_until = now + tick
                     return
                 time.sleep(tick)
             self._free_until = now + _TURN_SECONDS
 
-    def _others_are_sending(self) -> bool:
+    def _others_are_sending(self, now: float) -> bool:
         try:
             sockets = tcp_sockets()
         except OSError:
             return False
         ours = {each.here for each in sockets if each.inode in self.bulk}
         others = (each for each in sockets if each.inode not in self.bulk and each.here in ours)
-        earlier = self._moved
-        self._moved = {
-            each.inode: each.moved
-            for each in others
-            if each.here != each.there and each.waiting >= _LEAST_BYTES
-        }
-        # One that stands still waits for its receiver, and not for the link.
-        return any(moved != earlier.get(inode) for inode, moved in self._moved.items())
+        earlier, self._moved = self._moved, {}
+        for each in others:
+            if each.here != each.there and each.waiting >= _LEAST_BYTES:
+                moved, since = earlier.get(each.inode, (-1, now))
+                self._moved[each.inode] = each.moved, since if moved == each.moved else now
+        return any(now < since + _STILL_SECONDS for _, since in self._moved.values())
