@@ -21,8 +21,9 @@ def trial(runtime):
         (temporary := lab.folder / "temporary").mkdir()
         lab.environment["TMPDIR"] = str(temporary)
         lab.environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        script = lab.write("train.py", WORKER.read_text())
         job = ("--coordinator", lab.address, "--job", "job", "--spares", 1, "--max-restarts", 3)
-        line = (*job, "--share-compile-cache", "--runtime", runtime, WORKER, runtime)
+        line = (*job, "--share-compile-cache", "--runtime", runtime, script, runtime)
         a, b = (lab.start(*OWN_FOLDER, BIN / "meshrun", "--host-id", h, *line) for h in "ab")
 
         def told(agent, count):
