@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.figures import measure
-from meshcoord_agent.snapshots import copying
 from meshcoord_agent.snapshots.checksums import checksum
-from meshcoord_agent.snapshots.listener import Listener
+from meshcoord_agent.snapshots.peers import copying
+from meshcoord_agent.snapshots.peers.listener import Listener
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import PartId, Peer, SnapshotId
 from tests.support.harness import scratch_lab

@@ -32,7 +32,7 @@ from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.script.find_module import find_module
 from meshcoord_agent.snapshots.disk.gate import StartGate
 from meshcoord_agent.snapshots.host import HostSnapshots
-from meshcoord_agent.snapshots.peers import Port
+from meshcoord_agent.snapshots.peers.host import Port
 from meshcoord_agent.warm.standby_pool import Standbys
 from meshcoord_agent.warm.template_process import TemplateProcess
 from meshcoord_agent.workers.generation import GenerationProcesses, HostResources

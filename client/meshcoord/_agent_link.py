@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from meshcoord_hooks.link import find_agent
 from meshcoord_hooks.step_memory import StepMemory
-from meshcoord_protocol import codec, framing
+from meshcoord_protocol import codec
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.worker import (
     Reply,
@@ -50,7 +50,7 @@ class AgentLink:
             connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
             connection.settimeout(timeout)  # Even if it is None: the script may have set a default.
             connection.connect("\0" + self._name)
-            connection.sendall(framing.frame(WorkerRequest(self.local_rank, request)))
+            connection.sendall(codec.frame(WorkerRequest(self.local_rank, request)))
             on_error.pop_all()
         return connection
 
@@ -58,11 +58,11 @@ class AgentLink:
     def reply_on(self, connection: socket.socket) -> Iterator[tuple[Reply | None, int | None]]:
         with contextlib.ExitStack() as descriptors:
             with _reaching_agent():
-                header, fds, *_ = socket.recv_fds(connection, framing.HEADER_BYTES, 1)
+                header, fds, *_ = socket.recv_fds(connection, codec.HEADER_BYTES, 1)
                 for fd in fds:
                     descriptors.callback(os.close, fd)
-                header += _receive(connection, framing.HEADER_BYTES - len(header))
-                reply = _receive(connection, framing.body_length(header))
+                header += _receive(connection, codec.HEADER_BYTES - len(header))
+                reply = _receive(connection, codec.body_length(header))
             yield codec.from_bytes(WorkerReply, reply).body, fds[0] if fds else None
 
     def step_memory(self) -> StepMemory:

@@ -30,6 +30,10 @@ _Convert = Callable[[Any], Any]
 _SENT_BY_ALL, _SENT_TO_ALL = ("JobSpec", "Mesh", "Trait"), ("Mesh", "Verdict", "Rendezvous")
 _SHARED_KEPT, _LARGEST_SHARED = 64, 1024
 
+# On a socket, each message follows its length. Only trusted peers get this far, and a snapshot's
+# messages take some 11 bytes for each tensor.
+HEADER_BYTES, LONGEST_BODY = 4, 2**30
+
 
 def encode(value: object) -> Any:
     """The protobuf message for a dataclass."""
@@ -47,6 +51,17 @@ def to_bytes(value: object) -> bytes:
 
 def from_bytes(cls: type[T], data: bytes) -> T:
     return decode(cls, _parse(cls, data))
+
+
+def frame(value: object) -> bytes:
+    body = to_bytes(value)
+    return len(body).to_bytes(HEADER_BYTES, "big") + body
+
+
+def body_length(header: bytes) -> int:
+    if (length := int.from_bytes(header, "big")) > LONGEST_BODY:
+        raise UsageError(f"a message has {length} bytes; the limit is {LONGEST_BODY}.")
+    return length
 
 
 def to_json(value: object) -> str:

@@ -14,7 +14,6 @@ from meshcoord_protocol import (
     agent,
     codec,
     failure,
-    framing,
     job,
     operator,
     snapshots,
@@ -49,6 +48,7 @@ WITHIN_LIMITS = {
     snapshots.PartId: {"hosts": st.just(300)},
     snapshots.Blocks: dict.fromkeys(("sizes", "checksums"), st.tuples(st.integers(0, 2**64 - 1))),
     snapshots.Manifest: {"buffers": st.just((snapshots.Blocks((1,), (2,)),))},
+    snapshots.Put: {"sizes": st.just((1,))},
 }
 
 
@@ -118,6 +118,6 @@ def test_specs_that_compare_as_equal_are_not_mistaken_for_each_other():
 @given(data=st.binary(max_size=40))
 def test_bytes_from_the_wire_or_a_store(kind, data):
     with refusal_allowed():
-        assert framing.body_length(data[:4]) <= framing.MOST_BYTES
+        assert codec.body_length(data[:4]) <= codec.LONGEST_BODY
     with refusal_allowed():
         assert isinstance(codec.from_bytes(kind, data), kind)

@@ -18,7 +18,7 @@ from meshcoord._snapshots.snapshots import Snapshots
 from meshcoord_agent.core import effects, events
 from meshcoord_agent.core.events import Raised
 from meshcoord_agent.snapshots.host import HostSnapshots
-from meshcoord_agent.snapshots.peers import Port
+from meshcoord_agent.snapshots.peers.host import Port
 from meshcoord_agent.workers.server import WorkerServer
 from meshcoord_coordinator.core.inputs import DrainRequested, RestartRequested
 from meshcoord_hooks.errors import describe

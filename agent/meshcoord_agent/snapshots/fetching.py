@@ -12,15 +12,15 @@ from typing import TypeVar
 
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer, MemoryFile, joined
-from meshcoord_agent.snapshots.connection import (
+from meshcoord_agent.snapshots.disk.reading import DiskReader
+from meshcoord_agent.snapshots.parts import Part
+from meshcoord_agent.snapshots.peers.connection import (
     BROKEN,
     all_or_none,
     connect,
     connections_for,
     why_broken,
 )
-from meshcoord_agent.snapshots.disk.reading import DiskReader
-from meshcoord_agent.snapshots.parts import Part
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Assignment

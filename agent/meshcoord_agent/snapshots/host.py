@@ -13,9 +13,9 @@ from meshcoord_agent.core.events import StepCounter
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer
-from meshcoord_agent.snapshots.compiled_files import CacheSharing
 from meshcoord_agent.snapshots.disk.host import HostDisk
-from meshcoord_agent.snapshots.peers import Peers, Port
+from meshcoord_agent.snapshots.peers.compiled_files import CacheSharing
+from meshcoord_agent.snapshots.peers.host import Peers, Port
 from meshcoord_agent.snapshots.restoring import Restoring
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_agent.snapshots.writes import Writes

@@ -14,7 +14,7 @@ from typing import Any
 
 from meshcoord_agent.core.events import GenerationEvent, WorkerAsked, WorkerHungUp
 from meshcoord_common.background import BackgroundTasks, log_crash
-from meshcoord_protocol import codec, framing
+from meshcoord_protocol import codec
 from meshcoord_protocol.compiled import CompileRequest
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.snapshots import SnapshotRequest
@@ -51,7 +51,7 @@ class WorkerServer:
             waiting.set_result(reply)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        length = framing.body_length(await reader.readexactly(framing.HEADER_BYTES))
+        length = codec.body_length(await reader.readexactly(codec.HEADER_BYTES))
         request = codec.from_bytes(WorkerRequest, await reader.readexactly(length))
         reply: Reply | None
         if isinstance(request.body, CompileRequest):
@@ -62,7 +62,7 @@ class WorkerServer:
             reply, fd = await self._ask_core(request, reader), None
         if reply is None:
             return
-        frame = framing.frame(WorkerReply(reply))
+        frame = codec.frame(WorkerReply(reply))
         if fd is None:
             writer.write(frame)
         else:

@@ -15,9 +15,9 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from meshcoord._agent_link import AgentLink
+from meshcoord._agent_requests import Requests
 from meshcoord._snapshots.flattening import Flattened, Piece
 from meshcoord._snapshots.mappings import Mappings
-from meshcoord._snapshots.requests import Requests
 from meshcoord._snapshots.values.arrays import lengths, library
 from meshcoord._snapshots.values.containers import name_of
 from meshcoord_protocol.errors import Unavailable

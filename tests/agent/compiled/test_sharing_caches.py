@@ -9,9 +9,9 @@ import pytest
 
 from meshcoord_agent.compiled.caches import Caches
 from meshcoord_agent.compiled.folders import Folder, find_folders
-from meshcoord_agent.snapshots import compiled_files
-from meshcoord_agent.snapshots.compiled_files import CacheSharing
-from meshcoord_agent.snapshots.listener import Listener
+from meshcoord_agent.snapshots.peers import compiled_files
+from meshcoord_agent.snapshots.peers.compiled_files import CacheSharing
+from meshcoord_agent.snapshots.peers.listener import Listener
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.compiled import EXECUTABLES, CompiledFile, GetCompiled
 from meshcoord_protocol.snapshots import Peer

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_agent.snapshots.buffers import Buffer
 from meshcoord_agent.snapshots.checksums import checksum
-from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.parts import Part
+from meshcoord_agent.snapshots.peers.listener import Listener
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.snapshots import PartId, SnapshotId, starts_of
 

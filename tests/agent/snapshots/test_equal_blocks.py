@@ -8,10 +8,10 @@ from random import Random
 
 import pytest
 
-from meshcoord_agent.snapshots import equal_blocks
-from meshcoord_agent.snapshots.connection import Connection
-from meshcoord_agent.snapshots.copying import hand_over
 from meshcoord_agent.snapshots.parts import PartDropped
+from meshcoord_agent.snapshots.peers import equal_blocks
+from meshcoord_agent.snapshots.peers.connection import Connection
+from meshcoord_agent.snapshots.peers.copying import hand_over
 from meshcoord_protocol.snapshots import Peer
 from tests.agent.snapshots.support import contents, host, listening
 

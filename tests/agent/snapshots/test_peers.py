@@ -7,9 +7,9 @@ from random import Random
 import pytest
 
 from meshcoord_agent.snapshots.buffers import Extent
-from meshcoord_agent.snapshots.connection import Connection, connect, connections_for
 from meshcoord_agent.snapshots.parts import PartDropped
-from meshcoord_agent.snapshots.sending import Sender
+from meshcoord_agent.snapshots.peers.connection import Connection, connect, connections_for
+from meshcoord_agent.snapshots.peers.sending import Sender
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.snapshots import PartId, PeerReply, PeerRequest, Put, SnapshotId

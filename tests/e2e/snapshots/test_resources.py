@@ -233,7 +233,7 @@ def test_an_error_in_the_agent_never_ends_training(lab):
 def test_a_stopped_agent_holds_training_up_once_and_costs_no_earlier_snapshot(lab):
     script = lab.script("""
         import os, cues, meshcoord
-        from meshcoord._snapshots import requests
+        from meshcoord import _agent_requests as requests
 
         requests._SILENCE_SECONDS = 4
         session = meshcoord.init(groups=False)

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from meshcoord._agent_link import AgentLink
-from meshcoord._snapshots.requests import Requests
+from meshcoord._agent_requests import Requests
 from meshcoord_protocol.compiled import (
     EXECUTABLES,
     MOST_FILE_BYTES,

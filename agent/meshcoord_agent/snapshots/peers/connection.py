@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from meshcoord_agent.network.right_of_way import RightOfWay
 from meshcoord_agent.snapshots.buffers import Extent
-from meshcoord_protocol import codec, framing
+from meshcoord_protocol import codec
 from meshcoord_protocol.errors import Error, Unavailable
 from meshcoord_protocol.snapshots import Endpoint, PartId, PeerReply, PeerRequest, Spans
 
@@ -137,12 +137,10 @@ class Connection:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def _send(self, message: object) -> None:
-        self._socket.sendall(framing.frame(message))
+        self._socket.sendall(codec.frame(message))
 
     def _receive(self, kind: type[T]) -> T:
-        return codec.from_bytes(
-            kind, self._read(framing.body_length(self._read(framing.HEADER_BYTES)))
-        )
+        return codec.from_bytes(kind, self._read(codec.body_length(self._read(codec.HEADER_BYTES))))
 
     def _reply(self) -> PeerReply:
         if (reply := self._receive(PeerReply)).refusal:

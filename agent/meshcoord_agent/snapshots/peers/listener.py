@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from meshcoord_agent.snapshots.buffers import joined
-from meshcoord_agent.snapshots.compiled_files import CacheSharing
-from meshcoord_agent.snapshots.connection import BROKEN, Connection
-from meshcoord_agent.snapshots.receiving import Receiver
+from meshcoord_agent.snapshots.peers.compiled_files import CacheSharing
+from meshcoord_agent.snapshots.peers.connection import BROKEN, Connection
+from meshcoord_agent.snapshots.peers.receiving import Receiver
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.compiled import GetCompiled, ListCompiled
@@ -49,7 +49,7 @@ class Listener:
         self._tls: ssl.SSLContext | None = None
         certificate = b""
         if uses_tls:
-            from meshcoord_agent.snapshots.certificate import new_certificate
+            from meshcoord_agent.snapshots.peers.certificate import new_certificate
 
             self._tls, certificate = new_certificate()
         self._socket = listening

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from meshcoord_agent.core.snapshots.machine import SnapshotCore
 from meshcoord_agent.network.ports import listen_for_workers
-from meshcoord_agent.snapshots import copying
-from meshcoord_agent.snapshots.compiled_files import CacheSharing
-from meshcoord_agent.snapshots.listener import Listener
 from meshcoord_agent.snapshots.parts import Part
+from meshcoord_agent.snapshots.peers import copying
+from meshcoord_agent.snapshots.peers.compiled_files import CacheSharing
+from meshcoord_agent.snapshots.peers.listener import Listener
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.address import Address

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from meshcoord_agent.compiled.caches import Caches
-from meshcoord_agent.snapshots.connection import BROKEN, Connection, connect
+from meshcoord_agent.snapshots.peers.connection import BROKEN, Connection, connect
 from meshcoord_common.background import in_daemon_thread
 from meshcoord_protocol.compiled import CompiledFile, CompiledFiles, GetCompiled, ListCompiled
 from meshcoord_protocol.errors import Unavailable

@@ -6,10 +6,10 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
-from meshcoord_agent.snapshots import equal_blocks
 from meshcoord_agent.snapshots.buffers import Extent
-from meshcoord_agent.snapshots.connection import SILENCE_SECONDS, Connection
 from meshcoord_agent.snapshots.parts import Part
+from meshcoord_agent.snapshots.peers import equal_blocks
+from meshcoord_agent.snapshots.peers.connection import SILENCE_SECONDS, Connection
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.snapshots import Manifest, PartId, PeerReply, Put

@@ -10,15 +10,15 @@ from functools import partial
 from typing import NoReturn
 
 from meshcoord_agent.core.snapshots.protection import TROUBLE_SECONDS, Protection
-from meshcoord_agent.snapshots.connection import (
+from meshcoord_agent.snapshots.parts import Part, PartDropped
+from meshcoord_agent.snapshots.peers.connection import (
     BROKEN,
     SILENCE_SECONDS,
     LacksMemory,
     connect,
     why_broken,
 )
-from meshcoord_agent.snapshots.parts import Part, PartDropped
-from meshcoord_agent.snapshots.sending import Sender
+from meshcoord_agent.snapshots.peers.sending import Sender
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.snapshots import Peer, PeerRequest

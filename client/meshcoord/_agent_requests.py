@@ -1,4 +1,4 @@
-"""Asking the agent on behalf of snapshot(), which must not wait for one that has stopped."""
+"""Asking the agent for what training can do without, never waiting for one that has stopped."""
 
 from __future__ import annotations
 

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from meshcoord_agent.snapshots.buffers import Extent
-from meshcoord_agent.snapshots.connection import (
+from meshcoord_agent.snapshots.parts import Part, PartDropped
+from meshcoord_agent.snapshots.peers.connection import (
     Connection,
     all_or_none,
     connect,
     connections_for,
 )
-from meshcoord_agent.snapshots.parts import Part, PartDropped
 from meshcoord_agent.snapshots.store import PartStore
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.snapshots import Endpoint, GetBlocks, PeerRequest, Put

@@ -1,0 +1,1 @@
+"""What goes between agents: copies, fetched blocks, standings and compiled files."""
