@@ -228,6 +228,7 @@ class Agent:
         rendezvous, self._rendezvous = self._rendezvous, None
         assert self._snapshots
         self._snapshots.on_generation_opened(order.assignment)
+        self._caches.on_workers_started()
         self._processes = GenerationProcesses(
             self._resources,
             order,

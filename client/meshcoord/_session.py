@@ -231,7 +231,9 @@ class Session:
     @property
     def should_stop(self) -> bool:
         """Whether to save and exit. It turns true at the same step on every rank."""
-        return self._stepper.should_stop
+        if (should_stop := self._stepper.should_stop) and self._snapshots:
+            self._snapshots.finish()  # The latest is the last, and so mustn't be left out.
+        return should_stop
 
     def barrier(self, name: str = "barrier", timeout: float | None = None) -> None:
         """Wait until every rank has reached the barrier of this name.

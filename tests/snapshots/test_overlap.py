@@ -21,7 +21,7 @@ pytestmark = pytest.mark.torch
 @pytest.fixture
 def copy_may_begin(monkeypatch):
     """A copy in the background begins only once this is set, or training waits for it."""
-    event, write, wait = threading.Event(), tensors.write, overlap.Overlap.wait
+    event, write, end = threading.Event(), tensors.write, overlap.Overlap.end
 
     def late_write(*arguments):
         if threading.current_thread().name == overlap.BACKGROUND:
@@ -29,12 +29,12 @@ def copy_may_begin(monkeypatch):
             event.clear()
         write(*arguments)
 
-    def let_begin_and_wait(self):
-        event.set(), wait(self), event.clear()
+    def let_begin_and_end(*arguments):
+        event.set(), end(*arguments), event.clear()
 
     monkeypatch.setattr(overlap, "_LEAST_BYTES", 0)
     monkeypatch.setattr(tensors, "write", late_write)
-    monkeypatch.setattr(overlap.Overlap, "wait", let_begin_and_wait)
+    monkeypatch.setattr(overlap.Overlap, "end", let_begin_and_end)
     return event
 
 
@@ -97,22 +97,45 @@ def test_a_closure_runs_before_the_wait(copy_may_begin):
 
 
 CHANGES = {
-    "in place": (lambda state: nn.init.zeros_(state["model"][0].weight), True),
-    "through .data": (lambda state: state["model"][0].weight.data[1, 1].mul_(-1), False),
-    "a moment": (lambda s: next(iter(s["optimizer"].state.values()))["exp_avg"].zero_(), True),
-    "by a compiled step": (
-        lambda state: torch.compile(state["optimizer"].step, backend="aot_eager")(),
-        True,
-    ),
+    "in place": lambda state: nn.init.zeros_(state["model"][0].weight),
+    "through .data": lambda state: state["model"][0].weight.data[1, 1].mul_(-1),
+    "a moment": lambda state: next(iter(state["optimizer"].state.values()))["exp_avg"].zero_(),
+    "by a compiled step": lambda s: torch.compile(s["optimizer"].step, backend="aot_eager")(),
 }
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("change", "is_promised"), CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("is_promised", [True, False])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_outside_of_a_step_drops_that_snapshot(copy_may_begin, change, is_promised):
     seen = after(lambda state, _: change(state), is_promised=is_promised)
     assert seen.step == 1
     assert "has changed outside of an optimizer's step()" in seen.said
+
+
+def test_so_does_one_that_is_undone_before_the_copy_ends(monkeypatch):
+    def write_while_changed(copies, buffer):
+        weight = copies[0][0].data
+        if threading.current_thread().name == overlap.BACKGROUND:
+            weight.neg_(), write(copies, buffer), weight.neg_()
+        else:
+            write(copies, buffer)
+
+    write = tensors.write
+    monkeypatch.setattr(overlap, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(tensors, "write", write_while_changed)
+    assert after(lambda *_: None, is_promised=False).step == 1
+
+
+def test_one_that_was_put_off_is_taken_while_training_pauses(monkeypatch):
+    def story(state, worker):
+        worker.snapshots._overlap._thread.join(PATIENCE)
+        STEPS["plain"](state)
+
+    answers = iter([False, True])
+    monkeypatch.setattr(overlap, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(SnapshotCore, "leaves_out", lambda *_: next(answers, False))
+    assert after(story).step == 2
 
 
 def test_after_such_a_change_training_waits(copy_may_begin):
@@ -139,7 +162,7 @@ def test_one_that_the_agent_has_put_off_is_taken_if_it_is_the_last(
     "tensor",
     [
         torch.rand(3, 4, 5, 6).to(memory_format=torch.channels_last),
-        torch.rand(7).bfloat16()[1:],
+        torch.rand(9).bfloat16()[1:],
         torch.rand(5, dtype=torch.complex64).conj(),
         torch.rand(9)[::2],
         torch.tensor(1.0),
@@ -147,6 +170,8 @@ def test_one_that_the_agent_has_put_off_is_taken_if_it_is_the_last(
 )
 def test_a_sum_shows_a_change_in_any_layout(tensor):
     before = overlap._sum(tensor).item()
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+    assert overlap._sum(copy.view(-1).view(torch.uint8)).item() == before
     tensor[(-1,) * tensor.dim()] += 1
     assert overlap._sum(tensor).item() != before
 

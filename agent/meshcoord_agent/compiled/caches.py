@@ -22,8 +22,8 @@ from meshcoord_protocol.worker import Done
 _MOST_BYTES_IN_MEMORY = 2**29
 # A folder may hold years of other jobs' files, so only the newest are shared.
 _MOST_BYTES_SHARED = 2**32
-# How late the agent may see a step, and the end of a killed process.
-_STEP_SEEN_SECONDS, _KILLING_SECONDS = 1.0, 10.0
+# How late the agent may see a step.
+_STEP_SEEN_SECONDS = 1.0
 
 
 class Executables:
@@ -53,16 +53,18 @@ class Caches:
     def __init__(self, folders: Mapping[str, Path]) -> None:
         self._executables = Executables()
         self._doubtful: list[range] = []
+        self._started_at = time.time_ns()
         self.by_name: dict[str, Executables | Folder] = {EXECUTABLES: self._executables}
         self.by_name |= {name: Folder(name, root, self._doubtful) for name, root in folders.items()}
 
+    def on_workers_started(self) -> None:
+        self._started_at = time.time_ns()
+
     def on_workers_killed(self, seconds_since_step: float) -> None:
-        """What was written just now, and that no step has used, may have been cut short."""
-        now, seconds = (
-            time.time_ns(),
-            min(seconds_since_step + _STEP_SEEN_SECONDS, _KILLING_SECONDS),
-        )
-        self._doubtful.append(range(now - int(seconds * 10**9), now + 1))
+        """What they have written since their last step may have been cut short."""
+        now = time.time_ns()
+        since = max(self._started_at, now - (seconds_since_step + _STEP_SEEN_SECONDS) * 10**9)
+        self._doubtful.append(range(int(since), now + 1))
 
     def answer_worker(self, request: CompileRequest) -> CompiledFiles | Done:
         match request:

@@ -48,6 +48,7 @@ class Folder:
     def __init__(self, name: str, root: Path, doubtful: Sequence[range]) -> None:
         """`doubtful` are the times at which a compiler may have been killed while it wrote."""
         self.name, self.root, self._doubtful = name, root, doubtful
+        self._stalled: set[tuple[str, int]] = set()
 
     def finished(self) -> Iterator[tuple[CompiledFile, int]]:
         """Each without its data, and with its size."""
@@ -64,7 +65,10 @@ class Folder:
             open(os.open(name, flags, dir_fd=parent), "rb") as file,
         ):
             before = os.fstat(file.fileno())
-            if not self._is_finished(path, before) or _is_being_written(file.fileno()):
+            if not self._is_finished(path, before):
+                return None
+            if _is_being_written(file.fileno()):  # Its writer has stalled, and may never go on.
+                self._stalled.add((path, before.st_mtime_ns))
                 return None
             data, after = file.read(), os.fstat(file.fileno())
         if (len(data), after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
@@ -95,6 +99,7 @@ class Folder:
             and 0 < status.st_size <= MOST_FILE_BYTES
             and status.st_mtime_ns < time.time_ns() - _SETTLING_NANOSECONDS
             and not any(status.st_mtime_ns in times for times in self._doubtful)
+            and (path, status.st_mtime_ns) not in self._stalled
             and path.isprintable()
             and not _UNFINISHED.search(path)
         )

@@ -65,6 +65,19 @@ def waits_for_disk(pid: int) -> bool:
     return False
 
 
+def wake_ups_on(pid: int, fds: Collection[int]) -> dict[int, int]:
+    """For each thread that is in a system call on one of these: how often it has run."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task") if fds else ():
+            with open(f"/proc/{pid}/task/{thread}/syscall") as call:
+                arguments = call.read().split()[1:2]
+            if arguments and int(arguments[0], 16) in fds:
+                with open(f"/proc/{pid}/task/{thread}/schedstat") as counts:
+                    found[int(thread)] = int(counts.read().split()[2])
+    return found
+
+
 def memory_file() -> int:
     """A file with no name and no disk. conda's Python lacks `os.memfd_create`."""
     if (fd := int(_libc.memfd_create(b"meshrun", _MFD_CLOEXEC))) < 0:

@@ -26,7 +26,7 @@ class Writes:
         self._beginning = asyncio.Lock()
         # What each local rank is writing: the part, and the request for it.
         self._writing: dict[int, tuple[Part, Reserve]] = {}
-        # The latest part that was left out while its workers could wait. They may yet insist.
+        # The latest part that was left out while its workers could wait. They may ask again.
         self._put_off: PartId | None = None
         self._offers = Condition()
         self._checksums = BackgroundTasks(log_crash)
@@ -89,7 +89,7 @@ class Writes:
         taking, ranks = self._core.taking, len(self._core.assignment.ranks)
         async with self._beginning:
             key, is_first = taking.enter(local_rank, request.step, request.turn)
-            if is_first or (key == self._put_off and not request.can_wait):
+            if is_first or key == self._put_off:
                 is_short = await self._store.lacks_room_for_own()
                 if self._core.leaves_out(key, request.can_wait, is_short, time.monotonic()):
                     self._put_off = key if request.can_wait else None

@@ -20,7 +20,7 @@ from meshcoord_protocol.job import Assignment, devices_of_worker
 
 _LOOK_SECONDS = 1.0
 # Watchdogs, progress bars and our own thread stay below these, in a second.
-_CPU_SECONDS, _FILE_BYTES, _NETWORK_BYTES = 0.05, 2**14, 2**10
+_CPU_SECONDS, _FILE_BYTES, _NETWORK_BYTES, _WAKE_UPS = 0.05, 2**14, 2**10, 2
 _AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
@@ -31,16 +31,22 @@ class _Use(NamedTuple):
     file_bytes: int
     # By each connection's inode.
     network_bytes: dict[int, int]
+    # Other kinds of socket count no bytes. By each thread that waits on one: how often it has run.
+    wake_ups: dict[int, int]
     # A process waits for a core or a disk, or a connection for the network.
     is_held_up: bool
 
     def is_rest_since(self, earlier: _Use) -> bool:
         moved = sum(n - earlier.network_bytes.get(i, 0) for i, n in self.network_bytes.items())
+        woken = (n - earlier.wake_ups.get(thread, n) for thread, n in self.wake_ups.items())
         return (
             not (self.is_held_up and earlier.is_held_up)
             and abs(self.cpu_seconds - earlier.cpu_seconds) < _CPU_SECONDS
             and abs(self.file_bytes - earlier.file_bytes) < _FILE_BYTES
             and moved < _NETWORK_BYTES
+            # A connection that has closed has taken its count with it.
+            and self.network_bytes.keys() == earlier.network_bytes.keys()
+            and max(woken, default=0) < _WAKE_UPS
         )
 
 
@@ -117,6 +123,7 @@ def _family(pid: int, children: Mapping[int, list[int]]) -> list[int]:
 
 def _use(pids: list[int], sockets: Mapping[int, TcpSocket]) -> _Use:
     cpu_seconds, file_bytes, is_held_up, its = 0.0, 0, False, list[TcpSocket]()
+    wake_ups: dict[int, int] = {}
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)
@@ -125,7 +132,11 @@ def _use(pids: list[int], sockets: Mapping[int, TcpSocket]) -> _Use:
                 files = process.io_counters()
                 file_bytes += files.read_chars + files.write_chars + files.read_bytes
             is_held_up |= status in _AT_WORK or linux.waits_for_disk(pid)
-            names = (name for name in linux.open_files(pid).values() if name.startswith("socket:["))
-            its += filter(None, (sockets.get(int(name[8:-1])) for name in names))
+            files_open = linux.open_files(pid).items()
+            inodes = {fd: int(name[8:-1]) for fd, name in files_open if name.startswith("socket:[")}
+            its += filter(None, map(sockets.get, inodes.values()))
+            others = {fd for fd, inode in inodes.items() if fd > 2 and inode not in sockets}
+            wake_ups |= linux.wake_ups_on(pid, others)
     is_held_up |= any(each.is_retrying for each in its)
-    return _Use(cpu_seconds, file_bytes, {each.inode: each.moved for each in its}, is_held_up)
+    moved = {each.inode: each.moved for each in its}
+    return _Use(cpu_seconds, file_bytes, moved, wake_ups, is_held_up)

@@ -7,6 +7,7 @@ import gc
 import json
 import operator
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import partial
@@ -29,7 +30,7 @@ from meshcoord._snapshots.snapshot import Snapshot
 from meshcoord._snapshots.source import AgentSource
 from meshcoord._snapshots.values import generators
 from meshcoord._snapshots.values.stateful import Role
-from meshcoord._snapshots.writing import Writer
+from meshcoord._snapshots.writing import Check, Writer
 from meshcoord_protocol.errors import SnapshotMismatch, UsageError
 from meshcoord_protocol.job import Mode, Runtime
 from meshcoord_protocol.mesh import Mesh
@@ -124,7 +125,7 @@ class Snapshots:
         self._writer = Writer(agent, len(identity.assignment.ranks) > 1, for_disk, warn)
         self._latest: tuple[int, Any] | None = None
         self._overlap: Overlap | None = None
-        self._may_overlap = True
+        self._may_overlap, self._taken_at = True, time.monotonic()
         # How often this worker's processes have called restore().
         self.attempts = 0
 
@@ -173,10 +174,11 @@ class Snapshots:
             not wait and self._may_overlap and "torch" in sys.modules and import_module(_OVERLAP)
         )
         if overlap and overlap.is_worth_it(flattened):
-            self._overlap = overlap.Overlap(flattened, write, is_promised)
+            interval = time.monotonic() - self._taken_at
+            self._overlap = overlap.Overlap(flattened, write, is_promised, interval)
         else:
             write()
-        self._latest = step, label
+        self._latest, self._taken_at = (step, label), time.monotonic()
 
     def finish(self, insists: bool = True) -> None:
         """Wait for the snapshot that is being copied.
@@ -206,7 +208,7 @@ class Snapshots:
         state: Flattened,
         header: dict[str, Any],
         can_wait: bool = False,
-        is_unchanged: Callable[[], bool] = lambda: True,
+        check: Check | None = None,
     ) -> bool:
         """False if the agent had no buffer for it."""
         roles = [Role.WEIGHT, Role.HELD] if header["has_weights"] else _MAYBE_WEIGHTS
@@ -216,7 +218,7 @@ class Snapshots:
             self._writer.skip(step, f"{turned[0]} has NaN")
             return True
         header = header | {"with_nan": sorted(self._with_nan)}
-        return self._writer.write(step, state, header, can_wait, is_unchanged)
+        return self._writer.write(step, state, header, can_wait, check)
 
     @_collecting_later()
     def restore(

@@ -36,6 +36,9 @@ from meshcoord_protocol.text import byte_size
 # Smaller pieces aren't worth sharing. They are also the likeliest to be equal by chance.
 _LEAST_SHARED_BYTES = 2**16
 
+# Given each piece's copy by its number: whether the snapshot may be kept.
+Check = Callable[[dict[int, memoryview]], bool]
+
 
 class Writer:
     def __init__(
@@ -61,11 +64,11 @@ class Writer:
         state: Flattened,
         header: dict[str, Any],
         can_wait: bool = False,
-        is_unchanged: Callable[[], bool] = lambda: True,
+        check: Check | None = None,
     ) -> bool:
         """False if the agent had no buffer for it. If it `can_wait`, it may have one later."""
         with self._sparing_training():
-            return self._write(step, state, header, can_wait, is_unchanged)
+            return self._write(step, state, header, can_wait, check)
         return True
 
     def skip(self, step: int, reason: str) -> None:
@@ -92,7 +95,7 @@ class Writer:
         state: Flattened,
         header: dict[str, Any],
         can_wait: bool,
-        is_unchanged: Callable[[], bool],
+        check: Check | None,
     ) -> bool:
         pieces = list(state.pieces.values())
         keys, writers = self._share(step, pieces, can_wait)
@@ -113,13 +116,13 @@ class Writer:
             if not mapping:
                 return False
             view = mapping.view
+            copies = {p.number: view[starts[p.number] :][: p.shard.size] for p in ours}
             for name, some in _by_library(ours).items():
-                copies = [(p.shard.data, view[starts[p.number] :][: p.shard.size]) for p in some]
-                library(name).write(copies, mapping)
+                library(name).write([(p.shard.data, copies[p.number]) for p in some], mapping)
             view[starts_of(sizes)[-1] :][: len(index)] = index
         if failure := _failed_collective():
             self._agent.ask(Skip(step, self._turn, f"a collective has failed with {failure}"))
-        elif is_unchanged():
+        elif not check or check(copies):
             self._agent.ask(Commit(self._turn))
         return True
 

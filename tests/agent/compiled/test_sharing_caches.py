@@ -63,6 +63,7 @@ def test_only_finished_files_land_and_none_replaces_another(tmp_path, hosts):
     hosts[0].answer_worker(CompiledFile(EXECUTABLES, "jit_step", b"executable"))
     with put(a / "open").open("ab"):
         assert fetch(*hosts) == []
+    fetch(*hosts)
     assert files_in(b) == {"xy/kernel.so": b"code", "own": b"its own"}
     assert os.access(b / "xy/kernel.so", os.X_OK)
     assert (
@@ -71,8 +72,9 @@ def test_only_finished_files_land_and_none_replaces_another(tmp_path, hosts):
 
 
 def test_a_file_that_a_kill_may_have_cut_short_stays_where_it_is(tmp_path, hosts):
-    put(tmp_path / "a/used", age=8), put(tmp_path / "a/cut", age=3)
-    hosts[0].on_workers_killed(seconds_since_step=5)
+    put(tmp_path / "a/used", age=80), put(tmp_path / "a/cut", age=30)
+    hosts[0]._started_at -= 100 * 10**9
+    hosts[0].on_workers_killed(seconds_since_step=50)
     fetch(*hosts)
     assert list(files_in(tmp_path / "b")) == ["used"]
 

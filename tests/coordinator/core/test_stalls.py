@@ -358,3 +358,10 @@ def test_auto_leaves_alone(ranks, working, steps):
     cluster.working = working
     cluster.stall(*ranks)
     assert seconds_until_ended(cluster) is None
+
+
+@pytest.mark.parametrize("activity", ["exited", "busy"])
+def test_auto_leaves_alone_ranks_whose_wait_has_ended_since_they_were_quiet(activity):
+    cluster = Stalled(*ONE_IS_LATE, hang_timeout_is_auto=True)
+    cluster.doing = [(activity,)] * 4
+    assert seconds_until_ended(cluster) is None

@@ -34,6 +34,18 @@ AT_WORK = {
             os._exit(0)
         sender.close(), receiver.close(), os.wait()
     """,
+    # For 8 s on a Unix socket, and then on a new connection for each message.
+    "is-served": """
+        server, (ours, theirs) = socket.create_server(("127.0.0.1", 0)), socket.socketpair()
+        if not os.fork():
+            if not os.fork():  # So that it is none of the worker's children.
+                for turn in range(80):
+                    peer = theirs if turn < 40 else server.accept()[0]
+                    time.sleep(0.2), peer.send(b"x")
+            os._exit(0)
+        for turn in range(80):
+            (ours if turn < 40 else socket.create_connection(server.getsockname())).recv(1)
+    """,
 }
 
 

@@ -120,8 +120,9 @@ class Protection(Generic[P]):
         newest = parts[-1].id.snapshot.number
         recent = (part for part in reversed(parts) if part.id.snapshot.number >= newest - 1)
         shown, safe = max(recent, key=self._copies), self._safe_snapshot()
-        step = shown.id.snapshot.step
-        return SnapshotStatus(step, shown.size, self._copies(shown), safe.step if safe else None)
+        # A sender doesn't hear that its copy has been given up, so the one that held it tells.
+        copies = 0 if shown.id.snapshot in self._ledger.broken else self._copies(shown)
+        return SnapshotStatus(shown.id.snapshot.step, shown.size, copies, safe and safe.step)
 
     def _safe_snapshot(self) -> SnapshotId | None:
         """The one that would outlive any host, as far as that is up to this one."""

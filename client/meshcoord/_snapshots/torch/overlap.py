@@ -1,6 +1,6 @@
 """Copying weights and optimizer state in a thread, while the next forward and backward pass run.
 
-Every optimizer's step waits for the copy. If a tensor changes sooner, the copy is thrown away.
+Every optimizer's step waits for the copy. A copy that differs from what was there is thrown away.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,16 +19,20 @@ from meshcoord._snapshots.flattening import Flattened
 from meshcoord._snapshots.torch import cuda_copies
 from meshcoord._snapshots.values.arrays import library
 from meshcoord._snapshots.values.containers import name_of
-from meshcoord._snapshots.values.memory_copies import BACKGROUND
+from meshcoord._snapshots.values.memory_copies import BACKGROUND, in_shares
+from meshcoord._snapshots.writing import Check
 
 # Less is copied sooner than a thread is started.
 _LEAST_BYTES = 4 * 2**20
 # The rest of the state is cloned at once, and a GPU has little memory to spare for that.
 _MOST_BYTES_CLONED = 64 * 2**20
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
+_WORDS_SAMPLED = 512
+# The agent puts a snapshot off for less than this.
+_RETRYING_SECONDS = 40.0
 
-# It is told whether the snapshot can wait, and how to see that it is sound. False if it must wait.
-Write = Callable[[bool, Callable[[], bool]], bool]
+# It is told whether the snapshot can wait, and how to check its copy. False if it must wait.
+Write = Callable[[bool, Check], bool]
 
 # The copies that are under way, or that the agent has put off.
 _pending: set[Overlap] = set()
@@ -52,8 +56,11 @@ def is_worth_it(state: Flattened) -> bool:
 class Overlap:
     """One snapshot's."""
 
-    def __init__(self, state: Flattened, write: Write, is_promised: bool) -> None:
-        """`is_promised` is whether the script has said that only optimizers change the weights."""
+    def __init__(self, state: Flattened, write: Write, is_promised: bool, interval: float) -> None:
+        """`is_promised` is whether the script has said that only optimizers change the weights.
+
+        `interval` is the seconds since the snapshot before.
+        """
         # Why no later snapshot should overlap, if there is a reason.
         self.trouble = ""
         # Of training's time, after this call.
@@ -66,68 +73,79 @@ class Overlap:
                 piece.shard = piece.shard._replace(data=frozen)
 
         tensors = [piece.shard.data for piece in self._pieces]
-        self._versions = [tensor._version for tensor in tensors]
-        # A write through `.data` leaves the version alone. On a GPU, a sum costs next to nothing.
-        self._summed = [n for n, each in enumerate(tensors) if each.is_cuda or not is_promised]
-        self._sums = [_sum(tensors[number]) for number in self._summed]
+        # On a GPU, a whole sum costs next to nothing. On a CPU it is half as slow as the copy.
+        self._is_sampled = is_promised and not any(tensor.is_cuda for tensor in tensors)
+        self._sums = [_sum(tensor, self._is_sampled) for tensor in tensors]
         shards = (p.shard.data for p in state.pieces.values() if p.array.library == "torch")
         devices = {shard.device for shard in shards if shard.is_cuda}
         self._events = {each: torch.cuda.current_stream(each).record_event() for each in devices}
 
         if not _hooks:
             _hooks.append(register_optimizer_step_pre_hook(_before_step))
-            os.register_at_fork(before=_wait_for_all)
-        self._thread = threading.Thread(target=self._run, name=BACKGROUND)
+            os.register_at_fork(before=_wait_for_all, after_in_child=_pending.clear)
+        self._is_idle, self._has_ended = threading.Event(), threading.Event()
+        name = "meshcoord copy" if devices else BACKGROUND
+        self._thread = threading.Thread(target=self._run, args=[interval], name=name)
         _pending.add(self)
         self._thread.start()
 
     def wait(self) -> None:
-        began = time.monotonic()
-        self._thread.join()
-        self.seconds += time.monotonic() - began
+        self._is_idle.wait()
 
     def end(self, insists: bool = False) -> None:
         """If the agent has put it off, it is now left out, unless the caller `insists`."""
-        self.wait()
-        if insists and self._write:
-            with self._on_own_streams():
-                self._write(False, self._is_unchanged)
-        self._let_go()
-
-    def _run(self) -> None:
-        assert self._write
-        try:
-            with self._on_own_streams():
-                if not self._write(True, self._is_unchanged):
-                    return
-        except Exception as error:
-            self.trouble = f"copying met {type(error).__name__}: {error}"
-        if not self._events:  # It has had one of training's own cores.
-            self.seconds += time.thread_time()
-        self._write, self._pieces = None, []
-
-    def _let_go(self) -> None:
+        began = time.monotonic()
+        self._has_ended.set()
+        self._thread.join()
+        self.seconds += time.monotonic() - began
+        if insists:
+            self._try(can_wait=False)
         self._write, self._pieces = None, []
         _pending.discard(self)
 
-    @contextlib.contextmanager
-    def _on_own_streams(self) -> Iterator[None]:
-        with contextlib.ExitStack() as streams:
-            for device, event in self._events.items():
-                (stream := cuda_copies.own_stream(device)).wait_event(event)
-                streams.enter_context(torch.cuda.stream(stream))
-                streams.callback(stream.synchronize)
-            yield
+    def _run(self, interval: float) -> None:
+        """If the agent puts it off, try again while training pauses, and as the script exits."""
+        self._try(can_wait=True)
+        give_up_at = (tried_at := time.monotonic()) + _RETRYING_SECONDS
+        while self._write and tried_at < give_up_at and not self._has_ended.wait(0.1):
+            is_exiting = not threading.main_thread().is_alive()
+            if is_exiting or time.monotonic() > tried_at + max(1.0, 2 * interval):
+                self._try(can_wait=True)
+                tried_at = give_up_at if is_exiting else time.monotonic()
+        if not self._events:  # It has had one of training's own cores.
+            self.seconds += time.thread_time()
 
-    def _is_unchanged(self) -> bool:
-        tensors = [piece.shard.data for piece in self._pieces]
-        sums = _numbers([*self._sums, *(_sum(tensors[number]) for number in self._summed)])
-        changed = [n for at, n in enumerate(self._summed) if sums[at] != sums[at + len(self._sums)]]
-        changed += [n for n, each in enumerate(tensors) if each._version != self._versions[n]]
-        for number in changed[:1]:
-            name = name_of(self._pieces[number].path)
-            self.trouble = f"{name} has changed outside of an optimizer's step()"
-        return not changed
+    def _try(self, can_wait: bool) -> None:
+        self._is_idle.clear()
+        try:
+            with contextlib.ExitStack() as streams:
+                for device, event in self._events.items():
+                    (stream := cuda_copies.own_stream(device)).wait_event(event)
+                    streams.enter_context(torch.cuda.stream(stream))
+                    streams.callback(stream.synchronize)
+                if self._write and self._write(can_wait, self._is_as_it_was):
+                    self._write = None
+        except Exception as error:
+            self._write, self.trouble = None, f"copying met {type(error).__name__}: {error}"
+        finally:
+            self._is_idle.set()
+
+    def _is_as_it_was(self, copies: Mapping[int, memoryview]) -> bool:
+        """A piece that another rank has written is that one's to check."""
+        written = [
+            (piece, before, torch.frombuffer(copies[piece.number], dtype=torch.uint8))
+            for piece, before in zip(self._pieces, _numbers(self._sums), strict=True)
+            if piece.number in copies
+        ]
+
+        def check(share: int, threads: int) -> None:
+            for piece, before, copy in written[share::threads]:
+                if _sum(copy, self._is_sampled).item() != before:
+                    name = name_of(piece.path)
+                    self.trouble = f"{name} has changed outside of an optimizer's step()"
+
+        in_shares(check, sum(len(copy) for *_, copy in written))
+        return not self.trouble
 
 
 def _before_step(optimizer: Any, arguments: Any, options: Any) -> Any:
@@ -158,14 +176,12 @@ def _end_all() -> None:
         each.end()
 
 
-def _sum(tensor: Any) -> Any:
-    """Of its bits, so that no change is lost in rounding."""
-    if not tensor.is_contiguous():
-        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        tensor = tensor.permute(order).contiguous()
-    data = tensor.detach().resolve_conj().resolve_neg().view(-1).view(torch.uint8)
-    word = next(w for w in _WORDS if not (len(data) | data.storage_offset()) % w.itemsize)
-    return data.view(word).sum(dtype=word)
+def _sum(tensor: Any, is_sampled: bool = False) -> Any:
+    """Of its bytes in row-major order, taken as integers so that no change is lost in rounding."""
+    data = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    word = next(each for each in _WORDS if not len(data) % each.itemsize)
+    words = (data.clone() if data.storage_offset() % word.itemsize else data).view(word)
+    return (words[:: len(words) // _WORDS_SAMPLED | 1] if is_sampled else words).sum(dtype=word)
 
 
 def _numbers(scalars: Sequence[Any]) -> list[int]:

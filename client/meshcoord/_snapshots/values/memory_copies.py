@@ -6,8 +6,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, repeat
+from itertools import accumulate
 
 # The destination's address, the source's, and the size.
 Run = tuple[int, int, int]
@@ -42,8 +41,22 @@ def in_shares(work: Callable[[int, int], None], size: int) -> None:
         return
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     threads = max(1, min(_MOST_THREADS, cores, size // _LEAST_BYTES_EACH))
-    # They end here, so that a script may fork whenever it likes.
-    with ThreadPoolExecutor(threads, "meshcoord copy") as pool:
-        others = pool.map(work, range(1, threads), repeat(threads))
+    errors: list[Exception] = []
+
+    def work_on(share: int) -> None:
+        try:
+            work(share, threads)
+        except Exception as error:
+            errors.append(error)
+
+    # They end here, so that a script may fork at any time. No pool would start during an exit.
+    others = [threading.Thread(target=work_on, args=[share]) for share in range(1, threads)]
+    for thread in others:
+        thread.start()
+    try:
         work(0, threads)
-        list(others)
+    finally:
+        for thread in others:
+            thread.join()
+    if errors:
+        raise errors[0]

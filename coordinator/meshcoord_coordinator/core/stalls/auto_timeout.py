@@ -25,7 +25,7 @@ def seconds_at_rest(request: StackRequest, stall: Stall) -> float:
     living = [s for s in request.stacks if s.activity is not Activity.EXITED]
     ranks = {rank for stack in living for rank in stack.ranks}
     awaited = ranks.difference(stall.waiters).union(ranks.intersection(stall.culprits)) or ranks
-    return min([stall.seconds, *(request.rest.get(rank, 0.0) for rank in awaited)])
+    return min(stall.seconds, min((request.rest.get(rank, 0.0) for rank in awaited), default=0.0))
 
 
 def remember(transition: Transition, request: StackRequest, stall: Stall) -> None:

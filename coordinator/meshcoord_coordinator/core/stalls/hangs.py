@@ -180,18 +180,22 @@ def _time_to_end(
     if spec.hang_timeout and has_stepped and has_waited:
         why = f"no progress for {spec.hang_timeout:g} s"
         ends.append((spec.hang_timeout - stall.seconds, why, stall.seconds))
-    # A rank that waits for none is quiet only if it owes a call of step().
-    if spec.hang_timeout_is_auto and has_stepped and (has_waited or not stall.waiters):
+    is_late = has_waited if stall.waiters else _owes_step(job)
+    if spec.hang_timeout_is_auto and has_stepped and is_late:
         limit = auto_timeout.limit(job.record, request, stall)
         why = f"no progress for {limit:.0f} s, and no work that we can see (--hang-timeout auto)"
         ends.append((limit - auto_timeout.seconds_at_rest(request, stall), why, stall.seconds))
     return min(ends)
 
 
+def _owes_step(job: Job) -> bool:
+    """Only a script that calls step() has told us that it isn't in a long last phase."""
+    return bool(job.host_progress.progress and not job.host_progress.progress.is_inferred)
+
+
 def _time_to_report(job: Job, stall: Stall, quiet: list[int]) -> float:
     progress = job.host_progress.progress
-    owes_step = progress and not progress.is_inferred
-    if stall.seconds == inf or (stall.waiters.isdisjoint(quiet) and not owes_step):
+    if stall.seconds == inf or (stall.waiters.isdisjoint(quiet) and not _owes_step(job)):
         return inf
     rate = progress.steps_per_second if progress else 0
     return max(REPORT_SECONDS, REPORT_STEPS / rate if rate else 0) - stall.seconds
