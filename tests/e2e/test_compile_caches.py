@@ -55,7 +55,7 @@ def test_what_jax_compiles_again_after_a_restart(lab, hosts, as_gpu, compiled_ag
 
     def told(times):
         wait_until(lambda: sum(len(agent.facts) for agent in agents) == 2 * times)
-        return [f for agent in agents for f in agent.facts[-2 // len(hosts) :]]
+        return list({f["rank"]: f for agent in agents for f in agent.facts}.values())
 
     os.kill((first := told(1))[0]["pid"], signal.SIGKILL)
     assert [each["compiled"] for each in first + told(2)] == [2, 2, *[compiled_again] * 2]

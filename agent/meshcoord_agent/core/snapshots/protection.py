@@ -122,7 +122,9 @@ class Protection(Generic[P]):
         shown, safe = max(recent, key=self._copies), self._safe_snapshot()
         # A sender doesn't hear that its copy has been given up, so the one that held it tells.
         copies = 0 if shown.id.snapshot in self._ledger.broken else self._copies(shown)
-        return SnapshotStatus(shown.id.snapshot.step, shown.size, copies, safe and safe.step)
+        return SnapshotStatus(
+            shown.id.snapshot.step, shown.size, copies, safe.step if safe else None
+        )
 
     def _safe_snapshot(self) -> SnapshotId | None:
         """The one that would outlive any host, as far as that is up to this one."""
