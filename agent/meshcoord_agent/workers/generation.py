@@ -77,9 +77,7 @@ class GenerationProcesses:
         self._rendezvous = rendezvous
         self._emit = emit
         self._counters = StepCounters(len(order.assignment.ranks))
-        self._rest = RestWatch(
-            order.assignment, host.options.inventory, self._counters, emit, host.console.say
-        )
+        self._rest = RestWatch(order.assignment, host.options.inventory, emit, host.console.say)
         self._server = WorkerServer(emit, partial(self._serve, snapshots), caches.answer_worker)
         self._hooks = HookServer(len(order.assignment.ranks), emit, self._counters.fd)
         self._stacks = StackTaker(

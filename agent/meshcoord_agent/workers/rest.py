@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import psutil
@@ -14,7 +15,6 @@ from meshcoord_agent.core.events import Event, WorkersRested
 from meshcoord_agent.devices.interface import Inventory
 from meshcoord_agent.network.tcp_sockets import TcpSocket, tcp_sockets
 from meshcoord_agent.processes import linux
-from meshcoord_agent.workers.step_counters import StepCounters
 from meshcoord_common.background import in_daemon_thread
 from meshcoord_protocol.job import Assignment, devices_of_worker
 
@@ -55,27 +55,23 @@ class RestWatch:
         self,
         assignment: Assignment,
         inventory: Inventory,
-        counters: StepCounters,
         emit: Callable[[Event], None],
         say: Callable[[str], None],
     ) -> None:
         # By local rank: its process, and how many requests the agent is working on for it.
         self.pids: dict[int, int] = {}
         self.requests = Counter[int]()
-        self._assignment, self._inventory, self._counters = assignment, inventory, counters
+        self._assignment, self._inventory = assignment, inventory
         self._emit, self._say = emit, say
         self._uses: dict[int, _Use] = {}
 
     async def run(self) -> NoReturn:
         """It counts its looks, so time stands still on a suspended host."""
-        rest, steps, has_warned = (0.0,) * len(self._assignment.ranks), list[int](), False
+        rest, has_warned = (0.0,) * len(self._assignment.ranks), False
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            earlier, steps = steps, [each.calls + each.inferred for each in self._counters.read()]
-            still = {
-                n: pid for n, pid in self.pids.items() if steps[n : n + 1] == earlier[n : n + 1]
-            }
-            resting = await self._resting(still)
+            # A sick driver may never answer.
+            resting = await in_daemon_thread(partial(self._resting, dict(self.pids)))
             if isinstance(resting, str) and not has_warned:
                 has_warned = True
                 self._say(f"warning: --hang-timeout auto ends nothing while it can't see {resting}")
@@ -87,14 +83,8 @@ class RestWatch:
             if now != rest:
                 self._emit(WorkersRested(rest := now))
 
-    async def _resting(self, pids: Mapping[int, int]) -> Collection[int] | str:
-        """Those of these local ranks, or what can't be seen. A sick driver may never answer."""
-        if not pids:
-            self._uses = {}
-            return ()
-        return await in_daemon_thread(lambda: self._look(pids))
-
-    def _look(self, pids: Mapping[int, int]) -> Collection[int] | str:
+    def _resting(self, pids: Mapping[int, int]) -> Collection[int] | str:
+        """Those of these local ranks, or what can't be seen."""
         try:
             sockets = {each.inode: each for each in tcp_sockets()}
             children = defaultdict(list)
