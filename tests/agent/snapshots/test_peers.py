@@ -132,6 +132,7 @@ def test_a_copy_that_lacks_some_bytes_is_refused():
     between(ours, theirs, story)
 
 
+@pytest.mark.faults
 def test_half_a_million_tensors_are_copied():
     (ours, part), theirs = host(0, *[[b"x"] * 60_000] * 8), PartStore(print)
     between(ours, theirs, lambda sender, _: sender.put(part))

@@ -135,6 +135,7 @@ def test_pinned_memory_is_given_back_too_and_the_newest_snapshot_stays(lab, cgro
     assert agent.out == "3\n"
 
 
+@pytest.mark.faults
 def test_a_large_state_takes_four_times_its_memory_and_outlives_a_host(lab, counting):
     lab.serve("--host-timeout", 2)
     counting.start("abc", "--spares", 1, env={"SIZE": str(5 * MIB // 2)})

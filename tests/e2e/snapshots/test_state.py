@@ -18,7 +18,7 @@ def test_plain_data_and_generators_come_back_with_their_types(lab):
                 "counter": collections.Counter({3: n}),
                 "deque": collections.deque([n], maxlen=4),
                 "pair": Pair(n, (b"x" * n, bytearray(n))),
-                "sets": [{n, "a"}, frozenset([n])],
+                "sets": [{n, 4.5}, frozenset([n])],
                 "arrays": [numpy.full((3, 2), n, ">i2").T, numpy.float32(n), numpy.zeros((0, 2))],
                 "growing": [[k] for k in range(n)],
             }

@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,8 +75,9 @@ class Overlap:
 
         tensors = [piece.shard.data for piece in self._pieces]
         # On a GPU, a whole sum costs next to nothing. On a CPU it is half as slow as the copy.
-        self._is_sampled = is_promised and not any(tensor.is_cuda for tensor in tensors)
-        self._sums = [_sum(tensor, self._is_sampled) for tensor in tensors]
+        is_sampled = is_promised and not any(tensor.is_cuda for tensor in tensors)
+        self._sum = partial(_sum, is_sampled=is_sampled)
+        self._sums = list(map(self._sum, tensors))
         shards = (p.shard.data for p in state.pieces.values() if p.array.library == "torch")
         devices = {shard.device for shard in shards if shard.is_cuda}
         self._events = {each: torch.cuda.current_stream(each).record_event() for each in devices}
@@ -131,21 +133,22 @@ class Overlap:
             self._is_idle.set()
 
     def _is_as_it_was(self, copies: Mapping[int, memoryview]) -> bool:
-        """A piece that another rank has written is that one's to check."""
-        written = [
-            (piece, before, torch.frombuffer(copies[piece.number], dtype=torch.uint8))
-            for piece, before in zip(self._pieces, _numbers(self._sums), strict=True)
-            if piece.number in copies
-        ]
+        """Where another rank has written a piece for this one, our own must still be as it was."""
+        written = {n: torch.frombuffer(copy, dtype=torch.uint8) for n, copy in copies.items()}
+        sums = [None if p.number in written else self._sum(p.shard.data) for p in self._pieces]
 
-        def check(share: int, threads: int) -> None:
-            for piece, before, copy in written[share::threads]:
-                if _sum(copy, self._is_sampled).item() != before:
-                    name = name_of(piece.path)
-                    self.trouble = f"{name} has changed outside of an optimizer's step()"
+        def sum_copies(share: int, threads: int) -> None:
+            for at in range(share, len(sums), threads):
+                if sums[at] is None:
+                    sums[at] = self._sum(written[self._pieces[at].number])
 
-        in_shares(check, sum(len(copy) for *_, copy in written))
-        return not self.trouble
+        in_shares(sum_copies, sum(map(len, copies.values())))
+        pairs = zip(self._pieces, _numbers(self._sums), _numbers(sums), strict=True)
+        if changed := [piece for piece, before, after in pairs if before != after]:
+            self.trouble = (
+                f"{name_of(changed[0].path)} has changed outside of an optimizer's step()"
+            )
+        return not changed
 
 
 def _before_step(optimizer: Any, arguments: Any, options: Any) -> Any:
