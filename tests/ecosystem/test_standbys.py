@@ -153,7 +153,10 @@ def test_lightning_keeps_the_rank_that_it_found_at_import(lab):
     assert sorted(told["kept"] for told in facts) == [0, 1]
 
 
-def test_a_standby_makes_the_trainers_imports_where_the_template_cannot(lab):
+@pytest.mark.timeout(400)
+def test_a_standby_makes_the_trainers_imports_where_the_template_cannot(lab, monkeypatch):
+    # Traced, they take most of a minute on an idle machine.
+    monkeypatch.setattr("tests.support.harness.PATIENCE", 300)
     body = "import logging\nlogging.basicConfig()\nimport datasets\n"
     script = write(lab, f"{body}from transformers import Trainer\nimport library")
     agent = restarted(lab, script)
