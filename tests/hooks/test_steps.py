@@ -74,7 +74,8 @@ def test_steps_are_counted_and_the_script_cannot_tell(lab, loop, start):
     lab.serve()
     agent = lab.agent("a", *STARTS[start], script, nnodes=1)
     agent.wait_for(r"\]\]\]")
-    lab.status(until=lambda s: s["progress"] and s["progress"]["seconds_ago"] > 1.5)
+    lab.status(until=lambda s: s["progress"] and s["progress"]["step"] >= 7)
+    lab.status(until=lambda s: s["progress"]["seconds_ago"] > 1.5)
     progress = lab.status()["progress"]
     assert (progress["step"], progress["inferred"]) == (7, True)
     lab.cue("end")

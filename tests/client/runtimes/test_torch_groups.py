@@ -99,15 +99,18 @@ def test_a_split_needs_every_rank(lab):
     assert "still waits for rank 2. Last calls: rank 2: new_group([2])" in facts[3]["error"]
 
 
+# Two ranks can be stuck before the third has come, so only the odd one is sure to be named alone.
 DIFFERENT_CALLS = {
     "s.new_group([0, 1 + (s.rank == 2)])": (
-        "ranks 0-1: new_group([0, 1]) as split gloo; rank 2: new_group([0, 2])"
+        "rank 2: new_group([0, 2])",
+        ": new_group([0, 1]) as split gloo",
     ),
     "s.new_group([0, 1, 2], split=s.rank > 0)": (
-        "rank 0: new_group([0, 1, 2]) as eager gloo; ranks 1-2:"
+        "rank 0: new_group([0, 1, 2]) as eager gloo",
+        ": new_group([0, 1, 2]) as split gloo",
     ),
-    "s.new_group([s.rank, (s.rank + 1) % 3], eager=False)": "rank 2: new_group([0, 2]) as lazy",
-    "s.new_mesh('a=3' if s.rank else 'b=3')": "rank 0: new_mesh(b=3)",
+    "s.new_group([s.rank, (s.rank + 1) % 3], eager=False)": ("rank 2: new_group([0, 2]) as lazy",),
+    "s.new_mesh('a=3' if s.rank else 'b=3')": ("rank 0: new_mesh(b=3)", ": new_mesh(a=3)"),
 }
 
 
@@ -121,7 +124,7 @@ def test_ranks_that_make_different_calls_are_named(lab):
     """
     for told, named in zip(run(lab, body, workers=3), [*DIFFERENT_CALLS.values()] * 3, strict=True):
         assert "ranks made different calls" in told["error"]
-        assert named in told["error"]
+        assert all(each in told["error"] for each in named), told
 
 
 def test_no_one_waits_for_a_member_that_has_gone_on_to_a_barrier(lab):
