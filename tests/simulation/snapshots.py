@@ -32,6 +32,7 @@ class SimulatedSnapshots:
         self._is_used, self._told = cluster.spec.has_snapshot_dir, None
         # By peer, the part that it is being sent. By neighbour, what it was last told, and when.
         self._sending, self._standings = {}, {}
+        self._unlike = set()
         self._timer = Timer(cluster.clock, self._changed)
         self._checksums = 0
         self._waiting = []
@@ -175,6 +176,9 @@ class SimulatedSnapshots:
         self._sending.pop(peer, None)
         if not (part := self._protection.next_to_copy(peer)):
             return
+        # Until a sender knows that the peer's own parts are unlike ours, it waits for checksums.
+        if peer not in self._unlike and not part.is_whole:
+            return
         self._sending[peer] = part, None
         copy, is_new = other.begin_copy(part, self.ledger.settled)
         sending = self._sending[peer] = part, copy
@@ -185,6 +189,7 @@ class SimulatedSnapshots:
                 del self._sending[peer]
                 if other._host.is_alive and not copy.is_dropped:
                     part.copied_to.add(peer)
+                    self._unlike.add(peer)
                     other.finish_copy(copy)
                 self._changed()
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
+from meshcoord_agent.core.snapshots.parts import Origin
 from meshcoord_coordinator.views.snapshots import snapshot_status
 from tests.simulation.cluster import SimulatedCluster
 from tests.simulation.worker import Costs, Script
@@ -130,6 +131,32 @@ def test_with_memory_for_four_parts_a_job_stays_protected_though_its_script_wait
     run = Run(Job(4, 212), room=4)
     assert max(run.costs_over(90)) <= 14
     assert run.most_parts_held == 4
+
+
+@pytest.mark.parametrize("lost", range(5))
+def test_a_spare_takes_a_lost_hosts_place_and_the_others_keep_their_peers(lost):
+    def targets():
+        ranks = run.cluster.coordinator.job.plan.host_ranks
+        cores = (host.snapshots.core for host in run.training)
+        return {c.assignment.host_rank: [ranks[p.host] for p in c.order.peers] for c in cores}
+
+    run = Run(Job(5, 1))
+    run.cluster.clock.run(5)
+    before = targets()
+    run.lose(run.training[lost])
+    run.cluster.clock.run(1)
+    assert targets() == before
+
+
+def test_a_copy_that_its_holder_has_given_up_counts_no_more():
+    run = Run(Job(2, 12))
+    holder = run.training[0].snapshots
+    status, ledger = holder.core.protection.status, holder.ledger
+    run.cluster.run_until(lambda: status() and status().copied_step == status().step == 3)
+    assert status().copies == 1
+    [copy] = (p for p in ledger.whole() if p.origin is Origin.COPY and ledger.is_needed(p))
+    ledger.remove(copy)
+    assert (status().copies, status().copied_step) == (0, None)
 
 
 def test_a_crash_costs_one_step_however_slow_the_copies():

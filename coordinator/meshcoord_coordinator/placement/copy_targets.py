@@ -16,8 +16,12 @@ def copy_targets(
     Hosts are put in a ring in which those that may fail together are neighbours, and copies are
     spread evenly around it. So one goes to another zone, rack or machine, unless that of its source
     has more than half of the hosts. Spares stand in where the plan has too few.
+
+    `planned` is by slot. So a spare in a lost host's rack takes its place in the ring too, and no
+    other host must find memory for a new peer's copies beside the old one's.
     """
-    in_order = sorted(planned, key=lambda host: (host.topology, domain_of(host), host.address))
+    machines = {host.address: slot for slot, host in reversed(list(enumerate(planned)))}
+    in_order = sorted(planned, key=lambda h: (h.topology, domain_of(h), machines[h.address]))
     ring = [host.id for host in in_order]
     within = min(copies, len(ring) - 1)
     shifts = [len(ring) * number // (within + 1) for number in range(1, within + 1)]

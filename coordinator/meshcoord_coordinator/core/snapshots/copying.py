@@ -64,7 +64,8 @@ def _orders(job: Job) -> dict[str, Copying]:
         return {}  # With no one to talk to, it needs no port.
     holdings, record = job.snapshots.holdings, job.record
     peers = {host: Peer(host, held.endpoint) for host, held in holdings.items() if held.endpoint}
-    planned = [host for host in job.hosts.values() if job.is_active(host.id)]
+    ranked = {rank: host for host, rank in job.plan.host_ranks.items()} if job.plan else {}
+    planned = [job.hosts[host] for host in ranked.values() if job.is_active(host)]
     spares = [job.hosts[host] for host in sorted(peers) if not job.is_active(host)]
     targets = copy_targets(planned, spares, record.spec.copies)
 
@@ -76,7 +77,6 @@ def _orders(job: Job) -> dict[str, Copying]:
         usual = [target for target in targets[host] if target not in leaving]
         targets[host] = usual or ([next(stand_ins)] if staying else [])
 
-    ranked = {rank: host for host, rank in job.plan.host_ranks.items()} if job.plan else {}
     neighbours = {
         host: [ranked[other] for other in neighbours_of(rank, len(ranked))]
         for rank, host in ranked.items()
