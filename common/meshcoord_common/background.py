@@ -41,13 +41,17 @@ class BackgroundTasks:
 
 
 def in_daemon_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """For work that may block for ever, since an exit waits for asyncio's own threads.
-
-    The work must catch its errors, or there is never a result.
-    """
+    """For work that may block for ever, since an exit waits for asyncio's own threads."""
     result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
     result.set_running_or_notify_cancel()
-    threading.Thread(target=lambda: result.set_result(work()), daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(result)
 
 

@@ -14,13 +14,6 @@ T = TypeVar("T")
 
 async def unless_disk_fails(access: Callable[[], T], seconds: float | None = 0.5) -> T | None:
     """Its result, or None if it fails or takes longer than that."""
-
-    def run() -> T | None:
-        try:
-            return access()
-        except OSError:
-            return None
-
-    with contextlib.suppress(asyncio.TimeoutError):
-        return await asyncio.wait_for(in_daemon_thread(run), seconds)
+    with contextlib.suppress(OSError, asyncio.TimeoutError):
+        return await asyncio.wait_for(in_daemon_thread(access), seconds)
     return None

@@ -6,7 +6,7 @@ from collections import deque
 from typing import Generic
 
 from meshcoord_agent.core.snapshots import retention
-from meshcoord_agent.core.snapshots.parts import Attempt, Origin
+from meshcoord_agent.core.snapshots.parts import Attempt, Origin, attempt_of
 from meshcoord_agent.core.snapshots.retention import FEWEST_OWN, SMALL_BYTES, P
 from meshcoord_protocol.snapshots import DiskOrder, PartId, SnapshotId
 
@@ -66,7 +66,7 @@ class Ledger(Generic[P]):
         return bool(order and key.host_rank in order.host_ranks and order.is_for(key.snapshot))
 
     def is_target(self, snapshot: SnapshotId) -> bool:
-        is_current = (snapshot.generation, snapshot.attempt) == self.attempt
+        is_current = attempt_of(snapshot) == self.attempt
         return snapshot.number == self.target and (is_current or snapshot == self.restored)
 
     def is_needed(self, part: P) -> bool:
@@ -123,7 +123,7 @@ class Ledger(Generic[P]):
         self, arriving: PartId, settled: SnapshotId | None, is_short: bool
     ) -> list[P]:
         """`settled` is the sender's, which may know of it sooner than we do."""
-        is_late = (arriving.snapshot.generation, arriving.snapshot.attempt) < self.attempt
+        is_late = attempt_of(arriving.snapshot) < self.attempt
         kept = {settled, self.restored if is_late else None}
         return retention.replaced_by_copy(self._unretained(), arriving, kept, is_short)
 

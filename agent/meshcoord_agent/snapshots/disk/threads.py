@@ -49,11 +49,9 @@ async def in_thread(
     """Raises Frozen if the work makes no progress for that long. Its thread is left behind."""
     progress = progress or Progress()
 
-    def run() -> tuple[T] | Exception:
+    def run() -> T:
         try:
-            return (work(progress),)
-        except Exception as error:
-            return error
+            return work(progress)
         finally:
             progress.is_running = False
 
@@ -70,9 +68,7 @@ async def in_thread(
     finally:
         progress.is_given_up = True
         ended.cancel()
-    if isinstance(outcome := ended.result(), Exception):
-        raise outcome
-    return outcome[0]
+    return ended.result()
 
 
 def in_words(error: Exception) -> str:

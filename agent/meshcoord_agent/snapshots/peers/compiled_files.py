@@ -9,16 +9,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from meshcoord_agent.compiled.caches import Caches
 from meshcoord_agent.snapshots.peers.connection import BROKEN, Connection, connect
 from meshcoord_common.background import in_daemon_thread
 from meshcoord_protocol.compiled import CompiledFile, CompiledFiles, GetCompiled, ListCompiled
-from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.snapshots import Peer, PeerRequest
-
-T = TypeVar("T")
 
 # Between two looks at a host's caches: at the least, and in times what a look has taken.
 _PAUSE_SECONDS, _PAUSE_IN_LOOKS = 2.0, 20
@@ -37,7 +34,7 @@ class CacheSharing:
             files = self._caches.answer_peer(request).files
             return CompiledFiles(tuple(_signed(f, secret) if f.data else f for f in files))
 
-        return await _in_thread(answer)
+        return await in_daemon_thread(answer)
 
     async def keep_fetching(self, source: Peer, on_fetched: Callable[[Peer], None]) -> NoReturn:
         while True:
@@ -66,11 +63,11 @@ class CacheSharing:
                 raise PermissionError(f"{request.path!r} has changed on its way")
             caches[file.cache].add(file)
 
-        for request in await _in_thread(lacking):
+        for request in await in_daemon_thread(lacking):
             for file in (await _ask(connection, request)).files:
                 try:
-                    await _in_thread(partial(add, request, file))
-                except Unavailable as error:
+                    await in_daemon_thread(partial(add, request, file))
+                except OSError as error:
                     self._warn_once(f"--share-compile-cache leaves some files out: {error}")
                 if not caches[request.cache].has(request.path):
                     self._refused.add(request)
@@ -86,17 +83,3 @@ def _signed(file: CompiledFile, secret: bytes) -> CompiledFile:
     signature = hmac.new(secret, b"compiled" + about, "sha256")
     signature.update(file.data)
     return replace(file, signature=signature.digest())
-
-
-async def _in_thread(work: Callable[[], T]) -> T:
-    """A cache may be on a file system that doesn't answer. Raises Unavailable for an OSError."""
-
-    def caught() -> T | OSError:
-        try:
-            return work()
-        except OSError as error:
-            return error
-
-    if isinstance(result := await in_daemon_thread(caught), OSError):
-        raise Unavailable(str(result))
-    return result

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from meshcoord._snapshots.flattening import Flattened
 from meshcoord._snapshots.torch import cuda_copies
+from meshcoord._snapshots.torch.tensors import bytes_of
 from meshcoord._snapshots.values.arrays import library
 from meshcoord._snapshots.values.containers import name_of
 from meshcoord._snapshots.values.memory_copies import BACKGROUND, in_shares
@@ -181,7 +182,7 @@ def _end_all() -> None:
 
 def _sum(tensor: Any, is_sampled: bool = False) -> Any:
     """Of its bytes in row-major order, taken as integers so that no change is lost in rounding."""
-    data = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    data = bytes_of(tensor)
     word = next(each for each in _WORDS if not len(data) % each.itemsize)
     words = (data.clone() if data.storage_offset() % word.itemsize else data).view(word)
     return (words[:: len(words) // _WORDS_SAMPLED | 1] if is_sampled else words).sum(dtype=word)

@@ -94,8 +94,8 @@ def have_nan(shards: Sequence[Any]) -> list[bool]:
 
 def fingerprints(shards: Sequence[Any]) -> list[int]:
     # All the GPU's work is queued before we wait for any of it.
-    reduced = [cuda_copies.digest(_bytes_of(shard)) if shard.is_cuda else shard for shard in shards]
-    on_host = (_bytes_of(each.cpu()) for each in reduced)
+    reduced = [cuda_copies.digest(bytes_of(shard)) if shard.is_cuda else shard for shard in shards]
+    on_host = (bytes_of(each.cpu()) for each in reduced)
     return [
         xxh3_64_intdigest((ctypes.c_char * t.nbytes).from_address(t.data_ptr())) for t in on_host
     ]
@@ -233,7 +233,7 @@ def _is_its_bytes(tensor: Any) -> bool:
     return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
 
 
-def _bytes_of(tensor: Any) -> Any:
+def bytes_of(tensor: Any) -> Any:
     return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
