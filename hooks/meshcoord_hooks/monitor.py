@@ -79,7 +79,7 @@ class _Monitor:
 
     def run(self, requests: Any) -> None:
         requests.register(_agent.fd, 1)  # POLLIN
-        _agent.send(ready=True)
+        _agent.send(thread=_thread.get_native_id())
         while _agent.is_open():
             if not requests.poll(1000 / _TICKS_A_SECOND):
                 self._ticks += 1

@@ -65,6 +65,16 @@ def waits_for_disk(pid: int) -> bool:
     return False
 
 
+def use_of_thread(pid: int, thread: int) -> tuple[float, int]:
+    """Its CPU seconds, and the bytes that it has read and written."""
+    task = f"/proc/{pid}/task/{thread}"
+    with contextlib.suppress(OSError), open(f"{task}/schedstat") as times, open(f"{task}/io") as io:
+        counts = dict(line.split(": ") for line in io)
+        moved = sum(int(counts[name]) for name in ("rchar", "wchar", "read_bytes"))
+        return int(times.read().split()[0]) / 1e9, moved
+    return 0.0, 0
+
+
 def wake_ups_on(pid: int, fds: Collection[int]) -> dict[int, int]:
     """For each thread that is in a system call on one of these: how often it has run."""
     found = {}

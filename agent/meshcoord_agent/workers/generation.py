@@ -77,7 +77,6 @@ class GenerationProcesses:
         self._rendezvous = rendezvous
         self._emit = emit
         self._counters = StepCounters(len(order.assignment.ranks))
-        self._rest = RestWatch(order.assignment, host.options.inventory, emit, host.console.say)
         self._server = WorkerServer(emit, partial(self._serve, snapshots), caches.answer_worker)
         self._hooks = HookServer(len(order.assignment.ranks), emit, self._counters.fd)
         self._stacks = StackTaker(
@@ -86,6 +85,8 @@ class GenerationProcesses:
             self._hooks,
             lambda: host.logs.for_stall(order.assignment.generation),
         )
+        inventory, our_threads = host.options.inventory, self._stacks.monitors.threads
+        self._rest = RestWatch(order.assignment, inventory, emit, host.console.say, our_threads)
         self._signaller = Signaller(self._hooks, self._counters, emit, self._signal_group)
         self._last_output = LastOutput(emit)
         self._keeper: KeeperProcess | None = None

@@ -45,6 +45,8 @@ class Monitors:
         self._emit = emit
         # By local rank, oldest first. Every Python of a worker's that has a framework has one.
         self._monitors: dict[int, list[_Monitor]] = {}
+        # By process, the id of the monitor's thread.
+        self.threads: dict[int, int] = {}
         self._numbers = itertools.count()
         self._state = Condition()
 
@@ -56,8 +58,9 @@ class Monitors:
         self, local_rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         # Only a Python that imports a framework starts the thread.
-        if not await anext(heard := messages(reader), None):
+        if not (first := await anext(heard := messages(reader), None)):
             return
+        self.threads[pid] = first["thread"]
         monitor, monitors = _Monitor(pid, writer), self._monitors.setdefault(local_rank, [])
         monitors.append(monitor)
         try:
@@ -67,6 +70,8 @@ class Monitors:
             if monitor is self._of_script(local_rank):
                 self._emit(events.WorkerMoved(local_rank))
             monitors.remove(monitor)
+            if self.threads.get(pid) == first["thread"]:
+                del self.threads[pid]
 
     async def sample(self, local_rank: int, save_in: Path | None) -> events.WorkerSample | None:
         """What the worker is doing, or None if no monitor can say."""

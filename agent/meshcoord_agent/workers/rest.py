@@ -19,7 +19,7 @@ from meshcoord_common.background import in_daemon_thread
 from meshcoord_protocol.job import Assignment, devices_of_worker
 
 _LOOK_SECONDS = 1.0
-# Watchdogs, progress bars and our own thread stay below these, in a second.
+# Watchdogs and progress bars stay below these, in a second.
 _CPU_SECONDS, _FILE_BYTES, _NETWORK_BYTES, _WAKE_UPS = 0.05, 2**14, 2**10, 2
 _AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
@@ -57,12 +57,14 @@ class RestWatch:
         inventory: Inventory,
         emit: Callable[[Event], None],
         say: Callable[[str], None],
+        our_threads: Mapping[int, int],
     ) -> None:
+        """`our_threads` are by process. Their answers to us are no work of the script's."""
         # By local rank: its process, and how many requests the agent is working on for it.
         self.pids: dict[int, int] = {}
         self.requests = Counter[int]()
         self._assignment, self._inventory = assignment, inventory
-        self._emit, self._say = emit, say
+        self._emit, self._say, self._our_threads = emit, say, our_threads
         self._uses: dict[int, _Use] = {}
 
     async def run(self) -> NoReturn:
@@ -90,7 +92,8 @@ class RestWatch:
             children = defaultdict(list)
             for process in psutil.process_iter(["ppid"]):
                 children[process.info["ppid"]].append(process.pid)
-            uses = {n: _use(_family(pid, children), sockets) for n, pid in pids.items()}
+            families = {n: _family(pid, children) for n, pid in pids.items()}
+            uses = {n: _use(each, sockets, self._our_threads) for n, each in families.items()}
         except (OSError, psutil.Error) as error:
             self._uses = {}
             return f"what the workers use: {error}"
@@ -111,7 +114,7 @@ def _family(pid: int, children: Mapping[int, list[int]]) -> list[int]:
     return family
 
 
-def _use(pids: list[int], sockets: Mapping[int, TcpSocket]) -> _Use:
+def _use(pids: list[int], sockets: Mapping[int, TcpSocket], our_threads: Mapping[int, int]) -> _Use:
     cpu_seconds, file_bytes, is_held_up, its = 0.0, 0, False, list[TcpSocket]()
     wake_ups: dict[int, int] = {}
     for pid in pids:
@@ -121,6 +124,9 @@ def _use(pids: list[int], sockets: Mapping[int, TcpSocket]) -> _Use:
             if (status := process.status()) != psutil.STATUS_ZOMBIE:
                 files = process.io_counters()
                 file_bytes += files.read_chars + files.write_chars + files.read_bytes
+            if ours := our_threads.get(pid):
+                our_seconds, our_bytes = linux.use_of_thread(pid, ours)
+                cpu_seconds, file_bytes = cpu_seconds - our_seconds, file_bytes - our_bytes
             is_held_up |= status in _AT_WORK or linux.waits_for_disk(pid)
             files_open = linux.open_files(pid).items()
             inodes = {fd: int(name[8:-1]) for fd, name in files_open if name.startswith("socket:[")}

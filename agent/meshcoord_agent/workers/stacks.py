@@ -39,9 +39,9 @@ class StackTaker:
     ) -> None:
         """`make_folder` gives the one in which to save stacks and dumps."""
         self._ranks = assignment.ranks
-        self._monitors = Monitors(assignment, emit)
+        self.monitors = Monitors(assignment, emit)
         self._pythons = hooks.pythons
-        hooks.servers |= {"stack": self._serve, "monitor": self._monitors.serve}
+        hooks.servers |= {"stack": self._serve, "monitor": self.monitors.serve}
         self._make_folder = make_folder
         self._emit = emit
         # What faulthandler has written, by pid.
@@ -62,7 +62,7 @@ class StackTaker:
 
     async def _take(self, local_rank: int, pid: int, save_in: Path | None) -> WorkerSample:
         # The worker's own pid may be a wrapper's, and not the script's.
-        pythons, script = self._pythons[local_rank], self._monitors.pid_of(local_rank)
+        pythons, script = self._pythons[local_rank], self.monitors.pid_of(local_rank)
         python = min(pythons, key=lambda each: each.pid != script, default=Python(pid))
         if python.has_ended:
             return WorkerSample((), Activity.EXITED)
@@ -70,7 +70,7 @@ class StackTaker:
         state, channel = kernels_view(python.pid)
         dump = b""
         if state not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            if sample := await self._monitors.sample(local_rank, save_in):
+            if sample := await self.monitors.sample(local_rank, save_in):
                 return sample
             if python.pid in self._written:
                 dump = await self._dump(python.pid, self._written[python.pid])

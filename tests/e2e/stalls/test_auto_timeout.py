@@ -1,10 +1,13 @@
 """--hang-timeout auto ends a rank that does nothing, and none that is slow at its work."""
 
+import contextlib
 import re
 
 import pytest
 
+import meshcoord
 from tests.e2e.stalls.test_sound_programs import filled
+from tests.support.harness import wait_until
 
 pytestmark = pytest.mark.faults
 
@@ -61,6 +64,26 @@ def test_a_sleeping_rank_is_ended_and_gets_twice_as_long_the_next_time(launch):
     limits = re.findall(r"rank 1 .*no progress for (\d+) s, and no work that we can see", said)
     first, second = map(int, dict.fromkeys(limits))
     assert second == 2 * first
+
+
+def test_answering_for_its_stack_is_no_work_of_a_ranks(lab):
+    script = lab.script("""
+        import time, torch, torch.distributed as dist, meshcoord
+        session = meshcoord.init()
+        for _ in range(2000):  # So that a dump of the flight recorder is long work.
+            dist.all_reduce(torch.ones(1))
+        session.step(1), print("asleep", flush=True), time.sleep(600)
+    """)
+    lab.serve()
+    agent = lab.agent("a", *AUTO, script, nnodes=1)
+    agent.wait_for("asleep")
+
+    def is_ended_despite_asking():
+        with contextlib.suppress(meshcoord.Error), lab.client() as client:
+            client.stacks("job")
+        return "no work that we can see" in agent.err
+
+    wait_until(is_ended_despite_asking, "the end", agent.__str__)
 
 
 @pytest.mark.frameworks(False)
