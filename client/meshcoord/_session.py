@@ -294,7 +294,8 @@ class Session:
         `optimizer.step()`. torch's are then copied while it goes on, and that step waits for them.
         """
         if snapshots := self._snapshots_for("snapshot()"):
-            snapshots.take(step, state, wait=wait)
+            # The last before a stop mustn't be left out.
+            snapshots.take(step, state, wait=wait or self._stepper.is_stopping)
 
     def restore(self, state: Any, *, newer_than: int | None = None) -> Snapshot | None:
         """Load the job's newest whole snapshot, in this generation's sharding.

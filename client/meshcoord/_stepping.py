@@ -32,7 +32,8 @@ class Stepper:
         # With no agent, ranks have no way to agree on a step.
         self._can_stop = bool(agent) or world_size == 1
         self._is_new = True
-        self._should_stop = False
+        # As `should_stop`, but reading it doesn't tell the agent that the script knows.
+        self.is_stopping = False
         self._has_been_asked = False
         self._got_sigterm = False
         self._scripts_handler: Any = None
@@ -59,9 +60,9 @@ class Stepper:
     @property
     def should_stop(self) -> bool:
         self._has_been_asked = True
-        if self._should_stop:
+        if self.is_stopping:
             self._row[step_memory.SAW_STOP] = True
-        return self._should_stop
+        return self.is_stopping
 
     def promise_to_stop(self) -> None:
         """Say that we heed `should_stop`. If a stop is on its way, we get the time to save."""
@@ -87,7 +88,7 @@ class Stepper:
         if self._note_handler in sigterm.observers:
             sigterm.observers.remove(self._note_handler)
         # The script may save after this, and a scheduler may signal it again meanwhile.
-        if not self._should_stop:
+        if not self.is_stopping:
             self.give_sigterm_back()
 
     def _begin(self) -> None:
@@ -121,7 +122,7 @@ class Stepper:
             time.sleep(0.001)
         if not 0 < stop_at <= calls:
             return
-        is_news, self._should_stop = not self._should_stop, True
+        is_news, self.is_stopping = not self.is_stopping, True
         if is_news:
             self._emulate_after = time.monotonic() + _UNREAD_STOP_SECONDS
         if not self._has_been_asked:

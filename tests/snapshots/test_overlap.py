@@ -99,6 +99,7 @@ def test_a_closure_runs_before_the_wait(copy_may_begin):
 CHANGES = {
     "in place": lambda state: nn.init.zeros_(state["model"][0].weight),
     "through .data": lambda state: state["model"][0].weight.data[1, 1].mul_(-1),
+    "reordered": lambda state: (weight := state["model"][0].weight.data).copy_(weight.roll(1, 0)),
     "a moment": lambda state: next(iter(state["optimizer"].state.values()))["exp_avg"].zero_(),
     "by a compiled step": lambda s: torch.compile(s["optimizer"].step, backend="aot_eager")(),
 }
@@ -171,9 +172,19 @@ def test_one_that_the_agent_has_put_off_is_taken_if_it_is_the_last(
 def test_a_sum_shows_a_change_in_any_layout(tensor):
     before = overlap._sum(tensor).item()
     copy = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
-    assert overlap._sum(copy.view(-1).view(torch.uint8)).item() == before
+    assert overlap._sum(copy.view(-1)).item() == before
     tensor[(-1,) * tensor.dim()] += 1
     assert overlap._sum(tensor).item() != before
+
+
+@pytest.mark.parametrize("is_sampled", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(8, 8), (1024, 512), (2**16, 8), (3, 5001)])
+def test_a_sum_shows_values_that_have_only_moved_or_changed_sign(shape, dtype, is_sampled):
+    tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    others = [tensor.roll(1, 0), tensor.roll(4, 1), tensor.flip(1), tensor.T, -tensor]
+    sums = [overlap._sum(each, is_sampled).item() for each in (tensor, *others)]
+    assert sums[0] not in sums[1:]
 
 
 def test_a_pin_that_fails_is_reported_once(monkeypatch):

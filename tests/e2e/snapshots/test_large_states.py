@@ -24,6 +24,25 @@ SCRIPT = """
     while not session.should_stop:
         time.sleep(0.05), session.step(12)
 """
+# It knows of the stop before its last snapshot, and changes its weights at once after that.
+LAST = """
+    import os, signal, time, cues, meshcoord, torch
+
+    session = meshcoord.init(groups=False)
+    weight = torch.zeros(2**23, requires_grad=True)
+    state = {"weight": weight, "optimizer": torch.optim.SGD([weight], lr=1)}
+    session.step(0), os.kill(os.getpid(), signal.SIGTERM)
+    while not session.should_stop:
+        time.sleep(0.05), session.step(0)
+    session.snapshot(1, state, wait=False)
+    weight.data.fill_(1)
+    cues.tell(step=session.restore(state).step, most=weight.max().item())
+"""
+
+
+def test_the_last_snapshot_before_a_stop_waits(lab):
+    agent = lab.meshrun(lab.script(LAST))
+    assert agent.wait_for_facts(1) == [{"rank": 0, "step": 1, "most": 0}]
 
 
 def test_a_drain_loses_no_step_though_snapshots_are_left_out_for_a_slow_copy(lab, network):

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ _LEAST_BYTES = 4 * 2**20
 _MOST_BYTES_CLONED = 64 * 2**20
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _WORDS_SAMPLED = 512
+# Words that are this far apart share a weight. It is prime, so that no tensor's rows are.
+_COLUMNS = 4099
+# A CPU sums the columns of this many rows as fast as it can read them.
+_ROWS = 16
 # The agent puts a snapshot off for less than this.
 _RETRYING_SECONDS = 40.0
 
@@ -135,13 +140,13 @@ class Overlap:
 
     def _is_as_it_was(self, copies: Mapping[int, memoryview]) -> bool:
         """Where another rank has written a piece for this one, our own must still be as it was."""
-        written = {n: torch.frombuffer(copy, dtype=torch.uint8) for n, copy in copies.items()}
-        sums = [None if p.number in written else self._sum(p.shard.data) for p in self._pieces]
+        sums = [None if p.number in copies else self._sum(p.shard.data) for p in self._pieces]
 
         def sum_copies(share: int, threads: int) -> None:
             for at in range(share, len(sums), threads):
                 if sums[at] is None:
-                    sums[at] = self._sum(written[self._pieces[at].number])
+                    copy, dtype = copies[self._pieces[at].number], self._pieces[at].shard.data.dtype
+                    sums[at] = self._sum(torch.frombuffer(copy, dtype=dtype))
 
         in_shares(sum_copies, sum(map(len, copies.values())))
         pairs = zip(self._pieces, _numbers(self._sums), _numbers(sums), strict=True)
@@ -181,16 +186,31 @@ def _end_all() -> None:
 
 
 def _sum(tensor: Any, is_sampled: bool = False) -> Any:
-    """Of its bytes in row-major order, taken as integers so that no change is lost in rounding."""
+    """Of its bytes in row-major order, as integers so that no change is lost in rounding.
+
+    Each place has a weight, so that rows which are only reordered show too.
+    """
     data = bytes_of(tensor)
-    word = next(each for each in _WORDS if not len(data) % each.itemsize)
+    # As the top bits of whole words, an even number of changed signs would cancel out.
+    sizes = _WORDS[1:] if tensor.element_size() >= _WORDS[0].itemsize else _WORDS
+    word = next(each for each in sizes if not len(data) % each.itemsize)
     words = (data.clone() if data.storage_offset() % word.itemsize else data).view(word)
-    return (words[:: len(words) // _WORDS_SAMPLED | 1] if is_sampled else words).sum(dtype=word)
+    if is_sampled:
+        words = words[:: len(words) // _WORDS_SAMPLED | 1]
+    if in_rows := len(words) - len(words) % (_ROWS * _COLUMNS):
+        columns = words[:in_rows].view(-1, _ROWS, _COLUMNS).sum(1).sum(0)
+        words = torch.cat([columns, words[in_rows:]])
+    return (words * _weights(words.device)[: len(words)]).sum()
+
+
+@cache
+def _weights(device: Any) -> Any:
+    draw = random.Random(0)
+    weights = [draw.getrandbits(63) | 1 for _ in range((_ROWS + 1) * _COLUMNS)]
+    return torch.tensor(weights, device=device)
 
 
 def _numbers(scalars: Sequence[Any]) -> list[int]:
     """With one wait for the device."""
     device = next((each.device for each in scalars if each.is_cuda), "cpu")
-    return (
-        torch.stack([each.to(device, torch.int64) for each in scalars]).tolist() if scalars else []
-    )
+    return torch.stack([each.to(device) for each in scalars]).tolist() if scalars else []
