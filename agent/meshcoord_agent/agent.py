@@ -240,13 +240,13 @@ class Agent:
         )
 
     def _on_generation_event(self, event: events.Event) -> None:
+        ends = events.ScriptFailed, events.WorkerExited, events.GenerationClosed
+        if isinstance(event, ends) and (generation := self._core.generation):
+            self._caches.on_workers_killed(self._loop.time() - generation.last_step_at)
         if isinstance(event, events.GenerationClosed):
             assert self._snapshots
             assert self._processes
             self._snapshots.on_generation_closed(self._processes.read_counters())
-            if generation := self._core.generation:
-                now = asyncio.get_running_loop().time()
-                self._caches.on_workers_killed(now - generation.last_step_at)
             self._rank_logs.on_generation_closed()
             if self._shared_port:
                 self._shared_port.lead_to(None)

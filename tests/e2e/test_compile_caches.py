@@ -95,3 +95,25 @@ def test_a_spare_gets_inductors_cache(lab):
     a.signal_all(signal.SIGKILL)
     [second] = newest([b], 1)
     assert (first["compiled"], second["compiled"], second["total"]) == (1, 0, first["total"])
+
+
+@pytest.mark.frameworks(False)
+def test_a_file_that_a_crash_has_cut_short_stays_while_another_rank_is_slow_to_stop(lab):
+    script = lab.script("""
+        import os, signal, time, meshcoord
+        session = meshcoord.init(groups=False)
+        session.step(1), signal.signal(signal.SIGTERM, lambda *_: time.sleep(600))
+        session.barrier()
+        if session.rank == 1:
+            open("a/cut.so", "wb", 0).write(b"half"), os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(600)
+    """)
+    lab.serve(), lab.write("a/earlier", "whole")
+    flags = ("--max-restarts", 1, "--nproc-per-node", 2, "--share-compile-cache", "--spares", 1)
+    for host in "ab":
+        folder = {"TORCHINDUCTOR_CACHE_DIR": str(lab.folder / host)}
+        lab.agent(host, *flags, script, nnodes=1, env=folder)
+    lab.status(until=lambda status: status["phase"] == "restarting")
+    lab.write("a/marker", "it has come")
+    wait_until((lab.folder / "b/marker").exists)
+    assert not (lab.folder / "b/cut.so").exists()
