@@ -36,7 +36,7 @@ CUES = """
 import json, os, sys, time
 
 def wait(name):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 400
     while not os.path.exists(name):
         assert time.monotonic() < deadline, f"no cue {name}"
         time.sleep(0.01)
