@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 # From linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _ERROR, _DONE, _INFO = 4, 20, 0x301, 2, 3, 2
-_ESTABLISHED = 1 << 1
+# ESTABLISHED, and with one direction closed: FIN_WAIT1, FIN_WAIT2 and CLOSE_WAIT.
+_STATES = sum(1 << state for state in (1, 4, 5, 8))
 _HEADER, _REQUEST = struct.Struct("=IHH8x"), struct.Struct("=BBBxI48x")
 # Of an inet_diag_msg: both addresses, the bytes yet to be acknowledged, and the inode.
 _SOCKET, _ATTRIBUTE = struct.Struct("=8x16s16s20xI4xI"), struct.Struct("=HH")
@@ -38,7 +39,7 @@ def tcp_sockets() -> list[TcpSocket]:
 
 
 def _dump(kernel: socket.socket, family: int) -> Iterator[bytes]:
-    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _ESTABLISHED)
+    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _STATES)
     kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _DUMP_REQUEST) + request)
     while True:
         data, at = kernel.recv(2**16), 0

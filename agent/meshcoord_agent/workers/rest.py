@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import os
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from typing import NamedTuple, NoReturn
 
 import psutil
@@ -18,7 +18,7 @@ from meshcoord_agent.processes import linux
 from meshcoord_common.background import in_daemon_thread
 from meshcoord_protocol.job import Assignment, devices_of_worker
 
-_LOOK_SECONDS = 1.0
+_LOOK_SECONDS, _GLANCES = 1.0, 20
 # Watchdogs and progress bars stay below these, in a second.
 _CPU_SECONDS, _FILE_BYTES, _NETWORK_BYTES, _WAKE_UPS = 0.05, 2**14, 2**10, 2
 _AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
@@ -66,14 +66,15 @@ class RestWatch:
         self._assignment, self._inventory = assignment, inventory
         self._emit, self._say, self._our_threads = emit, say, our_threads
         self._uses: dict[int, _Use] = {}
+        # By local rank, the processes of those that seemed at rest.
+        self._watched: dict[int, list[int]] = {}
 
     async def run(self) -> NoReturn:
         """It counts its looks, so time stands still on a suspended host."""
         rest, has_warned = (0.0,) * len(self._assignment.ranks), False
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
             # A sick driver may never answer.
-            resting = await in_daemon_thread(partial(self._resting, dict(self.pids)))
+            resting = await in_daemon_thread(self._resting)
             if isinstance(resting, str) and not has_warned:
                 has_warned = True
                 self._say(f"warning: --hang-timeout auto ends nothing while it can't see {resting}")
@@ -85,13 +86,17 @@ class RestWatch:
             if now != rest:
                 self._emit(WorkersRested(rest := now))
 
-    def _resting(self, pids: Mapping[int, int]) -> Collection[int] | str:
-        """Those of these local ranks, or what can't be seen."""
+    def _resting(self) -> Collection[int] | str:
+        """The local ranks that rest from the last look to the next, or what can't be seen."""
+        dialling, pids = self._wait_for_look(), dict(self.pids)
         try:
             sockets = {each.inode: each for each in tcp_sockets()}
             children = defaultdict(list)
             for process in psutil.process_iter(["ppid"]):
-                children[process.info["ppid"]].append(process.pid)
+                with contextlib.suppress(ProcessLookupError):
+                    # An orphan is still in the session that its worker leads.
+                    for elder in {process.info["ppid"], os.getsid(process.pid)} - {process.pid}:
+                        children[elder].append(process.pid)
             families = {n: _family(pid, children) for n, pid in pids.items()}
             uses = {n: _use(each, sockets, self._our_threads) for n, each in families.items()}
         except (OSError, psutil.Error) as error:
@@ -99,6 +104,8 @@ class RestWatch:
             return f"what the workers use: {error}"
         earlier, self._uses = self._uses, uses
         resting = [n for n, use in uses.items() if n in earlier and use.is_rest_since(earlier[n])]
+        self._watched = {n: families[n] for n in resting}
+        resting = [n for n in resting if n not in dialling]
         if not resting or not (ours := self._assignment).accelerators:
             return resting
         if (busy := self._inventory.busy()) is None:
@@ -106,11 +113,26 @@ class RestWatch:
         devices = {n: devices_of_worker(ours.mode, n, ours.devices) for n in resting}
         return [n for n in resting if not any(ours.accelerators[d] in busy for d in devices[n])]
 
+    def _wait_for_look(self) -> set[int]:
+        """Returns the ranks whose sockets have changed, since one may not last until a look."""
+        seen = defaultdict(set)
+        for _ in range(glances := _GLANCES if self._watched else 1):
+            time.sleep(_LOOK_SECONDS / glances)
+            for n, family in self._watched.items():
+                seen[n].add(frozenset(each for pid in family for each in _sockets(pid).values()))
+        return {n for n, its in seen.items() if len(its) > 1}
+
+
+def _sockets(pid: int) -> dict[int, int]:
+    """Their inodes, by descriptor."""
+    files = linux.open_files(pid).items()
+    return {fd: int(name[8:-1]) for fd, name in files if name.startswith("socket:[")}
+
 
 def _family(pid: int, children: Mapping[int, list[int]]) -> list[int]:
     family = [pid]
     for member in family:
-        family += children.get(member, ())
+        family += [each for each in children.get(member, ()) if each not in family]
     return family
 
 
@@ -128,8 +150,7 @@ def _use(pids: list[int], sockets: Mapping[int, TcpSocket], our_threads: Mapping
                 our_seconds, our_bytes = linux.use_of_thread(pid, ours)
                 cpu_seconds, file_bytes = cpu_seconds - our_seconds, file_bytes - our_bytes
             is_held_up |= status in _AT_WORK or linux.waits_for_disk(pid)
-            files_open = linux.open_files(pid).items()
-            inodes = {fd: int(name[8:-1]) for fd, name in files_open if name.startswith("socket:[")}
+            inodes = _sockets(pid)
             its += filter(None, map(sockets.get, inodes.values()))
             others = {fd for fd, inode in inodes.items() if fd > 2 and inode not in sockets}
             wake_ups |= linux.wake_ups_on(pid, others)

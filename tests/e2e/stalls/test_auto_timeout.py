@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 
 import pytest
 
@@ -37,11 +38,29 @@ AT_WORK = {
             os._exit(0)
         sender.close(), receiver.close(), os.wait()
     """,
+    "orphan": "subprocess.run('for i in $(seq 60); do head -c 99999 /dev/zero >o; sleep 0.25; done &', shell=True, capture_output=True)",  # noqa: E501
+    # For 8 s on a connection that is half closed, and then on ones that seldom last until a look.
+    "asks": """
+        server = socket.create_server(("127.0.0.1", 0))
+        if not os.fork():
+            os.setsid()
+            if not os.fork():
+                for parts in [80] + [1] * 16:
+                    with server.accept()[0] as peer:
+                        for _ in range(parts):
+                            time.sleep(0.1), peer.send(bytes(2000))
+            os._exit(0)
+        for _ in range(17):
+            with socket.create_connection(server.getsockname()) as ours:
+                ours.shutdown(socket.SHUT_WR), ours.makefile("rb").read()
+            time.sleep(0.5)
+    """,
     # For 8 s on a Unix socket, and then on a new connection for each message.
     "is-served": """
         server, (ours, theirs) = socket.create_server(("127.0.0.1", 0)), socket.socketpair()
         if not os.fork():
-            if not os.fork():  # So that it is none of the worker's children.
+            os.setsid()
+            if not os.fork():  # So that it is none of the worker's own.
                 for turn in range(80):
                     peer = theirs if turn < 40 else server.accept()[0]
                     time.sleep(0.2), peer.send(b"x")
@@ -80,7 +99,9 @@ def test_answering_for_its_stack_is_no_work_of_a_ranks(lab):
 
     def is_ended_despite_asking():
         with contextlib.suppress(meshcoord.Error), lab.client() as client:
-            client.stacks("job")
+            for _ in range(4):
+                client.stacks("job")
+        time.sleep(1.5)  # A worker's monitor counts only the time in which nobody asks.
         return "no work that we can see" in agent.err
 
     wait_until(is_ended_despite_asking, "the end", agent.__str__)
