@@ -166,13 +166,15 @@ def test_one_that_the_agent_has_put_off_is_taken_if_it_is_the_last(
         torch.rand(9).bfloat16()[1:],
         torch.rand(5, dtype=torch.complex64).conj(),
         torch.rand(9)[::2],
+        torch.rand(9)[:2:2],
+        torch.rand(2**20 + 1).bfloat16(),
         torch.tensor(1.0),
     ],
 )
 def test_a_sum_shows_a_change_in_any_layout(tensor):
     before = overlap._sum(tensor).item()
     copy = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
-    assert overlap._sum(copy.view(-1)).item() == before
+    assert overlap._sum(copy.view(-1).view(torch.uint8)).item() == before
     tensor[(-1,) * tensor.dim()] += 1
     assert overlap._sum(tensor).item() != before
 
@@ -183,6 +185,9 @@ def test_a_sum_shows_a_change_in_any_layout(tensor):
 def test_a_sum_shows_values_that_have_only_moved_or_changed_sign(shape, dtype, is_sampled):
     tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     others = [tensor.roll(1, 0), tensor.roll(4, 1), tensor.flip(1), tensor.T, -tensor]
+    for columns in [slice(1, None, 2), slice(3, None, 4)] + [3] * (not is_sampled):
+        others.append(tensor.clone())
+        others[-1][:, columns].neg_()
     sums = [overlap._sum(each, is_sampled).item() for each in (tensor, *others)]
     assert sums[0] not in sums[1:]
 

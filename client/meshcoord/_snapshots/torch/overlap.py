@@ -29,8 +29,7 @@ from meshcoord._snapshots.writing import Check
 _LEAST_BYTES = 4 * 2**20
 # The rest of the state is cloned at once, and a GPU has little memory to spare for that.
 _MOST_BYTES_CLONED = 64 * 2**20
-_WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
-_WORDS_SAMPLED = 512
+_WORD_BYTES, _WORDS_SAMPLED = 8, 512
 # Words that are this far apart share a weight. It is prime, so that no tensor's rows are.
 _COLUMNS = 4099
 # A CPU sums the columns of this many rows as fast as it can read them.
@@ -145,8 +144,8 @@ class Overlap:
         def sum_copies(share: int, threads: int) -> None:
             for at in range(share, len(sums), threads):
                 if sums[at] is None:
-                    copy, dtype = copies[self._pieces[at].number], self._pieces[at].shard.data.dtype
-                    sums[at] = self._sum(torch.frombuffer(copy, dtype=dtype))
+                    copy = copies[self._pieces[at].number]
+                    sums[at] = self._sum(torch.frombuffer(copy, dtype=torch.uint8))
 
         in_shares(sum_copies, sum(map(len, copies.values())))
         pairs = zip(self._pieces, _numbers(self._sums), _numbers(sums), strict=True)
@@ -191,22 +190,24 @@ def _sum(tensor: Any, is_sampled: bool = False) -> Any:
     Each place has a weight, so that rows which are only reordered show too.
     """
     data = bytes_of(tensor)
-    # As the top bits of whole words, an even number of changed signs would cancel out.
-    sizes = _WORDS[1:] if tensor.element_size() >= _WORDS[0].itemsize else _WORDS
-    word = next(each for each in sizes if not len(data) % each.itemsize)
-    words = (data.clone() if data.storage_offset() % word.itemsize else data).view(word)
+    data = data.clone() if data.storage_offset() % _WORD_BYTES else data
+    in_words = len(data) - len(data) % _WORD_BYTES
+    words = data[:in_words].view(torch.int64)
     if is_sampled:
         words = words[:: len(words) // _WORDS_SAMPLED | 1]
     if in_rows := len(words) - len(words) % (_ROWS * _COLUMNS):
         columns = words[:in_rows].view(-1, _ROWS, _COLUMNS).sum(1).sum(0)
         words = torch.cat([columns, words[in_rows:]])
-    return (words * _weights(words.device)[: len(words)]).sum()
+    if in_words < len(data):
+        words = torch.cat([words, data[in_words:].long()])
+    # Without the shift, an even number of changed signs in words' top bits would cancel out.
+    return (words >> 32).bitwise_xor_(words).mul_(_weights(words.device)[: len(words)]).sum()
 
 
 @cache
 def _weights(device: Any) -> Any:
     draw = random.Random(0)
-    weights = [draw.getrandbits(63) | 1 for _ in range((_ROWS + 1) * _COLUMNS)]
+    weights = [draw.getrandbits(63) | 1 for _ in range((_ROWS + 2) * _COLUMNS)]
     return torch.tensor(weights, device=device)
 
 

@@ -234,7 +234,9 @@ def _is_its_bytes(tensor: Any) -> bool:
 
 
 def bytes_of(tensor: Any) -> Any:
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # Not view(-1), which leaves a single element's stride as it is.
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
 def _tensor_in(memory: memoryview, dtype: Any, shape: Sequence[int]) -> Any:
