@@ -8,6 +8,7 @@ from meshcoord import UsageError
 from meshcoord._agreement.agreement import Agreement
 from meshcoord_agent.snapshots.buffers import MemoryFile
 from tests.snapshots.comparing import Holder
+from tests.support.harness import wait_until
 from tests.support.one_process import Crash, run
 
 pytestmark = pytest.mark.torch
@@ -115,9 +116,12 @@ def test_a_run_that_gets_no_further_goes_back_and_then_starts_from_none(error, e
     def script(worker):
         kept = worker.restore({})
         starts.append(kept and kept.step)
+        ledger = worker.host.snapshots._store.ledger
         if kept or not worker.generation:
             for step in range(kept.step + 1 if kept else 1, 10):
                 worker.snapshot(step, {})
+                # A host whose checksums lag behind keeps a snapshot more.
+                wait_until(lambda step=step: ledger.settled and ledger.settled.step == step)
             worker.barrier()
             raise error
 
