@@ -87,7 +87,9 @@ class GenerationProcesses:
         )
         inventory, our_threads = host.options.inventory, self._stacks.monitors.threads
         self._rest = RestWatch(order.assignment, inventory, emit, host.console.say, our_threads)
-        self._signaller = Signaller(self._hooks, self._counters, emit, self._signal_group)
+        self._signaller = Signaller(
+            self._hooks, self._counters, emit, self._signal_group, our_threads
+        )
         self._last_output = LastOutput(emit)
         self._keeper: KeeperProcess | None = None
         self._log_files: dict[int, str] = {}

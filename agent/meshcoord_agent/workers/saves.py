@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +54,9 @@ class _Writes(NamedTuple):
 class SaveWatch:
     """One worker's. Its methods may block on a disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, our_threads: Mapping[int, int]) -> None:
+        """`our_threads` are by process. Their dumps of the flight record are no saves."""
+        self._our_threads = our_threads
         self._written: dict[str, _Writes] = {}
         self._log_sizes: dict[str, int] = {}
         self._steps = 0
@@ -66,8 +68,10 @@ class SaveWatch:
     def look(self, pids: Collection[int], steps: int, written_by_last_step: int) -> None:
         """Call it every second, so that a save is seen even while it has no file open."""
         mains = [f"{pid}/task/{pid}" for pid in pids]
-        everything, main = self._newly_written(map(str, pids)), self._newly_written(mains)
-        by_others, by_main = _Writes(*map(operator.sub, everything, main)).saved, main.saved
+        ours = [f"{pid}/task/{own}" for pid in pids if (own := self._our_threads.get(pid))]
+        everything, main, dumps = map(self._newly_written, (map(str, pids), mains, ours))
+        others = (a - b - c for a, b, c in zip(everything, main, dumps, strict=True))
+        by_others, by_main = _Writes(*others).saved, main.saved
         if steps != self._steps:
             self._steps, self._main_wrote_at = steps, -PAUSE_SECONDS
             total = max((self._written.get(task, _Writes()).paged for task in mains), default=0)

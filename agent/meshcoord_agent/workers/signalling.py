@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from signal import SIGKILL, SIGTERM
 
@@ -34,10 +34,11 @@ class Signaller:
         counters: StepCounters,
         emit: Callable[[Event], None],
         signal_group: Callable[[int, int], None],
+        our_threads: Mapping[int, int],
     ) -> None:
         self._hooks, self._counters = hooks, counters
         self._emit, self._signal_group = emit, signal_group
-        self._saves = [SaveWatch() for _ in hooks.pythons]
+        self._saves = [SaveWatch(our_threads) for _ in hooks.pythons]
         self._signalled: dict[int, list[int]] = {}
         self._told: dict[int, Saving | None] = {}
 
