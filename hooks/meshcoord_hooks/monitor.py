@@ -94,6 +94,8 @@ class _Monitor:
             self._world = recorder.world
             _agent.send(world=self._world)
         self._send_workload()
+        if self._counts != _counts():
+            self._ticks = 0  # So that seconds are counted from the last movement.
         if self._ticks % _TICKS_A_SECOND == 0:
             self._check_record()
             self._look_for_movement(seconds=1)
@@ -110,7 +112,7 @@ class _Monitor:
 
     def _look_for_movement(self, seconds: int) -> None:
         """The cheapest signs come first, so that a job that runs pays for no others."""
-        counts = steps.so_far(), phases.communications, jitted_calls.calls
+        counts = _counts()
         counters = position = None
         if counts == self._counts:
             frame = _current_frames().get(self._main_thread)
@@ -188,6 +190,10 @@ class _Monitor:
         ):
             self._workload = workload
             _agent.send(workload=workload)
+
+
+def _counts() -> tuple[int, ...]:
+    return steps.so_far(), phases.communications, jitted_calls.calls
 
 
 def _persistently(work: Callable[..., None], *arguments: object) -> None:
