@@ -19,16 +19,24 @@ class Contender(NamedTuple):
     work: str = "sharded"
     # With none, a lost host's replacement is started at the very moment of the loss.
     spares: int = 1
+    # For one that finds hangs by itself.
+    collective_timeout: float | None = None
 
     @property
     def needs_peers(self):
-        return self.set_up not in (meshrun, torchrun)
+        return self.set_up not in (meshrun, torchrun, no_launcher)
 
 
 def meshrun(lab, head, first):
     lab.address = head.at(PORT)
     lab.serve(inside=head)
-    return lambda number: (BIN / "meshrun", f"--coordinator={lab.address}", "--nnodes=2", *SHAPE)
+    flags = (f"--coordinator={lab.address}", "--nnodes=2", "--hang-timeout=auto", *SHAPE)
+    return lambda number: (BIN / "meshrun", *flags)
+
+
+def no_launcher(lab, head, first):
+    world = (f"MASTER_ADDR={first.address}", "WORLD_SIZE=2")
+    return lambda number: ("env", *world, f"RANK={number}", BIN / "python")
 
 
 def c10d(first, number):
@@ -75,12 +83,13 @@ def torchft(lab, head, first):
 
 
 CONTENDERS = {
-    "meshrun, snapshots": Contender(meshrun, "snapshots.py"),
-    "meshrun, torchrun's script": Contender(meshrun, "checkpoints.py"),
+    "the floor": Contender(no_launcher, "floor.py", spares=0),
+    "meshrun, snapshots": Contender(meshrun, "snapshots.py", collective_timeout=1800),
+    "meshrun, torchrun's script": Contender(meshrun, "checkpoints.py", collective_timeout=1800),
     # After a crash, a waiting spare and its hosts take turns to restart each other, without end.
     "torchrun": Contender(torchrun, "checkpoints.py", spares=0),
     "ft_launcher": Contender(ft_launcher, "in_process.py", spares=2),
-    "meshrun, snapshots, DDP": Contender(meshrun, "snapshots.py", "replicated"),
+    "meshrun, snapshots, DDP": Contender(meshrun, "snapshots.py", "replicated", 1, 1800),
     "torchft, DDP": Contender(torchft, "replicas.py", "replicated"),
     "DLRover, DDP": Contender(dlrover, "flash_checkpoints.py", "replicated", spares=0),
 }

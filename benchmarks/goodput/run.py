@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.goodput.contenders import PEERS, WORKERS
+from benchmarks.goodput.contenders import PEERS, WORKERS, no_launcher
 from tests.support.harness import kill_all, scratch_lab
 from tests.support.network import Network
 
-HANG_TIMEOUT = 10
+# The least that `--hang-timeout auto` allows.
+HANG_TIMEOUT = 5
 # The steps between two checkpoints, and two snapshots. docs/performance.md says why.
 INTERVAL = int(os.environ.get("INTERVAL", 6))
-SNAPSHOT_INTERVAL = int(os.environ.get("SNAPSHOT_INTERVAL", 3))
+SNAPSHOT_INTERVAL = {True: 1, False: 3}
 _LONGEST_GAP = 120
 
 
@@ -30,7 +31,7 @@ class Step(NamedTuple):
 
 
 class Run:
-    def __init__(self, lab, network, contender, steps, hang_timeout):
+    def __init__(self, lab, network, contender, steps, hang_timeout, waits):
         self._lab, self._contender, self._hosts, self._steps = lab, contender, [], []
         head, *self._machines = machines = [network.machine() for _ in range(5)]
         for machine in machines:
@@ -41,7 +42,8 @@ class Run:
             "OMP_NUM_THREADS": "1",
             "HANG_TIMEOUT": str(hang_timeout),
             "INTERVAL": str(INTERVAL),
-            "SNAPSHOT_INTERVAL": str(SNAPSHOT_INTERVAL),
+            "SNAPSHOT_INTERVAL": os.environ.get("SNAPSHOT_INTERVAL", str(SNAPSHOT_INTERVAL[waits])),
+            "WAITS": "yes" * waits,
             "WORK": contender.work,
         }
         self._command = contender.set_up(lab, head, self._machines[0])
@@ -70,9 +72,19 @@ class Run:
             time.sleep(0.2)
         return reached[0].ended
 
+    def first_new_step_after(self, moment):
+        time.sleep(max(0.0, moment - time.monotonic()))
+        number = 1 + max(step.number for step in self.steps() if step.ended <= moment)
+        self.wait_for(number)
+        return next(step for step in self.steps() if step.number >= number)
+
     def strike(self, kind):
         """The victim is never on the first host, which has torchrun's store."""
         victim = next(step for step in reversed(self.steps()) if step.host)
+        if self._contender.set_up is no_launcher:
+            for pid in {step.host: step.pid for step in self.steps()}.values():
+                os.kill(pid, signal.SIGKILL)
+            return
         if kind == "lost host":
             agent = psutil.Process(self._hosts[victim.host].pid)
             kill_all([agent, *agent.children(recursive=True)])
@@ -97,9 +109,10 @@ class Run:
 
 
 @contextlib.contextmanager
-def running(contender, steps, spares, hang_timeout=HANG_TIMEOUT):
+def running(contender, steps, spares, hang_timeout=None, waits=False):
     with contextlib.closing(Network()) as network, scratch_lab(sweep=True) as lab:
-        run = Run(lab, network, contender, steps, hang_timeout)
+        timeout = hang_timeout or contender.collective_timeout or HANG_TIMEOUT
+        run = Run(lab, network, contender, steps, timeout, waits)
         for _ in range(2 + spares):
             run.add_host()
             time.sleep(1)  # So that the first two are the ones that train.

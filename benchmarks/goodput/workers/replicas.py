@@ -34,6 +34,7 @@ manager = torchft.Manager(
 )
 optimizer, timeout = torchft.Optimizer(manager, plain), training.HANG_TIMEOUT.total_seconds()
 while manager.batches_committed() < 2 * training.STEPS:
+    began = time.monotonic()
     optimizer.zero_grad()
     # Nothing of torchft's ends a replica that hangs.
     faulthandler.dump_traceback_later(timeout, exit=True)
@@ -44,4 +45,5 @@ while manager.batches_committed() < 2 * training.STEPS:
     manager.allreduce(flat := parameters_to_vector(gradients)).wait()
     vector_to_parameters(flat, gradients)
     optimizer.step()
+    training.end_step(began)
     training.note(manager.batches_committed() // 2, cpu_seconds)

@@ -14,8 +14,8 @@ session, state = meshcoord.init(), {"model": model, "optimizer": optimizer}
 
 def save(step):
     if step % INTERVAL == 0:
-        session.snapshot(step, state)
+        session.snapshot(step, state, wait=False)
 
 
 done = kept.step if (kept := session.restore(state)) else 0
-training.train(model, optimizer, done, save)
+training.train(model, optimizer, done, save, is_queued=True)
