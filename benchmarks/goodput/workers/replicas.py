@@ -3,8 +3,8 @@
 A step is counted for every two batches, since a replica that is alone does half of a step's work.
 """
 
-import faulthandler
 import os
+import signal
 import time
 
 import torchft
@@ -23,6 +23,13 @@ def load(state):
     plain.load_state_dict(state["optimizer"])
 
 
+def hang_until_timeout(*_):
+    """Nothing of torchft's ends a replica that hangs, so it gets a watchdog that is never wrong."""
+    time.sleep(training.HANG_TIMEOUT.total_seconds())
+    os._exit(1)
+
+
+signal.signal(signal.SIGUSR2, hang_until_timeout)
 manager = torchft.Manager(
     torchft.ProcessGroupGloo(training.HANG_TIMEOUT),
     load,
@@ -32,14 +39,11 @@ manager = torchft.Manager(
     replica_id=f"host{os.environ['HOST']}",
     init_sync=False,
 )
-optimizer, timeout = torchft.Optimizer(manager, plain), training.HANG_TIMEOUT.total_seconds()
+optimizer = torchft.Optimizer(manager, plain)
 while manager.batches_committed() < 2 * training.STEPS:
     began = time.monotonic()
     optimizer.zero_grad()
-    # Nothing of torchft's ends a replica that hangs.
-    faulthandler.dump_traceback_later(timeout, exit=True)
     cpu_seconds = training.compute(model, manager.batches_committed())
-    faulthandler.dump_traceback_later(3 * timeout, exit=True)
     # Not through torchft's DistributedDataParallel, which fails an assertion when a peer dies.
     gradients = [parameter.grad for parameter in model.parameters()]
     manager.allreduce(flat := parameters_to_vector(gradients)).wait()
