@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
+import random
 import re
 import secrets
 import signal
@@ -61,10 +63,20 @@ def wait_until(condition, what="", explain=lambda: ""):
     return value
 
 
+def _ports():
+    """Each of pytest's processes has its own, since a port is chosen long before it is used."""
+    number = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    # They are below the range from which the kernel hands out ports.
+    ours = range(20_000, 29_000)[number::processes]
+    return itertools.cycle(random.sample(ours, len(ours)))
+
+
+_PORTS = _ports()
+
+
 def free_port():
-    """Below the range from which the kernel hands out ports, so that it stays free."""
-    for _ in range(100):
-        port = 20_000 + secrets.randbelow(9_000)
+    for port in itertools.islice(_PORTS, 100):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise AssertionError("no free port")
