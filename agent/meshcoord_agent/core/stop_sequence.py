@@ -119,14 +119,11 @@ class StopSequence:
                 self._await_saving(reaction)
 
             case StopState.NOT_BEGUN:
-                self._enter(StopState.AWAITING_CAUSE, reaction.now + _PATIENT_SECONDS)
+                self._enter(StopState.AWAITING_CAUSE)
             case StopState.AWAITING_CAUSE if self.urgency is Urgency.NOW:
                 self._enter(StopState.OVER)
             case StopState.AWAITING_CAUSE:
-                if is_due or self.urgency is not Urgency.PATIENT or not self._workers.alive:
-                    self._signal(reaction, self._workers.started)
-                    self._saving_since = reaction.now
-                    self._enter(StopState.AWAITING_EXIT, reaction.now + _PROMPT_SECONDS)
+                self._await_cause(reaction)
             case StopState.AWAITING_EXIT if is_due or self._nothing_to_wait_for():
                 goes_on = self._handlers() and not self._nothing_to_wait_for()
                 self._make_way_for_traps(reaction)
@@ -201,6 +198,16 @@ class StopSequence:
                     if worker.is_alive or worker.lost_save or worker.handler is not Handler.IDLE:
                         worker.cut_short = f"when its {allowed:g} s to stop were up; {why}"
             self._enter(StopState.OVER)
+
+    def _await_cause(self, reaction: Reaction) -> None:
+        alive = self._workers.alive
+        # A script that has ended early is the likely cause, and only its exit can show that.
+        is_exiting = any(worker.has_ended_quietly for worker in alive)
+        self.deadline = self._peer_failed_at + (EXIT_SECONDS if is_exiting else _PATIENT_SECONDS)
+        if reaction.now >= self.deadline or self.urgency is not Urgency.PATIENT or not alive:
+            self._signal(reaction, self._workers.started)
+            self._saving_since = reaction.now
+            self._enter(StopState.AWAITING_EXIT, reaction.now + _PROMPT_SECONDS)
 
     def _await_handlers(self, reaction: Reaction) -> None:
         if not (handlers := self._handlers()) or self._nothing_to_wait_for():

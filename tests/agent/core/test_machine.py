@@ -90,6 +90,18 @@ def test_a_prompt_halt_gives_a_worker_half_a_second_between_sigterm_and_sigkill(
     assert (agent.status.stage, agent.status.failure) == (Stage.HALTED, None)
 
 
+@pytest.mark.parametrize(("has_ended", "seconds"), [(False, 5), (True, 30)])
+def test_a_patient_halt_waits_longer_for_a_script_that_has_ended(has_ended, seconds):
+    agent = Agent().start()
+    agent.order(Halt(0, Urgency.PATIENT))
+    if has_ended:
+        agent.feed(events.ScriptEnded(1, 101))
+    agent.wait(seconds - 0.1)
+    assert not agent.did(effects.SignalWorker)
+    agent.wait(0.2)
+    assert len(agent.did(effects.SignalWorker)) == 2
+
+
 def test_a_worker_that_survives_sigterm_only_through_step_is_killed_at_once():
     agent = Agent().start()
     agent.counters = [events.StepCounter(5, 5, True, handles_sigterm=has) for has in (False, True)]

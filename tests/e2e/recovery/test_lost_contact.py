@@ -101,3 +101,21 @@ def test_peers_give_up_when_the_host_that_embeds_the_coordinator_falls_silent(la
         assert "its coordinator has been out of contact for 8 s" in b.exits(1).err
     finally:
         a.signal_all(signal.SIGKILL)
+
+
+@pytest.mark.torch
+def test_a_rank_that_leaves_early_is_the_cause_however_slowly_it_exits(lab):
+    script = lab.script("""
+        import time, meshcoord, torch
+
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(7)
+
+        with meshcoord.init() as session:
+            if session.rank == 0:
+                torch.distributed.all_reduce(torch.ones(1))
+        slow = Slow()
+    """)
+    agent = lab.meshrun("--host-id", "a", "--nproc-per-node", 2, script).exits(1)
+    assert "rank 1 on host a exited with code 0, while the others still needed it" in agent.err
