@@ -65,12 +65,18 @@ def waits_for_disk(pid: int) -> bool:
     return False
 
 
+def io_counts(task: str, *names: str) -> list[int]:
+    """Those of a process, or of a thread if `task` is PID/task/THREAD."""
+    with open(f"/proc/{task}/io") as lines:
+        counts = dict(line.split(": ") for line in lines)
+    return [int(counts[name]) for name in names]
+
+
 def use_of_thread(pid: int, thread: int) -> tuple[float, int]:
     """Its CPU seconds, and the bytes that it has read and written."""
-    task = f"/proc/{pid}/task/{thread}"
-    with contextlib.suppress(OSError), open(f"{task}/schedstat") as times, open(f"{task}/io") as io:
-        counts = dict(line.split(": ") for line in io)
-        moved = sum(int(counts[name]) for name in ("rchar", "wchar", "read_bytes"))
+    task = f"{pid}/task/{thread}"
+    with contextlib.suppress(OSError), open(f"/proc/{task}/schedstat") as times:
+        moved = sum(io_counts(task, "rchar", "wchar", "read_bytes"))
         return int(times.read().split()[0]) / 1e9, moved
     return 0.0, 0
 

@@ -100,7 +100,7 @@ class RestWatch:
             families = {n: _family(pid, children) for n, pid in pids.items()}
             uses = {n: _use(each, sockets, self._our_threads) for n, each in families.items()}
         except (OSError, psutil.Error) as error:
-            self._uses = {}
+            self._uses, self._watched = {}, {}
             return f"what the workers use: {error}"
         earlier, self._uses = self._uses, uses
         resting = [n for n, use in uses.items() if n in earlier and use.is_rest_since(earlier[n])]

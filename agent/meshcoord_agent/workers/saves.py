@@ -110,11 +110,8 @@ class SaveWatch:
         """By these processes or threads."""
         written = _Writes()
         for task in tasks:
-            with contextlib.suppress(OSError, ValueError):
-                counts = Path(f"/proc/{task}/io").read_text()
-                total = _Writes(
-                    *map(int, re.findall(r"\n(?:wchar|syscw|write_bytes): (\d+)", counts))
-                )
+            with contextlib.suppress(OSError):
+                total = _Writes(*linux.io_counts(task, "wchar", "syscw", "write_bytes"))
                 new = map(operator.sub, total, self._written.get(task, total))
                 written, self._written[task] = _Writes(*map(operator.add, written, new)), total
         return written
