@@ -32,6 +32,8 @@ def measure(name, title, trials):
         for contender, values in contenders.items():
             median = statistics.median(values)
             ratio = f", {median / least:.2f}x the least" if 0 < least < median else ""
-            print(f"    {contender:40}{median:.4g} ({min(values):.4g} to {max(values):.4g}){ratio}")
+            print(
+                f"    {contender:39} {median:.4g} ({min(values):.4g} to {max(values):.4g}){ratio}"
+            )
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(figures))

@@ -16,9 +16,8 @@ from tests.support.network import Network
 
 # The least that `--hang-timeout auto` allows.
 HANG_TIMEOUT = 5
-# The steps between two checkpoints, and two snapshots. docs/performance.md says why.
+# The steps between two saves that compete with training. docs/performance.md says why.
 INTERVAL = int(os.environ.get("INTERVAL", 6))
-SNAPSHOT_INTERVAL = {True: 1, False: 3}
 _LONGEST_GAP = 120
 
 
@@ -42,7 +41,7 @@ class Run:
             "OMP_NUM_THREADS": "1",
             "HANG_TIMEOUT": str(hang_timeout),
             "INTERVAL": str(INTERVAL),
-            "SNAPSHOT_INTERVAL": os.environ.get("SNAPSHOT_INTERVAL", str(SNAPSHOT_INTERVAL[waits])),
+            "SNAPSHOT_INTERVAL": str(1 if waits else INTERVAL),
             "WAITS": "yes" * waits,
             "WORK": contender.work,
         }
