@@ -91,12 +91,7 @@ class RestWatch:
         dialling, pids = self._wait_for_look(), dict(self.pids)
         try:
             sockets = {each.inode: each for each in tcp_sockets()}
-            children = defaultdict(list)
-            for process in psutil.process_iter(["ppid"]):
-                with contextlib.suppress(ProcessLookupError):
-                    # An orphan is still in the session that its worker leads.
-                    for elder in {process.info["ppid"], os.getsid(process.pid)} - {process.pid}:
-                        children[elder].append(process.pid)
+            children = _children()
             families = {n: _family(pid, children) for n, pid in pids.items()}
             uses = {n: _use(each, sockets, self._our_threads) for n, each in families.items()}
         except (OSError, psutil.Error) as error:
@@ -127,6 +122,18 @@ def _sockets(pid: int) -> dict[int, int]:
     """Their inodes, by descriptor."""
     files = linux.open_files(pid).items()
     return {fd: int(name[8:-1]) for fd, name in files if name.startswith("socket:[")}
+
+
+def _children() -> dict[int, list[int]]:
+    """By parent and by session, since an orphan is still in the session that its worker leads."""
+    children = defaultdict(list)
+    for process in psutil.process_iter():
+        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+            # The kernel's threads have no session, and a large host has thousands of them.
+            if session := os.getsid(pid := process.pid):
+                for elder in {process.as_dict(["ppid"])["ppid"], session} - {pid}:
+                    children[elder].append(pid)
+    return children
 
 
 def _family(pid: int, children: Mapping[int, list[int]]) -> list[int]:
