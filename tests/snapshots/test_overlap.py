@@ -192,6 +192,16 @@ def test_a_sum_shows_values_that_have_only_moved_or_changed_sign(shape, dtype, i
     assert sums[0] not in sums[1:]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("apart", [overlap._COLUMNS, overlap._ROWS * overlap._COLUMNS])
+def test_a_sum_shows_changes_that_are_in_step_with_its_own_blocks(dtype, apart):
+    tensor = torch.randn(apart + 4200, 68, generator=torch.Generator().manual_seed(0)).to(dtype)
+    swapped, negated = tensor.clone(), tensor.clone()
+    swapped[[3, 3 + apart]] = tensor[[3 + apart, 3]]
+    negated[: 2 * overlap._COLUMNS, 1::2].neg_()
+    assert len({overlap._sum(each).item() for each in (tensor, swapped, negated)}) == 3
+
+
 def test_a_pin_that_fails_is_reported_once(monkeypatch):
     errors = {"cudaHostRegister": lambda *_: 2, "cudaGetErrorString": lambda _: "out of memory"}
     monkeypatch.setattr(torch.cuda, "cudart", lambda: SimpleNamespace(**errors))

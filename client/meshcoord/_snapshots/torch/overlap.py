@@ -30,10 +30,9 @@ _LEAST_BYTES = 4 * 2**20
 # The rest of the state is cloned at once, and a GPU has little memory to spare for that.
 _MOST_BYTES_CLONED = 64 * 2**20
 _WORD_BYTES, _WORDS_SAMPLED = 8, 512
-# Words that are this far apart share a weight. It is prime, so that no tensor's rows are.
-_COLUMNS = 4099
-# A CPU sums the columns of this many rows as fast as it can read them.
-_ROWS = 16
+# A block's columns are summed before they are weighted, which a CPU does as fast as it reads.
+# Both are prime: no tensor's rows line up with the columns, and a column's signs don't cancel out.
+_ROWS, _COLUMNS = 17, 4099
 # The agent puts a snapshot off for less than this.
 _RETRYING_SECONDS = 40.0
 
@@ -195,19 +194,24 @@ def _sum(tensor: Any, is_sampled: bool = False) -> Any:
     words = data[:in_words].view(torch.int64)
     if is_sampled:
         words = words[:: len(words) // _WORDS_SAMPLED | 1]
-    if in_rows := len(words) - len(words) % (_ROWS * _COLUMNS):
-        columns = words[:in_rows].view(-1, _ROWS, _COLUMNS).sum(1).sum(0)
-        words = torch.cat([columns, words[in_rows:]])
+    while in_blocks := len(words) - len(words) % (_ROWS * _COLUMNS):
+        blocks = _weighted_sum(words[:in_blocks].view(-1, _ROWS, _COLUMNS).sum(1))
+        words = torch.cat([blocks, words[in_blocks:]])
     if in_words < len(data):
         words = torch.cat([words, data[in_words:].long()])
+    return _weighted_sum(words)
+
+
+def _weighted_sum(words: Any) -> Any:
+    weights = _weights(words.device)[: words.shape[-1]]
     # Without the shift, an even number of changed signs in words' top bits would cancel out.
-    return (words >> 32).bitwise_xor_(words).mul_(_weights(words.device)[: len(words)]).sum()
+    return (words >> 32).bitwise_xor_(words).mul_(weights).sum(-1)
 
 
 @cache
 def _weights(device: Any) -> Any:
     draw = random.Random(0)
-    weights = [draw.getrandbits(63) | 1 for _ in range((_ROWS + 2) * _COLUMNS)]
+    weights = [draw.getrandbits(63) | 1 for _ in range(_ROWS * _COLUMNS + _WORD_BYTES)]
     return torch.tensor(weights, device=device)
 
 
