@@ -65,11 +65,20 @@ class SaveWatch:
         # For each open file: its size when it last made progress, and when that was.
         self._progress: dict[str, tuple[int, float]] = {}
 
-    def look(self, pids: Collection[int], steps: int, written_by_last_step: int) -> None:
-        """Call it every second, so that a save is seen even while it has no file open."""
+    def look(
+        self, pids: Collection[int], helpers: Collection[int], steps: int, written_by_last_step: int
+    ) -> None:
+        """Call it every second, so that a save is seen even while it has no file open.
+
+        `pids` are the worker's Pythons, and `helpers` its other processes, such as their forks.
+        """
         mains = [f"{pid}/task/{pid}" for pid in pids]
         ours = [f"{pid}/task/{own}" for pid in pids if (own := self._our_threads.get(pid))]
-        everything, main, dumps = map(self._newly_written, (map(str, pids), mains, ours))
+        whole = [str(pid) for pid in (*pids, *helpers)]
+        # All that a new helper has written is news.
+        known = {str(pid): _Writes() for pid in helpers} | self._written
+        self._written = {task: known[task] for task in known.keys() & {*whole, *mains, *ours}}
+        everything, main, dumps = map(self._newly_written, (whole, mains, ours))
         others = (a - b - c for a, b, c in zip(everything, main, dumps, strict=True))
         by_others, by_main = _Writes(*others).saved, main.saved
         if steps != self._steps:
@@ -78,7 +87,7 @@ class SaveWatch:
             by_main = min(main.sent, main.paged, total - written_by_last_step)
         if max(by_others, by_main) < _LEAST_BYTES:
             return
-        sizes = {each.path: each.size for each in _outputs(pids) if each.is_log}
+        sizes = {each.path: each.size for each in _outputs([*pids, *helpers]) if each.is_log}
         logged = sum(size - self._log_sizes.get(path, 0) for path, size in sizes.items())
         self._log_sizes = sizes
         # The kernel counts in whole pages, and a log may have grown since it counted.

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from signal import SIGKILL, SIGTERM
@@ -98,11 +99,13 @@ class Signaller:
             self._emit(SavingChanged(local_rank, saving))
 
     def _look(self, local_ranks: Iterable[int]) -> None:
-        counters = self._counters.read()
+        counters, groups = self._counters.read(), _groups()
         for local_rank in local_ranks:
             steps = counters[local_rank].calls + counters[local_rank].inferred
             written = self._counters.written_by_last_step(local_rank)
-            self._saves[local_rank].look(self._hooks.pids_of(local_rank), steps, written)
+            pythons = set(self._hooks.pids_of(local_rank))
+            helpers = {pid for each in groups.values() if pythons & each for pid in each} - pythons
+            self._saves[local_rank].look(pythons, helpers, steps, written)
 
     async def _is_saving(self, order: SignalWorker, looks: bool = False) -> bool:
         pythons = self._hooks.pythons[order.local_rank]
@@ -174,12 +177,20 @@ def _is_pool_process(process: psutil.Process) -> bool:
     return any("from multiprocessing." in word for word in process.cmdline())
 
 
+def _groups() -> dict[int, set[int]]:
+    """The members of each process group, by its leader."""
+    groups = defaultdict(set)
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            groups[os.getpgid(pid)].add(pid)
+    return groups
+
+
 def _group(leader: int) -> list[psutil.Process]:
     members = []
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == leader:
-                members.append(psutil.Process(pid))
+    for pid in sorted(_groups().get(leader, ())):
+        with contextlib.suppress(psutil.Error):
+            members.append(psutil.Process(pid))
     return members
 
 

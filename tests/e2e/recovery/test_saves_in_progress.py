@@ -70,6 +70,14 @@ SAVES = {
         if not os.fork():
             write("checkpoint", 25), print("saved"), os._exit(0)
     """,
+    "a child's many files": """
+        if not os.fork():
+            for number in range(8):
+                with open(f"shard-{number}", "wb") as file:
+                    file.write(bytes(2**19))
+                cues.give("begun"), time.sleep(0.4)
+            print("saved"), os._exit(0)
+    """,
     "after a handler": """
         signal.signal(signal.SIGTERM, lambda *_: cues.give("signalled"))
         cues.give("begun"), cues.wait("signalled"), write("checkpoint", 25), print("saved")
