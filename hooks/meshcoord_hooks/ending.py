@@ -70,16 +70,22 @@ def is_failing() -> bool:
 def _on_script_end() -> Any:
     global exit_code, uncaught
     error, uncaught = _printed_by_python() if uncaught is None else uncaught, None
-    if error is None or exit_code:
+    if exit_code:
         return None
     exit_code = errors.exit_code_for(error)
-    if exit_code and type(error) is not KeyboardInterrupt:  # An interrupt is no failure.
-        dist = sys.modules.get("torch.distributed")
-        is_rank = has_peers or bool(dist and dist.is_available() and dist.is_initialized())
-        link.news.send(failed=errors.describe(error), has_peers=is_rank)
+    if error is None or not exit_code:
+        if _is_rank():
+            link.news.send(returned=True)
+    elif type(error) is not KeyboardInterrupt:  # An interrupt is no failure.
+        link.news.send(failed=errors.describe(error), has_peers=_is_rank())
         if any(not thread.daemon for thread in threading.enumerate()[1:]):
             flush_files()  # If that thread never ends, we will be killed.
     return _clean_up if exit_code else None
+
+
+def _is_rank() -> bool:
+    dist = sys.modules.get("torch.distributed.distributed_c10d")
+    return has_peers or bool(dist and dist.is_initialized())
 
 
 def _clean_up(_: object) -> None:

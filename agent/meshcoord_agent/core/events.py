@@ -174,6 +174,13 @@ class FailedScriptExited:
 
 
 @dataclass(frozen=True)
+class ScriptReturned:
+    """A script that had peers is through. Its threads and exit handlers are yet to end."""
+
+    local_rank: int
+
+
+@dataclass(frozen=True)
 class ScriptEnded:
     """A Python of a worker's has come to its end with no uncaught exception."""
 
@@ -317,6 +324,7 @@ GenerationEvent = (
     | WorkerHungUp
     | ScriptFailed
     | FailedScriptExited
+    | ScriptReturned
     | ScriptEnded
     | TrainingBeganAnew
     | FeatureWentOff

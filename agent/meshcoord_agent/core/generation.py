@@ -176,6 +176,8 @@ class Generation:
                 workers.on_script_failed(reaction, workers.all[local_rank], event)
             case events.FailedScriptExited(local_rank, pid):
                 workers.on_failed_script_exit(workers.all[local_rank], pid)
+            case events.ScriptReturned(local_rank):
+                workers.all[local_rank].returned_at = reaction.now
             case events.ScriptEnded(local_rank, pid):
                 workers.all[local_rank].has_ended_quietly |= pid == workers.all[local_rank].pid
             case events.HandlerChanged(local_rank, handler):

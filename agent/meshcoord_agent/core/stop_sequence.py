@@ -202,8 +202,8 @@ class StopSequence:
     def _await_cause(self, reaction: Reaction) -> None:
         alive = self._workers.alive
         # A script that has ended early is the likely cause, and only its exit can show that.
-        is_exiting = any(worker.has_ended_quietly for worker in alive)
-        self.deadline = self._peer_failed_at + (EXIT_SECONDS if is_exiting else _PATIENT_SECONDS)
+        exits_by = (each.returned_at + min(EXIT_SECONDS, self._exit_seconds) for each in alive)
+        self.deadline = max([self._peer_failed_at + _PATIENT_SECONDS, *exits_by])
         if reaction.now >= self.deadline or self.urgency is not Urgency.PATIENT or not alive:
             self._signal(reaction, self._workers.started)
             self._saving_since = reaction.now

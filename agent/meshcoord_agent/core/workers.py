@@ -80,6 +80,8 @@ class WorkerRecord:
     fails_at: float = NEVER
     # The code with which its script has failed. A wrapper's may differ.
     script_status: int | None = None
+    # When a script of its that had peers last returned.
+    returned_at: float = -NEVER
     # Its own Python has come to its end with no uncaught exception.
     has_ended_quietly: bool = False
     # Someone else has sent it SIGTERM, and it asks for all ranks to stop.

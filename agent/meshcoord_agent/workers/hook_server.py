@@ -96,6 +96,8 @@ class HookServer:
                     self._emit(events.ScriptFailed(local_rank, raised, python.pid, has_peers))
             case {"cleaned_up": _}:
                 self._set_handler(local_rank, python, Handler.IDLE)
+            case {"returned": _}:
+                self._emit(events.ScriptReturned(local_rank))
             case {"ended": _}:
                 python.has_ended = True
                 self._emit(events.ScriptEnded(local_rank, python.pid))

@@ -90,12 +90,14 @@ def test_a_prompt_halt_gives_a_worker_half_a_second_between_sigterm_and_sigkill(
     assert (agent.status.stage, agent.status.failure) == (Stage.HALTED, None)
 
 
-@pytest.mark.parametrize(("has_ended", "seconds"), [(False, 5), (True, 30)])
-def test_a_patient_halt_waits_longer_for_a_script_that_has_ended(has_ended, seconds):
-    agent = Agent().start()
+@pytest.mark.parametrize(
+    ("has_ended", "timeout", "seconds"), [(False, None, 5), (True, 600, 30), (True, 9, 9)]
+)
+def test_a_patient_halt_waits_longer_for_a_script_that_has_ended(has_ended, timeout, seconds):
+    agent = Agent(shutdown_timeout=timeout).start()
     agent.order(Halt(0, Urgency.PATIENT))
     if has_ended:
-        agent.feed(events.ScriptEnded(1, 101))
+        agent.feed(events.ScriptReturned(1))
     agent.wait(seconds - 0.1)
     assert not agent.did(effects.SignalWorker)
     agent.wait(0.2)

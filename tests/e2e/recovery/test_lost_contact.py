@@ -104,18 +104,15 @@ def test_peers_give_up_when_the_host_that_embeds_the_coordinator_falls_silent(la
 
 
 @pytest.mark.torch
-def test_a_rank_that_leaves_early_is_the_cause_however_slowly_it_exits(lab):
+@pytest.mark.parametrize("wrapper", [[], ["--no-python", "sh", "-c", 'python "$0"; exit $?']])
+def test_a_rank_that_leaves_early_is_the_cause_however_slowly_it_exits(lab, wrapper):
     script = lab.script("""
-        import time, meshcoord, torch
-
-        class Slow:
-            def __del__(self, sleep=time.sleep):
-                sleep(7)
-
-        with meshcoord.init() as session:
-            if session.rank == 0:
-                torch.distributed.all_reduce(torch.ones(1))
-        slow = Slow()
+        import atexit, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()
+        atexit.register(time.sleep, 7)
     """)
-    agent = lab.meshrun("--host-id", "a", "--nproc-per-node", 2, script).exits(1)
+    agent = lab.meshrun("--host-id", "a", "--nproc-per-node", 2, *wrapper, script).exits(1)
     assert "rank 1 on host a exited with code 0, while the others still needed it" in agent.err
