@@ -59,26 +59,19 @@ class SaveWatch:
         self._our_threads = our_threads
         self._written: dict[str, _Writes] = {}
         self._log_sizes: dict[str, int] = {}
+        # The same two for each helper.
+        self._helpers: dict[int, tuple[_Writes, dict[str, int]]] = {}
         self._steps = 0
         # When its main thread last wrote much, unless that has made a step since; and any other.
         self._main_wrote_at = self._wrote_at = -PAUSE_SECONDS
         # For each open file: its size when it last made progress, and when that was.
         self._progress: dict[str, tuple[int, float]] = {}
 
-    def look(
-        self, pids: Collection[int], helpers: Collection[int], steps: int, written_by_last_step: int
-    ) -> None:
-        """Call it every second, so that a save is seen even while it has no file open.
-
-        `pids` are the worker's Pythons, and `helpers` its other processes, such as their forks.
-        """
+    def look(self, pids: Collection[int], steps: int, written_by_last_step: int) -> None:
+        """Call it every second, so that a save is seen even while it has no file open."""
         mains = [f"{pid}/task/{pid}" for pid in pids]
         ours = [f"{pid}/task/{own}" for pid in pids if (own := self._our_threads.get(pid))]
-        whole = [str(pid) for pid in (*pids, *helpers)]
-        # All that a new helper has written is news.
-        known = {str(pid): _Writes() for pid in helpers} | self._written
-        self._written = {task: known[task] for task in known.keys() & {*whole, *mains, *ours}}
-        everything, main, dumps = map(self._newly_written, (whole, mains, ours))
+        everything, main, dumps = map(self._newly_written, (map(str, pids), mains, ours))
         others = (a - b - c for a, b, c in zip(everything, main, dumps, strict=True))
         by_others, by_main = _Writes(*others).saved, main.saved
         if steps != self._steps:
@@ -87,14 +80,21 @@ class SaveWatch:
             by_main = min(main.sent, main.paged, total - written_by_last_step)
         if max(by_others, by_main) < _LEAST_BYTES:
             return
-        sizes = {each.path: each.size for each in _outputs([*pids, *helpers]) if each.is_log}
-        logged = sum(size - self._log_sizes.get(path, 0) for path, size in sizes.items())
-        self._log_sizes = sizes
-        # The kernel counts in whole pages, and a log may have grown since it counted.
-        if by_others - 2 * logged >= _LEAST_BYTES:
+        logged = _newly_logged(pids, self._log_sizes)
+        if by_others - logged >= _LEAST_BYTES:
             self._wrote_at = time.monotonic()
-        elif by_main - 2 * logged >= _LEAST_BYTES:
+        elif by_main - logged >= _LEAST_BYTES:
             self._main_wrote_at = time.monotonic()
+
+    def look_at_helpers(self, pids: Collection[int]) -> None:
+        """The same for its other processes, such as forks. One's log hides no other's save."""
+        self._helpers = {pid: self._helpers.get(pid, (_Writes(), {})) for pid in pids}
+        for pid, (earlier, log_sizes) in list(self._helpers.items()):
+            with contextlib.suppress(OSError):
+                self._helpers[pid] = (total := _written_by(str(pid))), log_sizes
+                excess = _Writes(*map(operator.sub, total, earlier)).saved - _LEAST_BYTES
+                if excess >= 0 and excess >= _newly_logged([pid], log_sizes):
+                    self._wrote_at = time.monotonic()
 
     def is_saving(self, pids: Collection[int], may_pause: bool) -> bool:
         now, files = time.monotonic(), [each for each in _outputs(pids) if not each.is_log]
@@ -120,10 +120,24 @@ class SaveWatch:
         written = _Writes()
         for task in tasks:
             with contextlib.suppress(OSError):
-                total = _Writes(*linux.io_counts(task, "wchar", "syscw", "write_bytes"))
+                total = _written_by(task)
                 new = map(operator.sub, total, self._written.get(task, total))
                 written, self._written[task] = _Writes(*map(operator.add, written, new)), total
         return written
+
+
+def _written_by(task: str) -> _Writes:
+    return _Writes(*linux.io_counts(task, "wchar", "syscw", "write_bytes"))
+
+
+def _newly_logged(pids: Iterable[int], known_sizes: dict[str, int]) -> int:
+    """The most bytes that their logs can account for. It brings `known_sizes` up to date."""
+    sizes = {each.path: each.size for each in _outputs(pids) if each.is_log}
+    grown = sum(size - known_sizes.get(path, 0) for path, size in sizes.items())
+    known_sizes.clear()
+    known_sizes.update(sizes)
+    # The kernel counts in whole pages, and a log may have grown since it counted.
+    return 2 * grown
 
 
 def _outputs(pids: Iterable[int]) -> Iterator[_Output]:

@@ -105,7 +105,8 @@ class Signaller:
             written = self._counters.written_by_last_step(local_rank)
             pythons = set(self._hooks.pids_of(local_rank))
             helpers = {pid for each in groups.values() if pythons & each for pid in each} - pythons
-            self._saves[local_rank].look(pythons, helpers, steps, written)
+            self._saves[local_rank].look(pythons, steps, written)
+            self._saves[local_rank].look_at_helpers(helpers)
 
     async def _is_saving(self, order: SignalWorker, looks: bool = False) -> bool:
         pythons = self._hooks.pythons[order.local_rank]

@@ -14,7 +14,7 @@ def test_a_threads_write_is_a_save_unless_it_is_our_dump(tmp_path, is_ours):
     with ThreadPoolExecutor(1) as pool:
         pid, thread = os.getpid(), pool.submit(threading.get_native_id).result()
         watch = SaveWatch({pid: thread} if is_ours else {})
-        watch.look([pid], [], 0, 0)
+        watch.look([pid], 0, 0)
         pool.submit((tmp_path / "dump").write_bytes, bytes(2**24)).result()
-        watch.look([pid], [], 0, 0)
+        watch.look([pid], 0, 0)
     assert watch.is_saving([], may_pause=True) != is_ours

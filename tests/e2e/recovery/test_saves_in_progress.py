@@ -78,6 +78,17 @@ SAVES = {
                 cues.give("begun"), time.sleep(0.4)
             print("saved"), os._exit(0)
     """,
+    "beside a child's log": """
+        if not os.fork():
+            with open("child.log", "a") as log:
+                while True:
+                    log.write("step\\n" * 4000), log.flush(), time.sleep(0.05)
+        for number in range(10):
+            with open(f"shard-{number}", "wb") as file:
+                file.write(bytes(2**17))
+            number == 4 and cues.give("begun"), time.sleep(0.4)
+        print("saved")
+    """,
     "after a handler": """
         signal.signal(signal.SIGTERM, lambda *_: cues.give("signalled"))
         cues.give("begun"), cues.wait("signalled"), write("checkpoint", 25), print("saved")
