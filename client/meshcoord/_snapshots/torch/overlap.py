@@ -31,7 +31,7 @@ _LEAST_BYTES = 4 * 2**20
 _MOST_BYTES_CLONED = 64 * 2**20
 _WORD_BYTES, _WORDS_SAMPLED = 8, 512
 # A block's columns are summed before they are weighted, which a CPU does as fast as it reads.
-# Both are prime: no tensor's rows line up with the columns, and a column's signs don't cancel out.
+# Both are prime, so that a tensor's rows don't line up with them, and a whole column's signs count.
 _ROWS, _COLUMNS = 17, 4099
 # The agent puts a snapshot off for less than this.
 _RETRYING_SECONDS = 40.0
