@@ -80,20 +80,24 @@ class SaveWatch:
             by_main = min(main.sent, main.paged, total - written_by_last_step)
         if max(by_others, by_main) < _LEAST_BYTES:
             return
-        logged = _newly_logged(pids, self._log_sizes)
+        logged = _newly_logged(_outputs(pids), self._log_sizes)
         if by_others - logged >= _LEAST_BYTES:
             self._wrote_at = time.monotonic()
         elif by_main - logged >= _LEAST_BYTES:
             self._main_wrote_at = time.monotonic()
 
-    def look_at_helpers(self, pids: Collection[int]) -> None:
+    def look_at_helpers(self, pids: Collection[int], pythons: Collection[int]) -> None:
         """The same for its other processes, such as forks. One's log hides no other's save."""
         self._helpers = {pid: self._helpers.get(pid, (_Writes(), {})) for pid in pids}
         for pid, (earlier, log_sizes) in list(self._helpers.items()):
             with contextlib.suppress(OSError):
                 self._helpers[pid] = (total := _written_by(str(pid))), log_sizes
                 excess = _Writes(*map(operator.sub, total, earlier)).saved - _LEAST_BYTES
-                if excess >= 0 and excess >= _newly_logged([pid], log_sizes):
+                if excess < 0:
+                    continue
+                inherited = {each.path for each in _outputs(pythons)}
+                own = (each for each in _outputs([pid]) if each.path not in inherited)
+                if excess >= _newly_logged(own, log_sizes):
                     self._wrote_at = time.monotonic()
 
     def is_saving(self, pids: Collection[int], may_pause: bool) -> bool:
@@ -130,9 +134,9 @@ def _written_by(task: str) -> _Writes:
     return _Writes(*linux.io_counts(task, "wchar", "syscw", "write_bytes"))
 
 
-def _newly_logged(pids: Iterable[int], known_sizes: dict[str, int]) -> int:
-    """The most bytes that their logs can account for. It brings `known_sizes` up to date."""
-    sizes = {each.path: each.size for each in _outputs(pids) if each.is_log}
+def _newly_logged(outputs: Iterable[_Output], known_sizes: dict[str, int]) -> int:
+    """The most bytes that the logs among them can account for. It updates `known_sizes`."""
+    sizes = {each.path: each.size for each in outputs if each.is_log}
     grown = sum(size - known_sizes.get(path, 0) for path, size in sizes.items())
     known_sizes.clear()
     known_sizes.update(sizes)

@@ -106,7 +106,7 @@ class Signaller:
             pythons = set(self._hooks.pids_of(local_rank))
             helpers = {pid for each in groups.values() if pythons & each for pid in each} - pythons
             self._saves[local_rank].look(pythons, steps, written)
-            self._saves[local_rank].look_at_helpers(helpers)
+            self._saves[local_rank].look_at_helpers(helpers, pythons)
 
     async def _is_saving(self, order: SignalWorker, looks: bool = False) -> bool:
         pythons = self._hooks.pythons[order.local_rank]

@@ -89,6 +89,17 @@ SAVES = {
             number == 4 and cues.give("begun"), time.sleep(0.4)
         print("saved")
     """,
+    "a child's, beside its parent's log": """
+        log = open("parent.log", "a")
+        if not os.fork():
+            for number in range(10):
+                with open(f"shard-{number}", "wb") as file:
+                    file.write(bytes(2**17))
+                number == 2 and cues.give("begun"), time.sleep(0.4)
+            print("saved"), os._exit(0)
+        while True:
+            log.write("step\\n" * 4000), log.flush(), time.sleep(0.05)
+    """,
     "after a handler": """
         signal.signal(signal.SIGTERM, lambda *_: cues.give("signalled"))
         cues.give("begun"), cues.wait("signalled"), write("checkpoint", 25), print("saved")
