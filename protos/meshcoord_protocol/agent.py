@@ -29,6 +29,27 @@ from meshcoord_protocol.version import OURS, Version
 
 
 @dataclass(frozen=True)
+class LocateRequest:
+    patient: bool = False
+    least_term: int = 0
+    known_term: int = 0
+
+    def __post_init__(self) -> None:
+        limits.check_range("a term", self.known_term, 0, limits.MAX_TERM)
+
+
+@dataclass(frozen=True)
+class Leader:
+    term: int
+    in_doubt: bool = False
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    seconds: float
+
+
+@dataclass(frozen=True)
 class KnownState:
     term: int = 0
     generation: int = 0
@@ -209,7 +230,7 @@ AgentUpdate = (
 
 @dataclass(frozen=True)
 class AgentMessage:
-    body: Join | AgentUpdate | None
+    body: LocateRequest | Join | Heartbeat | AgentUpdate | None
     holdings_first: Holdings | None = None
 
 
@@ -353,4 +374,4 @@ Order = (
 
 @dataclass(frozen=True)
 class CoordinatorMessage:
-    body: Order | None
+    body: Leader | Heartbeat | Order | None

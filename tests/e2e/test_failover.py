@@ -26,9 +26,9 @@ def pair(lab, etcd):
     return *coordinators, addresses
 
 
-def is_ready(address):
+def is_ready(address, service="meshcoord.v1.AgentService"):
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        request = health_pb2.HealthCheckRequest(service="meshcoord.v1.AgentService")
+        request = health_pb2.HealthCheckRequest(service=service)
         reply = health_pb2_grpc.HealthStub(channel).Check(request)
     return reply.status == health_pb2.HealthCheckResponse.SERVING
 
@@ -141,6 +141,21 @@ def test_a_standbys_page_and_api_answer_503(lab):
         assert DIRECT.open(urls[0] + path).status == 200
         with pytest.raises(urllib.error.HTTPError, match="503"):
             DIRECT.open(urls[1] + path)
+
+
+def test_a_coordinator_is_ready_for_a_rollout_once_it_has_reached_its_store(lab):
+    leader, _, addresses = pair(lab, etcd := Etcd(lab))
+    lab.address = f"127.0.0.1:{free_port()}"
+    lab.serve("--store", f"etcd://127.0.0.1:{free_port()}")
+    assert [is_ready(each, "readiness") for each in (*addresses, lab.address)] == [
+        True,
+        True,
+        False,
+    ]
+    # Its agents still need it.
+    etcd.kill(0)
+    leader.wait_for("nothing new is decided")
+    assert is_ready(addresses[0], "readiness")
 
 
 def test_a_standby_with_another_token_is_refused(lab):

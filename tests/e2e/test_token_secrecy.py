@@ -10,7 +10,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from meshcoord_protocol.v1 import operator_pb2, operator_pb2_grpc
+from meshcoord_protocol.v1 import agent_pb2, operator_pb2_grpc
 from tests.support.harness import free_port
 
 pytestmark = pytest.mark.frameworks(False)
@@ -111,7 +111,7 @@ def test_plain_grpc_still_works_with_the_token_and_health_checks_without(lab, jo
     with grpc.insecure_channel(lab.address) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 30)
         locate = operator_pb2_grpc.OperatorServiceStub(channel).Locate
-        leader = locate(operator_pb2.LocateRequest(), 30, [("authorization", f"Bearer {TOKEN}")])
+        leader = locate(agent_pb2.LocateRequest(), 30, [("authorization", f"Bearer {TOKEN}")])
     assert (check.status, leader.term) == (health_pb2.HealthCheckResponse.SERVING, 1)
 
 

@@ -7,8 +7,9 @@ import threading
 
 class Proxy:
     def __init__(self, upstream, on_connect=lambda: None):
-        host, port = upstream.split(":")
-        self._upstream, self._on_connect = (host, int(port)), on_connect
+        # One for each connection, of which the last is for all that follow.
+        self.upstreams = [upstream]
+        self._on_connect = on_connect
         self._server = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
         self.is_up = True
@@ -36,9 +37,10 @@ class Proxy:
                 client.close()
                 continue
             self._on_connect()
+            upstream = self.upstreams.pop(0) if self.upstreams[1:] else self.upstreams[0]
             with contextlib.suppress(OSError):
                 self._open.append(client)
-                self._open.append(server := socket.create_connection(self._upstream))
+                self._open.append(server := socket.create_connection(upstream.split(":")))
                 for ends in ((client, server), (server, client)):
                     threading.Thread(target=_copy, args=ends, daemon=True).start()
 

@@ -12,6 +12,8 @@ from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.job import Assignment
 
 _REACH_SECONDS = 5.0
+# A name may have several IPs, of which some are dead.
+_NEXT_IP_SECONDS = 0.25
 
 
 class NobodyListens(Unavailable):
@@ -21,7 +23,9 @@ class NobodyListens(Unavailable):
 async def dial(address: Address, timeout: float) -> tuple[str, str]:
     """The IPs at our end and theirs of a connection that is closed at once."""
     try:
-        connecting = asyncio.open_connection(address.host, address.port)
+        connecting = asyncio.open_connection(
+            address.host, address.port, happy_eyeballs_delay=_NEXT_IP_SECONDS
+        )
         _, writer = await asyncio.wait_for(connecting, timeout)
     except (OSError, asyncio.TimeoutError) as error:
         kind = NobodyListens if isinstance(error, ConnectionRefusedError) else Unavailable

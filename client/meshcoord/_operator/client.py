@@ -27,6 +27,7 @@ from meshcoord_protocol.job import (
 from meshcoord_protocol.limits import MAX_GENERATION, check_name, check_range
 from meshcoord_protocol.operator import Event, JobStatus, Log, LogRequest, RestartRequest
 from meshcoord_protocol.v1 import operator_pb2 as wire
+from meshcoord_protocol.v1.agent_pb2 import LocateRequest
 
 T = TypeVar("T")
 
@@ -189,7 +190,7 @@ class Client:
         give_up_at = 0.0
         while True:
             try:
-                list(rpc.make("Locate", wire.LocateRequest(), _ANSWER_SECONDS))
+                list(rpc.make("Locate", LocateRequest(), _ANSWER_SECONDS))
                 give_up_at = math.inf
                 yield from filter(None, rpc.make(method, request, None))
                 return

@@ -18,7 +18,8 @@ from meshcoord_common.rpc.tls import Tls
 from meshcoord_common.rpc.transport import NotLeader, Unreachable
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.errors import Error, Unavailable
-from meshcoord_protocol.v1.operator_pb2 import DESCRIPTOR, LocateRequest
+from meshcoord_protocol.v1.agent_pb2 import LocateRequest
+from meshcoord_protocol.v1.operator_pb2 import DESCRIPTOR
 
 _SERVICE = DESCRIPTOR.services_by_name["OperatorService"]
 _LOCATE_SECONDS = 5.0

@@ -44,7 +44,8 @@ class LeaderSearch:
 
     def on_answer(self, address: Address, term: int, in_doubt: bool) -> None:
         if term < self._least_term:
-            self.on_error(address, outdated(address, term, self._least_term))
+            why = f"is in term {term}, and we have heard from term {self._least_term}"
+            self.on_error(address, Unavailable(f"the coordinator at {address} {why}."))
         elif in_doubt:
             self.errors.pop(address, None)
             self._doubtful[address] = term
@@ -85,13 +86,7 @@ class LeaderSearch:
     def why_none(self) -> Error:
         """The error to show while there is no leader."""
         for error in self.errors.values():
-            if isinstance(error, UsageError):
+            if isinstance(error, UsageError) or len(self._candidates.addresses) == 1:
                 return error
         reasons = "; ".join(str(error).rstrip(".") for error in self.errors.values())
         return Unavailable(f"no coordinator leads: {reasons}.")
-
-
-def outdated(address: Address, term: int, known: int) -> Error:
-    return Unavailable(
-        f"the coordinator at {address} is in term {term}, and we have heard from term {known}."
-    )

@@ -27,13 +27,14 @@ from meshcoord_coordinator.stores.interface import (
 from meshcoord_coordinator.stores.schema import begin_term, term_writes
 from meshcoord_coordinator.views.status import host_views
 from meshcoord_protocol.address import Address
+from meshcoord_protocol.agent import Leader, LocateRequest
 from meshcoord_protocol.errors import Unavailable, UsageError
 from meshcoord_protocol.operator import JobStatus
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
-_COMMIT_SECONDS = 3.0
+_COMMIT_SECONDS = _PATIENT_SECONDS = 3.0
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Leadership:
         self.term: Term | None = None
         # Why the store can't be used now.
         self.trouble = ""
+        self.has_reached_store = False
         self.state = Condition()
         self._store = store
         self._hooks = hooks
@@ -100,7 +102,16 @@ class Leadership:
         if self.trouble:
             raise Unavailable(f"the coordinator {self.trouble}.")
 
-    async def move_past(self, known_term: int) -> None:
+    async def locate(self, request: LocateRequest) -> Leader:
+        """Raises NotLeader on a follower."""
+        await self.state.until(
+            lambda: self.term and self.term.number >= request.least_term,
+            _PATIENT_SECONDS if request.patient else 0,
+        )
+        await self._move_past(request.known_term)
+        return Leader(self.current().number, self.is_in_doubt)
+
+    async def _move_past(self, known_term: int) -> None:
         """Take a later term than one that an agent has heard from, if we really lead.
 
         A store that was restored from a backup has lost terms. A leader that has been replaced
@@ -198,4 +209,5 @@ class Leadership:
         if self.term and bool(trouble) != bool(self.trouble):
             self.term.registry.tell_of_trouble(trouble)
         self.trouble = trouble
+        self.has_reached_store |= self.is_settled and not trouble
         self.state.changed()

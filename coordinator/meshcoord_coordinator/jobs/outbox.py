@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 
-from meshcoord_protocol.agent import Order
+from meshcoord_protocol.agent import Heartbeat, Order
 
 MAX_UNSENT = 2048
 
@@ -13,13 +13,13 @@ MAX_UNSENT = 2048
 class Outbox:
     def __init__(self) -> None:
         self.is_closed = False
-        self._orders: deque[Order] = deque()
+        self._orders: deque[Order | Heartbeat] = deque()
         self._reader: asyncio.Future[None] | None = None
 
     def __len__(self) -> int:
         return len(self._orders)
 
-    def put(self, order: Order) -> None:
+    def put(self, order: Order | Heartbeat) -> None:
         """Queue an order.
 
         A reader that is far behind loses its stream, and gets the latest anew.
@@ -35,7 +35,7 @@ class Outbox:
         self.is_closed = True
         self._wake_reader()
 
-    async def get(self) -> Order | None:
+    async def get(self) -> Order | Heartbeat | None:
         """The next order, or None once the outbox is closed and empty."""
         while not self._orders and not self.is_closed:
             self._reader = asyncio.get_running_loop().create_future()

@@ -32,9 +32,9 @@ from meshcoord_coordinator.stores import schema
 from meshcoord_coordinator.views.status import summary
 from meshcoord_protocol.agent import (
     AgentMessage,
+    AgentUpdate,
     BarrierResult,
     Inspect,
-    Join,
     LogChunk,
     Order,
     Welcome,
@@ -114,7 +114,7 @@ class JobRunner:
 
     def receive(self, host: str, outbox: Outbox, message: AgentMessage) -> None:
         update = message.body
-        if self._outboxes.get(host) is not outbox or not update or isinstance(update, Join):
+        if self._outboxes.get(host) is not outbox or not isinstance(update, AgentUpdate):
             return
         self.announcer.on_heard(host)
         if isinstance(update, LogChunk):

@@ -23,12 +23,16 @@ from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.jobs.strays import Strays
 from meshcoord_coordinator.rpc.disconnect_probe import DisconnectProbe
 from meshcoord_coordinator.rpc.errors import Context, errors_as_status
+from meshcoord_coordinator.rpc.heartbeats import Heartbeats, has_proxys_headers
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_protocol import codec
 from meshcoord_protocol.agent import (
     AgentMessage,
     CoordinatorMessage,
+    Heartbeat,
     Join,
+    Leader,
+    LocateRequest,
     Notice,
     Order,
     StoreTrouble,
@@ -63,7 +67,7 @@ class AgentService:
         self._embedded = embedded
         self._strays = Strays(embedded)
         self._tasks = BackgroundTasks(log_crash)
-        self._latest: tuple[Order | None, bytes] = None, b""
+        self._latest: tuple[object, bytes] = None, b""
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Register the service. It takes raw bytes: gRPC would answer bad ones with a traceback."""
@@ -78,36 +82,55 @@ class AgentService:
 
     async def _attach(self, _: object, context: Context) -> None:
         async with errors_as_status(context):
-            peer, first = context.peer(), await _first(context)
-            await self._throttle.turn_of(peer)
-            join = None
+            peer, join = context.peer(), await self._next_opening(context)
+            if isinstance(join, LocateRequest):
+                await context.write(self._encoded(await self._leadership.locate(join)))
+                join = await self._next_opening(context)
+            if not isinstance(join, Join):
+                raise UsageError("a stream must begin with Join.")
             try:
-                with self._throttle.charging(peer):
-                    self._check_version(first or b"", peer)
-                    join = _read(first).body if first else None
-                if isinstance(join, Join) and join.known:
-                    await self._leadership.move_past(join.known.term)
                 with self._throttle.charging(peer):
                     run, host, outbox = self._join(join)
             except NotFound:
                 raise  # We know nothing of its job, so its workers may as well go on.
             except UsageError as refusal:
-                if isinstance(join, Join) and (last := order_to_leave(join, refusal)):
+                if last := order_to_leave(join, refusal):
                     await context.write(self._encoded(last))
                 raise
-            assert isinstance(join, Join)
-            is_proxied = self._disconnect_probe.is_proxied(peer, join.host.address, join.port)
-            hung_up = Detached(host, is_proxied=is_proxied)
-            listening = asyncio.create_task(self._listen(context, peer, run, host, outbox, join))
-            # Not in the `finally` below, which a reader that has stalled would keep us from.
-            listening.add_done_callback(lambda _: self._detach_later(peer, run, hung_up, outbox))
-            try:
-                while order := await outbox.get():
-                    await context.write(self._encoded(order))
-                if listening.done():
-                    listening.result()
-            finally:
-                listening.cancel()
+            await self._serve(context, run, host, outbox, join)
+
+    async def _next_opening(self, context: Context) -> object:
+        peer, message = context.peer(), await _read_soon(context)
+        await self._throttle.turn_of(peer)
+        with self._throttle.charging(peer):
+            self._check_version(message or b"", peer)
+            return _read(message).body if message else None
+
+    async def _serve(
+        self, context: Context, run: JobRunner, host: str, outbox: Outbox, join: Join
+    ) -> None:
+        peer, heartbeats = context.peer(), Heartbeats(outbox, self._ping_timeout)
+        is_proxied = self._disconnect_probe.is_proxied(peer, join.host.address, join.port)
+        is_proxied |= has_proxys_headers(context.invocation_metadata())
+        listening = asyncio.create_task(self._listen(context, run, host, outbox, join, heartbeats))
+        if is_proxied:
+            beating = asyncio.create_task(heartbeats.until_silent())
+            beating.add_done_callback(lambda _: listening.cancel())
+            listening.add_done_callback(lambda _: beating.cancel())
+
+        def detach(_: object) -> None:
+            broken = Detached(host, heartbeats.silent_for, is_proxied)
+            self._tasks.start(self._detach(peer, run, broken, outbox))
+
+        # Not in the `finally` below, which a reader that has stalled would keep us from.
+        listening.add_done_callback(detach)
+        try:
+            while order := await outbox.get():
+                await context.write(self._encoded(order))
+            if listening.done() and not listening.cancelled():
+                listening.result()
+        finally:
+            listening.cancel()
 
     def _check_version(self, first: bytes, peer: str) -> None:
         """This comes before decoding, which another version's Join may not survive."""
@@ -124,16 +147,14 @@ class AgentService:
         # It may have workers. No version ends those for an error that a later try may cure.
         raise Unavailable(why) if message.join.run_id else UsageError(why)
 
-    def _encoded(self, order: Order) -> bytes:
+    def _encoded(self, order: Order | Leader | Heartbeat) -> bytes:
         """An order that is for every host is encoded once."""
         if self._latest[0] is not order:
             self._latest = order, codec.to_bytes(CoordinatorMessage(order))
         return self._latest[1]
 
-    def _join(self, join: object) -> tuple[JobRunner, str, Outbox]:
+    def _join(self, join: Join) -> tuple[JobRunner, str, Outbox]:
         term, trouble = self._leadership.current(), self._leadership.trouble
-        if not isinstance(join, Join):
-            raise UsageError("a stream must begin with Join.")
         if not join.run_id:
             self._leadership.check_can_decide()
         if (minutes := _minutes_ahead(join)) != join.host.clock_ahead:
@@ -161,13 +182,21 @@ class AgentService:
         return run, host.id, outbox
 
     async def _listen(
-        self, context: Context, peer: str, run: JobRunner, host: str, outbox: Outbox, join: Join
+        self,
+        context: Context,
+        run: JobRunner,
+        host: str,
+        outbox: Outbox,
+        join: Join,
+        heartbeats: Heartbeats,
     ) -> None:
+        peer = context.peer()
         try:
             with contextlib.suppress(grpc.aio.BaseError):
                 while isinstance(message := await context.read(), bytes):
                     if outbox.is_closed:
                         return
+                    heartbeats.on_heard()
                     began = time.monotonic()
                     try:
                         run.receive(host, outbox, _read(message))
@@ -181,13 +210,11 @@ class AgentService:
         finally:
             outbox.close()
 
-    def _detach_later(self, peer: str, run: JobRunner, broken: Detached, outbox: Outbox) -> None:
-        async def detach() -> None:
-            matters = broken.host in run.job.hosts and not run.ended.is_set()
-            silent = matters and await self._disconnect_probe.was_silent(peer)
-            run.detach(replace(broken, silent_for=self._ping_timeout) if silent else broken, outbox)
-
-        self._tasks.start(detach())
+    async def _detach(self, peer: str, run: JobRunner, broken: Detached, outbox: Outbox) -> None:
+        matters = broken.host in run.job.hosts and not run.ended.is_set()
+        if matters and not broken.silent_for and await self._disconnect_probe.was_silent(peer):
+            broken = replace(broken, silent_for=self._ping_timeout)
+        run.detach(broken, outbox)
 
 
 def _minutes_ahead(join: Join) -> int:
@@ -196,8 +223,8 @@ def _minutes_ahead(join: Join) -> int:
     return round(seconds / 60) if abs(seconds) >= _CLOCK_SECONDS else 0
 
 
-async def _first(context: Context) -> bytes | None:
-    """A stream's first message. A stream that stays silent is ended."""
+async def _read_soon(context: Context) -> bytes | None:
+    """A message before the Welcome. A stream that stays silent is ended."""
     task = asyncio.current_task()
     assert task
     timer = asyncio.get_running_loop().call_later(_JOIN_SECONDS, task.cancel)

@@ -93,6 +93,7 @@ class _SealedContext:
     def __init__(self, context: Context, seal: sealing.Seal) -> None:
         self._context, self._seal = context, seal
         self.peer, self.abort = context.peer, context.abort
+        self.invocation_metadata = context.invocation_metadata
 
     async def read(self) -> object:
         message = await self._context.read()

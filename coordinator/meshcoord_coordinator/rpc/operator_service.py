@@ -24,10 +24,11 @@ from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.rpc.errors import Context, errors_as_status
 from meshcoord_coordinator.rpc.log_reading import read_log
 from meshcoord_coordinator.rpc.throttle import Throttle
+from meshcoord_protocol.agent import LocateRequest
 from meshcoord_protocol.codec import decode, encode
 from meshcoord_protocol.errors import NotFound, Unavailable
 from meshcoord_protocol.failure import Verdict
-from meshcoord_protocol.limits import MAX_TERM, check_range
+from meshcoord_protocol.limits import check_range
 from meshcoord_protocol.operator import HostView, LogRequest, RestartRequest
 from meshcoord_protocol.v1 import operator_pb2 as wire
 from meshcoord_protocol.v1 import operator_pb2_grpc
@@ -35,7 +36,6 @@ from meshcoord_protocol.v1 import operator_pb2_grpc
 _DEVICES_PER_PAGE = 1024
 # How long a reader waits for pending commits before it is shown what is still uncommitted.
 _CATCH_UP_SECONDS = 1.0
-_PATIENT_SECONDS = 3.0
 # A little more than `status --watch` takes between two calls.
 _WATCH_SECONDS = 1.5
 
@@ -53,17 +53,9 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             await asyncio.sleep(_WATCH_SECONDS)
         await self._state.until(lambda: not self._calls, _WATCH_SECONDS)
 
-    async def Locate(self, request: wire.LocateRequest, context: Context) -> wire.Leader:
-        leadership = self._leadership
+    async def Locate(self, request: Any, context: Context) -> Any:
         async with errors_as_status(context):
-            await leadership.state.until(
-                lambda: leadership.term and leadership.term.number >= request.least_term,
-                _PATIENT_SECONDS if request.patient else 0,
-            )
-            if request.known_term:
-                check_range("a term", request.known_term, 0, MAX_TERM)
-                await leadership.move_past(request.known_term)
-            return wire.Leader(term=leadership.current().number, in_doubt=leadership.is_in_doubt)
+            return encode(await self._leadership.locate(decode(LocateRequest, request)))
 
     async def ListJobs(self, request: wire.ListJobsRequest, context: Context) -> AsyncIterator[Any]:
         async with errors_as_status(context):

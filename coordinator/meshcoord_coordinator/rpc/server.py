@@ -35,6 +35,7 @@ from meshcoord_protocol.limits import HOST_TIMEOUT, MAX_HOSTS
 from meshcoord_protocol.v1 import operator_pb2_grpc
 
 _SERVICES = ("meshcoord.v1.AgentService", "meshcoord.v1.OperatorService")
+_READINESS = "readiness"
 _ANY_LOCAL = Address("127.0.0.1", 0)
 
 OPTIONS = (
@@ -160,17 +161,24 @@ def _add_extras(server: grpc.aio.Server) -> health.aio.HealthServicer:
 
 
 async def _report_health(checks: health.aio.HealthServicer, leadership: Leadership) -> None:
-    """The server as a whole is always serving. Our two services are, only on a sure leader."""
+    """The server as a whole is always serving. Our two services are, only on a sure leader.
+
+    Readiness stays once the store has been reached: through an outage of that, agents need us.
+    """
     status = health_pb2.HealthCheckResponse
     reported = None
 
+    def current() -> dict[str, bool]:
+        ours = dict.fromkeys(_SERVICES, leadership.is_ready)
+        return ours | {_READINESS: leadership.has_reached_store}
+
     def has_changed() -> bool:
-        return leadership.is_ready != reported
+        return current() != reported
 
     while await leadership.state.until(has_changed):
-        reported = leadership.is_ready
-        for service in _SERVICES:
-            await checks.set(service, status.SERVING if reported else status.NOT_SERVING)
+        reported = current()
+        for service, is_serving in reported.items():
+            await checks.set(service, status.SERVING if is_serving else status.NOT_SERVING)
 
 
 def _listen(where: Address) -> socket.socket:

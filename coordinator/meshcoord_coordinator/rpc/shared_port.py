@@ -67,9 +67,11 @@ class SharedPort:
         # Connections inherit this, and asyncio sets it only on sockets of its own making.
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         tasks = BackgroundTasks(log_crash)
-        server = await asyncio.start_server(
-            lambda *ends: tasks.start(self._relay(grpc, *ends)), sock=self._listener, backlog=2**16
-        )
+
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            tasks.start(self._relay(grpc, reader, writer))
+
+        server = await asyncio.start_server(accept, sock=self._listener, backlog=2**16)
         with contextlib.closing(server):
             await self._state.until(lambda: self._is_closing)
         await tasks.cancel_and_wait()

@@ -25,8 +25,9 @@ class AgentServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Attach(self, request_iterator, context):
-        """One stream for each host. It opens with Join and Welcome, which bind it to one host, one run
-        and one term; every later message names its generation. A refusal is the stream's status:
+        """One stream for each host. It opens with LocateRequest and Leader, and then Join and Welcome,
+        which bind it to one host, one run and one term; every later message names its generation.
+        A refusal is the stream's status:
         UNAUTHENTICATED, INVALID_ARGUMENT, NOT_FOUND for a run that the coordinator doesn't have,
         ABORTED if a later try may work, or FAILED_PRECONDITION from a follower, as for Locate.
         """

@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from meshcoord_protocol.v1 import agent_pb2 as meshcoord__protocol_dot_v1_dot_agent__pb2
 from meshcoord_protocol.v1 import failure_pb2 as meshcoord__protocol_dot_v1_dot_failure__pb2
 from meshcoord_protocol.v1 import job_pb2 as meshcoord__protocol_dot_v1_dot_job__pb2
 from meshcoord_protocol.v1 import operator_pb2 as meshcoord__protocol_dot_v1_dot_operator__pb2
@@ -23,8 +24,8 @@ class OperatorServiceStub(object):
         """
         self.Locate = channel.unary_unary(
                 '/meshcoord.v1.OperatorService/Locate',
-                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.LocateRequest.SerializeToString,
-                response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Leader.FromString,
+                request_serializer=meshcoord__protocol_dot_v1_dot_agent__pb2.LocateRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_agent__pb2.Leader.FromString,
                 )
         self.ListJobs = channel.unary_stream(
                 '/meshcoord.v1.OperatorService/ListJobs',
@@ -168,8 +169,8 @@ def add_OperatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Locate': grpc.unary_unary_rpc_method_handler(
                     servicer.Locate,
-                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.LocateRequest.FromString,
-                    response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Leader.SerializeToString,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_agent__pb2.LocateRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_agent__pb2.Leader.SerializeToString,
             ),
             'ListJobs': grpc.unary_stream_rpc_method_handler(
                     servicer.ListJobs,
@@ -248,8 +249,8 @@ class OperatorService(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/meshcoord.v1.OperatorService/Locate',
-            meshcoord__protocol_dot_v1_dot_operator__pb2.LocateRequest.SerializeToString,
-            meshcoord__protocol_dot_v1_dot_operator__pb2.Leader.FromString,
+            meshcoord__protocol_dot_v1_dot_agent__pb2.LocateRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_agent__pb2.Leader.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
