@@ -15,6 +15,7 @@ from meshcoord_agent.checks.host import Checks
 from meshcoord_agent.compiled.caches import Caches
 from meshcoord_agent.compiled.folders import find_folders
 from meshcoord_agent.config.drift_fingerprint import arguments, traits
+from meshcoord_agent.config.launch_context import ends_its_container
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.config.rendezvous_port import RendezvousPort
 from meshcoord_agent.connection.announcements import Announcements
@@ -81,6 +82,7 @@ class Agent:
             is_wrapped=options.command.may_be_shell,
             if_no_coordinator=options.coordinator_location.if_missing,
             shares_terminal=options.launcher is not None,
+            awaits_leftovers=ends_its_container(os.environ),
         )
         self._core = AgentCore(settings, self._loop.time())
         self._events: deque[events.Event] = deque()
@@ -117,6 +119,10 @@ class Agent:
     def is_leaving(self) -> bool:
         """Whether it was signalled to end."""
         return self._core.is_leaving
+
+    @property
+    def is_spare(self) -> bool:
+        return self._core.is_spare
 
     async def run(self) -> Outcome:
         """Take part in the job. Raises an Error if we are refused, or find no coordinator."""

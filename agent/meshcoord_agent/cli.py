@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meshcoord_agent import signals
-from meshcoord_agent.config import torchrun_flags
+from meshcoord_agent.config import pod, torchrun_flags
 from meshcoord_agent.config.flags import Flags
 from meshcoord_common.cli import commandline
 from meshcoord_common.cli.commandline import (
@@ -199,10 +199,19 @@ def meshrun(**given: Any) -> int:
     if outcome.phase is Phase.FAILED:
         failed = f"job {job} failed: {outcome.message}" if flags.script else outcome.message
         click.echo(log.stamp() + format_error(failed, flags.log_format, **log.fields), err=True)
-    elif outcome.phase is Phase.STOPPED:
-        doing = "ending" if has_hosts else "leaving"
-        log.say(f"{doing} job {job}: {outcome.message}", is_routine=True)
+        pod.leave_message(f"{failed}\n{_verdict_in(outcome)}")
+        return pod.exit_code_for_good(outcome.exit_code)
+    if outcome.phase is Phase.STOPPED:
+        stopped = f"{'ending' if has_hosts else 'leaving'} job {job}: {outcome.message}"
+        log.say(stopped, is_routine=True)
+        pod.leave_message(stopped)
     return outcome.exit_code
+
+
+def _verdict_in(outcome: Outcome) -> str:
+    from meshcoord_common.reports.verdict_text import explain
+
+    return explain(outcome.verdict) if outcome.verdict else ""
 
 
 def run_job(flags: Flags) -> tuple[AgentLog, Outcome]:
@@ -253,4 +262,4 @@ def prepare_process() -> None:
 
 def main() -> None:
     prepare_process()
-    commandline.run(meshrun)
+    commandline.run(meshrun, pod.end_with)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import os
 import signal
 
 from meshcoord_agent import signals
 from meshcoord_agent.agent import Agent
+from meshcoord_agent.config import pod
 from meshcoord_agent.config.options import ENDING_SIGNALS, Options
 from meshcoord_agent.connection.leader_lookup import Coordinators
 from meshcoord_agent.core.events import EndingSignal, SignalForWorkers
@@ -15,7 +18,11 @@ from meshcoord_agent.output.log_files import LogFiles
 from meshcoord_agent.warm.template_process import TemplateProcess
 from meshcoord_common.local_jobs import LocalJob, advertising, tls_files
 from meshcoord_common.rpc.credentials import find_token
-from meshcoord_protocol.job import Outcome
+from meshcoord_protocol.job import Outcome, Phase
+
+# Kubernetes deletes the pods that still run once enough have succeeded, and their logs with them.
+# So a spare lets the others exit first.
+_SPARES_SECONDS = 30.0
 
 
 async def serve(
@@ -28,6 +35,7 @@ async def serve(
         return None if options.insecure else find_token(options.token_file)
 
     def leave(signum: signal.Signals) -> None:
+        signalled.set()
         console.hurry()
         if options.launcher and options.launcher.is_stopping():
             agent.stop_job(f"its launcher got {signum.name}")
@@ -42,8 +50,8 @@ async def serve(
         where, tls = ",".join(map(str, coordinators.addresses)), tls_files(coordinators.tls)
         return LocalJob(options.join.job, agent.run_id, where, coordinators.token(), tls)
 
+    launcher, signalled = options.launcher, asyncio.Event()
     # The coordinator was started for this job, so the user may not know where it is.
-    launcher = options.launcher
     is_our_own = launcher.owns_coordinator if launcher else not options.names_coordinator
     async with contextlib.AsyncExitStack() as stack:
         embedded = None
@@ -63,6 +71,9 @@ async def serve(
         outcome = await agent.run()
         if embedded:
             await embedded.serve_remaining_jobs()
+    if outcome.phase is Phase.SUCCEEDED and agent.is_spare and pod.is_in_job(os.environ):
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(signalled.wait(), _SPARES_SECONDS)
     if agent.is_leaving:
         signals.ignore_sigterm()
     return outcome

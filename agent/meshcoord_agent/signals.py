@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import signal
+import sys
 from collections.abc import Callable, Iterable
+
+from meshcoord_protocol.errors import exit_code_for_signal
 
 # These are passed on to the workers, and end nothing.
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
@@ -16,6 +20,8 @@ def set_up_for_launch() -> None:
     # A shell starts background jobs with SIGINT ignored, and our workers would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if os.getpid() == 1:  # A container's first process gets only the signals that it handles.
+        signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(exit_code_for_signal(signum)))
     # There are no workers yet to pass these on to.
     for signum in _FORWARDED:
         signal.signal(signum, lambda *_: None)

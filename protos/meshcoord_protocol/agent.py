@@ -20,6 +20,7 @@ from meshcoord_protocol.job import (
     Outcome,
     Progress,
     Rendezvous,
+    Submission,
     Variant,
     Worker,
 )
@@ -87,6 +88,7 @@ class Join:
     announces: bool = False
     has_coordinator: bool = False
     discards_snapshots: bool = False
+    submission: Submission | None = None
     version: Version = OURS
 
     def __post_init__(self) -> None:

@@ -26,6 +26,10 @@ class UsageError(Error):
     exit_code = EXIT_USAGE
 
 
+class HostRefused(UsageError):
+    """This host can't take part, as when it lacks a device. Another host might."""
+
+
 class Unauthenticated(UsageError):
     """The coordinator wants a token that we don't have."""
 

@@ -166,6 +166,17 @@ class Trait:
 
 
 @dataclass(frozen=True)
+class Submission:
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+
+    def __post_init__(self) -> None:
+        for text in filter(None, (self.name, self.namespace, self.uid)):
+            limits.check_name("a Job's name, namespace or uid", text)
+
+
+@dataclass(frozen=True)
 class TpuPlace:
     slice: str
     slice_index: int

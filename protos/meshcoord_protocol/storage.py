@@ -12,7 +12,16 @@ from itertools import accumulate
 
 from meshcoord_protocol.agent import Urgency
 from meshcoord_protocol.failure import Failure, Verdict
-from meshcoord_protocol.job import JobSpec, Layout, Mode, Outcome, Phase, Rendezvous, ranks_of_host
+from meshcoord_protocol.job import (
+    JobSpec,
+    Layout,
+    Mode,
+    Outcome,
+    Phase,
+    Rendezvous,
+    Submission,
+    ranks_of_host,
+)
 from meshcoord_protocol.mesh import INFERRED, Mesh
 from meshcoord_protocol.snapshots import Restored, SnapshotId
 
@@ -107,6 +116,8 @@ class Record:
     outside_failures: int = 0
     furthest_snapshot: int = 0
     stalls_ended: tuple[str, ...] = ()
+    backoff: float = 0.0
+    submission: Submission | None = None
 
     @property
     def is_stopping(self) -> bool:

@@ -35,9 +35,9 @@ LAST_CALL = 3
 
 
 class Cluster:
-    def __init__(self, nnodes=2, mesh="dp=-1", **spec):
+    def __init__(self, nnodes=2, mesh="dp=-1", submission=None, **spec):
         self.spec = JobSpec(nnodes=nnodes, mesh=Mesh.parse(mesh), **{"restart_backoff": 0} | spec)
-        self.job = Job(HOST_TIMEOUT, Record("job", "run", 1, self.spec))
+        self.job = Job(HOST_TIMEOUT, Record("job", "run", 1, self.spec, submission=submission))
         self.now = 0.0
         self.orders = defaultdict(list)
         self.events = []

@@ -53,11 +53,11 @@ def tell(**facts):
 """
 
 
-def wait_until(condition, what="", explain=lambda: ""):
+def wait_until(condition, what="", explain=lambda: "", patience=PATIENCE):
     began = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - began
-        assert waited < PATIENCE, f"gave up waiting for {what or condition}\n{explain()}"
+        assert waited < patience, f"gave up waiting for {what or condition}\n{explain()}"
         # Looking takes time from the processes that we wait for.
         time.sleep(min(0.02 + waited / 20, 0.2))
     return value
@@ -227,6 +227,7 @@ class Lab:
             "TPU_",
             "SLURM_",
             "PET_",
+            "KUBERNETES_",
         )
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {
             "HOME": str(self.home),

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from meshcoord_agent.config import pod
 from meshcoord_agent.config.coordinator_address import (
     CoordinatorLocation,
     Locator,
@@ -23,11 +24,12 @@ from meshcoord_agent.config.hostnames import is_localhost
 from meshcoord_agent.config.launch_context import is_inside_worker, is_typed_in_step
 from meshcoord_agent.config.rdzv_conf import RdzvConf
 from meshcoord_agent.output.agent_log import LogFunction
-from meshcoord_common.schedulers import detect
+from meshcoord_common.schedulers import detect, kubernetes
 from meshcoord_common.schedulers.cluster import Cluster
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import LaunchHints
 from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.job import Submission
 from meshcoord_protocol.limits import MAX_NAME_LENGTH
 from meshcoord_protocol.text import count
 
@@ -53,6 +55,7 @@ class JobIdentity:
     job_is_explicit: bool
     # Not even a scheduler has named it.
     job_is_guessed: bool
+    submission: Submission | None
     # For the user, where the job has other hosts or a scheduler.
     summary: str
 
@@ -78,7 +81,14 @@ def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunctio
     ours = slice(0, 0) if listed is None or listed < 0 else slice(listed, listed + 1)
 
     named = _first(flags.job, None if flags.standalone else flags.rdzv_id or None)
-    derived = f"{_user()}-{cluster.job or script}"[:MAX_NAME_LENGTH]
+    namespace, submission = pod.find_namespace(variables), None
+    if pod.is_in_job(variables) and not why_alone:
+        name, uid = kubernetes.job_name(variables), variables.get("JOB_UID", "")
+        submission = Submission(name, namespace, uid)
+    derived = cluster.job if submission and cluster.job else f"{_user()}-{cluster.job or script}"
+    # Other namespaces may use the same coordinator.
+    suffix = f".{namespace}" if namespace and (submission or flags.coordinator) else ""
+    derived = derived[: MAX_NAME_LENGTH - len(suffix)] + suffix
     if (endpoint or rdzv.store != "tcp") and flags.coordinator is None and hosts > 1:
         # As under torchrun, whoever comes to the endpoint belongs, whatever its user or script.
         derived = f"port-{endpoint.port}" if endpoint else f"{rdzv.store}-store"
@@ -108,6 +118,7 @@ def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunctio
         node_rank=flags.node_rank if min_nodes == nnodes else None,
         job_is_explicit=named is not None,
         job_is_guessed=named is None and not cluster.job,
+        submission=submission,
         summary=summary,
     )
 

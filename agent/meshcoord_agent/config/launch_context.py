@@ -1,10 +1,12 @@
-"""Whether this agent is one of a scheduler's tasks, or has only inherited a task's variables."""
+"""Whether this agent is a scheduler's task, or has only inherited a task's variables."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Mapping
+
+from meshcoord_agent.config import pod
 
 _SHELLS = ("bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh")
 
@@ -27,6 +29,14 @@ def is_typed_in_step(variables: Mapping[str, str]) -> bool:
     # The task is out of sight, as from tmux or a container. A step that was started from such a
     # shell has its variables too, but not its terminal.
     return "SLURM_PTY_PORT" in variables and any(map(os.isatty, range(3)))
+
+
+def ends_its_container(variables: Mapping[str, str]) -> bool:
+    """Whether our exit ends a container or a Slurm task, and so kills all that is left in it."""
+    first = variables.get("SLURM_TASK_PID") or ("1" if pod.is_in_pod(variables) else "")
+    if pod.is_in_job(variables) or str(os.getpid()) in ("1", first):
+        return True
+    return bool(first) and _is_typed_below(first) is False
 
 
 def _is_typed_below(task: str) -> bool | None:

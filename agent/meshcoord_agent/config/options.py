@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import signal
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -44,7 +46,7 @@ from meshcoord_hooks.jax.distributed import RUNTIME_IS_DEFAULT
 from meshcoord_hooks.link import KEEPS_EXECUTABLES, NO_MONITOR, SNAPSHOTS
 from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Join
-from meshcoord_protocol.errors import UsageError
+from meshcoord_protocol.errors import HostRefused, UsageError
 from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
 from meshcoord_protocol.limits import check_range
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
@@ -119,7 +121,8 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
     told = Runtime(flags.runtime) if flags.runtime else detect_runtime(command, warn)
     identity = find_job_identity(flags, command.name, rdzv, say)
     is_counted = isinstance(flags.nproc_per_node if flags.devices is None else flags.devices, int)
-    inventory = take_inventory(device_asked_for(flags, told), identity.nnodes, say, is_counted)
+    with _as_this_hosts_fault():
+        inventory = take_inventory(device_asked_for(flags, told), identity.nnodes, say, is_counted)
     if inventory.kind is DeviceKind.TPU and flags.nnodes is None and identity.nnodes == 1:
         check_is_whole_slice(say)
     if flags.check and inventory.kind is DeviceKind.TPU:
@@ -177,6 +180,7 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
             id_is_explicit=flags.host_id is not None,
             job_is_guessed=identity.job_is_guessed,
             hints=identity.hints,
+            submission=identity.submission,
             discards_snapshots=bool(snapshot_dir and snapshot_dir.discards),
             announces=bool(flags.on_event),
             has_coordinator=bool(launcher and launcher.coordinator_is_here),
@@ -210,6 +214,14 @@ def read_options(flags: Flags, say: LogFunction) -> Options:
         on_event=flags.on_event,
         launcher=launcher,
     )
+
+
+@contextlib.contextmanager
+def _as_this_hosts_fault() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise HostRefused(str(error)) from None
 
 
 def _in_our_terms(flags: Flags) -> Flags:
@@ -273,7 +285,8 @@ def _host(flags: Flags, identity: JobIdentity, inventory: Inventory) -> Host:
     node_rank, wanted = identity.node_rank, devices_wanted(flags, inventory.kind)
     host = Host(identity.host_id, secrets.token_hex(8), 1, topology=identity.topology)
     host = replace(host, role=flags.role, machine=identity.machine)
-    host = replace(inventory.offer(host, wanted), node_rank=node_rank, strict=flags.strict)
+    with _as_this_hosts_fault():
+        host = replace(inventory.offer(host, wanted), node_rank=node_rank, strict=flags.strict)
 
     # The user may have hidden some of the accelerators that the scheduler gave, or want none.
     given = None if wanted is not None or flags.device == "cpu" else identity.devices

@@ -14,7 +14,7 @@ from meshcoord_common.rpc.tls import Tls
 from meshcoord_protocol.address import Address
 from meshcoord_protocol.agent import AgentMessage, CoordinatorMessage
 from meshcoord_protocol.codec import decode, to_bytes
-from meshcoord_protocol.errors import Unavailable, UsageError
+from meshcoord_protocol.errors import HostRefused, Unavailable, UsageError
 from meshcoord_protocol.v1 import agent_pb2
 from meshcoord_protocol.version import OURS, Version, mismatch
 
@@ -71,9 +71,12 @@ class AttachCall:
         except grpc.aio.AioRpcError as failed:
             if transport.names_no_protocol(failed):
                 raise UsageError(mismatch(OURS, Version())) from None
-            if not self._is_trusted and failed.code() is grpc.StatusCode.INVALID_ARGUMENT:
-                raise self._stranger() from None  # It has missed our Join.
-            raise transport.error_for(failed, self.address) from None
+            if failed.code() is not grpc.StatusCode.INVALID_ARGUMENT:
+                raise transport.error_for(failed, self.address) from None
+            # A stranger has missed our Join.
+            raise (
+                HostRefused(str(failed.details())) if self._is_trusted else self._stranger()
+            ) from None
         if not isinstance(message, bytes):
             raise Unavailable(f"the coordinator at {self.address} closed the stream.")
         if not self._is_trusted:

@@ -182,6 +182,11 @@ class CloseGeneration:
 
 
 @dataclass(frozen=True)
+class WatchLeftovers:
+    """Gives `Leftovers` now, and whenever one of those has exited."""
+
+
+@dataclass(frozen=True)
 class DetachGeneration:
     """Leave the workers' remaining processes to outlive us. Gives `GenerationClosed`."""
 
@@ -197,6 +202,7 @@ GenerationEffect = (
     | CollectOutput
     | TakeStacks
     | CloseGeneration
+    | WatchLeftovers
     | DetachGeneration
 )
 Effect = (

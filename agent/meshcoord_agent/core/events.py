@@ -291,6 +291,13 @@ class OutputCollected:
 
 
 @dataclass(frozen=True)
+class Leftovers:
+    """The processes that the finished workers have left running."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class ProcessGroupsEmpty:
     """No process is left in any worker's process group."""
 
@@ -338,6 +345,7 @@ GenerationEvent = (
     | WorkerExited
     | OutputCollected
     | ProcessGroupsEmpty
+    | Leftovers
     | GenerationBroke
     | GenerationClosed
     | HandedOver

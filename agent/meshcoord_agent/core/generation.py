@@ -9,6 +9,7 @@ from signal import Signals
 
 from meshcoord_agent.core import events
 from meshcoord_agent.core.effects import CheckHealth, CloseGeneration, DetachGeneration, HandOver
+from meshcoord_agent.core.leftovers import LeftoverWait
 from meshcoord_agent.core.progress.step_monitor import StepMonitor, Work
 from meshcoord_agent.core.progress.workloads import WorkloadReports
 from meshcoord_agent.core.reaction import NEVER, Reaction
@@ -31,6 +32,7 @@ _UNKILLABLE = (
     "network file system has failed"
 )
 _HEALTH_SECONDS = 1.0
+_UNHURRIED = (None, Urgency.GRACEFUL)
 
 
 class GenerationState(Enum):
@@ -40,6 +42,8 @@ class GenerationState(Enum):
     RUNNING = auto()
     # All have exited with 0, perhaps from a handler of a SIGTERM that is about to reach us too.
     FINISHING = auto()
+    # They have left processes running, which the agent's exit would kill.
+    LINGERING = auto()
     # It waits for the other hosts to finish.
     FINISHED = auto()
     # The stop sequence is under way.
@@ -83,6 +87,7 @@ class Generation:
         self._stop = StopSequence(
             self.workers, self._steps, settings.shutdown_timeout, not self.has_peers
         )
+        self._leftovers = LeftoverWait(settings.shutdown_timeout)
         # Of the current state.
         self._deadline = NEVER
         self._closing_since = NEVER
@@ -103,6 +108,10 @@ class Generation:
         """Whether any worker is yet to start, or runs, or has only just exited."""
         is_over = self.state in (_S.HALTED, _S.UNKILLABLE)
         return not is_over and not all(worker.has_ended for worker in self.workers.all)
+
+    @property
+    def is_finishing(self) -> bool:
+        return self.state in (_S.FINISHING, _S.LINGERING)
 
     @property
     def last_step_at(self) -> float:
@@ -206,6 +215,8 @@ class Generation:
                 workers.on_output(reaction, event)
             case events.ProcessGroupsEmpty():
                 workers.process_groups_are_empty = True
+            case events.Leftovers(names):
+                self._leftovers.names = names
             case events.GenerationBroke(why):
                 if not workers.any_was_signalled:
                     workers.blame_host(FailureKind.INIT, why)
@@ -263,7 +274,7 @@ class Generation:
         if reaction.now >= self._steps.deadline:
             self._steps.sample(reaction, self.workers.alive)
         self._workloads.proceed(reaction)
-        if is_halting and self.state is not _S.FINISHING and not self._was_cut_short:
+        if is_halting and not self.is_finishing and not self._was_cut_short:
             self._has_finished = self._all_have_finished()
 
         before = None
@@ -286,11 +297,16 @@ class Generation:
                 self._enter(_S.FINISHING, now + SIGTERM_SPREAD)
             case _S.RUNNING:
                 workers.start_next(reaction)
+            case _S.FINISHING if is_due and self._settings.awaits_leftovers:
+                self._leftovers.begin(reaction)
+                self._enter(_S.LINGERING)
             case _S.FINISHING if is_due or self._stop.urgency is Urgency.NOW:
-                self._has_finished = True
-                self._enter(
-                    _S.FINISHED, now + _FINISHED_NOTICE_SECONDS if self.has_peers else NEVER
-                )
+                self._finish(now)
+            case _S.LINGERING:
+                if self._leftovers.is_over(reaction, self._stop.urgency not in _UNHURRIED):
+                    self._finish(now)
+                else:
+                    self._deadline = self._leftovers.deadline
             case _S.FINISHED if is_halting:
                 self._enter(_S.STOPPING)
             case _S.FINISHED if is_due:
@@ -321,6 +337,10 @@ class Generation:
                     self._enter(_S.HALTED)
             case _S.CHECKING_HEALTH if is_due:
                 self._enter(_S.HALTED)
+
+    def _finish(self, now: float) -> None:
+        self._has_finished = True
+        self._enter(_S.FINISHED, now + _FINISHED_NOTICE_SECONDS if self.has_peers else NEVER)
 
     def _has_to_hand_over(self) -> bool:
         return (self.must_hand_over or self._must_settle) and self._stop.urgency is not Urgency.NOW

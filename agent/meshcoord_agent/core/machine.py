@@ -42,10 +42,10 @@ from meshcoord_protocol.errors import (
     EXIT_FAILED,
     EXIT_SUCCEEDED,
     Error,
+    HostRefused,
     NotFound,
     OutcomeUnknown,
     Unavailable,
-    UsageError,
     exit_code_for_signal,
 )
 from meshcoord_protocol.failure import Failure, FailureKind
@@ -89,6 +89,11 @@ class AgentCore:
         return min(
             of_generation, self._outage.deadline, self._health.deadline, self._updates.deadline
         )
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether the job's latest generation is without this host."""
+        return self.generation is None or self._job_has_moved_on
 
     def advance(
         self, event: events.Event, now: float, counters: Sequence[events.StepCounter]
@@ -201,7 +206,7 @@ class AgentCore:
                     is_current = order.generation == self.generation.number
                     self.generation.must_hand_over = order.hand_over and is_current
             case Refusal(message):
-                self._end(reaction, UsageError(message))
+                self._end(reaction, HostRefused(message))
             case Outcome():
                 self._messages.explain(reaction, order.verdict)
                 if order.phase is Phase.SUCCEEDED and self._settings.spec.check_only:
@@ -315,9 +320,7 @@ class AgentCore:
         if how := self._how_coordinators_agent_went(reaction.now, event):
             alone = _outcome_alone(status, generation)
             self._end(reaction, alone if status.finished else _orphaned(how))
-        elif generation and (
-            generation.is_working or generation.state is GenerationState.FINISHING
-        ):
+        elif generation and (generation.is_working or generation.is_finishing):
             self._outage.while_working(reaction, error)
         elif status.failure or status.stage is Stage.FINISHED:
             may_restart = bool(status.failure and self._settings.spec.max_restarts)

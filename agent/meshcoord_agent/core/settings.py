@@ -21,3 +21,5 @@ class Settings:
     if_no_coordinator: str = ""
     # All hosts' messages go to one terminal, as under --hosts.
     shares_terminal: bool = False
+    # What the script leaves running would be killed when the agent exits, as in a pod.
+    awaits_leftovers: bool = False

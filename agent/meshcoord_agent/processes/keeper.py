@@ -40,6 +40,7 @@ class Keeper:
         self._store: int | None = None
         # Each worker leads a process group, which may outlast it if it was a wrapper.
         self._groups: set[int] = set()
+        self._watches_leftovers = False
         self._woken, self._wake = socket.socketpair()
 
     def run(self) -> tuple[messages.Spawn, list[int]]:
@@ -73,6 +74,9 @@ class Keeper:
         match request:
             case messages.SignalGroup(leader, signum):
                 self._signal(signum, [leader])
+            case messages.WatchLeftovers():
+                self._watches_leftovers = True
+                self._reap()
             case messages.Detach():
                 self._detach()
             case messages.CheckTemplate(files):
@@ -154,6 +158,11 @@ class Keeper:
             self._groups = {g for g in self._groups if g in self._workers or _signalled(-g, 0)}
             if not self._groups:
                 channel.send(self._agent, messages.GroupsEmpty())
+        if self._watches_leftovers:
+            channel.send(self._agent, messages.Leftovers(sorted(self._leftovers())))
+
+    def _leftovers(self) -> set[int]:
+        return linux.children() - {self._store, *(each.pid for each in self._standbys.values())}
 
     def _on_exit(self, pid: int, status: int) -> None:
         if pid in self._workers:
@@ -172,9 +181,8 @@ class Keeper:
                 _signalled(leader, signum)
 
     def _detach(self) -> NoReturn:
-        ours = {self._store, *(standby.pid for standby in self._standbys.values())}
-        linux.reap(linux.kill_children(spare=linux.children() - ours))
-        self._store = None
+        linux.reap(linux.kill_children(spare=self._leftovers()))
+        self._store, self._watches_leftovers = None, False
         self._groups.clear()
         self._reap()
         if not (left := sorted(linux.children())):

@@ -118,6 +118,10 @@ class SignalGroup(NamedTuple):
     signum: int
 
 
+class WatchLeftovers(NamedTuple):
+    """It is answered with `Leftovers`, and again whenever a child has exited."""
+
+
 class Detach(NamedTuple):
     """The order to kill only our own processes. It is answered with `Detached` or `CleanedUp`."""
 
@@ -162,6 +166,12 @@ class GroupsEmpty(NamedTuple):
     """No process is left in any worker's process group."""
 
 
+class Leftovers(NamedTuple):
+    """The keeper's children, less our own."""
+
+    pids: Sequence[int]
+
+
 class CleanedUp(NamedTuple):
     """The last message. No process is left below the keeper."""
 
@@ -203,8 +213,8 @@ Spawn = StartStore | StartStoreAhead | StartWorker | StartStandby
 Message = (
     (SetUp | ForkKeeper)
     | (Loaded | Shadowed)
-    | (CheckTemplate | Spawn | DiscardStandby | SignalGroup | Detach)
+    | (CheckTemplate | Spawn | DiscardStandby | SignalGroup | WatchLeftovers | Detach)
     | (Forked | Checked | WorkerStarted | WorkerExited | StoreExited | ForkFailed)
-    | (GroupsEmpty | CleanedUp | Detached)
+    | (GroupsEmpty | Leftovers | CleanedUp | Detached)
     | (CheckStandby | Paused | Refused)
 )

@@ -131,6 +131,8 @@ class GenerationProcesses:
                 self._is_closing.set_result(None)
                 if self._keeper:
                     self._keeper.channel.shutdown(socket.SHUT_WR)
+            case effects.WatchLeftovers():
+                self._tell_keeper(messages.WatchLeftovers())
             case effects.DetachGeneration():
                 self._is_closing.set_result(None)
                 self._tell_keeper(messages.Detach())
@@ -250,17 +252,23 @@ class GenerationProcesses:
     def _leave_running(self, keeper: KeeperProcess, pids: Sequence[int]) -> None:
         self._host.template.spare(keeper)
         self._host.console.keep_streams_open()
-        names = []
-        for pid in pids:
-            with contextlib.suppress(psutil.Error):
-                names.append(f"{psutil.Process(pid).name()} (pid {pid})")
-        if names:
+        if names := _names_of(pids):
             self._host.console.say(f"the script has left running: {listed(names)}", is_routine=True)
 
     def _forward(self, signum: Signals, pids: Iterable[int]) -> None:
         reached = [pid for pid in pids if forward(signum, pid)]
         if not reached:
             self._host.console.say(f"got {signum.name}, and no worker has a handler for it")
+
+
+def _names_of(pids: Iterable[int]) -> tuple[str, ...]:
+    names = []
+    for pid in pids:
+        name = "a process"  # It has just exited, and may have left children.
+        with contextlib.suppress(psutil.Error):
+            name = psutil.Process(pid).name()
+        names.append(f"{name} (pid {pid})")
+    return tuple(names)
 
 
 def _as_event(message: messages.Message, log_files: dict[int, str]) -> events.GenerationEvent:
@@ -271,6 +279,8 @@ def _as_event(message: messages.Message, log_files: dict[int, str]) -> events.Ge
             return events.WorkerExited(local_rank, status)
         case messages.GroupsEmpty():
             return events.ProcessGroupsEmpty()
+        case messages.Leftovers(pids):
+            return events.Leftovers(_names_of(pids))
         case messages.StoreExited():
             return events.GenerationBroke("the TCPStore process died")
         case messages.ForkFailed(why):

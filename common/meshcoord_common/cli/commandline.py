@@ -119,7 +119,9 @@ def format_error(message: str, log_format: str = "text", **fields: object) -> st
     )
 
 
-def run(command: click.Command) -> NoReturn:
+def run(
+    command: click.Command, end_with: Callable[[Error], int] = lambda error: error.exit_code
+) -> NoReturn:
     """Run a command, and exit with the code that it returns or that its error calls for."""
     # A guess, for mistakes that are found before any flag has been read.
     words = f"{' '.join(sys.argv)} --log-format={os.environ.get('MESHCOORD_LOG_FORMAT')}"
@@ -137,4 +139,4 @@ def run(command: click.Command) -> NoReturn:
     except Error as raised:
         error = raised
     click.echo(chosen.get("stamp", "") + format_error(str(error), chosen["log_format"]), err=True)
-    sys.exit(error.exit_code)
+    sys.exit(end_with(error))

@@ -41,3 +41,9 @@ def detect(variables: Variables) -> Cluster | None:
         host_id=hostname,
         advice=_ADVICE,
     )
+
+
+def job_name(variables: Variables) -> str:
+    """That of the indexed Job whose pod this is. Empty if there is none."""
+    name, _, index = variables.get("HOSTNAME", "").rpartition("-")
+    return name if index == variables.get("JOB_COMPLETION_INDEX") else ""

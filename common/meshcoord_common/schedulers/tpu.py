@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 
+from meshcoord_common.schedulers import kubernetes
 from meshcoord_common.schedulers.cluster import Cluster, distinct
 from meshcoord_common.schedulers.variables import Variables, number, required
 from meshcoord_protocol.errors import UsageError
@@ -32,7 +33,7 @@ def detect(variables: Variables) -> Cluster | None:
         source="the TPU variables",
         hosts=hosts,
         index=ours * len(names) + worker,
-        job=f"tpu-{name}",
+        job=(slices == 1 and kubernetes.job_name(variables)) or f"tpu-{name}",
         first_machine=first,
         devices=(each * math.prod(chips),) * len(hosts) if chips else (),
         advice="Set MEGASCALE_COORDINATOR_ADDRESS to worker 0 of slice 0.",

@@ -208,7 +208,8 @@ def _settle_verdict(transition: Transition) -> Verdict:
     transition.update(verdict=verdict)
     kind = EventKind.RESTART if verdict.cause.preempted else EventKind.FAILURE
     transition.log(kind, str(verdict))
-    if not verdict.suspects and not verdict.cause.cut_short:
+    is_gone_pod = job.record.submission and verdict.cause.host in job.record.retired
+    if not (verdict.suspects or verdict.cause.cut_short or verdict.cause.preempted or is_gone_pod):
         transition.update(blamed=(*job.record.blamed, verdict.cause.host)[-_BLAME_REMEMBERED:])
         selection.keep_out_after_failure(job, verdict.cause.host, transition.now)
     # Whatever the cause, every host whose hardware has failed is set aside.

@@ -79,6 +79,8 @@ class Recovered:
 
     # Since the generation's workers started.
     seconds_run: float = 0.0
+    # Since the generation began to wait for its start.
+    seconds_since_begun: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from meshcoord_coordinator.core import catch_up, decided_values, halting, starting
 from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
+from meshcoord_coordinator.core.failures import restart_budget
 from meshcoord_coordinator.core.hosts import absence, launch_clues, membership, selection
 from meshcoord_coordinator.core.inputs import (
     Attached,
@@ -99,13 +100,14 @@ def advance(job: Job, happened: Input, now: float) -> Change:
                 halting.hurry(transition)
             if discard_snapshots:
                 passing_over.discard(transition)
-            job.gathering.backoff_ends, job.kept_out = None, {}
+            restart_budget.end_backoff(transition)
+            job.kept_out = {}
         case DrainRequested(host):
             membership.drain(transition, host)
         case StacksRequested():
             hangs.request_stacks(transition)
-        case Recovered(seconds_run):
-            _recover(transition, seconds_run)
+        case Recovered():
+            _recover(transition, happened)
         case Tick():
             job.contact.pass_time(now)
             membership.tick(transition)
@@ -344,7 +346,7 @@ def _restart(transition: Transition, asked: Layout, who: str) -> None:
     halting.restart(transition, why)
 
 
-def _recover(transition: Transition, seconds_run: float) -> None:
+def _recover(transition: Transition, recovered: Recovered) -> None:
     job, now = transition.job, transition.now
     transition.log(EventKind.RECOVERED, "a new coordinator took over the job")
     # Our own downtime counts against no one.
@@ -352,6 +354,8 @@ def _recover(transition: Transition, seconds_run: float) -> None:
         job.contact.expect(host, since=now, until=now + job.host_timeout)
     selection.keep_out_after_takeover(job, now)
     derive(job)
-    job.host_progress.running_since = now - seconds_run
+    job.host_progress.running_since = now - recovered.seconds_run
+    if job.record.backoff:
+        job.gathering.backoff_ends = now + job.record.backoff - recovered.seconds_since_begun
     if job.record.halt:
         job.host_progress.stop_clock(now)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from meshcoord_coordinator.core import halting
 from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
+from meshcoord_coordinator.core.failures import restart_budget
 from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.hosts import departures, launch_clues, machines, membership
 from meshcoord_coordinator.core.hosts.admission import odd_hosts
@@ -36,7 +37,7 @@ def start_or_wait(transition: Transition) -> None:
     elif (backoff_ends := job.gathering.backoff_ends) and backoff_ends > transition.now:
         _back_off(transition)
     elif not job.checks.running:
-        job.gathering.backoff_ends = None
+        restart_budget.end_backoff(transition)
         _try_to_start(transition)
 
 

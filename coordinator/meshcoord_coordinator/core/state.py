@@ -50,8 +50,7 @@ class Gathering:
     # While hosts keep joining: when the first did, and when we stop waiting for another.
     first_join_at: float = 0.0
     last_call_ends: float | None = None
-    # The pause before a restart: how long it is, and when it ends.
-    backoff: float = 0.0
+    # When the pause before a restart ends.
     backoff_ends: float | None = None
     # As in LaunchHints, and when to tell a host that is still alone.
     scheduled: tuple[str, ...] = ()

@@ -73,7 +73,7 @@ def waiting_reason(job: Job) -> str:
     match job.gathering.waiting_for:
         case WaitingFor.BACKOFF:
             return (
-                f"waiting {job.gathering.backoff:g} s before generation {job.record.generation}, "
+                f"waiting {job.record.backoff:g} s before generation {job.record.generation}, "
                 f"after {job.record.failures_in_a_row} failures with no progress between them"
             )
         case WaitingFor.CHECK:

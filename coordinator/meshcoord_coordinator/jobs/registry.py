@@ -26,7 +26,7 @@ from meshcoord_protocol.job import Host
 from meshcoord_protocol.limits import MAX_LIVE_JOBS, check_name
 from meshcoord_protocol.operator import Chapter, Event
 from meshcoord_protocol.storage import Record
-from meshcoord_protocol.text import did_you_mean
+from meshcoord_protocol.text import did_you_mean, listed
 
 MAX_ENDED_RUNS = 200
 _MOST_EARLIER_RUNS = 5
@@ -60,7 +60,7 @@ class Registry:
             else:
                 for host in old.hosts.values():
                     self._note_grants(job, host)
-            run.apply(Recovered(run.timeline.seconds_run))
+            run.apply(Recovered(run.timeline.seconds_run, run.timeline.seconds_since_begun))
 
     def latest_runs(self) -> list[JobRunner]:
         return sorted(self._by_name.values(), key=lambda run: run.job.record.serial)
@@ -75,10 +75,15 @@ class Registry:
             run.retire()
 
     def find(self, name: str) -> JobRunner:
-        """The latest run of that name, or the run of that id."""
+        """The latest run of that name, or the run of that id. A namespace may be left out."""
         if run := self._by_name.get(name) or self._by_id.get(name):
             return run
         check_name("the job name", name)
+        matches = [full for full, run in self._by_name.items() if _is_short_for(name, run.job)]
+        if len(matches) == 1:
+            return self._by_name[matches[0]]
+        if matches:
+            raise UsageError(f"several namespaces have a job {name!r}: {listed(sorted(matches))}.")
         hint = did_you_mean(name, self._by_name, "`coordinator status` lists the jobs.")
         raise NotFound(f"there is no job {name!r}. {hint}")
 
@@ -111,9 +116,9 @@ class Registry:
         if len(self._by_id) - len(self._ended) >= MAX_LIVE_JOBS:
             raise UsageError(f"this coordinator has {MAX_LIVE_JOBS} live jobs, which is the limit.")
         self._serial += 1
-        job = Job(
-            self._host_timeout, Record(join.job, secrets.token_hex(8), self._serial, join.spec)
-        )
+        run_id = secrets.token_hex(8)
+        record = Record(join.job, run_id, self._serial, join.spec, submission=join.submission)
+        job = Job(self._host_timeout, record)
         host = self._admit(job, join)
         self._commit_queue.submit(schema.writes(job.record.run_id, job.record))
         return self._add(job, [], []), host
@@ -159,6 +164,11 @@ class Registry:
             if self._by_name.get(record.job) is oldest:
                 del self._by_name[record.job]
             oldest.forget()
+
+
+def _is_short_for(name: str, job: Job) -> bool:
+    submission = job.record.submission
+    return submission is not None and job.record.job == f"{name}.{submission.namespace}"
 
 
 def _check_can_join(job: Job, join: Join) -> None:

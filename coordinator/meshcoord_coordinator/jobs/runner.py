@@ -146,7 +146,9 @@ class JobRunner:
         should_step = record.phase is Phase.RUNNING and (
             record.makes_steps or record.spec.hang_timeout or record.spec.hang_timeout_is_auto
         )
-        if should_step and not status.progress and (started := chapters and chapters[-1].started):
+        # After a failover, its steps are in the history until rank 0's host has told of them again.
+        has_no_step = not status.progress and chapters and not chapters[-1].steps
+        if should_step and has_no_step and (started := chapters[-1].started):
             return replace(status, step_age=status.time - started)
         return status
 

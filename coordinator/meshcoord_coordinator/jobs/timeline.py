@@ -50,6 +50,11 @@ class Timeline:
         return max(0.0, (self.chapters[-1].ended or time.time()) - started)
 
     @property
+    def seconds_since_begun(self) -> float:
+        """Since the latest generation began to wait for its start."""
+        return max(0.0, time.time() - self.chapters[-1].began) if self.chapters else 0.0
+
+    @property
     def seconds_since_end(self) -> float:
         ended = self.chapters[-1].ended if self.chapters else None
         return time.time() - (ended or 0)

@@ -3,14 +3,15 @@ import contextlib
 
 import pytest
 
-from meshcoord_coordinator.core.inputs import Attached, Detached, StopRequested
+from meshcoord_coordinator.core.inputs import Attached, Detached, Received, StopRequested
 from meshcoord_coordinator.jobs import registry, runner
 from meshcoord_coordinator.jobs.commit_queue import CommitQueue
 from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.stores.memory import MemoryStore
-from meshcoord_protocol.agent import Join, Welcome
+from meshcoord_coordinator.stores.schema import begin_term
+from meshcoord_protocol.agent import HostStatus, Join, Stage, Welcome
 from meshcoord_protocol.errors import NotFound, Unavailable
-from meshcoord_protocol.job import Host, JobSpec
+from meshcoord_protocol.job import Host, JobSpec, Phase, Progress, Rendezvous, Worker
 
 
 class FullDisk(MemoryStore):
@@ -46,6 +47,25 @@ def test_nothing_is_announced_until_it_is_committed():
             store.full = False
             assert isinstance(await outbox.get(), Welcome)
             assert any(key.endswith("/host/a") for key in await store.load())
+
+    asyncio.run(story())
+
+
+def test_a_new_coordinator_does_not_take_a_job_for_one_that_has_made_no_step():
+    async def story():
+        async with coordinator() as (jobs, commits, store):
+            await begin_term(store, (1,))
+            run, _ = join(jobs, "job", nnodes=1)
+            for update in (
+                HostStatus(0, Stage.IDLE, Rendezvous("10.0.0.1", 5000, hosted=True)),
+                HostStatus(0, Stage.RUNNING, workers=(Worker(0, 1),)),
+                Progress(0, 800, 1.0),
+            ):
+                run.apply(Received("a", update))
+            await commits.caught_up(timeout=60)
+            _, stored = await begin_term(store, (1,))
+            status = registry.Registry(commits, stored, 10, MetricsHooks()).find("job").summary()
+            assert (status.phase, status.step_age) == (Phase.RUNNING, None)
 
     asyncio.run(story())
 

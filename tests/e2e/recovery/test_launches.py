@@ -29,10 +29,13 @@ def test_a_script_that_keeps_getting_sigterm_fails_in_the_end(lab):
 
 
 def test_failures_in_a_row_back_off_and_status_says_so(lab):
-    lab.serve()
+    coordinator = lab.serve()
     flags = ("--no-warm", "--max-restarts", 2, "--restart-backoff", 600, "--restart-window", 60)
     agent = lab.agent("a", *flags, lab.script("raise SystemExit(7)"), nnodes=1)
     agent.wait_for("waiting 600 s before generation 2, after 2 failures with no progress")
+    # A new coordinator keeps to the pause.
+    coordinator.signal(signal.SIGTERM), coordinator.exits(0), lab.serve()
+    agent.wait_for("the coordinator is back")
     assert lab.status()["advice"] == "`coordinator restart job` starts it now."
     assert "--max-restarts allows 2 in" in lab.ask("status", "job").exits(0).out
     lab.ask("restart", "job").exits(0)

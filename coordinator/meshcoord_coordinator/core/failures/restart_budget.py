@@ -88,8 +88,14 @@ def charge(transition: Transition, cost: Cost) -> None:
             failure_ages=(*record.failure_ages, 0.0) if record.spec.restart_window else (),
         )
         if seconds := _backoff(job):
-            job.gathering.backoff = seconds
+            transition.update(backoff=seconds)
             job.gathering.backoff_ends = transition.now + seconds
+
+
+def end_backoff(transition: Transition) -> None:
+    transition.job.gathering.backoff_ends = None
+    if transition.job.record.backoff:
+        transition.update(backoff=0.0)
 
 
 def _backoff(job: Job) -> float:

@@ -198,6 +198,9 @@ def remove(
     _retire(transition, replace(loss, peers_confirm=peers_confirm))
     if (gone := job.hosts.pop(host)).hardware_error or gone.failed_check:
         job.kept_out.pop(host, None)  # It may come back repaired.
+    if job.record.submission:  # The next pod of its index may well be on another node.
+        transition.update(blamed=tuple(each for each in job.record.blamed if each != host))
+        job.kept_out.pop(host, None)
     job.snapshots.forget(host)
     checking.on_removal(job, host)
     job.contact.forget(host)

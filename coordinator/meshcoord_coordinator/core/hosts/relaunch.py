@@ -5,17 +5,20 @@ from __future__ import annotations
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import Unavailable, UsageError
-from meshcoord_protocol.job import Host, Phase
+from meshcoord_protocol.job import Host, Phase, Submission
 
 
 def supersedes(job: Job, join: Join) -> bool:
     """Whether the agent begins a new run in place of this live one. Raises if it can do neither."""
     name, spec, absent = job.record.job, job.record.spec, job.contact.absent
     is_afresh = join.discards_snapshots and job.plan is not None
+    is_resubmitted = _is_resubmitted(job.record.submission, join.submission)
     if _is_abandoned(job):
         is_other = job.plan is not None and _is_other_launch(job, join.host)
-        return join.spec != spec or is_other or is_afresh
+        return join.spec != spec or is_other or is_afresh or is_resubmitted
 
+    if is_resubmitted or (join.submission and _are_all_leaving(job)):
+        raise Unavailable(f"an earlier run of job {name} has yet to end. A new one starts then.")
     if is_afresh and len(absent) == len(job.hosts):
         raise Unavailable(f"job {name} can't start afresh yet, as it may still be running.")
     if job.plan and len(absent) == len(job.hosts) and _is_other_launch(job, join.host):
@@ -34,11 +37,13 @@ def supersedes(job: Job, join: Join) -> bool:
 
 
 def is_late(job: Job, join: Join, seconds_since_end: float) -> bool:
-    """Whether the agent was meant for this run, which has succeeded without it.
+    """Whether the agent was meant for this run, which has ended without it.
 
     Raises if that can't be told, and the agent might run an elastic job again by itself.
     """
     record, spec, plan = job.record, job.record.spec, job.plan
+    if _is_retry_in_vain(job, join):
+        return True
     if not plan or record.phase is not Phase.SUCCEEDED or join.age is None:
         return False
     was_there = join.host.id in job.hosts or join.host.id in plan.host_ranks
@@ -55,6 +60,36 @@ def is_late(job: Job, join: Join, seconds_since_end: float) -> bool:
         # If the whole job is being launched again, one of its earlier hosts will open the new run.
         raise Unavailable(f"{ended}, and none of its hosts has launched it again.")
     raise UsageError(f"{ended}, which came too late.\nTo run it again here, choose another --job.")
+
+
+def _is_resubmitted(earlier: Submission | None, ours: Submission | None) -> bool:
+    """Whether it is another Kubernetes Job of that name. Jobs of other names may share a run."""
+    return bool(earlier and ours and earlier.name == ours.name and earlier != ours)
+
+
+def _are_all_leaving(job: Job) -> bool:
+    """As when their Job has been deleted. It shows even where the pods aren't told its uid."""
+    if len(job.contact.absent) == len(job.hosts):
+        return False
+    statuses = job.host_progress.statuses
+    in_contact = (host for host in job.hosts if host not in job.contact.absent)
+    return all(job.is_active(it) and it in statuses and statuses[it].leaving for it in in_contact)
+
+
+def _is_retry_in_vain(job: Job, join: Join) -> bool:
+    """Whether it is a new pod of the very Job whose run has ended for good."""
+    record = job.record
+    if not (join.submission and join.submission.uid and join.submission == record.submission):
+        return False
+    if record.phase is Phase.SUCCEEDED:
+        ranked = job.plan.host_ranks if job.plan else {}
+        is_final = join.host.id in ranked and len(ranked) > 1
+    else:
+        # One that has only lost its hosts, as when the Job is suspended, may go on from disk.
+        is_final = record.is_stopping or (record.phase is Phase.FAILED and bool(job.hosts))
+    # A pod may well run one command after another.
+    is_new_pod = all(host.machine != join.host.machine for host in job.hosts.values())
+    return is_final and is_new_pod and not _is_other_launch(job, join.host)
 
 
 def _is_abandoned(job: Job) -> bool:
