@@ -1,5 +1,5 @@
 # The coordinator. From the repository's root:
-#   docker build -f deploy/docker/Dockerfile -t meshcoord .
+#   docker build -f deploy/docker/Dockerfile -t localhost/meshcoord:dev .
 
 FROM python:3.13-slim AS build
 COPY . /source

@@ -10,15 +10,15 @@ spec:
   # A pod that keeps landing on a sick node uses up its own tries, and the spare takes its place.
   backoffLimitPerIndex: 4
   maxFailedIndexes: 1
-  # An agent exits with 0 only if the whole job has succeeded. A pod that came later would wait.
+  # As many as --nnodes. The Job then needs neither its spare nor a sick node's pod to succeed.
   successPolicy:
-    rules: [{succeededCount: 1}]
+    rules: [{succeededCount: 4}]
   podFailurePolicy:
     rules:
       # Eviction or preemption. A new pod takes the host's place, and no restart is spent.
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
-      # The node's devices were refused (2), or the agent was signalled. A new pod is worth a try.
+      # The node was refused (2), or the agent was signalled. A new pod is worth a try.
       - action: Count
         onExitCodes: {containerName: train, operator: In, values: [2, 137, 143]}
       # If the job has failed or was stopped, every pod ends like this, and so the Job fails.
@@ -32,7 +32,7 @@ spec:
       terminationGracePeriodSeconds: 330
       containers:
         - name: train
-          image: your-training-image
+          image: localhost/meshcoord-training:dev  # From deploy/docker/training.Dockerfile.
           command: [meshrun]
           args:
             - --coordinator=meshcoord:29400
@@ -48,8 +48,20 @@ spec:
             - name: MESHCOORD_TOKEN
               valueFrom:
                 secretKeyRef: {name: meshcoord-token, key: token}
+            # These tell this Job from any other of its name.
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+            - name: JOB_UID
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
           resources:
-            limits: {nvidia.com/gpu: 8}
+            # Pods that request no CPU and no memory are the first to be evicted.
+            requests: {cpu: "64", memory: 512Gi}
+            # Without the RDMA devices, NCCL uses TCP. Their name is your device plugin's.
+            limits: {nvidia.com/gpu: 8, rdma/rdma_shared_device_a: 1}
+          securityContext:
+            capabilities: {add: [IPC_LOCK]}  # For RDMA.
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
       volumes:

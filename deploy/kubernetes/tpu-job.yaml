@@ -19,15 +19,12 @@ spec:
   # A slice only works whole, so it can't do without any index.
   backoffLimitPerIndex: 4
   maxFailedIndexes: 0
-  # An agent exits with 0 only if the whole job has succeeded. A pod that came later would wait.
-  successPolicy:
-    rules: [{succeededCount: 1}]
   podFailurePolicy:
     rules:
       # Eviction or preemption. A new pod takes the host's place, and no restart is spent.
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
-      # The node's devices were refused (2), or the agent was signalled. A new pod is worth a try.
+      # The node was refused (2), or the agent was signalled. A new pod is worth a try.
       - action: Count
         onExitCodes: {containerName: train, operator: In, values: [2, 137, 143]}
       # If the job has failed or was stopped, every pod ends like this, and so the Job fails.
@@ -51,7 +48,7 @@ spec:
                 matchLabels: {job-name: jax-gpt}
       containers:
         - name: train
-          image: your-training-image
+          image: localhost/meshcoord-training:dev  # From deploy/docker/training.Dockerfile.
           command: [meshrun]
           args:
             - --coordinator=meshcoord:29400
@@ -66,5 +63,13 @@ spec:
             - name: MESHCOORD_TOKEN
               valueFrom:
                 secretKeyRef: {name: meshcoord-token, key: token}
+            # These tell this Job from any other of its name.
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+            - name: JOB_UID
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
           resources:
+            requests: {cpu: "64", memory: 128Gi}
             limits: {google.com/tpu: 4}

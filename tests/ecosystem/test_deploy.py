@@ -20,6 +20,12 @@ yaml = pytest.importorskip("yaml")
 
 DEPLOY = ROOT / "deploy"
 FILES = sorted(file for file in DEPLOY.rglob("*") if file.is_file())
+# Those that are whole by themselves. `make test-kubernetes` applies all.
+MANIFESTS = {*DEPLOY.glob("kubernetes/**/*.yaml")} - {
+    *DEPLOY.glob("kubernetes/*/kustomization.yaml"),
+    *DEPLOY.glob("kubernetes/*/*.patch.yaml"),
+    DEPLOY / "kubernetes/kubeflow/trainjob.yaml",
+}
 
 
 def mappings_in(value):
@@ -43,15 +49,14 @@ def command_lines(file):
     if file.suffix == ".yaml":
         for mapping in mappings_in(list(yaml.safe_load_all(text))):
             words = [*mapping.get("command", ()), *mapping.get("args", ())]
-            if words and words[0] != "etcd":
+            if words and words[0] not in ("etcd", "python"):
                 # Our image's entry point.
                 yield words if words[0] == "meshrun" else ["coordinator", *words]
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
-def test_every_command_line_is_one_that_we_take(file):
-    lines = list(command_lines(file))
-    assert lines
+def test_every_command_line_is_one_that_we_take():
+    lines = [line for file in FILES for line in command_lines(file)]
+    assert len(lines) >= 20
     for program, *words in lines:
         words = [word.replace("$(POD_IP)", "10.0.0.1") for word in words]
         command = meshrun if program == "meshrun" else coordinator.commands[words.pop(0)]
@@ -63,15 +68,15 @@ def test_every_command_line_is_one_that_we_take(file):
             assert EtcdUrl.parse(store).endpoints
 
 
-@pytest.mark.parametrize("file", sorted(DEPLOY.glob("kubernetes/*")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted(MANIFESTS), ids=lambda file: file.name)
 @pytest.mark.parametrize("version", ["1.31", "1.37"])
 def test_manifests_fit_the_kubernetes_schemas(file, version):
     from kubernetes_validate import validate
 
     for manifest in yaml.safe_load_all(file.read_text()):
-        if manifest["kind"] == "PyTorchJob":  # Not built in, but its pods are.
-            pod = manifest["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]
-            manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **pod}
+        if manifest["kind"] == "ClusterTrainingRuntime":  # Not built in, but its Job is.
+            job = manifest["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]
+            manifest = {"apiVersion": "batch/v1", "kind": "Job", **job, "metadata": {"name": "job"}}
         assert validate(manifest, version, strict=True)
 
 

@@ -1,0 +1,63 @@
+# An unmodified Hugging Face Trainer on two hosts of one CPU, and a spare.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: example
+spec:
+  completionMode: Indexed
+  completions: 3
+  parallelism: 3
+  # A pod that keeps landing on a sick node uses up its own tries, and the spare takes its place.
+  backoffLimitPerIndex: 4
+  maxFailedIndexes: 1
+  # As many as --nnodes. The Job then needs neither its spare nor a sick node's pod to succeed.
+  successPolicy:
+    rules: [{succeededCount: 2}]
+  podFailurePolicy:
+    rules:
+      # Eviction or preemption. A new pod takes the host's place, and no restart is spent.
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      # The node was refused (2), or the agent was signalled. A new pod is worth a try.
+      - action: Count
+        onExitCodes: {containerName: train, operator: In, values: [2, 137, 143]}
+      # If the job has failed or was stopped, every pod ends like this, and so the Job fails.
+      - action: FailIndex
+        onExitCodes: {containerName: train, operator: NotIn, values: [2, 137, 143]}
+  template:
+    spec:
+      restartPolicy: Never
+      enableServiceLinks: false
+      # A little longer than --shutdown-timeout, so that a checkpoint can be finished.
+      terminationGracePeriodSeconds: 330
+      containers:
+        - name: train
+          image: localhost/meshcoord-training:dev  # From deploy/docker/training.Dockerfile.
+          command: [meshrun]
+          args:
+            - --coordinator=meshcoord:29400
+            - --device=cpu
+            - --nnodes=2
+            - --spares=1
+            - --max-restarts=3
+            - --shutdown-timeout=300
+            - --snapshots
+            - examples/trainer.py
+          env:
+            - name: MESHCOORD_TOKEN
+              valueFrom:
+                secretKeyRef: {name: meshcoord-token, key: token}
+            # These tell this Job from any other of its name.
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+            - name: JOB_UID
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm
+          emptyDir: {medium: Memory}
