@@ -7,7 +7,7 @@ PROTOS := $(wildcard protos/meshcoord_protocol/v1/*.proto)
 TRL := trl==1.21.0 peft==0.22.0
 STUBS := $(PROTOS:.proto=_pb2.pyi)
 
-.PHONY: help install check format test-pure test test-faults test-ecosystem test-long test-packaging test-xla test-newest-torch test-cuda-build test-gpu gpu-wheels chaos demo bench reference protos protos-fresh clean
+.PHONY: help install check format test-pure test test-faults test-ecosystem test-long test-packaging test-xla test-newest-torch test-cuda-build test-kubernetes test-gpu gpu-wheels chaos demo bench reference protos protos-fresh clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -30,7 +30,7 @@ test-pure: install ## Run the tests that start no process
 		$(addprefix tests/,agent common coordinator docs hooks protocol released simulation)
 
 test: install ## Run the tests
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not (xla or faults or ecosystem or packaging or gpu or cuda_build)'
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not (xla or faults or ecosystem or packaging or kubernetes or gpu or cuda_build)'
 
 test-faults: install ## Run the long tests, most of which stop, hang, kill and cut off real processes
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'faults and not long'
@@ -55,6 +55,10 @@ test-newest-torch: .venv-newest/installed ## Run the hooks' and the client's tes
 
 test-cuda-build: .venv-cuda/installed ## Test the builds of torch and JAX for CUDA, with a stub of the driver
 	.venv-cuda/bin/pytest --numprocesses 2 --dist worksteal tests/cuda_build tests/client -m 'not (xla or faults)'
+
+test-kubernetes: install build/kubernetes/installed ## As root, build the images and apply deploy/ on a real Kubernetes
+	tests/kubernetes/build_images.sh
+	$(BIN)/pytest tests/kubernetes
 
 test-gpu: ## Test on one GPU, in this Python and with no network, and write REPORT. DEVICE=cpu needs none.
 	$(PYTHON) tests/gpu/run.py --device $(DEVICE) --report $(REPORT)
@@ -128,6 +132,9 @@ build/oldest: | .venv/installed
 
 build/trl: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@/site-packages $(TRL)
+
+build/kubernetes/installed: pyproject.toml tests/kubernetes/install.sh | .venv/installed
+	tests/kubernetes/install.sh
 
 # The launchers beside which `make bench` measures goodput. They use the torch of .venv.
 build/peers: | .venv/installed

@@ -11,9 +11,18 @@ from tests.docs.manual import PAGES, command_lines, samples
 from tests.support.harness import ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-# Of Slurm, etcd, Accelerate and the examples, and stand-ins for any flag.
+# Of Slurm, etcd, Docker, kubectl, Accelerate and the examples, and stand-ins for any flag.
 NOT_OURS = {"--signal", "--auto-compaction-retention", "--config_file", "--x-y", "--x_y", "--lr"}
-NOT_OURS |= {"--runs", "--only", "--pty", "--nodes", "--enable-v2"}
+NOT_OURS |= {
+    "--runs",
+    "--only",
+    "--pty",
+    "--nodes",
+    "--enable-v2",
+    "--build-arg",
+    "--prefix",
+    "--tail",
+}
 
 
 @pytest.mark.parametrize("path", reference.PAGES, ids=lambda path: path.name)
