@@ -207,7 +207,7 @@ class Cluster:
 def running():
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(contextlib.closing(Network()))
-        yield Cluster(stack.enter_context(scratch_lab()), network, stack)
+        yield Cluster(stack.enter_context(scratch_lab(parent=BUILD)), network, stack)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,12 @@ for private in lib log; do
 done
 mount --bind resolv.conf /etc/resolv.conf
 
+# Only containerd's databases are ever changed in place.
+if [ ! -e lib/containerd ]; then
+  cp --archive --link "$IMAGES" lib/containerd
+  (cd "$IMAGES" && cp --parents --remove-destination ./*/*.db "$OLDPWD/lib/containerd")
+fi
+
 # In a new cgroup namespace, these show only what is below this node's own cgroup.
 mount -t tmpfs tmpfs /sys/fs/cgroup
 while IFS=: read -r _ controllers _; do
@@ -37,10 +43,6 @@ sysctl --quiet net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1
 
 containerd --config containerd.toml &>>containerd.log &
 for _ in {1..300}; do [ -S /run/containerd/containerd.sock ] || sleep 0.1; done
-if [ ! -e has-images ]; then
-  for image in "$IMAGES"/*.tar; do ctr --namespace k8s.io images import "$image"; done
-  touch has-images
-fi
 kubelet --config kubelet.json --kubeconfig "$KUBECONFIG" --node-ip "$2" &>>kubelet.log &
 kube-proxy --kubeconfig "$KUBECONFIG" --proxy-mode nftables --cluster-cidr 10.244.0.0/16 \
   --oom-score-adj 0 --conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 \

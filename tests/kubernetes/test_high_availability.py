@@ -1,5 +1,6 @@
 """The overlay's coordinators are rolled and cut off, under two jobs that must not notice."""
 
+import json
 import re
 
 import pytest
@@ -53,8 +54,9 @@ def all_are_back(team, pod="deploy/meshcoord"):
 
 def no_host_was_lost(team):
     for name in JOBS:
-        events = team.coordinator("events", name)
-        assert (events.count(" joined "), events.count(" lost ")) == (3, 0), events
+        events = team.coordinator("events", name, "--json")
+        kinds = [json.loads(line)["kind"] for line in events.splitlines()]
+        assert (kinds.count("joined"), kinds.count("lost")) == (3, 0), events
     return True
 
 

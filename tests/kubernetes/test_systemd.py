@@ -14,7 +14,8 @@ BOOT = """
 mount -t tmpfs tmpfs /run
 mount -t tmpfs tmpfs /sys/fs/cgroup
 mount --mkdir -t cgroup -o none,name=systemd cgroup /sys/fs/cgroup/systemd
-container=test exec /lib/systemd/systemd --unit=basic.target
+mount --make-rshared /run  # Or a service wouldn't see its credentials.
+container=test exec /lib/systemd/systemd --unit=sysinit.target
 """
 
 
@@ -33,7 +34,7 @@ def test_the_unit_serves_a_job_and_is_started_again_when_it_dies(new_namespace):
     def wait_for(line, text):
         team.until(lambda: text in shell(line, check=False), text)
 
-    wait_for("systemctl is-active basic.target | sed s/^/is-/", "is-active")
+    wait_for("systemctl is-active sysinit.target | sed s/^/is-/", "is-active")
     unit = (ROOT / "deploy/systemd/meshcoord.service").read_text()
     shell("cat > /etc/systemd/system/meshcoord.service", input=unit)
     shell("coordinator token --token-file /etc/meshcoord/token; systemctl enable --now meshcoord")

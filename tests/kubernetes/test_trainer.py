@@ -114,7 +114,6 @@ def test_it_ends_as_an_undisturbed_run_does(team):
         status = training_on(team, status)
     # Only the worker's own death has spent a restart, and nothing has gone back to the start.
     lost = [generation["steps_lost"] for generation in status["generations"][:-1]]
-    print("steps lost:", lost)
     assert (status["restarts"], None in lost) == (1, False)
     assert "set aside" not in team.coordinator("events", "example")
     suspend_and_resume(team, [])

@@ -333,9 +333,12 @@ class Lab:
 
 
 @contextlib.contextmanager
-def scratch_lab(sweep=False):
+def scratch_lab(sweep=False, parent=None):
     """For use outside of pytest. `sweep` is for launchers that leave their workers behind."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Lab(Path(folder))) as lab:
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        contextlib.closing(Lab(Path(folder))) as lab,
+    ):
         try:
             yield lab
         finally:

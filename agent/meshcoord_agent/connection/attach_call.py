@@ -19,6 +19,8 @@ from meshcoord_protocol.v1 import agent_pb2
 from meshcoord_protocol.version import OURS, Version, mismatch
 
 _METHOD = "/meshcoord.v1.AgentService/Attach"
+# Which of these a write raises depends on how far gRPC has got in seeing that.
+_CALL_HAS_ENDED = (grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError)
 
 
 class AttachCall:
@@ -57,11 +59,11 @@ class AttachCall:
 
     async def write(self, message: AgentMessage) -> None:
         """Why a call has failed is for its reader to find out."""
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        with contextlib.suppress(*_CALL_HAS_ENDED):
             await self._call.write(self._seal.close(to_bytes(message)))
 
     async def done_writing(self) -> None:
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        with contextlib.suppress(*_CALL_HAS_ENDED):
             await self._call.done_writing()
 
     async def read(self) -> CoordinatorMessage:

@@ -48,13 +48,18 @@ def test_no_host_is_lost_while_a_balancer_still_leads_to_the_dead_leader(lab, ki
 
 @pytest.mark.parametrize("kind", ["balancer", "sidecar"])
 def test_a_dead_host_is_noticed_behind_a_proxy_that_answers_pings(lab, kind):
-    coordinator = lab.serve("--host-timeout", 4)
     # The coordinator sees the very IP and port that the agents say they have used.
     sidecar = {
         "address": lab.address.replace("127.0.0.1", "127.0.0.2"),
         "directives": "grpc_set_header x-forwarded-proto http;",
     }
     proxy = start_nginx(lab, lab.address, **(sidecar if kind == "sidecar" else {}))
+    # An agent outlasts the proxy's own errors.
+    lab.coordinator("token").exits(0)
+    early = lab.meshrun("--coordinator", proxy, "--no-python", "true")
+    early.wait_for("Waiting up to")
+    coordinator = lab.serve("--host-timeout", 4)
+    early.exits(0)
     a, b, spare = start_with_a_spare(lab, proxy)
     b.signal_all(signal.SIGSTOP)
     a.wait_for("generation 0 failed: host b was lost: no contact for 4 s")
