@@ -64,17 +64,18 @@ def serve_again(lab, link):
     return lab.serve("--http", re.search(r"//([^/]+)", link)[1])
 
 
-def point_at_last_cell(page):
-    """By what is drawn, as a person would."""
+def point_at_last_cell(page, is_amber=False):
+    """The last green one, or amber one: by what is drawn, as a person would."""
     x, y = page.eval_on_selector(
         "#grid",
-        """(canvas) => {
+        """(canvas, isAmber) => {
         const { width, height } = canvas;
         const pixels = canvas.getContext("2d").getImageData(0, 0, width, height).data;
         const last = pixels.findLastIndex((value, index) => index % 4 === 3 && value === 255 &&
-            pixels[index - 2] > pixels[index - 3] + 50) >> 2;
+            pixels[index - 2] > pixels[index - (isAmber ? 1 : 3)] + 50) >> 2;
         return [last % width, Math.floor(last / width)];
     }""",
+        is_amber,
     )
     page.hover("#grid", position={"x": x - 1, "y": y - 1})
 
@@ -85,6 +86,7 @@ def test_the_link_signs_in_and_the_page_follows_a_real_job(lab, page):
     for wrong in (link.partition("?")[0], link[:-1]):
         assert page.goto(wrong).status == 401
     expect(page.locator("body")).to_contain_text("open the link that")
+    expect(page.locator("#trouble")).to_contain_text("That link is cut short")
     page.goto(link)
     assert "key" not in page.url
     expect(page.locator("#empty")).to_be_visible()
@@ -143,9 +145,20 @@ def test_the_link_signs_in_and_the_page_follows_a_real_job(lab, page):
     for fact in ("Rank 11", "dp=2,tp=3", "node04 in z1/r1", "gloo", "Group tp4 ranks, split"):
         expect(page.locator("#rank")).to_contain_text(fact)
     picture(page, "page")
+    expect(page.locator("#timeline-legend")).to_contain_text("down: host lost")
+    expect(page.locator("#steps path").first).to_be_attached()
 
+    page.fill("#find", "5")
+    expect(page.locator("#rank")).to_contain_text("Rank 5")
+    page.select_option("#generation", "1")
+    page.fill("#token", lab.coordinator("token").exits(0).out)
+    page.keyboard.press("Enter")
+    expect(page.locator("#output")).to_contain_text(re.compile("generation 1 .*has a NaN", re.S))
+
+    page.locator("#generations").scroll_into_view_if_needed()
     coordinator.signal(signal.SIGKILL)
     expect(page.locator("#trouble")).to_contain_text("can't reach the coordinator")
+    expect(page.locator("#trouble")).to_be_in_viewport()
     expect(page).to_have_title("gpt: out of contact · meshcoord")
     serve_again(lab, link)
     expect(page.locator("#trouble")).to_be_hidden()
@@ -180,6 +193,10 @@ def test_a_slow_rank_and_a_stall_are_shown(lab, page):
     # The link is in the coordinator's log, so it opens neither of these.
     for what in ("stack", "log"):
         assert page.request.get(urljoin(page.url, f"_page/{what}?job=job&rank=1")).status == 403
+    # The pointer crosses another rank on its way to the button.
+    point_at_last_cell(page, is_amber=True)
+    expect(page.locator("#rank")).to_contain_text(re.compile("Rank 0.*Click for its stack"))
+    page.hover("#hosts")
     page.click("text=Live stack")
     page.fill("#token", lab.coordinator("token").exits(0).out)
     page.keyboard.press("Enter")
@@ -277,6 +294,8 @@ def test_an_address_opens_the_same_run_for_a_colleague_who_must_sign_in(lab, pag
     shared = page.url
     for job in ("job", "newer"):
         lab.agent("b", lab.script(""), job=job, nnodes=1).exits(0)
+    page.fill("#filter", "failed")
+    expect(page.locator("#jobs a")).to_have_text([re.compile("^jobfailed")])
 
     for secret in (link, lab.coordinator("token").exits(0).out, None):
         page.context.clear_cookies()
@@ -319,6 +338,10 @@ def test_a_long_list_a_hidden_tab_and_a_proxy_in_trouble(lab, page):
     page.route("**/api/jobs*", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
     expect(page.locator("#trouble")).to_contain_text("answered with HTTP 502")
     page.unroute("**/api/jobs*")
+    # Text that is selected is kept up to date like any other.
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('main'))")
+    lab.ask("restart", "long").exits(0)
+    expect(page.locator("#figures")).to_contain_text("Generation1")
     page.evaluate("Object.defineProperty(document, 'hidden', { value: true })")
     lab.cue("end")
     expect(page).to_have_title("long: succeeded · meshcoord")

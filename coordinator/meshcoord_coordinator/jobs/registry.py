@@ -65,6 +65,10 @@ class Registry:
     def latest_runs(self) -> list[JobRunner]:
         return sorted(self._by_name.values(), key=lambda run: run.job.record.serial)
 
+    def replaced_runs(self) -> list[JobRunner]:
+        """Those whose name a later run has taken."""
+        return [run for run in self._ended if self._by_name.get(run.job.record.job) is not run]
+
     def tell_of_trouble(self, why: str) -> None:
         for run in self._by_name.values():
             run.broadcast(StoreTrouble(why))

@@ -81,22 +81,30 @@ def rank(job: Job, status: JobStatus, query: Mapping[str, str]) -> Json:
 
 async def stack(run: JobRunner, query: Mapping[str, str]) -> Json:
     number = _rank_in(run.job, query)
-    return {"text": explain_stacks([each for each in await run.stacks() if number in each.ranks])}
+    generation = run.job.record.generation
+    stacks = [each for each in await run.stacks() if number in each.ranks]
+    return {"text": explain_stacks(stacks), "generation": generation}
 
 
 async def log(run: JobRunner, query: Mapping[str, str]) -> Json:
     """The end of a rank's output, as a terminal would show it."""
-    request = LogRequest(run.job.record.run_id, _rank_in(run.job, query))
-    data = b"".join([each.chunk.data async for each in read_log(run, request)])
+    generation = _number(query.get("generation", ""))
+    request = LogRequest(run.job.record.run_id, _rank_in(run.job, query), generation)
+    chunks = [each.chunk async for each in read_log(run, request)]
+    data = b"".join(chunk.data for chunk in chunks)
     lines = data.decode(errors="replace").rstrip().split("\n")[-_MOST_LOG_LINES:]
     shown = (line.rstrip().rpartition("\r")[2] for line in lines)
-    return {"text": Text.from_ansi("\n".join(shown)).plain}
+    return {"text": Text.from_ansi("\n".join(shown)).plain, "generation": chunks[0].generation}
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 10 else None
 
 
 def _rank_in(job: Job, query: Mapping[str, str]) -> int:
     wanted = query.get("rank", "")
-    if wanted.isdecimal() and len(wanted) < 10 and job.plan and int(wanted) < job.plan.world_size:
-        return int(wanted)
+    if (number := _number(wanted)) is not None and job.plan and number < job.plan.world_size:
+        return number
     raise NotFound(f"job {job.record.job} has no rank {wanted}.")
 
 

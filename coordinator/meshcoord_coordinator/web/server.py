@@ -84,9 +84,14 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
         kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=metrics.exposition(leadership), headers=kind)
 
-    async def jobs(_: web.Request) -> web.Response:
-        runs = leadership.current().registry.latest_runs()
+    def listing(runs: list[JobRunner]) -> web.Response:
         return web.json_response({"jobs": [summarize(leadership.summary(run)) for run in runs]})
+
+    async def jobs(_: web.Request) -> web.Response:
+        return listing(leadership.current().registry.latest_runs())
+
+    async def replaced(_: web.Request) -> web.Response:
+        return listing(leadership.current().registry.replaced_runs())
 
     async def status(request: web.Request) -> web.Response:
         run = find(request.match_info["job"])
@@ -121,6 +126,7 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
             web.get("/api/jobs/{job}", status),
             web.get("/", page),
             # These are the page's own, and change with it.
+            web.get("/_page/replaced", replaced),
             web.get("/_page/overview", overview),
             web.get("/_page/rank", rank),
             web.get("/_page/stack", stack),

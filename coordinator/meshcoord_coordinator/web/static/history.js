@@ -2,7 +2,7 @@
 
 import { badge, byId, clock, duration, element, fill, row } from "./text.js";
 
-const HEIGHT = 150, TOP = 16, BOTTOM = 18;
+const HEIGHT = 150, TOP = 22, BOTTOM = 18, DIGIT_WIDTH = 7;
 
 export function showHistory(job) {
   showSteps(job);
@@ -33,7 +33,8 @@ function showSteps({ steps, generations, progress, now, ended }) {
   const [least, most] = [Math.min(...numbers), Math.max(...numbers)];
   const from = generations[0].began, to = Math.max(ended ?? now, steps.at(-1).at(-1)[0]);
   const width = chart.clientWidth;
-  const x = (time) => 2 + ((width - 4) * (time - from)) / (to - from || 1);
+  const left = DIGIT_WIDTH * (Math.max(`${least}`.length, `${most}`.length) + 1);
+  const x = (time) => left + ((width - left - 2) * (time - from)) / (to - from || 1);
   const y = (step) => HEIGHT - BOTTOM - ((HEIGHT - TOP - BOTTOM) * (step - least)) / (most - least || 1);
 
   const restarts = generations.filter((each) => each.ended && each.ended !== ended).map((each) =>
@@ -41,9 +42,13 @@ function showSteps({ steps, generations, progress, now, ended }) {
       shape("title", {}, `generation ${each.generation}: ${each.message}`)));
   const lines = steps.map((line) => shape("polyline", { points: line.map(([time, step]) => [x(time), y(step)]).join(" ") }));
   const counted = progress?.inferred ? ", counted anew in each generation" : "";
-  fill("steps", ...restarts, ...lines,
-    shape("text", { x: 0, y: 11 }, `steps ${least} to ${most}${counted}`),
-    shape("text", { x: 0, y: HEIGHT - 3 }, clock(from)),
+  const scale = [...new Set([least, Math.round((least + most) / 2), most])].flatMap((step) => [
+    shape("path", { d: `M ${left} ${y(step)} H ${width}` }),
+    shape("text", { x: left - 4, y: y(step) + 4, "text-anchor": "end" }, `${step}`),
+  ]);
+  fill("steps", ...scale, ...restarts, ...lines,
+    shape("text", { x: 0, y: 11 }, `steps${counted}`),
+    shape("text", { x: left, y: HEIGHT - 3 }, clock(from)),
     shape("text", { x: width, y: HEIGHT - 3, "text-anchor": "end" }, clock(to)));
 }
 
@@ -66,6 +71,9 @@ function showBars({ generations, now, ended, looks_stuck, stuck, progress }) {
   if (last?.seconds_lost) bars.push(bar(last.ending === "stopped" ? "stuck" : last.ending, last.ended, ended ?? now));
   if (looks_stuck && last[sign]) bars.push(bar("stuck", moved, now));
   byId("timeline").replaceChildren(...bars);
+  const states = new Set(bars.map((each) => each.dataset.state));
+  const label = (state) => (["running", "starting", "stuck"].includes(state) ? state : `down: ${state.replace("_", " ")}`);
+  fill("timeline-legend", ...[...states].map((state) => element("li", badge(state, label(state)))));
 }
 
 function bar(state, from, to) {

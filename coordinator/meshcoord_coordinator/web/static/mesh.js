@@ -5,15 +5,14 @@ import { ask, keepToken } from "./requests.js";
 import { axes, badge, byId, clock, duration, element, fill, withCode } from "./text.js";
 
 const grid = new Grid(byId("grid"));
-// The job on show, which rank is wanted of it, and whether a click or a search holds that in place.
-let job = null, wanted = null, isHeld = false;
+// The job on show, the rank that a click or a search has chosen, and the one under the pointer.
+let job = null, chosen = null, pointed = null;
 // The rank on show, what was last asked of its worker, and whether the viewer has chosen the colours.
 let shownRank = null, action = null, hasChosenView = false;
 
 export function showMesh(latest) {
-  if (latest.generation !== job?.generation) byId("output").hidden = true;
   if (latest.run_id !== job?.run_id) {
-    [wanted, isHeld, hasChosenView, byId("find").value] = [null, false, false, ""];
+    [chosen, pointed, hasChosenView, byId("find").value, byId("generation").value] = [null, null, false, "", ""];
     byId("output").hidden = byId("unlock").hidden = true;
   }
   job = latest;
@@ -32,9 +31,18 @@ export function showMesh(latest) {
   fill("legend", ...(cells ? legend : [element("li", "There is no plan yet.")]));
   byId("mesh").hidden = byId("find").hidden = !cells;
   grid.show({ cells, mesh: job.mesh, blamed: job.blamed, stateOf: (letter) => kindOf(letter).state });
-  if (!wanted && job.stuck?.ranks.length) wanted = { rank: job.stuck.ranks[0] };
+  const numbers = job.generations.filter((each) => each.planned).map((each) => each.generation).reverse();
+  const option = (number) => new Option(`of generation ${number}`, number);
+  const before = byId("generation").value;
+  fill("generation", new Option("of the latest", ""), ...numbers.map(option));
+  byId("generation").value = before;
+  byId("generation").hidden = numbers.length < 2;
   showRank();
 }
+
+// The buttons are for this one. A rank that the pointer only crosses on its way to them has none.
+const kept = () => chosen ?? (job.stuck?.ranks.length ? { rank: job.stuck.ranks[0] } : null);
+const wanted = () => pointed ?? kept();
 
 const byState = ({ cells, states }) => ({ cells, kinds: states.map((state) => ({ state, label: state })) });
 
@@ -49,20 +57,21 @@ let isAsking = false;
 
 async function showRank() {
   if (isAsking) return;
-  if (!wanted) {
+  if (!wanted()) {
     grid.mark(null);
     byId("actions").hidden = true;
     return fill("rank", element("small", "Point at a device to see its rank. Click to keep it."));
   }
-  const asked = wanted;
+  const asked = wanted();
   isAsking = true;
   const rank = await ask("_page/rank", { job: job.run_id, ...asked }).catch((error) => error);
   isAsking = false;
-  if (asked !== wanted) return showRank();
+  if (JSON.stringify(asked) !== JSON.stringify(wanted())) return showRank();
   grid.mark(rank.position ?? null);
   shownRank = rank.rank;
-  byId("actions").hidden = rank instanceof Error;
-  fill("rank", rank instanceof Error ? element("small", rank.message) : rankTable(rank));
+  byId("actions").hidden = rank instanceof Error || pointed !== null;
+  const hint = element("small", pointed ? "Click for its stack and log." : "");
+  fill("rank", ...(rank instanceof Error ? [element("small", rank.message)] : [rankTable(rank), hint]));
 }
 
 function rankTable(rank) {
@@ -89,40 +98,46 @@ function rankTable(rank) {
 
 async function showOutput(asked) {
   action = asked;
-  const heading = `The ${asked.what} of rank ${asked.rank}, in generation ${job.generation} at ${clock(job.now)}\n`;
-  const show = (...parts) => fill("output", element("small", heading), ...parts);
+  const show = (...parts) => fill("output", ...parts);
   show("asking its host...");
   byId("output").hidden = false;
-  const answer = await ask(`_page/${asked.what}`, { job: job.run_id, rank: asked.rank }).catch((error) => error);
+  const query = { job: job.run_id, rank: asked.rank, generation: byId("generation").value };
+  const answer = await ask(`_page/${asked.what}`, query).catch((error) => error);
   if (asked !== action) return;
   byId("unlock").hidden = answer.status !== 403;
   if (answer.status === 403) byId("token").focus();
-  show(...(answer instanceof Error ? withCode(answer.message) : [answer.text || "It has printed nothing."]));
+  const heading = `The ${asked.what} of rank ${asked.rank}, in generation ${answer.generation} at ${clock(job.now)}\n`;
+  show(...(answer instanceof Error ? withCode(answer.message) : [element("small", heading), answer.text || "It has printed nothing."]));
   byId("output").scrollTop = byId("output").scrollHeight;
 }
 
-function point(event) {
-  const position = grid.at(event.offsetX, event.offsetY);
-  if (event.type === "click") isHeld = position !== null && !(isHeld && position === wanted?.position);
-  else if (isHeld) return;
-  if (position === null || position === wanted?.position) return;
-  wanted = { position };
+const positionAt = (event) => grid.at(event.offsetX, event.offsetY);
+
+function point(position) {
+  if (position === chosen?.position) position = null;
+  if (position === (pointed?.position ?? null)) return;
+  pointed = position === null ? null : { position };
   showRank();
 }
 
-byId("grid").addEventListener("pointermove", point);
-byId("grid").addEventListener("click", point);
-byId("find").addEventListener("input", ({ target }) => {
-  isHeld = target.value.trim() !== "";
-  wanted = isHeld ? { rank: target.value.trim() } : null;
+byId("grid").addEventListener("pointermove", (event) => point(positionAt(event)));
+byId("grid").addEventListener("pointerleave", () => point(null));
+byId("grid").addEventListener("click", (event) => {
+  const position = positionAt(event);
+  [chosen, pointed] = [position === null || position === chosen?.position ? null : { position }, null];
   showRank();
 });
+byId("find").addEventListener("input", ({ target }) => {
+  [chosen, pointed] = [target.value.trim() ? { rank: target.value.trim() } : null, null];
+  showRank();
+});
+byId("generation").addEventListener("change", () => showOutput({ what: "log", rank: shownRank }));
 byId("view").addEventListener("change", () => {
   hasChosenView = true;
   showMesh(job);
 });
 byId("actions").addEventListener("click", ({ target }) => {
-  if (target.value) showOutput({ what: target.value, rank: shownRank });
+  if (target.matches("button")) showOutput({ what: target.value, rank: shownRank });
 });
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();

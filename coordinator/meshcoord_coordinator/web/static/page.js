@@ -8,14 +8,15 @@ import { axes, badge, byId, clock, duration, element, fill, link, row, withCode 
 
 const EVERY_MS = 1000, LABEL_WIDTH = 17;
 
-// The latest run of each job, and the run that is on show.
-let jobs = [], shown = null;
+// The latest run of each job, the earlier ones while there is a filter, and the run on show.
+let jobs = [], replaced = [], shown = null;
 
 async function refresh() {
   const { hash } = location, wanted = place();
   try {
     // Live jobs first, and the newest first among those.
     jobs = (await ask("api/jobs")).jobs.reverse().sort((a, b) => !!a.ended - !!b.ended);
+    replaced = byId("filter").value.trim() ? (await ask("_page/replaced")).jobs.reverse() : [];
     byId("empty").hidden = jobs.length > 0;
     showJobs();
     const name = wanted.run ?? wanted.job ?? jobs[0]?.run_id;
@@ -56,10 +57,10 @@ function showTitle(job) {
 function showJobs() {
   const words = byId("filter").value.toLowerCase().split(/\s+/);
   const fits = (job) => words.every((word) => `${job.job} ${phaseOf(job).textContent}`.toLowerCase().includes(word));
-  fill("jobs", ...jobs.filter(fits).map((job) => {
+  fill("jobs", ...[...jobs, ...(byId("filter").value.trim() ? replaced : [])].filter(fits).map((job) => {
     const when = job.ended ? ` at ${clock(job.ended)}` : job.began ? `, began ${clock(job.began)}` : "";
     const made = link(linkTo(job.job, job.run_id), job.job, element("small", phaseOf(job), when));
-    if (job.job === place().job) made.setAttribute("aria-current", "page");
+    if (job.run_id === shown?.run_id) made.setAttribute("aria-current", "page");
     return element("li", made);
   }));
 }

@@ -6,6 +6,15 @@ import { byId, fill } from "./text.js";
 
 rememberPlace();
 
+function refuse(why) {
+  fill("trouble", why);
+  byId("trouble").hidden = false;
+}
+
+if (new URLSearchParams(location.search).has("key")) {
+  refuse("That link is cut short, or isn't this coordinator's. It changes when the token does.");
+}
+
 async function signIn(secret) {
   const key = secret.match(/[?&]key=(\w+)/)?.[1];
   keepToken(key ? "" : secret);
@@ -22,7 +31,6 @@ byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   signIn(byId("secret").value.trim()).catch((error) => {
     keepToken("");
-    fill("trouble", error.status === 401 ? "That is not this coordinator's link or token." : error.message);
-    byId("trouble").hidden = false;
+    refuse(error.status === 401 ? "That is not this coordinator's link or token." : error.message);
   });
 });

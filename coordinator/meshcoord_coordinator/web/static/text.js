@@ -25,19 +25,16 @@ export function link(href, ...children) {
 
 export const fill = (id, ...children) => update(byId(id), element("div", ...children));
 
-// Change only what differs, and nothing that is selected.
+// Change only what differs, so that text which stays true stays selected.
 function update(shown, wanted) {
-  const selection = getSelection();
-  const isSelected = (node) => !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node);
   const [before, after] = [[...shown.childNodes], [...wanted.childNodes]];
-  if (before.length !== after.length && isSelected(shown)) return;
   for (const node of before.slice(after.length)) node.remove();
   after.forEach((node, index) => {
     const old = before[index];
     if (!old) shown.append(node);
     else if (old.isEqualNode(node)) return;
     else if (old.childNodes.length && old.cloneNode().isEqualNode(node.cloneNode())) update(old, node);
-    else if (!isSelected(old)) old.replaceWith(node);
+    else old.replaceWith(node);
   });
 }
 
