@@ -11,7 +11,7 @@ SSHD = shutil.which("sshd", path="/usr/sbin:/usr/bin")
 class Sshds:
     """They are known as node1, node2 and so on, which only the ssh config can resolve."""
 
-    def __init__(self, lab, machines):
+    def __init__(self, lab, machines, settings=""):
         if not SSHD:
             pytest.skip("sshd isn't installed")
         self._lab, self.machines = lab, {f"node{n}": m for n, m in enumerate(machines, start=1)}
@@ -33,6 +33,7 @@ class Sshds:
             AuthorizedKeysFile {key}.pub
             StrictModes no
             PidFile none
+            {settings}
             SetEnv {" ".join(f"{name}={lab.environment[name]}" for name in kept)}
         """)
         aliases = (f"Host {name}\nHostName {m.address}\n" for name, m in self.machines.items())

@@ -6,6 +6,8 @@ import base64
 import contextlib
 import json
 import os
+import random
+import re
 import selectors
 import shlex
 import signal
@@ -13,7 +15,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from subprocess import PIPE
 
 from meshcoord_agent.ssh.spool import GIVE_UP_SECONDS, HEARTBEAT_SECONDS, MARK, STREAMS, News
@@ -26,6 +29,29 @@ _BOOT = "import sys; del sys.path[0]; from meshcoord_agent.remote_entry import m
 _SILENT_SECONDS = 4 * HEARTBEAT_SECONDS
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0
 _SHELLS_NOT_FOUND = 127
+# A jump host with sshd's default MaxStartups drops logins at random once ten are pending.
+_DROPPED = re.compile(r"exchange_identification|Connection (closed|reset) by \S+ port \d+")
+_JUMP_FAILED = re.compile(r"open failed|Permission denied|verification failed|^ssh: ")
+_FIRST_RETRY, _LONGEST_RETRY = 0.25, 2.0
+# Python reads these as it starts, before we could send them.
+_FOR_PYTHON = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "EBPYTHONPREFIXES")
+_ADD_LIBRARIES = 'LD_LIBRARY_PATH="$0${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" exec "$@"'
+
+
+@dataclass(frozen=True)
+class Ssh:
+    command: Sequence[str]
+    variables: Mapping[str, str]
+    # Seconds for which the launch waits for a host's first answer.
+    patience: float
+
+    @property
+    def remote_command(self) -> str:
+        given = self.variables
+        settings = [f"{name}={given[name]}" for name in _FOR_PYTHON if name in given]
+        libraries = given.get("LD_LIBRARY_PATH")
+        shell = ["sh", "-c", _ADD_LIBRARIES, libraries] if libraries else []
+        return shlex.join([*shell, "env", *settings, sys.executable, "-c", _BOOT])
 
 
 class HostConnection:
@@ -34,7 +60,7 @@ class HostConnection:
     def __init__(
         self,
         target: Target,
-        ssh: Sequence[str],
+        ssh: Ssh,
         fds: Sequence[int],
         on_news: Callable[[HostConnection, News], None],
     ) -> None:
@@ -44,9 +70,8 @@ class HostConnection:
         self.is_connected = False
         # We have had it start an agent, and it has said that nothing of that is left.
         self.has_agent = self.is_clean = False
-        path = os.environ.get("PYTHONPATH")
-        remote = ["env", *([f"PYTHONPATH={path}"] if path else []), sys.executable, "-c", _BOOT]
-        self._command = [*ssh, target.login, shlex.join(remote)]
+        self._command = [*ssh.command, target.login, ssh.remote_command]
+        self._retries_until = time.monotonic() + ssh.patience - 2 * _LONGEST_RETRY
         self._fds = dict(zip(STREAMS, (fds[0], fds[-1]), strict=True))
         self._on_news = on_news
         self._offsets = dict.fromkeys(("news", *STREAMS), 0)
@@ -82,7 +107,7 @@ class HostConnection:
         self._kill()
 
     def _run(self, requests: Sequence[News]) -> None:
-        why, code = self._session(requests)
+        why, code = self._first_session(requests)
         pause, lost_at = _FIRST_PAUSE, time.monotonic()
         while self.has_agent and time.monotonic() < lost_at + GIVE_UP_SECONDS:
             if self.is_connected:
@@ -96,6 +121,17 @@ class HostConnection:
             )
         self.is_connected = False
         self._on_news(self, {"kind": "ended", "code": code, "error": why})
+
+    def _first_session(self, requests: Sequence[News]) -> tuple[str, int]:
+        pause = _FIRST_RETRY
+        while True:
+            why, code = self._session(requests)
+            was_dropped = not self.is_connected and _DROPPED.search(why)
+            if not was_dropped or time.monotonic() > self._retries_until:
+                return why, code
+            if self._is_closing.wait(random.uniform(0, pause)):
+                return why, code
+            pause = min(2 * pause, _LONGEST_RETRY)
 
     def _session(self, requests: Sequence[News]) -> tuple[str, int]:
         """Run ssh once. Returns why it ended, and the exit code that goes with that."""
@@ -162,6 +198,8 @@ def _explain(complaints: bytes | None, status: int) -> tuple[str, int]:
     if complaints is None:
         return "it has stopped answering.", EXIT_FAILED
     lines = complaints.decode(errors="replace").strip().splitlines()
+    # After a jump host's own words, ssh adds that its pipe has closed.
+    lines = [line for line in lines if _JUMP_FAILED.search(line)] or lines
     said = one_line(lines[-1]).rstrip(".") if lines else "the connection was closed"
     if "No module named 'meshcoord" in said:
         return f"this version of meshcoord isn't installed in {sys.executable} there.", EXIT_USAGE

@@ -7,11 +7,11 @@ import queue
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from math import inf
 
 from meshcoord_agent.output.console import Console
-from meshcoord_agent.ssh.connection import HostConnection
+from meshcoord_agent.ssh.connection import HostConnection, Ssh
 from meshcoord_agent.ssh.merged_messages import MergedMessages
 from meshcoord_agent.ssh.spool import News
 from meshcoord_agent.ssh.targets import Target
@@ -23,7 +23,7 @@ _CLOSE_SECONDS = 10.0
 
 
 class Hosts:
-    def __init__(self, targets: Iterable[Target], ssh: Sequence[str], console: Console) -> None:
+    def __init__(self, targets: Iterable[Target], ssh: Ssh, console: Console) -> None:
         self._console = console
         self._messages = MergedMessages(console.say)
         self._inbox = queue.SimpleQueue[tuple[HostConnection, News] | signal.Signals]()

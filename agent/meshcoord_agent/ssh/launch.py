@@ -18,10 +18,11 @@ from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.config.hostnames import ips_of
 from meshcoord_agent.output.agent_log import AgentLog
 from meshcoord_agent.output.console import Console
-from meshcoord_agent.ssh.connection import HostConnection
+from meshcoord_agent.ssh.connection import HostConnection, Ssh
 from meshcoord_agent.ssh.hosts import Hosts, names
 from meshcoord_agent.ssh.spool import News
-from meshcoord_agent.ssh.targets import read_targets, size_of_job, variables_to_pass
+from meshcoord_agent.ssh.targets import read_targets, size_of_job
+from meshcoord_agent.ssh.variables import variables_to_pass
 from meshcoord_common.local_jobs import LocalJob, advertising, tls_files
 from meshcoord_common.rpc.credentials import ensure_token, find_token
 from meshcoord_common.rpc.tls import Tls
@@ -63,7 +64,7 @@ class Launch:
         self._console = console
         targets = read_targets(flags)
         self._fewest, self._most = size_of_job(flags, len(targets))
-        self._variables = variables_to_pass(flags.export)
+        self._variables = variables_to_pass(flags, console.say)
         self._patience = flags.join_timeout or _ANSWER_SECONDS + len(targets) / 10
         self._id = secrets.token_hex(8)
         # A name of its own keeps it out of another launch's job.
@@ -74,7 +75,9 @@ class Launch:
         self._token = None
         if not flags.insecure:
             self._token = (find_token if flags.coordinator else ensure_token)(flags.token_file)
-        self._hosts = Hosts(targets, _ssh_command(flags), console)
+        self._hosts = Hosts(
+            targets, Ssh(_ssh_command(flags), self._variables, self._patience), console
+        )
 
     def run(self) -> Outcome:
         hosts, leaves_running = self._hosts, False

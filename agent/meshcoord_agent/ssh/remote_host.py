@@ -90,8 +90,10 @@ class RemoteHost:
 
     def _prepare(self, request: News) -> None:
         """Take on the launcher's folder and variables, and see that the script is here."""
-        os.environ.update(request["variables"])
-        os.environ["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', '')}"
+        given = request["variables"]
+        given.pop("LD_LIBRARY_PATH", None)  # It was put before the login's own as we started.
+        paths = os.path.dirname(sys.executable), given.get("PATH"), os.environ.get("PATH")
+        os.environ.update(given, PATH=os.pathsep.join(filter(None, paths)))
         os.environ["PWD"] = request["folder"]
         try:
             try:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshcoord_agent.config.flags import Flags
-from meshcoord_common.cli.commandline import VARIABLE_PREFIX
-from meshcoord_common.rpc.credentials import TOKEN_VARIABLE
 from meshcoord_common.schedulers.hostfile import Entry, read_entries
 from meshcoord_common.schedulers.hostlist import expand
 from meshcoord_protocol.errors import UsageError
@@ -21,31 +17,6 @@ from meshcoord_protocol.text import count
 _MOST_HOSTS = 512
 # Nothing that ssh could take for an option, or a ProxyCommand's shell for syntax.
 _LOGIN = re.compile(r"(\w[\w.-]*@)?\w[\w.:-]*", re.ASCII)
-_PASSED_ON = (
-    *(
-        "NCCL_",
-        "RCCL_",
-        "GLOO_",
-        "UCX_",
-        "FI_",
-        "CUDA_",
-        "CUBLAS_",
-        "CUDNN_",
-        "HSA_",
-        "OMP_",
-        "MKL_",
-    ),
-    *("TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "PYTORCH_", "TRITON_", "PYTHON"),
-    *("JAX_", "XLA_", "PJRT_", "LIBTPU_", "TORCHELASTIC_LOG_", "PET_", VARIABLE_PREFIX),
-)
-# These are about this machine.
-_KEPT_BACK = (
-    "CUDA_VISIBLE_DEVICES",
-    "NCCL_HOSTID",
-    "PYTHONHOME",
-    "MESHCOORD_AGENT",
-    TOKEN_VARIABLE,
-)
 _FOR_ONE_HOST = ("node_rank", "host_id", "local_addr", "master_addr", "rdzv_endpoint", "standalone")
 
 
@@ -97,22 +68,3 @@ def size_of_job(flags: Flags, hosts: int) -> tuple[int, int]:
     if fewest > hosts and not flags.coordinator:
         raise UsageError(f"--nnodes is {fewest}, but the list has {count(hosts, 'host')}.")
     return fewest, most
-
-
-def variables_to_pass(exported: Iterable[str]) -> dict[str, str]:
-    """The usual ones of the frameworks, and those in --export, which may be NAME=VALUE too."""
-    passed = {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(_PASSED_ON) and not name.startswith(_KEPT_BACK)
-    }
-    for text in exported:
-        # A value may have commas of its own. It goes on until the next NAME=.
-        for entry in map(str.strip, re.findall(r"[^,=]+=.*?(?=,\w+=|$)|[^,]+", text, re.DOTALL)):
-            name, has_value, value = entry.partition("=")
-            if not has_value and name not in os.environ:
-                raise UsageError(f"--export names {name!r}, which is not set here.")
-            if not name.isidentifier():
-                raise UsageError(f"--export names {name!r}, which is not a variable's name.")
-            passed[name] = value if has_value else os.environ[name]
-    return passed

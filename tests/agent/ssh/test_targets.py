@@ -3,7 +3,7 @@ import pytest
 from meshcoord_agent.cli import meshrun
 from meshcoord_agent.config.flags import Flags
 from meshcoord_agent.ssh.merged_messages import MergedMessages
-from meshcoord_agent.ssh.targets import read_targets, size_of_job, variables_to_pass
+from meshcoord_agent.ssh.targets import read_targets, size_of_job
 from meshcoord_protocol.errors import UsageError
 
 
@@ -37,23 +37,6 @@ def test_the_hosts_and_the_commands_come_from_no_variable(monkeypatch):
         monkeypatch.setenv(f"MESHCOORD_{name}", "x")
     flags = flags_of()
     assert [flags.hosts, flags.hostfile, flags.on_event, flags.health_check] == [None] * 4
-
-
-def test_the_token_and_this_machines_gpus_are_not_passed_on(monkeypatch):
-    for name in ("MESHCOORD_TOKEN", "CUDA_VISIBLE_DEVICES", "JAX_X"):
-        monkeypatch.setenv(name, "1")
-    assert {"MESHCOORD_TOKEN", "CUDA_VISIBLE_DEVICES", "JAX_X"} & variables_to_pass([]).keys() == {
-        "JAX_X"
-    }
-    assert variables_to_pass(["CUDA_VISIBLE_DEVICES"])["CUDA_VISIBLE_DEVICES"] == "1"
-    with pytest.raises(UsageError, match="'TYPO', which is not set"):
-        variables_to_pass(["JAX_X,TYPO"])
-
-
-def test_an_exported_value_runs_on_to_the_next_setting(monkeypatch):
-    monkeypatch.setenv("A", "0")
-    passed = variables_to_pass(["A,B=1,2,C=x=y"])
-    assert [passed[name] for name in "ABC"] == ["0", "1,2", "x=y"]
 
 
 def test_a_hostfiles_user_and_port_are_for_ssh(tmp_path):

@@ -51,7 +51,7 @@ def test_a_job_runs_with_the_users_arguments_and_variables_and_speaks_once(lab, 
         sys.exit(7 * (dist.get_rank() == 3))
     """)
     arguments = ["it's", 'a "b" $HOME `id`', "", "--hosts", "line\nbreak", "\udcff"]
-    variables = {"NCCL_DEBUG": "a b", "MINE": "1", "SECRET": "2"}
+    variables = {"NCCL_DEBUG": "a b", "MINE": "1", "SECRET": "2", "LD_LIBRARY_PATH": "/a b"}
     flags = ("--hosts", "node[2,1]", "--nproc-per-node", 2, "--export", "MINE", "--export", "X=a,b")
     launcher = cluster.launch(*flags, "--monitor-interval", 1, script, *arguments, env=variables)
     told = launcher.exits(7).facts
@@ -59,7 +59,7 @@ def test_a_job_runs_with_the_users_arguments_and_variables_and_speaks_once(lab, 
     assert [each["machine"] for each in told] == listed
     for each in told:
         assert (each["total"], each["argv"], each["PWD"]) == (4, arguments, str(lab.folder))
-        assert [each.get(name) for name in (*variables, "X")] == ["a b", "1", None, "a,b"]
+        assert [each.get(name) for name in (*variables, "X")] == ["a b", "1", None, "/a b", "a,b"]
     for once in ("generation 0: mesh dp=4", "generation 0 failed", "error: job", "has no effect"):
         assert launcher.err.count(once) == 1
     assert "rank 3 on host node1 exited with code 7" in launcher.err
@@ -212,6 +212,15 @@ def test_each_host_that_cannot_take_part_is_named_with_the_cause(lab, cluster):
             "node3: ", complaint
         )
     assert nothing_is_left(lab, cluster)
+
+
+def test_no_host_is_lost_to_a_jump_host_that_drops_logins(lab, network):
+    """Here each sshd allows one pending login, where the default is ten."""
+    cluster = Sshds(lab, [network.machine() for _ in range(5)], "MaxStartups 1")
+    ssh = f"ssh -T -o 'ProxyCommand {lab.folder}/bin/ssh -W %h:%p node5'"
+    flags = ("--hosts", "node[1-4]", "--ssh", ssh, "--join-timeout", 60, "--no-python", "true")
+    assert "on 4 hosts" in lab.meshrun(*flags, inside=network.machine()).exits(0).err
+    assert "MaxStartups" in cluster.servers["node5"].err
 
 
 def test_the_check_needs_only_the_list_and_prints_one_table(lab, cluster):

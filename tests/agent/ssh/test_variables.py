@@ -1,0 +1,45 @@
+import pytest
+
+from meshcoord_agent.ssh.variables import variables_to_pass
+from meshcoord_protocol.errors import UsageError
+from tests.agent.ssh.test_targets import flags_of
+
+
+def passed(*line):
+    return variables_to_pass(flags_of(*line), lambda _: None)
+
+
+def test_the_token_and_this_machines_gpus_are_not_passed_on(monkeypatch):
+    for name in (names := {"MESHCOORD_TOKEN", "CUDA_VISIBLE_DEVICES", "PYTHONHOME", "JAX_X"}):
+        monkeypatch.setenv(name, "1")
+    assert names & passed().keys() == {"JAX_X"}
+    assert passed("--export=CUDA_VISIBLE_DEVICES")["CUDA_VISIBLE_DEVICES"] == "1"
+    with pytest.raises(UsageError, match="'TYPO', which is not set"):
+        passed("--export=JAX_X,TYPO")
+
+
+def test_an_exported_value_runs_on_to_the_next_setting(monkeypatch):
+    monkeypatch.setenv("A", "0")
+    assert [passed("--export=A,B=1,2,C=x=y")[name] for name in "ABC"] == ["0", "1,2", "x=y"]
+
+
+def test_what_a_module_or_conda_has_set_is_passed_on_and_no_secret(monkeypatch, tmp_path):
+    (module := tmp_path / "cuda.lua").write_text('setenv("EBROOTCUDA", os.getenv("TMPDIR"))')
+    (scripts := tmp_path / "etc/conda/activate.d").mkdir(parents=True)
+    (scripts / "gcc.sh").write_text("export CC=$HOME/cc")
+    for name in (names := {"EBROOTCUDA", "CC", "LD_LIBRARY_PATH", "TMPDIR", "HOME", "AWS_SECRET"}):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("_LMFILES_", f"/gone:{module}")
+    monkeypatch.setenv("CONDA_PREFIX", str(tmp_path))
+    assert names & passed().keys() == {"EBROOTCUDA", "CC", "LD_LIBRARY_PATH"}
+
+
+def test_deepspeeds_variables_beside_a_hostfile_are_read_as_people_save_them(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", "/home/me")
+    text = "\ufeffA=1\r\n\r\n# why\r\nexport B=\"x y\"\r\nC=$HOME/a=b\r\nD='$HOME'\r\nE=0"
+    (file := tmp_path / ".deepspeed_env").write_bytes(text.encode())
+    found = passed(f"--hostfile={tmp_path}/hosts", "--export=E=mine")
+    assert [found[name] for name in "ABCDE"] == ["1", "x y", "/home/me/a=b", "$HOME", "mine"]
+    file.write_text("A=1\nmodule load cuda\n")
+    with pytest.raises(UsageError, match=r"line 2 of \S+ is not NAME=VALUE"):
+        passed(f"--hostfile={tmp_path}/hosts")
