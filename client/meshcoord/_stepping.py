@@ -45,9 +45,11 @@ class Stepper:
         row = self._row
         calls = row[CALLS] + 1
         try:
-            row[STEP] = calls if step is None else step
+            row[STEP] = calls + steps.restored_offset if step is None else step
         except (TypeError, ValueError):
             raise UsageError(f"step() takes a whole number, not {step!r}.") from None
+        if calls == 1:
+            row[step_memory.FIRST_STEP] = row[STEP]
         step_memory.note_written(row)
         row[CALLS] = calls
         if self._is_new:

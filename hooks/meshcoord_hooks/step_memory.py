@@ -19,7 +19,8 @@ _ROW = 16
 ORDER = 0
 HELD = -1
 
-# A worker's words: how often it has called step(), and the step that it last named.
+# A worker's words: how often it has called step(), and the step that it last named. Until it has,
+# STEP is what to add to INFERRED, after a restore.
 CALLS, STEP = 0, 1
 # And its flags. Its session is open, and has made a step.
 STEPPING = 2
@@ -35,6 +36,8 @@ EXITING = 6
 INFERRED = 7
 # The bytes that its thread had written to disks by its latest step. A save comes after those.
 WRITTEN = 8
+# The step that it named first.
+FIRST_STEP = 9
 
 
 def size_for(workers: int) -> int:

@@ -11,7 +11,7 @@ import sys
 
 from meshcoord_hooks.features import STEPS
 from meshcoord_hooks.link import SNAPSHOTS, news
-from meshcoord_hooks.step_memory import CALLS, INFERRED, StepMemory, note_written
+from meshcoord_hooks.step_memory import CALLS, INFERRED, STEP, StepMemory, note_written
 
 _AGENT_SECONDS = 2
 # By then, an adapter or the script's own restore() has been called.
@@ -21,6 +21,8 @@ _row: memoryview | None = None
 # The ids of those that have had their part in the current step.
 _stepped: set[int] = set()
 _has_started = False
+# What to add to the count of step()'s calls, for a script that doesn't number its steps.
+restored_offset = 0
 
 
 def count(stepper: int) -> None:
@@ -53,6 +55,15 @@ def note_start(is_resumed: bool) -> None:
     if not (_has_started or is_resumed):
         news.send(anew=True)
     _has_started = True
+
+
+def note_restored(step: int) -> None:
+    """Have steps that the script doesn't number go on from this one."""
+    global restored_offset
+    if row := map_memory():
+        restored_offset = step - row[CALLS]
+        if not row[CALLS]:
+            row[STEP] = step - row[INFERRED]
 
 
 def so_far() -> int:

@@ -131,6 +131,7 @@ class Timings:
     waiting: float | None = None
     starting: float | None = None
     initializing: float | None = None
+    backing_off: float | None = None
 
 
 @dataclass(frozen=True)

@@ -379,3 +379,4 @@ class Progress:
     steps_per_second: float
     age: float = 0.0
     is_inferred: bool = False
+    first_step: int | None = None

@@ -191,7 +191,13 @@ class SimulatedWorker:
             return
         calls, has_handler = self.counter.calls + 1, self._script.handles_sigterm
         step = self._cluster.saved_step = self._first_step + calls
-        self.counter = events.StepCounter(calls, step, True, handles_sigterm=has_handler)
+        self.counter = events.StepCounter(
+            calls,
+            step,
+            True,
+            handles_sigterm=has_handler,
+            first_step=self.counter.first_step or step,
+        )
         if (self.rank, calls, self._script.always) == (0, 2, "raise"):
             self.fail("ValueError: bad")
             return

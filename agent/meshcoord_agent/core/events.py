@@ -28,6 +28,7 @@ class StepCounter(NamedTuple):
     is_leaving: bool = False
     is_exiting: bool = False
     inferred: int = 0
+    first_step: int = 0
 
 
 # From the coordinator.

@@ -165,6 +165,7 @@ class Generation:
         """Repeat all but the status, for a new stream whose coordinator may know none of it."""
         self.requests.resend(reaction)
         self._steps.on_new_stream(outage)
+        self._steps.tell_progress(reaction)
         self._workloads.send_soon(reaction.now)
 
     def on_event(self, reaction: Reaction, event: events.GenerationEvent) -> None:
@@ -227,6 +228,7 @@ class Generation:
                     workers.blame_own_step()
                 steps = (counter.step for counter in reaction.counters if counter.calls)
                 self._highest_step = max(steps, default=None)
+                self._steps.tell_progress(reaction)
                 self._enter(_S.CLOSED)
             case events.HandedOver() if self.state is _S.HANDING_OVER:
                 self._enter(_S.CLOSED)

@@ -29,6 +29,7 @@ class StepCounters:
                 is_leaving=bool(row[step_memory.LEAVING]),
                 is_exiting=bool(row[step_memory.EXITING]),
                 inferred=row[step_memory.INFERRED],
+                first_step=row[step_memory.FIRST_STEP],
             )
             for row in self._rows
         ]

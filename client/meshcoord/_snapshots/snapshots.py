@@ -31,6 +31,7 @@ from meshcoord._snapshots.source import AgentSource
 from meshcoord._snapshots.values import generators
 from meshcoord._snapshots.values.stateful import Role
 from meshcoord._snapshots.writing import Check, Writer
+from meshcoord_hooks import steps
 from meshcoord_protocol.errors import SnapshotMismatch, UsageError
 from meshcoord_protocol.job import Mode, Runtime
 from meshcoord_protocol.mesh import Mesh
@@ -291,6 +292,7 @@ class Snapshots:
         self._latest, self._with_nan = (ours.snapshot.step, None), ours.prepared.with_nan
         self._settings |= ours.prepared.settings
         self._tell(remarks, settings.overridden(ours.prepared.edits, restored))
+        steps.note_restored(ours.snapshot.step)
         return Snapshot(ours.snapshot.step, restored, tuple(ours.prepared.left))
 
     def close(self, has_failed: bool = False) -> None:

@@ -133,7 +133,10 @@ def _lost(status: JobStatus) -> Json:
     if total.steps_are_unknown or total.is_partial:
         steps = f"at least {total.steps_lost}" if total.steps_lost else "unknown"
     percent = "unknown"
-    if (share := goodput(total, status.ended or status.time)) is not None:
+    # Nothing shows that a run which has failed before any step did any work at all.
+    failed_unseen = status.phase is Phase.FAILED and not any(c.stepped for c in status.generations)
+    share = None if failed_unseen else goodput(total, status.ended or status.time)
+    if share is not None:
         percent = f"{'at most ' if total.steps_are_unknown else ''}{share:.1%}"
     return {
         "seconds": total.seconds_lost,

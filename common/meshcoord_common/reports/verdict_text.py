@@ -20,6 +20,7 @@ _CUT_SHORT = "in a save or a handler; --shutdown-timeout would allow longer"
 _STAGES = {
     "detecting": "to notice",
     "stopping": "to stop the workers",
+    "backing_off": "backing off",
     "waiting": "waiting for hosts",
     "starting": "to start the workers",
     "initializing": "until all had come through init()",
@@ -61,7 +62,7 @@ def _departure_lines(verdict: Verdict) -> Iterator[str]:
 
 
 def explain_timings(timings: Timings) -> str:
-    taken = {_STAGES[stage]: seconds for stage, seconds in vars(timings).items() if seconds}
+    taken = {text: s for stage, text in _STAGES.items() if (s := getattr(timings, stage))}
     parts = ", ".join(f"{seconds:.2f} s {stage}" for stage, seconds in taken.items())
     return f"{sum(taken.values()):.2f} s: {parts}" if len(taken) > 1 else parts
 

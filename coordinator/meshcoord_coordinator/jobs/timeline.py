@@ -17,11 +17,11 @@ from meshcoord_coordinator.jobs.metrics_hooks import MetricsHooks
 from meshcoord_coordinator.jobs.step_history import Point, StepHistory
 from meshcoord_coordinator.views.status import reported_mesh
 from meshcoord_protocol.agent import LogChunk
-from meshcoord_protocol.failure import Verdict
+from meshcoord_protocol.failure import FailureKind, Verdict
 from meshcoord_protocol.job import Phase, Progress
 from meshcoord_protocol.operator import Chapter, JobStatus, Steps
 from meshcoord_protocol.snapshots import Restored
-from meshcoord_protocol.text import folded, one_line
+from meshcoord_protocol.text import duration, folded, one_line
 
 MAX_CHAPTERS = 100
 _MOST_LOGS = 4
@@ -34,7 +34,9 @@ class Timeline:
         self._job = job
         self._hooks = hooks
         self._phase, self._counted_until = job.record.phase, time.monotonic()
-        self._stuck_since: float | None = None
+        # Since when the job has been stuck, and on what.
+        self._stuck: tuple[float, str] | None = None
+        self._host_progress = job.host_progress
         self._verdict = job.record.verdict
         self._changed: dict[int, Chapter | None] = {}
         self.steps = StepHistory()
@@ -114,7 +116,8 @@ class Timeline:
         if change.record and record.restored:
             self._count_lost_steps(record.restored)
         check = self._job.hang_check
-        self._stuck_since = check.stuck_since if check.stuck else None
+        self._stuck = (check.stuck_since, check.stuck.message) if check.stuck else None
+        self._host_progress = host_progress
         earlier, self._verdict = self._verdict, record.verdict
         if earlier and earlier.cause.generation != (record.verdict or earlier).cause.generation:
             self._amend(earlier.cause.generation, verdict=truncate(earlier))
@@ -161,7 +164,8 @@ class Timeline:
             self.chapters[-1] = replace(chapter, steps=steps)
         else:
             self.steps.forget(chapter.generation)
-            self._update(steps=Steps(progress.step, progress.step, at, progress.is_inferred))
+            first = progress.step if progress.first_step is None else progress.first_step
+            self._update(steps=Steps(first, progress.step, at, progress.is_inferred))
             self._reach("stepped", at)
         self.steps.add(Point(chapter.generation, at, progress.step))
 
@@ -195,8 +199,17 @@ class Timeline:
             restarts = (event for event in change.events if event.kind is EventKind.RESTART)
             message = next((event.message for event in restarts), "")
         # It may have been stuck for some time before anything ended it.
-        if not chapter.ending and ending != Phase.SUCCEEDED and (stall := self._seconds_stuck()):
-            ended = min(ended or now, max(chapter.started or chapter.began, now - stall))
+        if not chapter.ending and ending != Phase.SUCCEEDED and (stall := self._stall()):
+            seconds, on_what = stall
+            ended = min(ended or now, max(chapter.started or chapter.began, now - seconds))
+            if ending == PLANNED:
+                ending, message = FailureKind.HANG.value, f"{on_what}, until {message}"
+        elif ending == PLANNED and chapter.ending:
+            ending = chapter.ending
+        # Rank 0's host may have been lost with its latest steps untold. Its peers know them.
+        highest, steps = self._host_progress.highest_step, chapter.steps
+        if steps and not steps.are_inferred and highest is not None and highest > steps.last:
+            self._update(steps=replace(steps, last=highest))
         self._update(
             ended=chapter.ended or ended,
             ending=ending,
@@ -205,12 +218,17 @@ class Timeline:
         )
         self._changed[chapter.generation] = self.chapters[-1]  # With its latest steps.
 
-    def _seconds_stuck(self) -> float:
-        now, host_progress = time.monotonic(), self._job.host_progress
-        if self._stuck_since is not None:
-            return now - self._stuck_since
+    def _stall(self) -> tuple[float, str] | None:
+        """For how long the job has been stuck, and on what."""
+        now, host_progress = time.monotonic(), self._host_progress
+        if self._stuck:
+            return now - self._stuck[0], self._stuck[1]
         age = now - host_progress.progress_at
-        return age if is_overdue(host_progress.progress, age) else 0.0
+        return (
+            (age, f"no step for {duration(age)}")
+            if is_overdue(host_progress.progress, age)
+            else None
+        )
 
     def _count_lost_steps(self, restored: Restored) -> None:
         if len(self.chapters) > 1 and self.chapters[-1].generation == restored.generation:

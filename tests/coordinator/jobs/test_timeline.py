@@ -133,6 +133,44 @@ def test_steps_that_are_made_again_count_against_goodput(cluster, is_inferred, s
     }
 
 
+def test_steps_lost_count_those_that_no_sample_has_caught(cluster):
+    cluster.train(1, 20)
+    cluster.slow = {"b"}
+    cluster.lose("a")
+    cluster.report("b", Stage.HALTED, highest_step=26)
+    cluster.join("a", agent="another")
+    cluster.train(16, 17, first_step=1)
+    assert cluster.status["lost"]["steps"] == 26
+
+
+def test_a_run_that_fails_before_any_step_has_no_goodput(monkeypatch):
+    cluster = Followed(monkeypatch, max_restarts=0)
+    cluster.join("a", "b")
+    cluster.wait(14)
+    cluster.fail("b")
+    assert (cluster.status["phase"], cluster.status["lost"]["goodput"]) == ("failed", None)
+
+
+def test_a_back_off_is_not_taken_for_a_wait_for_hosts(monkeypatch):
+    cluster = Followed(monkeypatch, restart_backoff=10)
+    cluster.join("a", "b")
+    cluster.fail("b"), cluster.fail("b")
+    cluster.wait(10)
+    assert "time           10.00 s backing off" in explain(cluster.record.verdict)
+
+
+@pytest.mark.parametrize("slow", [set(), {"a"}])
+def test_a_hang_that_an_operator_ends_stays_in_the_history(cluster, slow):
+    cluster.train(1, 5)
+    cluster.wait(100)
+    cluster.slow = slow
+    cluster.apply(RestartRequested(Layout(), now=True))
+    cluster.report("a", Stage.HALTED, generation=0)
+    told = cluster.status["generations"][0]
+    assert (told["ending"], told["seconds_lost"]) == ("hang", 100)
+    assert told["message"] == "no step for 2 min, until an operator asked"
+
+
 def test_an_ended_job_keeps_its_mesh_and_last_step_and_has_no_rate(cluster):
     cluster.come_through_init("x=2,y=2")
     cluster.train(1, 7)

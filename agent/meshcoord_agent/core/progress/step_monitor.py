@@ -147,8 +147,10 @@ class StepMonitor:
 
     def _send_progress(self, reaction: Reaction) -> None:
         (ended, last), rate = self._history[-1], _usual_rate(self._history)
-        step = last if self._is_inferred else reaction.counters[0].step
-        progress = Progress(self._assignment.generation, step, rate, is_inferred=self._is_inferred)
+        counter, generation = reaction.counters[0], self._assignment.generation
+        progress = Progress(generation, counter.step, rate, first_step=counter.first_step)
+        if self._is_inferred:
+            progress = Progress(generation, counter.step + last, rate, is_inferred=True)
         if progress != self._sent:
             self._sent = progress
             reaction.send(replace(progress, age=self._clock - ended))

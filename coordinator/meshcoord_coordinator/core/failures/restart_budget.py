@@ -96,6 +96,7 @@ def end_backoff(transition: Transition) -> None:
     transition.job.gathering.backoff_ends = None
     if transition.job.record.backoff:
         transition.update(backoff=0.0)
+        transition.record_timing("backing_off")
 
 
 def _backoff(job: Job) -> float:

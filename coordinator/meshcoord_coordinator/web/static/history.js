@@ -41,7 +41,7 @@ function showSteps({ steps, generations, progress, now, ended }) {
     shape("line", { x1: x(each.ended), x2: x(each.ended), y1: TOP, y2: HEIGHT - BOTTOM, "data-state": each.ending },
       shape("title", {}, `generation ${each.generation}: ${each.message}`)));
   const lines = steps.map((line) => shape("polyline", { points: line.map(([time, step]) => [x(time), y(step)]).join(" ") }));
-  const counted = progress?.inferred ? ", counted anew in each generation" : "";
+  const counted = progress?.inferred ? ", as we count them" : "";
   const scale = [...new Set([least, Math.round((least + most) / 2), most])].flatMap((step) => [
     shape("path", { d: `M ${left} ${y(step)} H ${width}` }),
     shape("text", { x: left - 4, y: y(step) + 4, "text-anchor": "end" }, `${step}`),
