@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 
-from meshcoord_hooks import errors, link
+from meshcoord_hooks import errors, link, steps
 from meshcoord_hooks.features import FAILURES
 from meshcoord_hooks.hints import Any
 
@@ -74,8 +74,7 @@ def _on_script_end() -> Any:
         return None
     exit_code = errors.exit_code_for(error)
     if error is None or not exit_code:
-        if _is_rank():
-            link.news.send(returned=True)
+        link.news.send(returned=True, has_peers=_is_rank(), has_trained=steps.so_far() > 0)
     elif type(error) is not KeyboardInterrupt:  # An interrupt is no failure.
         link.news.send(failed=errors.describe(error), has_peers=_is_rank())
         if any(not thread.daemon for thread in threading.enumerate()[1:]):

@@ -171,7 +171,9 @@ class _Monitor:
             "frames": _walk(frame),
             "idle": self._idle,
             "still": self._still,
-            "is_waiting": timer.phase == WAITING,
+            # JAX issues its collectives with the rest, so it doesn't matter how the script waits.
+            "is_waiting": timer.phase == WAITING
+            or bool(self._still and jitted_calls.device_is_behind()),
             "device_is_behind": is_in_step or recorder.device_is_behind(),
         }
 
@@ -186,7 +188,7 @@ class _Monitor:
         sent, workload = self._workload, {**figures, "partners": partners}
         if any(workload[name] != sent.get(name) for name in ("waits", "partners")) or any(
             abs(figures[name] - sent[name]) > _WORKLOAD_CHANGE * sent[name]
-            for name in ("step", "own", "own_quartile")
+            for name in ("step", "own", "own_quartile", "mean_step", "mean_own")
         ):
             self._workload = workload
             _agent.send(workload=workload)

@@ -66,6 +66,12 @@ def note_restored(step: int) -> None:
             row[STEP] = step - row[INFERRED]
 
 
+def under_way() -> int:
+    """The number of the step after the latest, as the agent would show it."""
+    row = map_memory()
+    return 1 + row[STEP] + (0 if row[CALLS] else row[INFERRED]) if row else 1
+
+
 def so_far() -> int:
     """The count of steps. It is 0 until the step memory has been mapped."""
     return 0 if _row is None else _row[INFERRED] or _row[CALLS]

@@ -13,6 +13,7 @@ from meshcoord_hooks.torch import (
     gloo,
     libraries,
     loaders,
+    losses,
     optimizers,
     phases,
     teardown,
@@ -32,6 +33,8 @@ _RECORD = "_C._distributed_c10d._dump_fr_trace", "_C._distributed_c10d._dump_fr_
 _DDPS_WAITS = "distributed._broadcast_coalesced", "distributed._verify_params_across_processes"
 _TENSOR_WAITS = "AsyncCollectiveTensor.wait", "AsyncCollectiveTensor.trigger_wait"
 _BACKWARD, _ENGINE = "autograd._engine_run_backward", "autograd.Variable._execution_engine"
+_GRAPH_TASK = "_C._current_graph_task_id"
+_FIRST_SCALING = "amp.GradScaler._lazy_init_scale_growth_tracker"
 _NEXT_BATCH = "utils.data.dataloader._BaseDataLoaderIter.__next__"
 _SKIPPED_FILES = "trace_rules.SKIP_DIRS", "trace_rules._recompile_re"
 _LOADER_SIGNALS = "utils.data._utils.signal_handling._set_worker_signal_handlers"
@@ -68,13 +71,15 @@ MONITORING = [
     Patch(f.MONITOR, "torch", monitor.start),
     Patch(f.MONITOR, "jax", monitor.start),
     Patch(f.COLLECTIVES, "torch", phases.follow_world, _NEW_WORLD, *_GROUPS, *_RECORD),
-    Patch(f.COLLECTIVES, "torch", phases.wrap_collectives, "_C._current_graph_task_id"),
+    Patch(f.COLLECTIVES, "torch", phases.wrap_collectives, _GRAPH_TASK),
     wrap(f.COLLECTIVES, "torch", waits.note_groups_threads, _NEW_GROUP),
     Patch(f.COLLECTIVES, "torch._dynamo", phases.hide, *_SKIPPED_FILES),
     wrap(f.SLOW_RANKS, "torch", phases.waiting, "cuda.Stream.wait_event", *_DDPS_WAITS),
     wrap(f.SLOW_RANKS, _FUNCTIONAL, phases.waiting, *_TENSOR_WAITS),
     wrap(f.SLOW_RANKS, "torch", phases.loading, _NEXT_BATCH),
     wrap(f.SLOW_RANKS, "torch", phases.backward, _BACKWARD, needs=[_ENGINE]),
+    wrap(f.NON_FINITE, "torch", losses.before_backward, _BACKWARD, needs=[_GRAPH_TASK]),
+    wrap(f.NON_FINITE, "torch", losses.note_scaler, _FIRST_SCALING),
     Patch(f.JAX_STEPS, "jax", jitted_calls.count, "_src.api._post_hook_state"),
 ]
 # For --snapshots. The client's adapters check the rest of what they need.

@@ -25,7 +25,7 @@ from meshcoord_protocol.job import (
     Worker,
 )
 from meshcoord_protocol.snapshots import Copying, DiskOrder, Holdings, RestoreOffer
-from meshcoord_protocol.stalls import Certainty, SequenceState, Workloads
+from meshcoord_protocol.stalls import Certainty, NonFinite, SequenceState, Workloads
 from meshcoord_protocol.version import OURS, Version
 
 
@@ -129,6 +129,7 @@ class HostStatus:
     overdue: Overdue | None = None
     health: Health | None = None
     features_off: tuple[FeatureOff, ...] = ()
+    non_finite: NonFinite | None = None
     same_workers: bool = False
     unkillable: str = ""
     highest_step: int | None = None

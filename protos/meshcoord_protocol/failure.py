@@ -108,6 +108,7 @@ class Activity(TextEnum):
     BLOCKED = "blocked"
     WAITING = "waiting"
     EXITED = "exited"
+    EXITING = "exiting"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from meshcoord_protocol.job import (
 )
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.snapshots import Restored, SnapshotStatus
-from meshcoord_protocol.stalls import Straggler, Stuck
+from meshcoord_protocol.stalls import NonFinite, Straggler, Stuck
 from meshcoord_protocol.text import TextEnum
 
 
@@ -124,6 +124,7 @@ class JobStatus:
     ended: float | None = None
     mesh_is_unknown: bool = False
     features_off: tuple[FeatureOff, ...] = ()
+    non_finite: NonFinite | None = None
 
 
 @dataclass(frozen=True)

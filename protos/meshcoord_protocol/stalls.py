@@ -68,6 +68,9 @@ class Workload:
     backward: float = 0.0
     waits: int = 0
     partners: tuple[int, ...] = ()
+    mean_step: float = 0.0
+    mean_own: float = 0.0
+    mean_loading: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,14 @@ class Stuck:
     group: str
     message: str
     waiters: tuple[RankRange, ...] = ()
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    step: int
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...] = ()
+    message: str = ""
 
 
 @dataclass(frozen=True)

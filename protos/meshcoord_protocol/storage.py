@@ -24,6 +24,7 @@ from meshcoord_protocol.job import (
 )
 from meshcoord_protocol.mesh import INFERRED, Mesh
 from meshcoord_protocol.snapshots import Restored, SnapshotId
+from meshcoord_protocol.stalls import NonFinite
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Record:
     stalls_ended: tuple[str, ...] = ()
     backoff: float = 0.0
     submission: Submission | None = None
+    non_finite: NonFinite | None = None
 
     @property
     def is_stopping(self) -> bool:

@@ -176,9 +176,26 @@ class FailedScriptExited:
 
 @dataclass(frozen=True)
 class ScriptReturned:
-    """A script that had peers is through. Its threads and exit handlers are yet to end."""
+    """A Python of a worker's is through its script, but not its threads and exit handlers."""
 
     local_rank: int
+    pid: int
+    has_peers: bool
+    has_trained: bool
+
+
+@dataclass(frozen=True)
+class ScriptExited:
+    """A Python of a worker's has gone, with no uncaught exception."""
+
+    local_rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class LossNotFinite:
+    local_rank: int
+    step: int
 
 
 @dataclass(frozen=True)
@@ -333,6 +350,8 @@ GenerationEvent = (
     | ScriptFailed
     | FailedScriptExited
     | ScriptReturned
+    | ScriptExited
+    | LossNotFinite
     | ScriptEnded
     | TrainingBeganAnew
     | FeatureWentOff

@@ -20,7 +20,7 @@ from meshcoord_agent.core.workers import SIGTERM_SPREAD, WorkerGroup, WorkerStat
 from meshcoord_protocol.agent import HostStatus, Stacks, Stage, Urgency
 from meshcoord_protocol.failure import Activity, FailureKind, Stack
 from meshcoord_protocol.job import Assignment, FeatureOff
-from meshcoord_protocol.stalls import SequenceState
+from meshcoord_protocol.stalls import NonFinite, SequenceState
 from meshcoord_protocol.text import count, named_ranks
 
 _FINISHED_NOTICE_SECONDS = 2.0
@@ -92,6 +92,7 @@ class Generation:
         self._deadline = NEVER
         self._closing_since = NEVER
         self._highest_step: int | None = None
+        self._non_finite: NonFinite | None = None
         self._has_finished = False
         # The agent was signalled just after the workers had exited, so they didn't finish.
         self._was_cut_short = False
@@ -137,6 +138,7 @@ class Generation:
             overdue=self._steps.overdue,
             features_off=tuple(self.features_off.values()),
             quiet=self._steps.quiet.ranks,
+            non_finite=self._non_finite,
             unkillable=_UNKILLABLE if self.state is _S.UNKILLABLE else "",
             highest_step=self._highest_step if self.state is _S.HALTED else None,
         )
@@ -187,7 +189,12 @@ class Generation:
             case events.FailedScriptExited(local_rank, pid):
                 workers.on_failed_script_exit(workers.all[local_rank], pid)
             case events.ScriptReturned(local_rank):
-                workers.all[local_rank].returned_at = reaction.now
+                workers.on_script_returned(reaction.now, workers.all[local_rank], event)
+                self._steps.quiet.on_request(local_rank)
+            case events.ScriptExited(local_rank, pid) if pid == workers.all[local_rank].exiting_pid:
+                workers.all[local_rank].exiting_pid = 0
+            case events.LossNotFinite(local_rank, step):
+                self._on_non_finite(workers.all[local_rank].rank, step)
             case events.ScriptEnded(local_rank, pid):
                 workers.all[local_rank].has_ended_quietly |= pid == workers.all[local_rank].pid
             case events.HandlerChanged(local_rank, handler):
@@ -246,6 +253,8 @@ class Generation:
         for worker in self.workers.all:
             no_sample = events.WorkerSample((), Activity.EXITED if worker.pid else Activity.UNKNOWN)
             sample = samples.get(worker.rank, no_sample)
+            if worker.exiting_pid and sample.activity in (Activity.BUSY, Activity.BLOCKED):
+                sample = sample._replace(activity=Activity.EXITING)
             counter = reaction.counters[worker.local_rank]
             steps = counter.calls or counter.inferred
             stacks[Stack((), sample.frames, sample.activity, steps)].append(worker.rank)
@@ -339,6 +348,13 @@ class Generation:
                     self._enter(_S.HALTED)
             case _S.CHECKING_HEALTH if is_due:
                 self._enter(_S.HALTED)
+
+    def _on_non_finite(self, rank: int, step: int) -> None:
+        known = self._non_finite
+        if not known or step < known.step:
+            self._non_finite = NonFinite(step, (rank,))
+        elif step == known.step:
+            self._non_finite = NonFinite(step, tuple(sorted({*known.ranks, rank})))
 
     def _finish(self, now: float) -> None:
         self._has_finished = True

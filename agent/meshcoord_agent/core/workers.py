@@ -14,7 +14,14 @@ from meshcoord_agent.core.diagnosis.exits import (
     from_report,
 )
 from meshcoord_agent.core.effects import CollectOutput, StartWorker
-from meshcoord_agent.core.events import Handler, OutputCollected, Raised, Saving, ScriptFailed
+from meshcoord_agent.core.events import (
+    Handler,
+    OutputCollected,
+    Raised,
+    Saving,
+    ScriptFailed,
+    ScriptReturned,
+)
 from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_protocol.errors import EXIT_FAILED, exit_code_for_signal
 from meshcoord_protocol.failure import Exits, Failure, FailureKind
@@ -82,6 +89,8 @@ class WorkerRecord:
     script_status: int | None = None
     # When a script of its that had peers last returned.
     returned_at: float = -NEVER
+    # The process of its script, while that is through and has yet to exit.
+    exiting_pid: int = 0
     # Its own Python has come to its end with no uncaught exception.
     has_ended_quietly: bool = False
     # Someone else has sent it SIGTERM, and it asks for all ranks to stop.
@@ -232,6 +241,12 @@ class WorkerGroup:
             worker.fails_at = reaction.now + (0 if worker.has_lost_peer else _FAILING_SECONDS)
         elif worker.state is _S.DIAGNOSING and not may_be_helper:
             worker.raised = worker.raised or news.raised  # Its exit has overtaken the news.
+
+    def on_script_returned(self, now: float, worker: WorkerRecord, news: ScriptReturned) -> None:
+        if news.has_peers:
+            worker.returned_at = now
+        if news.pid == worker.pid or news.has_peers or news.has_trained:  # Or else it is a helper.
+            worker.exiting_pid = news.pid
 
     def on_failed_script_exit(self, worker: WorkerRecord, pid: int) -> None:
         """Leave it to the wrapper, if there is one, whether that was the worker's failure."""

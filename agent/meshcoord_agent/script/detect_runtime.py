@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from meshcoord_agent.script.command import Command
 from meshcoord_agent.script.find_module import find_module
 from meshcoord_agent.script.installed import package_of
-from meshcoord_agent.script.scan_imports import Depth, Imports, read_script
+from meshcoord_agent.script.scan_imports import Depth, Imports, Sets, read_script
 from meshcoord_agent.script.scan_libraries import packages_reached, requires_torch
 from meshcoord_protocol.job import Runtime
 from meshcoord_protocol.rules.runtime_detection import FRAMEWORKS, SIGNS, runtime_of
+
+_KERAS = {"keras", "keras_cv", "keras_hub", "keras_nlp"}
 
 
 def detect_runtime(command: Command, warn: Callable[[str], None] | None = None) -> Runtime | None:
@@ -43,6 +49,8 @@ def detect_runtime(command: Command, warn: Callable[[str], None] | None = None) 
 
     modules = list(imports(Depth.TOP_LEVEL))
     packages = set(map(package_of, modules))
+    if not _KERAS.isdisjoint(packages) and (runtime := _keras_backend(command)) in installed:
+        return runtime  # Such a script may well use the other framework for its data.
     if any(re.fullmatch(r"transformers\.\w*Trainer", module) for module in modules):
         packages.add("torch")  # The rest of that library is used with JAX too.
     signs = (
@@ -66,6 +74,21 @@ def detect_runtime(command: Command, warn: Callable[[str], None] | None = None) 
     return runtime_of(
         signs, f"{both}, so we can't tell which runs the job.\nGive --runtime jax, torch or xla."
     )
+
+
+def _keras_backend(command: Command) -> Runtime | None:
+    """From the script, the variable or Keras's own file, in the order in which Keras sees them."""
+    name = os.environ.get("KERAS_BACKEND", "")
+    for action in read_script(command, SIGNS, Depth.TOP_LEVEL):
+        match action:
+            case Sets("KERAS_BACKEND", value):
+                name = value or name
+            case Imports(module) if package_of(module) in _KERAS:
+                break
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        home = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser()
+        name = name or str(json.loads((home / "keras.json").read_bytes())["backend"])
+    return FRAMEWORKS.get(name)
 
 
 def _through_libraries(modules: list[str], installed: set[Runtime]) -> set[str]:

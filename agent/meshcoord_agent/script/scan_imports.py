@@ -6,6 +6,7 @@ It follows the user's own modules and calls to their functions. It serves only t
 from __future__ import annotations
 
 import ast
+import os
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -34,6 +35,8 @@ class Calls:
 @dataclass(frozen=True)
 class Sets:
     variable: str
+    # Empty unless it is written out.
+    value: str = ""
 
 
 Action = Imports | Calls | Sets
@@ -130,12 +133,18 @@ class _Reader:
                     yield from self._walk(body if scope.is_main else orelse, scope)
                 case ast.If(ast.Name("TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
                     yield from self._walk(node.orelse, scope)
+                case ast.Assign(
+                    [ast.Subscript(_, ast.Constant(str(key)))], ast.Constant(str(text))
+                ):
+                    yield Sets(key, text)
                 case ast.Subscript(_, ast.Constant(str(key)), ast.Store()):
                     yield Sets(key)
                 case ast.Call(ast.Name(name) | ast.Attribute(attr=name), arguments):
                     yield from self._walk(ast.iter_child_nodes(node), scope)
                     yield from self._call(name) if name in self._functions else [Calls(name)]
                     match name, arguments:
+                        case "setdefault", [ast.Constant(str(key)), ast.Constant(str(text))]:
+                            yield Sets(key, os.environ.get(key, text))
                         case "setdefault", [ast.Constant(str(key)), _]:
                             yield Sets(key)
                 case _:

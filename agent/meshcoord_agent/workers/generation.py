@@ -78,7 +78,7 @@ class GenerationProcesses:
         self._emit = emit
         self._counters = StepCounters(len(order.assignment.ranks))
         self._server = WorkerServer(emit, partial(self._serve, snapshots), caches.answer_worker)
-        self._hooks = HookServer(len(order.assignment.ranks), emit, self._counters.fd)
+        self._hooks = HookServer(len(order.assignment.ranks), self._on_news, self._counters.fd)
         self._stacks = StackTaker(
             order.assignment,
             emit,
@@ -98,8 +98,9 @@ class GenerationProcesses:
         self._tasks.start(self._run())
         self._optional_tasks.start(self._last_output.watch_oom_kills())
         self._optional_tasks.start(self._signaller.watch_saves())
+        self._is_watching_rest = False
         if host.options.join.spec.hang_timeout_is_auto:
-            self._optional_tasks.start(self._rest.run())
+            self._watch_rest()
 
     def read_counters(self) -> list[events.StepCounter]:
         return self._counters.read()
@@ -141,6 +142,16 @@ class GenerationProcesses:
         """Stop for good, so that none of our events is taken for a later generation's."""
         self._tasks.cancel()
         self._optional_tasks.cancel()
+
+    def _on_news(self, event: events.Event) -> None:
+        if isinstance(event, events.ScriptReturned) and self._host.options.join.spec.hang_timeout:
+            self._watch_rest()  # An exit is ended only if it does nothing.
+        self._emit(event)
+
+    def _watch_rest(self) -> None:
+        if not self._is_watching_rest:
+            self._is_watching_rest = True
+            self._optional_tasks.start(self._rest.run())
 
     async def _serve(
         self, server: SnapshotServer, local_rank: int, request: SnapshotRequest

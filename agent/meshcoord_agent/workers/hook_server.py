@@ -81,6 +81,8 @@ class HookServer:
             self._set_handler(local_rank, python, Handler.IDLE)
             if python.has_failed:
                 self._emit(events.FailedScriptExited(local_rank, pid))
+            else:
+                self._emit(events.ScriptExited(local_rank, pid))
         finally:
             self.pythons[local_rank].remove(python)
 
@@ -96,8 +98,10 @@ class HookServer:
                     self._emit(events.ScriptFailed(local_rank, raised, python.pid, has_peers))
             case {"cleaned_up": _}:
                 self._set_handler(local_rank, python, Handler.IDLE)
-            case {"returned": _}:
-                self._emit(events.ScriptReturned(local_rank))
+            case {"returned": _, "has_peers": has_peers, "has_trained": has_trained}:
+                self._emit(events.ScriptReturned(local_rank, python.pid, has_peers, has_trained))
+            case {"non_finite": step}:
+                self._emit(events.LossNotFinite(local_rank, step))
             case {"ended": _}:
                 python.has_ended = True
                 self._emit(events.ScriptEnded(local_rank, python.pid))

@@ -15,7 +15,7 @@ from meshcoord_protocol.job import Phase, Progress, Report
 from meshcoord_protocol.mesh import Mesh
 from meshcoord_protocol.operator import HostState, HostView, JobStatus
 from meshcoord_protocol.snapshots import SnapshotStatus
-from meshcoord_protocol.stalls import Stuck
+from meshcoord_protocol.stalls import NonFinite, Stuck
 from meshcoord_protocol.text import byte_size, count, duration, folded
 
 Json = dict[str, Any]
@@ -59,6 +59,7 @@ def summarize(status: JobStatus) -> Json:
         "looks_stuck": looks_stuck(status),
         "stuck": status.stuck and _stuck(status.stuck),
         "stragglers": [asdict(straggler) for straggler in status.stragglers],
+        "non_finite": status.non_finite and _non_finite(status.non_finite),
         "features_off": [
             {**vars(off), "hosts": list(off.hosts), "message": str(off)}
             for off in status.features_off
@@ -89,6 +90,10 @@ def _stuck(stuck: Stuck) -> Json:
         "group": stuck.group or None,
         "message": stuck.message,
     }
+
+
+def _non_finite(first: NonFinite) -> Json:
+    return {**vars(first), "ranks": list(first.ranks), "hosts": list(first.hosts)}
 
 
 def _snapshot(snapshot: SnapshotStatus, now: float) -> Json:

@@ -15,6 +15,7 @@ _ACTIVITIES = {
     Activity.BLOCKED: "blocked",
     Activity.WAITING: "waiting for other ranks",
     Activity.EXITED: "exited",
+    Activity.EXITING: "past the end of its script",
 }
 _CUT_SHORT = "in a save or a handler; --shutdown-timeout would allow longer"
 _STAGES = {

@@ -74,6 +74,8 @@ def _facts(job: Json) -> Iterator[tuple[str, object]]:
         yield "steps", _pace(job) or "none reported; `coordinator stacks` shows what the workers do"
     if job["snapshot"]:
         yield "snapshot", job["snapshot"]["message"]
+    if job["non_finite"]:
+        yield "loss", job["non_finite"]["message"]
     for number, straggler in enumerate(job["stragglers"][:_STRAGGLERS_SHOWN]):
         yield "" if number else "slow", straggler["message"]
     for number, off in enumerate(job["features_off"]):

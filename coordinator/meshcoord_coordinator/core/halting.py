@@ -142,6 +142,7 @@ def end_now(transition: Transition, outcome: Outcome) -> None:
     disk.on_end(transition)
     job.contact, job.gathering, job.kept_out = Contact(), Gathering(), {}
     job.snapshots, job.checks = Inventory(), CheckProgress()
+    job.host_progress.non_finite_due = None
     _forget_stalls(job)
     transition.resend_orders(job.hosts)
 

@@ -26,6 +26,8 @@ class HostProgress:
         self.progress: Progress | None = None
         self.progress_at = 0.0
         self.highest_step: int | None = None
+        # When to name the ranks whose loss is not finite.
+        self.non_finite_due: float | None = None
         self.running_since: float | None = None
         # From then until the halt began.
         self.seconds_run = 0.0

@@ -13,7 +13,7 @@ from dataclasses import replace
 from meshcoord_coordinator.core import catch_up, decided_values, halting, starting
 from meshcoord_coordinator.core.checks import checking
 from meshcoord_coordinator.core.derived import derive
-from meshcoord_coordinator.core.failures import restart_budget
+from meshcoord_coordinator.core.failures import non_finite, restart_budget
 from meshcoord_coordinator.core.hosts import absence, launch_clues, membership, selection
 from meshcoord_coordinator.core.inputs import (
     Attached,
@@ -188,6 +188,7 @@ def _follow_through(transition: Transition, reviews: bool = True) -> None:
     if last_call_has_ended:
         job.gathering.last_call_ends = None
     hangs.watch(transition)
+    non_finite.name_when_due(transition)
     if job.record.cause and job.record.halt is not Urgency.GRACEFUL:
         membership.remove_dead_hosts(transition)
     if job.record.halt and halting.proceed(transition):
@@ -276,6 +277,8 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
     job, record = transition.job, transition.job.record
     earlier = job.host_progress.statuses.get(host)
     job.host_progress.update(host, status)
+    if status.non_finite:
+        non_finite.on_report(transition)
     is_same = earlier and (status.quiet, status.exits) == (earlier.quiet, earlier.exits)
     if job.host_progress.quiet and not is_same:
         hangs.on_change(transition)

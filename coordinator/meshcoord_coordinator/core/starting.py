@@ -181,6 +181,7 @@ def _start(transition: Transition, plan: Plan) -> None:
     planned = [job.hosts[host] for host in plan.host_ranks]
     launches = sorted({host.launch for host in planned})
     transition.update(
+        non_finite=None,
         strict=any(host.strict for host in planned),
         launches=tuple(launches) if len(launches) <= _MOST_LAUNCHES else (),
     )

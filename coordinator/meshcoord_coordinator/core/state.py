@@ -170,6 +170,7 @@ class Job:
             # No look begins until the last has ended.
             (stack_request and stack_request.deadline) or self.hang_check.look_at,
             self.stragglers.deadline,
+            self.host_progress.non_finite_due,
             self.snapshots.review_at,
             self.checks.running.deadline if self.checks.running else None,
         )

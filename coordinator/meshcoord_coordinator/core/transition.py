@@ -39,6 +39,7 @@ class EventKind(TextEnum):
     WARNING = "warning"
     STUCK = "stuck"
     STRAGGLER = "straggler"
+    NON_FINITE = "non_finite"
     # Its end.
     SUCCEEDED = "succeeded"
     FAILED = "failed"

@@ -28,6 +28,7 @@ def validate(update: object, host: str, plan: Plan) -> None:
                 exits.clean + exits.victims + exits.failed,
                 exits.cut_short,
                 update.quiet,
+                update.non_finite and update.non_finite.ranks,
             ):
                 if ranks:
                     _check_ranks(host, plan, ranks)
@@ -54,6 +55,9 @@ def validate(update: object, host: str, plan: Plan) -> None:
                     each.own_quartile,
                     each.loading,
                     each.backward,
+                    each.mean_step,
+                    each.mean_own,
+                    each.mean_loading,
                 ):
                     check_range("a step's seconds", seconds, 0, 10**12)
         case BarrierStatus(arrivals=arrivals, exited=exited):

@@ -18,7 +18,13 @@ from meshcoord_protocol.operator import Event
 OnEvent = Callable[[str], None]
 
 _ENDINGS = (EventKind.SUCCEEDED, EventKind.FAILED, EventKind.STOPPED)
-_ANNOUNCED = (EventKind.FAILURE, EventKind.STUCK, EventKind.STRAGGLER, *_ENDINGS)
+_ANNOUNCED = (
+    EventKind.FAILURE,
+    EventKind.STUCK,
+    EventKind.STRAGGLER,
+    EventKind.NON_FINITE,
+    *_ENDINGS,
+)
 # A host that has spoken this lately is alive. One that has fallen silent looks well for a while.
 _ALIVE_SECONDS = 1.0
 _MOST_UNSENT = 16

@@ -56,6 +56,7 @@ _BAD_NEWS = (
     EventKind.WARNING,
     EventKind.STUCK,
     EventKind.STRAGGLER,
+    EventKind.NON_FINITE,
 )
 
 # These rest on nothing that is stored, bar decided values, so they need not wait for the store.

@@ -45,6 +45,7 @@ def summary(job: Job, now: float) -> JobStatus:
         mode=job.plan.mode if job.plan else record.spec.mode,
         snapshot=snapshot_status(job),
         restored=record.restored,
+        non_finite=record.non_finite,
         features_off=_features_off(job),
     )
 

@@ -18,8 +18,8 @@ _LIBRARIES = ("jax.", "optax.", "orbax.")
 _ABOUT_AS_MANY = 0.9
 
 calls = 0
-# How many arrays each function takes and returns, by its id; 0 for a library's.
-_arrays: dict[int, int] = {}
+# How many arrays each function takes and returns; 0 for a library's. A dead one's id is used again.
+_arrays: Any = {}
 _most_arrays = 1
 _call_sites: set[tuple[str, int]] = set()
 
@@ -29,7 +29,10 @@ def count(jax: Any) -> None:
 
     JAX sets it anew whenever the script sets jax_debug_nans, even to false.
     """
-    api = jax._src.api
+    import weakref
+
+    global _arrays
+    _arrays, api = weakref.WeakKeyDictionary(), jax._src.api
     state = api._post_hook_state
     state.set_global(_counting_after(state.value))
     api._post_hook_state = types.SimpleNamespace(
@@ -43,15 +46,20 @@ def is_in_step(frame: Any) -> bool:
     return (frame.f_code.co_filename, frame.f_lineno) in _call_sites
 
 
+def device_is_behind() -> bool:
+    """Whether some array is still being computed. Before any call, asking would start a backend."""
+    return calls > 0 and not all(array.is_ready() for array in sys.modules["jax"].live_arrays())
+
+
 def _counting_after(jaxs_hook: Any) -> Any:
     def after_call(function: object = None, *arguments_and_output: object, **named: object) -> None:
         global calls, _most_arrays
         if jaxs_hook:
             jaxs_hook(function, *arguments_and_output, **named)
         calls += 1
-        if (arrays := _arrays.get(id(function))) is None:
+        if (arrays := _arrays.get(function)) is None:
             is_a_librarys = str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
-            arrays = _arrays[id(function)] = 0 if is_a_librarys else _count(arguments_and_output)
+            arrays = _arrays[function] = 0 if is_a_librarys else _count(arguments_and_output)
             _most_arrays = max(_most_arrays, arrays)
         if arrays >= _ABOUT_AS_MANY * _most_arrays:
             steps.count(id(function))

@@ -14,7 +14,7 @@ import sys
 from meshcoord_hooks import features, steps
 from meshcoord_hooks.features import COLLECTIVES, SLOW_RANKS
 from meshcoord_hooks.hints import Any
-from meshcoord_hooks.torch import timing
+from meshcoord_hooks.torch import losses, timing
 from meshcoord_hooks.torch.recorder import ANY_PEER, Recorder
 from meshcoord_hooks.torch.timing import BACKWARD, LOADING, WAITING
 
@@ -69,7 +69,7 @@ def wrap_collectives(torch: Any) -> None:
 
 def hide(dynamo: Any) -> None:
     """Have torch.compile pass over our wrappers, as it does over the calls that they wrap."""
-    ours = (__name__, Recorder.__module__, timing.__name__, features.__name__)
+    ours = (__name__, Recorder.__module__, timing.__name__, losses.__name__, features.__name__)
     dynamo.trace_rules.SKIP_DIRS += [sys.modules[name].__file__ for name in ours]
     dynamo.trace_rules._recompile_re()
 

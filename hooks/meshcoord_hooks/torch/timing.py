@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 PHASES = OTHER, LOADING, BACKWARD, WAITING = range(4)
 _WINDOW_STEPS, _FEWEST_STEPS = 60, 30
-# One step in this many is timed.
-_STRIDE = 4
+# One step in this many is timed, unless the mean step is this much longer than the median one.
+_STRIDE, _UNEVEN = 4, 1.1
+# The window of the means, and how often it is looked at.
+_MEAN_STEPS, _LOOK_STEPS = 400, 10
 # Past this, a step is not timed. It may be an evaluation, or never end.
 _MOST_MARKS = 10_000
 
@@ -64,6 +66,12 @@ class StepTimer:
         self._marks: Marks = []
         # Steps that the device may not have finished.
         self._unread: list[tuple[int, int, Marks]] = []
+        # Every step's time on the host's clock, and when the present one began.
+        self._durations: list[float] = []
+        self._began_at = 0.0
+        # The seconds of each step, for as long as none has been left out.
+        self._all_samples: list[list[float]] = []
+        self._is_uneven = False
 
     def enter(self, phase: int) -> int:
         """Change the phase, and return the one before."""
@@ -95,16 +103,35 @@ class StepTimer:
             "loading": sorted(step[LOADING] for step in steps)[middle],
             "backward": sorted(step[BACKWARD] for step in steps)[middle],
             "waits": sorted(waits)[middle],
+            **self._means(),
         }
+
+    def _means(self) -> dict[str, float]:
+        steps = list(self._all_samples)
+        steps = steps if len(steps) >= _FEWEST_STEPS else []
+        return {
+            "mean_step": _recurring_mean([sum(step) for step in steps]),
+            "mean_own": _recurring_mean([sum(step) - step[WAITING] for step in steps]),
+            "mean_loading": _recurring_mean([step[LOADING] for step in steps]),
+        }
+
+    def _watch_evenness(self, step: int) -> None:
+        now, durations = time.perf_counter(), self._durations
+        if self._began_at and step > self._step:
+            durations.append((now - self._began_at) / (step - self._step))
+        self._began_at = now
+        if durations and step // _LOOK_STEPS != self._step // _LOOK_STEPS:
+            del durations[:-_MEAN_STEPS]
+            median = sorted(durations)[len(durations) // 2]
+            self._is_uneven = _recurring_mean(durations) > _UNEVEN * median
 
     def _begin(self, step: int) -> None:
         self._clock = self._clock or self._choose_clock()
-        is_timed = step // _STRIDE != self._step // _STRIDE
-        if not (self._marks or is_timed):
-            self._step = step
+        is_timed = self._is_uneven or step // _STRIDE != self._step // _STRIDE
+        now = self._clock() if self._marks or is_timed else False
+        if now is None:
             return
-        if (now := self._clock()) is None:
-            return
+        self._watch_evenness(step)
         if self._marks and step > self._step:
             self._unread.append((step, step - self._step, [*self._marks, (now, OTHER)]))
         self._step, self._marks = step, [(now, self.phase)] if is_timed else []
@@ -118,3 +145,11 @@ class StepTimer:
         recent = [sample for sample in self.samples if 0 < step - sample[0] < _WINDOW_STEPS]
         # A new list, since the monitor's thread may be reading the old one.
         self.samples = [*recent, (step, waits, seconds)]
+        follows = self._is_uneven and recent and recent[-1][0] == step - steps
+        self._all_samples = [*self._all_samples[1 - _MEAN_STEPS :], seconds] if follows else []
+
+
+def _recurring_mean(seconds: list[float]) -> float:
+    """The longest counts only as long as the next, since one pause is no pattern."""
+    ordered = sorted(seconds)
+    return (sum(ordered[:-1]) + ordered[-2]) / len(ordered) if len(ordered) > 1 else 0.0

@@ -97,7 +97,7 @@ def test_a_patient_halt_waits_longer_for_a_script_that_has_ended(has_ended, time
     agent = Agent(shutdown_timeout=timeout).start()
     agent.order(Halt(0, Urgency.PATIENT))
     if has_ended:
-        agent.feed(events.ScriptReturned(1))
+        agent.feed(events.ScriptReturned(1, 0, has_peers=True, has_trained=True))
     agent.wait(seconds - 0.1)
     assert not agent.did(effects.SignalWorker)
     agent.wait(0.2)

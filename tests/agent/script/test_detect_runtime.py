@@ -43,6 +43,25 @@ def test_the_runtime_is_what_the_script_imports(tmp_path, monkeypatch, source, r
     assert detect_runtime(command.script(str(tmp_path / "train.py"), [])) == runtime
 
 
+@pytest.mark.parametrize(
+    ("first_line", "variable", "runtime"),
+    [
+        ("import torch", "jax", "jax"),
+        ("import os; os.environ['KERAS_BACKEND'] = 'jax'", "torch", "jax"),
+        ("import os; os.environ.setdefault('KERAS_BACKEND', 'jax')", "torch", "torch"),
+        ("", "", "jax"),
+    ],
+)
+def test_keras_runs_on_the_backend_that_it_is_given(
+    tmp_path, monkeypatch, first_line, variable, runtime
+):
+    (script := tmp_path / "train.py").write_text(f"{first_line}\nimport keras")
+    (tmp_path / "keras.json").write_text('{"backend": "jax"}')
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    monkeypatch.setenv("KERAS_BACKEND", variable)
+    assert detect_runtime(command.script(str(script), [])) == runtime
+
+
 @pytest.mark.parametrize("torch", ["import torch", "from transformers import Trainer"])
 def test_a_script_with_both_frameworks_is_torchs_only_on_a_line_for_torchrun(tmp_path, torch):
     (script := tmp_path / "train.py").write_text(f"import jax\n{torch}")

@@ -44,6 +44,21 @@ FIRST, MIDDLE, LAST = ({"partners": partners} for partners in ((1,), (-1, 1), (-
         ([work(0.05), EVEN, EVEN, EVEN], []),
         # It is slow in only half of its steps.
         ([EVEN, EVEN, work(0.13, own_quartile=0.1), EVEN], []),
+        # It is slow in few steps, but by much. Or all are, and one host has yet to say so.
+        (
+            [
+                *[work(0.1, mean_step=0.25, mean_own=0.1)] * 3,
+                work(0.1, mean_step=0.25, mean_own=0.15),
+            ],
+            [3],
+        ),
+        (
+            [
+                *[work(0.1, mean_step=0.25, mean_own=0.1)] * 3,
+                work(0.1, mean_step=0.3, mean_own=0.15),
+            ],
+            [],
+        ),
         # The job hardly notices.
         ([work(0.004), work(0.004), work(0.008), work(0.004)], []),
         # The whole job has slowed, and one host has yet to say so.

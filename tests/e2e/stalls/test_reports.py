@@ -184,7 +184,7 @@ def test_an_unmodified_jax_script_shows_its_steps_and_its_stall(lab):
         for step in range(20):
             (jax.process_index(), step) == (1, 10) and cues.wait("go")
             state = train(state, x)
-            [float(evaluate(state) + 1) for _ in range(3)]
+            [numpy.array(evaluate(state) + 1) for _ in range(3)]
     """)
     lab.serve()
     agents = lab.agents(script)

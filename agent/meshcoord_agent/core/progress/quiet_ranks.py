@@ -53,9 +53,12 @@ class QuietRanks:
                 self._since_step[local_rank] = 0.0
             self.idle[local_rank] = 0.0 if has_stepped else self.idle[local_rank] + pause
         self._still = {key: (s + pause, waits) for key, (s, waits) in self._still.items()}
-        self.ranks = tuple(w.rank for w in alive if self._is_quiet(reaction, w.local_rank))
+        self.ranks = tuple(w.rank for w in alive if self._is_quiet(reaction, w))
 
-    def _is_quiet(self, reaction: Reaction, local_rank: int) -> bool:
+    def _is_quiet(self, reaction: Reaction, worker: WorkerRecord) -> bool:
+        local_rank = worker.local_rank
+        if worker.exiting_pid and self.idle[local_rank] >= self._wait_seconds:
+            return True
         seconds, is_waiting = self._still.get(local_rank, (0.0, False))
         seconds = min(seconds, self.idle[local_rank])
         if is_waiting:

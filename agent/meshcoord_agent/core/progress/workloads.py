@@ -45,7 +45,7 @@ class WorkloadReports:
 
 
 def _are_alike(one: Workload, other: Workload) -> bool:
-    parts = ("own", "own_quartile", "loading", "backward")
+    parts = ("own", "own_quartile", "loading", "backward", "mean_own")
     differences = (abs(getattr(one, part) - getattr(other, part)) for part in parts)
     return (
         (one.waits, one.partners) == (other.waits, other.partners)

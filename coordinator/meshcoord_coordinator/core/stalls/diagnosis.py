@@ -24,6 +24,7 @@ _DEFAULT_GROUP, _UNNAMED_GROUP = "default_pg", "undefined"
 _C10D = "/torch/distributed/distributed_c10d.py"
 # Only these can end on some members while another is doing something else.
 _ROOTED = ("broadcast", "reduce", "scatter", "gather")
+_THROUGH = (Activity.EXITING, Activity.EXITED)
 _NO_RANK = "the network or a device may be the cause"
 
 # At the end of a chain, a rank in an earlier tier is likelier to be the cause than any in a later.
@@ -36,6 +37,7 @@ _STATES = {
     Activity.FROZEN: ", suspended or held in the kernel",
     Activity.EXITED: ", which has exited",
     Activity.DEBUGGED: ", in a debugger",
+    Activity.EXITING: ", past the end of its script",
 }
 
 
@@ -54,6 +56,8 @@ class Stall:
     is_deadlock: bool = False
     # For all we can see, every rank may be waiting only for its own device.
     may_be_work: bool = False
+    # No rank waits, and those that stand still are through their scripts.
+    is_at_exit: bool = False
 
 
 class Diagnosis:
@@ -68,6 +72,8 @@ class Diagnosis:
     def of(self, quiet: Collection[int]) -> Stall:
         """Why these ranks stand still."""
         reach = self._graph.reach(quiet)
+        if quiet and not self.waiting and self._are_through(quiet):
+            return self._at_exit(quiet)
         if not reach.waits:
             return self._from_stacks()
         seconds = self._least_idle(reach.waiters | reach.heads)
@@ -79,6 +85,19 @@ class Diagnosis:
         places = {_place(self._stack_of[rank]) for rank in ranks}
         on = f"host {min(hosts)}" if len(hosts) == 1 else f"hosts {folded(hosts)}"
         return f"{named_ranks(ranks)} on {on}{min(places) if len(places) == 1 else ''}"
+
+    def _are_through(self, ranks: Iterable[int]) -> bool:
+        return all(self._stack_of[rank].activity in _THROUGH for rank in ranks)
+
+    def _at_exit(self, quiet: Collection[int]) -> Stall:
+        if not self._are_through(self._stack_of):  # They may be waiting for one that still works.
+            return Stall("", (), frozenset(), inf, is_at_exit=True)
+        culprits = sorted(self._doing(Activity.EXITING, self._stack_of))
+        whom = self.whereabouts(culprits) if culprits else f"{named_ranks(quiet)}, in teardown"
+        culprits = culprits or sorted(quiet)
+        message = one_line(f"the job waits only for the exit of {whom}")
+        seconds = self._least_idle(culprits)
+        return Stall(message, tuple(culprits), frozenset(), seconds, is_at_exit=True)
 
     def _is_dead(self, reach: Reach) -> bool:
         """Whether nothing that is involved can move: no rank, thread, network or device."""

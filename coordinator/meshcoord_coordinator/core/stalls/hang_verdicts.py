@@ -23,7 +23,7 @@ def hang_verdict(job: Job, stall: Stall, why: str) -> Verdict:
     stacks, ranks = request.stacks, stall.culprits or sorted(stall.waiters)
     exited = {rank for s in stacks if s.activity is Activity.EXITED for rank in s.ranks}
     kind, detail = FailureKind.HANG, f"{why}; {stall.message}"
-    if stall.culprits == (ranks[0],) and ranks[0] in exited:
+    if stall.culprits == (ranks[0],) and ranks[0] in exited and not stall.is_at_exit:
         kind, detail = (
             FailureKind.EXIT,
             f"code 0, while the others still needed it; {stall.message}",
@@ -68,7 +68,13 @@ def after_timeout(job: Job, silent: Collection[int], victims: Collection[int]) -
 
 def ranks_at_work(request: StackRequest) -> list[int]:
     """Those that are known neither to have exited nor to wait for others."""
-    at_work = (Activity.BUSY, Activity.BLOCKED, Activity.FROZEN, Activity.DEBUGGED)
+    at_work = (
+        Activity.BUSY,
+        Activity.BLOCKED,
+        Activity.FROZEN,
+        Activity.DEBUGGED,
+        Activity.EXITING,
+    )
     return sorted(
         rank for each in request.stacks if each.activity in at_work for rank in each.ranks
     )

@@ -166,6 +166,9 @@ def _time_to_end(
         timeout = spec.hang_timeout or _ANSWER_SECONDS
         return 0, f"no step for {timeout:g} s", timeout
 
+    if stall.is_at_exit:
+        return _time_to_end_an_exit(job, request, stall)
+
     ends = [(inf, "", 0.0)]
     if not stall.is_deadlock:
         check.deadlock = None
@@ -188,6 +191,17 @@ def _time_to_end(
     return min(ends)
 
 
+def _time_to_end_an_exit(job: Job, request: StackRequest, stall: Stall) -> tuple[float, str, float]:
+    """An exit handler may upload or save, so only time at rest counts."""
+    limit = job.record.spec.hang_timeout
+    if stall.culprits and job.record.spec.hang_timeout_is_auto:
+        limit = auto_timeout.limit(job.record, request, stall)
+    if not (limit and stall.culprits):
+        return inf, "", 0.0
+    rest = min(stall.seconds, *(request.rest.get(rank, 0.0) for rank in stall.culprits))
+    return limit - rest, f"no work that we can see for {limit:.0f} s", rest
+
+
 def _owes_step(job: Job) -> bool:
     """Only a script that calls step() has told us that it isn't in a long last phase."""
     return bool(job.host_progress.progress and not job.host_progress.progress.is_inferred)
@@ -195,7 +209,8 @@ def _owes_step(job: Job) -> bool:
 
 def _time_to_report(job: Job, stall: Stall, quiet: list[int]) -> float:
     progress = job.host_progress.progress
-    if stall.seconds == inf or (stall.waiters.isdisjoint(quiet) and not _owes_step(job)):
+    is_awaited = stall.is_at_exit or not stall.waiters.isdisjoint(quiet) or _owes_step(job)
+    if stall.seconds == inf or not is_awaited:
         return inf
     rate = progress.steps_per_second if progress else 0
     return max(REPORT_SECONDS, REPORT_STEPS / rate if rate else 0) - stall.seconds

@@ -21,6 +21,8 @@ _LEAST_SECONDS, _LEAST_SHARE = 0.002, 0.05
 _IN_STEP_WITHIN = 0.1
 # The share of the excess that must fall in one place for that to be named.
 _MOSTLY = 0.75
+# For a rank that is slow only at times: its excess as a share of all steps' time.
+_COST_FROM, _COST_CLEARED_BELOW = 0.12, 0.06
 _MOST_NAMED = 16
 _PAUSE, _PAUSE_PER_HOST = 0.2, 0.002
 
@@ -49,13 +51,15 @@ class StragglerCheck:
             usual = _usual(list(peers.values()))
             if len(peers) > 1:
                 self.ratios |= {rank: each.own / usual.own for rank, each in peers.items()}
-            found += [
-                (workload.own / usual.own, rank, workload, usual, len(peers) - 1)
-                for rank, workload in peers.items()
-                if workload.own > usual.own and _is_slow(workload, usual, rank in before)
-            ]
-        found.sort(key=lambda each: (-each[0], each[1]))
-        self.named = tuple(_straggler(plan, *each) for each in found[:_MOST_NAMED])
+            in_the_mean = _usual(list(peers.values()), "mean_own")
+            for rank, workload in peers.items():
+                if workload.own > usual.own and _is_slow(workload, usual, rank in before):
+                    found.append(_straggler(plan, rank, workload, usual, len(peers) - 1))
+                elif _is_slow_at_times(workload, in_the_mean, rank in before):
+                    self.ratios[rank] = workload.mean_own / in_the_mean.mean_own
+                    found.append(_slow_at_times(plan, rank, workload, in_the_mean))
+        found.sort(key=lambda each: (-self.ratios[each.rank], each.rank))
+        self.named = tuple(found[:_MOST_NAMED])
         news = [straggler for straggler in self.named if straggler.rank not in self._announced]
         self._announced.update(straggler.rank for straggler in news)
         return news
@@ -92,9 +96,9 @@ def _stages(partners: Mapping[int, tuple[int, ...]]) -> dict[int, int | str]:
     return stages
 
 
-def _usual(workloads: list[Workload]) -> Workload:
-    own = median_low(workload.own for workload in workloads)
-    return next(workload for workload in workloads if workload.own == own)
+def _usual(workloads: list[Workload], figure: str = "own") -> Workload:
+    middle = median_low(getattr(workload, figure) for workload in workloads)
+    return next(workload for workload in workloads if getattr(workload, figure) == middle)
 
 
 def _is_slow(workload: Workload, usual: Workload, was_slow: bool) -> bool:
@@ -108,9 +112,30 @@ def _is_slow(workload: Workload, usual: Workload, was_slow: bool) -> bool:
     )
 
 
-def _straggler(
-    plan: Plan, ratio: float, rank: int, workload: Workload, usual: Workload, peers: int
-) -> Straggler:
+def _is_slow_at_times(workload: Workload, usual: Workload, was_slow: bool) -> bool:
+    if not (workload.mean_own and usual.mean_own):
+        return False
+    excess = workload.mean_own - usual.mean_own
+    if was_slow:
+        return excess >= _COST_CLEARED_BELOW * workload.mean_step
+    # A pause that all ranks make reaches their figures one after another.
+    is_in_step = abs(workload.mean_step - usual.mean_step) < excess / 2
+    return is_in_step and excess >= max(_LEAST_SECONDS, _COST_FROM * workload.mean_step)
+
+
+def _slow_at_times(plan: Plan, rank: int, workload: Workload, usual: Workload) -> Straggler:
+    excess, host = workload.mean_own - usual.mean_own, plan.host_of(rank)
+    loading = workload.mean_loading - usual.mean_loading
+    where = ", mostly in loading data" if loading >= _MOSTLY * excess else ""
+    message = (
+        f"rank {rank} on host {host} is slow at times{where}: "
+        f"the others wait for it for {excess / max(excess, workload.mean_step):.0%} of the time"
+    )
+    return Straggler(rank, host, round(workload.mean_own / usual.mean_own, 2), message)
+
+
+def _straggler(plan: Plan, rank: int, workload: Workload, usual: Workload, peers: int) -> Straggler:
+    ratio = workload.own / usual.own
     excess, host = workload.own - usual.own, plan.host_of(rank)
     loading, backward = workload.loading - usual.loading, workload.backward - usual.backward
     places = {

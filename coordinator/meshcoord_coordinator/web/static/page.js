@@ -86,6 +86,9 @@ function showJob(job) {
   fill("reason", job.reason);
   fill("advice", ...withCode(job.advice));
 
+  byId("non-finite").hidden = !job.non_finite;
+  fill("non-finite", job.non_finite?.message ?? "");
+
   byId("slow").hidden = !job.stragglers.length;
   fill("stragglers", ...job.stragglers.map((each) => element("li", each.message)));
 

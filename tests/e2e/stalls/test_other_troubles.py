@@ -1,0 +1,88 @@
+"""Troubles that end nothing by themselves: a hang at the exit, a loader's stalls, and NaN."""
+
+import pytest
+
+from tests.support.harness import needs_jax
+
+pytestmark = pytest.mark.faults
+
+TRAINS = """
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    def train(batch, scale=lambda loss: loss):
+        optimizer.zero_grad(), scale(model(batch).square().mean()).backward(), optimizer.step()
+"""
+
+
+@pytest.mark.frameworks(False)
+def test_an_exit_that_does_nothing_is_ended_and_one_that_works_is_not(lab):
+    script = lab.script("""
+        import atexit, os, sys, time
+        def upload():
+            began = time.monotonic()
+            while sys.argv[1] == "works" and time.monotonic() < began + 8:
+                pass
+            sys.argv[1] == "works" or time.sleep(600)
+        if os.environ["RANK"] == "0":
+            atexit.register(upload)
+    """)
+    flags = ("--nproc-per-node", 2, "--hang-timeout", 3, script)
+    hangs, works = (lab.meshrun(*flags, how) for how in ("hangs", "works"))
+    assert "the exit of rank 0 on host" in hangs.exits(1).err
+    assert "past the end of its script, at train.py:6 in upload" in hangs.err
+    works.exits(0)
+
+
+@pytest.mark.long
+def test_an_exit_that_hangs_is_reported(launch):
+    body = "import atexit; dist.destroy_process_group(); RANK or atexit.register(load_batch)"
+    agent = launch("job", body, hosts="ab")
+    agent.wait_for("stuck: .* exit of rank 0 on host a, past the end of its script, at train.py:5")
+
+
+def test_the_rank_whose_loss_was_the_first_nan_is_named_and_no_overflow_is(lab, launch):
+    body = f"""{TRAINS}
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    scaler.scale(model(torch.full((1, 4), 1e6)).square().mean()).backward()
+    for step in range(1, 11):
+        train(torch.full((1, 4), float("nan") if (RANK, step) == (1, 7) else 1.0))
+    """
+    message = "the loss became NaN or infinite in step 7, first for rank 1 on host b"
+    assert launch("job", body, hosts="ab").exits(0).err.count(f"warning: {message}") == 1
+    assert lab.status()["non_finite"] == {
+        "step": 7,
+        "ranks": [1],
+        "hosts": ["b"],
+        "message": message,
+    }
+    assert lab.ask("events", "job").exits(0).out.count("non_finite") == 1
+
+
+def test_a_rank_whose_loader_stalls_in_steps_that_are_not_usually_timed_is_named(launch):
+    body = f"""{TRAINS}
+    class Rows(list):
+        def __getitem__(self, index):
+            time.sleep(0.2 if RANK and index % 4 == 2 else 0.01)
+            return torch.ones(4)
+    for batch in torch.utils.data.DataLoader(Rows(range(10**4))):
+        train(batch)
+    """
+    launch("job", body).wait_for("rank 1 on host a is slow at times, mostly in loading data")
+
+
+@needs_jax
+def test_jaxs_steps_are_counted_though_a_dead_librarys_function_had_the_same_id(lab):
+    script = lab.script("""
+        import jax
+        dead = set()
+        for _ in range(20):
+            (helper := jax.jit(jax.numpy.negative))(1.0), helper(1.0), dead.add(id(helper))
+        del helper
+        made = [jax.jit(lambda state: state + 1) for _ in range(200)]
+        train = next(each for each in made if id(each) in dead)
+        for _ in range(11):
+            train(1.0)
+    """)
+    lab.serve()
+    lab.agent("a", script, nnodes=1).exits(0)
+    assert lab.status()["progress"]["step"] >= 10
