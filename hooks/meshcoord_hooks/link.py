@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _socket
 import _thread
+import faulthandler
 import fcntl
 import marshal
 import os
@@ -106,3 +107,11 @@ class Connection:
 
 # For how the script ends, its handling of SIGTERM, and the features that are off.
 news = Connection()
+# For what faulthandler writes.
+stack = Connection()
+
+
+def report_crashes() -> None:
+    """Call it late, since a library may turn faulthandler on only if it finds that off."""
+    if stack.is_open() and not faulthandler.is_enabled():
+        faulthandler.enable(stack.fd)

@@ -29,9 +29,9 @@ def connect() -> None:
         return
     for name, why in features.off.items():
         link.news.send(off=name, why=why)
-    if (stack := link.Connection()).open("stack"):
+    if link.stack.open("stack"):
         # Reading the frames of a thread that is running could crash us. The signalled one is still.
-        faulthandler.register(link.STACK_SIGNAL, stack.fd, all_threads=False)
+        faulthandler.register(link.STACK_SIGNAL, link.stack.fd, all_threads=False)
     if _is_installed and NO_MONITOR not in os.environ:
         monitor.connect()
 

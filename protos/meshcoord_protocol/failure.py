@@ -40,6 +40,8 @@ class Failure:
     is_io: bool = False
     timed_out: bool = False
     peers_confirm: bool = False
+    is_mismatch: bool = False
+    far_end: str = ""
 
     @property
     def is_hosts_hardware(self) -> bool:
@@ -68,6 +70,7 @@ class Exits:
     victims: tuple[int, ...] = ()
     failed: tuple[int, ...] = ()
     cut_short: tuple[int, ...] = ()
+    places: tuple[Stack, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Operation:
     name: str
     size: str = ""
     is_queued: bool = False
+    has_started: bool = False
 
 
 @dataclass(frozen=True)

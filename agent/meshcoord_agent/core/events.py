@@ -306,6 +306,8 @@ class OutputCollected:
     recorded: Raised | None = None
     # The kernel has lately killed a process of ours for want of memory.
     saw_oom_kill: bool = False
+    # What faulthandler has told us as it crashed.
+    crash: bytes = b""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import signal
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from meshcoord_agent.core.diagnosis import places
 from meshcoord_agent.core.diagnosis.exits import (
     Diagnosis,
     behind_shell,
@@ -24,7 +25,7 @@ from meshcoord_agent.core.events import (
 )
 from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_protocol.errors import EXIT_FAILED, exit_code_for_signal
-from meshcoord_protocol.failure import Exits, Failure, FailureKind
+from meshcoord_protocol.failure import Activity, Exits, Failure, FailureKind, Stack
 from meshcoord_protocol.job import Assignment, Report, Worker
 from meshcoord_protocol.rules.failure_priority import likelier_cause
 
@@ -112,6 +113,8 @@ class WorkerRecord:
     exit_status: int | None = None
     # A worker that has lost a peer gets this while it is still alive.
     failure: Diagnosis | None = None
+    # Where it was as it failed. It has no ranks.
+    place: Stack | None = None
     log: str = ""
     # For TERMINATED: when to stop expecting a signal of our own.
     deadline: float = NEVER
@@ -213,7 +216,15 @@ class WorkerGroup:
                 for w in self.all
                 if w.lost_save or (w.was_interrupted and w.ended_in_handler)
             ),
+            places=self._places(),
         )
+
+    def _places(self) -> tuple[Stack, ...]:
+        ranks: dict[Stack, list[int]] = {}
+        for worker in self.all:
+            if worker.place and worker.failure:
+                ranks.setdefault(worker.place, []).append(worker.rank)
+        return tuple(replace(place, ranks=tuple(its)) for place, its in ranks.items())
 
     def start_next(self, reaction: Reaction) -> None:
         """Start one at a time, so that neither our buffer nor the keeper's can fill."""
@@ -276,6 +287,7 @@ class WorkerGroup:
 
     def on_output(self, reaction: Reaction, output: OutputCollected) -> None:
         worker = self.all[output.local_rank]
+        self._note_place(reaction, worker, (output.stderr + output.crash).decode(errors="replace"))
         # A script that has failed may have exited with 0, or not at all.
         status = output.status or (worker.raised.exit_code if worker.raised else 0)
         if self._is_wrapped and not worker.raised:
@@ -331,6 +343,12 @@ class WorkerGroup:
             self.all[0].rank, Diagnosis(FailureKind.EXIT, why, EXIT_FAILED, cut_short=True)
         )
 
+    def _note_place(self, reaction: Reaction, worker: WorkerRecord, last_words: str) -> None:
+        raised, counter = worker.raised, reaction.counters[worker.local_rank]
+        frames = places.in_traceback(raised.traceback) if raised else places.in_crash(last_words)
+        if frames:
+            worker.place = Stack((), frames, Activity.EXITED, counter.calls or counter.inferred)
+
     def _diagnose(self, reaction: Reaction, worker: WorkerRecord) -> None:
         worker.move_to(_S.DIAGNOSING)
         reaction.do(CollectOutput(worker.local_rank, worker.exit_status))
@@ -361,5 +379,7 @@ class WorkerGroup:
             is_permanent=how.is_permanent,
             is_io=how.is_io,
             timed_out=how.timed_out,
+            is_mismatch=how.is_mismatch,
+            far_end=how.far_end,
         )
         self.failure = likelier_cause(self.failure, failure)

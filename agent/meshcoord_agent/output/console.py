@@ -20,6 +20,7 @@ from meshcoord_agent.output.agent_log import AgentLog
 from meshcoord_agent.output.line_merger import LineMerger
 from meshcoord_agent.output.tail import Tail
 from meshcoord_agent.output.tee import StreamTee
+from meshcoord_agent.output.traceback_folder import Label, TracebackFolder
 from meshcoord_common.cli.background_writer import BackgroundWriter
 from meshcoord_protocol.text import strip_control_characters
 
@@ -34,6 +35,8 @@ class _Source:
     fd: int | None
     tee: StreamTee | None
     log: Tail
+    # Without one, none of its tracebacks is folded.
+    label: Label | None
     tail: bytes = b""
 
 
@@ -56,14 +59,16 @@ class Console:
         self.log = log
         self._shows_progress = False
         # With one file behind both, one pipe keeps a worker's stdout and stderr in order.
-        self._sinks = [_Sink(2)] if os.path.sameopenfile(1, 2) else [_Sink(1), _Sink(2)]
+        errors = _Sink(2, TracebackFolder(lambda text: f"{log.line(text)}\n".encode()))
+        self._sinks = [errors] if os.path.sameopenfile(1, 2) else [_Sink(1), errors]
         self._terminal = termios.tcgetattr(0) if _in_foreground() else None
 
-    def open_streams(self, tees: Sequence[StreamTee] = ()) -> Streams:
+    def open_streams(self, tees: Sequence[StreamTee] = (), label: Label | None = None) -> Streams:
         """Open the output of a new child. With `tees`, stdout and stderr each get a pipe."""
         sinks = [self._sinks[0], self._sinks[-1]] if tees else self._sinks
         log = Tail()
-        fds, sources = zip(*map(_Sink.open, sinks, tees or (None, None), (log, log)), strict=True)
+        pairs = zip(sinks, tees or (None, None), strict=False)
+        fds, sources = zip(*(sink.open(tee, log, label) for sink, tee in pairs), strict=True)
         return Streams(list(fds), lambda: list(map(_Sink.output_tail, sinks, sources)), log)
 
     def say(self, message: str, is_routine: bool = False, is_jobs: bool = False) -> None:
@@ -127,10 +132,11 @@ class _Sink:
     """One output file, and a thread that may block on it: a slow reader holds up the workers, as
     it would any program, but never the agent."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, folder: TracebackFolder | None = None) -> None:
         self.writer = BackgroundWriter(fd)
         self.outlives_us = False
         self._fd = fd
+        self._folder = folder
         self._merger = LineMerger()
         self._sources: set[_Source] = set()
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -141,15 +147,15 @@ class _Sink:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def open(self, tee: StreamTee | None, log: Tail) -> tuple[int, _Source]:
+    def open(self, tee: StreamTee | None, log: Tail, label: Label | None) -> tuple[int, _Source]:
         ours, theirs = os.pipe() if tee and not tee.is_plain else self._pipe()
         os.set_blocking(ours, False)
-        source = _Source(ours, tee, log)
+        source = _Source(ours, tee, log, label)
         self._do(lambda: self._add(source, ours))
         return theirs, source
 
     def write(self, line: bytes) -> None:
-        self._do(lambda: self._merger.feed(self, line))
+        self._do(lambda: self._say(line))
 
     def output_tail(self, source: _Source) -> Future[bytes]:
         words: Future[bytes] = Future()
@@ -188,7 +194,8 @@ class _Sink:
 
     def _run(self) -> None:
         while True:
-            deadline = self._merger.deadline
+            deadlines = self._merger.deadline, self._folder.deadline if self._folder else None
+            deadline = min((each for each in deadlines if each is not None), default=None)
             ready = self._selector.select(None if deadline is None else deadline - self._now())
             for source in [key.data for key, _ in ready if key.data]:
                 self._read(source)
@@ -200,6 +207,16 @@ class _Sink:
                     return
                 task()
             self._flush()
+
+    def _say(self, line: bytes) -> None:
+        self._unfold(is_urgent=True)  # A verdict comes after all that has led to it.
+        self._merger.feed(self, line)
+
+    def _unfold(self, is_urgent: bool) -> None:
+        for writer, data in self._folder.take(self._now(), is_urgent) if self._folder else ():
+            self._merger.feed(writer, data)
+            if isinstance(writer, _Source) and writer.fd is None:
+                self._merger.close(writer)
 
     def _add(self, source: _Source, fd: int) -> None:
         self._sources.add(source)
@@ -215,7 +232,10 @@ class _Sink:
         except OSError:  # How a terminal says that its last writer has gone.
             data = b""
         if data:
-            self._merger.feed(source, source.tee.pass_on(data) if source.tee else data)
+            shown = source.tee.pass_on(data) if source.tee else data
+            if self._folder and source.label is not None:
+                shown = self._folder.feed(source, source.label, shown, self._now())
+            self._merger.feed(source, shown)
             source.log.add(data)
             source.tail = (source.tail + data)[-_TAIL_BYTES:]
         else:
@@ -238,6 +258,7 @@ class _Sink:
     def _finish(self) -> None:
         for source in list(self._sources):
             self._merger.close(self._drain(source))
+        self._unfold(is_urgent=True)
         self._flush()
         if self.outlives_us:
             for source in self._sources:
@@ -257,6 +278,7 @@ class _Sink:
             )
 
     def _flush(self) -> None:
+        self._unfold(is_urgent=False)
         if data := self._merger.take(self._now()):
             started = time.monotonic()
             self.writer.write(data)

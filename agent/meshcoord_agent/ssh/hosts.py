@@ -28,7 +28,12 @@ class Hosts:
         self._messages = MergedMessages(console.say)
         self._inbox = queue.SimpleQueue[tuple[HostConnection, News] | signal.Signals]()
         self.all = [
-            HostConnection(target, ssh, console.open_streams().fds, lambda *n: self._inbox.put(n))
+            HostConnection(
+                target,
+                ssh,
+                console.open_streams(label=target.name).fds,
+                lambda *n: self._inbox.put(n),
+            )
             for target in targets
         ]
         # The name, IPs and port of the coordinator that we have started.

@@ -90,7 +90,7 @@ class GenerationProcesses:
         self._signaller = Signaller(
             self._hooks, self._counters, emit, self._signal_group, our_threads
         )
-        self._last_output = LastOutput(emit)
+        self._last_output = LastOutput(emit, self._stacks.crashes)
         self._keeper: KeeperProcess | None = None
         self._log_files: dict[int, str] = {}
         self._is_closing: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -232,7 +232,7 @@ class GenerationProcesses:
         logs = host.logs.for_worker(
             requests.run_name, assignment.generation, rank, local_rank, host.console.say
         )
-        with contextlib.closing(host.console.open_streams(logs.tees)) as streams:
+        with contextlib.closing(host.console.open_streams(logs.tees, rank)) as streams:
             self._last_output.follow(local_rank, streams, logs.error_file)
             host.rank_logs.keep(assignment.generation, rank, streams, logs.files)
             self._log_files[local_rank] = logs.files

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,8 +19,10 @@ _OOM_POLL_SECONDS = 1.0
 
 
 class LastOutput:
-    def __init__(self, emit: Callable[[OutputCollected], None]) -> None:
-        self._emit = emit
+    def __init__(
+        self, emit: Callable[[OutputCollected], None], crashes: Mapping[int, bytearray]
+    ) -> None:
+        self._emit, self._crashes = emit, crashes
         self._sources: dict[int, tuple[Streams, Path | None]] = {}
         self._oom_kills = OomKills()
 
@@ -48,5 +50,6 @@ class LastOutput:
                 stderr=stderr,
                 recorded=recorded.result() if recorded.done() else None,
                 saw_oom_kill=self._oom_kills.lately(),
+                crash=bytes(self._crashes.get(order.local_rank, b"")),
             )
         )

@@ -293,7 +293,8 @@ def _on_status(transition: Transition, host: str, status: HostStatus) -> None:
         failure = sanitize_failure(status.failure, host, record.generation)
         if failure.timed_out and record.halt in (None, Urgency.PATIENT):
             hangs.on_timeout(transition)
-        urgency = Urgency.PATIENT if failure.lost_peer else Urgency.PROMPT
+        # After a mismatch, the others' own errors will show where they were.
+        urgency = Urgency.PATIENT if failure.lost_peer or failure.is_mismatch else Urgency.PROMPT
         halting.fail(transition, failure, urgency, unnoticed_for=status.failure_age)
     if job.record.halt:
         return

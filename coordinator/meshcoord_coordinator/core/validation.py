@@ -27,6 +27,7 @@ def validate(update: object, host: str, plan: Plan) -> None:
             for ranks in (
                 exits.clean + exits.victims + exits.failed,
                 exits.cut_short,
+                [rank for place in exits.places for rank in place.ranks],
                 update.quiet,
                 update.non_finite and update.non_finite.ranks,
             ):

@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 
-from meshcoord_hooks import features, steps
+from meshcoord_hooks import features, link, steps
 from meshcoord_hooks.features import COLLECTIVES, SLOW_RANKS
 from meshcoord_hooks.hints import Any
 from meshcoord_hooks.torch import losses, timing
@@ -79,6 +79,7 @@ def _on_world(world: Any) -> None:
     _training_thread = _thread.get_ident() if world is not None and world.size() > 1 else 0
     if world is not None:
         steps.map_memory()
+        link.report_crashes()
     recorder.on_world(_torch, world)
 
 

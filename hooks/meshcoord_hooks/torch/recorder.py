@@ -255,8 +255,9 @@ def _operation(entry: Entry, is_queued: bool) -> Entry:
         for length in entry["input_sizes"][0]:
             elements *= length
         size = f"{elements} x {entry['input_dtypes'][0]}"
-    number = entry["collective_seq_id"]
-    return {"number": number, "name": name.lstrip("_"), "size": size, "is_queued": is_queued}
+    operation = {"number": entry["collective_seq_id"], "name": name.lstrip("_"), "size": size}
+    started = {"has_started": True} if entry.get("state") == "started" else {}
+    return operation | {"is_queued": is_queued} | started
 
 
 def _add_collective(

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"meshcoord_protocol/v1/stalls.proto\x12\x0cmeshcoord.v1\"9\n\tRankRange\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0e\n\x06stride\x18\x03 \x01(\r\"J\n\tOperation\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\t\x12\x11\n\tis_queued\x18\x04 \x01(\x08\"\xa1\x01\n\rSequenceState\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x0b\n\x03key\x18\x02 \x01(\t\x12(\n\x07members\x18\x03 \x03(\x0b\x32\x17.meshcoord.v1.RankRange\x12\r\n\x05group\x18\x04 \x01(\t\x12\x0e\n\x06issued\x18\x05 \x01(\x04\x12+\n\nunfinished\x18\x06 \x01(\x0b\x32\x17.meshcoord.v1.Operation\"B\n\tCertainty\x12\x10\n\x08is_quiet\x18\x01 \x01(\x08\x12\x0f\n\x07is_held\x18\x02 \x01(\x08\x12\x12\n\nis_blocked\x18\x03 \x01(\x08\"\xc9\x01\n\x08Workload\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x0c\n\x04step\x18\x02 \x01(\x01\x12\x0b\n\x03own\x18\x03 \x01(\x01\x12\x14\n\x0cown_quartile\x18\x04 \x01(\x01\x12\x0f\n\x07loading\x18\x05 \x01(\x01\x12\x10\n\x08\x62\x61\x63kward\x18\x06 \x01(\x01\x12\r\n\x05waits\x18\x07 \x01(\r\x12\x10\n\x08partners\x18\x08 \x03(\x11\x12\x11\n\tmean_step\x18\t \x01(\x01\x12\x10\n\x08mean_own\x18\n \x01(\x01\x12\x14\n\x0cmean_loading\x18\x0b \x01(\x01\"J\n\tWorkloads\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12)\n\tworkloads\x18\x02 \x03(\x0b\x32\x16.meshcoord.v1.Workload\"\x93\x01\n\x05Stuck\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\r\n\x05hosts\x18\x03 \x03(\t\x12\x11\n\toperation\x18\x04 \x01(\t\x12\r\n\x05group\x18\x05 \x01(\t\x12\x0f\n\x07message\x18\x06 \x01(\t\x12(\n\x07waiters\x18\x07 \x03(\x0b\x32\x17.meshcoord.v1.RankRange\"H\n\tNonFinite\x12\x0c\n\x04step\x18\x01 \x01(\x12\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\r\n\x05hosts\x18\x03 \x03(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"G\n\tStraggler\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\r\n\x05ratio\x18\x03 \x01(\x01\x12\x0f\n\x07message\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"meshcoord_protocol/v1/stalls.proto\x12\x0cmeshcoord.v1\"9\n\tRankRange\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0e\n\x06stride\x18\x03 \x01(\r\"_\n\tOperation\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\t\x12\x11\n\tis_queued\x18\x04 \x01(\x08\x12\x13\n\x0bhas_started\x18\x05 \x01(\x08\"\xa1\x01\n\rSequenceState\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x0b\n\x03key\x18\x02 \x01(\t\x12(\n\x07members\x18\x03 \x03(\x0b\x32\x17.meshcoord.v1.RankRange\x12\r\n\x05group\x18\x04 \x01(\t\x12\x0e\n\x06issued\x18\x05 \x01(\x04\x12+\n\nunfinished\x18\x06 \x01(\x0b\x32\x17.meshcoord.v1.Operation\"B\n\tCertainty\x12\x10\n\x08is_quiet\x18\x01 \x01(\x08\x12\x0f\n\x07is_held\x18\x02 \x01(\x08\x12\x12\n\nis_blocked\x18\x03 \x01(\x08\"\xc9\x01\n\x08Workload\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x0c\n\x04step\x18\x02 \x01(\x01\x12\x0b\n\x03own\x18\x03 \x01(\x01\x12\x14\n\x0cown_quartile\x18\x04 \x01(\x01\x12\x0f\n\x07loading\x18\x05 \x01(\x01\x12\x10\n\x08\x62\x61\x63kward\x18\x06 \x01(\x01\x12\r\n\x05waits\x18\x07 \x01(\r\x12\x10\n\x08partners\x18\x08 \x03(\x11\x12\x11\n\tmean_step\x18\t \x01(\x01\x12\x10\n\x08mean_own\x18\n \x01(\x01\x12\x14\n\x0cmean_loading\x18\x0b \x01(\x01\"J\n\tWorkloads\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12)\n\tworkloads\x18\x02 \x03(\x0b\x32\x16.meshcoord.v1.Workload\"\x93\x01\n\x05Stuck\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\r\n\x05hosts\x18\x03 \x03(\t\x12\x11\n\toperation\x18\x04 \x01(\t\x12\r\n\x05group\x18\x05 \x01(\t\x12\x0f\n\x07message\x18\x06 \x01(\t\x12(\n\x07waiters\x18\x07 \x03(\x0b\x32\x17.meshcoord.v1.RankRange\"H\n\tNonFinite\x12\x0c\n\x04step\x18\x01 \x01(\x12\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\r\n\x05hosts\x18\x03 \x03(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"G\n\tStraggler\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\r\n\x05ratio\x18\x03 \x01(\x01\x12\x0f\n\x07message\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,19 +24,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_RANKRANGE']._serialized_start=52
   _globals['_RANKRANGE']._serialized_end=109
   _globals['_OPERATION']._serialized_start=111
-  _globals['_OPERATION']._serialized_end=185
-  _globals['_SEQUENCESTATE']._serialized_start=188
-  _globals['_SEQUENCESTATE']._serialized_end=349
-  _globals['_CERTAINTY']._serialized_start=351
-  _globals['_CERTAINTY']._serialized_end=417
-  _globals['_WORKLOAD']._serialized_start=420
-  _globals['_WORKLOAD']._serialized_end=621
-  _globals['_WORKLOADS']._serialized_start=623
-  _globals['_WORKLOADS']._serialized_end=697
-  _globals['_STUCK']._serialized_start=700
-  _globals['_STUCK']._serialized_end=847
-  _globals['_NONFINITE']._serialized_start=849
-  _globals['_NONFINITE']._serialized_end=921
-  _globals['_STRAGGLER']._serialized_start=923
-  _globals['_STRAGGLER']._serialized_end=994
+  _globals['_OPERATION']._serialized_end=206
+  _globals['_SEQUENCESTATE']._serialized_start=209
+  _globals['_SEQUENCESTATE']._serialized_end=370
+  _globals['_CERTAINTY']._serialized_start=372
+  _globals['_CERTAINTY']._serialized_end=438
+  _globals['_WORKLOAD']._serialized_start=441
+  _globals['_WORKLOAD']._serialized_end=642
+  _globals['_WORKLOADS']._serialized_start=644
+  _globals['_WORKLOADS']._serialized_end=718
+  _globals['_STUCK']._serialized_start=721
+  _globals['_STUCK']._serialized_end=868
+  _globals['_NONFINITE']._serialized_start=870
+  _globals['_NONFINITE']._serialized_end=942
+  _globals['_STRAGGLER']._serialized_start=944
+  _globals['_STRAGGLER']._serialized_end=1015
 # @@protoc_insertion_point(module_scope)

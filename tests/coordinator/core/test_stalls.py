@@ -90,6 +90,12 @@ NO_RANK = (
             (2,),
             "ranks 0-1, 3 wait in all_reduce 7 on world for rank 2 on host b, at t.py:3 in f",
         ),
+        (
+            (*[("waiting", unfinished("world", has_started=True))] * 3, IN_WORLD),
+            (3,),
+            "ranks 0-3 wait in all_reduce 7 on world, which the GPU of rank 3 on host b, at "
+            "t.py:4 in f, has yet to begin",
+        ),
         # Its stack looks like the others', as when its GPU is stuck before the collective.
         ((IN_WORLD, ("waiting",), IN_WORLD, IN_WORLD), (1,), "for rank 1 on host a"),
         # Its CPU has run on, but it has come.

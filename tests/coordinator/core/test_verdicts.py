@@ -2,6 +2,7 @@
 
 import pytest
 
+from meshcoord_agent.core.diagnosis.exits import diagnose
 from meshcoord_common.reports.verdict_text import explain
 from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_protocol import codec
@@ -176,6 +177,18 @@ def test_an_elastic_job_does_without_faulty_hardware_until_its_agent_is_new():
     cluster.join("b", agent="after a reset")
     cluster.wait(10)
     assert cluster.planned == "ab"
+
+
+def test_both_ends_of_a_bad_link_are_suspected_and_no_bystander():
+    cluster = Cluster(nnodes=3)
+    for number, name in enumerate("abc", start=1):
+        cluster.join(name, address=f"10.0.0.{number}")
+    cluster.slow = {"a", "b"}
+    words = b"terminated with exception: ncclRemoteError\nLast error:\n"
+    words += b"NET/IB: Got completion from peer 10.0.0.3<4711> with status=12 opcode=1 hca mlx5_2"
+    how = diagnose(-6, words)
+    cluster.fail("a", how.kind, 134, how.lost_peer, hardware=how.hardware, far_end=how.far_end)
+    assert halted(cluster).suspects.first == (0, 4, 5)
 
 
 def test_an_error_on_a_link_makes_a_suspect_and_sets_no_host_aside():

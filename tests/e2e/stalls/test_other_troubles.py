@@ -1,4 +1,4 @@
-"""Troubles that end nothing by themselves: a hang at the exit, a loader's stalls, and NaN."""
+"""A hang at the exit, NaN, a mismatch that aborts, and a loader that stalls."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.support.harness import needs_jax
 pytestmark = pytest.mark.faults
 
 TRAINS = """
-    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 100))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     def train(batch, scale=lambda loss: loss):
         optimizer.zero_grad(), scale(model(batch).square().mean()).backward(), optimizer.step()
@@ -56,6 +56,18 @@ def test_the_rank_whose_loss_was_the_first_nan_is_named_and_no_overflow_is(lab, 
         "message": message,
     }
     assert lab.ask("events", "job").exits(0).out.count("non_finite") == 1
+
+
+def test_a_mismatch_that_aborts_is_told_by_both_sides_on_one_screen(launch):
+    body = f"""{TRAINS}
+    for step in range(9 if RANK == 1 else 10):
+        train(torch.ones(1, 4))
+    dist.all_reduce(torch.ones(1))
+    """
+    said = launch("job", body, ranks=2).exits(134).err
+    assert "rank 1 in all_reduce at train.py:15, after 9 steps" in said
+    assert "rank 0 in the backward pass at train.py:11, after 9 steps" in said
+    assert ("rank 0: lost a peer" in said, "Traceback" in said) == (True, False)
 
 
 def test_a_rank_whose_loader_stalls_in_steps_that_are_not_usually_timed_is_named(launch):

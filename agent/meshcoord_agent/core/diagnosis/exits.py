@@ -8,7 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from meshcoord_agent.core.diagnosis import tracebacks
-from meshcoord_agent.core.diagnosis.known_errors import TIMEOUT, Fault, find_known_error
+from meshcoord_agent.core.diagnosis.known_errors import (
+    FAR_END,
+    MISMATCH,
+    TIMEOUT,
+    Fault,
+    find_known_error,
+)
 from meshcoord_agent.core.events import OutputCollected, Raised
 from meshcoord_protocol.errors import exit_code_for_signal
 from meshcoord_protocol.failure import FailureKind
@@ -52,6 +58,8 @@ class Diagnosis:
     is_permanent: bool = False
     is_io: bool = False
     timed_out: bool = False
+    is_mismatch: bool = False
+    far_end: str = ""
 
     @property
     def could_be_oom(self) -> bool:
@@ -162,6 +170,11 @@ def _adding(how: Diagnosis, line: str) -> Diagnosis:
 def _attributed(how: Diagnosis, fault: Fault | None) -> Diagnosis:
     lost_peer, hardware = fault in (Fault.PEER, Fault.LINK), fault in (Fault.HARDWARE, Fault.LINK)
     timed_out = lost_peer and bool(TIMEOUT.search(how.detail))
+    how = replace(
+        how,
+        is_mismatch=bool(MISMATCH.search(how.detail)),
+        far_end="".join(FAR_END.findall(how.detail)[:1]),
+    )
     return replace(how, lost_peer=lost_peer, hardware=hardware, timed_out=timed_out)
 
 

@@ -33,6 +33,10 @@ _NCCL_GROUP = "torch, ProcessGroupNCCL.cpp"
 _NEW_NCCL = "torch from 2.15 on, c10d/nccl2"
 _ROCR = "ROCR-Runtime, core/runtime/runtime.cpp"
 
+# Ranks have given one collective different sizes.
+MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes")
+FAR_END = re.compile(r"completion from peer ([0-9a-f.:]+)")
+
 # Apart from PEER's, each leaves a process unable to use its device. So it can't be one that the
 # script has handled, as running out of memory can.
 KNOWN_ERRORS = (
@@ -56,8 +60,8 @@ KNOWN_ERRORS = (
     KnownError(Fault.SCRIPT, "CUDA_ERROR_(ILLEGAL_ADDRESS|ASSERT|LAUNCH_FAILED)", _DRIVER),
     KnownError(Fault.SCRIPT, "Memory access fault by GPU node", _ROCR),
     KnownError(Fault.SCRIPT, "HW Exception by GPU node.* reason :GPU Hang", _ROCR),
-    # Ranks have given one collective different sizes.
-    KnownError(Fault.SCRIPT, r"op\.preamble\.length <= op\.nbytes", "Gloo, transport/tcp/pair.cc"),
+    KnownError(Fault.SCRIPT, MISMATCH.pattern, "Gloo, transport/tcp/pair.cc"),
+    KnownError(Fault.LINK, "NET/IB ?: Got completion from peer", "NCCL, net_ib/p2p.cc"),
     KnownError(Fault.LINK, "Invalid access of peer GPU memory over nvlink", _CUDART),
     KnownError(Fault.LINK, "CUDA_ERROR_CONTAINED", _DRIVER),
     KnownError(Fault.PEER, r"Connection closed by peer \[", "Gloo, transport/tcp/pair.cc"),

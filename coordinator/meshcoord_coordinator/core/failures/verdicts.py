@@ -6,16 +6,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from meshcoord_coordinator.core.stalls.hang_verdicts import after_timeout
+from meshcoord_coordinator.core.stalls.stack_requests import merged
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.validation import checked_workers
 from meshcoord_protocol.errors import EXIT_FAILED
-from meshcoord_protocol.failure import Coordinate, Departure, Failure, FailureKind, Ranks, Verdict
+from meshcoord_protocol.failure import (
+    Coordinate,
+    Departure,
+    Failure,
+    FailureKind,
+    Ranks,
+    Stack,
+    Verdict,
+)
 from meshcoord_protocol.job import devices_of_worker
 from meshcoord_protocol.storage import Plan
-from meshcoord_protocol.text import one_line
+from meshcoord_protocol.text import count, named_ranks, one_line
 
 MOST_DEPARTURES, _BRIEF_DEPARTURES = 32, 8
-_BRIEF_RANKS = 64
+_BRIEF_RANKS, _MOST_SIDES = 64, 3
 
 
 def final_verdict(job: Job) -> Verdict:
@@ -54,7 +63,9 @@ def _with_ranks(job: Job) -> Verdict:
         cause = early_exit(job, rank)
     elif cause.lost_peer and plan.world_size > 1:
         # The peer that they lost is more likely one that didn't complain.
-        suspects = _with_hardware_errors(job) or clean or stopped or victims
+        suspects = _ends_of_links(job) or clean or stopped or victims
+    elif cause.is_mismatch:
+        cause = _with_places(job, cause)
     apart = suspects or ({cause.rank} if cause.rank is not None else set())
     return _located(
         job,
@@ -73,6 +84,43 @@ def _with_hardware_errors(job: Job) -> set[int]:
     """The ranks with an error that either end of a faulty link can get."""
     failures = (status.failure for status in job.host_progress.statuses.values())
     return {each.rank for each in failures if each and each.hardware and each.rank is not None}
+
+
+def _ends_of_links(job: Job) -> set[int]:
+    """A far end may never have complained. We then know only its host, if that."""
+    assert job.plan
+    ends = _with_hardware_errors(job)
+    failures = (status.failure for status in job.host_progress.statuses.values())
+    addresses = {each.far_end for each in failures if each and each.far_end}
+    for host in job.hosts.values() if addresses else ():
+        if host.address in addresses and host.id in job.plan.host_ranks:
+            its_own = job.plan.ranks_of(host.id)
+            ends.update(its_own if ends.isdisjoint(its_own) else ())
+    return ends
+
+
+def _with_places(job: Job, cause: Failure) -> Failure:
+    """A mismatch, told by what each side was doing."""
+    statuses = job.host_progress.statuses.values()
+    places = merged(
+        place
+        for status in statuses
+        for place in status.exits.places
+        if place.frames and place.ranks
+    )
+    if not places:
+        return cause
+    sides = "; ".join(map(_side, places[:_MOST_SIDES]))
+    ending = cause.detail.partition(":")[0]
+    return replace(cause, detail=one_line(f"{ending}, as ranks differ in a collective: {sides}"))
+
+
+def _side(place: Stack) -> str:
+    first, last = place.frames[0], place.frames[-1]
+    call = "the backward pass" if last.function == "backward" else last.function
+    line = f"{first.file.rpartition('/')[2]}:{first.line}"
+    doing = f"in {call} at {line}" if last is not first else f"at {line}"
+    return f"{named_ranks(place.ranks)} {doing}, after {count(place.steps, 'step')}"
 
 
 def early_exit(job: Job, rank: int) -> Failure:

@@ -129,6 +129,10 @@ class Diagnosis:
                 message += f"; others wait for {self.whereabouts(others)}"
             else:
                 shown = [wait]
+        elif wait := next((w for w in reach.waits if w.is_under_way and w.unstarted), None):
+            culprits, shown = wait.unstarted, [wait]
+            whom = self.whereabouts(culprits)
+            message = f"{self._clause(wait)}, which the GPU of {whom}, has yet to begin"
         elif wait := next((wait for wait in reach.waits if wait.is_under_way), None):
             culprits, shown = [], [wait]
             message = f"{self._clause(wait)}, which every member has reached: {_NO_RANK}"

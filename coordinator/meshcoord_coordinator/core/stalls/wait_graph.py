@@ -55,6 +55,12 @@ class AwaitedOperation:
         return self.missing or self.queued
 
     @property
+    def unstarted(self) -> list[int]:
+        """The waiters whose devices haven't begun it, if others' are known to have."""
+        behind = sorted(rank for rank, its in self.waiters.items() if not its.has_started)
+        return behind if len(behind) < len(self.waiters) else []
+
+    @property
     def is_under_way(self) -> bool:
         """Whether every member has begun it, so that only a network or a device can be slow."""
         return not self.held_up_by and not self.is_mismatch

@@ -1,0 +1,29 @@
+"""Where a worker was when it failed, from its traceback or from faulthandler."""
+
+from __future__ import annotations
+
+import re
+
+from meshcoord_protocol.failure import Frame, is_library_file
+from meshcoord_protocol.text import one_line
+
+_FRAME = re.compile(r'File "(.*)", line ([0-9]{1,9}),? in (.*)')
+_THREAD = re.compile(r"^(?:Current t|T)hread 0x.*\n", re.MULTILINE)
+_CALLS = re.compile(r"/torch/(distributed/distributed_c10d|autograd/__init__)\.py$")
+
+
+def in_traceback(traceback: str) -> tuple[Frame, ...]:
+    return _telling(_FRAME.findall(traceback.rpartition("Traceback (most recent")[2]))
+
+
+def in_crash(dump: str) -> tuple[Frame, ...]:
+    """The main thread is the last that it lists."""
+    _, *threads = _THREAD.split(dump)
+    return _telling(_FRAME.findall(threads[-1])[::-1]) if threads else ()
+
+
+def _telling(innermost_last: list[tuple[str, str, str]]) -> tuple[Frame, ...]:
+    """The user's own last line, and the collective or the backward pass that it has led to."""
+    frames = [Frame(one_line(f), int(line), one_line(name)) for f, line, name in innermost_last]
+    users = [f for f in frames if not is_library_file(f.file) and "/meshcoord_hooks/" not in f.file]
+    return (*users[-1:], *[frame for frame in frames if _CALLS.search(frame.file)][:1])
