@@ -21,7 +21,7 @@ from meshcoord_common.rpc.credentials import find_token
 from meshcoord_protocol.job import Outcome, Phase
 
 # Kubernetes deletes the pods that still run once enough have succeeded, and their logs with them.
-# So a spare lets the others exit first.
+# So a spare lets the others exit first, unless its pod may have more commands to run.
 _SPARES_SECONDS = 30.0
 
 
@@ -71,7 +71,8 @@ async def serve(
         outcome = await agent.run()
         if embedded:
             await embedded.serve_remaining_jobs()
-    if outcome.phase is Phase.SUCCEEDED and agent.is_spare and pod.is_in_job(os.environ):
+    is_whole_pod = pod.is_in_job(os.environ) and os.getpid() == 1
+    if outcome.phase is Phase.SUCCEEDED and agent.is_spare and is_whole_pod:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(signalled.wait(), _SPARES_SECONDS)
     if agent.is_leaving:

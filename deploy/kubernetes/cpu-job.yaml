@@ -11,6 +11,7 @@ spec:
   backoffLimitPerIndex: 4
   maxFailedIndexes: 1
   # As many as --nnodes. The Job then needs neither its spare nor a sick node's pod to succeed.
+  # Remove it if the pod runs anything after meshrun, which it would cut short.
   successPolicy:
     rules: [{succeededCount: 2}]
   podFailurePolicy:

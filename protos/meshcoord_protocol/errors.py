@@ -42,6 +42,10 @@ class Unavailable(Error):
     """The coordinator, its store or the agent can't be reached. A later try may work."""
 
 
+class NotYet(Unavailable):
+    """It is the coordinator itself that says so."""
+
+
 class OutcomeUnknown(Unavailable):
     """This host's workers exited with 0, and no coordinator could say whether the others' did."""
 

@@ -155,6 +155,8 @@ class Accelerator:
 
 # The names of the traits that tell one launch from another.
 SCRIPT_TRAIT, ARGUMENTS_TRAIT = "the script", "the arguments"
+# Only a pod gives it.
+SCRIPT_NAME_TRAIT = "the script's name"
 # A trait's value begins with this if it is a hash.
 HASH_MARK = "#"
 

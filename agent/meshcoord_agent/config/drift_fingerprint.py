@@ -12,7 +12,14 @@ from pathlib import Path
 
 from meshcoord_agent.config.options import Options
 from meshcoord_agent.script.arguments import by_name
-from meshcoord_protocol.job import ARGUMENTS_TRAIT, HASH_MARK, SCRIPT_TRAIT, Runtime, Trait
+from meshcoord_protocol.job import (
+    ARGUMENTS_TRAIT,
+    HASH_MARK,
+    SCRIPT_NAME_TRAIT,
+    SCRIPT_TRAIT,
+    Runtime,
+    Trait,
+)
 
 _PACKAGES = {
     Runtime.TORCH: ("torch",),
@@ -32,6 +39,8 @@ def traits(options: Options) -> tuple[Trait, ...]:
     }
     if (contents := command.contents()) is not None:
         found[SCRIPT_TRAIT] = hashed(contents)
+    if options.join.submission:
+        found[SCRIPT_NAME_TRAIT] = hashed(os.fsencode(command.name))
     for package, version in _installed().items():
         if package in _PACKAGES[options.join.spec.runtime]:
             found[package] = version

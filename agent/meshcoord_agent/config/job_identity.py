@@ -85,9 +85,15 @@ def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunctio
     if pod.is_in_job(variables) and not why_alone:
         name, uid = kubernetes.job_name(variables), variables.get("JOB_UID", "")
         submission = Submission(name, namespace, uid)
-    derived = cluster.job if submission and cluster.job else f"{_user()}-{cluster.job or script}"
+    derived = f"{_user()}-{cluster.job or script}"
+    if submission:
+        derived = cluster.job or (submission.name if flags.coordinator else "") or derived
     # Other namespaces may use the same coordinator.
     suffix = f".{namespace}" if namespace and (submission or flags.coordinator) else ""
+    if hosts == 1 and flags.coordinator and pod.is_in_job(variables):
+        # So may the Job's other pods, each with a job of its own, as in a sweep.
+        which = variables["HOSTNAME"].removeprefix(f"{derived}-")
+        suffix = suffix if which == "0" else f"_{which}{suffix}"
     derived = derived[: MAX_NAME_LENGTH - len(suffix)] + suffix
     if (endpoint or rdzv.store != "tcp") and flags.coordinator is None and hosts > 1:
         # As under torchrun, whoever comes to the endpoint belongs, whatever its user or script.

@@ -48,7 +48,7 @@ from meshcoord_protocol.address import is_loopback
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import HostRefused, UsageError
 from meshcoord_protocol.job import DeviceKind, Host, JobSpec, Mode, Runtime
-from meshcoord_protocol.limits import check_range
+from meshcoord_protocol.limits import MAX_DEVICES_PER_HOST, check_range
 from meshcoord_protocol.mesh import DEFAULT_MESH, Mesh
 from meshcoord_protocol.rules.compatibility import check_mode, check_spec
 
@@ -283,6 +283,8 @@ def _under_python_exec(flags: Flags, command: Command) -> Command:
 
 def _host(flags: Flags, identity: JobIdentity, inventory: Inventory) -> Host:
     node_rank, wanted = identity.node_rank, devices_wanted(flags, inventory.kind)
+    if wanted is not None:
+        check_range("a host's number of devices", wanted, 1, MAX_DEVICES_PER_HOST)
     host = Host(identity.host_id, secrets.token_hex(8), 1, topology=identity.topology)
     host = replace(host, role=flags.role, machine=identity.machine)
     with _as_this_hosts_fault():

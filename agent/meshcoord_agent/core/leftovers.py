@@ -36,8 +36,8 @@ class LeftoverWait:
         what = f"what the script has left running: {listed(self.names or ['some process'])}"
         if reaction.now >= self._give_up_at:
             reaction.say(
-                f"warning: we wait no longer for {what}. It will be killed when we exit; "
-                "--shutdown-timeout would give it longer"
+                f"warning: we wait no longer for {what}. It dies with this container or task, "
+                "unfinished; --shutdown-timeout would give it longer"
             )
             return True
         if reaction.now >= self._notice_at:

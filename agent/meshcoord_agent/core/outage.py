@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from meshcoord_agent.core.reaction import NEVER, Reaction
 from meshcoord_agent.core.settings import Settings
-from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavailable
+from meshcoord_protocol.errors import Error, NotFound, NotYet, Unauthenticated, Unavailable
 
 # For a token that the coordinator has just made to show up in a shared home directory.
 _TOKEN_SECONDS = 3.0
@@ -73,6 +73,7 @@ class Outage:
             advice = self._advice or (
                 "Start one with `coordinator serve`, check --coordinator, or raise --join-timeout."
             )
+            advice = "--join-timeout would wait longer." if isinstance(error, NotYet) else advice
             return Unavailable(f"{error}\nGave up after {limit:g} s. {advice}")
         advice = self._advice if self._waited(now) >= _REMINDER_SECONDS else ""
         self._remind(reaction, error, f"Waiting up to {limit:g} s for it.", advice)

@@ -10,7 +10,14 @@ import grpc
 from meshcoord_common.rpc.credentials import HOW_TO_SHARE
 from meshcoord_common.rpc.tls import Tls
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.errors import Error, NotFound, Unauthenticated, Unavailable, UsageError
+from meshcoord_protocol.errors import (
+    Error,
+    NotFound,
+    NotYet,
+    Unauthenticated,
+    Unavailable,
+    UsageError,
+)
 from meshcoord_protocol.limits import MAX_MESSAGE_BYTES
 from meshcoord_protocol.version import OURS, Version
 
@@ -118,7 +125,7 @@ def error_for(failed: Any, address: Address) -> Error:
         case grpc.StatusCode.INVALID_ARGUMENT:
             return UsageError(details)
         case grpc.StatusCode.ABORTED:
-            return Unavailable(details)
+            return NotYet(details)
         case grpc.StatusCode.UNAUTHENTICATED if names_no_protocol(failed):
             return UsageError(
                 f"the coordinator at {address} is {Version()}, but we are {OURS}. Upgrade it."

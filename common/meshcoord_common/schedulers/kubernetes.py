@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
+
 from meshcoord_common.schedulers.cluster import Cluster
 from meshcoord_common.schedulers.variables import Variables, number, required
 from meshcoord_protocol.errors import UsageError
 from meshcoord_protocol.limits import MAX_HOSTS
 
 _ADVICE = "Set JOB_COMPLETIONS to the Job's completions."
+# What Kubernetes adds to a Job's name, for a pod that has no index.
+_RANDOM_SUFFIX = re.compile("[bcdfghjklmnpqrstvwxz2456789]{5}")
 
 
 def detect(variables: Variables) -> Cluster | None:
@@ -44,6 +48,7 @@ def detect(variables: Variables) -> Cluster | None:
 
 
 def job_name(variables: Variables) -> str:
-    """That of the indexed Job whose pod this is. Empty if there is none."""
-    name, _, index = variables.get("HOSTNAME", "").rpartition("-")
-    return name if index == variables.get("JOB_COMPLETION_INDEX") else ""
+    """That of the Job whose pod this is. Empty if there is none."""
+    name, _, suffix = variables.get("HOSTNAME", "").rpartition("-")
+    is_unindexed = variables.get("JOB_UID") and _RANDOM_SUFFIX.fullmatch(suffix)
+    return name if is_unindexed or suffix == variables.get("JOB_COMPLETION_INDEX") else ""

@@ -70,6 +70,12 @@ def test_a_new_pod_of_a_job_that_has_ended_gets_no_new_run(phase):
     assert not is_late(cluster.job, new_pod(cluster, machine="pod-a"), 5)
 
 
+def test_a_pod_that_is_the_whole_job_may_be_tried_again():
+    (cluster := running("a", nnodes=1)).fail("a")
+    assert cluster.record.phase is Phase.FAILED
+    assert not is_late(cluster.job, new_pod(cluster), 5)
+
+
 def test_a_job_that_was_suspended_gets_a_new_run():
     signal(cluster := running(), "ab", Stage.RUNNING)
     signal(cluster, "ab", Stage.HALTED)

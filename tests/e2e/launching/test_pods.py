@@ -2,6 +2,7 @@
 
 import signal
 
+import psutil
 import pytest
 
 from meshcoord_agent.config import pod
@@ -9,6 +10,7 @@ from tests.support.network import why_unavailable
 
 pytestmark = pytest.mark.frameworks(False)
 
+AS_PID_1 = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
 WORKS = "import cues; print('working'); cues.wait('finish')"
 UPLOADS = """
     import os, subprocess, sys
@@ -19,13 +21,15 @@ UPLOADS = """
 
 
 def variables(index=0, namespace="default", uid="first"):
-    ours = {"JOB_COMPLETION_INDEX": str(index), "HOSTNAME": f"gpt-{index}", "JOB_UID": uid}
+    """An index that is a word is the suffix of a pod whose Job isn't indexed."""
+    ours = {"HOSTNAME": f"gpt-{index}", "JOB_UID": uid}
+    ours |= {"JOB_COMPLETION_INDEX": str(index)} if isinstance(index, int) else {}
     return ours | {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "POD_NAMESPACE": namespace}
 
 
-def start(lab, *arguments, nnodes=1, **settings):
-    flags = ("--coordinator", lab.address, "--no-warm", "--nnodes", nnodes)
-    return lab.meshrun(*flags, *arguments, env=variables(**settings))
+def start(lab, *arguments, nnodes=1, first=(), **settings):
+    flags = ("--coordinator", lab.address, "--no-warm", *(["--nnodes", nnodes] if nnodes else []))
+    return lab.start(*first, "meshrun", *flags, *arguments, env=variables(**settings))
 
 
 def test_one_manifest_in_two_namespaces_is_two_jobs(lab):
@@ -38,9 +42,34 @@ def test_one_manifest_in_two_namespaces_is_two_jobs(lab):
     ours.exits(0), theirs.exits(0)
 
 
+@pytest.mark.parametrize(
+    ("nnodes", "indexes", "last"),
+    [(1, (0, 1), "gpt_1"), (None, (0, 1), "-train_gpt-1"), (1, ("b2c4d", "x7k9z"), "gpt_x7k9z")],
+)
+def test_each_pod_of_a_sweep_is_a_job_and_none_is_a_spare(lab, nnodes, indexes, last):
+    lab.serve()
+    pods = [start(lab, lab.script(WORKS), nnodes=nnodes, index=index) for index in indexes]
+    pods[0].wait_for("working"), pods[1].wait_for("working")
+    assert f"{last}.default" in lab.ask("status").exits(0).out
+    lab.cue("finish")
+    pods[0].exits(0), pods[1].exits(0)
+
+
+def test_a_new_pod_that_is_still_at_an_earlier_command_takes_no_rank(lab):
+    lab.serve()
+    pods = [start(lab, lab.script(WORKS), nnodes=2, index=index) for index in (0, 1)]
+    pods[0].wait_for("working"), pods[1].wait_for("working")
+    (lab.folder / "prepare.py").touch()
+    for command in (["prepare.py"], ["train.py", "--prepare"]):
+        assert "its first command" in start(lab, *command, nnodes=2, index=2).exits(2).err
+    start(lab, lab.script(f"{WORKS}  # mended"), nnodes=2, index=2).wait_for("as a spare")
+
+
 def test_a_job_that_is_made_again_starts_when_the_old_one_has_ended(lab):
     lab.serve()
     (old := start(lab, lab.script(WORKS))).wait_for("working")
+    hasty = start(lab, "--join-timeout", 0.5, "train.py", uid="second")
+    assert "coordinator serve" not in hasty.exits(1).err
     (new := start(lab, "--max-restarts", 7, "train.py", uid="second")).wait_for("has yet to end")
     old.signal(signal.SIGTERM)
     old.exits(143), new.wait_for("working")
@@ -55,6 +84,7 @@ def test_a_job_that_is_made_again_starts_when_the_old_one_has_ended(lab):
         ("import os; os.kill(os.getpid(), 9)", [], 1),
         ("raise SystemExit(42)", [], 42),
         ("", ["--no-such-flag"], 1),
+        ("", ["--devices-per-host", 0], 1),
         ("", ["--device", "cuda"], 2),
     ],
 )
@@ -63,17 +93,20 @@ def test_only_a_pod_that_another_could_better_asks_to_be_replaced(lab, script, f
 
 
 def test_no_host_exits_before_an_upload_has_ended_and_a_spare_is_the_last(lab):
+    if why := why_unavailable():
+        pytest.skip(why)
     lab.serve()
     ranked = [start(lab, lab.script(UPLOADS), nnodes=2, index=index) for index in (0, 1)]
     ranked[0].wait_for("waiting up to 900 s for what the script has left running: python")
-    (spare := start(lab, "train.py", nnodes=2, index=2)).wait_for("as a spare")
+    (spare := start(lab, "train.py", nnodes=2, index=2, first=AS_PID_1)).wait_for("as a spare")
+    (with_more_to_do := start(lab, "train.py", nnodes=2, index=3)).wait_for("as a spare")
     assert lab.status("gpt")["phase"] == "running"
     lab.cue("network")
-    ranked[0].exits(0), ranked[1].exits(0)
+    ranked[0].exits(0), ranked[1].exits(0), with_more_to_do.exits(0)
     assert (lab.folder / "uploaded").exists()
     spare.wait_for("the job has succeeded")
     assert spare.popen.poll() is None
-    spare.signal(signal.SIGTERM)
+    psutil.Process(spare.popen.pid).children()[0].terminate()
     spare.exits(0)
 
 
@@ -83,7 +116,7 @@ def test_the_wait_for_an_upload_has_its_limit_wherever_an_exit_would_kill_it(lab
         pytest.skip(why)
     first = ("sh", "-c", 'SLURM_TASK_PID=$$ exec "$@"', "sh")
     if place == "a container":
-        first = ("unshare", "--pid", "--fork", "--mount-proc")
+        first = AS_PID_1
     flags = ("--no-warm", "--shutdown-timeout", 0.5, lab.script(UPLOADS))
     assert "we wait no longer" in lab.start(*first, "meshrun", *flags).exits(0).err
     lab.cue("network")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import Unavailable, UsageError
-from meshcoord_protocol.job import Host, Phase, Submission
+from meshcoord_protocol.job import ARGUMENTS_TRAIT, SCRIPT_NAME_TRAIT, Host, Phase, Submission
 
 
 def supersedes(job: Job, join: Join) -> bool:
@@ -25,6 +25,12 @@ def supersedes(job: Job, join: Join) -> bool:
         raise Unavailable(
             f"job {name} was launched with another script or other arguments, and that launch "
             "may still be running."
+        )
+    if _is_at_another_command(job, join):
+        raise UsageError(
+            f"job {name} runs another script or other arguments than this pod of its Job.\n"
+            "A new pod starts from its first command. Give each meshrun a Job of its own, or "
+            "have the pod skip what is done."
         )
     is_full = len(job.hosts) - len(absent) >= spec.nnodes + spec.spares
     if join.job_is_guessed and is_full and _is_other_launch(job, join.host):
@@ -67,6 +73,20 @@ def _is_resubmitted(earlier: Submission | None, ours: Submission | None) -> bool
     return bool(earlier and ours and earlier.name == ours.name and earlier != ours)
 
 
+def _is_at_another_command(job: Job, join: Join) -> bool:
+    """Whether a pod of the run's own Job differs in what all of the run's ranks have in common.
+
+    The script's contents don't count, as it may have been mended on a shared volume.
+    """
+    record, ranked = job.record, job.plan.host_ranks if job.plan else {}
+    if not (join.submission and join.submission == record.submission and len(record.launches) == 1):
+        return False
+    # One host can't show whether each has arguments of its own.
+    telling = (SCRIPT_NAME_TRAIT, ARGUMENTS_TRAIT) if len(ranked) > 1 else (SCRIPT_NAME_TRAIT,)
+    theirs = next((job.hosts[host].traits for host in ranked if host in job.hosts), ())
+    return any(trait.name in telling and trait not in join.host.traits for trait in theirs)
+
+
 def _are_all_leaving(job: Job) -> bool:
     """As when their Job has been deleted. It shows even where the pods aren't told its uid."""
     if len(job.contact.absent) == len(job.hosts):
@@ -86,7 +106,9 @@ def _is_retry_in_vain(job: Job, join: Join) -> bool:
         is_final = join.host.id in ranked and len(ranked) > 1
     else:
         # One that has only lost its hosts, as when the Job is suspended, may go on from disk.
-        is_final = record.is_stopping or (record.phase is Phase.FAILED and bool(job.hosts))
+        has_failed = record.phase is Phase.FAILED and bool(job.hosts)
+        # A pod that is the whole job can be tried again, as often as the Job's backoffLimit allows.
+        is_final = record.is_stopping or (has_failed and join.spec.nnodes + join.spec.spares > 1)
     # A pod may well run one command after another.
     is_new_pod = all(host.machine != join.host.machine for host in job.hosts.values())
     return is_final and is_new_pod and not _is_other_launch(job, join.host)
