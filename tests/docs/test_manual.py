@@ -20,6 +20,7 @@ NOT_OURS |= {
     "--nodes",
     "--enable-v2",
     "--build-arg",
+    "--cascade",
     "--prefix",
     "--tail",
 }
