@@ -40,7 +40,7 @@ def traits(options: Options) -> tuple[Trait, ...]:
     if (contents := command.contents()) is not None:
         found[SCRIPT_TRAIT] = hashed(contents)
     if options.join.submission:
-        found[SCRIPT_NAME_TRAIT] = hashed(os.fsencode(command.name))
+        found[SCRIPT_NAME_TRAIT] = hashed(os.fsencode(command.module or command.file or ""))
     for package, version in _installed().items():
         if package in _PACKAGES[options.join.spec.runtime]:
             found[package] = version

@@ -82,7 +82,10 @@ def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunctio
 
     named = _first(flags.job, None if flags.standalone else flags.rdzv_id or None)
     namespace, submission = pod.find_namespace(variables), None
-    if pod.is_in_job(variables) and not why_alone:
+    # It is a whole job, on a coordinator to which pods just like it may come, as in a sweep.
+    is_lone_pod = pod.is_in_pod(variables) and hosts == 1 and flags.coordinator is not None
+    is_lone_pod = is_lone_pod and not is_inside_worker(variables)
+    if is_lone_pod or (pod.is_in_job(variables) and not why_alone):
         name, uid = kubernetes.job_name(variables), variables.get("JOB_UID", "")
         submission = Submission(name, namespace, uid)
     derived = f"{_user()}-{cluster.job or script}"
@@ -90,8 +93,7 @@ def find_job_identity(flags: Flags, script: str, rdzv: RdzvConf, say: LogFunctio
         derived = cluster.job or (submission.name if flags.coordinator else "") or derived
     # Other namespaces may use the same coordinator.
     suffix = f".{namespace}" if namespace and (submission or flags.coordinator) else ""
-    if hosts == 1 and flags.coordinator and pod.is_in_job(variables):
-        # So may the Job's other pods, each with a job of its own, as in a sweep.
+    if is_lone_pod and "JOB_COMPLETION_INDEX" in variables:
         which = variables["HOSTNAME"].removeprefix(f"{derived}-")
         suffix = suffix if which == "0" else f"_{which}{suffix}"
     derived = derived[: MAX_NAME_LENGTH - len(suffix)] + suffix

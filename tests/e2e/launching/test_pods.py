@@ -42,27 +42,33 @@ def test_one_manifest_in_two_namespaces_is_two_jobs(lab):
     ours.exits(0), theirs.exits(0)
 
 
-@pytest.mark.parametrize(
-    ("nnodes", "indexes", "last"),
-    [(1, (0, 1), "gpt_1"), (None, (0, 1), "-train_gpt-1"), (1, ("b2c4d", "x7k9z"), "gpt_x7k9z")],
-)
-def test_each_pod_of_a_sweep_is_a_job_and_none_is_a_spare(lab, nnodes, indexes, last):
+@pytest.mark.parametrize("nnodes", [1, None])
+def test_each_pod_of_a_sweep_is_a_job_and_none_is_a_spare(lab, nnodes):
     lab.serve()
-    pods = [start(lab, lab.script(WORKS), nnodes=nnodes, index=index) for index in indexes]
+    pods = [start(lab, lab.script(WORKS), nnodes=nnodes, index=index) for index in (0, 1)]
     pods[0].wait_for("working"), pods[1].wait_for("working")
-    assert f"{last}.default" in lab.ask("status").exits(0).out
+    assert [lab.status(job)["job"] for job in ("gpt", "gpt_1")] == ["gpt.default", "gpt_1.default"]
     lab.cue("finish")
     pods[0].exits(0), pods[1].exits(0)
 
 
-def test_a_new_pod_that_is_still_at_an_earlier_command_takes_no_rank(lab):
+@pytest.mark.parametrize("uid", ["first", ""])
+def test_pods_with_no_index_take_turns_under_one_name(lab, uid):
     lab.serve()
-    pods = [start(lab, lab.script(WORKS), nnodes=2, index=index) for index in (0, 1)]
+    start(lab, lab.script(WORKS), index="b2c4d", uid=uid).wait_for("working")
+    (second := start(lab, "train.py", index="x7k9z", uid=uid)).wait_for("this one runs after it")
+    lab.cue("finish")
+    assert "working" in second.exits(0).out
+
+
+def test_a_new_pod_that_is_still_at_an_earlier_script_takes_no_rank(lab):
+    lab.serve()
+    pods = [start(lab, lab.script(WORKS), index, nnodes=2, index=index) for index in (0, 1)]
     pods[0].wait_for("working"), pods[1].wait_for("working")
-    (lab.folder / "prepare.py").touch()
-    for command in (["prepare.py"], ["train.py", "--prepare"]):
-        assert "its first command" in start(lab, *command, nnodes=2, index=2).exits(2).err
-    start(lab, lab.script(f"{WORKS}  # mended"), nnodes=2, index=2).wait_for("as a spare")
+    (lab.folder / "prepare").mkdir(), (lab.folder / "prepare/train.py").touch()
+    assert "its first command" in start(lab, "prepare/train.py", nnodes=2, index=2).exits(2).err
+    mended = lab.script(f"{WORKS}  # mended")
+    start(lab, mended, "--resume", nnodes=2, index=2).wait_for("as a spare")
 
 
 def test_a_job_that_is_made_again_starts_when_the_old_one_has_ended(lab):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from meshcoord_coordinator.placement.topology import natural
-from meshcoord_protocol.job import ARGUMENTS_TRAIT, HASH_MARK, Host, Trait
+from meshcoord_protocol.job import ARGUMENTS_TRAIT, HASH_MARK, SCRIPT_NAME_TRAIT, Host, Trait
 from meshcoord_protocol.text import folded, listed, one_line
 
 _MOST_LINES = 16
@@ -24,6 +24,8 @@ def drift(hosts: Collection[Host]) -> list[str]:
     """A line for each field that differs, naming the hosts that differ from the most."""
     lines = []
     for field, sides in _differences(hosts, lambda host: host.traits):
+        if field == SCRIPT_NAME_TRAIT:  # Only its contents matter.
+            continue
         if field != ARGUMENTS_TRAIT:
             lines.append(_line(field, sides))
         elif named := _differing_arguments(hosts):

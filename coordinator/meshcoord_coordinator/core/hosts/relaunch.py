@@ -5,7 +5,7 @@ from __future__ import annotations
 from meshcoord_coordinator.core.state import Job
 from meshcoord_protocol.agent import Join
 from meshcoord_protocol.errors import Unavailable, UsageError
-from meshcoord_protocol.job import ARGUMENTS_TRAIT, SCRIPT_NAME_TRAIT, Host, Phase, Submission
+from meshcoord_protocol.job import SCRIPT_NAME_TRAIT, Host, Phase, Submission
 
 
 def supersedes(job: Job, join: Join) -> bool:
@@ -26,9 +26,9 @@ def supersedes(job: Job, join: Join) -> bool:
             f"job {name} was launched with another script or other arguments, and that launch "
             "may still be running."
         )
-    if _is_at_another_command(job, join):
+    if _is_at_another_script(job, join):
         raise UsageError(
-            f"job {name} runs another script or other arguments than this pod of its Job.\n"
+            f"job {name} runs another script than this pod of its Job.\n"
             "A new pod starts from its first command. Give each meshrun a Job of its own, or "
             "have the pod skip what is done."
         )
@@ -38,6 +38,11 @@ def supersedes(job: Job, join: Join) -> bool:
             f"job {name} already runs, with another script or other arguments, and has all its "
             f"hosts.\nGive this launch a name of its own with --job. To be a spare of that one, "
             f"give --job {name}."
+        )
+    if is_full and _takes_turns(join) and join.host.id not in job.hosts:
+        raise Unavailable(
+            f"another pod runs job {name}, and this one runs after it. Pods run side by side if "
+            "their Job is indexed, or each has a --job of its own."
         )
     return False
 
@@ -50,7 +55,7 @@ def is_late(job: Job, join: Join, seconds_since_end: float) -> bool:
     record, spec, plan = job.record, job.record.spec, job.plan
     if _is_retry_in_vain(job, join):
         return True
-    if not plan or record.phase is not Phase.SUCCEEDED or join.age is None:
+    if not plan or record.phase is not Phase.SUCCEEDED or join.age is None or _takes_turns(join):
         return False
     was_there = join.host.id in job.hosts or join.host.id in plan.host_ranks
     if was_there or join.spec != spec or _is_other_launch(job, join.host):
@@ -73,18 +78,26 @@ def _is_resubmitted(earlier: Submission | None, ours: Submission | None) -> bool
     return bool(earlier and ours and earlier.name == ours.name and earlier != ours)
 
 
-def _is_at_another_command(job: Job, join: Join) -> bool:
-    """Whether a pod of the run's own Job differs in what all of the run's ranks have in common.
+def _is_at_another_script(job: Job, join: Join) -> bool:
+    """Whether a pod of the run's own Job has a script that none of the ranks runs.
 
-    The script's contents don't count, as it may have been mended on a shared volume.
+    It goes by the name. A script may be mended on a shared volume, and a new pod given --resume.
     """
     record, ranked = job.record, job.plan.host_ranks if job.plan else {}
-    if not (join.submission and join.submission == record.submission and len(record.launches) == 1):
+    if join.submission != record.submission or join.host.launch in record.launches:
         return False
-    # One host can't show whether each has arguments of its own.
-    telling = (SCRIPT_NAME_TRAIT, ARGUMENTS_TRAIT) if len(ranked) > 1 else (SCRIPT_NAME_TRAIT,)
-    theirs = next((job.hosts[host].traits for host in ranked if host in job.hosts), ())
-    return any(trait.name in telling and trait not in join.host.traits for trait in theirs)
+    traits = (trait for host in ranked if host in job.hosts for trait in job.hosts[host].traits)
+    names = {trait for trait in traits if trait.name == SCRIPT_NAME_TRAIT}
+    return bool(names) and names.isdisjoint(join.host.traits)
+
+
+def _takes_turns(join: Join) -> bool:
+    """Whether it is a pod that is a whole job. Another like it has work of its own to do."""
+    return bool(join.submission and join.job_is_guessed and _has_one_host(join))
+
+
+def _has_one_host(join: Join) -> bool:
+    return join.spec.nnodes + join.spec.spares == 1
 
 
 def _are_all_leaving(job: Job) -> bool:
@@ -108,7 +121,7 @@ def _is_retry_in_vain(job: Job, join: Join) -> bool:
         # One that has only lost its hosts, as when the Job is suspended, may go on from disk.
         has_failed = record.phase is Phase.FAILED and bool(job.hosts)
         # A pod that is the whole job can be tried again, as often as the Job's backoffLimit allows.
-        is_final = record.is_stopping or (has_failed and join.spec.nnodes + join.spec.spares > 1)
+        is_final = record.is_stopping or (has_failed and not _has_one_host(join))
     # A pod may well run one command after another.
     is_new_pod = all(host.machine != join.host.machine for host in job.hosts.values())
     return is_final and is_new_pod and not _is_other_launch(job, join.host)
