@@ -290,8 +290,10 @@ class Agent:
                 launcher.tell("outcome", phase=phase.value, code=code, text=message)
             case Halt() if self._snapshots:
                 self._snapshots.on_halt()
-            case ReadLog():
+            case ReadLog(profile=None):
                 self._rank_logs.on_order(order)
+            case ReadLog() if self._processes and self._processes.generation == order.generation:
+                self._stream.send(self._processes.profiles.read(order))
             case Notice(message, is_report=True):
                 self._console.report(message)
         self._checks.on_order(order)

@@ -17,7 +17,7 @@ from meshcoord_hooks import features, link, steps
 from meshcoord_hooks.features import COLLECTIVES, MONITOR
 from meshcoord_hooks.hints import Any, Callable
 from meshcoord_hooks.jax import jitted_calls
-from meshcoord_hooks.torch import phases, waits
+from meshcoord_hooks.torch import phases, profiles, waits
 from meshcoord_hooks.torch.phases import recorder, timer
 from meshcoord_hooks.torch.timing import WAITING
 from meshcoord_hooks.traffic import Traffic
@@ -86,6 +86,8 @@ class _Monitor:
                 _persistently(self._tick)
             elif not (request := _agent.receive()):
                 return
+            elif "profile" in request:
+                _profile(request["profile"], request["steps"])
             elif not requests.poll(0):  # Only the latest is still awaited.
                 _persistently(self._answer, request)
 
@@ -192,6 +194,10 @@ class _Monitor:
         ):
             self._workload = workload
             _agent.send(workload=workload)
+
+
+def _profile(path: str, count: int) -> None:
+    profiles.ask(count, path, lambda error: _agent.send(profiled=path, error=error))
 
 
 def _counts() -> tuple[int, ...]:

@@ -10,6 +10,7 @@ import os
 import sys
 
 from meshcoord_hooks.features import STEPS
+from meshcoord_hooks.hints import Callable
 from meshcoord_hooks.link import SNAPSHOTS, news
 from meshcoord_hooks.step_memory import CALLS, INFERRED, STEP, StepMemory, note_written
 
@@ -23,6 +24,8 @@ _stepped: set[int] = set()
 _has_started = False
 # What to add to the count of step()'s calls, for a script that doesn't number its steps.
 restored_offset = 0
+# Called as each step is counted.
+on_step: Callable[[], None] | None = None
 
 
 def count(stepper: int) -> None:
@@ -35,6 +38,8 @@ def count(stepper: int) -> None:
             row[INFERRED] += 1
             if row[INFERRED] == _STEPS_BEFORE_ADVICE and SNAPSHOTS in os.environ:
                 _advise_own_loop()
+        if on_step:
+            on_step()
     _stepped.add(stepper)
 
 

@@ -195,6 +195,7 @@ class LogChunk:
     size: int | None = None
     is_closed: bool = False
     file: str = ""
+    error: str = ""
 
     def __post_init__(self) -> None:
         limits.check_range("a log's bytes", len(self.data), 0, limits.MAX_LOG_BYTES)
@@ -313,12 +314,22 @@ class BarrierResult:
 
 
 @dataclass(frozen=True)
+class Profile:
+    id: str
+    steps: int
+
+    def __post_init__(self) -> None:
+        limits.check_range("--steps", self.steps, 1, limits.MAX_PROFILED_STEPS)
+
+
+@dataclass(frozen=True)
 class ReadLog:
     number: int
     generation: int
     rank: int
     offset: int = 0
     last: int = 0
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True)

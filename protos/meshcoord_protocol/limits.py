@@ -19,6 +19,9 @@ MAX_TRAITS = 1024
 MAX_IPS = 64
 # Of one worker's output, as its agent keeps it.
 MAX_LOG_BYTES = 2**18
+# Small enough that a status never waits long behind one.
+LOG_CHUNK_BYTES = 2**16
+MAX_PROFILED_STEPS = 100
 MAX_LIVE_JOBS = 10_000
 MAX_COORDINATORS = 16
 MAX_SNAPSHOT_COPIES = 8

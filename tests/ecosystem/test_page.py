@@ -1,5 +1,6 @@
 """The page, in a real Chromium. With SCREENSHOTS set to a folder, it leaves pictures there."""
 
+import gzip
 import os
 import re
 import shutil
@@ -204,6 +205,24 @@ def test_a_slow_rank_and_a_stall_are_shown(lab, page):
     picture(page, "stuck")
     page.click("button[value=log]")
     expect(page.locator("#output")).to_contain_text(f"rank 1 is {MARKUP}")
+
+
+def test_a_profile_is_saved_with_the_token(lab, page):
+    page.goto(serve(lab)[1])
+    script = """
+        import time, torch
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        while True:
+            time.sleep(0.05), optimizer.step(), print("stepped")
+    """
+    lab.agent("a", lab.script(script), nnodes=1).wait_for("stepped")
+    page.fill("#find", "0")
+    page.click("button[value=profile]")
+    page.fill("#token", lab.coordinator("token").exits(0).out)
+    page.keyboard.press("Enter")
+    with page.expect_download() as download:
+        page.click("text=job-rank0.json.gz")
+    assert b"Optimizer.step#SGD.step" in gzip.decompress(download.value.path().read_bytes())
 
 
 def test_names_and_tracebacks_stay_text(lab, page):

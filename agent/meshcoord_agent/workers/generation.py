@@ -28,6 +28,7 @@ from meshcoord_agent.warm.standby_pool import Standbys
 from meshcoord_agent.warm.template_process import KeeperProcess, TemplateProcess
 from meshcoord_agent.workers.hook_server import HookServer
 from meshcoord_agent.workers.last_output import LastOutput
+from meshcoord_agent.workers.profiles import Profiles
 from meshcoord_agent.workers.rank_logs import RankLogs
 from meshcoord_agent.workers.rest import RestWatch
 from meshcoord_agent.workers.server import SnapshotServer, WorkerServer
@@ -95,6 +96,10 @@ class GenerationProcesses:
         self._log_files: dict[int, str] = {}
         self._is_closing: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks, self._optional_tasks = BackgroundTasks(on_crash), BackgroundTasks(log_crash)
+        self.generation = order.assignment.generation
+        self.profiles = Profiles(
+            order.assignment.ranks, self._stacks.monitors, self._optional_tasks
+        )
         self._tasks.start(self._run())
         self._optional_tasks.start(self._last_output.watch_oom_kills())
         self._optional_tasks.start(self._signaller.watch_saves())

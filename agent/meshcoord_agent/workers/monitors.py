@@ -19,6 +19,7 @@ from meshcoord_agent.workers.stack_parsing import (
 )
 from meshcoord_common.condition import Condition
 from meshcoord_hooks.link import frame
+from meshcoord_protocol.errors import NotFound
 from meshcoord_protocol.failure import Activity
 from meshcoord_protocol.job import Assignment
 from meshcoord_protocol.stalls import Certainty, Operation, RankRange, SequenceState, Workload
@@ -37,6 +38,8 @@ class _Monitor:
     # Its latest answer, and the number of that request.
     sample: Message = field(default_factory=dict)
     answered: int | None = None
+    # By the trace's path, for each profile that has ended: what went wrong, if anything.
+    profiles: dict[str, str] = field(default_factory=dict)
 
 
 class Monitors:
@@ -70,6 +73,7 @@ class Monitors:
             if monitor is self._of_script(local_rank):
                 self._emit(events.WorkerMoved(local_rank))
             monitors.remove(monitor)
+            self._state.changed()
             if self.threads.get(pid) == first["thread"]:
                 del self.threads[pid]
 
@@ -92,6 +96,16 @@ class Monitors:
         certain = Certainty(sample["is_quiet"], sample["is_held"], sample["is_blocked"])
         return events.WorkerSample(frames, activity, idle, sequences, certain)
 
+    async def profile(self, local_rank: int, steps: int, path: Path) -> None:
+        """Return once the worker has written a trace of its next steps."""
+        if not (monitor := self._of_script(local_rank)):
+            raise NotFound("its worker isn't running torch, or was started with --no-monitor")
+        monitor.writer.write(frame(profile=str(path), steps=steps))
+        living = self._monitors[local_rank]
+        await self._state.until(lambda: str(path) in monitor.profiles or monitor not in living)
+        if why := monitor.profiles.pop(str(path), "its worker has ended"):
+            raise NotFound(why)
+
     def _of_script(self, local_rank: int) -> _Monitor | None:
         """The monitor of the script itself, and not of a wrapper or a helper."""
         monitors = self._monitors.get(local_rank, ())
@@ -105,6 +119,9 @@ class Monitors:
                 self._emit(events.WorkerMoved(local_rank))
             case {"answers": number, "sample": sample}:
                 monitor.answered, monitor.sample = number, sample
+                self._state.changed()
+            case {"profiled": path, "error": error}:
+                monitor.profiles[path] = error
                 self._state.changed()
             case {"still": sample} if is_scripts:
                 view = kernels_view(monitor.pid)

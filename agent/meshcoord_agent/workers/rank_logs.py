@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from meshcoord_agent.output.console import Streams
 from meshcoord_common.background import BackgroundTasks, log_crash
 from meshcoord_protocol.agent import LogChunk, ReadLog
-from meshcoord_protocol.limits import MAX_LOG_BYTES
+from meshcoord_protocol.limits import LOG_CHUNK_BYTES, MAX_LOG_BYTES
 
 _MOST_GENERATIONS = 4
-# Small enough that a status never waits long behind one.
-_CHUNK_BYTES = 2**16
 # The console may be stuck behind its reader.
 _DRAIN_SECONDS = 0.5
 # A log that was asked for this lately is being followed.
@@ -49,7 +47,7 @@ class RankLogs:
     def on_order(self, order: ReadLog) -> None:
         if not order.last:
             self._followed[order.rank] = time.monotonic(), order.generation
-        self._tasks.start(self._answer(order, order.last or _CHUNK_BYTES))
+        self._tasks.start(self._answer(order, order.last or LOG_CHUNK_BYTES))
 
     async def close(self) -> None:
         """Answer what has been asked, and what followers would ask next."""

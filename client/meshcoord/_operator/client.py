@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import gzip
 import math
 import time
 from collections.abc import Iterator
@@ -24,7 +25,14 @@ from meshcoord_protocol.job import (
     Layout,
     Outcome,
 )
-from meshcoord_protocol.limits import MAX_GENERATION, check_name, check_range
+from meshcoord_protocol.limits import (
+    MAX_DEVICES_PER_HOST,
+    MAX_GENERATION,
+    MAX_HOSTS,
+    MAX_PROFILED_STEPS,
+    check_name,
+    check_range,
+)
 from meshcoord_protocol.operator import Event, JobStatus, Log, LogRequest, RestartRequest
 from meshcoord_protocol.v1 import operator_pb2 as wire
 from meshcoord_protocol.v1.agent_pb2 import LocateRequest
@@ -135,6 +143,14 @@ class Client:
         """What the workers are doing now, the rarest stack first."""
         request = wire.StatusRequest(job=_named(job))
         return list(map(stack_json, self._ask(Stack, "GetStacks", request)))
+
+    def profile(self, job: str, *, rank: int = 0, steps: int = 3) -> bytes:
+        """A Chrome trace of a torch worker's next steps, as JSON. It waits for those steps."""
+        check_range("--rank", rank, 0, MAX_HOSTS * MAX_DEVICES_PER_HOST)
+        check_range("--steps", steps, 1, MAX_PROFILED_STEPS)
+        request = wire.ProfileRequest(job=_named(job), rank=rank, steps=steps)
+        pieces = self._ask(Log, "GetProfile", request, None)
+        return gzip.decompress(b"".join(piece.chunk.data for piece in pieces))
 
     def stop(self, job: str, *, now: bool = False) -> Json:
         """End the job, and return when it has ended. With `now`, workers are killed at once."""

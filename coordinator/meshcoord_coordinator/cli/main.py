@@ -273,6 +273,27 @@ def logs(client: Client, job: str, as_json: bool, **which: Any) -> None:
 
 @_operator_command
 @click.argument("job")
+@option("--rank", type=int, default=0, metavar="R", help="Whose.")
+@option("--steps", type=int, default=3, metavar="N", help="How many.")
+@option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where to save it. A name that ends in .gz is compressed.  [default: JOB-rankR.json]",
+)
+def profile(client: Client, job: str, as_json: bool, **which: Any) -> None:
+    """Save a Chrome trace of a torch rank's next steps, while the job trains on.
+
+    \b
+    Example:
+      coordinator profile gpt --rank 5
+    """
+    from meshcoord_coordinator.cli.profile import save
+
+    save(client, job, as_json, **which)
+
+
+@_operator_command
+@click.argument("job")
 def wait(client: Client, job: str, as_json: bool) -> int:
     """Wait until a job has ended, and exit with its code.
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from meshcoord_common.condition import Condition
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.jobs.outbox import Outbox
-from meshcoord_protocol.agent import LogChunk, ReadLog
+from meshcoord_protocol.agent import LogChunk, Profile, ReadLog
 from meshcoord_protocol.failure import Failure
 from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import one_line
@@ -62,22 +62,29 @@ class AgentLogs:
 
     async def read(self, generation: int, rank: int, offset: int) -> LogChunk | None:
         """None if its agent doesn't answer, or doesn't have it."""
-        host, answer = self.host_of(generation, rank), None
+        answer = await self.ask(self.host_of(generation, rank), generation, rank, offset)
+        if answer and answer.size is not None:
+            return answer
+        return self._parting.get((generation, rank))
+
+    async def ask(
+        self, host: str, generation: int, rank: int, offset: int, profile: Profile | None = None
+    ) -> LogChunk | None:
+        answer = None
         if (outbox := self._outboxes.get(host)) is not None:
             self._answers[key := (host, next(self._numbers))] = None
-            outbox.put(ReadLog(key[1], generation, rank, offset))
+            outbox.put(ReadLog(key[1], generation, rank, offset, profile=profile))
             try:
                 await self.state.until(
                     lambda: self._answers[key] or host not in self._outboxes, _ANSWER_SECONDS
                 )
             finally:
                 answer = self._answers.pop(key)
-        if answer and answer.size is not None:
-            return answer
-        return self._parting.get((generation, rank))
+        return answer
 
     def on_chunk(self, host: str, chunk: LogChunk) -> None:
-        chunk, key = replace(chunk, file=one_line(chunk.file)), (host, chunk.number)
+        chunk = replace(chunk, file=one_line(chunk.file), error=one_line(chunk.error))
+        key = host, chunk.number
         is_its_own = host == self.host_of(chunk.generation, chunk.rank)
         if key in self._answers:
             self._answers[key] = chunk

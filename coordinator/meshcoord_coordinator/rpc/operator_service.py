@@ -23,6 +23,7 @@ from meshcoord_coordinator.jobs.leadership import Leadership
 from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.rpc.errors import Context, errors_as_status
 from meshcoord_coordinator.rpc.log_reading import read_log
+from meshcoord_coordinator.rpc.profiling import take_profile
 from meshcoord_coordinator.rpc.throttle import Throttle
 from meshcoord_protocol.agent import LocateRequest
 from meshcoord_protocol.codec import decode, encode
@@ -105,6 +106,13 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
         async with self._run(request.job, context) as run:
             async for log in read_log(run, decode(LogRequest, request)):
                 yield encode(log)
+
+    async def GetProfile(
+        self, request: wire.ProfileRequest, context: Context
+    ) -> AsyncIterator[Any]:
+        async with self._run(request.job, context) as run:
+            async for piece in take_profile(run, request.rank, request.steps):
+                yield encode(piece)
 
     async def Wait(self, request: wire.StatusRequest, context: Context) -> Any:
         async with self._run(request.job, context) as run:

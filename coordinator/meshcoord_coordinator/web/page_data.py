@@ -16,6 +16,7 @@ from meshcoord_coordinator.core.transition import EventKind
 from meshcoord_coordinator.jobs.runner import JobRunner
 from meshcoord_coordinator.jobs.timeline import Timeline
 from meshcoord_coordinator.rpc.log_reading import read_log
+from meshcoord_coordinator.rpc.profiling import take_profile
 from meshcoord_coordinator.views.mesh_grid import cells
 from meshcoord_protocol.errors import NotFound
 from meshcoord_protocol.operator import JobStatus, LogRequest
@@ -25,6 +26,7 @@ _LETTERS = {state: ord("a") + index for index, state in enumerate(RankState)}
 _SLOWER_BY = (0.0, 0.05, 0.12, 0.25, 0.5)
 _HOST_EVENTS = (EventKind.LOST, EventKind.LEFT, EventKind.DRAINED, EventKind.REPLACED)
 _MOST_EVENTS, _MOST_LOG_LINES = 12, 200
+_PROFILED_STEPS = 3
 
 
 def overview(run: JobRunner, status: JobStatus) -> Json:
@@ -95,6 +97,11 @@ async def log(run: JobRunner, query: Mapping[str, str]) -> Json:
     lines = data.decode(errors="replace").rstrip().split("\n")[-_MOST_LOG_LINES:]
     shown = (line.rstrip().rpartition("\r")[2] for line in lines)
     return {"text": Text.from_ansi("\n".join(shown)).plain, "generation": chunks[0].generation}
+
+
+async def profile(run: JobRunner, query: Mapping[str, str]) -> bytes:
+    pieces = take_profile(run, _rank_in(run.job, query), _PROFILED_STEPS)
+    return b"".join([piece.chunk.data async for piece in pieces])
 
 
 def _number(text: str) -> int | None:

@@ -25,7 +25,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _HEALTH = ("/healthz", "/readyz")
 # They show a script's source and output, and they wait for agents.
-_FROM_WORKERS = ("/_page/stack", "/_page/log")
+_FROM_WORKERS = ("/_page/stack", "/_page/log", "/_page/profile")
 _FILES = Path(__file__).with_name("static")
 _HEADERS = {
     # Even if some text did become markup, it could run nothing and reach nowhere.
@@ -116,6 +116,10 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
         run = find(request.query.get("job", ""))
         return web.json_response(await page_data.log(run, request.query))
 
+    async def profile(request: web.Request) -> web.Response:
+        trace = await page_data.profile(find(request.query.get("job", "")), request.query)
+        return web.Response(body=trace, content_type="application/gzip")
+
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_headers)
     app.add_routes(
@@ -131,6 +135,7 @@ def application(leadership: Leadership, metrics: Metrics, token: str | None) -> 
             web.get("/_page/rank", rank),
             web.get("/_page/stack", stack),
             web.get("/_page/log", log),
+            web.post("/_page/profile", profile),
         ]
     )
     # The page's code holds nothing of any job, and the sign-in form needs it.

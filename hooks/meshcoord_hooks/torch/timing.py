@@ -88,6 +88,9 @@ class StepTimer:
             SLOW_RANKS.fail(error)
         return before
 
+    def leave_out_step(self) -> None:
+        self._marks, self._began_at = [], 0.0
+
     def workload(self) -> dict[str, float] | None:
         """The medians of the latest steps, as stalls.proto names them, once there are enough."""
         samples = self.samples

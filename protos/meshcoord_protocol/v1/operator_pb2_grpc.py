@@ -72,6 +72,11 @@ class OperatorServiceStub(object):
                 request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.LogRequest.SerializeToString,
                 response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Log.FromString,
                 )
+        self.GetProfile = channel.unary_stream(
+                '/meshcoord.v1.OperatorService/GetProfile',
+                request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Log.FromString,
+                )
         self.Wait = channel.unary_unary(
                 '/meshcoord.v1.OperatorService/Wait',
                 request_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
@@ -157,6 +162,13 @@ class OperatorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetProfile(self, request, context):
+        """Profiles one worker's next steps. The pieces make up a Chrome trace, compressed with gzip.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Wait(self, request, context):
         """Answers when the job has ended.
         """
@@ -215,6 +227,11 @@ def add_OperatorServiceServicer_to_server(servicer, server):
             'GetLog': grpc.unary_stream_rpc_method_handler(
                     servicer.GetLog,
                     request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.LogRequest.FromString,
+                    response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Log.SerializeToString,
+            ),
+            'GetProfile': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetProfile,
+                    request_deserializer=meshcoord__protocol_dot_v1_dot_operator__pb2.ProfileRequest.FromString,
                     response_serializer=meshcoord__protocol_dot_v1_dot_operator__pb2.Log.SerializeToString,
             ),
             'Wait': grpc.unary_unary_rpc_method_handler(
@@ -403,6 +420,23 @@ class OperatorService(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/meshcoord.v1.OperatorService/GetLog',
             meshcoord__protocol_dot_v1_dot_operator__pb2.LogRequest.SerializeToString,
+            meshcoord__protocol_dot_v1_dot_operator__pb2.Log.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/meshcoord.v1.OperatorService/GetProfile',
+            meshcoord__protocol_dot_v1_dot_operator__pb2.ProfileRequest.SerializeToString,
             meshcoord__protocol_dot_v1_dot_operator__pb2.Log.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

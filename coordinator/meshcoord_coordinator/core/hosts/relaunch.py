@@ -39,7 +39,7 @@ def supersedes(job: Job, join: Join) -> bool:
             f"hosts.\nGive this launch a name of its own with --job. To be a spare of that one, "
             f"give --job {name}."
         )
-    if is_full and _takes_turns(join) and join.host.id not in job.hosts:
+    if is_full and _takes_turns(join):
         raise Unavailable(
             f"another pod runs job {name}, and this one runs after it. Pods run side by side if "
             "their Job is indexed, or each has a --job of its own."

@@ -70,7 +70,7 @@ async function showRank() {
   grid.mark(rank.position ?? null);
   shownRank = rank.rank;
   byId("actions").hidden = rank instanceof Error || pointed !== null;
-  const hint = element("small", pointed ? "Click for its stack and log." : "");
+  const hint = element("small", pointed ? "Click for its stack, profile and log." : "");
   fill("rank", ...(rank instanceof Error ? [element("small", rank.message)] : [rankTable(rank), hint]));
 }
 
@@ -99,13 +99,19 @@ function rankTable(rank) {
 async function showOutput(asked) {
   action = asked;
   const show = (...parts) => fill("output", ...parts);
-  show("asking its host...");
+  const isFile = asked.what === "profile";
+  show(isFile ? "waiting for its next steps..." : "asking its host...");
   byId("output").hidden = false;
   const query = { job: job.run_id, rank: asked.rank, generation: byId("generation").value };
-  const answer = await ask(`_page/${asked.what}`, query).catch((error) => error);
+  const answer = await ask(`_page/${asked.what}`, query, isFile).catch((error) => error);
   if (asked !== action) return;
   byId("unlock").hidden = answer.status !== 403;
   if (answer.status === 403) byId("token").focus();
+  if (answer instanceof Blob) {
+    const download = `${job.job}-rank${asked.rank}.json.gz`;
+    const link = Object.assign(element("a", download), { download, href: URL.createObjectURL(answer) });
+    return show("Save ", link, ", and open it in Perfetto or chrome://tracing.");
+  }
   const heading = `The ${asked.what} of rank ${asked.rank}, in generation ${answer.generation} at ${clock(job.now)}\n`;
   show(...(answer instanceof Error ? withCode(answer.message) : [element("small", heading), answer.text || "It has printed nothing."]));
   byId("output").scrollTop = byId("output").scrollHeight;

@@ -11,13 +11,14 @@ export function keepToken(token) {
 }
 
 // An error has the `status` of the reply, if there was one.
-export async function ask(path, query = {}) {
+// A file is made for the asking, which takes as long as it takes.
+export async function ask(path, query = {}, isFile = false) {
   const token = sessionStorage.getItem("token");
   const reply = await fetch(`${path}?${new URLSearchParams(query)}`, {
     headers: token ? { Authorization: `Bearer ${token}` } : {},
-    signal: AbortSignal.timeout(PATIENCE_MS),
+    ...(isFile ? { method: "POST" } : { signal: AbortSignal.timeout(PATIENCE_MS) }),
   }).catch(() => null);
-  const answer = await reply?.json().catch(() => null);
+  const answer = await reply?.[isFile && reply.ok ? "blob" : "json"]().catch(() => null);
   if (answer && reply.ok) return answer;
   const proxy = reply ? `: something between us answered with HTTP ${reply.status}` : "";
   const isOurs = typeof answer?.error === "string";
