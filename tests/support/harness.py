@@ -53,8 +53,8 @@ def tell(**facts):
 """
 
 
-def wait_until(condition, what="", explain=lambda: "", patience=PATIENCE):
-    began = time.monotonic()
+def wait_until(condition, what="", explain=lambda: "", patience=None):
+    began, patience = time.monotonic(), patience or PATIENCE
     while not (value := condition()):
         waited = time.monotonic() - began
         assert waited < patience, f"gave up waiting for {what or condition}\n{explain()}"
