@@ -15,6 +15,9 @@ from meshcoord_protocol.errors import Error
 from meshcoord_protocol.limits import LOG_CHUNK_BYTES
 from meshcoord_protocol.text import one_line
 
+# The operator may have given up.
+_KEPT_SECONDS = 600
+
 
 class Profiles:
     def __init__(self, ranks: range, monitors: Monitors, tasks: BackgroundTasks) -> None:
@@ -48,3 +51,5 @@ class Profiles:
             self._results[name] = trace
         except (Error, OSError) as error:
             self._results[name] = str(error)
+        await asyncio.sleep(_KEPT_SECONDS)
+        self._results.pop(name, None)

@@ -1,17 +1,17 @@
 """Profiles a few steps of a torch script, when an operator asks.
 
 torch's profiler belongs to the thread that starts it. So the monitor only leaves a request, which
-the training thread takes up at its next step. A process can have one profiler, and the script's own
+the main thread takes up at its next step. A process can have one profiler, and the script's own
 always comes first.
 """
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import gc
 import os
 import sys
+import threading
 
 from meshcoord_hooks import link, steps
 from meshcoord_hooks.features import PROFILES, raise_if_from_handler
@@ -19,14 +19,13 @@ from meshcoord_hooks.hints import Any, Callable
 from meshcoord_hooks.torch.phases import timer
 
 _SCRIPT_PROFILES = "the script is using torch's profiler itself"
+_SCRIPT_FORKS = "the script has forked, as a DataLoader does when an epoch begins. Try again"
 
 
 class _Profile:
     def __init__(self, count: int, path: str, tell: Callable[[str], None]) -> None:
         self.steps_left, self.path, self.tell = count, path, tell
         self.profiler: Any = None
-        # The process and thread that have started it.
-        self.owner: tuple[int, int] | None = None
 
 
 _asked: list[_Profile] = []
@@ -38,8 +37,6 @@ def ask(count: int, path: str, tell: Callable[[str], None]) -> None:
     """`tell` gets why there is no trace, or nothing once it is at `path`."""
     if "torch" not in sys.modules or link.IS_JAX_JOB in os.environ:
         tell("only torch can be profiled. For JAX, use jax.profiler.start_server()")
-    elif not PROFILES.is_on:
-        tell("profiling is off")
     else:
         _asked.append(_Profile(count, path, tell))
         steps.on_step = _on_step
@@ -64,15 +61,24 @@ def _start(profile: _Profile) -> None:
     global _running
     torch = sys.modules["torch"]
     _prepare(torch)
-    if not PROFILES.is_on or _script_is_profiling(torch):
-        profile.tell(_SCRIPT_PROFILES if PROFILES.is_on else "profiling is off")
+    if why := _why_not(torch):
+        profile.tell(why)
         return
     # Left to itself, it would start a GPU that the script doesn't use.
     kinds = torch.profiler.ProfilerActivity
     activities = [kinds.CPU, kinds.CUDA] if torch.cuda.is_initialized() else [kinds.CPU]
     profile.profiler = torch.profiler.profile(activities=activities)
     profile.profiler.start()
-    profile.owner, _running = _this_thread(), profile
+    _running = profile
+
+
+def _why_not(torch: Any) -> str:
+    if not PROFILES.is_on:
+        return "profiling is off"
+    if not _is_main_thread():
+        # A thread that ends while it is profiled crashes the process.
+        return "its steps are made outside of the main thread"
+    return _SCRIPT_PROFILES if _script_is_profiling(torch) else ""
 
 
 def _stop(why: str = "") -> None:
@@ -85,7 +91,7 @@ def _stop(why: str = "") -> None:
             profile.profiler.export_chrome_trace(profile.path)
         profile.tell(why)
 
-    if (profile := _running) and profile.owner == _this_thread():
+    if (profile := _running) and _is_main_thread():
         _running = None
         _attempt(profile, stop)
 
@@ -103,6 +109,8 @@ def _prepare(torch: Any) -> None:
     if not _has_prepared:
         _has_prepared, theirs = True, torch.autograd.profiler
         atexit.register(_stop, "the script has ended before those steps")
+        # A child would go on recording for ever.
+        os.register_at_fork(before=lambda: _stop(_SCRIPT_FORKS))
         with PROFILES:
             for owner, name in (theirs.profile, "_prepare_trace"), (theirs.emit_nvtx, "__enter__"):
                 PROFILES.wrap(owner, name, lambda *_: _stop(_SCRIPT_PROFILES))
@@ -118,5 +126,5 @@ def _script_is_profiling(torch: Any) -> bool:
     )
 
 
-def _this_thread() -> tuple[int, int]:
-    return os.getpid(), _thread.get_ident()
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
