@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from meshcoord_coordinator.core.checks.progress import CheckProgress
 from meshcoord_coordinator.core.failures import restart_budget
-from meshcoord_coordinator.core.failures.verdicts import final_verdict, truncate
+from meshcoord_coordinator.core.failures.verdicts import final_verdict, hosts_at_bad_link, truncate
 from meshcoord_coordinator.core.hosts import selection
 from meshcoord_coordinator.core.hosts.contact import Contact
 from meshcoord_coordinator.core.snapshots import disk, passing_over
@@ -211,8 +211,10 @@ def _settle_verdict(transition: Transition) -> Verdict:
     transition.log(kind, str(verdict))
     is_gone_pod = job.record.submission and verdict.cause.host in job.record.retired
     if not (verdict.suspects or verdict.cause.cut_short or verdict.cause.preempted or is_gone_pod):
-        transition.update(blamed=(*job.record.blamed, verdict.cause.host)[-_BLAME_REMEMBERED:])
+        _count_against(transition, verdict.cause.host)
         selection.keep_out_after_failure(job, verdict.cause.host, transition.now)
+    for host in hosts_at_bad_link(job, verdict):
+        _count_against(transition, host)
     # Whatever the cause, every host whose hardware has failed is set aside.
     for name, status in job.host_progress.statuses.items():
         if status.failure and status.failure.is_hosts_hardware and name in job.hosts:
@@ -220,6 +222,10 @@ def _settle_verdict(transition: Transition) -> Verdict:
             transition.store(replace(job.hosts[name], hardware_error=error))
             selection.keep_out_for_hardware(job, name, transition.now)
     return verdict
+
+
+def _count_against(transition: Transition, host: str) -> None:
+    transition.update(blamed=(*transition.job.record.blamed, host)[-_BLAME_REMEMBERED:])
 
 
 def _forget_stalls(job: Job) -> None:

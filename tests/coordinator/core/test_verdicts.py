@@ -142,9 +142,9 @@ def test_what_every_host_is_sent_of_a_verdict_stays_small():
     assert "10239 ranks, such as ranks 0-63" in explain(sent)
 
 
-def halted(cluster):
+def halted(cluster, generation=0):
     for host in list(cluster.slow):
-        cluster.report(host, Stage.HALTED, generation=0)
+        cluster.report(host, Stage.HALTED, generation=generation)
     return cluster.record.verdict
 
 
@@ -189,6 +189,21 @@ def test_both_ends_of_a_bad_link_are_suspected_and_no_bystander():
     how = diagnose(-6, words)
     cluster.fail("a", how.kind, 134, how.lost_peer, hardware=how.hardware, far_end=how.far_end)
     assert halted(cluster).suspects.first == (0, 4, 5)
+
+
+@pytest.mark.parametrize(("complaining", "uses_spare"), [("a", True), ("abc", False)])
+def test_a_spare_replaces_an_end_of_one_link_that_fails_twice(complaining, uses_spare):
+    cluster = Cluster(nnodes=3, max_restarts=2, restart_backoff=0)
+    for number, name in enumerate("abcd", start=1):
+        cluster.join(name, address=f"10.0.0.{number}")
+    for generation in range(2):
+        assert cluster.planned == "abc"
+        cluster.slow = set("abc")
+        for name in complaining:
+            cluster.fail(name, FailureKind.SIGNAL, 134, True, hardware=True, far_end="10.0.0.3")
+        halted(cluster, generation)
+    assert "b" in cluster.planned
+    assert ("d" in cluster.planned) == uses_spare
 
 
 def test_an_error_on_a_link_makes_a_suspect_and_sets_no_host_aside():

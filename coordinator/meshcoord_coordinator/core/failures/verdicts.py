@@ -99,6 +99,14 @@ def _ends_of_links(job: Job) -> set[int]:
     return ends
 
 
+def hosts_at_bad_link(job: Job, verdict: Verdict) -> list[str]:
+    """The hosts at its ends, if the failure is one link's. Those of many links share a switch."""
+    assert job.plan
+    ends = _ends_of_links(job) if verdict.suspects else ()
+    hosts = sorted({job.plan.host_of(rank) for rank in ends})
+    return hosts if len(hosts) <= 2 else []
+
+
 def _with_places(job: Job, cause: Failure) -> Failure:
     """A mismatch, told by what each side was doing."""
     statuses = job.host_progress.statuses.values()
