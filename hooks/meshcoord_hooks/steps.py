@@ -19,8 +19,8 @@ _AGENT_SECONDS = 2
 _STEPS_BEFORE_ADVICE = 3
 
 _row: memoryview | None = None
-# The ids of those that have had their part in the current step.
-_stepped: set[int] = set()
+# Those that have had their part in the current step.
+_stepped: set[object] = set()
 _has_started = False
 # What to add to the count of step()'s calls, for a script that doesn't number its steps.
 restored_offset = 0
@@ -28,7 +28,7 @@ restored_offset = 0
 on_step: Callable[[], None] | None = None
 
 
-def count(stepper: int) -> None:
+def count(stepper: object) -> None:
     if os.getpid() != news.pid:  # A fork's steps aren't the worker's.
         return
     if stepper in _stepped or not _stepped:

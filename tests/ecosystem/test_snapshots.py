@@ -92,6 +92,7 @@ REPEATING = """
 """
 DEEPSPEED = """
     import deepspeed, pytest
+    from meshcoord_hooks import steps
     # It would be compiled, and only speeds up collectives.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
@@ -103,12 +104,13 @@ DEEPSPEED = """
             "bf16": {"enabled": dtype is torch.bfloat16},
             "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}},
         }
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = torch.optim.Adam([{"params": each} for each in model.parameters()])
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
         def step(batch):
             engine.backward(loss := engine(batch.to(dtype)).square().mean())
             engine.step()
+            assert stage < 3 or steps.so_far() == engine.global_steps
             return loss + engine.global_steps * (stage < 3)
         return engine, step
 

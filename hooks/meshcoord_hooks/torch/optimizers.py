@@ -8,6 +8,11 @@ from meshcoord_hooks.hints import Any
 
 _MODULE = "torch.optim.optimizer"
 _FRAMES_SEARCHED = 10
+# The variable that says which group ZeRO is stepping.
+_ZERO_GROUPS = {
+    "deepspeed.runtime.zero.stage_1_and_2": "group_no",
+    "deepspeed.runtime.zero.stage3": "sub_group_id",
+}
 
 
 def count(torch: Any) -> None:
@@ -36,13 +41,19 @@ def _keep_out_of_graphs() -> bool:
 
 
 def _count(optimizer: int) -> None:
-    """torch calls the hook for `super().step()` too, and for an optimizer inside another."""
+    """torch calls the hook for `super().step()` too, and for an optimizer inside another.
+
+    ZeRO steps one optimizer for each group of parameters, so there each group counts as its own.
+    """
     frame: Any = sys._getframe()
-    depth = 0
+    depth, group = 0, None
     for _ in range(_FRAMES_SEARCHED):
         if not (frame := frame.f_back):
             break
-        if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == _MODULE:
+        function, module = frame.f_code.co_name, frame.f_globals.get("__name__")
+        if (module, function) == (_MODULE, "wrapper"):
             depth += 1
+        elif module in _ZERO_GROUPS and function == "_optimizer_step":
+            group = frame.f_locals.get(_ZERO_GROUPS[module])
     if depth <= 1:
-        steps.count(optimizer)
+        steps.count((optimizer, group))
