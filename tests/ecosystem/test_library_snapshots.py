@@ -106,6 +106,26 @@ def test_a_loop_of_its_own_is_told_once_unless_it_takes_snapshots(lab):
     assert warnings(lab.meshrun("--snapshots", lab.script(start + own + loop)).exits(0)) == []
 
 
+def test_a_lightning_checkpoint_that_is_a_folder_is_the_newest_once_saved_again(lab):
+    script = """
+        import os, lightning
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from meshcoord._loops.lightning_resuming import save_last
+
+        class LikeDeepSpeed(lightning.pytorch.plugins.TorchCheckpointIO):
+            def save_checkpoint(self, checkpoint, path, storage_options=None):
+                super().save_checkpoint(checkpoint, f"{path}/checkpoint/states.pt")
+
+        callback = lightning.pytorch.callbacks.ModelCheckpoint("out", save_last=True)
+        trainer = lightning.Trainer(max_steps=1, plugins=LikeDeepSpeed(), callbacks=callback)
+        trainer.fit(BoringModel())
+        os.utime("out/last.ckpt", (0, 0))
+        save_last(trainer)
+        assert os.path.getmtime("out/last.ckpt") > 0
+    """
+    lab.python(lab.script(script)).exits(0)
+
+
 def test_a_lightning_stop_on_an_epochs_last_batch_keeps_its_validation_and_the_best(lab):
     """With the callback alone. A stop comes one step after its signal."""
     source = '    devices = int(os.environ["LOCAL_WORLD_SIZE"])\n'

@@ -28,6 +28,8 @@ def save_last(trainer: Any) -> None:
         trainer.strategy.barrier()
     else:
         trainer.save_checkpoint(path)
+        if trainer.is_global_zero and os.path.isdir(path):
+            os.utime(path)  # "last" goes by this time, which writing into the folder leaves alone.
     trainer.print(f"meshcoord: stopping after step {trainer.global_step}, saved in {path}")
 
 
