@@ -33,8 +33,9 @@ def cli_page():
     parts = [
         "# Command reference",
         MADE,
-        "Every flag `--x-y` can also be given as the variable `MESHCOORD_X_Y`. The guides are\n"
-        "[meshrun](meshrun.md) and [running the coordinator](coordinator.md).",
+        "A flag `--x-y` can also be given as the variable `MESHCOORD_X_Y`. The guides are\n"
+        "[meshrun](meshrun.md) and [running the coordinator](coordinator.md). Most commands also take\n"
+        "[the flags for asking](#flags-for-asking).",
     ]
     for name, command in COMMANDS.items():
         about, _, examples = inspect.cleandoc(command.help).partition("\b\n")
@@ -45,9 +46,9 @@ def cli_page():
             about.strip(),
             f"```sh\n{textwrap.dedent(examples.partition(chr(10))[2])}\n```",
             flag_table(command, lambda flag, skip=connects: not (skip and flag in CONNECTING)),
-            "It takes [the flags for asking](#flags-for-asking)." * connects,
         ]
-    parts += ["## Flags for asking", flag_table(coordinator.commands["why"], bool)]
+    parts += ["## Flags for asking", "Each command that asks a coordinator takes these too."]
+    parts += [flag_table(coordinator.commands["wait"], bool)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
