@@ -33,9 +33,8 @@ def cli_page():
     parts = [
         "# Command reference",
         MADE,
-        "A flag `--x-y` can also be given as the variable `MESHCOORD_X_Y`. The guides are\n"
-        "[meshrun](meshrun.md) and [running the coordinator](coordinator.md). Most commands also take\n"
-        "[the flags for asking](#flags-for-asking).",
+        "The guides are [meshrun](meshrun.md#flags) and [the coordinator](coordinator.md).\n"
+        "Most commands also take [the flags for asking](#flags-for-asking).",
     ]
     for name, command in COMMANDS.items():
         about, _, examples = inspect.cleandoc(command.help).partition("\b\n")
