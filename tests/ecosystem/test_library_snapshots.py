@@ -126,6 +126,7 @@ def test_a_lightning_checkpoint_that_is_a_folder_is_the_newest_once_saved_again(
     lab.python(lab.script(script)).exits(0)
 
 
+@pytest.mark.long
 def test_a_lightning_stop_on_an_epochs_last_batch_keeps_its_validation_and_the_best(lab):
     """With the callback alone. A stop comes one step after its signal."""
     source = '    devices = int(os.environ["LOCAL_WORLD_SIZE"])\n'

@@ -153,6 +153,7 @@ def test_lightning_keeps_the_rank_that_it_found_at_import(lab):
     assert sorted(told["kept"] for told in facts) == [0, 1]
 
 
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_a_standby_makes_the_trainers_imports_where_the_template_cannot(lab, monkeypatch):
     # Traced, they take most of a minute on an idle machine.
