@@ -11,4 +11,4 @@ def test_no_schedule_of_faults_breaks_a_rule():
 
 def test_schedules_with_rare_coincidences():
     """A backup is restored around Prepare, or as a decided value's last holder is leaving."""
-    assert simulate([51594, 54376, 64084, 88996])["recovered"] >= 4
+    assert simulate([23794, 51594, 54376, 64084, 88996])["recovered"] >= 4

@@ -74,10 +74,10 @@ def _take_settings(transition: Transition, assignment: Assignment) -> None:
 
 def _take_plan(transition: Transition, claims: list[tuple[str, Assignment]]) -> None:
     job, first = transition.job, claims[0][1]
-    hosts = (job.hosts[name] for name, _ in claims)
+    hosts = [job.hosts[name] for name, _ in claims]
     slots = tuple(Slot(host.id, host.devices, host.topology, domain_of(host)) for host in hosts)
     job.plan = transition.change.plan = Plan(first.mesh, first.mode, slots)
     job.gathering = Gathering()
     transition.enter(Phase.STARTING)
-    transition.update(rendezvous=first.rendezvous)
+    transition.update(rendezvous=first.rendezvous, strict=any(host.strict for host in hosts))
     derive(job)
