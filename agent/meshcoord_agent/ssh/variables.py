@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from string import Template
 
 from meshcoord_agent.config.flags import Flags
 from meshcoord_common.cli.commandline import VARIABLE_PREFIX
@@ -25,6 +26,7 @@ _KEPT_BACK = re.compile(
     rf"CUDA_VISIBLE_DEVICES|NCCL_HOSTID|MESHCOORD_AGENT.*|{TOKEN_VARIABLE}|(SLURM|SSH|XDG)_.*"
     "|HOME|HOSTNAME|USER|LOGNAME|SHELL|PWD|TERM|TMPDIR|DISPLAY|_"
 )
+_SETTING = re.compile(r"""(?:export +)?([A-Za-z_]\w*) *= *(["']?)([^\0]*?)\2(?:\s+#.*)?""")
 _CONDAS_FILES = ("etc/conda/activate.d/*.sh", "etc/conda/env_vars.d/*", "conda-meta/state")
 
 
@@ -34,7 +36,7 @@ def variables_to_pass(flags: Flags, say: Callable[[str], None]) -> dict[str, str
     passed = {n: v for n, v in os.environ.items() if n in wanted and not _KEPT_BACK.fullmatch(n)}
     for file in _deepspeeds_files(flags.hostfile) if flags.hostfile else ():
         say(f"giving every host the variables in {file}")
-        passed |= _read_deepspeeds(file)
+        passed |= _read_deepspeeds(file, {**os.environ, **passed})
     return passed | dict(_exported(flags.export))
 
 
@@ -45,7 +47,8 @@ def _named_by_environments() -> Iterator[str]:
         files += [file for pattern in _CONDAS_FILES for file in Path(prefix).glob(pattern)]
     for file in files:
         with contextlib.suppress(OSError):
-            yield from re.findall(r"\w+", file.read_text(errors="replace"))
+            code = re.sub(r"(?m)^\s*(#|--).*", "", file.read_text(errors="replace"))
+            yield from re.findall(r"\w+", code)
 
 
 def _deepspeeds_files(hostfile: Path) -> list[Path]:
@@ -55,19 +58,31 @@ def _deepspeeds_files(hostfile: Path) -> list[Path]:
     return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
-def _read_deepspeeds(file: Path) -> dict[str, str]:
+def _read_deepspeeds(file: Path, known: Mapping[str, str]) -> dict[str, str]:
     try:
         lines = file.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise UsageError(f"can't read {file} as UTF-8 text: {error}.") from None
-    found = {}
+    found: dict[str, str] = {}
     for number, line in enumerate(map(str.strip, lines), start=1):
-        if match := re.fullmatch(r"""(?:export +)?([A-Za-z_]\w*) *= *(["']?)([^\0]*)\2""", line):
+        where = f"line {number} of {file}"
+        if match := _SETTING.fullmatch(line):
             name, quote, value = match.groups()
-            found[name] = value if quote == "'" else os.path.expandvars(value)
+            value = value if quote else os.path.expanduser(value)
+            found[name] = value if quote == "'" else _expand(name, value, {**known, **found}, where)
         elif line and not line.startswith("#"):
-            raise UsageError(f"line {number} of {file} is not NAME=VALUE.")
+            raise UsageError(f"{where} is not NAME=VALUE.")
     return found
+
+
+def _expand(name: str, value: str, known: Mapping[str, str], where: str) -> str:
+    if name not in known:  # It adds to a list that is empty.
+        value = ":".join(it for it in value.split(":") if it not in (f"${name}", f"${{{name}}}"))
+    template = Template(value)
+    for match in template.pattern.finditer(value):
+        if (used := match["named"] or match["braced"]) and used not in known:
+            raise UsageError(f"{where} uses ${used}, which is not set here.")
+    return template.safe_substitute(known)
 
 
 def _exported(flags: Iterable[str]) -> Iterator[tuple[str, str]]:

@@ -26,7 +26,7 @@ def test_an_exported_value_runs_on_to_the_next_setting(monkeypatch):
 def test_what_a_module_or_conda_has_set_is_passed_on_and_no_secret(monkeypatch, tmp_path):
     (module := tmp_path / "cuda.lua").write_text('setenv("EBROOTCUDA", os.getenv("TMPDIR"))')
     (scripts := tmp_path / "etc/conda/activate.d").mkdir(parents=True)
-    (scripts / "gcc.sh").write_text("export CC=$HOME/cc")
+    (scripts / "gcc.sh").write_text("# Not AWS_SECRET\nexport CC=$HOME/cc")
     for name in (names := {"EBROOTCUDA", "CC", "LD_LIBRARY_PATH", "TMPDIR", "HOME", "AWS_SECRET"}):
         monkeypatch.setenv(name, "1")
     monkeypatch.setenv("_LMFILES_", f"/gone:{module}")
@@ -40,6 +40,12 @@ def test_deepspeeds_variables_beside_a_hostfile_are_read_as_people_save_them(mon
     (file := tmp_path / ".deepspeed_env").write_bytes(text.encode())
     found = passed(f"--hostfile={tmp_path}/hosts", "--export=E=mine")
     assert [found[name] for name in "ABCDE"] == ["1", "x y", "/home/me/a=b", "$HOME", "mine"]
+    file.write_text('A=1  # for now\nB="x #y"\nC=${A}0\nD=~/hf\nE=/lib:$E\n')
+    found = passed(f"--hostfile={tmp_path}/hosts")
+    assert [found[name] for name in "ABCDE"] == ["1", "x #y", "10", "/home/me/hf", "/lib"]
+    file.write_text("A=$TYPO/data")
+    with pytest.raises(UsageError, match=r"uses \$TYPO, which is not set"):
+        passed(f"--hostfile={tmp_path}/hosts")
     file.write_text("A=1\nmodule load cuda\n")
     with pytest.raises(UsageError, match=r"line 2 of \S+ is not NAME=VALUE"):
         passed(f"--hostfile={tmp_path}/hosts")
