@@ -19,6 +19,10 @@ _TORCHS_PREFIX = re.compile(rb"(?:\[\w+\]:)?\[rank\d+\]:")
 _HEADING = b"Traceback (most recent call last):"
 _START = re.compile(rb"^(?:\[\w+\]: ?)*" + re.escape(_HEADING) + rb"\n", re.MULTILINE)
 _LINKS = (b"The above exception was the direct", b"During handling of the above exception")
+# A traceback, up to the end of what torch and NCCL put into its message.
+_RUNTIMES_ERROR = re.compile(
+    rb"(?: .*\n)*.*\n(?:nccl\w+Error: .*\n|Last error:\n.*\n|Exception raised .*\n|frame #.*\n)*"
+)
 # A traceback is held until its writer pauses, and for no longer than this.
 _PAUSE_SECONDS, _LONGEST_HOLD, _MOST_BYTES = 0.1, 1.0, 2**18
 # For more ranks to join a line, and for a traceback to count as one that has just been shown.
@@ -89,10 +93,15 @@ class TracebackFolder:
         text = b"".join(_DECORATION.sub(b"", line) for line in lines[:length])
         self._shown = {key: it for key, it in self._shown.items() if now < it[1] + _REPEAT_SECONDS}
         how = diagnose(1, text)
-        if how.lost_peer and not (how.hardware or how.timed_out):
+        # torch marks an uncaught exception. The script may have handled any other, and go on.
+        is_handled = b"torch" in text and not _TORCHS_PREFIX.match(data)
+        if how.lost_peer and not (how.hardware or how.timed_out or is_handled):
             users = places.in_traceback(text.decode(errors="replace"))[:1]
             at = "".join(f" at {each.file.rpartition('/')[2]}:{each.line}" for each in users)
             what = f"lost a peer{at}"
+            # A line of the script's may follow with the same prefix as torch's.
+            ending = _RUNTIMES_ERROR.match(text, text.rindex(_HEADING) + len(_HEADING) + 1)
+            length = len(text[: ending.end()].splitlines()) if ending else length
         elif self._shown.setdefault(text, (label, now))[0] != label:
             what = f"the same traceback as {_named([self._shown[text][0]])}"
         else:
@@ -104,7 +113,7 @@ class TracebackFolder:
 
 def _length_of_traceback(lines: list[bytes]) -> int:
     """In lines, up to the last exception of its chain. 0 if it isn't whole."""
-    if _TORCHS_PREFIX.match(lines[0]):  # Then so does each of its lines begin, and no other.
+    if _TORCHS_PREFIX.match(lines[0]):  # Then so does each of its lines begin.
         marked = (bool(_TORCHS_PREFIX.match(line)) and line.endswith(b"\n") for line in lines)
         return [*marked, False].index(False)
     length, is_in_frames = 0, False

@@ -33,10 +33,28 @@ def test_nothing_but_the_traceback_is_left_out():
     assert shown(b"before\n" + VICTIMS + b"saved\n50%").startswith(b"before\nsaved\n50%<rank 0")
 
 
+NCCLS = FRAMES + (
+    b"torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:94\n"
+    b"ncclRemoteError: A call failed possibly due to a network error.\n"
+    b"Last error:\nsocketProgress: Connection closed by remote peer b<5>\n"
+)
+
+
+@pytest.mark.parametrize("traceback", [VICTIMS, NCCLS], ids=["Gloo", "NCCL"])
+def test_a_line_of_the_scripts_stays_though_it_has_torchs_prefix(traceback):
+    output = as_torch_prints(0, traceback + b"saved\n")
+    assert shown(output) == b"[rank0]: saved\n<rank 0: lost a peer at train.py:3>\n"
+
+
 @pytest.mark.parametrize(
     "output",
-    [FRAMES, OWN + HANDLING + VICTIMS, FRAMES + b"RuntimeError: /gloo/transport/ Timed out\n"],
-    ids=["cut short", "its own error came first", "a timeout"],
+    [
+        FRAMES,
+        OWN + HANDLING + VICTIMS,
+        FRAMES + b"RuntimeError: /gloo/transport/ Timed out\n",
+        NCCLS,
+    ],
+    ids=["cut short", "its own error came first", "a timeout", "handled"],
 )
 def test_a_traceback_that_may_show_the_cause_stays(output):
     assert shown(output) == output
