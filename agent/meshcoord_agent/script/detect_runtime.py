@@ -18,6 +18,7 @@ from meshcoord_protocol.job import Runtime
 from meshcoord_protocol.rules.runtime_detection import FRAMEWORKS, SIGNS, runtime_of
 
 _KERAS = {"keras", "keras_cv", "keras_hub", "keras_nlp"}
+_LIBRARIES = {*SIGNS, *_KERAS}
 
 
 def detect_runtime(command: Command, warn: Callable[[str], None] | None = None) -> Runtime | None:
@@ -33,7 +34,7 @@ def detect_runtime(command: Command, warn: Callable[[str], None] | None = None) 
     def imports(depth: Depth) -> Iterator[str]:
         """They end once every framework that is installed has been seen."""
         unseen = set(installed)
-        for action in read_script(command, SIGNS, depth):
+        for action in read_script(command, _LIBRARIES, depth):
             if isinstance(action, Imports):
                 yield action.module
                 if (runtime := SIGNS.get(package_of(action.module))) and unseen <= {runtime}:
@@ -79,7 +80,7 @@ def detect_runtime(command: Command, warn: Callable[[str], None] | None = None) 
 def _keras_backend(command: Command) -> Runtime | None:
     """From the script, the variable or Keras's own file, in the order in which Keras sees them."""
     name = os.environ.get("KERAS_BACKEND", "")
-    for action in read_script(command, SIGNS, Depth.TOP_LEVEL):
+    for action in read_script(command, _LIBRARIES, Depth.TOP_LEVEL):
         match action:
             case Sets("KERAS_BACKEND", value):
                 name = value or name

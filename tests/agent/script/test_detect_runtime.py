@@ -57,6 +57,7 @@ def test_keras_runs_on_the_backend_that_it_is_given(
 ):
     (script := tmp_path / "train.py").write_text(f"{first_line}\nimport keras")
     (tmp_path / "keras.json").write_text('{"backend": "jax"}')
+    (tmp_path / "keras.py").write_text("import jax, torch")  # As if it were a checkout.
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     monkeypatch.setenv("KERAS_BACKEND", variable)
     assert detect_runtime(command.script(str(script), [])) == runtime
