@@ -43,13 +43,15 @@ class Stepper:
 
     def step(self, step: int | None) -> None:
         row = self._row
-        calls = row[CALLS] + 1
+        calls, previous = row[CALLS] + 1, row[STEP]
         try:
             row[STEP] = calls + steps.restored_offset if step is None else step
         except (TypeError, ValueError):
             raise UsageError(f"step() takes a whole number, not {step!r}.") from None
         if calls == 1:
-            row[step_memory.FIRST_STEP] = row[STEP]
+            row[step_memory.FIRST_STEP] = previous = row[STEP]
+        if step is None or not 0 <= row[STEP] - previous <= 1:
+            row[step_memory.IRREGULAR] = True
         step_memory.note_written(row)
         row[CALLS] = calls
         if self._is_new:

@@ -38,6 +38,8 @@ INFERRED = 7
 WRITTEN = 8
 # The step that it named first.
 FIRST_STEP = 9
+# It has left a step unnamed, or its numbers have jumped.
+IRREGULAR = 10
 
 
 def size_for(workers: int) -> int:

@@ -382,3 +382,4 @@ class Progress:
     age: float = 0.0
     is_inferred: bool = False
     first_step: int | None = None
+    is_irregular: bool = False

@@ -62,6 +62,7 @@ class Steps:
     last: int
     last_at: float
     are_inferred: bool = False
+    are_irregular: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class StepCounter(NamedTuple):
     is_exiting: bool = False
     inferred: int = 0
     first_step: int = 0
+    is_irregular: bool = False
 
 
 # From the coordinator.

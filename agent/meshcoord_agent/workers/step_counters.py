@@ -30,6 +30,7 @@ class StepCounters:
                 is_exiting=bool(row[step_memory.EXITING]),
                 inferred=row[step_memory.INFERRED],
                 first_step=row[step_memory.FIRST_STEP],
+                is_irregular=bool(row[step_memory.IRREGULAR]),
             )
             for row in self._rows
         ]

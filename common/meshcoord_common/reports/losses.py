@@ -71,7 +71,9 @@ def _steps_lost(chapter: Chapter, later: Sequence[Chapter]) -> int | None:
     if chapter.steps_lost is not None:
         return chapter.steps_lost
     resumed = next((each.steps for each in later if each.steps), None)
-    if not (chapter.steps and resumed) or chapter.steps.are_inferred or resumed.are_inferred:
+    if not (chapter.steps and resumed):
+        return None
+    if any(each.are_inferred or each.are_irregular for each in (chapter.steps, resumed)):
         return None
     return max(0, chapter.steps.last - resumed.first + 1)
 

@@ -160,12 +160,16 @@ class Timeline:
             return
         if chapter.steps and chapter.steps.are_inferred == progress.is_inferred:
             # This is stored with the chapter's next change, and not once a second.
-            steps = replace(chapter.steps, last=progress.step, last_at=at)
+            steps = replace(
+                chapter.steps, last=progress.step, last_at=at, are_irregular=progress.is_irregular
+            )
             self.chapters[-1] = replace(chapter, steps=steps)
         else:
             self.steps.forget(chapter.generation)
             first = progress.step if progress.first_step is None else progress.first_step
-            self._update(steps=Steps(first, progress.step, at, progress.is_inferred))
+            self._update(
+                steps=Steps(first, progress.step, at, progress.is_inferred, progress.is_irregular)
+            )
             self._reach("stepped", at)
         self.steps.add(Point(chapter.generation, at, progress.step))
 

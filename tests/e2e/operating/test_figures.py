@@ -33,6 +33,21 @@ def test_steps_that_were_made_while_the_coordinator_was_down_count(lab, fails_at
     assert (lab.status()["progress"]["step"], lab.status()["lost"]["steps"]) == (300, lost)
 
 
+@pytest.mark.frameworks(False)
+@pytest.mark.parametrize("step", ["session.step()", "step % 10 or session.step(step)"])
+def test_steps_lost_are_unknown_if_the_script_does_not_number_each(lab, step):
+    script = lab.script(f"""
+        import meshcoord
+        session = meshcoord.init(groups=False)
+        for step in range(41 if session.generation else 1, 61):
+            {step}
+            assert session.generation or step != 47
+    """)
+    lab.serve()
+    lab.agent("a", "--max-restarts", 1, script, nnodes=1).exits(0)
+    assert "at most" in lab.status()["lost"]["text"]["goodput"]
+
+
 @pytest.mark.parametrize("step", ["session.step()", "optimizer.step()"])
 def test_steps_that_the_script_does_not_number_go_on_from_a_restored_one(lab, step):
     script = lab.script(f"""

@@ -148,7 +148,13 @@ class StepMonitor:
     def _send_progress(self, reaction: Reaction) -> None:
         (ended, last), rate = self._history[-1], _usual_rate(self._history)
         counter, generation = reaction.counters[0], self._assignment.generation
-        progress = Progress(generation, counter.step, rate, first_step=counter.first_step)
+        progress = Progress(
+            generation,
+            counter.step,
+            rate,
+            first_step=counter.first_step,
+            is_irregular=counter.is_irregular,
+        )
         if self._is_inferred:
             progress = Progress(generation, counter.step + last, rate, is_inferred=True)
         if progress != self._sent:
