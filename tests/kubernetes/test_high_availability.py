@@ -49,7 +49,7 @@ def all_are_back(team, pod="deploy/meshcoord"):
         return step_of(status) and len(states) == 3 and "unreachable" not in states
 
     for name in JOBS:
-        assert team.status(name, is_whole, pod)["generation"] == 0, team
+        assert team.status(name, is_whole, pod)["generation"] == 0, team.coordinator("events", name)
 
 
 def no_host_was_lost(team):
