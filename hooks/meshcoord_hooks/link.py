@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _socket
 import _thread
-import faulthandler
 import fcntl
 import marshal
 import os
@@ -109,9 +108,3 @@ class Connection:
 news = Connection()
 # For what faulthandler writes.
 stack = Connection()
-
-
-def report_crashes() -> None:
-    """Call it late, since a library may turn faulthandler on only if it finds that off."""
-    if stack.is_open() and not faulthandler.is_enabled():
-        faulthandler.enable(stack.fd)

@@ -169,13 +169,14 @@ class _Monitor:
     def _sample(self) -> dict[str, Any]:
         frame = _current_frames().get(self._main_thread)
         is_in_step = bool(frame and jitted_calls.is_in_step(frame))
+        # JAX issues its collectives with the rest, so it doesn't matter how the script waits.
+        jax_awaits = jitted_calls.awaits_other_ranks() if self._still else None
         return {
             "frames": _walk(frame),
             "idle": self._idle,
             "still": self._still,
-            # JAX issues its collectives with the rest, so it doesn't matter how the script waits.
-            "is_waiting": timer.phase == WAITING
-            or bool(self._still and jitted_calls.device_is_behind()),
+            "is_waiting": timer.phase == WAITING or bool(jax_awaits),
+            "works_alone": jax_awaits is False and not recorder.world,
             "device_is_behind": is_in_step or recorder.device_is_behind(),
         }
 

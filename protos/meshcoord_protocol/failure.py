@@ -172,7 +172,7 @@ class Verdict:
     cut_short: Ranks = Ranks()
 
     def __str__(self) -> str:
-        if not self.suspects:
+        if not self.suspects or self.cause.is_mismatch:
             return str(self.cause)
         if self.cause.kind is FailureKind.HANG:
             return f"the workers hung: {self.cause.detail}"

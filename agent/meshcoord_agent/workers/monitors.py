@@ -137,6 +137,7 @@ class Monitors:
 
 def _signs(sample: Message, has_unfinished: bool | None = None) -> Signs:
     is_still = sample["still"] > 0
+    has_unfinished = False if sample["works_alone"] else has_unfinished
     return Signs(is_still, sample["is_waiting"], sample["device_is_behind"], has_unfinished)
 
 

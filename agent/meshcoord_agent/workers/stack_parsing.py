@@ -48,7 +48,7 @@ class Signs(NamedTuple):
     # It is inside one of torch's calls that wait for other ranks.
     is_in_wait: bool = False
     device_is_behind: bool = False
-    # Whether the flight recorder has an unfinished operation of its; None if it has no record.
+    # Whether an operation with other ranks is unfinished; None if there is no record of those.
     has_unfinished: bool | None = None
 
 

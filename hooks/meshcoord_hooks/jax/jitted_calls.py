@@ -46,9 +46,13 @@ def is_in_step(frame: Any) -> bool:
     return (frame.f_code.co_filename, frame.f_lineno) in _call_sites
 
 
-def device_is_behind() -> bool:
-    """Whether some array is still being computed. Before any call, asking would start a backend."""
-    return calls > 0 and not all(array.is_ready() for array in sys.modules["jax"].live_arrays())
+def awaits_other_ranks() -> bool | None:
+    """Whether an unfinished array is on a mesh, and so may need them. None if all are ready."""
+    if not calls:  # Asking would start a backend.
+        return None
+    jax = sys.modules["jax"]
+    kinds = {type(array.sharding) for array in jax.live_arrays() if not array.is_ready()}
+    return kinds != {jax.sharding.SingleDeviceSharding} if kinds else None
 
 
 def _counting_after(jaxs_hook: Any) -> Any:

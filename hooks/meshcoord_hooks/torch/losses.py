@@ -27,10 +27,13 @@ def before_backward(outputs: Any = (), *_: object, **options: object) -> None:
     if _has_told or not (outputs and options.get("accumulate_grad")):
         return
     is_outermost = torch._C._current_graph_task_id() == -1
-    loss = getattr(outputs[0], "_local_tensor", outputs[0])
-    if not is_outermost or type(loss) is not torch.Tensor or torch.compiler.is_compiling():
-        return
-    if loss.numel() != 1 or not loss.is_floating_point():
+    if is_outermost and not torch.compiler.is_compiling():
+        for output in outputs:
+            _read(torch, getattr(output, "_local_tensor", output))
+
+
+def _read(torch: Any, loss: Any) -> None:
+    if type(loss) is not torch.Tensor or loss.numel() != 1 or not loss.is_floating_point():
         return
     if loss.is_cpu:
         _judge(steps.under_way(), loss.item())

@@ -7,11 +7,12 @@ They do nothing until the process is in a world of several ranks.
 from __future__ import annotations
 
 import _thread
+import faulthandler
 import functools
 import os
 import sys
 
-from meshcoord_hooks import features, link, steps
+from meshcoord_hooks import features, link, sigterm, steps
 from meshcoord_hooks.features import COLLECTIVES, SLOW_RANKS
 from meshcoord_hooks.hints import Any
 from meshcoord_hooks.torch import losses, timing
@@ -23,6 +24,9 @@ _COLLECTIVES = (
     *("allreduce", "allgather", "_allgather", "all_gather", "alltoall", "all_to_all", "barrier"),
     *("broadcast", "gather", "monitored_barrier", "reduce", "_reduce_scatter", "scatter"),
 )
+
+# Those that faulthandler takes: SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+_FATAL_SIGNALS = (4, 6, 7, 8, 11)
 
 recorder = Recorder()
 timer = timing.StepTimer(steps.so_far, lambda: timing.clock_of(_torch))
@@ -79,8 +83,15 @@ def _on_world(world: Any) -> None:
     _training_thread = _thread.get_ident() if world is not None and world.size() > 1 else 0
     if world is not None:
         steps.map_memory()
-        link.report_crashes()
+        _report_aborts(world)
     recorder.on_world(_torch, world)
+
+
+def _report_aborts(world: Any) -> None:
+    """Only Gloo aborts when ranks differ. A library's handlers stay: a JVM needs its SIGSEGV."""
+    are_free = not any(sigterm.catches(os.getpid(), signum) for signum in _FATAL_SIGNALS)
+    if world.name() == "gloo" and are_free and link.stack.is_open():
+        faulthandler.enable(link.stack.fd)
 
 
 def _during(phase: int, also: Any = None) -> Any:

@@ -370,4 +370,5 @@ def test_auto_leaves_alone(ranks, working, steps):
 def test_auto_leaves_alone_ranks_whose_wait_has_ended_since_they_were_quiet(activity):
     cluster = Stalled(*ONE_IS_LATE, hang_timeout_is_auto=True)
     cluster.doing = [(activity,)] * 4
+    cluster.moving = {0, 1, 2, 3} if activity == "exited" else set()  # They have just returned.
     assert seconds_until_ended(cluster) is None

@@ -149,4 +149,5 @@ def test_after_a_scripts_own_timeout_the_verdict_leads_with_the_absent_rank(
 def test_sizes_that_gloo_refuses_are_the_scripts_fault_and_no_loss_of_contact(lab, launch):
     launch("job", "dist.broadcast(torch.ones(1 if RANK else 9), 0); dist.barrier()").exits(134)
     verdict = why(lab, "job")
-    assert (verdict["cause"]["rank"], verdict["suspects"]) == (1, [])
+    assert (verdict["cause"]["rank"], verdict["suspects"]) == (None, [0, 1])
+    assert "lost contact" not in verdict["cause"]["message"]

@@ -25,9 +25,16 @@ def test_an_exit_that_does_nothing_is_ended_and_one_that_works_is_not(lab):
             sys.argv[1] == "works" or time.sleep(600)
         if os.environ["RANK"] == "0":
             atexit.register(upload)
+        class Uploader:
+            def __del__(self, sleep=time.sleep):
+                sleep(600)
+        if (os.environ["RANK"], sys.argv[1]) == ("0", "is destroyed"):
+            atexit.unregister(upload)
+            uploader = Uploader()
     """)
     flags = ("--nproc-per-node", 2, "--hang-timeout", 3, script)
-    hangs, works = (lab.meshrun(*flags, how) for how in ("hangs", "works"))
+    hangs, late, works = (lab.meshrun(*flags, how) for how in ("hangs", "is destroyed", "works"))
+    assert "the exit of rank 0, in teardown" in late.exits(1).err
     assert "the exit of rank 0 on host" in hangs.exits(1).err
     assert "past the end of its script, at train.py:6 in upload" in hangs.err
     works.exits(0)
@@ -45,7 +52,10 @@ def test_the_rank_whose_loss_was_the_first_nan_is_named_and_no_overflow_is(lab, 
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
     scaler.scale(model(torch.full((1, 4), 1e6)).square().mean()).backward()
     for step in range(1, 11):
-        train(torch.full((1, 4), float("nan") if (RANK, step) == (1, 7) else 1.0))
+        batch = torch.full((1, 4), float("nan") if (RANK, step) == (1, 7) else 1.0)
+        optimizer.zero_grad()
+        torch.autograd.backward([torch.ones((), requires_grad=True), model(batch).sum()])
+        optimizer.step()
     """
     message = "the loss became NaN or infinite in step 7, first for rank 1 on host b"
     assert launch("job", body, hosts="ab").exits(0).err.count(f"warning: {message}") == 1
@@ -65,9 +75,23 @@ def test_a_mismatch_that_aborts_is_told_by_both_sides_on_one_screen(launch):
     dist.all_reduce(torch.ones(1))
     """
     said = launch("job", body, ranks=2).exits(134).err
+    assert "suspects       ranks 0-1" in said
     assert "rank 1 in all_reduce at train.py:15, after 9 steps" in said
     assert "rank 0 in the backward pass at train.py:11, after 9 steps" in said
     assert ("rank 0: lost a peer" in said, "Traceback" in said) == (True, False)
+
+
+def test_a_librarys_handler_of_a_fault_is_left_alone(launch):
+    """A JVM raises SIGSEGV as it works, and handles it."""
+    handles = "import signal; signal.signal(signal.SIGSEGV, lambda *_: print('handled'))"
+    init = f"{handles}; dist.init_process_group('gloo')"
+    body = "import faulthandler; assert not faulthandler.is_enabled(); signal.raise_signal(11)"
+    assert launch("job", body, ranks=1, init=init).exits(0).out == "handled\n"
+
+
+def test_a_segfault_is_shown_with_its_line(launch):
+    said = launch("job", "import ctypes; ctypes.string_at(0)", ranks=1).exits(139).err
+    assert 'train.py", line 7 in <module>' in said
 
 
 def test_a_rank_whose_loader_stalls_in_steps_that_are_not_usually_timed_is_named(launch):
@@ -80,6 +104,22 @@ def test_a_rank_whose_loader_stalls_in_steps_that_are_not_usually_timed_is_named
         train(batch)
     """
     launch("job", body).wait_for("rank 1 on host a is slow at times, mostly in loading data")
+
+
+@needs_jax
+def test_a_jax_rank_that_computes_alone_waits_for_no_other(lab):
+    script = lab.script("""
+        import cues, jax, numpy, time
+        jax.distributed.initialize()
+        train = jax.jit(lambda x: x + 1)
+        work = jax.jit(lambda x: jax.pure_callback(lambda x: time.sleep(7) or x, x, x) @ x)
+        x = [train(numpy.ones((512, 512), "f")) for _ in range(5)][-1]
+        if jax.process_index() == 0:
+            numpy.array(work(x)), float(work(x)[0, 0]), open("done", "w")
+        cues.wait("done")
+    """)
+    lab.serve()
+    [agent.exits(0) for agent in lab.agents("--hang-timeout", 3, script)]
 
 
 @needs_jax

@@ -65,7 +65,9 @@ def _with_ranks(job: Job) -> Verdict:
         # The peer that they lost is more likely one that didn't complain.
         suspects = _ends_of_links(job) or clean or stopped or victims
     elif cause.is_mismatch:
-        cause = _with_places(job, cause)
+        # The one that aborts is only the one that was sent more than it expected.
+        sides = _sides(job)
+        cause, suspects = _with_sides(cause, sides), _odd_ones(sides) or victims | failed | stopped
     apart = suspects or ({cause.rank} if cause.rank is not None else set())
     return _located(
         job,
@@ -107,20 +109,30 @@ def hosts_at_bad_link(job: Job, verdict: Verdict) -> list[str]:
     return hosts if len(hosts) <= 2 else []
 
 
-def _with_places(job: Job, cause: Failure) -> Failure:
-    """A mismatch, told by what each side was doing."""
+def _sides(job: Job) -> list[Stack]:
+    """Where the ranks were at a mismatch, the rarest place first."""
     statuses = job.host_progress.statuses.values()
-    places = merged(
+    return merged(
         place
         for status in statuses
         for place in status.exits.places
         if place.frames and place.ranks
     )
-    if not places:
+
+
+def _odd_ones(sides: list[Stack]) -> set[int]:
+    """The ranks that weren't where most were, if there is such a place."""
+    if len(sides) < 2 or len(sides[-1].ranks) == len(sides[-2].ranks):
+        return set()
+    return {rank for side in sides[:-1] for rank in side.ranks}
+
+
+def _with_sides(cause: Failure, sides: list[Stack]) -> Failure:
+    if not sides:
         return cause
-    sides = "; ".join(map(_side, places[:_MOST_SIDES]))
+    told = "; ".join(map(_side, sides[:_MOST_SIDES]))
     ending = cause.detail.partition(":")[0]
-    return replace(cause, detail=one_line(f"{ending}, as ranks differ in a collective: {sides}"))
+    return replace(cause, detail=one_line(f"{ending}, as ranks differ in a collective: {told}"))
 
 
 def _side(place: Stack) -> str:

@@ -196,8 +196,7 @@ def _time_to_end_an_exit(job: Job, request: StackRequest, stall: Stall) -> tuple
     limit = job.record.spec.hang_timeout
     if stall.culprits and job.record.spec.hang_timeout_is_auto:
         limit = auto_timeout.limit(job.record, request, stall)
-    is_in_handler = any(each.activity is Activity.EXITING for each in request.stacks)
-    if not (limit and stall.culprits and is_in_handler):
+    if not (limit and stall.culprits):
         return inf, "", 0.0
     rest = min(stall.seconds, *(request.rest.get(rank, 0.0) for rank in stall.culprits))
     return limit - rest, f"no work that we can see for {limit:.0f} s", rest
