@@ -34,6 +34,8 @@ class LocateRequest:
     patient: bool = False
     least_term: int = 0
     known_term: int = 0
+    ip: str = ""
+    port: int = 0
 
     def __post_init__(self) -> None:
         limits.check_range("a term", self.known_term, 0, limits.MAX_TERM)

@@ -10,7 +10,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshcoord_agent.connection.attach_call import AttachCall
 from meshcoord_agent.network.reachability import dial
@@ -22,7 +22,7 @@ from meshcoord_common.rpc.routes import routes_to
 from meshcoord_common.rpc.tls import PLAIN, Tls
 from meshcoord_common.rpc.transport import Unreachable
 from meshcoord_protocol.address import Address
-from meshcoord_protocol.agent import AgentMessage, Leader, LocateRequest
+from meshcoord_protocol.agent import AgentMessage, Heartbeat, Leader, LocateRequest
 from meshcoord_protocol.errors import Error, Unavailable
 from meshcoord_protocol.job import JobSpec
 
@@ -83,8 +83,10 @@ class LeaderLookup:
     async def _ask(self, call: AttachCall, request: LocateRequest) -> Leader:
         ips, coordinators = await self._ips(call.address), self.coordinators
         await call.open(ips, coordinators.token(), coordinators.tls, self._connect_seconds)
-        await call.write(AgentMessage(request))
-        if not isinstance(answer := (await call.read()).body, Leader):
+        await call.write(AgentMessage(replace(request, ip=call.our_ip, port=call.address.port)))
+        while isinstance(answer := (await call.read()).body, Heartbeat):
+            self.is_proxied = True
+        if not isinstance(answer, Leader):
             raise Unavailable(f"the server at {call.address} gave no answer.")
         return answer
 
@@ -146,7 +148,7 @@ class _Search:
         lookup = self._lookup
         if call.address in lookup.coordinators.addresses:
             patience = lookup.gentle_pause if lookup.is_proxied else LONGEST_PAUSE
-            patience = patience if self._known_term else _NEWCOMERS_PATIENCE
+            patience = patience if self._known_term else max(patience, _NEWCOMERS_PATIENCE)
             await asyncio.wait([asking], timeout=patience * random.uniform(0.5, 1))
             if lookup.is_proxied or not call.is_connected:
                 return

@@ -84,6 +84,9 @@ class AgentService:
         async with errors_as_status(context):
             peer, join = context.peer(), await self._next_opening(context)
             if isinstance(join, LocateRequest):
+                # A follower tells too: the agent that it sends on may come back this way.
+                if self._is_proxied(context, join.ip, join.port):
+                    await context.write(self._encoded(Heartbeat(self._ping_timeout)))
                 await context.write(self._encoded(await self._leadership.locate(join)))
                 join = await self._next_opening(context)
             if not isinstance(join, Join):
@@ -110,8 +113,7 @@ class AgentService:
         self, context: Context, run: JobRunner, host: str, outbox: Outbox, join: Join
     ) -> None:
         peer, heartbeats = context.peer(), Heartbeats(outbox, self._ping_timeout)
-        is_proxied = self._disconnect_probe.is_proxied(peer, join.host.address, join.port)
-        is_proxied |= has_proxys_headers(context.invocation_metadata())
+        is_proxied = self._is_proxied(context, join.host.address, join.port)
         listening = asyncio.create_task(self._listen(context, run, host, outbox, join, heartbeats))
         if is_proxied:
             beating = asyncio.create_task(heartbeats.until_silent())
@@ -131,6 +133,10 @@ class AgentService:
                 listening.result()
         finally:
             listening.cancel()
+
+    def _is_proxied(self, context: Context, ip: str, port: int) -> bool:
+        has_other_ends = self._disconnect_probe.is_proxied(context.peer(), ip, port)
+        return has_other_ends or has_proxys_headers(context.invocation_metadata())
 
     def _check_version(self, first: bytes, peer: str) -> None:
         """This comes before decoding, which another version's Join may not survive."""

@@ -68,3 +68,21 @@ def test_a_dead_host_is_noticed_behind_a_proxy_that_answers_pings(lab, kind):
     a.exits(0), spare.exits(0)
     assert coordinator.err.count(": lost: ") == 1
     b.signal_all(signal.SIGKILL)
+
+
+def test_hosts_that_a_follower_has_sent_past_the_proxy_find_their_way_back_through_it(lab):
+    etcd, addresses, coordinators = Etcd(lab), [f"127.0.0.1:{free_port()}" for _ in "ab"], []
+    for lab.address in addresses:
+        coordinators.append(lab.serve("--store", etcd.url(), "--advertise", lab.address))
+    leader, follower = addresses
+    service = Proxy(follower)
+    agents = start_with_a_spare(lab, start_nginx(lab, service.address))
+
+    service.upstreams[:] = [leader] * 9 + [follower]
+    coordinators[0].signal(signal.SIGSTOP)
+    coordinators[1].wait_for("leading, in term 2")
+    status = lab.status(until=lambda it: all(h["state"] != "unreachable" for h in it["hosts"]))
+    assert (status["generation"], len(status["hosts"])) == (0, 3)
+    lab.cue("finish")
+    assert [agent.exits(0).out for agent in agents] == ["working\n", "working\n", ""]
+    service.close()
