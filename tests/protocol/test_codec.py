@@ -39,6 +39,7 @@ TYPES = [
 MESSAGES = [cls for cls in TYPES if dataclasses.is_dataclass(cls)]
 ENUMS = [cls for cls in TYPES if issubclass(cls, Enum) and len(cls)]
 WITHIN_LIMITS = {
+    agent.Profile: {"steps": st.integers(1, 20)},
     job.JobSpec: {
         "min_nodes": st.sampled_from([None, 1]),
         "last_call": st.floats(0, 60),
