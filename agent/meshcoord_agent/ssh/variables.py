@@ -26,7 +26,12 @@ _KEPT_BACK = re.compile(
     rf"CUDA_VISIBLE_DEVICES|NCCL_HOSTID|MESHCOORD_AGENT.*|{TOKEN_VARIABLE}|(SLURM|SSH|XDG)_.*"
     "|HOME|HOSTNAME|USER|LOGNAME|SHELL|PWD|TERM|TMPDIR|DISPLAY|_"
 )
-_SETTING = re.compile(r"""(?:export +)?([A-Za-z_]\w*) *= *(["']?)([^\0]*?)\2(?:\s+#.*)?""")
+_SETTING = re.compile(r"(?:export\s+)?([A-Za-z_]\w*) *=([^\0]*)")
+# In single quotes, in double quotes or bare, and with no more of a shell's syntax than variables.
+_PLAIN = r"""[^"`\\$]|\$[A-Za-z_]|\$\{[A-Za-z_]\w*\}"""
+_VALUE = re.compile(
+    rf"""(?: *'([^']*)'| *"((?:{_PLAIN})*)"|((?:(?!')(?:{_PLAIN}))*?))(?:\s+#.*)?"""
+)
 _CONDAS_FILES = ("etc/conda/activate.d/*.sh", "etc/conda/env_vars.d/*", "conda-meta/state")
 
 
@@ -67,15 +72,23 @@ def _read_deepspeeds(file: Path, known: Mapping[str, str]) -> dict[str, str]:
     for number, line in enumerate(map(str.strip, lines), start=1):
         where = f"line {number} of {file}"
         if match := _SETTING.fullmatch(line):
-            name, quote, value = match.groups()
-            value = value if quote else os.path.expanduser(value)
-            found[name] = value if quote == "'" else _expand(name, value, {**known, **found}, where)
+            found[match[1]] = _value_of(match[1], match[2], {**known, **found}, where)
         elif line and not line.startswith("#"):
             raise UsageError(f"{where} is not NAME=VALUE.")
     return found
 
 
-def _expand(name: str, value: str, known: Mapping[str, str], where: str) -> str:
+def _value_of(name: str, text: str, known: Mapping[str, str], where: str) -> str:
+    if not (parsed := _VALUE.fullmatch(text)):
+        raise UsageError(
+            f"{where} needs a shell. Use only $NAME and ${{NAME}}, with no backslash, and with "
+            "quotes around the whole value or none. Single quotes keep a value as it is."
+        )
+    literal, value, bare = parsed.groups()
+    if literal is not None:
+        return literal
+    if value is None:
+        value = ":".join(map(os.path.expanduser, bare.strip().split(":")))
     if name not in known:  # It adds to a list that is empty.
         value = ":".join(it for it in value.split(":") if it not in (f"${name}", f"${{{name}}}"))
     template = Template(value)

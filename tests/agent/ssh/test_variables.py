@@ -43,6 +43,14 @@ def test_deepspeeds_variables_beside_a_hostfile_are_read_as_people_save_them(mon
     file.write_text('A=1  # for now\nB="x #y"\nC=${A}0\nD=~/hf\nE=/lib:$E\n')
     found = passed(f"--hostfile={tmp_path}/hosts")
     assert [found[name] for name in "ABCDE"] == ["1", "x #y", "10", "/home/me/hf", "/lib"]
+    file.write_text("A= # off\nB=~/a:~/b\nC = '{\"a\": 1}'\nD=a#b\nE=x y")
+    found = passed(f"--hostfile={tmp_path}/hosts")
+    expected = ["", "/home/me/a:/home/me/b", '{"a": 1}', "a#b", "x y"]
+    assert [found[name] for name in "ABCDE"] == expected
+    for value in ('"$HOME"/x', "${HOME:-d}", r"\$HOME", "$(id)", "`id`", "a$$b", "'a'b"):
+        file.write_text(f"A={value}")
+        with pytest.raises(UsageError, match=r"line 1 of \S+ needs a shell"):
+            passed(f"--hostfile={tmp_path}/hosts")
     file.write_text("A=$TYPO/data")
     with pytest.raises(UsageError, match=r"uses \$TYPO, which is not set"):
         passed(f"--hostfile={tmp_path}/hosts")
