@@ -75,6 +75,8 @@ def _steps_lost(chapter: Chapter, later: Sequence[Chapter]) -> int | None:
         return None
     if any(each.are_inferred or each.are_irregular for each in (chapter.steps, resumed)):
         return None
+    if all(each.first == each.last for each in (chapter.steps, resumed)):
+        return None  # One number doesn't show whether they skip.
     return max(0, chapter.steps.last - resumed.first + 1)
 
 

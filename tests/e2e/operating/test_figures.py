@@ -34,7 +34,9 @@ def test_steps_that_were_made_while_the_coordinator_was_down_count(lab, fails_at
 
 
 @pytest.mark.frameworks(False)
-@pytest.mark.parametrize("step", ["session.step()", "step % 10 or session.step(step)"])
+@pytest.mark.parametrize(
+    "step", ["session.step()", *(f"step % {n} or session.step(step)" for n in (10, 30))]
+)
 def test_steps_lost_are_unknown_if_the_script_does_not_number_each(lab, step):
     script = lab.script(f"""
         import meshcoord
