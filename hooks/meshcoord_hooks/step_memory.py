@@ -13,7 +13,7 @@ import sys
 from meshcoord_hooks import link
 from meshcoord_hooks.hints import Any
 
-_ROW = 16
+_ROW = 1024
 
 # The agent's one word is 0, HELD, or the call of step() in which to stop.
 ORDER = 0
@@ -40,6 +40,8 @@ WRITTEN = 8
 FIRST_STEP = 9
 # It has left a step unnamed, or its numbers have jumped.
 IRREGULAR = 10
+# The rest of the row is text, up to a zero byte: its stack at its latest collective under Gloo.
+_STACK = 16
 
 
 def size_for(workers: int) -> int:
@@ -50,6 +52,16 @@ def note_written(row: memoryview) -> None:
     resource = sys.modules.get("resource") or __import__("resource")
     if hasattr(resource, "getrusage"):  # It may be a module of the script's.
         row[WRITTEN] = 512 * resource.getrusage(resource.RUSAGE_THREAD).ru_oublock
+
+
+def note_stack(row: memoryview, text: str) -> None:
+    room = row[_STACK:].cast("B")
+    data = text.encode(errors="replace")[: len(room) - 1] + b"\0"
+    room[: len(data)] = data
+
+
+def read_stack(row: memoryview) -> bytes:
+    return row[_STACK:].tobytes().partition(b"\0")[0]
 
 
 class StepMemory:

@@ -32,6 +32,7 @@ _RECORD = "_C._distributed_c10d._dump_fr_trace", "_C._distributed_c10d._dump_fr_
 # DDP broadcasts its buffers from C++ in every forward pass.
 _DDPS_WAITS = "distributed._broadcast_coalesced", "distributed._verify_params_across_processes"
 _TENSOR_WAITS = "AsyncCollectiveTensor.wait", "AsyncCollectiveTensor.trigger_wait"
+_JAXS_CALLS = ("_src.api._post_hook_state", "_src.xla_bridge._default_backend")
 _BACKWARD, _ENGINE = "autograd._engine_run_backward", "autograd.Variable._execution_engine"
 _GRAPH_TASK = "_C._current_graph_task_id"
 _FIRST_SCALING = "amp.GradScaler._lazy_init_scale_growth_tracker"
@@ -80,7 +81,7 @@ MONITORING = [
     wrap(f.SLOW_RANKS, "torch", phases.backward, _BACKWARD, needs=[_ENGINE]),
     wrap(f.NON_FINITE, "torch", losses.before_backward, _BACKWARD, needs=[_GRAPH_TASK]),
     wrap(f.NON_FINITE, "torch", losses.note_scaler, _FIRST_SCALING),
-    Patch(f.JAX_STEPS, "jax", jitted_calls.count, "_src.api._post_hook_state"),
+    Patch(f.JAX_STEPS, "jax", jitted_calls.count, *_JAXS_CALLS),
 ]
 # For --snapshots. The client's adapters check the rest of what they need.
 LIBRARY_LOOPS = [

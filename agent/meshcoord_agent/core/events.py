@@ -307,8 +307,8 @@ class OutputCollected:
     recorded: Raised | None = None
     # The kernel has lately killed a process of ours for want of memory.
     saw_oom_kill: bool = False
-    # What faulthandler has told us as it crashed.
-    crash: bytes = b""
+    # At its latest collective or backward pass, under Gloo. The innermost call is first.
+    stack: bytes = b""
 
 
 @dataclass(frozen=True)

@@ -287,7 +287,7 @@ class WorkerGroup:
 
     def on_output(self, reaction: Reaction, output: OutputCollected) -> None:
         worker = self.all[output.local_rank]
-        self._note_place(reaction, worker, (output.stderr + output.crash).decode(errors="replace"))
+        self._note_place(reaction, worker, output.stack)
         # A script that has failed may have exited with 0, or not at all.
         status = output.status or (worker.raised.exit_code if worker.raised else 0)
         if self._is_wrapped and not worker.raised:
@@ -343,9 +343,9 @@ class WorkerGroup:
             self.all[0].rank, Diagnosis(FailureKind.EXIT, why, EXIT_FAILED, cut_short=True)
         )
 
-    def _note_place(self, reaction: Reaction, worker: WorkerRecord, last_words: str) -> None:
+    def _note_place(self, reaction: Reaction, worker: WorkerRecord, stack: bytes) -> None:
         raised, counter = worker.raised, reaction.counters[worker.local_rank]
-        frames = places.in_traceback(raised.traceback) if raised else places.in_crash(last_words)
+        frames = places.in_traceback(raised.traceback) if raised else places.in_stack(stack)
         if frames:
             worker.place = Stack((), frames, Activity.EXITED, counter.calls or counter.inferred)
 

@@ -91,7 +91,7 @@ class GenerationProcesses:
         self._signaller = Signaller(
             self._hooks, self._counters, emit, self._signal_group, our_threads
         )
-        self._last_output = LastOutput(emit, self._stacks.crashes)
+        self._last_output = LastOutput(emit, self._counters.last_stack)
         self._keeper: KeeperProcess | None = None
         self._log_files: dict[int, str] = {}
         self._is_closing: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,9 +20,9 @@ _OOM_POLL_SECONDS = 1.0
 
 class LastOutput:
     def __init__(
-        self, emit: Callable[[OutputCollected], None], crashes: Mapping[int, bytearray]
+        self, emit: Callable[[OutputCollected], None], last_stack: Callable[[int], bytes]
     ) -> None:
-        self._emit, self._crashes = emit, crashes
+        self._emit, self._last_stack = emit, last_stack
         self._sources: dict[int, tuple[Streams, Path | None]] = {}
         self._oom_kills = OomKills()
 
@@ -50,6 +50,6 @@ class LastOutput:
                 stderr=stderr,
                 recorded=recorded.result() if recorded.done() else None,
                 saw_oom_kill=self._oom_kills.lately(),
-                crash=bytes(self._crashes.get(order.local_rank, b"")),
+                stack=self._last_stack(order.local_rank),
             )
         )

@@ -26,7 +26,6 @@ from meshcoord_protocol.text import one_line
 # With a monitor's time to answer, this stays within the coordinator's patience.
 _ANSWER_SECONDS = 1.5
 _HEADING = b"Stack (most recent call first):\n"
-_CRASH = b"Fatal Python error: "
 _MOST_BYTES = 2**20
 
 
@@ -47,8 +46,6 @@ class StackTaker:
         self._emit = emit
         # What faulthandler has written, by pid.
         self._written: dict[int, bytearray] = {}
-        # The same, by local rank, for a process that has crashed.
-        self.crashes: dict[int, bytearray] = {}
         self._state = Condition()
         self._one_at_a_time = asyncio.Lock()
 
@@ -102,8 +99,6 @@ class StackTaker:
             while data := await reader.read(2**16):
                 written += data
                 del written[:-_MOST_BYTES]
-                if _CRASH in written:
-                    self.crashes[local_rank] = written
                 self._state.changed()
         finally:
             if self._written.get(pid) is written:  # After an exec, the pid has a new connection.

@@ -38,6 +38,9 @@ class StepCounters:
     def written_by_last_step(self, local_rank: int) -> int:
         return self._rows[local_rank][step_memory.WRITTEN]
 
+    def last_stack(self, local_rank: int) -> bytes:
+        return step_memory.read_stack(self._rows[local_rank])
+
     def hold(self) -> None:
         self._memory.agent[step_memory.ORDER] = step_memory.HELD
 

@@ -47,12 +47,16 @@ def is_in_step(frame: Any) -> bool:
 
 
 def awaits_other_ranks() -> bool | None:
-    """Whether an unfinished array is on a mesh, and so may need them. None if all are ready."""
-    if not calls:  # Asking would start a backend.
+    """Whether an unfinished array is on a mesh that needs them. None if all are ready."""
+    # jax.live_arrays() would start a backend, where there is none yet or it has been cleared.
+    if not (backend := calls and sys.modules["jax"]._src.xla_bridge._default_backend):
         return None
-    jax = sys.modules["jax"]
-    kinds = {type(array.sharding) for array in jax.live_arrays() if not array.is_ready()}
-    return kinds != {jax.sharding.SingleDeviceSharding} if kinds else None
+    shardings = {array.sharding for array in backend.live_arrays() if not array.is_ready()}
+    are_shared = (
+        not each.is_fully_addressable or 1 < len(each.device_set) == backend.device_count()
+        for each in shardings
+    )
+    return any(are_shared) if shardings else None
 
 
 def _counting_after(jaxs_hook: Any) -> Any:

@@ -7,12 +7,11 @@ They do nothing until the process is in a world of several ranks.
 from __future__ import annotations
 
 import _thread
-import faulthandler
 import functools
 import os
 import sys
 
-from meshcoord_hooks import features, link, sigterm, steps
+from meshcoord_hooks import features, step_memory, steps
 from meshcoord_hooks.features import COLLECTIVES, SLOW_RANKS
 from meshcoord_hooks.hints import Any
 from meshcoord_hooks.torch import losses, timing
@@ -25,9 +24,6 @@ _COLLECTIVES = (
     *("broadcast", "gather", "monitored_barrier", "reduce", "_reduce_scatter", "scatter"),
 )
 
-# Those that faulthandler takes: SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
-_FATAL_SIGNALS = (4, 6, 7, 8, 11)
-
 recorder = Recorder()
 timer = timing.StepTimer(steps.so_far, lambda: timing.clock_of(_torch))
 # How often the training thread has issued an operation, or waited for one.
@@ -35,6 +31,8 @@ communications = 0
 _torch: Any = None
 # The thread that made the world, or 0 while there is nothing to watch.
 _training_thread = 0
+# Where to note each collective's stack, if the world is Gloo's. Only that aborts when ranks differ.
+_gloos_row: memoryview | None = None
 # The operations that the script holds and hasn't finished waiting for, each with its message.
 _unawaited: Any = {}
 
@@ -64,7 +62,7 @@ def wrap_collectives(torch: Any) -> None:
     global _unawaited
     _unawaited, group = weakref.WeakKeyDictionary(), torch.distributed.ProcessGroup
     for name in [name for name in vars(group) if name.startswith(_COLLECTIVES)]:
-        COLLECTIVES.wrap(group, name, _during(WAITING, lambda *_, **__: _keep))
+        COLLECTIVES.wrap(group, name, _during(WAITING, _before_collective))
     for name in ("send", "recv", "recv_anysource"):
         COLLECTIVES.wrap(group, name, _during(WAITING, functools.partial(_before_message, name)))
     COLLECTIVES.wrap(torch.distributed.Work, "wait", _during(WAITING, _before_wait))
@@ -73,25 +71,35 @@ def wrap_collectives(torch: Any) -> None:
 
 def hide(dynamo: Any) -> None:
     """Have torch.compile pass over our wrappers, as it does over the calls that they wrap."""
-    ours = (__name__, Recorder.__module__, timing.__name__, losses.__name__, features.__name__)
-    dynamo.trace_rules.SKIP_DIRS += [sys.modules[name].__file__ for name in ours]
+    ours = (sys.modules[Recorder.__module__], timing, losses, features, step_memory)
+    dynamo.trace_rules.SKIP_DIRS += [__file__, *(module.__file__ for module in ours)]
     dynamo.trace_rules._recompile_re()
 
 
 def _on_world(world: Any) -> None:
-    global _training_thread
+    global _training_thread, _gloos_row
     _training_thread = _thread.get_ident() if world is not None and world.size() > 1 else 0
     if world is not None:
-        steps.map_memory()
-        _report_aborts(world)
+        row = steps.map_memory()
+        _gloos_row = row if world.name() == "gloo" else None
     recorder.on_world(_torch, world)
 
 
-def _report_aborts(world: Any) -> None:
-    """Only Gloo aborts when ranks differ. A library's handlers stay: a JVM needs its SIGSEGV."""
-    are_free = not any(sigterm.catches(os.getpid(), signum) for signum in _FATAL_SIGNALS)
-    if world.name() == "gloo" and are_free and link.stack.is_open():
-        faulthandler.enable(link.stack.fd)
+def _note_stack() -> None:
+    """Beforehand, since faulthandler can't take SIGABRT without SIGSEGV, which a JVM needs."""
+    if _gloos_row is None or _thread.get_ident() != _training_thread:
+        return
+    lines = []
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        code = frame.f_code
+        lines.append(f'File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
+    step_memory.note_stack(_gloos_row, "".join(lines))
+
+
+def _before_collective(*_: object, **__: object) -> Any:
+    _note_stack()
+    return _keep
 
 
 def _during(phase: int, also: Any = None) -> Any:
@@ -152,6 +160,8 @@ def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
         return None
     if _torch.compiler.is_compiling() or getattr(compiled, "compiled_autograd_enabled", False):
         return None
+
+    _note_stack()
 
     def queue_ours(*_: object) -> None:
         with SLOW_RANKS:

@@ -81,17 +81,10 @@ def test_a_mismatch_that_aborts_is_told_by_both_sides_on_one_screen(launch):
     assert ("rank 0: lost a peer" in said, "Traceback" in said) == (True, False)
 
 
-def test_a_librarys_handler_of_a_fault_is_left_alone(launch):
-    """A JVM raises SIGSEGV as it works, and handles it."""
-    handles = "import signal; signal.signal(signal.SIGSEGV, lambda *_: print('handled'))"
-    init = f"{handles}; dist.init_process_group('gloo')"
-    body = "import faulthandler; assert not faulthandler.is_enabled(); signal.raise_signal(11)"
-    assert launch("job", body, ranks=1, init=init).exits(0).out == "handled\n"
-
-
-def test_a_segfault_is_shown_with_its_line(launch):
-    said = launch("job", "import ctypes; ctypes.string_at(0)", ranks=1).exits(139).err
-    assert 'train.py", line 7 in <module>' in said
+def test_the_signals_of_faults_are_left_to_the_scripts_libraries(launch):
+    """A JVM raises SIGSEGV as it works. faulthandler would take its handler away at the exit."""
+    body = "import faulthandler; dist.barrier(); print(faulthandler.is_enabled())"
+    assert launch("job", body, ranks=2).exits(0).out == "False\nFalse\n"
 
 
 def test_a_rank_whose_loader_stalls_in_steps_that_are_not_usually_timed_is_named(launch):
@@ -115,11 +108,25 @@ def test_a_jax_rank_that_computes_alone_waits_for_no_other(lab):
         work = jax.jit(lambda x: jax.pure_callback(lambda x: time.sleep(7) or x, x, x) @ x)
         x = [train(numpy.ones((512, 512), "f")) for _ in range(5)][-1]
         if jax.process_index() == 0:
-            numpy.array(work(x)), float(work(x)[0, 0]), open("done", "w")
+            numpy.array(work(x))
+            own = jax.sharding.Mesh(jax.local_devices(), "d")
+            x = jax.device_put(x, jax.NamedSharding(own, jax.sharding.PartitionSpec()))
+            float(work(x)[0, 0]), open("done", "w")
         cues.wait("done")
     """)
     lab.serve()
     [agent.exits(0) for agent in lab.agents("--hang-timeout", 3, script)]
+
+
+@needs_jax
+def test_a_jax_backend_that_has_been_cleared_is_not_started_again(lab):
+    script = lab.script("""
+        import jax, jax.extend, time
+        jax.jit(lambda x: x + 1)(1.0), jax.extend.backend.clear_backends()
+        time.sleep(4)
+        jax.distributed.initialize()
+    """)
+    lab.meshrun(script).exits(0)
 
 
 @needs_jax

@@ -80,9 +80,6 @@ def explain_exit(
     # SIGKILL gives a process no time to speak, so what it has said is about something else.
     if not errors and how.exit_code != exit_code_for_signal(signal.SIGKILL):
         errors = _lines(_WARNING.sub("", _plain(output.stderr)))[-_MOST_STDERR_LINES:]
-    if not how.is_mismatch:  # A script that has found faulthandler on has left this to us.
-        crash = "".join(_plain(output.crash).partition("Current thread")[1:]).partition("\n\n")[0]
-        errors = (*errors, *_lines(crash)[:_MOST_STDERR_LINES])
     if how.could_be_oom and output.saw_oom_kill:
         how = Diagnosis(FailureKind.OOM, "the kernel killed it", how.exit_code)
     return replace(how, output=(*_lines(_plain(output.stdout))[-_MOST_STDOUT_LINES:], *errors))

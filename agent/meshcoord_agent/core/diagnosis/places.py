@@ -1,4 +1,4 @@
-"""Where a worker was when it failed, from its traceback or from faulthandler."""
+"""Where a worker was when it failed, from its traceback or from the stack that it has noted."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from meshcoord_protocol.failure import Frame, is_library_file
 from meshcoord_protocol.text import one_line
 
 _FRAME = re.compile(r'File "(.*)", line ([0-9]{1,9}),? in (.*)')
-_THREAD = re.compile(r"^(?:Current t|T)hread 0x.*\n", re.MULTILINE)
 _CALLS = re.compile(r"/torch/(distributed/distributed_c10d|autograd/__init__)\.py$")
 
 
@@ -16,10 +15,8 @@ def in_traceback(traceback: str) -> tuple[Frame, ...]:
     return _telling(_FRAME.findall(traceback.rpartition("Traceback (most recent")[2]))
 
 
-def in_crash(dump: str) -> tuple[Frame, ...]:
-    """The main thread is the last that it lists."""
-    _, *threads = _THREAD.split(dump)
-    return _telling(_FRAME.findall(threads[-1])[::-1]) if threads else ()
+def in_stack(innermost_first: bytes) -> tuple[Frame, ...]:
+    return _telling(_FRAME.findall(innermost_first.decode(errors="replace"))[::-1])
 
 
 def _telling(innermost_last: list[tuple[str, str, str]]) -> tuple[Frame, ...]:
