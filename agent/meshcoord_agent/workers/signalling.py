@@ -42,6 +42,8 @@ class Signaller:
         self._saves = [SaveWatch(our_threads) for _ in hooks.pythons]
         self._signalled: dict[int, list[int]] = {}
         self._told: dict[int, Saving | None] = {}
+        # The local ranks that have no process left.
+        self._gone: set[int] = set()
 
     async def watch_saves(self) -> None:
         while True:
@@ -109,6 +111,8 @@ class Signaller:
             self._saves[local_rank].look_at_helpers(helpers, pythons)
 
     async def _is_saving(self, order: SignalWorker, looks: bool = False) -> bool:
+        if order.local_rank in self._gone:  # Or a look that is slow would pass for a save.
+            return False
         pythons = self._hooks.pythons[order.local_rank]
         # Once its script and its threads are through, no other file will follow the open ones.
         may_pause = any(
@@ -118,8 +122,10 @@ class Signaller:
 
         def look() -> bool:
             self._look([order.local_rank] if looks else [])
-            pids = [process.pid for process in _group(order.pid)]
-            return self._saves[order.local_rank].is_saving(pids, may_pause)
+            group = _group(order.pid)
+            if not (may_pause or any(map(_is_running, group))):
+                self._gone.add(order.local_rank)
+            return self._saves[order.local_rank].is_saving([it.pid for it in group], may_pause)
 
         # A file system may hold a look at a file up until all that was written to it is safe.
         looking = asyncio.ensure_future(unless_disk_fails(look, seconds=None))
