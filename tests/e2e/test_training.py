@@ -19,7 +19,8 @@ def losses(output):
 @pytest.mark.faults
 def test_the_demo_survives_its_kills_and_matches_a_single_process(lab):
     arguments = ("--log-every", 1, "--steps", 80)
-    demo = lab.python(ROOT / "examples/demo.py", *arguments).exits(0)
+    demo = lab.python(ROOT / "examples/demo.py", *arguments)
+    demo.wait_for("host b's agent"), demo.exits(0)
     alone = dict(losses(lab.python(ROOT / "examples/transformer.py", *arguments).exits(0).out))
 
     assert re.search(r"3 +b +1 +dp=1,tp=1 +\d+ +initialized +gloo", demo.out)

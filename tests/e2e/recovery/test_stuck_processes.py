@@ -101,6 +101,6 @@ def test_an_agent_whose_stderr_nobody_reads_leaves_on_sigterm(lab):
 
 def test_logs_that_cannot_be_written_are_mentioned_once(lab):
     script = lab.script("for _ in range(100): print('x' * 1000)")
-    meshrun = f"ulimit -f 8; exec meshrun --no-warm --log-dir logs --redirects 3 {script}"
+    meshrun = f"ulimit -f 64; exec meshrun --no-warm --log-dir logs --redirects 3 {script}"
     agent = lab.start("sh", "-c", meshrun).exits(0)
     assert agent.err.count("can't write logs in") == 1
