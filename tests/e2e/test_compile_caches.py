@@ -72,9 +72,10 @@ def test_a_spare_gets_jaxs_executables(lab):
         for host in "abc"
     )
     first = newest([a, b], 1)
-    # Files go in the order in which they were made, so this one comes after the executables.
-    lab.write("b/marker", "it has come")
-    wait_until((lab.folder / "c/marker").exists)
+    # Executables come last in a round of fetching. The second marker comes in a later round.
+    for marker in ("first", "second"):
+        lab.write(f"b/{marker}", "it has come")
+        wait_until((lab.folder / "c" / marker).exists)
     b.signal_all(signal.SIGKILL)
     [second] = newest([c], 1)
     assert (second["total"], second["compiled"]) == (first[0]["total"], 0)
