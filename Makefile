@@ -35,23 +35,27 @@ test: install ## Run the tests
 test-faults: install ## Run the long tests, most of which stop, hang, kill and cut off real processes
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'faults and not long'
 
-test-ecosystem: install build/torchtitan build/optimizers build/oldest ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
+test-ecosystem: install build/torchtitan build/optimizers ## Test with torchrun, Accelerate, Lightning, Slurm and Chromium, and run the manual
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'ecosystem and not long'
 
-test-long: install build/torchtitan build/optimizers build/oldest ## Run the slow cases for which CI has no time
+test-long: install build/torchtitan build/optimizers build/oldest .venv-xla/installed .venv-newest/installed ## Run the slow cases for which CI has no time
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m long
+	.venv-xla/bin/pytest --numprocesses 3 --dist worksteal -m 'torch and faults and not xla' \
+		--ignore tests/e2e/test_training.py
+	.venv-newest/bin/pytest --numprocesses 3 --dist worksteal -m torch tests/e2e/recovery
+	$(BIN)/python tests/gpu/run.py --device cpu
 
 test-packaging: install ## Install from a wheel and from git, on old and new Pythons, and run jobs
 	PYTHON=$(BIN)/python tests/packaging/install_environments.sh
 	$(BIN)/pytest --numprocesses 2 -m packaging
 
-test-xla: .venv-xla/installed ## Run the torch_xla tests, and the torch tests on torch 2.9
-	.venv-xla/bin/pytest --numprocesses 3 --dist worksteal -m 'xla or torch' \
+test-xla: .venv-xla/installed ## Run the torch_xla tests, and the short torch tests on torch 2.9
+	.venv-xla/bin/pytest --numprocesses 3 --dist worksteal -m 'xla or (torch and not faults)' \
 		--ignore tests/e2e/test_training.py
 
 test-newest-torch: .venv-newest/installed ## Run the hooks' and the client's tests on the newest torch
 	.venv-newest/bin/pytest --numprocesses 3 --dist worksteal -m torch \
-		$(addprefix tests/,hooks client snapshots e2e/recovery e2e/snapshots e2e/stalls)
+		$(addprefix tests/,hooks client snapshots e2e/snapshots e2e/stalls)
 
 test-cuda-build: .venv-cuda/installed ## Test the builds of torch and JAX for CUDA, with a stub of the driver
 	.venv-cuda/bin/pytest --numprocesses 2 --dist worksteal tests/cuda_build tests/client -m 'not (xla or faults)'

@@ -20,9 +20,10 @@ TORCH = [
 JAX = [Round("kill"), Round("freeze host"), Round("raise", "cut link"), Round("full disk")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("runtime", "rounds"),
-    [("torch", TORCH), pytest.param("jax", JAX, marks=[needs_jax, pytest.mark.long])],
+    [("torch", TORCH), pytest.param("jax", JAX, marks=needs_jax)],
 )
 def test_every_verdict_is_right_and_the_loss_is_unchanged(lab, runtime, rounds):
     assert storm(lab, runtime, rounds, seed=1).wrong == []

@@ -17,6 +17,7 @@ def losses(output):
 
 
 @pytest.mark.faults
+@pytest.mark.long
 def test_the_demo_survives_its_kills_and_matches_a_single_process(lab):
     arguments = ("--log-every", 1, "--steps", 80)
     demo = lab.python(ROOT / "examples/demo.py", *arguments)

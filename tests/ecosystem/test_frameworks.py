@@ -118,7 +118,9 @@ def by_the_recipe(lab, config, *command):
     return lab.start(recipe, config, *command, env={"HF_HUB_OFFLINE": "1"})
 
 
-@pytest.mark.parametrize("framework", SCRIPTS)
+@pytest.mark.parametrize(
+    "framework", ["ddp", "fsdp2", "accelerate", pytest.param("lightning", marks=pytest.mark.long)]
+)
 def test_an_unmodified_script_resumes_to_the_same_loss(lab, framework):
     script = lab.script(COMMON + textwrap.dedent(SCRIPTS[framework]))
     endpoint = ("--rdzv-backend", "c10d", "--rdzv-endpoint", lab.address)
@@ -156,6 +158,7 @@ def test_the_recipe_carries_an_fsdp_config_to_the_workers(lab):
     assert agent.exits(0).out == "true 2\n"
 
 
+@pytest.mark.long
 def test_a_default_config_that_is_not_in_force_is_named(lab):
     config = lab.write(lab.home / ".cache/huggingface/accelerate/default_config.yaml", CONFIG)
     script = lab.script("import accelerate; accelerate.Accelerator(cpu=True)")

@@ -47,7 +47,7 @@ CRASHES = {
 }
 
 
-LONG = ("trainer three-ranks", "trainer evaluation", "lightning fsdp2")
+LONG = ("trainer three-ranks", "trainer evaluation", "trainer stream", "lightning fsdp2")
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,7 @@ def test_a_crash_costs_one_step_and_changes_nothing(lab, case):
     assert run.history(lab) == run.undisturbed(case)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", ["trainer workers", "lightning stream"])
 def test_the_oldest_releases(lab, case):
     assert OLDEST.exists(), "run `make build/oldest` first"
@@ -170,6 +171,7 @@ def test_a_half_written_checkpoint_is_moved_aside(lab):
     assert run.repeated(lab) == [1]
 
 
+@pytest.mark.long
 def test_without_the_flag_the_verdict_names_a_half_written_checkpoint(lab):
     agent = crashing(lab, "trainer checkpoints", [["saving", 12]], (), DIES_IN_SAVE).exits(1)
     verdict = agent.err.partition("generation 1 failed")[2]

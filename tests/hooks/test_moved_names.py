@@ -70,7 +70,9 @@ def test_each_of_jaxs_names_in_turn(lab, name):
     script = lab.script("import jax; jax.distributed.initialize(); print(jax.jit(abs)(-2))")
     flags = ("--runtime", "jax", "--first-step-timeout", 60, "--no-python", "python")
     agent = lab.meshrun("--max-restarts", 1, *flags, script).exits(0)
-    assert ("--first-step-timeout is off" in agent.err) is bool(re.search("post_hook|_default_backend", name))
+    assert ("--first-step-timeout is off" in agent.err) is bool(
+        re.search("post_hook|_default_backend", name)
+    )
     assert agent.out == "2\n"
     assert re.search(rf"warning: .* is off: .*{name.rpartition('.')[2]}", agent.err)
 

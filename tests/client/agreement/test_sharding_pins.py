@@ -40,6 +40,7 @@ RANDOM_JAX = """
 
 @needs_jax
 @pytest.mark.faults
+@pytest.mark.long
 def test_a_random_jax_sharding_comes_out_the_same_in_five_runs_and_after_a_restart(lab):
     script = lab.script(RANDOM_JAX)
     lab.serve()

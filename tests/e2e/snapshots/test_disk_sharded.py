@@ -65,7 +65,7 @@ def weights(agent):
 
 @pytest.mark.parametrize(
     "script",
-    [TORCH, pytest.param(JAX, marks=needs_jax)],
+    [TORCH, pytest.param(JAX, marks=[needs_jax, pytest.mark.long])],
     ids=["torch", "jax"],
 )
 def test_it_goes_on_bit_for_bit_on_fewer_hosts_and_loads_whole_with_no_agent(lab, script):
