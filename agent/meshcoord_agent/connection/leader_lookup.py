@@ -148,7 +148,8 @@ class _Search:
         lookup = self._lookup
         if call.address in lookup.coordinators.addresses:
             patience = lookup.gentle_pause if lookup.is_proxied else LONGEST_PAUSE
-            patience = patience if self._known_term else max(patience, _NEWCOMERS_PATIENCE)
+            if not self._known_term:
+                patience = max(lookup.gentle_pause, _NEWCOMERS_PATIENCE)
             await asyncio.wait([asking], timeout=patience * random.uniform(0.5, 1))
             if lookup.is_proxied or not call.is_connected:
                 return
