@@ -63,7 +63,7 @@ def script(hosts):
 
 async def serve(address, answers):
     heard, outboxes = Counter(), []
-    welcome = encoded(wire.Welcome("run", "node0000", 1))
+    leader, welcome = encoded(wire.Leader(1)), encoded(wire.Welcome("run", "node0000", 1))
 
     async def listen(context):
         while (message := await context.read()) is not grpc.aio.EOF:
@@ -72,6 +72,8 @@ async def serve(address, answers):
                 outbox.put_nowait(order)
 
     async def attach(_, context):
+        await context.read()
+        await context.write(leader)
         outboxes.append(outbox := asyncio.Queue())
         outbox.put_nowait(welcome)
         listening = asyncio.create_task(listen(context))
