@@ -22,6 +22,16 @@ def start_with_a_spare(lab, balancer):
     return a, b, spare
 
 
+def outlive_the_leader(lab, coordinators, agents):
+    coordinators[0].signal(signal.SIGSTOP)
+    coordinators[1].wait_for("leading, in term 2")
+    status = lab.status(until=lambda it: all(h["state"] != "unreachable" for h in it["hosts"]))
+    assert (status["generation"], len(status["hosts"])) == (0, 3)
+    lab.cue("finish")
+    assert [agent.exits(0).out for agent in agents] == ["working\n", "working\n", ""]
+    assert "lost" not in coordinators[1].err
+
+
 @pytest.mark.parametrize("kind", ["TCP", "HTTP/2"])
 def test_no_host_is_lost_while_a_balancer_still_leads_to_the_dead_leader(lab, kind):
     etcd, addresses, coordinators = Etcd(lab), [f"127.0.0.1:{free_port()}" for _ in "ab"], []
@@ -36,13 +46,7 @@ def test_no_host_is_lost_while_a_balancer_still_leads_to_the_dead_leader(lab, ki
     )
 
     proxy.upstreams[:] = [dead] * 9 + [alive]
-    coordinators[0].signal(signal.SIGSTOP)
-    coordinators[1].wait_for("leading, in term 2")
-    status = lab.status(until=lambda it: all(h["state"] != "unreachable" for h in it["hosts"]))
-    assert (status["generation"], len(status["hosts"])) == (0, 3)
-    lab.cue("finish")
-    assert [agent.exits(0).out for agent in agents] == ["working\n", "working\n", ""]
-    assert "lost" not in coordinators[1].err
+    outlive_the_leader(lab, coordinators, agents)
     proxy.close()
 
 
@@ -79,10 +83,5 @@ def test_hosts_that_a_follower_has_sent_past_the_proxy_find_their_way_back_throu
     agents = start_with_a_spare(lab, start_nginx(lab, service.address))
 
     service.upstreams[:] = [leader] * 9 + [follower]
-    coordinators[0].signal(signal.SIGSTOP)
-    coordinators[1].wait_for("leading, in term 2")
-    status = lab.status(until=lambda it: all(h["state"] != "unreachable" for h in it["hosts"]))
-    assert (status["generation"], len(status["hosts"])) == (0, 3)
-    lab.cue("finish")
-    assert [agent.exits(0).out for agent in agents] == ["working\n", "working\n", ""]
+    outlive_the_leader(lab, coordinators, agents)
     service.close()
