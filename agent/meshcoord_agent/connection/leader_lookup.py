@@ -147,9 +147,8 @@ class _Search:
         """Return when the call has ended, or another may well fare better."""
         lookup = self._lookup
         if call.address in lookup.coordinators.addresses:
-            patience = lookup.gentle_pause if lookup.is_proxied else LONGEST_PAUSE
-            if not self._known_term:
-                patience = max(lookup.gentle_pause, _NEWCOMERS_PATIENCE)
+            # A coordinator that a whole job is calling is as slow to greet as a dead one.
+            patience = max(lookup.gentle_pause, 0 if self._known_term else _NEWCOMERS_PATIENCE)
             await asyncio.wait([asking], timeout=patience * random.uniform(0.5, 1))
             if lookup.is_proxied or not call.is_connected:
                 return
