@@ -99,7 +99,7 @@ class SimulatedHost:
             groups = tuple(GroupReport(*group, True, True, seconds / 4) for group in sizes.items())
             report = Report(Runtime.TORCH, "nccl", seconds, groups, mesh, (rank,))
             workers.append(replace(worker, report=report))
-        self._say(replace(self.status, workers=tuple(workers)))
+        self._say(replace(self.status, workers=tuple(workers), initialized=True))
 
     def reach_barrier(self, ended, payload=b""):
         arrival = wire.Arrival("barrier", tuple(self.assignment.ranks), payload=payload)
