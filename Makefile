@@ -70,9 +70,9 @@ test-gpu: ## Test on one GPU, in this Python and with no network, and write REPO
 # Their generated code is old enough to run on any protobuf that we support.
 gpu-wheels: ## Fetch into build/wheels what `make test-gpu` needs and a GPU image seldom has
 	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
-		grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3
+		grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3 cryptography
 	set -e; for version in 3.10 3.11 3.12 3.13; do $(PYTHON) -m pip download --quiet --no-deps \
-		--dest build/wheels --only-binary :all: --python-version $$version xxhash; done
+		--dest build/wheels --only-binary :all: --python-version $$version xxhash cffi; done
 
 chaos: test-long build/trl ## Simulate 100,000 fault schedules, then inject faults and stalls into real training
 	$(BIN)/python -m tests.simulation.schedules 100000

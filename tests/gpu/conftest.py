@@ -9,9 +9,10 @@ from tests.support import harness
 
 def pytest_configure(config):
     if path := os.environ.get("TESTS_REPORT"):
-        config.pluginmanager.register(Report(path, DEVICE))
         # One case that hangs must leave time for the others.
-        harness.PATIENCE = 60
+        harness.PATIENCE = 75
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(Report(path, DEVICE))
 
 
 @pytest.fixture

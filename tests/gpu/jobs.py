@@ -8,6 +8,8 @@ import os
 
 import pytest
 
+from tests.support.harness import free_port
+
 DEVICE = os.environ.get("TESTS_DEVICE", "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has this")
 
@@ -39,14 +41,24 @@ class Jobs:
         }
         lab.library("sitecustomize", _GPU_OF_ITS_OWN)
 
-    def start(self, script, *flags):
+    def launch(self, *arguments):
         """Host a has rank 0, and b has rank 1."""
         self.lab.serve()
-        flags = ("--device", DEVICE, "--devices-per-host", 1, *flags, self.lab.script(script))
+        arguments = ("--device", DEVICE, "--devices-per-host", 1, *arguments)
         return [
-            self.lab.agent(host, "--node-rank", rank, *flags, env={"NCCL_HOSTID": host})
+            self.lab.agent(host, "--node-rank", rank, *arguments, env={"NCCL_HOSTID": host})
             for rank, host in enumerate("ab")
         ]
+
+    def launch_with_torchrun(self, *arguments):
+        torchrun = ("-m", "torch.distributed.run", "--nnodes", 2, "--master-port", free_port())
+        return [
+            self.lab.python(*torchrun, "--node-rank", rank, *arguments, env={"NCCL_HOSTID": host})
+            for rank, host in enumerate("ab")
+        ]
+
+    def start(self, script, *flags):
+        return self.launch(*flags, self.lab.script(script))
 
     def run(self, script, *flags):
         """What every rank has told, once the job has succeeded."""

@@ -110,6 +110,7 @@ def test_a_restart_after(jobs, case, record_property):
     assert not re.search("starting cold|not sharing", agents[0].err)
 
 
+@pytest.mark.alone
 def test_a_restart_finds_the_memory_free(jobs, record_property):
     """Each first worker, and a child that it forks, hold a quarter of the GPU."""
     script = """

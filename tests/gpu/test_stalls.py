@@ -50,6 +50,7 @@ def test_the_verdict_on(jobs, case, record_property):
     assert (cause["rank"], bool(re.search(words, cause["message"]))) == (rank, True)
 
 
+@pytest.mark.alone
 def test_a_slow_rank_is_named(jobs, record_property):
     jobs.start(DDP.format("    time.sleep(0.075 if RANK else 0.05)"))
     [straggler] = jobs.lab.status(until=lambda status: status["stragglers"])["stragglers"]

@@ -1,6 +1,8 @@
 """Finding the GPU, starting on it, and making groups."""
 
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +110,38 @@ def test_a_live_cuda_graph_with_a_collective_does_not_hold_up_the_end(jobs):
             cues.tell(total=total.item())
     """
     assert [told["total"] for told in jobs.run(script)] == [4, 4]
+
+
+@needs_gpu
+def test_a_standby_answers_for_the_gpu_and_leaves_it_alone(jobs):
+    asks = "import torch; GPU = torch.cuda.is_available(), torch.cuda.get_device_capability()"
+    jobs.lab.library("asks", f"{asks}; TITLE = open('/proc/self/cmdline').read()")
+    script = """
+        import os, asks, cues, torch
+        found = torch.cuda.is_available(), torch.cuda.get_device_capability("cuda:0")
+        cues.tell(is_right=asks.GPU == found, is_ahead=asks.TITLE.startswith("meshcoord standby"))
+        cues.wait("end")
+        raise SystemExit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """
+    agent = jobs.lab.meshrun("--max-restarts", 1, jobs.lab.script(script))
+    agent.wait_for_facts(1)
+    [standby] = agent.wait_for_standbys(1)
+    files = [os.readlink(each) for each in Path(f"/proc/{standby.pid}/fd").iterdir()]
+    assert not [file for file in files if file.startswith("/dev/nvidia")]
+    jobs.lab.cue("end")
+    told = [(each["is_right"], each["is_ahead"]) for each in agent.exits(0).facts]
+    assert told == [(True, False), (True, True)]
+
+
+def test_the_check_passes(jobs, record_property):
+    first, second = (agent.exits(0) for agent in jobs.launch("--check"))
+    record_property("table", " / ".join(" ".join(line.split()) for line in first.out.splitlines()))
+    assert (first.out + second.out).count("  ok") == 2
+
+
+@needs_gpu
+@pytest.mark.parametrize("flag", ["--numa-binding=node", "--virtual-local-rank"])
+def test_torchruns_flags_for_gpus(jobs, flag):
+    script = "import cues, torch; cues.tell(total=torch.ones(2, device='cuda:0').sum().item())"
+    agent = jobs.lab.meshrun("--nproc-per-node", "gpu", flag, jobs.lab.script(script))
+    assert agent.exits(0).facts == [{"rank": 0, "total": 2}]

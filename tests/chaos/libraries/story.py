@@ -20,6 +20,7 @@ import torch
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 WORDS = set(sys.argv[1:])
 WORKERS = 2 if "workers" in WORDS else 0
+ON_GPU = os.environ.get("DEVICE") == "cuda"
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def note(kind, step, value=None):
 
 def digest(model):
     whole = (getattr(t, "full_tensor", lambda t=t: t)() for t in model.state_dict().values())
-    return hashlib.md5(b"".join(t.detach().numpy().tobytes() for t in whole)).hexdigest()
+    return hashlib.md5(b"".join(t.detach().cpu().numpy().tobytes() for t in whole)).hexdigest()
 
 
 class Samples(torch.utils.data.Dataset):
@@ -81,5 +82,8 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def network():
-    layers = torch.nn.Linear(4, 16), torch.nn.Dropout(0.2), torch.nn.Tanh(), torch.nn.Linear(16, 1)
-    return torch.nn.Sequential(*layers, torch.nn.Flatten(0))
+    """A wide one is large enough for its snapshots to be copied during the next step."""
+    width = 2**17 if "wide" in WORDS else 16
+    first, last = torch.nn.Linear(4, width), torch.nn.Linear(width, 1)
+    layers = first, torch.nn.Dropout(0.2), torch.nn.Tanh(), last, torch.nn.Flatten(0)
+    return torch.nn.Sequential(*layers)

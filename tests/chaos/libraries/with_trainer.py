@@ -81,8 +81,11 @@ def arguments(kind, folder, **more):
         dataloader_num_workers=story.WORKERS,
         dataloader_persistent_workers="persistent" in WORDS,
         learning_rate=0.01,
-        use_cpu=True,
-        ddp_backend="gloo",
+        fp16="fp16" in WORDS,
+        bf16="bf16" in WORDS,
+        torch_compile="compiled" in WORDS,
+        use_cpu=not story.ON_GPU,
+        ddp_backend="nccl" if story.ON_GPU else "gloo",
         disable_tqdm=True,
         report_to=[],
         **settings | more,
@@ -102,7 +105,7 @@ def with_trl(folder, callbacks):
     config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
     return trl.SFTTrainer(
         transformers.LlamaForCausalLM(config),
-        arguments(trl.SFTConfig, folder, bf16=False),
+        arguments(trl.SFTConfig, folder),
         train_dataset=datasets.Dataset.from_dict({"input_ids": torch.randint(2, 32, (count, 8))}),
         processing_class=tokenizer,
         peft_config=peft.LoraConfig(lora_dropout=0.1, target_modules=["q_proj", "v_proj"]),
