@@ -307,7 +307,7 @@ class OutputCollected:
     recorded: Raised | None = None
     # The kernel has lately killed a process of ours for want of memory.
     saw_oom_kill: bool = False
-    # At its latest collective or backward pass, under Gloo. The innermost call is first.
+    # If it was in a collective or a backward pass, under Gloo. The innermost call is first.
     stack: bytes = b""
 
 

@@ -14,7 +14,7 @@ import sys
 from meshcoord_hooks import features, step_memory, steps
 from meshcoord_hooks.features import COLLECTIVES, SLOW_RANKS
 from meshcoord_hooks.hints import Any
-from meshcoord_hooks.torch import losses, timing
+from meshcoord_hooks.torch import losses, stack_notes, timing
 from meshcoord_hooks.torch.recorder import ANY_PEER, Recorder
 from meshcoord_hooks.torch.timing import BACKWARD, LOADING, WAITING
 
@@ -31,8 +31,6 @@ communications = 0
 _torch: Any = None
 # The thread that made the world, or 0 while there is nothing to watch.
 _training_thread = 0
-# Where to note each collective's stack, if the world is Gloo's. Only that aborts when ranks differ.
-_gloos_row: memoryview | None = None
 # The operations that the script holds and hasn't finished waiting for, each with its message.
 _unawaited: Any = {}
 
@@ -71,34 +69,23 @@ def wrap_collectives(torch: Any) -> None:
 
 def hide(dynamo: Any) -> None:
     """Have torch.compile pass over our wrappers, as it does over the calls that they wrap."""
-    ours = (sys.modules[Recorder.__module__], timing, losses, features, step_memory)
+    ours = (sys.modules[Recorder.__module__], timing, losses, stack_notes, features, step_memory)
     dynamo.trace_rules.SKIP_DIRS += [__file__, *(module.__file__ for module in ours)]
     dynamo.trace_rules._recompile_re()
 
 
 def _on_world(world: Any) -> None:
-    global _training_thread, _gloos_row
+    global _training_thread
     _training_thread = _thread.get_ident() if world is not None and world.size() > 1 else 0
-    if world is not None:
-        row = steps.map_memory()
-        _gloos_row = row if world.name() == "gloo" else None
+    row = None if world is None else steps.map_memory()
+    stack_notes.begin(
+        row if world is not None and world.name() == "gloo" else None, _training_thread
+    )
     recorder.on_world(_torch, world)
 
 
-def _note_stack() -> None:
-    """Beforehand, since faulthandler can't take SIGABRT without SIGSEGV, which a JVM needs."""
-    if _gloos_row is None or _thread.get_ident() != _training_thread:
-        return
-    lines = []
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        code = frame.f_code
-        lines.append(f'File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
-    step_memory.note_stack(_gloos_row, "".join(lines))
-
-
 def _before_collective(*_: object, **__: object) -> Any:
-    _note_stack()
+    stack_notes.note()
     return _keep
 
 
@@ -145,6 +132,7 @@ def _before_wait(work: Any, *_: object, **__: object) -> Any:
 
     def after(has_ended: bool) -> None:
         _unawaited.pop(work, None)
+        stack_notes.forget()
         if message:
             recorder.on_awaited(message, work if has_ended else None)
 
@@ -161,14 +149,20 @@ def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
     if _torch.compiler.is_compiling() or getattr(compiled, "compiled_autograd_enabled", False):
         return None
 
-    _note_stack()
+    stack_notes.on_backward(is_running=True)
 
     def queue_ours(*_: object) -> None:
         with SLOW_RANKS:
             _torch.autograd.Variable._execution_engine.queue_callback(lambda: timer.enter(WAITING))
 
     hook = root.register_prehook(queue_ours)
-    return lambda _: hook.remove()
+
+    def after(_: object) -> None:
+        hook.remove()
+        stack_notes.on_backward(is_running=False)
+
+    return after
 
 
-waiting, loading, backward = _during(WAITING), _during(LOADING), _during(BACKWARD, _before_backward)
+waiting, loading = _during(WAITING, stack_notes.during_wait), _during(LOADING)
+backward = _during(BACKWARD, _before_backward)

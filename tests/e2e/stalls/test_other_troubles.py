@@ -145,3 +145,23 @@ def test_jaxs_steps_are_counted_though_a_dead_librarys_function_had_the_same_id(
     lab.serve()
     lab.agent("a", script, nnodes=1).exits(0)
     assert lab.status()["progress"]["step"] >= 10
+
+
+def test_a_mismatch_is_never_placed_at_a_collective_that_has_ended(launch):
+    """DDP broadcasts its buffers from C++, and DTensor's collectives are made there too."""
+    buffers = """
+        model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(8))
+        for step in range(5 + RANK):
+            loss = model(torch.randn(4, 8)).sum()
+            loss.backward()
+        dist.broadcast(torch.ones(1000), 0)
+    """
+    tensors = """
+        from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+        mesh = init_device_mesh("cpu", (2,))
+        dist.barrier()
+        DTensor.from_local(torch.ones(4 + 400 * RANK), mesh, [Partial()]).full_tensor()
+    """
+    first, second = launch("buffers", buffers), launch("tensors", tensors)
+    assert "rank 1 at train.py:10" in first.exits(134).err
+    assert "in barrier" not in second.exits(134).err

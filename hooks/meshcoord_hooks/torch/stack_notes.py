@@ -1,0 +1,55 @@
+"""Keeps the training thread's stack where the agent can read it, while that is in a collective.
+
+Gloo aborts a rank that is sent more than it expects. faulthandler could tell where that was, but it
+can't take SIGABRT without SIGSEGV, which a JVM needs. A call that has ended leaves no note.
+"""
+
+from __future__ import annotations
+
+import _thread
+import sys
+
+from meshcoord_hooks import step_memory
+from meshcoord_hooks.hints import Any
+
+_row: Any = None
+# The thread that made the world, or 0 unless that is Gloo's.
+_noted_thread = 0
+# A backward pass may still wait after a collective inside it has ended.
+_of_backward = ""
+
+
+def begin(row: memoryview | None, thread: int) -> None:
+    global _row, _noted_thread
+    _row, _noted_thread = row, thread if row is not None else 0
+
+
+def note() -> str:
+    if _thread.get_ident() != _noted_thread:
+        return ""
+    lines = []
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        code = frame.f_code
+        lines.append(f'File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
+    step_memory.note_stack(_row, stack := "".join(lines))
+    return stack
+
+
+def forget(_: object = None) -> None:
+    if _thread.get_ident() == _noted_thread:
+        step_memory.note_stack(_row, _of_backward)
+
+
+def during_wait(*_: object, **__: object) -> Any:
+    note()
+    return forget
+
+
+def on_backward(is_running: bool) -> None:
+    global _of_backward
+    _of_backward = ""
+    if is_running:
+        _of_backward = note()
+    else:
+        forget()
