@@ -32,6 +32,8 @@ _PLAIN = r"""[^"`\\$]|\$[A-Za-z_]|\$\{[A-Za-z_]\w*\}"""
 _VALUE = re.compile(
     rf"""(?: *'([^']*)'| *"((?:{_PLAIN})*)"|((?:(?!')(?:{_PLAIN}))*?))(?:\s+#.*)?"""
 )
+# Outside of quotes, a shell would see another command or another setting here.
+_GOES_ON = re.compile(r"[;&|<>]|\s[A-Za-z_]\w*=")
 _CONDAS_FILES = ("etc/conda/activate.d/*.sh", "etc/conda/env_vars.d/*", "conda-meta/state")
 
 
@@ -79,10 +81,11 @@ def _read_deepspeeds(file: Path, known: Mapping[str, str]) -> dict[str, str]:
 
 
 def _value_of(name: str, text: str, known: Mapping[str, str], where: str) -> str:
-    if not (parsed := _VALUE.fullmatch(text)):
+    if not (parsed := _VALUE.fullmatch(text)) or _GOES_ON.search(parsed[3] or ""):
         raise UsageError(
-            f"{where} needs a shell. Use only $NAME and ${{NAME}}, with no backslash, and with "
-            "quotes around the whole value or none. Single quotes keep a value as it is."
+            f"{where} needs a shell. Set one variable on each line. Use only $NAME and ${{NAME}}, "
+            "with no backslash, and with quotes around the whole value or none. Single quotes "
+            "keep a value as it is."
         )
     literal, value, bare = parsed.groups()
     if literal is not None:
@@ -90,7 +93,8 @@ def _value_of(name: str, text: str, known: Mapping[str, str], where: str) -> str
     if value is None:
         value = ":".join(map(os.path.expanduser, bare.strip().split(":")))
     if name not in known:  # It adds to a list that is empty.
-        value = ":".join(it for it in value.split(":") if it not in (f"${name}", f"${{{name}}}"))
+        own = rf"\$(?:{name}|\{{{name}\}})"
+        value = re.sub(rf"^{own}(?:[:, ]|$)|[:, ]{own}(?=[:, ]|$)", "", value)
     template = Template(value)
     for match in template.pattern.finditer(value):
         if (used := match["named"] or match["braced"]) and used not in known:
