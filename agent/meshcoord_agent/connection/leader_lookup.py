@@ -51,10 +51,15 @@ class LeaderLookup:
         self.candidates = Candidates(coordinators.addresses)
         # A proxy accepts our connections, so that one is open shows nothing of the coordinator.
         self.is_proxied = False
-        self.gentle_pause = max(LONGEST_PAUSE, spec.nnodes / _CALLS_A_SECOND)
+        # An elastic job may turn out to have fewer.
+        self.hosts = spec.nnodes
         self._connect_seconds = max(1.0, min(_CONNECT_SECONDS, spec.join_timeout))
         self._routes: dict[Address, list[tuple[str, str]]] = {}
         self._resolving: set[Address] = set()
+
+    @property
+    def gentle_pause(self) -> float:
+        return max(LONGEST_PAUSE, self.hosts / _CALLS_A_SECOND)
 
     @property
     def answer_seconds(self) -> float:

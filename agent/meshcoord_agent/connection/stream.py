@@ -30,6 +30,7 @@ from meshcoord_protocol.agent import (
     KnownState,
     LogChunk,
     Order,
+    Start,
     StoreTrouble,
     Welcome,
 )
@@ -193,6 +194,8 @@ class CoordinatorStream:
             host = replace(self._join.host, id=order.host_id)
             self._join = replace(self._join, run_id=order.run_id, host=host)
             self._term, self._attached = order.term, True
+        elif isinstance(order, Start):
+            self._lookup.hosts = order.assignment.hosts
         elif isinstance(order, StoreTrouble):
             self._search.cancel()
             if order.why:
