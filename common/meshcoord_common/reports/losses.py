@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from meshcoord_protocol.operator import Chapter, Totals
 
+# What followed such a generation is missing from a restored store.
+UNKNOWN_ENDING = "unknown"
+
 
 class Loss(NamedTuple):
     """The cost of one generation's end. None stands for unknown, or for no end yet."""
@@ -22,6 +25,9 @@ def losses(chapters: Sequence[Chapter], now: float | None) -> Iterator[Loss]:
     """One for each generation. `now` is None for a run that has ended."""
     sign = _sign_of_work(chapters)
     for number, chapter in enumerate(chapters):
+        if chapter.ending == UNKNOWN_ENDING:
+            yield Loss(None, None, False)
+            continue
         later = chapters[number + 1 :]
         back = (getattr(later[0], sign) or later[0].ended if later else None) or now
         if chapter.job_ended != chapter.ended:
@@ -49,6 +55,7 @@ def totals(chapters: Sequence[Chapter], now: float | None, of_first: int | None 
             seconds_repeated=total.seconds_repeated + _seconds_for(chapter, loss.steps or 0),
             steps_are_estimated=total.steps_are_estimated or loss.is_estimate,
             steps_are_unknown=total.steps_are_unknown or is_open,
+            is_partial=total.is_partial or chapter.ending == UNKNOWN_ENDING,
         )
     return total
 
@@ -70,14 +77,15 @@ def _steps_lost(chapter: Chapter, later: Sequence[Chapter]) -> int | None:
     """A snapshot tells exactly. Otherwise the script's own step numbers show where it resumed."""
     if chapter.steps_lost is not None:
         return chapter.steps_lost
-    resumed = next((each.steps for each in later if each.steps), None)
+    resumed = next((c.steps for c in later if c.steps or c.ending == UNKNOWN_ENDING), None)
     if not (chapter.steps and resumed):
         return None
     if any(each.are_inferred or each.are_irregular for each in (chapter.steps, resumed)):
         return None
     if all(each.first == each.last for each in (chapter.steps, resumed)):
         return None  # One number doesn't show whether they skip.
-    return max(0, chapter.steps.last - resumed.first + 1)
+    repeated = chapter.steps.last - resumed.first + 1
+    return repeated if repeated >= 0 else None
 
 
 def _seconds_for(chapter: Chapter, number: int) -> float:

@@ -135,14 +135,14 @@ def _lost(status: JobStatus) -> Json:
         total = replace(total, seconds_lost=total.seconds_lost + stalled)
     time = f"{'at least ' if total.is_partial else ''}{duration(total.seconds_lost)}"
     steps = f"{'about ' if total.steps_are_estimated else ''}{total.steps_lost}"
-    if total.steps_are_unknown or total.is_partial:
+    if is_bound := total.steps_are_unknown or total.is_partial:
         steps = f"at least {total.steps_lost}" if total.steps_lost else "unknown"
     percent = "unknown"
     # Nothing shows that a run which has failed before any step did any work at all.
     failed_unseen = status.phase is Phase.FAILED and not any(c.stepped for c in status.generations)
     share = None if failed_unseen else goodput(total, status.ended or status.time)
     if share is not None:
-        percent = f"{'at most ' if total.steps_are_unknown else ''}{share:.1%}"
+        percent = f"{'at most ' if is_bound else ''}{share:.1%}"
     return {
         "seconds": total.seconds_lost,
         "steps": None if steps == "unknown" else total.steps_lost,

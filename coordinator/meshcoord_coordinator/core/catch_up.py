@@ -52,7 +52,7 @@ def proceed(transition: Transition) -> None:
     if not is_whole and transition.now < catch_up.deadline:
         return
 
-    job.catch_up = None
+    job.catch_up, transition.change.has_caught_up = None, True
     behind = f"the store was behind the agents, which had reached generation {catch_up.generation}"
     transition.log(EventKind.RESTART, behind)
     # We can't tell whether a generation that isn't whole has started somewhere.

@@ -67,6 +67,8 @@ class Change:
     orders: list[tuple[str, Order]] = field(default_factory=list)
     # More like it are coming, and nothing waits for this one alone.
     can_wait: bool = False
+    # The job has moved on to what its agents know, and its history has a gap.
+    has_caught_up: bool = False
 
     @property
     def is_empty(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from meshcoord_common.reports.advice import is_overdue
-from meshcoord_common.reports.losses import totals
+from meshcoord_common.reports.losses import UNKNOWN_ENDING, totals
 from meshcoord_coordinator.core.failures.verdicts import truncate
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Change, EventKind
@@ -97,7 +97,9 @@ class Timeline:
         if not self.chapters:
             self._begin(now)
         is_over = record.generation > self.chapters[-1].generation
-        if change.record and (is_over or record.halt or record.outcome):
+        if is_over and change.has_caught_up:
+            self._end_unseen()
+        elif change.record and (is_over or record.halt or record.outcome):
             self._end(change, now)
         if is_over:
             self._hooks.restarted(self.chapters[-1].ending)
@@ -221,6 +223,12 @@ class Timeline:
             job_ended=now if is_last else None,
         )
         self._changed[chapter.generation] = self.chapters[-1]  # With its latest steps.
+
+    def _end_unseen(self) -> None:
+        chapter = self.chapters[-1]
+        last_seen = chapter.steps.last_at if chapter.steps else chapter.started or chapter.began
+        message = chapter.message or "the store was restored from a backup that ends here"
+        self._update(ended=chapter.ended or last_seen, ending=UNKNOWN_ENDING, message=message)
 
     def _stall(self) -> tuple[float, str] | None:
         """For how long the job has been stuck, and on what."""

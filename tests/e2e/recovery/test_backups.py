@@ -84,6 +84,9 @@ def test_the_coordinator_catches_up_from_its_agents(lab, kind, addresses):
     after = lab.status(until=lambda s: s["generation"] and all(r["report"] for r in s["ranks"]))
     for key in ("generation", "restarts", "digest", "ranks"):
         assert after[key] == before[key]
+    first, lost = after["generations"][0], after["lost"]
+    assert (first["ending"], first["seconds_lost"], lost["steps"]) == ("unknown", None, None)
+    assert lost["text"]["goodput"].startswith("at most")
     lab.cue("end 2"), lab.cue("end 3")
     for agent in agents:
         facts = agent.exits(0).facts
