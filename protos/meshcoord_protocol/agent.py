@@ -58,6 +58,7 @@ class KnownState:
     generation: int = 0
     assignment: Assignment | None = None
     values: tuple[str, ...] = ()
+    checksums: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         limits.check_range("a term", self.term, 0, limits.MAX_TERM)

@@ -3,7 +3,7 @@
 from math import inf
 
 from meshcoord_coordinator.core import catch_up, inputs
-from meshcoord_coordinator.core.decided_values import recall_lost
+from meshcoord_coordinator.core.decided_values import reconcile
 from meshcoord_coordinator.core.hosts.admission import admit, order_to_leave
 from meshcoord_coordinator.core.machine import advance
 from meshcoord_coordinator.core.state import Job
@@ -103,5 +103,5 @@ class SimulatedCoordinator:
         self._streams[host.id] = stream
         stream.down(Welcome("run", host.id, self._term))
         self.apply(inputs.Attached(host))
-        if recall := recall_lost(self.job, join):
-            stream.down(recall)
+        for order in reconcile(self.job, join):
+            stream.down(order)

@@ -75,7 +75,7 @@ class Rules:
         if record.outcome and not before.outcome:
             self._check_clean_stop()
         if record.phase is Phase.SUCCEEDED:
-            finished = len(self._finished[record.generation])
+            finished = len(self._finished[record.generation, record.rendezvous])
             assert finished == job.plan.world_size, f"success, with {finished} ranks finished"
         for name, order in change.orders:
             if isinstance(order, Start):
@@ -249,8 +249,9 @@ class Rules:
             self._bad_saves[processes.generation].add(processes)
             assert in_handler_for > SHUTDOWN_TIMEOUT - 0.1, "a SIGTERM handler is cut short"
 
-    def on_finished(self, generation, rank):
-        self._finished[generation].add(rank)
+    def on_finished(self, assignment, rank):
+        # A restored store may give a lost generation's number to another.
+        self._finished[assignment.generation, assignment.rendezvous].add(rank)
 
     def on_barrier_entered(self, assignment, rank):
         # Not by generation: a restored store reuses a number if no agent is left to tell of it.

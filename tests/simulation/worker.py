@@ -186,7 +186,7 @@ class SimulatedWorker:
         if not self.is_alive or self.is_stuck:
             return
         if self._cluster.training_is_over and not self._script.always:
-            self._cluster.rules.on_finished(self._processes.generation, self.rank)
+            self._cluster.rules.on_finished(self._processes.assignment, self.rank)
             self.exit(0)
             return
         calls, has_handler = self.counter.calls + 1, self._script.handles_sigterm

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from zlib import crc32
+
 from meshcoord_protocol.agent import Halt, KnownState, Order, Prepare, Start, Wait, Welcome
 from meshcoord_protocol.job import Assignment, Decided
 
@@ -17,14 +19,15 @@ class RunMemory:
     def known(self) -> KnownState:
         is_current = self.started and self.started.generation == self._generation
         assignment = self.started if is_current else None
-        return KnownState(self._term, self._generation, assignment, tuple(self.values))
+        checksums = tuple(map(crc32, self.values.values()))
+        return KnownState(self._term, self._generation, assignment, tuple(self.values), checksums)
 
     def hear(self, order: Order) -> None:
         match order:
             case Welcome(term=term):
                 self._term = term
             case Decided(name, value) if value is not None:
-                self.values.setdefault(name, value)
+                self.values[name] = value
             case Wait() | Prepare() | Halt():
                 self._generation = max(self._generation, order.generation)
             case Start(assignment):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from zlib import crc32
+
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.transition import Transition
-from meshcoord_protocol.agent import Join, Recall
+from meshcoord_protocol.agent import Join, KnownState, Recall
 from meshcoord_protocol.job import Decided
 from meshcoord_protocol.limits import (
     MAX_TOTAL_VALUE_BYTES,
@@ -24,19 +27,24 @@ def answer_for(job: Job, name: str) -> Decided:
     return Decided(name)
 
 
-def recall_lost(job: Job, join: Join) -> Recall | None:
-    """The request for the values that an agent remembers and the store doesn't have, if any."""
-    known = join.known.values if join.known else ()
-    lost = tuple(name for name in known if name not in job.values)
-    return Recall(lost) if lost else None
+def reconcile(job: Job, join: Join) -> Iterator[Recall | Decided]:
+    """Ask for the values that only an agent has, and correct those that the store has otherwise."""
+    known = join.known or KnownState()
+    if lost := tuple(name for name in known.values if name not in job.values):
+        yield Recall(lost)
+    for name, checksum in zip(known.values, known.checksums, strict=False):
+        if name in job.values and crc32(job.values[name]) != checksum:
+            yield answer_for(job, name)
 
 
-def take_back(transition: Transition, decided: Decided) -> None:
-    """Store a value that an agent remembers, and that the store had lost."""
+def take_back(transition: Transition, host: str, decided: Decided) -> None:
+    """Store a value that an agent remembers, unless another has been decided meanwhile."""
     if decided.value is not None:
         check_name("a decided value's name", decided.name)
         check_range("a decided value's bytes", len(decided.value), 0, MAX_VALUE_BYTES)
         store(transition, decided.name, decided.value)
+        if transition.job.values.get(decided.name, decided.value) != decided.value:
+            transition.send([host], answer_for(transition.job, decided.name))
 
 
 def store(transition: Transition, name: str, value: bytes) -> bool:

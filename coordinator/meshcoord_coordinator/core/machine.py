@@ -82,7 +82,7 @@ def advance(job: Job, happened: Input, now: float) -> Change:
     match happened:
         case Received(host, update, holdings):
             if isinstance(update, Decided):  # Even from a host that has just left.
-                decided_values.take_back(transition, update)
+                decided_values.take_back(transition, host, update)
             elif host in job.hosts:
                 _on_update(transition, host, update, holdings)
         case Attached(host, hints):
@@ -157,8 +157,8 @@ def _while_catching_up(transition: Transition, happened: Input) -> None:
             catch_up.on_claim(transition, host, known)
         case Detached(host) if host in job.hosts:
             absence.detach(transition, happened)
-        case Received(_, Decided() as decided):
-            decided_values.take_back(transition, decided)
+        case Received(host, Decided() as decided):
+            decided_values.take_back(transition, host, decided)
         case Received() | Detached() | Clue() | Tick():
             pass
         case _:

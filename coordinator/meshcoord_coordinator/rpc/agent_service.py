@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from meshcoord_common import kernel_limits
 from meshcoord_common.background import BackgroundTasks, log_crash
-from meshcoord_coordinator.core.decided_values import recall_lost
+from meshcoord_coordinator.core.decided_values import reconcile
 from meshcoord_coordinator.core.hosts.admission import order_to_leave
 from meshcoord_coordinator.core.hosts.launch_clues import lacks_hosts
 from meshcoord_coordinator.core.inputs import Attached, Detached
@@ -181,8 +181,8 @@ class AgentService:
                 outbox.put(Notice(f"warning: {warning}"))
         if is_new_job and lacks_hosts(run.job):
             self._strays.on_new_job(term.registry, run)
-        if recall := recall_lost(run.job, join):
-            outbox.put(recall)
+        for order in reconcile(run.job, join):
+            outbox.put(order)
         if trouble:
             outbox.put(StoreTrouble(trouble))
         return run, host.id, outbox

@@ -101,6 +101,8 @@ def _lose_confirmed(transition: Transition) -> None:
 
 def _may_be_cut_off(job: Job) -> bool:
     """Whether a fault in our own link would explain all that we see."""
+    if job.disk.leavers:
+        return False  # We still hear them.
     contact, is_silent = job.contact, False
     for host in job.hosts.values():
         if host.address == host.coordinator_address and host.id not in contact.proxied:
