@@ -61,3 +61,16 @@ def test_deepspeeds_variables_beside_a_hostfile_are_read_as_people_save_them(mon
     file.write_text("A=1\nmodule load cuda\n")
     with pytest.raises(UsageError, match=r"line 2 of \S+ is not NAME=VALUE"):
         passed(f"--hostfile={tmp_path}/hosts")
+
+
+def test_a_variable_whose_name_a_module_computes_is_passed_on(monkeypatch, tmp_path):
+    """The lines are in the forms of Lmod 8.6 and Environment Modules 5.2."""
+    shown = 'whatis("no SECRET")\\nsetenv("CALC_ROOT","/opt")\\nprepend-path\\tCPATH /opt\\n'
+    (program := tmp_path / "lmod").write_text(
+        f"#!/bin/sh\n[ \"$*\" = 'sh show a/1 b' ] && printf '{shown}' >&2"
+    )
+    program.chmod(0o755)
+    for name in ("CALC_ROOT", "CPATH", "SECRET"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("LMOD_CMD", str(program)), monkeypatch.setenv("LOADEDMODULES", "a/1:b")
+    assert {"CALC_ROOT", "CPATH", "SECRET"} & passed().keys() == {"CALC_ROOT", "CPATH"}
