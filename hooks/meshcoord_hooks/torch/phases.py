@@ -84,9 +84,11 @@ def _on_world(world: Any) -> None:
     recorder.on_world(_torch, world)
 
 
-def _before_collective(*_: object, **__: object) -> Any:
-    stack_notes.note()
-    return _keep
+def _before_collective(*arguments: object, **named: object) -> Any:
+    """The script goes on past one that is asynchronous. A monitored barrier has no work."""
+    if not getattr(named.get("opts", arguments[-1]), "asyncOp", False):
+        stack_notes.note()
+    return lambda work: stack_notes.forget() if work is None else _keep(work)
 
 
 def _during(phase: int, also: Any = None) -> Any:

@@ -1,5 +1,7 @@
 """A hang at the exit, NaN, a mismatch that aborts, and a loader that stalls."""
 
+import re
+
 import pytest
 
 from tests.support.harness import needs_jax
@@ -159,9 +161,10 @@ def test_a_mismatch_is_never_placed_at_a_collective_that_has_ended(launch):
     tensors = """
         from torch.distributed.tensor import DTensor, Partial, init_device_mesh
         mesh = init_device_mesh("cpu", (2,))
-        dist.barrier()
+        dist.barrier(), dist.monitored_barrier()
+        unawaited = dist.all_reduce(one, async_op=True)
         DTensor.from_local(torch.ones(4 + 400 * RANK), mesh, [Partial()]).full_tensor()
     """
     first, second = launch("buffers", buffers), launch("tensors", tensors)
     assert "rank 1 at train.py:10" in first.exits(134).err
-    assert "in barrier" not in second.exits(134).err
+    assert not re.search(r"in (\w*barrier|all_reduce) at", second.exits(134).err)
