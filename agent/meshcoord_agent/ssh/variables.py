@@ -100,9 +100,9 @@ def _read_deepspeeds(file: Path, known: Mapping[str, str]) -> dict[str, str]:
 def _value_of(name: str, text: str, known: Mapping[str, str], where: str) -> str:
     if not (parsed := _VALUE.fullmatch(text)) or _GOES_ON.search(parsed[3] or ""):
         raise UsageError(
-            f"{where} needs a shell. Set one variable on each line. Use only $NAME and ${{NAME}}, "
-            "with no backslash, and with quotes around the whole value or none. Single quotes "
-            "keep a value as it is."
+            f"{where} needs a shell. Put single quotes around a value to keep it as it is. Or set "
+            "one variable a line, with only $NAME and ${NAME}, no backslash, and quotes around "
+            "the whole value or none."
         )
     literal, value, bare = parsed.groups()
     if literal is not None:
@@ -111,7 +111,7 @@ def _value_of(name: str, text: str, known: Mapping[str, str], where: str) -> str
         value = ":".join(map(os.path.expanduser, bare.strip().split(":")))
     if name not in known:  # It adds to a list that is empty.
         own = rf"\$(?:{name}|\{{{name}\}})"
-        value = re.sub(rf"^{own}(?:[:, ]|$)|[:, ]{own}(?=[:, ]|$)", "", value)
+        value = re.sub(rf"^{own}(?:[:;, ]|$)|[:;, ]{own}(?=[:;, ]|$)", "", value)
     template = Template(value)
     for match in template.pattern.finditer(value):
         if (used := match["named"] or match["braced"]) and used not in known:

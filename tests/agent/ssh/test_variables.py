@@ -47,7 +47,7 @@ def test_deepspeeds_variables_beside_a_hostfile_are_read_as_people_save_them(mon
     found = passed(f"--hostfile={tmp_path}/hosts")
     expected = ["", "/home/me/a:/home/me/b", '{"a": 1}', "a#b", "x y"]
     assert [found[name] for name in "ABCDE"] == expected
-    file.write_text('A="$A --dump=/x"\nB=a:${B}:b\nC="8.0;9.0"\nD=--x=1 --y=2\nE=$E,ib')
+    file.write_text('A="$A --dump=/x"\nB=a:${B}:b\nC="$C;8.0;9.0"\nD=--x=1 --y=2\nE=$E,ib')
     found = passed(f"--hostfile={tmp_path}/hosts")
     assert [found[name] for name in "ABCDE"] == ["--dump=/x", "a:b", "8.0;9.0", "--x=1 --y=2", "ib"]
     lines = ("INFO;", "1 B=1", "1; export B=2", "1 && B=2")
