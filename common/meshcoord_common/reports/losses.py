@@ -85,7 +85,8 @@ def _steps_lost(chapter: Chapter, later: Sequence[Chapter]) -> int | None:
     if all(each.first == each.last for each in (chapter.steps, resumed)):
         return None  # One number doesn't show whether they skip.
     repeated = chapter.steps.last - resumed.first + 1
-    return repeated if repeated >= 0 else None
+    # A step can be saved before it is counted.
+    return max(0, repeated) if repeated >= -1 else None
 
 
 def _seconds_for(chapter: Chapter, number: int) -> float:

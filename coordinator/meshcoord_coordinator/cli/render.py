@@ -107,7 +107,7 @@ def _mesh(job: Json) -> str:
 
 def _ending(generation: Json) -> str:
     why = generation["message" if generation["ending"] == "planned" else "ending"]
-    return f"{why} at {_clock(generation['ended'])}"
+    return f"{why} {'after' if why == 'unknown' else 'at'} {_clock(generation['ended'])}"
 
 
 def _pace(job: Json) -> str:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from meshcoord_common.condition import Condition
+from meshcoord_common.reports.losses import UNKNOWN_ENDING
 from meshcoord_coordinator.core.failures.verdicts import final_verdict
 from meshcoord_coordinator.core.inputs import (
     DrainRequested,
@@ -182,6 +183,8 @@ def _earlier_verdict(run: JobRunner, generation: int) -> Verdict:
     why = "is no longer kept"
     if chapter := run.timeline.chapter(generation):
         why = f"ended with no failure: {chapter.message}" if chapter.ended else "has not failed"
+        if chapter.ending == UNKNOWN_ENDING:
+            why = f"may have failed: {chapter.message}"
     raise NotFound(f"generation {generation} of job {run.job.record.job} {why}.")
 
 

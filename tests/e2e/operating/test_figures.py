@@ -62,3 +62,18 @@ def test_steps_that_the_script_does_not_number_go_on_from_a_restored_one(lab, st
     lab.serve()
     lab.agent("a", "--max-restarts", 1, script, nnodes=1).exits(1)
     assert lab.status()["progress"]["step"] == 30
+
+
+@pytest.mark.frameworks(False)
+@pytest.mark.parametrize(("resumes_at", "lost"), [(11, 0), (101, None)])
+def test_a_step_may_be_saved_before_it_is_counted_but_a_jump_tells_nothing(lab, resumes_at, lost):
+    script = lab.script(f"""
+        import meshcoord
+        session = meshcoord.init(groups=False)
+        for step in range({resumes_at} if session.generation else 1, 110):
+            assert step != 10
+            session.step(step)
+    """)
+    lab.serve()
+    lab.agent("a", "--max-restarts", 1, script, nnodes=1).exits(0)
+    assert lab.status()["lost"]["steps"] == lost

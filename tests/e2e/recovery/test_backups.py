@@ -87,6 +87,7 @@ def test_the_coordinator_catches_up_from_its_agents(lab, kind, addresses):
     first, lost = after["generations"][0], after["lost"]
     assert (first["ending"], first["seconds_lost"], lost["steps"]) == ("unknown", None, None)
     assert lost["text"]["goodput"].startswith("at most")
+    lab.ask("why", "job", "--generation", 0).wait_for("may have failed")
     lab.cue("end 2"), lab.cue("end 3")
     for agent in agents:
         facts = agent.exits(0).facts
