@@ -85,10 +85,10 @@ def _on_world(world: Any) -> None:
 
 
 def _before_collective(*arguments: object, **named: object) -> Any:
-    """The script goes on past one that is asynchronous. A monitored barrier has no work."""
-    if not getattr(named.get("opts", arguments[-1]), "asyncOp", False):
+    # The script goes on past one that is asynchronous, which is noted only in its wait.
+    if not getattr(named.get("opts", arguments[-1]), "asyncOp", True):
         stack_notes.note()
-    return lambda work: stack_notes.forget() if work is None else _keep(work)
+    return _keep
 
 
 def _during(phase: int, also: Any = None) -> Any:
@@ -123,12 +123,15 @@ def _before_message(
 def _keep(work: Any, message: object = None) -> None:
     if isinstance(work, _torch.distributed.Work) and work.__hash__:
         _unawaited[work] = message
+    else:
+        stack_notes.forget()  # No wait of ours will follow.
 
 
 def _before_wait(work: Any, *_: object, **__: object) -> Any:
     recorder.on_wait()
     if not is_unawaited(work):
         return None
+    stack_notes.note()
     if (message := _unawaited[work]) and _is_training():
         recorder.awaited = message
 

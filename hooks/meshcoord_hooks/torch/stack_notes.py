@@ -17,6 +17,7 @@ _row: Any = None
 _noted_thread = 0
 # A backward pass may still wait after a collective inside it has ended.
 _of_backward = ""
+_is_in_call = False
 
 
 def begin(row: memoryview | None, thread: int) -> None:
@@ -25,9 +26,11 @@ def begin(row: memoryview | None, thread: int) -> None:
 
 
 def note() -> str:
-    if _thread.get_ident() != _noted_thread:
+    """A collective and its wait share one note."""
+    global _is_in_call
+    if _is_in_call or _thread.get_ident() != _noted_thread:
         return ""
-    lines = []
+    _is_in_call, lines = True, []
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         code = frame.f_code
@@ -37,7 +40,9 @@ def note() -> str:
 
 
 def forget(_: object = None) -> None:
+    global _is_in_call
     if _thread.get_ident() == _noted_thread:
+        _is_in_call = False
         step_memory.note_stack(_row, _of_backward)
 
 
@@ -48,8 +53,5 @@ def during_wait(*_: object, **__: object) -> Any:
 
 def on_backward(is_running: bool) -> None:
     global _of_backward
-    _of_backward = ""
-    if is_running:
-        _of_backward = note()
-    else:
-        forget()
+    _of_backward = note() if is_running else ""
+    forget()

@@ -67,7 +67,8 @@ def _with_ranks(job: Job) -> Verdict:
     elif cause.is_mismatch:
         # The one that aborts is only the one that was sent more than it expected.
         sides = _sides(job)
-        cause, suspects = _with_sides(cause, sides), _odd_ones(sides) or victims | failed | stopped
+        cause = _with_sides(cause, sides)
+        suspects = _odd_ones(sides) or victims | failed | stopped | clean
     apart = suspects or ({cause.rank} if cause.rank is not None else set())
     return _located(
         job,
