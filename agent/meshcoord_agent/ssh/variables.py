@@ -36,13 +36,13 @@ _VALUE = re.compile(
 # Outside of quotes, a shell would see another command or another setting here.
 _GOES_ON = re.compile(r"[;&|<>]|\s[A-Za-z_]\w*=")
 # In the output of `module show`, as Lmod and Environment Modules write it.
-_SET_BY_MODULE = re.compile(r"(?m)^(?:setenv|pushenv|(?:pre|ap)pend[-_]path)\W+(\w+)")
+_SET_BY_MODULE = re.compile(r"(?m)^(?:setenv|pushenv|(?:pre|ap)pend[-_]path)[({\t].*")
 _MODULE_SECONDS = 60
 _CONDAS_FILES = ("etc/conda/activate.d/*.sh", "etc/conda/env_vars.d/*", "conda-meta/state")
 
 
 def variables_to_pass(flags: Flags, say: Callable[[str], None]) -> dict[str, str]:
-    wanted = {*_NAMES, *_named_by_environments(), *_shown_by_modules()}
+    wanted = {*_NAMES, *_named_by_environments(), *_shown_by_modules(say)}
     wanted |= {name for name in os.environ if name.startswith(_PREFIXES) and name != "PYTHONHOME"}
     passed = {n: v for n, v in os.environ.items() if n in wanted and not _KEPT_BACK.fullmatch(n)}
     for file in _deepspeeds_files(flags.hostfile) if flags.hostfile else ():
@@ -62,17 +62,21 @@ def _named_by_environments() -> Iterator[str]:
             yield from re.findall(r"\w+", code)
 
 
-def _shown_by_modules() -> list[str]:
+def _shown_by_modules(say: Callable[[str], None]) -> list[str]:
     """A module may compute a variable's name, or take it from a script that it runs."""
     program = os.environ.get("LMOD_CMD") or os.environ.get("MODULES_CMD")
     if not (program and (loaded := os.environ.get("LOADEDMODULES"))):
         return []
     command = [program, "sh", "show", *loaded.split(":")]
-    try:
-        shown = subprocess.run(command, input=b"", capture_output=True, timeout=_MODULE_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UsageError(f"can't ask which variables your modules have set: {error}.") from None
-    return _SET_BY_MODULE.findall((shown.stdout + shown.stderr).decode(errors="replace"))
+    plain, text, has_failed = os.environ | {"MODULES_COLOR": "never"}, "", True
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        shown = subprocess.run(
+            command, input=b"", capture_output=True, timeout=_MODULE_SECONDS, env=plain
+        )
+        text, has_failed = shown.stderr.decode(errors="replace"), bool(shown.returncode)
+    if has_failed:
+        say("warning: `module show` has failed. Give what the hosts then lack with --export.")
+    return re.findall(r"\w+", " ".join(_SET_BY_MODULE.findall(text)))
 
 
 def _deepspeeds_files(hostfile: Path) -> list[Path]:

@@ -65,7 +65,7 @@ def test_deepspeeds_variables_beside_a_hostfile_are_read_as_people_save_them(mon
 
 def test_a_variable_whose_name_a_module_computes_is_passed_on(monkeypatch, tmp_path):
     """The lines are in the forms of Lmod 8.6 and Environment Modules 5.2."""
-    shown = 'whatis("no SECRET")\\nsetenv("CALC_ROOT","/opt")\\nprepend-path\\tCPATH /opt\\n'
+    shown = 'setenv SECRET is help\\nsetenv("CALC_ROOT","/opt")\\nprepend-path\\t-d , CPATH /opt\\n'
     (program := tmp_path / "lmod").write_text(
         f"#!/bin/sh\n[ \"$*\" = 'sh show a/1 b' ] && printf '{shown}' >&2"
     )
