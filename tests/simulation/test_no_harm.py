@@ -113,3 +113,13 @@ def test_a_failure_while_a_proxy_is_down_is_not_blamed_on_the_host_that_is_last_
     a.workers[0].fail("ValueError: bad")
     cluster.run_until_training(generation=1)
     assert "raised ValueError: bad" in str(cluster.record.verdict)
+
+
+@pytest.mark.parametrize(("away", "cause"), [(0.5, "raised ValueError"), (60, "connection closed")])
+def test_a_failure_waits_a_moment_for_a_host_whose_stream_a_proxy_has_closed(away, cause):
+    cluster = SimulatedCluster(nnodes=2, max_restarts=1)
+    a, b, _ = cluster.start("a", "b", "spare")
+    a.cut_off(away, PROXY_IS_DOWN)
+    a.workers[0].fail("ValueError: bad"), b.workers[0].fail("DistNetworkError: lost a peer")
+    cluster.run_until_training(generation=1)
+    assert cause in str(cluster.record.verdict)

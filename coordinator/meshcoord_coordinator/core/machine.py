@@ -190,7 +190,7 @@ def _follow_through(transition: Transition, reviews: bool = True) -> None:
     hangs.watch(transition)
     non_finite.name_when_due(transition)
     if job.record.cause and job.record.halt is not Urgency.GRACEFUL:
-        membership.remove_dead_hosts(transition)
+        absence.lose_hung_up(transition)
     if job.record.halt and halting.proceed(transition):
         membership.dismiss_drained_hosts(transition)
     if job.disk.outcome:

@@ -19,6 +19,8 @@ from meshcoord_protocol.text import folded
 
 # For hosts that have all fallen silent. Nobody is known to wait for them, so this can be long.
 CUT_OFF_SECONDS = 24 * 3600.0
+# An agent whose stream a proxy has closed is back within this time.
+_REDIAL_SECONDS = 2.0
 
 
 def detach(transition: Transition, broken: Detached) -> None:
@@ -80,6 +82,17 @@ def review(transition: Transition) -> None:
     if not was_keeping:
         why = "can't be reached. Nothing could take over, so the workers are left alone"
         transition.log(EventKind.WARNING, f"{folded(overdue)} {why}")
+
+
+def lose_hung_up(transition: Transition) -> None:
+    """A closed stream alone may be a blip, but now a worker has failed too."""
+    contact = transition.job.contact
+    for host in sorted(contact.hung_up) if contact.redials_end is None else ():
+        back_by = contact.absent[host] + _REDIAL_SECONDS
+        if contact.has_died(host) or transition.now >= back_by:
+            membership.remove(transition, host, EventKind.LOST, "its connection closed")
+        else:
+            contact.redials_end = max(back_by, contact.redials_end or 0)
 
 
 def _lose_confirmed(transition: Transition) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import takewhile
-from math import inf
 
 
 @dataclass
@@ -22,14 +21,15 @@ class Contact:
     proxied: set[str] = field(default_factory=set)
     # When to give up on the hosts that are kept past their --host-timeout.
     give_up_at: float | None = None
+    # Until when a failure waits for those, if they have hung up.
+    redials_end: float | None = None
     # Who last claimed each --node-rank. They may have gone since.
     node_ranks: dict[int, str] = field(default_factory=dict)
 
     @property
     def deadline(self) -> float | None:
-        if not self.due:
-            return self.give_up_at
-        return min(next(iter(self.due.values())), self.give_up_at or inf)
+        times = (next(iter(self.due.values()), None), self.give_up_at, self.redials_end)
+        return min((each for each in times if each is not None), default=None)
 
     @property
     def overdue(self) -> list[str]:
@@ -56,6 +56,8 @@ class Contact:
     def pass_time(self, now: float) -> None:
         while self.due and next(iter(self.due.values())) <= now:
             self.due.popitem(last=False)
+        if self.redials_end is not None and self.redials_end <= now:
+            self.redials_end = None
 
     def forget(self, host: str) -> None:
         """Stop waiting for a host that is back, or gone."""

@@ -119,12 +119,6 @@ def tick(transition: Transition) -> None:
         transition.resend_orders(job.hosts)
 
 
-def remove_dead_hosts(transition: Transition) -> None:
-    """Lose the hosts that hung up. That alone may be a blip, but now a worker has failed too."""
-    for host in sorted(transition.job.contact.hung_up):
-        remove(transition, host, EventKind.LOST, "its connection closed")
-
-
 def update_health(transition: Transition, name: str, health: Health) -> None:
     """Take what a host says of its accelerators' faults, and of those that have cleared."""
     job, host = transition.job, transition.job.hosts[name]
