@@ -161,3 +161,14 @@ def test_a_record_that_nothing_retires_is_not_read_and_counts_as_empty(monkeypat
         world.record("all_reduce", 1)
     assert blocking.states == {}
     assert [world.recorder.lacks_nccl(True) for world in (usual, blocking)] == [False, True]
+
+
+def test_no_entry_is_read_while_a_graph_is_being_captured(tmp_path):
+    world, graph = World(), World()
+    world.record("all_reduce", 1)
+    world.recorder.before_capture(graph, pool=None)
+    after_end = world.recorder.before_end_of_capture(graph)
+    world.recorder.save(tmp_path)
+    assert (world.recorder.sequences(set()), list(tmp_path.iterdir())) == (None, [])
+    after_end(None)
+    assert [each["issued"] for each in world.recorder.sequences(set())] == [1]

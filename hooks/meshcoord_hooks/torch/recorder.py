@@ -6,8 +6,10 @@ those ourselves. This is the one file that knows the recorder's format.
 
 from __future__ import annotations
 
+import _thread
 import os
 import time
+from _weakrefset import WeakSet
 
 from meshcoord_hooks.hints import TYPE_CHECKING, Any
 
@@ -41,6 +43,16 @@ class Recorder:
         self.awaited: Message | None = None
         # Those whose records can be read.
         self._backends: list[str] = []
+        # Reading the entries queries their events, which would spoil a CUDA graph's capture.
+        self._capturing: WeakSet[object] = WeakSet()
+        self._reading = _thread.allocate_lock()
+
+    def before_capture(self, graph: object, *_: object, **__: object) -> None:
+        with self._reading:
+            self._capturing.add(graph)
+
+    def before_end_of_capture(self, graph: object) -> Any:
+        return lambda _: self._capturing.discard(graph)
 
     def on_world(self, torch: Any, world: Any) -> None:
         """Begin again, since a new world reuses the names and numbers of the last."""
@@ -116,7 +128,7 @@ class Recorder:
         return self._cuda.is_initialized() and (used <= {"gloo"} if has_trained else not used)
 
     def sequences(self, background_threads: set[int]) -> list[Entry] | None:
-        """The latest sequences, or None if nothing has been recorded.
+        """The latest sequences, or None if nothing has been recorded or can be read now.
 
         It holds the GIL for up to 0.1 s, so call it only when nothing has moved for a while.
         """
@@ -127,9 +139,13 @@ class Recorder:
         states: dict[str, Entry] = {}
         unfinished_messages: list[Entry] = []
         for backend in self._backends:
+            with self._reading:
+                if self._capturing:
+                    return None
+                record = self._read(backend, True)
             entries = [
                 entry
-                for entry in self._read(backend, True).get("entries", ())
+                for entry in record.get("entries", ())
                 if entry["time_created_ns"] >= self._world_began
                 and members.get(entry["process_group"][0])
             ]
@@ -159,8 +175,11 @@ class Recorder:
         for backend in used or ["gloo"]:
             if self.world:
                 path = os.path.join(folder, f"{backend}_trace_rank_{self.world[0]}")
-                # The entries' own stacks would take seconds to look up.
-                record = self._dump(backend, "", includeStackTraces=False)
+                with self._reading:
+                    if self._capturing:
+                        return
+                    # The entries' own stacks would take seconds to look up.
+                    record = self._dump(backend, "", includeStackTraces=False)
                 try:
                     with open(os.open(path, _REPLACING, 0o600), "wb") as file:
                         file.write(record)

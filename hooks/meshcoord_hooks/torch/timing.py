@@ -138,7 +138,8 @@ class StepTimer:
         if self._marks and step > self._step:
             self._unread.append((step, step - self._step, [*self._marks, (now, OTHER)]))
         self._step, self._marks = step, [(now, self.phase)] if is_timed else []
-        while self._unread and self._unread[0][2][-1][0].query():
+        # Only a new event shows that no graph is being captured, which a query would spoil.
+        while now and self._unread and self._unread[0][2][-1][0].query():
             self._add_sample(*self._unread.pop(0))
 
     def _add_sample(self, step: int, steps: int, marks: Marks) -> None:
