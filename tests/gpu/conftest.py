@@ -16,5 +16,11 @@ def pytest_configure(config):
 
 
 @pytest.fixture
+def patience(monkeypatch):
+    """For a case that compiles, or runs two jobs at once."""
+    monkeypatch.setattr(harness, "PATIENCE", 170)
+
+
+@pytest.fixture
 def jobs(lab):
     return Jobs(lab)

@@ -16,7 +16,7 @@ needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has this")
 # The coordinator gives no GPU to two hosts. To it, each host's must look like another.
 _GPU_OF_ITS_OWN = """
     import importlib, os, sys
-    if sys.argv[0].endswith("meshrun"):
+    if sys.argv[0].endswith("meshrun") and "NCCL_HOSTID" in os.environ:
         gpus = importlib.import_module("meshcoord_agent.devices.gpus")
         real = gpus.Accelerator
         gpus.Accelerator = lambda n, id, *rest: real(n, id + os.environ["NCCL_HOSTID"], *rest)

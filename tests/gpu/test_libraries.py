@@ -9,20 +9,20 @@ from tests.chaos.libraries import run
 from tests.gpu.jobs import Jobs, needs_gpu
 from tests.support.harness import scratch_lab
 
-pytestmark = [pytest.mark.gpu, needs_gpu, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(400)]
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        "trainer wide fp16 accumulation",
+        pytest.param("trainer wide fp16 accumulation", marks=needs_gpu),
         "trainer bf16 evaluation workers",
         "trainer wide compiled",
-        "lightning wide fp16 workers",
+        pytest.param("lightning wide fp16 workers", marks=needs_gpu),
         "lightning wide fsdp2",
     ],
 )
-def test_a_crash_changes_nothing_in(jobs, case, record_property):
+def test_a_crash_changes_nothing_in(jobs, patience, case, record_property):
     """That is, no weight, logged loss, learning rate, evaluation or save."""
     jobs.lab.write("crashes", json.dumps([["step", 11]]))
     flags = ("--max-restarts", 1, "--snapshot-every", 1)

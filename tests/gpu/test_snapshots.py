@@ -139,6 +139,7 @@ def test_the_step_behind_an_aborted_collective_is_never_restored(jobs):
         import os, cues, meshcoord, torch
 
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+        os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "1000"  # It sleeps four times this.
         s = meshcoord.init(timeout=10)
         state = {"sum": torch.ones(2**20, device=s.device)}
         if kept := s.restore(state):
@@ -171,3 +172,22 @@ def test_a_weight_that_changes_during_an_overlapped_copy_is_never_restored_torn(
     """
     for told in jobs.run(script):
         assert told["values"] == [told["step"]]
+
+
+@needs_gpu
+def test_a_graph_is_captured_right_after_an_overlapped_snapshot(jobs):
+    script = """
+        import time, cues, meshcoord, torch
+
+        s = meshcoord.init()
+        model, total = torch.nn.Linear(2**14, 2**14, device=s.device), torch.zeros(1).cuda()
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+        s.restore(state)
+        for step in (1, 2, 3):
+            s._snapshots.take(step, state, wait=step == 1, is_promised=True)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                total.add_(1), time.sleep(2)
+            graph.replay()
+        cues.tell(total=total.item(), step=s.restore(state).step)
+    """
+    assert [(told["total"], told["step"]) for told in jobs.run(script)] == [(3, 3)] * 2

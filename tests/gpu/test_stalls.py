@@ -24,14 +24,20 @@ for step in range(10_000):
     before_step(step)
     (loss := model(one).sum()).backward()
     optimizer.step()
-    float(loss)
+    loss.item()
 """
 TIMEOUT = ("--hang-timeout", 4)
 # Each has what rank 1 does at step 5, the flags, the rank to blame, and the verdict's words.
 CASES = {
     "a rank that never comes": ("time.sleep(600)", TIMEOUT, 1, "all_reduce .* in before_step"),
-    "different collectives": ("dist.broadcast(one, 0); float(one[0])", (), None, "ranks differ"),
-    "a recv that nothing sends": ("dist.recv(one, 0); float(one[0])", (), None, "recv 2"),
+    # NCCL would pair a broadcast from the other rank with its all_reduce, and both would go on.
+    "different collectives": (
+        "dist.broadcast(one.repeat(2**22), 1); one.cpu()",
+        (),
+        None,
+        "differ",
+    ),
+    "a recv that nothing sends": ("dist.recv(one, 0); one.cpu()", (), None, "recv 2"),
     "a rank that has left": ("raise SystemExit", (), 1, "still needed it"),
     "a kernel that doesn't end": ("torch.cuda._sleep(10**12)", TIMEOUT, None, "a device may be"),
 }

@@ -74,6 +74,30 @@ def test_a_profile_has_the_devices_kernels(jobs):
 
 
 @needs_gpu
+def test_a_step_is_captured_whichever_step_it_is(jobs):
+    """Some steps are timed by events, and those are read in a later one."""
+    script = """
+    weight, graphs = torch.ones(8, device=DEVICE, requires_grad=True), []
+    weight.grad = torch.ones_like(weight)
+    captured = torch.optim.SGD([weight], lr=1)
+    for steps in range(4, 12):
+        for _ in range(steps):
+            train()
+        torch.cuda._sleep(10**8), train(), train()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            captured.step(), dist.all_reduce(weight.grad), captured.step(), dist.all_reduce(one)
+        graphs.append(graph)
+    graphs[0].replay()
+    cues.tell(weight=weight[0].item())
+    del graph, graphs
+    dist.destroy_process_group()
+    """
+    agents = [agent.exits(0) for agent in jobs.start(DDP + script)]
+    assert [told["weight"] for agent in agents for told in agent.facts] == [-2, -2]
+    assert " is off" not in agents[0].err
+
+
+@needs_gpu
 @pytest.mark.parametrize("mode", ["global", "thread_local"])
 def test_a_graph_is_captured_while_the_job_is_sampled(jobs, mode):
     """In the default mode, another thread's question about an event would spoil the capture."""
@@ -106,8 +130,7 @@ def test_a_graph_is_captured_while_the_job_is_sampled(jobs, mode):
     assert [told["total"] for agent in agents for told in agent.exits(0).facts] == [20, 20]
 
 
-@needs_gpu
-def test_a_compiled_model_is_replayed_as_a_graph(jobs):
+def test_a_compiled_model_is_replayed_as_a_graph(jobs, patience):
     script = """
     from torch._dynamo.utils import counters
     model = torch.compile(model, mode="reduce-overhead")
