@@ -9,6 +9,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from meshcoord_common.reports.losses import UNKNOWN_ENDING
 from meshcoord_common.reports.status_json import Json, host_groups
 from meshcoord_protocol.text import count, duration, listed, strip_control_characters
 
@@ -107,7 +108,7 @@ def _mesh(job: Json) -> str:
 
 def _ending(generation: Json) -> str:
     why = generation["message" if generation["ending"] == "planned" else "ending"]
-    return f"{why} {'after' if why == 'unknown' else 'at'} {_clock(generation['ended'])}"
+    return f"{why} {'after' if why == UNKNOWN_ENDING else 'at'} {_clock(generation['ended'])}"
 
 
 def _pace(job: Json) -> str:

@@ -80,9 +80,8 @@ def _on_world(world: Any) -> None:
     global _training_thread
     _training_thread = _thread.get_ident() if world is not None and world.size() > 1 else 0
     row = None if world is None else steps.map_memory()
-    stack_notes.begin(
-        row if world is not None and world.name() == "gloo" else None, _training_thread
-    )
+    is_gloo = world is not None and world.name() == "gloo"
+    stack_notes.begin(row if is_gloo else None, _training_thread)
     recorder.on_world(_torch, world)
 
 

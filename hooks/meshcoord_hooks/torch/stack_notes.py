@@ -25,18 +25,12 @@ def begin(row: memoryview | None, thread: int) -> None:
     _row, _noted_thread = row, thread if row is not None else 0
 
 
-def note() -> str:
+def note() -> None:
     """A collective and its wait share one note."""
     global _is_in_call
-    if _is_in_call or _thread.get_ident() != _noted_thread:
-        return ""
-    _is_in_call, lines = True, []
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        code = frame.f_code
-        lines.append(f'File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
-    step_memory.note_stack(_row, stack := "".join(lines))
-    return stack
+    if not _is_in_call and _thread.get_ident() == _noted_thread:
+        _is_in_call = True
+        step_memory.note_stack(_row, _stack())
 
 
 def forget(_: object = None) -> None:
@@ -53,5 +47,14 @@ def during_wait(*_: object, **__: object) -> Any:
 
 def on_backward(is_running: bool) -> None:
     global _of_backward
-    _of_backward = note() if is_running else ""
+    _of_backward = _stack() if is_running and _thread.get_ident() == _noted_thread else ""
     forget()
+
+
+def _stack() -> str:
+    lines = []
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        code = frame.f_code
+        lines.append(f'File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
+    return "".join(lines)

@@ -87,7 +87,9 @@ def review(transition: Transition) -> None:
 def lose_hung_up(transition: Transition) -> None:
     """A closed stream alone may be a blip, but now a worker has failed too."""
     contact = transition.job.contact
-    for host in sorted(contact.hung_up) if contact.redials_end is None else ():
+    if contact.redials_end is not None:
+        return  # Or each of a large job's returning hosts would cost a pass over them all.
+    for host in sorted(contact.hung_up):
         back_by = contact.absent[host] + _REDIAL_SECONDS
         if contact.has_died(host) or transition.now >= back_by:
             membership.remove(transition, host, EventKind.LOST, "its connection closed")

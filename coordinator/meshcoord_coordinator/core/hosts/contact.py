@@ -21,7 +21,7 @@ class Contact:
     proxied: set[str] = field(default_factory=set)
     # When to give up on the hosts that are kept past their --host-timeout.
     give_up_at: float | None = None
-    # Until when a failure waits for those, if they have hung up.
+    # Until when a failure waits for the proxied hosts that have hung up.
     redials_end: float | None = None
     # Who last claimed each --node-rank. They may have gone since.
     node_ranks: dict[int, str] = field(default_factory=dict)
