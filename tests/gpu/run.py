@@ -18,7 +18,10 @@ ROOT = Path(__file__).resolve().parents[2]
 HOME, WHEELS = ROOT / "build/gpu", ROOT / "build/wheels"
 SOURCE = [ROOT / name for name in ("agent", "client", "common", "coordinator", "hooks", "protos")]
 COMMANDS = {"meshrun": "meshcoord_agent.cli", "coordinator": "meshcoord_coordinator.cli.main"}
-NEEDS = "cryptography.x509, grpc_health, grpc_reflection, hypothesis, pynvml, xxhash, meshcoord"
+NEEDS = (
+    "import cryptography.x509, grpc_health, grpc_reflection, hypothesis, pynvml, pytest_timeout, "
+    "xdist, xxhash, meshcoord"
+)
 
 
 def make_environment():
@@ -44,7 +47,7 @@ def main():
     parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-report.md")
     ours, pytests = parser.parse_known_args()
     python = make_environment()
-    if subprocess.run([python, "-c", f"import {NEEDS}"]).returncode:
+    if subprocess.run([python, "-c", NEEDS]).returncode:
         sys.exit("Run `make gpu-wheels` where there is a network, and bring build/wheels along.")
     variables = {"TESTS_DEVICE": ours.device, "TESTS_REPORT": str(ours.report.resolve())}
     # The machine's own plugins have no part in this.

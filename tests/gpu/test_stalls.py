@@ -35,7 +35,7 @@ CASES = {
         "dist.broadcast(one.repeat(2**22), 1); one.cpu()",
         (),
         None,
-        "differ",
+        "ranks differ",
     ),
     "a recv that nothing sends": ("dist.recv(one, 0); one.cpu()", (), None, "recv 2"),
     "a rank that has left": ("raise SystemExit", (), 1, "still needed it"),

@@ -100,7 +100,7 @@ def test_a_step_is_captured_whichever_step_it_is(jobs):
 @needs_gpu
 @pytest.mark.parametrize("mode", ["global", "thread_local"])
 def test_a_graph_is_captured_while_the_job_is_sampled(jobs, mode):
-    """In the default mode, another thread's question about an event would spoil the capture."""
+    """In either mode, another thread's question about a captured event spoils the capture."""
     script = f"""
     for _ in range(3):
         train()

@@ -19,4 +19,4 @@ def test_a_host_that_returns_to_a_restored_store_gives_up_a_value_that_was_decid
 
 
 def test_a_signalled_host_doesnt_wait_a_day_for_a_silent_one_before_it_writes_to_disk():
-    assert simulate([37033, 65657])["lost"] >= 2
+    assert simulate([37033, 65657])["lost"] == 3
