@@ -10,7 +10,7 @@ from tests.support.harness import free_port
 
 
 def need_etcd():
-    if not (shutil.which("etcd") and importlib.util.find_spec("aetcd")):
+    if not (shutil.which("etcd") and shutil.which("etcdctl") and importlib.util.find_spec("aetcd")):
         pytest.skip("etcd or aetcd isn't installed")
 
 
@@ -31,18 +31,24 @@ class Etcd:
     def url(self, prefix="test", login=""):
         return f"etcd://{login}{','.join(self.endpoints)}/{prefix}"
 
+    def member_flags(self, number):
+        """Its place in the cluster, which restoring a snapshot needs too."""
+        cluster = ",".join(f"m{n}={url}" for n, url in enumerate(self._peers))
+        return [
+            f"--name=m{number}",
+            f"--initial-advertise-peer-urls={self._peers[number]}",
+            f"--initial-cluster={cluster}",
+        ]
+
     def start(self, *numbers):
         for number in numbers:
-            client, peer = f"{self._scheme}://{self.endpoints[number]}", self._peers[number]
-            settings = {
-                "name": f"m{number}",
-                "listen-client-urls": client,
-                "advertise-client-urls": client,
-                "listen-peer-urls": peer,
-                "initial-advertise-peer-urls": peer,
-                "initial-cluster": ",".join(f"m{n}={url}" for n, url in enumerate(self._peers)),
-            }
-            flags = [f"--{name}={value}" for name, value in settings.items()]
+            client = f"{self._scheme}://{self.endpoints[number]}"
+            flags = [
+                *self.member_flags(number),
+                f"--listen-client-urls={client}",
+                f"--advertise-client-urls={client}",
+                f"--listen-peer-urls={self._peers[number]}",
+            ]
             self.members[number] = self._lab.start(
                 "etcd", *flags, *self._flags, inside=self._machines[number]
             )

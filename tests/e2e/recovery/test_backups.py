@@ -1,6 +1,7 @@
 """A store is backed up while it runs, and restored under a job that has moved on."""
 
 import contextlib
+import shutil
 import signal
 import sqlite3
 
@@ -35,14 +36,16 @@ class InEtcd:
         self.url = self._etcd.url()
 
     def back_up(self):
-        self._etcd.members[0].signal(signal.SIGSTOP)
-        self._lab.start("cp", "-r", "--sparse=always", "m0.etcd", "backup").exits(0)
-        self._etcd.members[0].signal(signal.SIGCONT)
+        self._snapshot("save", "--endpoints", self._etcd.endpoints[0])
 
     def restore(self):
         self._etcd.kill(0)
-        self._lab.start("sh", "-c", "rm -r m0.etcd && mv backup m0.etcd").exits(0)
+        shutil.rmtree(self._lab.folder / "m0.etcd")
+        self._snapshot("restore", *self._etcd.member_flags(0))
         self._etcd.start(0)
+
+    def _snapshot(self, verb, *flags):
+        self._lab.start("etcdctl", "snapshot", verb, "backup.db", *flags).exits(0)
 
 
 @pytest.mark.parametrize(("kind", "addresses"), [(InSqlite, 1), (InSqlite, 2), (InEtcd, 1)])
