@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from string import Template
 
 from meshcoord_agent.config.flags import Flags
+from meshcoord_agent.ssh import environments
 from meshcoord_common.cli.commandline import VARIABLE_PREFIX
 from meshcoord_common.rpc.credentials import TOKEN_VARIABLE
 from meshcoord_protocol.errors import UsageError
@@ -22,7 +21,7 @@ _PREFIXES = (
     *("TORCHELASTIC_LOG_", "PET_", VARIABLE_PREFIX, "CONDA_"),
 )
 _NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "LOADEDMODULES")
-# These are about this machine, or this login to it. An environment's scripts often read them.
+# These are about this machine, or this login to it.
 _KEPT_BACK = re.compile(
     rf"CUDA_VISIBLE_DEVICES|NCCL_HOSTID|MESHCOORD_AGENT.*|{TOKEN_VARIABLE}|(SLURM|SSH|XDG)_.*"
     "|HOME|HOSTNAME|USER|LOGNAME|SHELL|PWD|TERM|TMPDIR|DISPLAY|_"
@@ -35,48 +34,16 @@ _VALUE = re.compile(
 )
 # Outside of quotes, a shell would see another command or another setting here.
 _GOES_ON = re.compile(r"[;&|<>]|\s[A-Za-z_]\w*=")
-# In the output of `module show`, as Lmod and Environment Modules write it.
-_SET_BY_MODULE = re.compile(r"(?m)^(?:setenv|pushenv|(?:pre|ap)pend[-_]path)[({\t].*")
-_MODULE_SECONDS = 60
-_CONDAS_FILES = ("etc/conda/activate.d/*.sh", "etc/conda/env_vars.d/*", "conda-meta/state")
 
 
 def variables_to_pass(flags: Flags, say: Callable[[str], None]) -> dict[str, str]:
-    wanted = {*_NAMES, *_named_by_environments(), *_shown_by_modules(say)}
+    wanted = {*_NAMES, *environments.names_set(say)}
     wanted |= {name for name in os.environ if name.startswith(_PREFIXES) and name != "PYTHONHOME"}
     passed = {n: v for n, v in os.environ.items() if n in wanted and not _KEPT_BACK.fullmatch(n)}
     for file in _deepspeeds_files(flags.hostfile) if flags.hostfile else ():
         say(f"giving every host the variables in {file}")
         passed |= _read_deepspeeds(file, {**os.environ, **passed})
     return passed | dict(_exported(flags.export))
-
-
-def _named_by_environments() -> Iterator[str]:
-    """Every word in the files of the modules that are loaded, and of conda's active environment."""
-    files = [Path(name) for name in os.environ.get("_LMFILES_", "").split(":") if name]
-    if prefix := os.environ.get("CONDA_PREFIX"):
-        files += [file for pattern in _CONDAS_FILES for file in Path(prefix).glob(pattern)]
-    for file in files:
-        with contextlib.suppress(OSError):
-            code = re.sub(r"(?m)^\s*(#|--).*", "", file.read_text(errors="replace"))
-            yield from re.findall(r"\w+", code)
-
-
-def _shown_by_modules(say: Callable[[str], None]) -> list[str]:
-    """A module may compute a variable's name, or take it from a script that it runs."""
-    program = os.environ.get("LMOD_CMD") or os.environ.get("MODULES_CMD")
-    if not (program and (loaded := os.environ.get("LOADEDMODULES"))):
-        return []
-    command = [program, "sh", "show", *loaded.split(":")]
-    plain, text, has_failed = os.environ | {"MODULES_COLOR": "never"}, "", True
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        shown = subprocess.run(
-            command, input=b"", capture_output=True, timeout=_MODULE_SECONDS, env=plain
-        )
-        text, has_failed = shown.stderr.decode(errors="replace"), bool(shown.returncode)
-    if has_failed:
-        say("warning: `module show` has failed. Give what the hosts then lack with --export.")
-    return re.findall(r"\w+", " ".join(_SET_BY_MODULE.findall(text)))
 
 
 def _deepspeeds_files(hostfile: Path) -> list[Path]:

@@ -23,17 +23,6 @@ def test_an_exported_value_runs_on_to_the_next_setting(monkeypatch):
     assert [passed("--export=A,B=1,2,C=x=y")[name] for name in "ABC"] == ["0", "1,2", "x=y"]
 
 
-def test_what_a_module_or_conda_has_set_is_passed_on_and_no_secret(monkeypatch, tmp_path):
-    (module := tmp_path / "cuda.lua").write_text('setenv("EBROOTCUDA", os.getenv("TMPDIR"))')
-    (scripts := tmp_path / "etc/conda/activate.d").mkdir(parents=True)
-    (scripts / "gcc.sh").write_text("# Not AWS_SECRET\nexport CC=$HOME/cc")
-    for name in (names := {"EBROOTCUDA", "CC", "LD_LIBRARY_PATH", "TMPDIR", "HOME", "AWS_SECRET"}):
-        monkeypatch.setenv(name, "1")
-    monkeypatch.setenv("_LMFILES_", f"/gone:{module}")
-    monkeypatch.setenv("CONDA_PREFIX", str(tmp_path))
-    assert names & passed().keys() == {"EBROOTCUDA", "CC", "LD_LIBRARY_PATH"}
-
-
 def test_deepspeeds_variables_beside_a_hostfile_are_read_as_people_save_them(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", "/home/me")
     text = "\ufeffA=1\r\n\r\n# why\r\nexport B=\"x y\"\r\nC=$HOME/a=b\r\nD='$HOME'\r\nE=0"
@@ -61,16 +50,3 @@ def test_deepspeeds_variables_beside_a_hostfile_are_read_as_people_save_them(mon
     file.write_text("A=1\nmodule load cuda\n")
     with pytest.raises(UsageError, match=r"line 2 of \S+ is not NAME=VALUE"):
         passed(f"--hostfile={tmp_path}/hosts")
-
-
-def test_a_variable_whose_name_a_module_computes_is_passed_on(monkeypatch, tmp_path):
-    """The lines are in the forms of Lmod 8.6 and Environment Modules 5.2."""
-    shown = 'setenv SECRET is help\\nsetenv("CALC_ROOT","/opt")\\nprepend-path\\t-d , CPATH /opt\\n'
-    (program := tmp_path / "lmod").write_text(
-        f"#!/bin/sh\n[ \"$*\" = 'sh show a/1 b' ] && printf '{shown}' >&2"
-    )
-    program.chmod(0o755)
-    for name in ("CALC_ROOT", "CPATH", "SECRET"):
-        monkeypatch.setenv(name, "1")
-    monkeypatch.setenv("LMOD_CMD", str(program)), monkeypatch.setenv("LOADEDMODULES", "a/1:b")
-    assert {"CALC_ROOT", "CPATH", "SECRET"} & passed().keys() == {"CALC_ROOT", "CPATH"}

@@ -1,0 +1,85 @@
+"""What a module or conda sets is passed on, and nothing that it only reads or speaks of."""
+
+import pytest
+
+from tests.agent.ssh.test_variables import passed
+
+LUA = """
+help([==[Set SECRET first, or put
+setenv("SECRET", "yours") in a module of your own]==])
+-- setenv("SECRET", "")
+if not os.getenv("SECRET") then LmodMessage("no SECRET") end
+if mode() == "load" then setenv("A", os.getenv("SECRET")) end
+prepend_path{'B', "/SECRET", priority=10}
+setenv("SECRET" .. "_FILE", "/key")
+remove_path( "C" , "/old")
+setenv("TMPDIR", "/scratch")
+"""
+TCL = """#%Module
+proc ModulesHelp {} {
+    puts stderr {In csh, {first} run:
+setenv SECRET yours
+    }
+    puts stderr "Or \\"this\\":
+setenv SECRET yours"
+}
+# setenv SECRET ""
+module-whatis "setenv SECRET first"
+if {[module-info mode load]} { setenv A $env(SECRET) }
+prepend-path --delim { } B SECRET
+  append-path -d , --duplicates C /new
+"""
+SHELL = """
+# SECRET=yours
+if [ -z "${SECRET:=}" ]; then echo "First run
+  export SECRET=yours"; fi; A=$SECRET  # not SECRET=yours
+cat <<'END'
+export SECRET=yours
+END
+export D=$(printf '%s' x) B="$SECRET,"
+_tc_activation activate "C,-O2 ${SECRET}"
+"""
+
+
+@pytest.fixture(autouse=True)
+def users_own(monkeypatch):
+    for name in ("A", "B", "C", "SECRET", "TMPDIR"):
+        monkeypatch.setenv(name, "/tmp")
+
+
+def those_passed():
+    return {"A", "B", "C", "SECRET", "TMPDIR"} & passed().keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("12.4.lua", LUA),
+        ("12.4", TCL),
+        ("etc/conda/activate.d/gcc.sh", SHELL),
+        ("conda-meta/state", '{"env_vars": {"A": "SECRET", "B": "", "C" : "$SECRET"}}'),
+    ],
+    ids=["lua", "tcl", "shell", "json"],
+)
+def test_in_its_files(monkeypatch, tmp_path, name, text):
+    (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text)
+    monkeypatch.setenv("_LMFILES_", "" if "conda" in name else f"/gone:{file}")
+    monkeypatch.setenv("CONDA_PREFIX", str(tmp_path))
+    assert those_passed() == {"A", "B", "C"}
+
+
+@pytest.mark.parametrize(
+    ("variable", "shown"),
+    [
+        ("LMOD_CMD", 'help([[\nsetenv SECRET x\n]])\nsetenv("A","/")\nprepend_path{"B","/"}\n'),
+        ("MODULES_CMD", "module-whatis\t{setenv SECRET x}\nsetenv\t\tA /\nappend-path\t-d , B /\n"),
+    ],
+)
+def test_under_a_name_that_it_computes(monkeypatch, tmp_path, variable, shown):
+    """The lines are in the forms of Lmod 8.6 and Environment Modules 5.2."""
+    script = f"#!/bin/sh\n[ \"$*\" = 'sh show a/1 b' ] && printf '{shown}' >&2"
+    (program := tmp_path / "module").write_text(script)
+    program.chmod(0o755)
+    monkeypatch.setenv(variable, str(program)), monkeypatch.setenv("LOADEDMODULES", "a/1:b")
+    assert those_passed() == {"A", "B"}
