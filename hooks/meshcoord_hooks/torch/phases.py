@@ -87,7 +87,8 @@ def _on_world(world: Any) -> None:
 
 def _before_collective(*arguments: object, **named: object) -> Any:
     # The script goes on past one that is asynchronous, which is noted only in its wait.
-    if not getattr(named.get("opts", arguments[-1]), "asyncOp", True):
+    # While it does, an abort may come from that one, so nothing else is noted.
+    if not (_unawaited or getattr(named.get("opts", arguments[-1]), "asyncOp", True)):
         stack_notes.note()
     return _keep
 
@@ -132,7 +133,8 @@ def _before_wait(work: Any, *_: object, **__: object) -> Any:
     recorder.on_wait()
     if not is_unawaited(work):
         return None
-    stack_notes.note()
+    if len(_unawaited) == 1:
+        stack_notes.note()
     if (message := _unawaited[work]) and _is_training():
         recorder.awaited = message
 
@@ -155,7 +157,7 @@ def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
     if _torch.compiler.is_compiling() or getattr(compiled, "compiled_autograd_enabled", False):
         return None
 
-    stack_notes.on_backward(is_running=True)
+    stack_notes.on_backward(is_noted=not _unawaited)
 
     def queue_ours(*_: object) -> None:
         with SLOW_RANKS:
@@ -165,7 +167,7 @@ def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
 
     def after(_: object) -> None:
         hook.remove()
-        stack_notes.on_backward(is_running=False)
+        stack_notes.on_backward(is_noted=False)
 
     return after
 

@@ -45,9 +45,9 @@ def during_wait(*_: object, **__: object) -> Any:
     return forget
 
 
-def on_backward(is_running: bool) -> None:
+def on_backward(is_noted: bool) -> None:
     global _of_backward
-    _of_backward = _stack() if is_running and _thread.get_ident() == _noted_thread else ""
+    _of_backward = _stack() if is_noted and _thread.get_ident() == _noted_thread else ""
     forget()
 
 

@@ -83,6 +83,15 @@ def test_a_mismatch_that_aborts_is_told_by_both_sides_on_one_screen(launch):
     assert ("rank 0: lost a peer" in said, "Traceback" in said) == (True, False)
 
 
+def test_ranks_at_one_collective_are_one_side_of_a_mismatch(launch):
+    body = """
+        for step in range(5 - (RANK == 1)):
+            dist.all_reduce(torch.ones(16))
+        dist.all_reduce(torch.ones(10_000))
+    """
+    assert "suspects       rank 1\n" in launch("job", body, ranks=3).exits(134).err
+
+
 def test_the_signals_of_faults_are_left_to_the_scripts_libraries(launch):
     """A JVM raises SIGSEGV as it works. faulthandler would take its handler away at the exit."""
     body = "import faulthandler; dist.barrier(); print(faulthandler.is_enabled())"
@@ -165,6 +174,13 @@ def test_a_mismatch_is_never_placed_at_a_collective_that_has_ended(launch):
         unawaited = dist.all_reduce(one, async_op=True)
         DTensor.from_local(torch.ones(4 + 400 * RANK), mesh, [Partial()]).full_tensor()
     """
+    overlapped = """
+        group = dist.new_group()
+        metric = dist.all_reduce(torch.ones(4 + 400 * RANK), async_op=True)
+        RANK and metric.wait()
+        dist.barrier(group)
+    """
     first, second = launch("buffers", buffers), launch("tensors", tensors)
+    assert "in barrier at" not in launch("overlapped", overlapped).exits(134).err
     assert "rank 1 at train.py:10" in first.exits(134).err
     assert not re.search(r"in (\w*barrier|all_reduce) at", second.exits(134).err)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from meshcoord_protocol.failure import Frame, is_library_file
 from meshcoord_protocol.text import one_line
@@ -23,4 +24,6 @@ def _telling(innermost_last: list[tuple[str, str, str]]) -> tuple[Frame, ...]:
     """The user's own last line, and the collective or the backward pass that it has led to."""
     frames = [Frame(one_line(f), int(line), one_line(name)) for f, line, name in innermost_last]
     users = [f for f in frames if not is_library_file(f.file) and "/meshcoord_hooks/" not in f.file]
-    return (*users[-1:], *[frame for frame in frames if _CALLS.search(frame.file)][:1])
+    # One rank may be where torch issues a collective, and another where it waits for it.
+    calls = [replace(frame, line=0) for frame in frames if _CALLS.search(frame.file)]
+    return (*users[-1:], *calls[:1])
