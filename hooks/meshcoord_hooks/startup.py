@@ -50,6 +50,6 @@ def in_session(is_jax: bool) -> None:
         features.MONITOR.turn_off("a wrapper has replaced PYTHONPATH")
         connect()
     if not _is_installed and (is_jax or link.find_agent()):
-        _patcher.add(table.PYTHON)
+        _patcher.add(table.SESSIONS)
         ending.watch_sys_exit()
     _patcher.add(table.JAX_JOB if is_jax else [])

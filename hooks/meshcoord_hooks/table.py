@@ -9,6 +9,7 @@ from meshcoord_hooks.jax import distributed, executables, jitted_calls
 from meshcoord_hooks.patches import Patch, wrap
 from meshcoord_hooks.torch import (
     accelerate_config,
+    captures,
     checkpoints,
     gloo,
     libraries,
@@ -49,12 +50,14 @@ _COMPILER = (
 )
 _CACHE = "_src.compilation_cache._get_cache", "_src.compilation_cache.put_executable_and_time"
 
-PYTHON = [
+# A session adds these itself, where a wrapper has left our hooks out.
+SESSIONS = [
     Patch(f.FAILURES, "threading", ending.watch, "_shutdown"),
     Patch(f.SIGTERM_HANDLERS, "_signal", sigterm.watch),
+    Patch(f.CAPTURES, "torch", captures.follow),
 ]
 EVERY_WORKER = [
-    *PYTHON,
+    *SESSIONS,
     Patch(f.STEPS, "torch", optimizers.count, "optim.Optimizer.profile_hook_step"),
     Patch(f.STEPS, "torch._dynamo", optimizers.hide, "config.reorderable_logging_functions"),
     Patch(f.TEARDOWN, "torch", teardown.wrap, _BACKENDS, *_LIFE),

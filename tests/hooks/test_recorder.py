@@ -9,6 +9,7 @@ import pytest
 
 from meshcoord_agent.workers.monitors import _read_sequence
 from meshcoord_coordinator.core.stalls.wait_graph import WaitGraph, on_cycles
+from meshcoord_hooks.torch import captures
 from meshcoord_hooks.torch.recorder import Recorder
 
 BACKGROUND = 99
@@ -163,12 +164,11 @@ def test_a_record_that_nothing_retires_is_not_read_and_counts_as_empty(monkeypat
     assert [world.recorder.lacks_nccl(True) for world in (usual, blocking)] == [False, True]
 
 
-def test_no_entry_is_read_while_a_graph_is_being_captured(tmp_path):
-    world, graph = World(), World()
+def test_no_entry_is_read_while_a_graph_is_being_captured(monkeypatch, tmp_path):
+    world = World()
     world.record("all_reduce", 1)
-    world.recorder.before_capture(graph, pool=None)
-    after_end = world.recorder.before_end_of_capture(graph)
+    monkeypatch.setattr(captures, "under_way", {"a graph"})
     world.recorder.save(tmp_path)
     assert (world.recorder.sequences(set()), list(tmp_path.iterdir())) == (None, [])
-    after_end(None)
+    captures.under_way.clear()
     assert [each["issued"] for each in world.recorder.sequences(set())] == [1]

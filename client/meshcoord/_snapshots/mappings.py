@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import mmap
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from meshcoord._agent_link import AgentLink
+from meshcoord_hooks.torch import captures
 from meshcoord_protocol.errors import Unavailable
 from meshcoord_protocol.memory import huge_pages
 from meshcoord_protocol.snapshots import Pinned, Reserved
+
+_CAPTURE_POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -83,4 +87,11 @@ class Mappings:
                 reply = self._agent.ask(Pinned(pinned := self._pinned()))
                 if not pinned or not isinstance(reply, Reserved):
                     return
-                self._release(set(pinned) - set(reply.buffers))
+                self._release_between_captures(set(pinned) - set(reply.buffers))
+
+    def _release_between_captures(self, numbers: Collection[int]) -> None:
+        while True:
+            with captures.HeldOff() as is_safe:
+                if is_safe:
+                    return self._release(numbers)
+            time.sleep(_CAPTURE_POLL_SECONDS)

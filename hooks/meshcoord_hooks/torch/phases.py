@@ -65,8 +65,6 @@ def wrap_collectives(torch: Any) -> None:
         COLLECTIVES.wrap(group, name, _during(WAITING, functools.partial(_before_message, name)))
     COLLECTIVES.wrap(torch.distributed.Work, "wait", _during(WAITING, _before_wait))
     COLLECTIVES.wrap(torch._C.Future, "wait", waiting)
-    COLLECTIVES.wrap(torch.cuda.CUDAGraph, "capture_begin", recorder.before_capture)
-    COLLECTIVES.wrap(torch.cuda.CUDAGraph, "capture_end", recorder.before_end_of_capture)
 
 
 def hide(dynamo: Any) -> None:

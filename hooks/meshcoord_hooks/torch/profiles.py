@@ -16,6 +16,7 @@ import threading
 from meshcoord_hooks import link, steps
 from meshcoord_hooks.features import PROFILES, raise_if_from_handler
 from meshcoord_hooks.hints import Any, Callable
+from meshcoord_hooks.torch import captures
 from meshcoord_hooks.torch.phases import timer
 
 _SCRIPT_PROFILES = "the script is using torch's profiler itself"
@@ -43,6 +44,8 @@ def ask(count: int, path: str, tell: Callable[[str], None]) -> None:
 
 
 def _on_step() -> None:
+    if captures.under_way:  # Starting and stopping wait for the device.
+        return
     if _running:
         _running.steps_left -= 1
         if _running.steps_left <= 0:

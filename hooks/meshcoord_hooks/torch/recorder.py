@@ -6,12 +6,11 @@ those ourselves. This is the one file that knows the recorder's format.
 
 from __future__ import annotations
 
-import _thread
 import os
 import time
-from _weakrefset import WeakSet
 
 from meshcoord_hooks.hints import TYPE_CHECKING, Any
+from meshcoord_hooks.torch import captures
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -43,16 +42,6 @@ class Recorder:
         self.awaited: Message | None = None
         # Those whose records can be read.
         self._backends: list[str] = []
-        # Reading the entries queries their events, which would spoil a CUDA graph's capture.
-        self._capturing: WeakSet[object] = WeakSet()
-        self._reading = _thread.allocate_lock()
-
-    def before_capture(self, graph: object, *_: object, **__: object) -> None:
-        with self._reading:
-            self._capturing.add(graph)
-
-    def before_end_of_capture(self, graph: object) -> Any:
-        return lambda _: self._capturing.discard(graph)
 
     def on_world(self, torch: Any, world: Any) -> None:
         """Begin again, since a new world reuses the names and numbers of the last."""
@@ -139,8 +128,8 @@ class Recorder:
         states: dict[str, Entry] = {}
         unfinished_messages: list[Entry] = []
         for backend in self._backends:
-            with self._reading:
-                if self._capturing:
+            with captures.HeldOff() as is_safe:  # Reading the entries queries their events.
+                if not is_safe:
                     return None
                 record = self._read(backend, True)
             entries = [
@@ -175,8 +164,8 @@ class Recorder:
         for backend in used or ["gloo"]:
             if self.world:
                 path = os.path.join(folder, f"{backend}_trace_rank_{self.world[0]}")
-                with self._reading:
-                    if self._capturing:
+                with captures.HeldOff() as is_safe:
+                    if not is_safe:
                         return
                     # The entries' own stacks would take seconds to look up.
                     record = self._dump(backend, "", includeStackTraces=False)

@@ -18,6 +18,7 @@ import sys
 from meshcoord_hooks import ending
 from meshcoord_hooks.features import TEARDOWN
 from meshcoord_hooks.hints import Any, Callable
+from meshcoord_hooks.torch import captures
 
 # The calls that were put off. They hold the groups, whose destructors would wait too.
 _put_off: list[Callable[[], object]] = []
@@ -68,9 +69,10 @@ def finish(*_: object, **__: object) -> None:
 
 def has_cuda_graph() -> bool:
     """Whether a graph is alive. We can't see whether it has captured a collective."""
-    cuda = sys.modules["torch.cuda"]
-    objects = gc.get_objects() if cuda.is_initialized() else ()
-    return any(issubclass(type(each), cuda.CUDAGraph) for each in objects)
+    torch = sys.modules["torch"]
+    objects = gc.get_objects() if torch.cuda.is_initialized() else ()
+    graphs = captures.graph_classes(torch)
+    return any(issubclass(type(each), graphs) for each in objects)
 
 
 def _at_exit(pid: int, is_gloo: bool) -> None:

@@ -24,7 +24,7 @@ from meshcoord._snapshots.values.arrays import library
 from meshcoord._snapshots.values.containers import name_of
 from meshcoord._snapshots.values.memory_copies import BACKGROUND, in_shares
 from meshcoord._snapshots.writing import Check
-from meshcoord_hooks.features import Feature
+from meshcoord_hooks.torch import captures
 
 # Less is copied sooner than a thread is started.
 _LEAST_BYTES = 4 * 2**20
@@ -43,7 +43,6 @@ Write = Callable[[bool, Check], bool]
 # The copies that are under way, or that the agent has put off.
 _pending: set[Overlap] = set()
 _hooks: list[object] = []
-_CAPTURES = Feature("finishing a snapshot's copy before a CUDA graph is captured")
 
 
 def is_worth_it(state: Flattened) -> bool:
@@ -91,8 +90,7 @@ class Overlap:
         if not _hooks:
             _hooks.append(register_optimizer_step_pre_hook(_before_step))
             os.register_at_fork(before=_wait_for_all, after_in_child=_pending.clear)
-            # Another thread's wait for the device would spoil a capture.
-            _CAPTURES.wrap(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: _end_all())
+            captures.preparations.append(_end_all)
         self._is_idle, self._has_ended = threading.Event(), threading.Event()
         name = "meshcoord copy" if devices else BACKGROUND
         self._thread = threading.Thread(target=self._run, args=[interval], name=name)
