@@ -37,13 +37,20 @@ _GOES_ON = re.compile(r"[;&|<>]|\s[A-Za-z_]\w*=")
 
 
 def variables_to_pass(flags: Flags, say: Callable[[str], None]) -> dict[str, str]:
-    wanted = {*_NAMES, *environments.names_set(say)}
+    wanted, doubtful = environments.names_set(say)
+    wanted.update(_NAMES)
     wanted |= {name for name in os.environ if name.startswith(_PREFIXES) and name != "PYTHONHOME"}
     passed = {n: v for n, v in os.environ.items() if n in wanted and not _KEPT_BACK.fullmatch(n)}
     for file in _deepspeeds_files(flags.hostfile) if flags.hostfile else ():
         say(f"giving every host the variables in {file}")
         passed |= _read_deepspeeds(file, {**os.environ, **passed})
-    return passed | dict(_exported(flags.export))
+    passed |= _exported(flags.export)
+    if left := sorted(n for n in doubtful - passed.keys() if not _KEPT_BACK.fullmatch(n)):
+        say(
+            f"warning: not passing on {', '.join(left)}, which your modules or conda may have set, "
+            "but which may be secret. Give what the hosts need with --export."
+        )
+    return passed
 
 
 def _deepspeeds_files(hostfile: Path) -> list[Path]:

@@ -1,13 +1,15 @@
-"""What a module or conda sets is passed on, and nothing that it only reads or speaks of."""
+"""What a module or conda has set is passed on, and no secret that it reads or speaks of."""
 
 import pytest
 
+from meshcoord_agent.ssh.variables import variables_to_pass
+from tests.agent.ssh.test_targets import flags_of
 from tests.agent.ssh.test_variables import passed
 
 LUA = """
 help([==[Set SECRET first, or put
 setenv("SECRET", "yours") in a module of your own]==])
--- setenv("SECRET", "")
+if os.getenv("COURSE") then setenv("SECRET", "shared") end
 if not os.getenv("SECRET") then LmodMessage("no SECRET") end
 if mode() == "load" then setenv("A", os.getenv("SECRET")) end
 prepend_path{'B', "/SECRET", priority=10}
@@ -43,8 +45,9 @@ _tc_activation activate "C,-O2 ${SECRET}"
 
 @pytest.fixture(autouse=True)
 def users_own(monkeypatch):
-    for name in ("A", "B", "C", "SECRET", "TMPDIR"):
-        monkeypatch.setenv(name, "/tmp")
+    values = {"A": "/tmp/mine", "B": "/usr:/x", "C": "", "SECRET": "/k3Y/9z", "TMPDIR": "/tmp"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
 
 
 def those_passed():
@@ -57,7 +60,7 @@ def those_passed():
         ("12.4.lua", LUA),
         ("12.4", TCL),
         ("etc/conda/activate.d/gcc.sh", SHELL),
-        ("conda-meta/state", '{"env_vars": {"A": "SECRET", "B": "", "C" : "$SECRET"}}'),
+        ("conda-meta/state", '{"env_vars": {"A": "", "B": "", "C" : "", "SECRET": "***unset***"}}'),
     ],
     ids=["lua", "tcl", "shell", "json"],
 )
@@ -67,6 +70,15 @@ def test_in_its_files(monkeypatch, tmp_path, name, text):
     monkeypatch.setenv("_LMFILES_", "" if "conda" in name else f"/gone:{file}")
     monkeypatch.setenv("CONDA_PREFIX", str(tmp_path))
     assert those_passed() == {"A", "B", "C"}
+
+
+def test_a_value_that_may_be_secret_stays_behind_and_the_user_is_told(monkeypatch, tmp_path):
+    (file := tmp_path / "gcc").write_text("setenv A {-O2}\nsetenv SECRET [exec cat key]")
+    monkeypatch.setenv("_LMFILES_", str(file)), monkeypatch.setenv("A", "-O2")
+    said = []
+    assert {"A", "SECRET"} & variables_to_pass(flags_of(), said.append).keys() == {"A"}
+    assert "SECRET" in variables_to_pass(flags_of("--export=SECRET"), said.append)
+    assert [line.partition(",")[0] for line in said] == ["warning: not passing on SECRET"]
 
 
 @pytest.mark.parametrize(
