@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import _thread
+import os
 import sys
-from _weakrefset import WeakSet
 
 from meshcoord_hooks.features import CAPTURES
 from meshcoord_hooks.hints import Any, Callable
@@ -12,7 +12,8 @@ from meshcoord_hooks.hints import Any, Callable
 # Another thread may be stuck on a hung GPU.
 _TURN_SECONDS = 1
 
-under_way: WeakSet[object] = WeakSet()
+# The graphs' ids.
+under_way: set[int] = set()
 # Each is called before a capture begins.
 preparations: list[Callable[[], object]] = []
 _lock = _thread.allocate_lock()
@@ -36,20 +37,25 @@ def graph_classes(torch: Any) -> tuple[type, ...]:
 
 
 def follow(torch: Any) -> None:
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
     for each in graph_classes(torch):
         CAPTURES.wrap(each, "capture_begin", _before_begin)
-        CAPTURES.wrap(each, "capture_end", lambda graph: lambda _: under_way.discard(graph))
+        CAPTURES.wrap(each, "capture_end", _before_end)
 
 
 def _before_begin(graph: object, *_: object, **__: object) -> Any:
     for prepare in preparations:
         prepare()
     with _lock:
-        under_way.add(graph)
+        under_way.add(id(graph))
     handled = sys.exc_info()[1]
 
     def after(_: object) -> None:
         if sys.exc_info()[1] is not handled:  # It has failed to begin.
-            under_way.discard(graph)
+            under_way.discard(id(graph))
 
     return after
+
+
+def _before_end(graph: object) -> Any:
+    return lambda _: under_way.discard(id(graph))
