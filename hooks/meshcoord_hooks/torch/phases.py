@@ -145,6 +145,12 @@ def _before_wait(work: Any, *_: object, **__: object) -> Any:
     return after
 
 
+def _before_other_wait(*_: object, **__: object) -> Any:
+    if not _unawaited:
+        stack_notes.note()
+    return stack_notes.forget
+
+
 def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
     """DDP waits for its gradients in a callback at the pass's end. Queue ours before it."""
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
@@ -170,5 +176,5 @@ def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
     return after
 
 
-waiting, loading = _during(WAITING, stack_notes.during_wait), _during(LOADING)
+waiting, loading = _during(WAITING, _before_other_wait), _during(LOADING)
 backward = _during(BACKWARD, _before_backward)

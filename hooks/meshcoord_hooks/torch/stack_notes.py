@@ -40,11 +40,6 @@ def forget(_: object = None) -> None:
         step_memory.note_stack(_row, _of_backward)
 
 
-def during_wait(*_: object, **__: object) -> Any:
-    note()
-    return forget
-
-
 def on_backward(is_noted: bool) -> None:
     global _of_backward
     _of_backward = _stack() if is_noted and _thread.get_ident() == _noted_thread else ""

@@ -83,13 +83,17 @@ def test_a_mismatch_that_aborts_is_told_by_both_sides_on_one_screen(launch):
     assert ("rank 0: lost a peer" in said, "Traceback" in said) == (True, False)
 
 
-def test_ranks_at_one_collective_are_one_side_of_a_mismatch(launch):
+def test_ranks_at_one_collective_are_one_side_and_an_outsider_clears_none_of_them(launch):
     body = """
-        for step in range(5 - (RANK == 1)):
-            dist.all_reduce(torch.ones(16))
-        dist.all_reduce(torch.ones(10_000))
+        group = dist.new_group([0, 1])
+        RANK == 2 or dist.all_reduce(torch.ones(8 + 4000 * RANK), group=group)
+        dist.barrier()
     """
-    assert "suspects       rank 1\n" in launch("job", body, ranks=3).exits(134).err
+    said = launch("job", body, ranks=3).exits(134).err
+    assert ("ranks 0-1 in all_reduce at" in said, "suspects       ranks 0-2" in said) == (
+        True,
+        True,
+    )
 
 
 def test_the_signals_of_faults_are_left_to_the_scripts_libraries(launch):

@@ -25,6 +25,8 @@ from meshcoord_protocol.text import count, named_ranks, one_line
 
 MOST_DEPARTURES, _BRIEF_DEPARTURES = 32, 8
 _BRIEF_RANKS, _MOST_SIDES = 64, 3
+# No rank gets past these before every other has its data.
+_ENDING_TOGETHER = ("all_reduce", "barrier")
 
 
 def final_verdict(job: Job) -> Verdict:
@@ -68,7 +70,7 @@ def _with_ranks(job: Job) -> Verdict:
         # The one that aborts is only the one that was sent more than it expected.
         sides = _sides(job)
         cause = _with_sides(cause, sides)
-        suspects = _odd_ones(sides) or victims | failed | stopped | clean
+        suspects = (victims | failed | stopped | clean) - _cleared(sides, cause.rank)
     apart = suspects or ({cause.rank} if cause.rank is not None else set())
     return _located(
         job,
@@ -121,11 +123,16 @@ def _sides(job: Job) -> list[Stack]:
     )
 
 
-def _odd_ones(sides: list[Stack]) -> set[int]:
-    """The ranks that weren't where most were, if there is such a place."""
+def _cleared(sides: list[Stack], aborted: int | None) -> set[int]:
+    """The ranks that were where most were, if the fault can't be theirs.
+
+    It can if the aborted rank was there too, since the others may be outside of its group. It can
+    also if they may be past its collective.
+    """
     if len(sides) < 2 or len(sides[-1].ranks) == len(sides[-2].ranks):
         return set()
-    return {rank for side in sides[:-1] for rank in side.ranks}
+    calls = (side.frames[-1].function for side in sides[:-1] if aborted in side.ranks)
+    return set(sides[-1].ranks) if next(calls, "") in _ENDING_TOGETHER else set()
 
 
 def _with_sides(cause: Failure, sides: list[Stack]) -> Failure:
