@@ -35,9 +35,9 @@ def names_set(say: Callable[[str], None]) -> tuple[set[str], set[str]]:
 
 
 def _is_no_secret(value: str, text: str) -> bool:
-    """Whether it is a path, or is made of what the text has."""
-    top = re.match(r":?(/[^/:]+)", value)
-    is_path = bool(top and os.path.isdir(top[1]))
+    """Whether it is a list of paths, or is made of what the text has."""
+    tops = re.findall(r"(?:^|:)(/[^/:]+)", value)
+    is_path = " " not in value and any(map(os.path.isdir, tops))
     return is_path or all(word in text for word in re.findall(r"\w+", value))
 
 

@@ -45,7 +45,7 @@ _tc_activation activate "C,-O2 ${SECRET}"
 
 @pytest.fixture(autouse=True)
 def users_own(monkeypatch):
-    values = {"A": "/tmp/mine", "B": "/usr:/x", "C": "", "SECRET": "/k3Y/9z", "TMPDIR": "/tmp"}
+    values = {"A": "/tmp/mine", "B": ".:/y:/usr", "C": "", "SECRET": "/k3Y/9z", "TMPDIR": "/tmp"}
     for name, value in values.items():
         monkeypatch.setenv(name, value)
 
@@ -73,7 +73,8 @@ def test_in_its_files(monkeypatch, tmp_path, name, text):
 
 
 def test_a_value_that_may_be_secret_stays_behind_and_the_user_is_told(monkeypatch, tmp_path):
-    (file := tmp_path / "gcc").write_text("setenv A {-O2}\nsetenv SECRET [exec cat key]")
+    (file := tmp_path / "gcc").write_text("setenv A {-O2}\n# setenv SECRET yours")
+    monkeypatch.setenv("SECRET", "/usr/bin/curl -u me:k3Y")
     monkeypatch.setenv("_LMFILES_", str(file)), monkeypatch.setenv("A", "-O2")
     said = []
     assert {"A", "SECRET"} & variables_to_pass(flags_of(), said.append).keys() == {"A"}

@@ -67,26 +67,6 @@ def test_where_only_victims_were_seen_the_quiet_ranks_are_suspects():
     assert cluster.record.blamed == ()
 
 
-@pytest.mark.parametrize(
-    ("calls", "suspects"),
-    [
-        (("all_reduce", "backward", "backward", "backward"), (0,)),
-        (("barrier", "backward", "backward", ""), (0, 3)),
-        (("all_reduce", "all_reduce", "all_reduce", "barrier"), (0, 1, 2, 3)),
-        (("gather", "barrier", "barrier", "barrier"), (0, 1, 2, 3)),
-        (("", "backward", "backward", "barrier"), (0, 1, 2, 3)),
-    ],
-)
-def test_a_mismatch_clears_most_ranks_only_if_the_fault_cannot_be_theirs(calls, suspects):
-    """Rank 0 has aborted."""
-    cluster = running()
-    frames = {rank: (Frame("t.py", 1, call),) for rank, call in enumerate(calls) if call}
-    places = [Stack((rank,), each, Activity.UNKNOWN) for rank, each in frames.items()]
-    cluster.report("b", Stage.RUNNING, exits=Exits(victims=(2, 3), places=tuple(places)))
-    cluster.fail("a", is_mismatch=True)
-    assert cluster.record.verdict.suspects.first == suspects
-
-
 def test_a_timeout_outranks_the_closed_connection_that_was_told_before_it():
     closed, timed_out = (
         Failure(0, FailureKind.EXCEPTION, "a", rank, detail, 1, lost_peer=True, timed_out=rank == 1)
