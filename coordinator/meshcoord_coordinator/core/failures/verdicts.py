@@ -25,8 +25,6 @@ from meshcoord_protocol.text import count, named_ranks, one_line
 
 MOST_DEPARTURES, _BRIEF_DEPARTURES = 32, 8
 _BRIEF_RANKS, _MOST_SIDES = 64, 3
-# No rank gets past these before every other has its data.
-_ENDING_TOGETHER = ("all_reduce", "barrier")
 
 
 def final_verdict(job: Job) -> Verdict:
@@ -67,10 +65,10 @@ def _with_ranks(job: Job) -> Verdict:
         # The peer that they lost is more likely one that didn't complain.
         suspects = _ends_of_links(job) or clean or stopped or victims
     elif cause.is_mismatch:
-        # The one that aborts is only the one that was sent more than it expected.
-        sides = _sides(job)
-        cause = _with_sides(cause, sides)
-        suspects = (victims | failed | stopped | clean) - _cleared(sides, cause.rank)
+        # The one that aborts is only the one that was sent more than it expected. And being
+        # where most were clears no rank, since those may be in other groups, or past the call.
+        cause = _with_sides(cause, _sides(job))
+        suspects = victims | failed | stopped | clean
     apart = suspects or ({cause.rank} if cause.rank is not None else set())
     return _located(
         job,
@@ -121,18 +119,6 @@ def _sides(job: Job) -> list[Stack]:
         for place in status.exits.places
         if place.frames and place.ranks
     )
-
-
-def _cleared(sides: list[Stack], aborted: int | None) -> set[int]:
-    """The ranks that were where most were, if the fault can't be theirs.
-
-    It can if the aborted rank was there too, since the others may be outside of its group. It can
-    also if they may be past its collective.
-    """
-    if len(sides) < 2 or len(sides[-1].ranks) == len(sides[-2].ranks):
-        return set()
-    calls = (side.frames[-1].function for side in sides[:-1] if aborted in side.ranks)
-    return set(sides[-1].ranks) if next(calls, "") in _ENDING_TOGETHER else set()
 
 
 def _with_sides(cause: Failure, sides: list[Stack]) -> Failure:
