@@ -52,6 +52,7 @@ def test_status_shows_a_mesh_that_init_chose(lab):
     assert status["ranks"][1]["devices"][0]["coords"] == {"dp": 0, "tp": 1}
 
 
+@pytest.mark.faults
 def test_jobs_share_a_coordinator_and_stop_ends_only_one(lab):
     script = lab.script(WAITS)
     lab.serve()

@@ -17,6 +17,7 @@ def flags(request, lab):
     return "--rdzv-backend=etcd-v2", f"--rdzv-endpoint={Etcd(lab).endpoints[0]}"
 
 
+@pytest.mark.faults
 def test_they_meet_again_after_a_launch_that_ended_and_after_one_that_was_killed(lab, flags):
     line = ("--nnodes", 2, "--local-addr", "127.0.0.1", *flags, lab.script(TELLS))
     killed = lab.meshrun(*line)

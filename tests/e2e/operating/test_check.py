@@ -99,6 +99,7 @@ def test_jax_is_checked_with_jax(lab):
     assert "2 hosts and 1 link" in second.exits(0).err
 
 
+@pytest.mark.faults
 def test_a_host_that_fails_is_set_aside_and_a_spares_check_gives_way_to_its_workers(lab):
     script = lab.script("import os, cues; cues.tell(pid=os.getpid()); cues.wait('go')")
     lab.serve()

@@ -36,6 +36,7 @@ def records(lab):
     return sorted((lab.home / ".local/state/meshcoord/runs").glob("*.json"))
 
 
+@pytest.mark.faults
 def test_a_run_that_has_ended_is_explained_from_its_record(lab):
     lab.meshrun("--job", "gpt", lab.write("fine.py", "")).exits(0)
     flags = ("--job", "gpt", "--max-restarts", 1, "--log-dir", "logs")
@@ -78,6 +79,7 @@ def test_a_run_that_has_ended_is_explained_from_its_record(lab):
     ask(lab, "why", "other").exits(1)
 
 
+@pytest.mark.faults
 def test_a_living_coordinator_comes_first_and_a_killed_ones_record_doesnt_say_running(lab):
     command = ("--job", "gpt", "--max-restarts", 1, lab.script(FAILS))
     lab.meshrun(*command).exits(1)

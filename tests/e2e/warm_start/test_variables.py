@@ -67,6 +67,7 @@ def test_what_a_library_sets_as_it_is_imported_runs_no_line_twice(lab, imports, 
 
 
 @pytest.mark.frameworks(True)
+@pytest.mark.faults
 def test_torch_gets_the_threads_that_an_earlier_library_asks_for(lab):
     lab.library("frugal", "import os; os.environ['OMP_NUM_THREADS'] = '1'")
     script = lab.script(f"""
