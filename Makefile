@@ -39,7 +39,8 @@ test-ecosystem: install build/torchtitan build/optimizers ## Test with torchrun,
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'ecosystem and not long'
 
 test-long: install build/torchtitan build/optimizers build/oldest .venv-xla/installed .venv-newest/installed ## Run the slow cases for which CI has no time
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m long
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'long and not alone'
+	$(BIN)/pytest -m 'long and alone'
 	.venv-xla/bin/pytest --numprocesses 3 --dist worksteal -m 'torch and faults and not xla' \
 		--ignore tests/e2e/test_training.py
 	.venv-newest/bin/pytest --numprocesses 3 --dist worksteal -m torch tests/e2e/recovery

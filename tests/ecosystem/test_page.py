@@ -242,6 +242,7 @@ def test_names_and_tracebacks_stay_text(lab, page):
 
 
 @pytest.mark.long
+@pytest.mark.alone
 def test_one_rank_in_32768_can_be_seen_and_pointed_at(lab, page):
     variables = {"MESHCOORD_TOKEN": "token", "PYTHONPATH": str(ROOT)}
     # The test may have less than two cores for 4,096 connections and a browser.
