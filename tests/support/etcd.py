@@ -11,7 +11,7 @@ from tests.support.harness import free_port
 
 def need_etcd():
     if not (shutil.which("etcd") and shutil.which("etcdctl") and importlib.util.find_spec("aetcd")):
-        pytest.skip("etcd or aetcd isn't installed")
+        pytest.skip("etcd, etcdctl or aetcd isn't installed")
 
 
 class Etcd:

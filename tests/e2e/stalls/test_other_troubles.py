@@ -90,10 +90,8 @@ def test_ranks_at_one_collective_are_one_side_and_an_outsider_clears_none_of_the
         dist.barrier()
     """
     said = launch("job", body, ranks=3).exits(134).err
-    assert ("ranks 0-1 in all_reduce at" in said, "suspects       ranks 0-2" in said) == (
-        True,
-        True,
-    )
+    assert "ranks 0-1 in all_reduce at" in said
+    assert "suspects       ranks 0-2" in said
 
 
 def test_the_signals_of_faults_are_left_to_the_scripts_libraries(launch):
