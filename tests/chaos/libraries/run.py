@@ -125,7 +125,8 @@ class Job:
         elif fault == "kill a host":
             self.agents[rank["host"]].signal_all(signal.SIGKILL)
         elif fault == "drain":
-            self.lab.ask("drain", "job", rank["host"]).exits(0)
+            with self.lab.client() as client:  # The job could finish while a command starts.
+                client.drain("job", rank["host"])
         else:
             os.kill(rank["pid"], signal.SIGKILL)
         self.lab.status(until=lambda now: now["generation"] > status["generation"])
