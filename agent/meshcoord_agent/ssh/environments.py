@@ -24,6 +24,7 @@ _SETTING = re.compile(
     """,
     re.VERBOSE,
 )
+_PATH = re.compile(r"([/.~][^\s=]*)?")
 
 
 def names_set(say: Callable[[str], None]) -> tuple[set[str], set[str]]:
@@ -36,9 +37,10 @@ def names_set(say: Callable[[str], None]) -> tuple[set[str], set[str]]:
 
 def _is_no_secret(value: str, text: str) -> bool:
     """Whether it is a list of paths, or is made of what the text has."""
-    tops = re.findall(r"(?:^|:)(/[^/:]+)", value)
-    is_path = " " not in value and any(map(os.path.isdir, tops))
-    return is_path or all(word in text for word in re.findall(r"\w+", value))
+    are_paths = all(os.path.exists(each) or _PATH.fullmatch(each) for each in value.split(":"))
+    # A random key may begin with a slash, but not with one of this machine's folders.
+    is_here = any(map(os.path.isdir, re.findall(r"(?:^|:)(/[^/:]+)", value)))
+    return (are_paths and is_here) or all(word in text for word in re.findall(r"\w+", value))
 
 
 def _files() -> Iterator[str]:

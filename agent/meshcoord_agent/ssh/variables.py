@@ -21,10 +21,10 @@ _PREFIXES = (
     *("TORCHELASTIC_LOG_", "PET_", VARIABLE_PREFIX, "CONDA_"),
 )
 _NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "LOADEDMODULES")
-# These are about this machine, or this login to it.
+# These are about this machine or this login to it, or hold what conda has replaced, secret or not.
 _KEPT_BACK = re.compile(
     rf"CUDA_VISIBLE_DEVICES|NCCL_HOSTID|MESHCOORD_AGENT.*|{TOKEN_VARIABLE}|(SLURM|SSH|XDG)_.*"
-    "|HOME|HOSTNAME|USER|LOGNAME|SHELL|PWD|TERM|TMPDIR|DISPLAY|_"
+    "|HOME|HOSTNAME|USER|LOGNAME|SHELL|PWD|TERM|TMPDIR|DISPLAY|_|CONDA_BACKUP_.*"
 )
 _SETTING = re.compile(r"(?:export\s+)?([A-Za-z_]\w*) *=([^\0]*)")
 # In single quotes, in double quotes or bare, and with no more of a shell's syntax than variables.

@@ -83,6 +83,28 @@ def test_a_value_that_may_be_secret_stays_behind_and_the_user_is_told(monkeypatc
 
 
 @pytest.mark.parametrize(
+    ("value", "goes"),
+    [
+        ("me:k3Y@nas:/usr/me", False),
+        ("-Dpassword=k3Y,-Xloggc:/tmp/gc.log", False),
+        ("/var/run/postgresql?user=me&password=k3Y", False),
+        ("/gone/include:{tmp}/My Projects:", True),
+        ("/usr/me@site.example/gone:./lib", True),
+    ],
+)
+def test_every_entry_of_a_list_must_be_a_path(monkeypatch, tmp_path, value, goes):
+    (tmp_path / "My Projects").mkdir()
+    (file := tmp_path / "site").write_text("# export A=...")
+    monkeypatch.setenv("_LMFILES_", str(file)), monkeypatch.setenv("A", value.format(tmp=tmp_path))
+    assert ("A" in passed()) == goes
+
+
+def test_the_values_that_conda_has_replaced_stay_behind(monkeypatch):
+    monkeypatch.setenv("CONDA_BACKUP_API_KEY", "k3Y")
+    assert "CONDA_BACKUP_API_KEY" not in passed()
+
+
+@pytest.mark.parametrize(
     ("variable", "shown"),
     [
         ("LMOD_CMD", 'help([[\nsetenv SECRET x\n]])\nsetenv("A","/")\nprepend_path{"B","/"}\n'),
