@@ -120,6 +120,7 @@ class Stack:
     frames: tuple[Frame, ...]
     activity: Activity
     steps: int = 0
+    overlaps: bool = False
 
 
 @dataclass(frozen=True)

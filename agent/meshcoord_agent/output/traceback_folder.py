@@ -96,7 +96,8 @@ class TracebackFolder:
         # torch marks an uncaught exception. The script may have handled any other, and go on.
         is_handled = b"torch" in text and not _TORCHS_PREFIX.match(data)
         if how.lost_peer and not (how.hardware or how.timed_out or is_handled):
-            users = places.in_traceback(text.decode(errors="replace"))[:1]
+            frames = places.in_traceback(text.decode(errors="replace"))
+            users = [frame for frame in frames if frame.line][-1:]
             at = "".join(f" at {each.file.rpartition('/')[2]}:{each.line}" for each in users)
             what = f"lost a peer{at}"
             # A line of the script's may follow with the same prefix as torch's.

@@ -85,9 +85,8 @@ def _on_world(world: Any) -> None:
 
 def _before_collective(*arguments: object, **named: object) -> Any:
     # The script goes on past one that is asynchronous, which is noted only in its wait.
-    # While it does, an abort may come from that one, so nothing else is noted.
-    if not (_unawaited or getattr(named.get("opts", arguments[-1]), "asyncOp", True)):
-        stack_notes.note()
+    if not getattr(named.get("opts", arguments[-1]), "asyncOp", True):
+        stack_notes.note(overlaps=has_unawaited())
     return _keep
 
 
@@ -131,8 +130,7 @@ def _before_wait(work: Any, *_: object, **__: object) -> Any:
     recorder.on_wait()
     if not is_unawaited(work):
         return None
-    if len(_unawaited) == 1:
-        stack_notes.note()
+    stack_notes.note(overlaps=len(_unawaited) > 1)
     if (message := _unawaited[work]) and _is_training():
         recorder.awaited = message
 
@@ -146,8 +144,7 @@ def _before_wait(work: Any, *_: object, **__: object) -> Any:
 
 
 def _before_other_wait(*_: object, **__: object) -> Any:
-    if not _unawaited:
-        stack_notes.note()
+    stack_notes.note(overlaps=has_unawaited())
     return stack_notes.forget
 
 
@@ -161,7 +158,7 @@ def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
     if _torch.compiler.is_compiling() or getattr(compiled, "compiled_autograd_enabled", False):
         return None
 
-    stack_notes.on_backward(is_noted=not _unawaited)
+    stack_notes.begin_backward(overlaps=has_unawaited())
 
     def queue_ours(*_: object) -> None:
         with SLOW_RANKS:
@@ -171,7 +168,7 @@ def _before_backward(outputs: Any = (), *_: object, **__: object) -> Any:
 
     def after(_: object) -> None:
         hook.remove()
-        stack_notes.on_backward(is_noted=False)
+        stack_notes.end_backward()
 
     return after
 

@@ -25,12 +25,12 @@ def begin(row: memoryview | None, thread: int) -> None:
     _row, _noted_thread = row, thread if row is not None else 0
 
 
-def note() -> None:
-    """A collective and its wait share one note."""
+def note(overlaps: bool) -> None:
+    """A collective and its wait share one note. An abort may come from a call that it overlaps."""
     global _is_in_call
     if not _is_in_call and _thread.get_ident() == _noted_thread:
         _is_in_call = True
-        step_memory.note_stack(_row, _stack())
+        step_memory.note_stack(_row, _stack(overlaps))
 
 
 def forget(_: object = None) -> None:
@@ -40,14 +40,20 @@ def forget(_: object = None) -> None:
         step_memory.note_stack(_row, _of_backward)
 
 
-def on_backward(is_noted: bool) -> None:
+def begin_backward(overlaps: bool) -> None:
     global _of_backward
-    _of_backward = _stack() if is_noted and _thread.get_ident() == _noted_thread else ""
+    _of_backward = _stack(overlaps) if _thread.get_ident() == _noted_thread else ""
     forget()
 
 
-def _stack() -> str:
-    lines = []
+def end_backward() -> None:
+    global _of_backward
+    _of_backward = ""
+    forget()
+
+
+def _stack(overlaps: bool) -> str:
+    lines = ["overlaps\n"] if overlaps else []
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         code = frame.f_code

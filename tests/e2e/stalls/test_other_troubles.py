@@ -94,6 +94,39 @@ def test_ranks_at_one_collective_are_one_side_and_an_outsider_clears_none_of_the
     assert "suspects       ranks 0-2" in said
 
 
+def test_the_sides_of_a_mismatch_in_one_helper_are_told_by_its_callers(launch):
+    body = """
+        def average(size):
+            dist.all_reduce(torch.ones(size))
+        for step in range(5 - (RANK == 1)):
+            average(4096)
+        average(1)
+    """
+    said = launch("job", body, ranks=3).exits(134).err
+    assert "rank 1 in all_reduce at train.py:9 from train.py:12, after 0 steps; " in said
+    assert "ranks 0, 2 in all_reduce at train.py:9 from train.py:11, after 0 steps" in said
+
+
+def test_a_rank_with_an_asynchronous_call_behind_it_has_a_place_and_says_so(launch):
+    body = """
+        handle = dist.broadcast(one, 0, async_op=True)
+        RANK and dist.all_reduce(torch.ones(4096))
+        dist.all_reduce(one)
+    """
+    said = launch("job", body).exits(134).err
+    assert "rank 0 in all_reduce at train.py:10, after 0 steps and an asynchronous call" in said
+    assert "rank 1 in all_reduce at train.py:9" in said
+
+
+def test_ranks_at_the_places_that_a_verdict_leaves_out_are_counted(launch):
+    body = "".join(
+        f"RANK == {r} and dist.all_reduce(torch.ones({4000 if r == 3 else 1}))\n" for r in range(4)
+    )
+    assert (
+        "; 1 more rank elsewhere" in launch("job", body + "dist.barrier()", ranks=4).exits(134).err
+    )
+
+
 def test_the_signals_of_faults_are_left_to_the_scripts_libraries(launch):
     """A JVM raises SIGSEGV as it works. faulthandler would take its handler away at the exit."""
     body = "import faulthandler; dist.barrier(); print(faulthandler.is_enabled())"
@@ -176,13 +209,6 @@ def test_a_mismatch_is_never_placed_at_a_collective_that_has_ended(launch):
         unawaited = dist.all_reduce(one, async_op=True)
         DTensor.from_local(torch.ones(4 + 400 * RANK), mesh, [Partial()]).full_tensor()
     """
-    overlapped = """
-        group = dist.new_group()
-        metric = dist.all_reduce(torch.ones(4 + 400 * RANK), async_op=True)
-        RANK and metric.wait()
-        dist.barrier(group)
-    """
     first, second = launch("buffers", buffers), launch("tensors", tensors)
-    assert "in barrier at" not in launch("overlapped", overlapped).exits(134).err
     assert "rank 1 at train.py:10" in first.exits(134).err
     assert not re.search(r"in (\w*barrier|all_reduce) at", second.exits(134).err)

@@ -124,17 +124,31 @@ def _sides(job: Job) -> list[Stack]:
 def _with_sides(cause: Failure, sides: list[Stack]) -> Failure:
     if not sides:
         return cause
-    told = "; ".join(map(_side, sides[:_MOST_SIDES]))
+    shown, others = sides[:_MOST_SIDES], sides[_MOST_SIDES:]
+    told = "; ".join(_side(place, shown) for place in shown)
+    if others:
+        told += f"; {count(sum(len(place.ranks) for place in others), 'more rank')} elsewhere"
     ending = cause.detail.partition(":")[0]
     return replace(cause, detail=one_line(f"{ending}, as ranks differ in a collective: {told}"))
 
 
-def _side(place: Stack) -> str:
-    first, last = place.frames[0], place.frames[-1]
-    call = "the backward pass" if last.function == "backward" else last.function
-    line = f"{first.file.rpartition('/')[2]}:{first.line}"
-    doing = f"in {call} at {line}" if last is not first else f"at {line}"
-    return f"{named_ranks(place.ranks)} {doing}, after {count(place.steps, 'step')}"
+def _side(place: Stack, sides: list[Stack]) -> str:
+    """Its line is followed by as many callers as tell it from the other sides."""
+    lines, others = _lines(place), [_lines(side) for side in sides if side is not place]
+    distinct = (n for n in range(1, len(lines)) if all(its[:n] != lines[:n] for its in others))
+    words, last = [named_ranks(place.ranks)], place.frames[-1]
+    if not last.line:
+        words.append(
+            "in the backward pass" if last.function == "backward" else f"in {last.function}"
+        )
+    if lines:
+        words.append("at " + " from ".join(lines[: next(distinct, None)]))
+    earlier = " and an asynchronous call" if place.overlaps else ""
+    return f"{' '.join(words)}, after {count(place.steps, 'step')}{earlier}"
+
+
+def _lines(place: Stack) -> list[str]:
+    return [f"{f.file.rpartition('/')[2]}:{f.line}" for f in reversed(place.frames) if f.line]
 
 
 def early_exit(job: Job, rank: int) -> Failure:
