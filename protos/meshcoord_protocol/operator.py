@@ -30,6 +30,7 @@ class HostState(TextEnum):
     LOST = "lost"
     SET_ASIDE = "set_aside"
     DRAINING = "draining"
+    DRAINED = "drained"
 
 
 class HostStage(TextEnum):

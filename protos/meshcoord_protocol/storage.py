@@ -120,6 +120,7 @@ class Record:
     backoff: float = 0.0
     submission: Submission | None = None
     non_finite: NonFinite | None = None
+    drained_hosts: tuple[str, ...] = ()
 
     @property
     def is_stopping(self) -> bool:

@@ -29,6 +29,7 @@ class RankState(TextEnum):
     FINISHED = "finished"
     UNREACHABLE = "unreachable"
     LOST = "lost"
+    DRAINED = "drained"
     VICTIM = "victim"
     SUSPECT = "suspect"
     FAILED = "failed"
@@ -71,7 +72,7 @@ class RankViews:
             yield RankView(rank, local_rank, worker, state, devices, positions)
 
     def _state(self, host: HostView, rank: int, worker: Worker | None) -> RankState:
-        if host.state in (HostState.LOST, HostState.UNREACHABLE):
+        if host.state in (HostState.LOST, HostState.DRAINED, HostState.UNREACHABLE):
             return RankState(host.state.value)
         if rank in self._blamed:
             return self._blamed[rank]

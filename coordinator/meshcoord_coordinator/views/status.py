@@ -113,7 +113,7 @@ def reported_mesh(job: Job) -> Mesh | None:
 
 def _state(job: Job, host: str) -> HostState:
     if host not in job.hosts:
-        return HostState.LOST
+        return HostState.DRAINED if host in job.record.drained_hosts else HostState.LOST
     if host in job.contact.absent:
         return HostState.UNREACHABLE
     if job.hosts[host].agent_id in job.record.drained:

@@ -37,6 +37,15 @@ def test_a_drained_host_is_replaced_and_sent_away_even_if_it_misses_the_news():
     assert states(cluster)["b"] == "spare"
 
 
+def test_a_drained_hosts_empty_slot_is_not_lost_unless_its_successor_is():
+    cluster = running("ab")
+    cluster.apply(DrainRequested("b"))
+    assert states(cluster)["b"] == "drained"
+    cluster.join("b", agent="after its repair")
+    cluster.lose("b")
+    assert states(cluster)["b"] == "lost"
+
+
 def test_draining_a_spare_restarts_nothing_and_the_last_host_stops_the_job():
     cluster = running(["node1", "node2"], nnodes=1)
     with pytest.raises(NotFound, match="Did you mean node2"):

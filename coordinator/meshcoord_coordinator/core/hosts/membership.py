@@ -190,6 +190,10 @@ def remove(
     transition.log(kind, f"{host}: {why}" + (f"; it had {named_ranks(ranks)}" if ranks else ""))
     loss = halting.loss(job, host, why, preempted=kind is EventKind.LEFT)
     _retire(transition, replace(loss, peers_confirm=peers_confirm))
+    others = tuple(each for each in job.record.drained_hosts if each != host)
+    drained = (*others, host)[-_MOST_DRAINED:] if ranks and kind is EventKind.DRAINED else others
+    if drained != job.record.drained_hosts:
+        transition.update(drained_hosts=drained)
     if (gone := job.hosts.pop(host)).hardware_error or gone.failed_check:
         job.kept_out.pop(host, None)  # It may come back repaired.
     if job.record.submission:  # The next pod of its index may well be on another node.
