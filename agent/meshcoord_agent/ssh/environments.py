@@ -24,7 +24,8 @@ _SETTING = re.compile(
     """,
     re.VERBOSE,
 )
-_PATH = re.compile(r"([/.~][^\s=]*)?")
+# What an entry that doesn't exist here must look like.
+_PATH = re.compile(r"((?=.*[./])[\w./~+${}-]+)?")
 
 
 def names_set(say: Callable[[str], None]) -> tuple[set[str], set[str]]:

@@ -18,9 +18,12 @@ _PREFIXES = (
     *("NCCL_", "RCCL_", "GLOO_", "UCX_", "FI_", "OMP_", "MKL_"),
     *("CUDA_", "CUBLAS_", "CUDNN_", "HSA_", "JAX_", "XLA_", "PJRT_", "LIBTPU_"),
     *("TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "PYTORCH_", "TRITON_", "PYTHON"),
-    *("TORCHELASTIC_LOG_", "PET_", VARIABLE_PREFIX, "CONDA_"),
+    *("TORCHELASTIC_LOG_", "PET_", VARIABLE_PREFIX),
 )
-_NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "LOADEDMODULES")
+_NAMES = (
+    *("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "LOADEDMODULES"),
+    *("CONDA_PREFIX", "CONDA_DEFAULT_ENV", "CONDA_EXE", "CONDA_PYTHON_EXE"),
+)
 # These are about this machine or this login to it, or hold what conda has replaced, secret or not.
 _KEPT_BACK = re.compile(
     rf"CUDA_VISIBLE_DEVICES|NCCL_HOSTID|MESHCOORD_AGENT.*|{TOKEN_VARIABLE}|(SLURM|SSH|XDG)_.*"

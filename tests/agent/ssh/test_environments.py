@@ -89,7 +89,9 @@ def test_a_value_that_may_be_secret_stays_behind_and_the_user_is_told(monkeypatc
         ("-Dpassword=k3Y,-Xloggc:/tmp/gc.log", False),
         ("/var/run/postgresql?user=me&password=k3Y", False),
         ("/gone/include:{tmp}/My Projects:", True),
-        ("/usr/me@site.example/gone:./lib", True),
+        ("/tmp/cert.p12;k3Y", False),
+        ("/tmp/cert.p12:k3Y", False),
+        ("/usr/gone:build/pc:libgomp.so.1:$ORIGIN/lib", True),
     ],
 )
 def test_every_entry_of_a_list_must_be_a_path(monkeypatch, tmp_path, value, goes):
@@ -99,9 +101,10 @@ def test_every_entry_of_a_list_must_be_a_path(monkeypatch, tmp_path, value, goes
     assert ("A" in passed()) == goes
 
 
-def test_the_values_that_conda_has_replaced_stay_behind(monkeypatch):
-    monkeypatch.setenv("CONDA_BACKUP_API_KEY", "k3Y")
-    assert "CONDA_BACKUP_API_KEY" not in passed()
+def test_condas_tokens_and_the_values_that_it_has_replaced_stay_behind(monkeypatch):
+    for name in (names := {"CONDA_BACKUP_API_KEY", "CONDA_TOKEN", "CONDA_DEFAULT_ENV"}):
+        monkeypatch.setenv(name, "k3Y")
+    assert names & passed().keys() == {"CONDA_DEFAULT_ENV"}
 
 
 @pytest.mark.parametrize(
