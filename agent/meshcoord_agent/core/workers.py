@@ -347,9 +347,8 @@ class WorkerGroup:
         raised, counter = worker.raised, reaction.counters[worker.local_rank]
         frames = places.in_traceback(raised.traceback) if raised else places.in_stack(stack)
         if frames:
-            overlaps = not raised and places.overlaps(stack)
             steps = counter.calls or counter.inferred
-            worker.place = Stack((), frames, Activity.EXITED, steps, overlaps)
+            worker.place = Stack((), frames, Activity.EXITED, steps, places.overlaps(stack))
 
     def _diagnose(self, reaction: Reaction, worker: WorkerRecord) -> None:
         worker.move_to(_S.DIAGNOSING)

@@ -18,6 +18,8 @@ _noted_thread = 0
 # A backward pass may still wait after a collective inside it has ended.
 _of_backward = ""
 _is_in_call = False
+# Of the latest call, and kept after it for a rank that raises there.
+_heading = ""
 
 
 def begin(row: memoryview | None, thread: int) -> None:
@@ -30,20 +32,23 @@ def note(overlaps: bool) -> None:
     global _is_in_call
     if not _is_in_call and _thread.get_ident() == _noted_thread:
         _is_in_call = True
-        step_memory.note_stack(_row, _stack(overlaps))
+        _set_heading(overlaps)
+        step_memory.note_stack(_row, _heading + _stack())
 
 
 def forget(_: object = None) -> None:
     global _is_in_call
     if _thread.get_ident() == _noted_thread:
         _is_in_call = False
-        step_memory.note_stack(_row, _of_backward)
+        step_memory.note_stack(_row, _heading + _of_backward)
 
 
 def begin_backward(overlaps: bool) -> None:
     global _of_backward
-    _of_backward = _stack(overlaps) if _thread.get_ident() == _noted_thread else ""
-    forget()
+    if _thread.get_ident() == _noted_thread:
+        _set_heading(overlaps)
+        _of_backward = _stack()
+        forget()
 
 
 def end_backward() -> None:
@@ -52,8 +57,13 @@ def end_backward() -> None:
     forget()
 
 
-def _stack(overlaps: bool) -> str:
-    lines = ["overlaps\n"] if overlaps else []
+def _set_heading(overlaps: bool) -> None:
+    global _heading
+    _heading = "overlaps\n" if overlaps else ""
+
+
+def _stack() -> str:
+    lines = []
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         code = frame.f_code

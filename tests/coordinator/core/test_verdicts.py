@@ -67,6 +67,48 @@ def test_where_only_victims_were_seen_the_quiet_ranks_are_suspects():
     assert cluster.record.blamed == ()
 
 
+@pytest.mark.parametrize(
+    ("lines", "told"),
+    [
+        # Callers are told only if nothing else differs, and only as far as the first that does.
+        ([(5, 4), (6, 4), (8,), (7, 4)], "rank 2 at t.py:8; ranks 0-1, 3 at t.py:4"),
+        (
+            [(1, 5, 4), (2, 5, 4), (1, 6, 4), (1, 5, 4)],
+            "rank 2 at t.py:4 from t.py:6; ranks 0-1, 3 at t.py:4 from t.py:5",
+        ),
+        ([(5, 4)] * 4, "ranks 0-3 at t.py:4"),
+        (
+            [(), (4,), (8,), (4,)],
+            "rank 2 at t.py:8; ranks 1, 3 at t.py:4; no place is shown for rank 0",
+        ),
+    ],
+)
+def test_the_sides_of_a_mismatch(lines, told):
+    assert mismatch(lines, aborted=2) == told
+
+
+def test_of_many_sides_the_aborted_ranks_is_shown():
+    told = "rank 0 at t.py:1; rank 1 at t.py:2; rank 3 at t.py:4; no place is shown for rank 2"
+    assert mismatch([(1,), (2,), (3,), (4,)], aborted=3) == told
+
+
+def mismatch(lines, aborted):
+    """What the verdict says of four ranks at these lines, innermost last."""
+    cluster = running()
+    places = [
+        Stack((rank,), tuple(Frame("t.py", line, "f") for line in its), Activity.EXITED)
+        for rank, its in enumerate(lines)
+    ]
+    cluster.slow = {"a", "b"}
+    failure = Failure(0, FailureKind.SIGNAL, "b", aborted, "it", 134, is_mismatch=True)
+    of_b = Exits(failed=(2, 3), places=tuple(places[2:]))
+    cluster.report("b", Stage.HALTED, failure=failure, exits=of_b)
+    cluster.report("a", Stage.HALTED, exits=Exits(victims=(0, 1), places=tuple(places[:2])))
+    verdict = cluster.record.verdict
+    assert verdict.suspects.first == (0, 1, 2, 3)
+    return verdict.cause.detail.partition(": ")[2].replace(", after 0 steps", "")
+
+
 def test_a_timeout_outranks_the_closed_connection_that_was_told_before_it():
     closed, timed_out = (
         Failure(0, FailureKind.EXCEPTION, "a", rank, detail, 1, lost_peer=True, timed_out=rank == 1)

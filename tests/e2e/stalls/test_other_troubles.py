@@ -115,16 +115,7 @@ def test_a_rank_with_an_asynchronous_call_behind_it_has_a_place_and_says_so(laun
     """
     said = launch("job", body).exits(134).err
     assert "rank 0 in all_reduce at train.py:10, after 0 steps and an asynchronous call" in said
-    assert "rank 1 in all_reduce at train.py:9" in said
-
-
-def test_ranks_at_the_places_that_a_verdict_leaves_out_are_counted(launch):
-    body = "".join(
-        f"RANK == {r} and dist.all_reduce(torch.ones({4000 if r == 3 else 1}))\n" for r in range(4)
-    )
-    assert (
-        "; 1 more rank elsewhere" in launch("job", body + "dist.barrier()", ranks=4).exits(134).err
-    )
+    assert "rank 1 in all_reduce at train.py:9, after 0 steps and an asynchronous call" in said
 
 
 def test_the_signals_of_faults_are_left_to_the_scripts_libraries(launch):

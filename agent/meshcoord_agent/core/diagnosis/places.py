@@ -11,7 +11,7 @@ from meshcoord_protocol.text import one_line
 _FRAME = re.compile(r'File "(.*)", line ([0-9]{1,9}),? in (.*)')
 _CALLS = re.compile(r"/torch/(distributed/distributed_c10d|autograd/__init__)\.py$")
 # Enough to tell apart the callers of a helper such as `reduce_mean()`.
-_MOST_LINES = 4
+_MOST_LINES = 8
 
 
 def in_traceback(traceback: str) -> tuple[Frame, ...]:

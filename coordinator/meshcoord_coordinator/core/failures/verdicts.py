@@ -67,8 +67,8 @@ def _with_ranks(job: Job) -> Verdict:
     elif cause.is_mismatch:
         # The one that aborts is only the one that was sent more than it expected. And being
         # where most were clears no rank, since those may be in other groups, or past the call.
-        cause = _with_sides(cause, _sides(job))
         suspects = victims | failed | stopped | clean
+        cause = _with_sides(cause, _sides(job), suspects)
     apart = suspects or ({cause.rank} if cause.rank is not None else set())
     return _located(
         job,
@@ -111,44 +111,43 @@ def hosts_at_bad_link(job: Job, verdict: Verdict) -> list[str]:
 
 
 def _sides(job: Job) -> list[Stack]:
-    """Where the ranks were at a mismatch, the rarest place first."""
+    """Where the ranks were at a mismatch, the rarest place first.
+
+    If all were at one line, as in a helper, the first callers that differ tell them apart.
+    """
     statuses = job.host_progress.statuses.values()
-    return merged(
-        place
-        for status in statuses
-        for place in status.exits.places
-        if place.frames and place.ranks
-    )
+    places = [p for status in statuses for p in status.exits.places if p.frames and p.ranks]
+    for depth in range(1, max((len(place.frames) for place in places), default=0) + 1):
+        if len(sides := merged(_innermost(place, depth) for place in places)) > 1:
+            return sides
+    return merged(_innermost(place, 1) for place in places)
 
 
-def _with_sides(cause: Failure, sides: list[Stack]) -> Failure:
+def _innermost(place: Stack, depth: int) -> Stack:
+    """The frame of torch's call has no line, and is always kept."""
+    lines = [frame for frame in place.frames if frame.line]
+    return replace(place, frames=(*lines[-depth:], *place.frames[len(lines) :]))
+
+
+def _with_sides(cause: Failure, sides: list[Stack], ranks: set[int]) -> Failure:
     if not sides:
         return cause
-    shown, others = sides[:_MOST_SIDES], sides[_MOST_SIDES:]
-    told = "; ".join(_side(place, shown) for place in shown)
-    if others:
-        told += f"; {count(sum(len(place.ranks) for place in others), 'more rank')} elsewhere"
+    shown = sorted(sides, key=lambda side: cause.rank not in side.ranks)[:_MOST_SIDES]
+    told = "; ".join(_side(side) for side in sides if side in shown)
+    if others := ranks.difference(*(side.ranks for side in shown)):
+        told += f"; no place is shown for {named_ranks(sorted(others))}"
     ending = cause.detail.partition(":")[0]
     return replace(cause, detail=one_line(f"{ending}, as ranks differ in a collective: {told}"))
 
 
-def _side(place: Stack, sides: list[Stack]) -> str:
-    """Its line is followed by as many callers as tell it from the other sides."""
-    lines, others = _lines(place), [_lines(side) for side in sides if side is not place]
-    distinct = (n for n in range(1, len(lines)) if all(its[:n] != lines[:n] for its in others))
-    words, last = [named_ranks(place.ranks)], place.frames[-1]
+def _side(place: Stack) -> str:
+    words, last = named_ranks(place.ranks), place.frames[-1]
     if not last.line:
-        words.append(
-            "in the backward pass" if last.function == "backward" else f"in {last.function}"
-        )
-    if lines:
-        words.append("at " + " from ".join(lines[: next(distinct, None)]))
+        words += " in the backward pass" if last.function == "backward" else f" in {last.function}"
+    if lines := [f"{f.file.rpartition('/')[2]}:{f.line}" for f in place.frames if f.line]:
+        words += f" at {' from '.join(reversed(lines))}"
     earlier = " and an asynchronous call" if place.overlaps else ""
-    return f"{' '.join(words)}, after {count(place.steps, 'step')}{earlier}"
-
-
-def _lines(place: Stack) -> list[str]:
-    return [f"{f.file.rpartition('/')[2]}:{f.line}" for f in reversed(place.frames) if f.line]
+    return f"{words}, after {count(place.steps, 'step')}{earlier}"
 
 
 def early_exit(job: Job, rank: int) -> Failure:
