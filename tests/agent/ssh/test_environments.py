@@ -83,22 +83,23 @@ def test_a_value_that_may_be_secret_stays_behind_and_the_user_is_told(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("value", "goes"),
+    ("setting", "goes"),
     [
-        ("me:k3Y@nas:/usr/me", False),
-        ("-Dpassword=k3Y,-Xloggc:/tmp/gc.log", False),
-        ("/var/run/postgresql?user=me&password=k3Y", False),
-        ("/gone/include:{tmp}/My Projects:", True),
-        ("/tmp/cert.p12;k3Y", False),
-        ("/tmp/cert.p12:k3Y", False),
-        ("/usr/gone:build/pc:libgomp.so.1:$ORIGIN/lib", True),
+        ("A_PATH=me:k3Y@nas:/usr/me", False),
+        ("A=-Dpassword=k3Y,-Xloggc:/tmp/gc.log", False),
+        ("A=/var/run/postgresql?user=me&password=k3Y", False),
+        ("A=/tmp/cert.p12;k3Y", False),
+        ("A=/tmp/cert.p12:k3.Y", False),
+        ("A=/gone/include:{tmp}/me@site/My Projects/new:", True),
+        ("A_PATH=/usr/gone/*:build/pc:libgomp.so.1:$ORIGIN/lib", True),
     ],
 )
-def test_every_entry_of_a_list_must_be_a_path(monkeypatch, tmp_path, value, goes):
-    (tmp_path / "My Projects").mkdir()
-    (file := tmp_path / "site").write_text("# export A=...")
-    monkeypatch.setenv("_LMFILES_", str(file)), monkeypatch.setenv("A", value.format(tmp=tmp_path))
-    assert ("A" in passed()) == goes
+def test_every_entry_of_a_list_must_be_a_path(monkeypatch, tmp_path, setting, goes):
+    (tmp_path / "me@site/My Projects").mkdir(parents=True)
+    name, _, value = setting.format(tmp=tmp_path).partition("=")
+    (file := tmp_path / "site").write_text(f"# export {name}=...")
+    monkeypatch.setenv("_LMFILES_", str(file)), monkeypatch.setenv(name, value)
+    assert (name in passed()) == goes
 
 
 def test_condas_tokens_and_the_values_that_it_has_replaced_stay_behind(monkeypatch):

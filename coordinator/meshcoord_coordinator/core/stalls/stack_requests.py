@@ -68,7 +68,6 @@ def merged(stacks: Iterable[Stack]) -> list[Stack]:
             min(group, key=lambda stack: min(stack.ranks)),
             ranks=tuple(sorted(rank for stack in group for rank in stack.ranks)),
             steps=min(stack.steps for stack in group),
-            overlaps=any(stack.overlaps for stack in group),
         )
         for group in alike.values()
     )
