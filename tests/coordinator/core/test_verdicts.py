@@ -70,11 +70,15 @@ def test_where_only_victims_were_seen_the_quiet_ranks_are_suspects():
 @pytest.mark.parametrize(
     ("lines", "told"),
     [
-        # Callers are told only if nothing else differs, and only as far as the first that does.
+        # Callers are told only if every side then fits, and only as far as they differ.
         ([(5, 4), (6, 4), (8,), (7, 4)], "rank 2 at t.py:8; ranks 0-1, 3 at t.py:4"),
         (
-            [(1, 5, 4), (2, 5, 4), (1, 6, 4), (1, 5, 4)],
+            [(1, 5, 4), (1, 5, 4), (1, 6, 4), (1, 5, 4)],
             "rank 2 at t.py:4 from t.py:6; ranks 0-1, 3 at t.py:4 from t.py:5",
+        ),
+        (
+            [(5, 4), (5, 4), (6, 4), (9,)],
+            "rank 2 at t.py:4 from t.py:6; rank 3 at t.py:9; ranks 0-1 at t.py:4 from t.py:5",
         ),
         ([(5, 4)] * 4, "ranks 0-3 at t.py:4"),
         (
@@ -92,11 +96,18 @@ def test_of_many_sides_the_aborted_ranks_is_shown():
     assert mismatch([(1,), (2,), (3,), (4,)], aborted=3) == told
 
 
-def mismatch(lines, aborted):
+def test_ranks_at_one_line_after_different_steps_are_two_sides():
+    told = "rank 2 at t.py:4, after 2 steps; ranks 0-1, 3 at t.py:4, after 5 steps"
+    assert mismatch([(4,)] * 4, aborted=2, steps=(5, 5, 2, 5)) == told
+
+
+def mismatch(lines, aborted, steps=(0, 0, 0, 0)):
     """What the verdict says of four ranks at these lines, innermost last."""
     cluster = running()
     places = [
-        Stack((rank,), tuple(Frame("t.py", line, "f") for line in its), Activity.EXITED)
+        Stack(
+            (rank,), tuple(Frame("t.py", line, "f") for line in its), Activity.EXITED, steps[rank]
+        )
         for rank, its in enumerate(lines)
     ]
     cluster.slow = {"a", "b"}

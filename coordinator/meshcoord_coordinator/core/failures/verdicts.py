@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from meshcoord_coordinator.core.stalls.hang_verdicts import after_timeout
-from meshcoord_coordinator.core.stalls.stack_requests import merged
 from meshcoord_coordinator.core.state import Job
 from meshcoord_coordinator.core.validation import checked_workers
 from meshcoord_protocol.errors import EXIT_FAILED
@@ -24,7 +23,7 @@ from meshcoord_protocol.storage import Plan
 from meshcoord_protocol.text import count, named_ranks, one_line
 
 MOST_DEPARTURES, _BRIEF_DEPARTURES = 32, 8
-_BRIEF_RANKS, _MOST_SIDES = 64, 3
+_BRIEF_RANKS, _MOST_SIDES, _MOST_LINES = 64, 3, 8
 
 
 def final_verdict(job: Job) -> Verdict:
@@ -113,20 +112,23 @@ def hosts_at_bad_link(job: Job, verdict: Verdict) -> list[str]:
 def _sides(job: Job) -> list[Stack]:
     """Where the ranks were at a mismatch, the rarest place first.
 
-    If all were at one line, as in a helper, the first callers that differ tell them apart.
+    Ranks at one line, as in a helper, are told apart by its callers if all sides can then be shown.
     """
     statuses = job.host_progress.statuses.values()
     places = [p for status in statuses for p in status.exits.places if p.frames and p.ranks]
-    for depth in range(1, max((len(place.frames) for place in places), default=0) + 1):
-        if len(sides := merged(_innermost(place, depth) for place in places)) > 1:
-            return sides
-    return merged(_innermost(place, 1) for place in places)
+    choices = [_grouped(places, depth) for depth in range(1, _MOST_LINES + 1)]
+    return max((each for each in choices if len(each) <= _MOST_SIDES), key=len, default=choices[0])
 
 
-def _innermost(place: Stack, depth: int) -> Stack:
-    """The frame of torch's call has no line, and is always kept."""
-    lines = [frame for frame in place.frames if frame.line]
-    return replace(place, frames=(*lines[-depth:], *place.frames[len(lines) :]))
+def _grouped(places: list[Stack], depth: int) -> list[Stack]:
+    """By so many of the innermost lines. The frame of torch's call has none, and is kept."""
+    ranks: dict[Stack, list[int]] = {}
+    for place in places:
+        lines = [frame for frame in place.frames if frame.line]
+        frames = (*lines[-depth:], *place.frames[len(lines) :])
+        ranks.setdefault(replace(place, ranks=(), frames=frames), []).extend(place.ranks)
+    sides = (replace(side, ranks=tuple(sorted(its))) for side, its in ranks.items())
+    return sorted(sides, key=lambda side: (len(side.ranks), side.ranks))
 
 
 def _with_sides(cause: Failure, sides: list[Stack], ranks: set[int]) -> Failure:
