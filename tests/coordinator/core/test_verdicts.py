@@ -70,7 +70,7 @@ def test_where_only_victims_were_seen_the_quiet_ranks_are_suspects():
 @pytest.mark.parametrize(
     ("lines", "told"),
     [
-        # Callers are told only if every side then fits, and only as far as they differ.
+        # Callers are told if every side then fits, and only as far as they differ.
         ([(5, 4), (6, 4), (8,), (7, 4)], "rank 2 at t.py:8; ranks 0-1, 3 at t.py:4"),
         (
             [(1, 5, 4), (1, 5, 4), (1, 6, 4), (1, 5, 4)],
@@ -96,9 +96,21 @@ def test_of_many_sides_the_aborted_ranks_is_shown():
     assert mismatch([(1,), (2,), (3,), (4,)], aborted=3) == told
 
 
-def test_ranks_at_one_line_after_different_steps_are_two_sides():
-    told = "rank 2 at t.py:4, after 2 steps; ranks 0-1, 3 at t.py:4, after 5 steps"
+def test_callers_are_told_where_nothing_else_differs_though_not_all_fit():
+    told = mismatch([(5, 4), (6, 4), (7, 4), (8, 4)], aborted=2)
+    assert told.endswith("rank 2 at t.py:4 from t.py:7; no place is shown for rank 3")
+
+
+def test_of_ranks_at_one_line_those_with_the_fewest_steps_are_named():
+    told = "ranks 0-3 at t.py:4, after 2 to 5 steps (fewest: rank 2)"
     assert mismatch([(4,)] * 4, aborted=2, steps=(5, 5, 2, 5)) == told
+
+
+def test_different_steps_leave_room_for_the_rank_that_is_elsewhere():
+    told = (
+        "rank 3 at t.py:9, after 6 steps; ranks 0-2 at t.py:4, after 3 to 5 steps (fewest: rank 0)"
+    )
+    assert mismatch([(4,), (4,), (4,), (9,)], aborted=2, steps=(3, 4, 5, 6)) == told
 
 
 def mismatch(lines, aborted, steps=(0, 0, 0, 0)):

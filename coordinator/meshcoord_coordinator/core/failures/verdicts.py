@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from meshcoord_coordinator.core.stalls.hang_verdicts import after_timeout
 from meshcoord_coordinator.core.state import Job
@@ -24,6 +25,13 @@ from meshcoord_protocol.text import count, named_ranks, one_line
 
 MOST_DEPARTURES, _BRIEF_DEPARTURES = 32, 8
 _BRIEF_RANKS, _MOST_SIDES, _MOST_LINES = 64, 3, 8
+
+
+class _Side(NamedTuple):
+    """The ranks that were at one place at a mismatch."""
+
+    place: Stack
+    steps_by_rank: dict[int, int]
 
 
 def final_verdict(job: Job) -> Verdict:
@@ -109,47 +117,53 @@ def hosts_at_bad_link(job: Job, verdict: Verdict) -> list[str]:
     return hosts if len(hosts) <= 2 else []
 
 
-def _sides(job: Job) -> list[Stack]:
+def _sides(job: Job) -> list[_Side]:
     """Where the ranks were at a mismatch, the rarest place first.
 
-    Ranks at one line, as in a helper, are told apart by its callers if all sides can then be shown.
+    Ranks at one line, as in a helper, are told apart by its callers if all sides can then be shown,
+    or if nothing else differs.
     """
     statuses = job.host_progress.statuses.values()
     places = [p for status in statuses for p in status.exits.places if p.frames and p.ranks]
     choices = [_grouped(places, depth) for depth in range(1, _MOST_LINES + 1)]
+    choices = [each for each in choices if len(each) > 1] or choices
     return max((each for each in choices if len(each) <= _MOST_SIDES), key=len, default=choices[0])
 
 
-def _grouped(places: list[Stack], depth: int) -> list[Stack]:
+def _grouped(places: list[Stack], depth: int) -> list[_Side]:
     """By so many of the innermost lines. The frame of torch's call has none, and is kept."""
-    ranks: dict[Stack, list[int]] = {}
+    sides: dict[Stack, dict[int, int]] = {}
     for place in places:
         lines = [frame for frame in place.frames if frame.line]
         frames = (*lines[-depth:], *place.frames[len(lines) :])
-        ranks.setdefault(replace(place, ranks=(), frames=frames), []).extend(place.ranks)
-    sides = (replace(side, ranks=tuple(sorted(its))) for side, its in ranks.items())
-    return sorted(sides, key=lambda side: (len(side.ranks), side.ranks))
+        steps = sides.setdefault(replace(place, ranks=(), frames=frames, steps=0), {})
+        steps.update(dict.fromkeys(place.ranks, place.steps))
+    found = (_Side(place, steps) for place, steps in sides.items())
+    return sorted(found, key=lambda side: (len(side.steps_by_rank), min(side.steps_by_rank)))
 
 
-def _with_sides(cause: Failure, sides: list[Stack], ranks: set[int]) -> Failure:
+def _with_sides(cause: Failure, sides: list[_Side], ranks: set[int]) -> Failure:
     if not sides:
         return cause
-    shown = sorted(sides, key=lambda side: cause.rank not in side.ranks)[:_MOST_SIDES]
-    told = "; ".join(_side(side) for side in sides if side in shown)
-    if others := ranks.difference(*(side.ranks for side in shown)):
+    shown = sorted(sides, key=lambda side: cause.rank not in side.steps_by_rank)[:_MOST_SIDES]
+    told = "; ".join(_told(*side) for side in sides if side in shown)
+    if others := ranks.difference(*(side.steps_by_rank for side in shown)):
         told += f"; no place is shown for {named_ranks(sorted(others))}"
     ending = cause.detail.partition(":")[0]
     return replace(cause, detail=one_line(f"{ending}, as ranks differ in a collective: {told}"))
 
 
-def _side(place: Stack) -> str:
-    words, last = named_ranks(place.ranks), place.frames[-1]
+def _told(place: Stack, steps_by_rank: dict[int, int]) -> str:
+    ranks, last = sorted(steps_by_rank), place.frames[-1]
+    words = named_ranks(ranks)
     if not last.line:
         words += " in the backward pass" if last.function == "backward" else f" in {last.function}"
     if lines := [f"{f.file.rpartition('/')[2]}:{f.line}" for f in place.frames if f.line]:
         words += f" at {' from '.join(reversed(lines))}"
-    earlier = " and an asynchronous call" if place.overlaps else ""
-    return f"{words}, after {count(place.steps, 'step')}{earlier}"
+    least, most = min(steps_by_rank.values()), max(steps_by_rank.values())
+    behind = named_ranks([rank for rank in ranks if steps_by_rank[rank] == least])
+    steps = count(most, "step") if least == most else f"{least} to {most} steps (fewest: {behind})"
+    return f"{words}, after {steps}{' and an asynchronous call' if place.overlaps else ''}"
 
 
 def early_exit(job: Job, rank: int) -> Failure:
