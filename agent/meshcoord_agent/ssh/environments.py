@@ -7,6 +7,7 @@ like a setting may be help, or a branch that wasn't taken, and the value then th
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 import subprocess
@@ -25,38 +26,41 @@ _SETTING = re.compile(
     re.VERBOSE,
 )
 _PLAIN_PATH = re.compile(r"[\w./~*+${}-]+")
-# In any other variable, a word after a colon may be a password.
-_WITH_RELATIVE_ENTRIES = ("PATH", "_DIRS", "LD_PRELOAD")
+# A bare word after a colon may be a password, and two slashes are a URL's.
+_START_OF_PATH = re.compile(r"(~|\.{0,2})/(?!/)")
 
 
 def names_set(say: Callable[[str], None]) -> tuple[set[str], set[str]]:
     """Those whose values are the environments' own, and those whose values may be the user's."""
     text = "\n".join((*_files(), _shown_by_modules(say), os.environ.get("CONDA_PREFIX", "")))
     named = {name for groups in _SETTING.findall(text) for name in groups if name in os.environ}
-    own = {name for name in named if _is_no_secret(name, os.environ[name], text)}
+    own = {name for name in named if _is_no_secret(os.environ[name], text)}
     return own, named - own
 
 
-def _is_no_secret(name: str, value: str, text: str) -> bool:
+def _is_no_secret(value: str, text: str) -> bool:
     """Whether it is a list of paths, or is made of what the text has."""
-    are_paths = all(_is_path(name, Path(entry)) for entry in value.split(":"))
+    are_paths = all(entry in text or _is_path(entry) for entry in value.split(":"))
     # A random key may begin with a slash, but not with one of this machine's folders.
     is_here = any(map(os.path.isdir, re.findall(r"(?:^|:)(/[^/:]+)", value)))
-    return (are_paths and is_here) or all(word in text for word in re.findall(r"\w+", value))
+    words = re.findall(r"\w+", value) or [value]
+    return (are_paths and is_here) or all(word in text for word in words)
 
 
-def _is_path(name: str, entry: Path) -> bool:
+def _is_path(entry: str) -> bool:
     """Whatever part of it doesn't exist here must be plain."""
-    here = next((each for each in (entry, *entry.parents) if os.path.exists(each)), entry.anchor)
-    may_be_missing = entry.is_absolute() or name.endswith(_WITH_RELATIVE_ENTRIES)
-    is_plain = bool(_PLAIN_PATH.fullmatch(str(entry.relative_to(here))))
-    return here == entry or (may_be_missing and is_plain)
+    path = Path(entry)
+    here = next((each for each in (path, *path.parents) if os.path.exists(each)), path.anchor)
+    is_plain = bool(_PLAIN_PATH.fullmatch(str(path.relative_to(here))))
+    return here == path or (is_plain and bool(_START_OF_PATH.match(entry)))
 
 
 def _files() -> Iterator[str]:
     files = [Path(name) for name in os.environ.get("_LMFILES_", "").split(":") if name]
     if prefix := os.environ.get("CONDA_PREFIX"):
-        files += [file for pattern in _CONDAS_FILES for file in Path(prefix).glob(pattern)]
+        files += [
+            Path(prefix, f) for each in _CONDAS_FILES for f in glob.glob(each, root_dir=prefix)
+        ]
     for file in files:
         with contextlib.suppress(OSError):
             yield file.read_text(errors="replace")

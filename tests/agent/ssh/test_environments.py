@@ -90,16 +90,25 @@ def test_a_value_that_may_be_secret_stays_behind_and_the_user_is_told(monkeypatc
         ("A=/var/run/postgresql?user=me&password=k3Y", False),
         ("A=/tmp/cert.p12;k3Y", False),
         ("A=/tmp/cert.p12:k3.Y", False),
+        ("A_PATH=/tmp/cert.p12:k3.Y", False),
+        ("A_PATH=me:k3Y:/usr/db", False),
+        ("A_PATH=https://host/hooks/k3Y:/usr/lib", False),
+        ("A=!@$%^&*", False),
         ("A=/gone/include:{tmp}/me@site/My Projects/new:", True),
-        ("A_PATH=/usr/gone/*:build/pc:libgomp.so.1:$ORIGIN/lib", True),
+        ("A=/usr/gone/*:./sty//:../include:~/R/library:libgomp.so.1", True),
     ],
 )
 def test_every_entry_of_a_list_must_be_a_path(monkeypatch, tmp_path, setting, goes):
     (tmp_path / "me@site/My Projects").mkdir(parents=True)
     name, _, value = setting.format(tmp=tmp_path).partition("=")
-    (file := tmp_path / "site").write_text(f"# export {name}=...")
+    (file := tmp_path / "site").write_text(f"# export {name}=libgomp.so.1, as https://site says")
     monkeypatch.setenv("_LMFILES_", str(file)), monkeypatch.setenv(name, value)
     assert (name in passed()) == goes
+
+
+def test_a_conda_prefix_that_cannot_be_read_sets_nothing(monkeypatch):
+    monkeypatch.setenv("CONDA_PREFIX", "/usr/" + "a" * 300)
+    assert those_passed() == set()
 
 
 def test_condas_tokens_and_the_values_that_it_has_replaced_stay_behind(monkeypatch):
