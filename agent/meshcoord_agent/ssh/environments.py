@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _MODULE_SECONDS = 60
+_CONDA_PREFIX = re.compile(r"CONDA_PREFIX(_\d+)?")  # Stacked environments are numbered.
 _CONDAS_FILES = ("etc/conda/activate.d/*.sh", "etc/conda/env_vars.d/*", "conda-meta/state")
 _SETTING = re.compile(
     r"""
@@ -25,6 +26,7 @@ _SETTING = re.compile(
     """,
     re.VERBOSE,
 )
+_WORD = re.compile(r"\w+")
 _PLAIN_PATH = re.compile(r"[\w./~*+${}-]+")
 # A bare word after a colon may be a password, and two slashes are a URL's.
 _START_OF_PATH = re.compile(r"(~|\.{0,2})/(?!/)")
@@ -32,19 +34,24 @@ _START_OF_PATH = re.compile(r"(~|\.{0,2})/(?!/)")
 
 def names_set(say: Callable[[str], None]) -> tuple[set[str], set[str]]:
     """Those whose values are the environments' own, and those whose values may be the user's."""
-    text = "\n".join((*_files(), _shown_by_modules(say), os.environ.get("CONDA_PREFIX", "")))
+    prefixes = [value for name, value in os.environ.items() if _CONDA_PREFIX.fullmatch(name)]
+    text = "\n".join((*_files(prefixes), _shown_by_modules(say), *prefixes))
     named = {name for groups in _SETTING.findall(text) for name in groups if name in os.environ}
-    own = {name for name in named if _is_no_secret(os.environ[name], text)}
+    words = {*_WORD.findall(text), *text}  # Single signs count, for a value that has no word.
+    own = {name for name in named if _is_no_secret(os.environ[name], words)}
     return own, named - own
 
 
-def _is_no_secret(value: str, text: str) -> bool:
-    """Whether it is a list of paths, or is made of what the text has."""
-    are_paths = all(entry in text or _is_path(entry) for entry in value.split(":"))
+def _is_no_secret(value: str, words: set[str]) -> bool:
+    """Whether it is a list of paths, or is made of these words."""
+
+    def is_written(part: str) -> bool:
+        return words.issuperset(_WORD.findall(part) or part)
+
+    are_paths = all(is_written(entry) or _is_path(entry) for entry in value.split(":"))
     # A random key may begin with a slash, but not with one of this machine's folders.
     is_here = any(map(os.path.isdir, re.findall(r"(?:^|:)(/[^/:]+)", value)))
-    words = re.findall(r"\w+", value) or [value]
-    return (are_paths and is_here) or all(word in text for word in words)
+    return (are_paths and is_here) or is_written(value)
 
 
 def _is_path(entry: str) -> bool:
@@ -55,9 +62,9 @@ def _is_path(entry: str) -> bool:
     return here == path or (is_plain and bool(_START_OF_PATH.match(entry)))
 
 
-def _files() -> Iterator[str]:
+def _files(prefixes: list[str]) -> Iterator[str]:
     files = [Path(name) for name in os.environ.get("_LMFILES_", "").split(":") if name]
-    if prefix := os.environ.get("CONDA_PREFIX"):
+    for prefix in filter(None, prefixes):
         files += [
             Path(prefix, f) for each in _CONDAS_FILES for f in glob.glob(each, root_dir=prefix)
         ]

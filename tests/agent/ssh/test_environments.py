@@ -94,6 +94,7 @@ def test_a_value_that_may_be_secret_stays_behind_and_the_user_is_told(monkeypatc
         ("A_PATH=me:k3Y:/usr/db", False),
         ("A_PATH=https://host/hooks/k3Y:/usr/lib", False),
         ("A=!@$%^&*", False),
+        ("A=gomp", False),
         ("A=/gone/include:{tmp}/me@site/My Projects/new:", True),
         ("A=/usr/gone/*:./sty//:../include:~/R/library:libgomp.so.1", True),
     ],
@@ -104,6 +105,14 @@ def test_every_entry_of_a_list_must_be_a_path(monkeypatch, tmp_path, setting, go
     (file := tmp_path / "site").write_text(f"# export {name}=libgomp.so.1, as https://site says")
     monkeypatch.setenv("_LMFILES_", str(file)), monkeypatch.setenv(name, value)
     assert (name in passed()) == goes
+
+
+def test_of_a_conda_environment_that_another_is_stacked_on(monkeypatch, tmp_path):
+    (scripts := tmp_path / "base/etc/conda/activate.d").mkdir(parents=True)
+    (scripts / "java.sh").write_text("export A=$CONDA_PREFIX/jvm")
+    monkeypatch.setenv("CONDA_PREFIX_1", str(tmp_path / "base"))
+    monkeypatch.setenv("CONDA_PREFIX", str(tmp_path / "mine"))
+    assert those_passed() == {"A"}
 
 
 def test_a_conda_prefix_that_cannot_be_read_sets_nothing(monkeypatch):
