@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _MODULE_SECONDS = 60
-_CONDA_PREFIX = re.compile(r"CONDA_PREFIX(_\d+)?")  # Stacked environments are numbered.
 _CONDAS_FILES = ("etc/conda/activate.d/*.sh", "etc/conda/env_vars.d/*", "conda-meta/state")
 _SETTING = re.compile(
     r"""
@@ -34,10 +33,10 @@ _START_OF_PATH = re.compile(r"(~|\.{0,2})/(?!/)")
 
 def names_set(say: Callable[[str], None]) -> tuple[set[str], set[str]]:
     """Those whose values are the environments' own, and those whose values may be the user's."""
-    prefixes = [value for name, value in os.environ.items() if _CONDA_PREFIX.fullmatch(name)]
+    prefixes = _active_prefixes()
     text = "\n".join((*_files(prefixes), _shown_by_modules(say), *prefixes))
     named = {name for groups in _SETTING.findall(text) for name in groups if name in os.environ}
-    words = {*_WORD.findall(text), *text}  # Single signs count, for a value that has no word.
+    words = set(_WORD.findall(text))
     own = {name for name in named if _is_no_secret(os.environ[name], words)}
     return own, named - own
 
@@ -46,7 +45,7 @@ def _is_no_secret(value: str, words: set[str]) -> bool:
     """Whether it is a list of paths, or is made of these words."""
 
     def is_written(part: str) -> bool:
-        return words.issuperset(_WORD.findall(part) or part)
+        return not part or words.issuperset(_WORD.findall(part) or [part])
 
     are_paths = all(is_written(entry) or _is_path(entry) for entry in value.split(":"))
     # A random key may begin with a slash, but not with one of this machine's folders.
@@ -62,9 +61,18 @@ def _is_path(entry: str) -> bool:
     return here == path or (is_plain and bool(_START_OF_PATH.match(entry)))
 
 
+def _active_prefixes() -> list[str]:
+    """Conda's active environment, and those that it is stacked on."""
+    names, level = ["CONDA_PREFIX"], os.environ.get("CONDA_SHLVL", "")
+    while level.isdecimal() and f"CONDA_STACKED_{level}" in os.environ:
+        level = str(int(level) - 1)
+        names.append(f"CONDA_PREFIX_{level}")
+    return [prefix for name in names if (prefix := os.environ.get(name))]
+
+
 def _files(prefixes: list[str]) -> Iterator[str]:
     files = [Path(name) for name in os.environ.get("_LMFILES_", "").split(":") if name]
-    for prefix in filter(None, prefixes):
+    for prefix in prefixes:
         files += [
             Path(prefix, f) for each in _CONDAS_FILES for f in glob.glob(each, root_dir=prefix)
         ]

@@ -93,7 +93,7 @@ def test_a_value_that_may_be_secret_stays_behind_and_the_user_is_told(monkeypatc
         ("A_PATH=/tmp/cert.p12:k3.Y", False),
         ("A_PATH=me:k3Y:/usr/db", False),
         ("A_PATH=https://host/hooks/k3Y:/usr/lib", False),
-        ("A=!@$%^&*", False),
+        ("A=#=,.", False),
         ("A=gomp", False),
         ("A=/gone/include:{tmp}/me@site/My Projects/new:", True),
         ("A=/usr/gone/*:./sty//:../include:~/R/library:libgomp.so.1", True),
@@ -111,7 +111,12 @@ def test_of_a_conda_environment_that_another_is_stacked_on(monkeypatch, tmp_path
     (scripts := tmp_path / "base/etc/conda/activate.d").mkdir(parents=True)
     (scripts / "java.sh").write_text("export A=$CONDA_PREFIX/jvm")
     monkeypatch.setenv("CONDA_PREFIX_1", str(tmp_path / "base"))
-    monkeypatch.setenv("CONDA_PREFIX", str(tmp_path / "mine"))
+    (
+        monkeypatch.setenv("CONDA_PREFIX", str(tmp_path / "mine")),
+        monkeypatch.setenv("CONDA_SHLVL", "2"),
+    )
+    assert those_passed() == set()
+    monkeypatch.setenv("CONDA_STACKED_2", "true")
     assert those_passed() == {"A"}
 
 
