@@ -95,7 +95,7 @@ def test_a_restart_after(jobs, case, record_property):
     agents = jobs.start(COMMON.format(fault=fault) + script, *flags)
     if "Trainer" in case:
         for agent in agents:
-            agent.wait_for_standbys(1)
+            agent.wait_for_standbys(1, patience=150)  # Traced, Trainer's imports are slow.
     jobs.lab.cue("fail")
     facts = [told for agent in agents for told in agent.exits(0).facts]
 

@@ -187,14 +187,14 @@ class Process:
         tree = psutil.Process(self.pid).children(recursive=True)
         return [p for p in tree if title_of(p)[:1] == ["meshcoord standby"]]
 
-    def wait_for_standbys(self, count):
+    def wait_for_standbys(self, count, patience=None):
         """Until this many have made all the imports that the agent knows of."""
 
         def ready():
             found = [p for p in self.standbys() if title_of(p)[1:2] == ["ready"]]
             return len(found) == count and found
 
-        return wait_until(ready, "the standbys", self.__str__)
+        return wait_until(ready, "the standbys", self.__str__, patience)
 
     def descendant(self, title):
         tree = psutil.Process(self.pid).children(recursive=True)
